@@ -1,0 +1,1 @@
+"""Arguments and exit statuses of the two commands. Private."""

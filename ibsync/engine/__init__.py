@@ -1,0 +1,1 @@
+"""Native code: the protocol core, vector kernels and data paths. Private."""

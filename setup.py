@@ -1,0 +1,69 @@
+"""Builds the native extensions. The package's metadata is in pyproject.toml.
+
+IBSYNC_VERBS=0 leaves the verbs channel out, and IBSYNC_VERBS=1 insists on it; by default it is
+built where its headers and libraries are found. IBSYNC_WERROR=1 makes warnings errors.
+"""
+
+import os
+import shlex
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import pybind11
+from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
+from setuptools import setup
+
+ENGINE = Path("ibsync/engine")
+VERBS_LIBRARIES = ["ibverbs", "rdmacm"]
+VERBS_PROBE = """
+#include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
+int main() { return !ibv_get_device_list(0) + !rdma_create_event_channel(); }
+"""
+
+# Without contraction every instruction set rounds alike, so mixed machines compute the same bits.
+FLAGS = ["-O3", "-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra"]
+FLAGS += ["-Wshadow", "-isystem", pybind11.get_include()]
+if os.environ.get("IBSYNC_WERROR") == "1":
+    FLAGS.append("-Werror")
+
+
+def verbs_can_be_built() -> bool:
+    compiler = os.environ.get("CXX") or sysconfig.get_config_var("CXX") or "c++"
+    flags = " ".join(os.environ.get(name, "") for name in ("CPPFLAGS", "CXXFLAGS", "LDFLAGS"))
+    with tempfile.TemporaryDirectory() as scratch:
+        command = shlex.split(f"{compiler} {flags} -x c++ -")
+        command += ["-o", f"{scratch}/probe", *(f"-l{name}" for name in VERBS_LIBRARIES)]
+        try:
+            probe = subprocess.run(command, input=VERBS_PROBE, text=True, capture_output=True)
+        except FileNotFoundError:
+            sys.exit(f"ibsync needs a C++ compiler, and {compiler} is missing. Install g++.")
+    return probe.returncode == 0
+
+
+def extension(name: str, folder: str, libraries: list[str]) -> Pybind11Extension:
+    return Pybind11Extension(
+        f"ibsync.engine.{name}",
+        sorted(map(str, (ENGINE / folder).glob("*.cpp"))),
+        depends=sorted(map(str, ENGINE.rglob("*.h"))),
+        include_dirs=[str(ENGINE)],
+        libraries=libraries,
+        extra_compile_args=FLAGS,
+        cxx_std=20,
+    )
+
+
+extensions = [extension("_native", "src", []), extension("_compute", "compute", [])]
+
+# Verbs is a module of its own, so that a wheel built with it still imports without libibverbs.
+verbs = os.environ.get("IBSYNC_VERBS")
+if verbs != "0" and verbs_can_be_built():
+    extensions.append(extension("_verbs", "verbs", VERBS_LIBRARIES))
+elif verbs == "1":
+    sys.exit("IBSYNC_VERBS=1, but verbs cannot be built. Install libibverbs-dev and librdmacm-dev.")
+
+ParallelCompile("IBSYNC_BUILD_JOBS").install()
+setup(ext_modules=[each for each in extensions if each.sources])
