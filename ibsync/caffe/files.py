@@ -1,0 +1,78 @@
+"""Finding and decoding the files that people write by hand."""
+
+import codecs
+import os
+import stat
+import unicodedata
+from pathlib import Path
+
+from ibsync.errors import InputError
+
+
+class MissingFileError(InputError):
+    """A file that is named does not exist. `ibsync check` goes on without it."""
+
+
+def find(name: str, folder: Path, named_by: str) -> Path:
+    """Return the path that `name` means: from the working folder, as in Caffe, else from `folder`.
+
+    `named_by` starts the error, as in `solver.prototxt:2: the solver has net`.
+    """
+    if not name:
+        raise InputError(f"{named_by} unset or empty. Give it a path.")
+    # macOS writes an accent as a character of its own, and other systems do not.
+    for form in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
+        for path in (Path(form), folder / form):
+            if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on some bad names)
+                return path
+    # The text format turns the \t of "data\train" into a tab.
+    if "\\" in name or not name.isprintable():
+        hint = "It seems to be written with backslashes; separate folders with / instead."
+    elif name.startswith("~") or "$" in name:
+        hint = "Neither ~ nor a variable is expanded here; write the path out."
+    elif Path(name).is_absolute():
+        hint = "Correct the path."
+    else:
+        tried = dict.fromkeys(str(each.resolve()) for each in (Path(), folder))
+        hint = f"It was looked for in {' and in '.join(tried)}."
+    shown = "".join(each if each.isprintable() else repr(each)[1:-1] for each in name)
+    raise MissingFileError(f'{named_by} "{shown}", which does not exist. {hint}')
+
+
+def read_bytes(path: Path, limit_bytes: int) -> bytes:
+    """Return a whole file, unless it is larger than the limit."""
+    too_large = InputError(
+        f"{path} is larger than {limit_bytes >> 20} MiB, the limit for its kind."
+    )
+    try:
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            if status.st_size > limit_bytes:
+                raise too_large
+            content = file.read() if stat.S_ISREG(status.st_mode) else file.read(limit_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    if len(content) > limit_bytes:
+        raise too_large
+    return content
+
+
+def detect_encoding(start: bytes) -> str:
+    """Return the encoding that a file's first four bytes announce, or else UTF-8."""
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return "utf-8-sig"
+
+
+def read_text(path: Path, limit_bytes: int) -> str:
+    """Return a text file with plain line ends, whichever editor saved it."""
+    content = read_bytes(path, limit_bytes)
+    try:
+        text = content.decode(detect_encoding(content))
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path} is a binary file, but a text file is needed here.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")

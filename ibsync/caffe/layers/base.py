@@ -1,0 +1,275 @@
+"""What a layer is. A new type is one subclass with one decorator, in any module of this folder:
+
+    @register("Bias")
+    class Bias(Layer):
+        def setup(self, bottoms):
+            self.bias = self.add_blob(bottoms[0][1:2], self.param.bias_param.filler)
+
+        def forward(self, bottoms):
+            return [bottoms[0] + self.bias.data[:, None, None]]
+
+The net calls, in this order:
+
+1. `configure()`, to check settings. No shape is known, and no file may be read.
+2. `setup(shapes)`, once, to declare blobs with `add_blob`.
+3. `reshape(shapes)`, to check the bottoms and give the tops' shapes. It is called again before
+   any `forward` whose bottoms have other shapes than the last.
+4. `forward(tensors)`, for each batch. Backward is autograd's; where Caffe's gradient is not the
+   true one, write a `torch.autograd.Function`.
+
+`ibsync check` stops after 3, so up to there blobs have no values and nothing large is made. A
+layer that cannot tell its shapes without a file that is absent raises `MissingFileError`.
+
+Ground rules:
+
+- Every tensor is float32, labels too, on `context.device`. A loss has shape `()`.
+- Strides are arbitrary (images are mostly channels-last): use `reshape`, not `view`.
+- Leave bottoms unmodified unless `may_overwrite` is set. In-place layers only rebind a name.
+- The net applies `loss_weight`, `propagate_down`, `lr_mult` and the sharing of blobs.
+- Random numbers come from `generator()` or `rng()`, so that any solver can run any batch.
+- What must outlive a batch goes, detached, into `state`, which snapshots keep.
+- Refuse bad input with `raise self.error("has ...")`.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ibsync.caffe import caffe_pb2, fillers, files
+from ibsync.caffe.blob import Blob, Shape, format_shape
+from ibsync.caffe.files import MissingFileError
+from ibsync.caffe.netspec import LayerSpec
+from ibsync.errors import InputError
+
+__all__ = [
+    "MANY",
+    "REGISTRY",
+    "Blob",
+    "Context",
+    "Layer",
+    "LossLayer",
+    "MissingFileError",
+    "Shape",
+    "format_shape",
+    "register",
+]
+
+MANY = sys.maxsize
+REGISTRY: dict[str, type[Layer]] = {}
+_LayerT = TypeVar("_LayerT", bound="Layer")
+
+
+def register(*names: str) -> Callable[[type[_LayerT]], type[_LayerT]]:
+    """Make a class the implementation of these values of a layer's `type`."""
+
+    def add(cls: type[_LayerT]) -> type[_LayerT]:
+        REGISTRY.update(dict.fromkeys(names, cls))
+        return cls
+
+    return add
+
+
+@dataclass
+class Context:
+    """What the layers of one net have in common."""
+
+    device: torch.device
+    seed: int
+    folder: Path
+    """Of the net's file: where relative paths are tried after the working folder."""
+    shapes_only: bool = False
+    """True under `ibsync check`: no `forward` will follow."""
+    batch: int = 0
+    """The number of the batch being computed."""
+
+
+class Layer:
+    """One layer of one net. See the module's docstring."""
+
+    bottom_count: tuple[int, int] = (1, 1)
+    """The fewest and the most bottoms; `MANY` for no limit. `configure` may change it."""
+    top_count: tuple[int, int] = (1, 1)
+    is_loss: bool = False
+    """If so, the first top has loss weight 1 by default, and need not be named."""
+    top_is_scratch: bool = False
+    """The top is a new tensor that backward does not read, so the next layer may overwrite it."""
+
+    def __init__(self, spec: LayerSpec, context: Context) -> None:
+        self.spec = spec
+        self.param = spec.param
+        self.name = spec.param.name
+        self.context = context
+        self.training = spec.param.phase == caffe_pb2.TRAIN
+        self.blobs: list[Blob] = []
+        self.state: dict[str, Tensor] = {}
+        self.producers: list[Layer] = []
+        """The layer that made each bottom."""
+        self.may_overwrite = False
+        """Nothing else needs the first bottom's values, so `forward` may work in place."""
+
+    def configure(self) -> None:
+        """Check the settings that depend on no shape and no file."""
+
+    def setup(self, bottoms: Sequence[Shape]) -> None:
+        """Declare blobs, in Caffe's order and with Caffe's shapes."""
+
+    def reshape(self, bottoms: Sequence[Shape]) -> list[Shape]:
+        """Return the tops' shapes, or refuse the bottoms'. By default, that of the first bottom.
+
+        If the shapes depend on values, give the largest. Tops beyond those named are ignored.
+        """
+        return [bottoms[0]]
+
+    def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        """Return the tops."""
+        raise NotImplementedError
+
+    def prefetch(self, batches: Sequence[int]) -> None:
+        """Hear which batches come next, in order."""
+
+    def close(self) -> None:
+        """Release threads and files. May be called at any stage, and twice."""
+
+    def describe_sample(self, index: int) -> str:
+        """Name a sample of the current batch, for an error message."""
+        return f'sample {index} from layer "{self.name}"'
+
+    def add_blob(
+        self,
+        shape: Sequence[int],
+        filler: caffe_pb2.FillerParameter | float = 0.0,
+        *,
+        statistic: bool = False,
+        channels_last: bool = False,
+    ) -> Blob:
+        """Declare the next blob. A number as `filler` is a constant. Read `.data` in `forward`.
+
+        A `statistic` is not learnt: `forward` updates it in place, and solvers average it.
+        """
+        if not isinstance(filler, caffe_pb2.FillerParameter):
+            filler = caffe_pb2.FillerParameter(value=filler)
+        if problem := fillers.find_problem(filler, tuple(shape)):
+            raise self.error(problem)
+        name = f'blob {len(self.blobs)} of layer "{self.name}"'
+        self.blobs.append(Blob(name, tuple(shape), filler, statistic, channels_last))
+        return self.blobs[-1]
+
+    def error(self, problem: str) -> InputError:
+        """Return an error that reads `net.prototxt:41: layer "fc8" <problem>`."""
+        return InputError(f"{self.spec.label} {problem}")
+
+    def axis(self, axis: int, shape: Sequence[int], field: str = "axis") -> int:
+        """Return the index of an axis that may be counted from the end."""
+        if not -len(shape) <= axis < len(shape):
+            raise self.error(
+                f"has {field} {axis}, but its bottom of shape {format_shape(shape)} has only "
+                f"{len(shape)} axes."
+            )
+        return axis % len(shape)
+
+    def find_file(self, name: str, field: str) -> Path:
+        """Return the file that a field names, or raise `MissingFileError`."""
+        return files.find(name, self.context.folder, f"{self.spec.label} has {field}")
+
+    def derive_seed(self, *purpose: int | str) -> int:
+        """Return 63 bits that depend only on the job's seed, this layer and the arguments."""
+        key = (self.context.seed, self.training, self.name, self.spec.index, purpose)
+        return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8], "little") >> 1
+
+    def generator(self) -> torch.Generator:
+        """Return torch's random stream for this layer and batch, from its start."""
+        seed = self.derive_seed(self.context.batch)
+        return torch.Generator(self.context.device).manual_seed(seed)
+
+    def rng(self, *purpose: int | str) -> np.random.Generator:
+        """Return numpy's random stream for this layer and batch, or for another `purpose`."""
+        return np.random.default_rng(self.derive_seed(*(purpose or (self.context.batch,))))
+
+    def class_indices(self, labels: Tensor, classes: int, ignore: int | None = None) -> Tensor:
+        """Return the second bottom's labels as int64, refusing any that is not a class.
+
+        Fractions are dropped, as in Caffe. Labels equal to `ignore` are returned as they are.
+        """
+        whole = labels.detach().trunc()
+        valid = (whole >= 0) & (whole < classes)
+        if ignore is not None:
+            valid |= whole == ignore
+        if not valid.all():
+            first = int((~valid).reshape(-1).nonzero()[0])
+            per_sample = labels.numel() // max(self._label_rows(), 1)
+            sample = self.producers[1].describe_sample(first // max(per_sample, 1))
+            raise self.error(
+                f'gets {classes} outputs from layer "{self.producers[0].name}", but {sample} has '
+                f"label {float(labels.reshape(-1)[first]):g}. Labels must be 0 to {classes - 1}; "
+                "raise num_output or set ignore_label."
+            )
+        return whole.long()
+
+    bottom_shapes: Sequence[Shape] = ()
+    """What the net last passed to `reshape`."""
+
+    def _label_rows(self) -> int:
+        return self.bottom_shapes[1][0] if self.bottom_shapes[1] else 1
+
+    def check_connections(self) -> None:
+        """Refuse a wrong number of bottoms or tops."""
+        tops = max(len(self.param.top), int(self.is_loss))
+        for kind, count, (low, high) in (
+            ("bottom", len(self.param.bottom), self.bottom_count),
+            ("top", tops, self.top_count),
+        ):
+            if not low <= count <= high:
+                wanted = f"at least {low}" if high == MANY else f"{low} to {high}"
+                raise self.error(
+                    f"has {count} {kind}{'s' * (count != 1)}, but a layer of type "
+                    f"{self.param.type} takes {low if low == high else wanted}."
+                )
+
+
+class LossLayer(Layer):
+    """Takes predictions and targets, and gives one number."""
+
+    bottom_count = (2, 2)
+    is_loss = True
+
+    def reshape(self, bottoms: Sequence[Shape]) -> list[Shape]:
+        if bottoms[0][:1] != bottoms[1][:1]:
+            raise self.error(
+                f"has bottoms of shapes {format_shape(bottoms[0])} and {format_shape(bottoms[1])}. "
+                "Their first axes must be equal."
+            )
+        return [()]
+
+    @property
+    def ignore_label(self) -> int | None:
+        settings = self.param.loss_param
+        return settings.ignore_label if settings.HasField("ignore_label") else None
+
+    def normalizer(
+        self,
+        outer: int,
+        inner: int,
+        valid: Tensor | int,
+        default: int = caffe_pb2.LossParameter.VALID,
+    ) -> Tensor | int:
+        """Return what `loss_param` says to divide the summed loss by."""
+        settings, modes = self.param.loss_param, caffe_pb2.LossParameter
+        mode = default
+        if settings.HasField("normalization"):
+            mode = settings.normalization
+        elif settings.HasField("normalize"):
+            mode = modes.VALID if settings.normalize else modes.BATCH_SIZE
+        if mode == modes.VALID:
+            return valid.clamp(min=1) if isinstance(valid, Tensor) else max(valid, 1)
+        if mode == modes.NONE:
+            return 1
+        return max(outer * inner if mode == modes.FULL else outer, 1)

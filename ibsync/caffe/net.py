@@ -1,0 +1,241 @@
+"""Connects layers, and runs them forward and backward.
+
+net = Net(load_net("net.prototxt", train=True)).build()
+result = net.forward(batch=0, inputs={"data": images})
+net.backward(result.loss)  # Fills net.gradients, of which each blob.gradient is a view.
+"""
+
+import logging
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ibsync.caffe import memory
+from ibsync.caffe.blob import Shape, format_shape
+from ibsync.caffe.layers import create_layer
+from ibsync.caffe.layers.base import Context, Layer, MissingFileError
+from ibsync.caffe.netspec import NetSpec
+from ibsync.caffe.parameters import Parameters
+
+log = logging.getLogger("ibsync")
+
+MAX_AXES = 32
+
+
+@dataclass(eq=False)
+class Top:
+    """One result of one layer. A layer that works in place makes a new top of the same name."""
+
+    name: str
+    layer: Layer
+    loss_weight: float
+    shape: Shape | None = None
+    readers: list["Node"] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Node:
+    layer: Layer
+    bottoms: list[Top]
+    tops: list[Top]
+
+    def run(self, bottoms: list[Tensor]) -> list[Tensor]:
+        layer = self.layer
+        for index, propagate in enumerate(layer.param.propagate_down):
+            if not propagate:
+                bottoms[index] = bottoms[index].detach()
+        shapes = [tuple(bottom.shape) for bottom in bottoms]
+        if shapes != layer.bottom_shapes:
+            layer.reshape(shapes)
+            layer.bottom_shapes = shapes
+        return layer.forward(bottoms)
+
+
+class Pass(NamedTuple):
+    loss: Tensor
+    """The weighted sum of all losses."""
+    tops: dict[str, Tensor]
+    """The net's outputs, and the tops that were asked for."""
+
+
+class Net:
+    """Making one checks all settings and reads no data. `build` makes it ready to run."""
+
+    def __init__(
+        self,
+        spec: NetSpec,
+        *,
+        seed: int = 0,
+        device: str | torch.device = "cpu",
+        shapes_only: bool = False,
+    ) -> None:
+        self.spec = spec
+        self.context = Context(torch.device(device), seed, spec.path.parent, shapes_only)
+        self.layers = [create_layer(layer, self.context) for layer in spec.layers]
+        self.tops: dict[str, Top] = {}
+        """The last top of each name."""
+        self.nodes = [self._connect(layer) for layer in self.layers]
+        self.outputs = self._find_outputs()
+        """What Caffe logs: the tops that nothing reads, sorted by name."""
+        self.missing: list[MissingFileError] = []
+        self.debug_info = spec.debug_info
+        self.weights = self.gradients = torch.empty(0)
+        for node in self.nodes:
+            if node.bottoms:
+                first = node.bottoms[0]
+                node.layer.may_overwrite = (
+                    first.layer.top_is_scratch
+                    and len(first.readers) == 1
+                    and not first.loss_weight
+                    and self.tops[first.name] is not first
+                    and not any(not each for each in node.layer.param.propagate_down)
+                )
+
+    def _connect(self, layer: Layer) -> Node:
+        names = list(layer.param.top) or [""] * layer.is_loss
+        weights = list(layer.param.loss_weight) or [float(layer.is_loss)] + [0.0] * len(names)
+        tops = [Top(name, layer, weight) for name, weight in zip(names, weights, strict=False)]
+        node = Node(layer, [self.tops[name] for name in layer.param.bottom], tops)
+        layer.producers = [bottom.layer for bottom in node.bottoms]
+        for bottom in node.bottoms:
+            bottom.readers.append(node)
+        self.tops.update((top.name, top) for top in tops if top.name)
+        return node
+
+    def _find_outputs(self) -> dict[str, Top]:
+        outputs = {name: top for name, top in self.tops.items() if not top.readers}
+        for node in self.nodes:
+            for index, top in enumerate(node.tops):
+                if top.readers and top.loss_weight and node.layer.param.loss_weight:
+                    # Caffe takes such a loss from a Split layer that it inserts, and logs it so.
+                    outputs[f"{top.name}_{node.layer.name}_{index}_split_0"] = top
+        return dict(sorted(outputs.items()))
+
+    def infer_shapes(self) -> None:
+        """Set the layers up. With `shapes_only`, those that depend on a missing file are left."""
+        ready = []
+        for node in self.nodes:
+            layer = node.layer
+            shapes = [bottom.shape for bottom in node.bottoms if bottom.shape is not None]
+            if len(shapes) < len(node.bottoms):
+                continue
+            try:
+                layer.setup(shapes)
+                top_shapes = layer.reshape(shapes)
+            except MissingFileError as error:
+                if not self.context.shapes_only:
+                    raise
+                self.missing.append(error)
+                continue
+            layer.bottom_shapes = shapes
+            ready.append(layer)
+            for top, shape in zip(node.tops, top_shapes, strict=False):
+                if len(shape) > MAX_AXES or min(shape, default=1) < 0 or math.prod(shape) >> 62:
+                    raise layer.error(f"would make a top of shape {format_shape(shape[:40])}.")
+                top.shape = tuple(shape)
+        self.parameters = Parameters(ready)
+
+    def memory_bytes(self, weight_copies: int) -> int:
+        """Estimate the memory for the tops, and for so many arrays the size of the weights."""
+        weights = sum(blob.size for blob in self.parameters.blobs)
+        tops = sum(math.prod(top.shape or ()) for top in self.tops.values())
+        return 4 * (weight_copies * weights + tops)
+
+    def build(self, *, trained: "Net | None" = None, weight_copies: int = 2) -> "Net":
+        """Open the data and fill the blobs. Layers named as in `trained` use its blobs."""
+        try:
+            self.infer_shapes()
+            self._require_memory(weight_copies)
+            with memory.explaining_exhaustion(self.spec.path):
+                layers = trained.layers if trained else ()
+                self.weights = self.parameters.allocate(self.context.device, layers)
+                if trained is None and weight_copies > 1:
+                    self._allocate_gradients()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def _require_memory(self, weight_copies: int) -> None:
+        parts = [(blob.size, blob.name, blob.shape) for blob in self.parameters.blobs]
+        for top in self.tops.values():
+            shape = top.shape or ()
+            parts.append((math.prod(shape), f'top "{top.name}" of layer "{top.layer.name}"', shape))
+        _, name, shape = max(parts, default=(0, "", ()))
+        largest = f"{name} ({format_shape(shape)})"
+        memory.require(
+            self.memory_bytes(weight_copies), self.context.device, self.spec.path, largest
+        )
+
+    def _allocate_gradients(self) -> None:
+        self.gradients = torch.zeros_like(self.weights)
+        for blob in self.parameters.blobs:
+            blob.gradient = blob.view(self.gradients)
+            blob.data.requires_grad_(blob.lr_mult != 0)
+        for blob, owner in self.parameters.owner.items():
+            if blob.shape != owner.shape:
+                blob.data = owner.data.view(blob.shape)  # Now a view that autograd follows.
+
+    def forward(
+        self,
+        batch: int = 0,
+        inputs: Mapping[str, Tensor] | None = None,
+        keep: Collection[str] = (),
+    ) -> Pass:
+        """Run one batch. `inputs` replace the tops of layers without bottoms, by name."""
+        self.context.batch = batch
+        wanted = self.outputs | {name: self.tops[name] for name in keep}
+        kept = set(wanted.values())
+        values: dict[Top, Tensor] = {}
+        losses = []
+        for node in self.nodes:
+            given = {} if node.bottoms or inputs is None else inputs
+            if given and all(top.name in given for top in node.tops):
+                results = [given[top.name] for top in node.tops]
+            else:
+                results = node.run([values[bottom] for bottom in node.bottoms])
+            for top, result in zip(node.tops, results, strict=False):
+                value = values[top] = given.get(top.name, result)
+                if top.loss_weight:
+                    total = value.sum() if value.dim() else value
+                    losses.append(total if top.loss_weight == 1 else total * top.loss_weight)
+                if self.debug_info:
+                    size = float(value.detach().abs().mean())
+                    log.info(
+                        "    [Forward] Layer %s, top blob %s data: %g",
+                        *(node.layer.name, top.name, size),
+                    )
+            for bottom in node.bottoms:
+                if bottom.readers[-1] is node and bottom not in kept:
+                    values.pop(bottom, None)
+        loss = sum(losses[1:], losses[0]) if losses else self.weights.new_zeros(())
+        return Pass(loss, {name: values[top] for name, top in wanted.items()})
+
+    def backward(self, loss: Tensor, *, accumulate: bool = False) -> None:
+        """Set `gradients` to those of `loss`, or add to them."""
+        blobs = [blob for blob in self.parameters.blobs if blob.lr_mult]
+        for blob in blobs:
+            blob.gradient_is_stale = not accumulate
+        if blobs and loss.requires_grad:
+            found = torch.autograd.grad(loss, [blob.data for blob in blobs], allow_unused=True)
+            for blob, gradient in zip(blobs, found, strict=True):
+                if gradient is not None:
+                    blob.add_gradient(gradient)
+        for blob in blobs:
+            if blob.gradient_is_stale and blob.gradient is not None:
+                blob.gradient.zero_()
+            if self.debug_info and blob.gradient is not None:
+                log.info("    [Backward] %s diff: %g", blob.name, float(blob.gradient.abs().mean()))
+
+    def prefetch(self, batches: Sequence[int]) -> None:
+        for node in self.nodes:
+            if not node.bottoms:
+                node.layer.prefetch(batches)
+
+    def close(self) -> None:
+        for layer in self.layers:
+            layer.close()
