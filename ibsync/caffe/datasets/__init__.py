@@ -1,0 +1,1 @@
+"""Making LMDBs and mean files, from published data sets or from images. Does not import torch."""
