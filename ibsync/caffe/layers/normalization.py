@@ -1,0 +1,146 @@
+"""Layers that normalise values without learning anything: LRN, MVN and Softmax."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ibsync.caffe import caffe_pb2
+from ibsync.caffe.layers.base import Layer, Shape, format_shape, register
+
+# LRN makes a dozen passes over its values. On a CPU it takes them in pieces that stay in cache.
+_PIECE_VALUES_PER_THREAD = 1 << 16
+
+
+@register("LRN")
+class LRN(Layer):
+    """Divides each value by a power of the squares around it."""
+
+    def configure(self) -> None:
+        self.settings = self.param.lrn_param
+        if self.settings.local_size % 2 == 0:
+            raise self.error(f"has local_size {self.settings.local_size}. It must be odd.")
+
+    def reshape(self, bottoms: Sequence[Shape]) -> list[Shape]:
+        if len(bottoms[0]) != 4:
+            raise self.error(
+                f"needs a bottom of batch x channels x height x width, not of "
+                f"{format_shape(bottoms[0])}."
+            )
+        return [bottoms[0]]
+
+    def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        x, settings, size = bottoms[0], self.settings, self.settings.local_size
+        if settings.norm_region == caffe_pb2.LRNParameter.ACROSS_CHANNELS:
+            return [
+                _AcrossChannels.apply(x, size, settings.alpha / size, settings.beta, settings.k)
+            ]
+        # Padded beforehand, since torch's pooling refuses a window larger than the image.
+        squares = functional.pad(x * x, [size // 2] * 4)
+        mean = functional.avg_pool2d(squares, size, stride=1)
+        return [x * (1 + settings.alpha * mean) ** -settings.beta]  # Caffe ignores k here.
+
+
+class _AcrossChannels(torch.autograd.Function):
+    """y = x * s ^ -beta, where s = k + weight * (the sum of x * x over a window of channels).
+
+    Backward computes s again, which is quicker than fetching it from memory.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, size: int, weight: float, beta: float, k: float) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.settings = size, weight, beta, k
+        y = torch.empty_like(x)
+        for x_piece, y_piece in _pieces(x, y):
+            s = _window_sum(x_piece * x_piece, size).mul_(weight).add_(k)
+            torch.mul(x_piece, _negative_power(s, beta), out=y_piece)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), (size, weight, beta, k) = ctx.saved_tensors, ctx.settings
+        dx = torch.empty_like(x)
+        for x_piece, dy_piece, dx_piece in _pieces(x, dy, dx):
+            s = _window_sum(x_piece * x_piece, size).mul_(weight).add_(k)
+            direct = _negative_power(s, beta).mul_(dy_piece)
+            through_s = _window_sum((direct * x_piece).div_(s), size)
+            torch.addcmul(direct, x_piece, through_s, value=-2 * weight * beta, out=dx_piece)
+        return dx, None, None, None, None
+
+
+def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Cut image batches of one shape alike, never across channels."""
+    if tensors[0].device.type != "cpu" or not tensors[0].numel():
+        yield tensors
+        return
+    _, channels, height, width = tensors[0].shape
+    rows = max(_PIECE_VALUES_PER_THREAD * torch.get_num_threads() // (channels * width), 1)
+    for images in zip(*(each.split(max(rows // height, 1)) for each in tensors), strict=True):
+        yield from zip(*(each.chunk(-(-height // rows), 2) for each in images), strict=True)
+
+
+def _window_sum(values: Tensor, size: int) -> Tensor:
+    total = values.clone()
+    for shift in range(1, min(size // 2 + 1, values.shape[1])):
+        total[:, shift:].add_(values[:, :-shift])
+        total[:, :-shift].add_(values[:, shift:])
+    return total
+
+
+def _negative_power(s: Tensor, beta: float) -> Tensor:
+    if beta == 0.75:  # Nearly every net's value, and two roots are much faster than a power.
+        root = s.rsqrt()
+        return root.sqrt().mul_(root)
+    return s**-beta
+
+
+@register("MVN")
+class MVN(Layer):
+    """Gives each channel of each sample, or each whole sample, mean 0 and variance 1."""
+
+    def reshape(self, bottoms: Sequence[Shape]) -> list[Shape]:
+        # Caffe gives the top four axes, however few the bottom has.
+        self._top_shape = (*bottoms[0], *[1] * (4 - len(bottoms[0])))
+        first = 1 if self.param.mvn_param.across_channels else 2
+        self._axes = list(range(first, len(self._top_shape)))
+        return [self._top_shape]
+
+    def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        x, settings = bottoms[0].reshape(self._top_shape), self.param.mvn_param
+        if settings.normalize_variance:
+            return [_Standardise.apply(x, self._axes, settings.eps)]
+        return [x - x.mean(self._axes, keepdim=True)]
+
+
+class _Standardise(torch.autograd.Function):
+    """Caffe's gradient, which treats `std + eps` as the deviation, and is finite where std is 0."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axes: list[int], eps: float) -> Tensor:
+        y = x - x.mean(axes, keepdim=True)
+        deviation = (y * y).mean(axes, keepdim=True).sqrt_().add_(eps)
+        ctx.save_for_backward(y.div_(deviation), deviation)
+        ctx.axes = axes
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (y, deviation), axes = ctx.saved_tensors, ctx.axes
+        dx = dy - dy.mean(axes, keepdim=True) - y * (y * dy).mean(axes, keepdim=True)
+        return dx / deviation, None, None
+
+
+@register("Softmax")
+class Softmax(Layer):
+    def reshape(self, bottoms: Sequence[Shape]) -> list[Shape]:
+        self._axis = self.axis(self.param.softmax_param.axis, bottoms[0])
+        return [bottoms[0]]
+
+    def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        x = bottoms[0]
+        if self._axis == 1 and x.stride(1) == 1:  # torch would copy it to channels-first.
+            return [x.movedim(1, -1).softmax(-1).movedim(-1, 1)]
+        return [x.softmax(self._axis)]

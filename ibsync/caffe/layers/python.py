@@ -1,0 +1,142 @@
+"""Runs a user's class, written for Caffe's Python interface, as a layer."""
+
+import contextlib
+import copy
+import importlib
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ibsync.caffe import blobproto
+from ibsync.caffe.blob import to_numpy
+from ibsync.caffe.layers import pycaffe
+from ibsync.caffe.layers.base import MANY, Layer, MissingFileError, Shape, register
+
+
+@register("Python")
+class Python(Layer):
+    bottom_count = (0, MANY)
+    top_count = (0, MANY)
+
+    def configure(self) -> None:
+        self.settings = self.param.python_param
+        if not (self.settings.module and self.settings.layer):
+            raise self.error('needs python_param { module: "..." layer: "..." }.')
+
+    def setup(self, bottoms: Sequence[Shape]) -> None:
+        if self.context.shapes_only:
+            # Checking a net from a stranger must not run the stranger's code.
+            raise MissingFileError(
+                f"{self.spec.label} is the Python class {self.settings.module}."
+                f"{self.settings.layer}, which is not run by a check."
+            )
+        user_class = self._find_class()
+        self.bottom = pycaffe.BlobVec(pycaffe.Blob(*shape) for shape in bottoms)
+        in_place = dict(zip(self.param.bottom, self.bottom, strict=True))
+        self.top = pycaffe.BlobVec(in_place.get(name, pycaffe.Blob()) for name in self.param.top)
+        with self.running("setup"):
+            self.user = user_class(self.param)
+            self.user.param_str, self.user.phase = self.settings.param_str, self.param.phase
+            self.user.blobs = pycaffe.BlobVec()
+            self.user.setup(self.bottom, self.top)
+        with self.running("reshape"):
+            self.user.reshape(self.bottom, self.top)
+
+        # The first values that `setup` gave its blobs reach the net as if the file had listed them.
+        self.param = copy.deepcopy(self.param)
+        for index, blob in enumerate(self.user.blobs):
+            self.add_blob(blob.shape)
+            if index >= len(self.param.blobs):
+                blobproto.encode(blob.data, self.param.blobs.add())
+
+    def _find_class(self) -> type[pycaffe.Layer]:
+        name, folders = self.settings.module, (Path.cwd(), self.context.folder.resolve())
+        pycaffe.install()
+        # They stay on the path, since the module may import its neighbours at any time.
+        sys.path += [
+            folder for folder in dict.fromkeys(map(str, folders)) if folder not in sys.path
+        ]
+        importlib.invalidate_caches()
+        with self.running("import"):
+            try:
+                module = importlib.import_module(name)
+            except ModuleNotFoundError as error:
+                if not f"{name}.".startswith(f"{error.name}."):
+                    raise
+                module = None
+        if module is None:
+            raise self.error(
+                f'has module "{name}", which is not on PYTHONPATH, in the working folder or beside '
+                "the net. Name it as in an import statement, without .py."
+            )
+        found = getattr(module, self.settings.layer, None)
+        if not (isinstance(found, type) and issubclass(found, pycaffe.Layer)):
+            raise self.error(
+                f'has layer "{self.settings.layer}", but {getattr(module, "__file__", name)} has '
+                "no class of that name that derives from caffe.Layer."
+            )
+        return found
+
+    @contextlib.contextmanager
+    def running(self, stage: str) -> Iterator[None]:
+        """Turn an exception in the user's code into one line that points at that code."""
+        try:
+            yield
+        except Exception as error:
+            file = getattr(sys.modules.get(self.settings.module), "__file__", None)
+            frames = traceback.extract_tb(error.__traceback__)
+            theirs = [frame for frame in frames if frame.filename == file]
+            theirs = theirs or [frame for frame in frames if frame.name == "<module>"]
+            where = f" at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
+            raise self.error(
+                f"failed in the {stage} of {self.settings.module}.{self.settings.layer}{where}: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+    def reshape(self, bottoms: Sequence[Shape]) -> list[Shape]:
+        # The user's `reshape` runs exactly when Caffe would run it: data layers read in it.
+        return [blob.shape for blob in self.top]
+
+    def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        return list(_Call.apply(self, *bottoms, *(blob.data for blob in self.blobs)))
+
+
+class _Call(torch.autograd.Function):
+    """Copies tensors to the user's numpy blobs and back. Inputs are the bottoms, then the blobs."""
+
+    @staticmethod
+    def forward(ctx: Any, layer: Python, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.layer, ctx.shapes = layer, [tensor.shape for tensor in inputs]
+        for blob, tensor in zip([*layer.bottom, *layer.user.blobs], inputs, strict=False):
+            blob.reshape(*tensor.shape)
+            blob.data[...] = to_numpy(tensor)
+        with layer.running("reshape"):
+            layer.user.reshape(layer.bottom, layer.top)
+        with layer.running("forward"):
+            layer.user.forward(layer.bottom, layer.top)
+        # A layer may keep running statistics in its blobs.
+        for blob, theirs in zip(layer.blobs, layer.user.blobs, strict=False):
+            if (theirs.data != to_numpy(blob.data)).any():
+                blob.assign(theirs.data)
+        return tuple(torch.tensor(blob.data, device=layer.context.device) for blob in layer.top)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        layer: Python = ctx.layer
+        needed = ctx.needs_input_grad[1:]
+        for blob in layer.user.blobs:
+            blob.diff.fill(0)
+        for blob, gradient in zip(layer.top, gradients, strict=True):
+            blob.diff[...] = to_numpy(gradient)
+        with layer.running("backward"):
+            layer.user.backward(layer.top, list(needed[: len(layer.bottom)]), layer.bottom)
+        blobs = zip([*layer.bottom, *layer.user.blobs], ctx.shapes, needed, strict=False)
+        return None, *(
+            torch.tensor(blob.diff, device=layer.context.device).reshape(shape) if wanted else None
+            for blob, shape, wanted in blobs
+        )
