@@ -34,9 +34,8 @@ class LRN(Layer):
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         x, settings, size = bottoms[0], self.settings, self.settings.local_size
         if settings.norm_region == caffe_pb2.LRNParameter.ACROSS_CHANNELS:
-            return [
-                _AcrossChannels.apply(x, size, settings.alpha / size, settings.beta, settings.k)
-            ]
+            constants = size, settings.alpha / size, settings.beta, settings.k
+            return [_AcrossChannels.apply(x, *constants)]
         # Padded beforehand, since torch's pooling refuses a window larger than the image.
         squares = functional.pad(x * x, [size // 2] * 4)
         mean = functional.avg_pool2d(squares, size, stride=1)
@@ -55,7 +54,7 @@ class _AcrossChannels(torch.autograd.Function):
         ctx.settings = size, weight, beta, k
         y = torch.empty_like(x)
         for x_piece, y_piece in _pieces(x, y):
-            s = _window_sum(x_piece * x_piece, size).mul_(weight).add_(k)
+            s = _window_sum(x_piece * x_piece, size, weight, k)
             torch.mul(x_piece, _negative_power(s, beta), out=y_piece)
         return y
 
@@ -64,10 +63,10 @@ class _AcrossChannels(torch.autograd.Function):
         (x,), (size, weight, beta, k) = ctx.saved_tensors, ctx.settings
         dx = torch.empty_like(x)
         for x_piece, dy_piece, dx_piece in _pieces(x, dy, dx):
-            s = _window_sum(x_piece * x_piece, size).mul_(weight).add_(k)
+            s = _window_sum(x_piece * x_piece, size, weight, k)
             direct = _negative_power(s, beta).mul_(dy_piece)
-            through_s = _window_sum((direct * x_piece).div_(s), size)
-            torch.addcmul(direct, x_piece, through_s, value=-2 * weight * beta, out=dx_piece)
+            through_s = _window_sum((direct * x_piece).div_(s), size, -2 * weight * beta, 0)
+            torch.addcmul(direct, x_piece, through_s, out=dx_piece)
         return dx, None, None, None, None
 
 
@@ -82,19 +81,17 @@ def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
         yield from zip(*(each.chunk(-(-height // rows), 2) for each in images), strict=True)
 
 
-def _window_sum(values: Tensor, size: int) -> Tensor:
-    total = values.clone()
+def _window_sum(values: Tensor, size: int, weight: float, start: float) -> Tensor:
+    """Return start + weight * the sum over the `size` channels around each value."""
+    total = torch.add(values.new_full((), start), values, alpha=weight)
     for shift in range(1, min(size // 2 + 1, values.shape[1])):
-        total[:, shift:].add_(values[:, :-shift])
-        total[:, :-shift].add_(values[:, shift:])
+        total[:, shift:].add_(values[:, :-shift], alpha=weight)
+        total[:, :-shift].add_(values[:, shift:], alpha=weight)
     return total
 
 
 def _negative_power(s: Tensor, beta: float) -> Tensor:
-    if beta == 0.75:  # Nearly every net's value, and two roots are much faster than a power.
-        root = s.rsqrt()
-        return root.sqrt().mul_(root)
-    return s**-beta
+    return s.log().mul_(-beta).exp_()  # On a CPU, four times as fast as `pow`.
 
 
 @register("MVN")

@@ -88,10 +88,11 @@ class Python(Layer):
         try:
             yield
         except Exception as error:
-            file = getattr(sys.modules.get(self.settings.module), "__file__", None)
             frames = traceback.extract_tb(error.__traceback__)
+            # A module whose import failed is not in sys.modules, but it has the first such frame.
+            file = next((frame.filename for frame in frames if frame.name == "<module>"), None)
+            file = getattr(sys.modules.get(self.settings.module), "__file__", file)
             theirs = [frame for frame in frames if frame.filename == file]
-            theirs = theirs or [frame for frame in frames if frame.name == "<module>"]
             where = f" at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
             raise self.error(
                 f"failed in the {stage} of {self.settings.module}.{self.settings.layer}{where}: "

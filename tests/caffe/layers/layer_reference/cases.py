@@ -223,3 +223,10 @@ for kind, states in (("LSTM", 2), ("RNN", 1)):
         exposed = "num_output: 3 expose_hidden: true"
         add(kind, exposed, *bottoms, tops=1 + states, passes=2)
 add("LSTMUnit", "", (1, 3, 2), (1, 3, 8), given([[1, 0, 1]]), tops=2, learning=2)
+
+# The classes of user_layers.py
+USER = 'module: "user_layers" layer: '
+add("Python", USER + """"Counter" param_str: "{'start': 5}" """, tops=2, passes=3)
+add("Python", USER + '"SquaredError"', IMAGE, IMAGE)
+add("Python", USER + '"Shift"', (4, 3), passes=2)
+add("Python", USER + '"Shift"', (4, 3), in_place=True)
