@@ -13,6 +13,16 @@ class MissingFileError(InputError):
     """A file that is named does not exist. `ibsync check` goes on without it."""
 
 
+def search(name: str, *folders: Path) -> Path | None:
+    """Return the first path of this name that exists, in the working folder or in one of these."""
+    # macOS writes an accent as a character of its own, and other systems do not.
+    for form in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
+        for folder in (Path(), *folders):
+            if os.path.exists(folder / form):  # noqa: PTH110 (Path.exists raises on some names)
+                return folder / form
+    return None
+
+
 def find(name: str, folder: Path, named_by: str) -> Path:
     """Return the path that `name` means: from the working folder, as in Caffe, else from `folder`.
 
@@ -20,11 +30,8 @@ def find(name: str, folder: Path, named_by: str) -> Path:
     """
     if not name:
         raise InputError(f"{named_by} unset or empty. Give it a path.")
-    # macOS writes an accent as a character of its own, and other systems do not.
-    for form in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
-        for path in (Path(form), folder / form):
-            if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on some bad names)
-                return path
+    if path := search(name, folder):
+        return path
     # The text format turns the \t of "data\train" into a tab.
     if "\\" in name or not name.isprintable():
         hint = "It seems to be written with backslashes; separate folders with / instead."

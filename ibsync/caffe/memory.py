@@ -29,7 +29,7 @@ def capacity_bytes(device: torch.device) -> int:
 
 
 @contextlib.contextmanager
-def explaining_exhaustion(path: Path) -> Iterator[None]:
+def explaining_exhaustion(path: Path | str) -> Iterator[None]:
     """Reword a failed allocation, which the estimate made beforehand cannot always foresee."""
     try:
         yield

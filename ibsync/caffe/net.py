@@ -75,13 +75,13 @@ class Net:
     ) -> None:
         self.spec = spec
         self.context = Context(torch.device(device), seed, spec.path.parent, shapes_only)
+        self.context.native = self.context.device.type == "cpu"
         self.layers = [create_layer(layer, self.context) for layer in spec.layers]
         self.tops: dict[str, Top] = {}
         """The last top of each name."""
         self.nodes = [self._connect(layer) for layer in self.layers]
         self.outputs = self._find_outputs()
         """What Caffe logs: the tops that nothing reads, sorted by name."""
-        self.missing: list[MissingFileError] = []
         self.debug_info = spec.debug_info
         self.weights = self.gradients = torch.empty(0)
         for node in self.nodes:
@@ -129,7 +129,7 @@ class Net:
             except MissingFileError as error:
                 if not self.context.shapes_only:
                     raise
-                self.missing.append(error)
+                self.context.missing.append(error)
                 continue
             layer.bottom_shapes = shapes
             ready.append(layer)
@@ -230,6 +230,12 @@ class Net:
                 blob.gradient.zero_()
             if self.debug_info and blob.gradient is not None:
                 log.info("    [Backward] %s diff: %g", blob.name, float(blob.gradient.abs().mean()))
+
+    @property
+    def batch_size(self) -> int:
+        """The first axis of the first top, which is how Caffe counts samples."""
+        shapes = (top.shape for node in self.nodes for top in node.tops)
+        return next((shape[0] for shape in shapes if shape), 1)
 
     def prefetch(self, batches: Sequence[int]) -> None:
         for node in self.nodes:

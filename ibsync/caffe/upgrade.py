@@ -66,10 +66,9 @@ def upgrade_layers(net: NetParameter, where: Callable[[int], str]) -> list[int]:
             _absorb_padding(old, paddings, where(index))
             _upgrade_v0(old, where(index))
         _upgrade_v1(old, net.layer.add())
+        _move_transform(net.layer[-1])
         origins.append(index)
     del net.layers[:]
-    for layer in net.layer:
-        _move_transform(layer)
     return origins
 
 

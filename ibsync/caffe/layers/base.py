@@ -36,7 +36,7 @@ from __future__ import annotations
 import hashlib
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -44,7 +44,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ibsync.caffe import caffe_pb2, fillers, files
+from ibsync.caffe import caffe_pb2, files, fillers
 from ibsync.caffe.blob import Blob, Shape, format_shape
 from ibsync.caffe.files import MissingFileError
 from ibsync.caffe.netspec import LayerSpec
@@ -90,6 +90,11 @@ class Context:
     """True under `ibsync check`: no `forward` will follow."""
     batch: int = 0
     """The number of the batch being computed."""
+    solver_index: int = 0
+    missing: list[MissingFileError] = field(default_factory=list)
+    """The files that `ibsync check` went on without."""
+    native: bool = False
+    """Whether the CPU kernels may be used, which torch can neither move, cast nor trace."""
 
 
 class Layer:

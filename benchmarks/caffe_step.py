@@ -1,0 +1,153 @@
+"""Times a training step of ibsync's solver beside BVLC Caffe's, data included.
+
+    IBSYNC_CAFFE=PREFIX python benchmarks/caffe_step.py [lenet cifar10_quick resnet20 alexnet]
+
+Both train the net of solvers/ from the same LMDB of random images, on the same cores with the same
+number of threads. They take turns, so that a change in the machine's load hits both.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from google.protobuf import text_format
+
+from ibsync.caffe import blobproto, caffe_pb2
+from ibsync.caffe.config import load_solver
+from ibsync.caffe.datasets.database import write_lmdb
+from ibsync.caffe.solver import Solver
+
+SOLVERS = Path(__file__).resolve().parent.parent / "solvers"
+# The stored images' shape, and the steps in one turn.
+NETS = {
+    "lenet": ((1, 28, 28), 20),
+    "cifar10_quick": ((3, 32, 32), 4),
+    "resnet20": ((3, 32, 32), 1),
+    "alexnet": ((3, 256, 256), 1),
+}
+RECORDS = 256
+CAFFE_LOOP = """
+import sys, time, caffe
+caffe.set_mode_cpu()
+solver = caffe.get_solver(sys.argv[1])
+clock = getattr(time, sys.argv[2])
+for line in sys.stdin:
+    start = clock()
+    solver.step(int(line))
+    print(clock() - start, flush=True)
+"""
+
+
+def write_solver(name: str, folder: Path, batch_size: int | None) -> Path:
+    """Write the net's solver with stand-in data, and with no tests, log or snapshots."""
+    os.chdir(SOLVERS.parent)
+    config = load_solver(SOLVERS / name / "solver.prototxt", overrides=["test_interval=0"])
+    param, shape = config.param, NETS[name][0]
+    for field in ("net", "test_iter", "test_state", "display", "snapshot"):
+        param.ClearField(field)
+    param.solver_mode = param.CPU
+    param.net_param.layer.extend(layer.param for layer in config.train_net.layers)
+    data = param.net_param.layer[0]
+    data.data_param.source = str(folder / "lmdb")
+    data.data_param.batch_size = batch_size or data.data_param.batch_size
+    crop = data.transform_param.crop_size
+    if crop >= shape[1]:
+        shape = (shape[0], crop + 8, crop + 8)
+    rng = np.random.default_rng(0)
+    sizes = dict(zip(("channels", "height", "width"), shape, strict=True))
+    records = (
+        (
+            b"%08d" % index,
+            caffe_pb2.Datum(**sizes, data=rng.bytes(np.prod(shape)), label=index % 10),
+        )
+        for index in range(RECORDS)
+    )
+    write_lmdb(folder / "lmdb", records, RECORDS)
+    if data.transform_param.mean_file:
+        mean = caffe_pb2.BlobProto()
+        blobproto.encode(np.full((1, *shape), 127.5, np.float32), mean)
+        (folder / "mean").write_bytes(mean.SerializeToString())
+        data.transform_param.mean_file = str(folder / "mean")
+    (folder / "solver.prototxt").write_text(text_format.MessageToString(param))
+    return folder / "solver.prototxt"
+
+
+def compare(name: str, caffe: Path, arguments: argparse.Namespace) -> dict[str, float]:
+    clock_name = "process_time" if arguments.cpu_time else "perf_counter"
+    clock, steps = getattr(time, clock_name), NETS[name][1]
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(arguments.threads))
+    ours, theirs = [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        path = write_solver(name, Path(scratch), arguments.batch_size)
+        solver = Solver(load_solver(path), seed=1)
+        with subprocess.Popen(
+            [caffe / "bin/python", "-c", CAFFE_LOOP, path, clock_name],
+            env=os.environ | threads | {"GLOG_minloglevel": "2", "MKL_DYNAMIC": "FALSE"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as peer:
+            for turn in range(arguments.turns + 1):
+                print(steps, file=peer.stdin, flush=True)
+                answer = peer.stdout.readline()
+                if not answer:
+                    sys.exit(f"Caffe could not train {name}.")
+                theirs.append(float(answer) / steps)
+                iterations = range(turn * steps, (turn + 1) * steps)
+                start = clock()
+                for iteration in iterations:
+                    solver.step(iteration)
+                ours.append((clock() - start) / steps)
+        solver.close()
+    # The first turn warms both up.
+    caffe_s, ibsync_s = statistics.median(theirs[1:]), statistics.median(ours[1:])
+    return {
+        "batch_size": solver.batch_size,
+        "caffe_ms": 1000 * caffe_s,
+        "ibsync_ms": 1000 * ibsync_s,
+        "speedup": caffe_s / ibsync_s,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("nets", nargs="*", default=list(NETS), help=", ".join(NETS))
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--turns", type=int, default=5, help="the median turn is reported")
+    parser.add_argument("--batch-size", type=int, help="in place of each net's own")
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.nets) - set(NETS):
+        parser.error(f"no net is called {unknown.pop()}")
+    if "IBSYNC_CAFFE" not in os.environ:
+        parser.error("set IBSYNC_CAFFE to the prefix that tests/tools/real-caffe installed into")
+    caffe = Path(os.environ["IBSYNC_CAFFE"]).resolve()
+    output = arguments.json and arguments.json.resolve()
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-arguments.threads :])
+    torch.set_num_threads(arguments.threads)
+
+    results = {}
+    for name in arguments.nets:
+        results[name] = result = compare(name, caffe, arguments)
+        print(
+            f"{name:14} batch {result['batch_size']:3}  Caffe {result['caffe_ms']:8.1f} ms  "
+            f"ibsync {result['ibsync_ms']:8.1f} ms  {result['speedup']:.2f} times as fast",
+            flush=True,
+        )
+    mean = statistics.geometric_mean(result["speedup"] for result in results.values())
+    print(f"Geometric mean: {mean:.2f} times as fast, with {arguments.threads} thread(s)")
+    if output:
+        output.write_text(json.dumps(results, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

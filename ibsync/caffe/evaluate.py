@@ -1,0 +1,57 @@
+"""Runs a net over several batches and averages its outputs, as Caffe's tests do."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ibsync.caffe import memory
+from ibsync.caffe.net import Net
+
+
+class Output(NamedTuple):
+    """One element of a top that no layer reads."""
+
+    name: str
+    value: float
+    loss_weight: float
+
+
+class TestResult(NamedTuple):
+    outputs: list[Output]
+    loss: float
+
+
+def list_outputs(net: Net, tops: dict[str, Tensor]) -> list[Output]:
+    return [
+        Output(name, value, top.loss_weight)
+        for name, top in net.outputs.items()
+        for value in tops[name].detach().reshape(-1).tolist()
+    ]
+
+
+def run_batches(net: Net, batches: range) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+    """Yield the loss and the outputs of each batch."""
+    net.prefetch(batches)
+    for batch in batches:
+        with torch.no_grad(), memory.explaining_exhaustion(net.spec.path):
+            result = net.forward(batch)
+        yield result
+
+
+def average(net: Net, results: Iterator[tuple[Tensor, dict[str, Tensor]]]) -> TestResult:
+    sums: dict[str, Tensor] = {}
+    count, total_loss = 0, 0.0
+    for loss, tops in results:
+        count += 1
+        total_loss += float(loss)
+        for name, value in tops.items():
+            if name in sums and sums[name].shape != value.shape:
+                raise net.outputs[name].layer.error(
+                    f'gives "{name}" another shape in each batch, so a test cannot average it. '
+                    "Pass it to a Silence layer."
+                )
+            sums[name] = value.double() + sums.get(name, 0)
+    means = {name: total / count for name, total in sums.items()}
+    return TestResult(list_outputs(net, means), total_loss / count)

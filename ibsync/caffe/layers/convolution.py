@@ -1,0 +1,181 @@
+"""Convolution, Deconvolution and Im2col, over any number of spatial axes."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ibsync.caffe.layers.base import MANY, Layer, Shape, format_shape, register
+
+
+class Windowed(Layer):
+    """Reads the kernel, stride, padding and dilation of `convolution_param`."""
+
+    def configure(self) -> None:
+        self.settings = settings = self.param.convolution_param
+        present = {field.name for field, _ in settings.ListFields()}
+        self._given = {"dilation": list(settings.dilation) or [1]}
+        self._is_planar = False
+        for stem, field, default in (
+            ("kernel", "kernel_size", 0),
+            ("stride", "stride", 1),
+            ("pad", "pad", 0),
+        ):
+            values = list(getattr(settings, field))
+            if present & {f"{stem}_h", f"{stem}_w"}:
+                if values:
+                    raise self.error(f"has both {field} and {stem}_h or {stem}_w. Keep one form.")
+                values = [getattr(settings, f"{stem}_h"), getattr(settings, f"{stem}_w")]
+                self._is_planar = True
+            self._given[field] = values or [default]
+        for field, values in self._given.items():
+            if field != "pad" and 0 in values:
+                raise self.error(f"needs a {field} of at least 1 for each axis.")
+
+    def setup(self, bottoms: Sequence[Shape]) -> None:
+        self._axis = self.axis(self.settings.axis, bottoms[0])
+        self.channels = bottoms[0][self._axis]
+        axes = len(bottoms[0]) - self._axis - 1
+        for field, values in self._given.items():
+            if len(values) not in (1, axes) or (self._is_planar and axes != 2):
+                raise self.error(
+                    f"has a bottom of {format_shape(bottoms[0])}, with {axes} spatial axes. Give "
+                    f"{field} once or once for each; the _h and _w forms need exactly two."
+                )
+        self.kernel, self.stride, self.pad, self.dilation = (
+            [self._given[field][axis % len(self._given[field])] for axis in range(axes)]
+            for field in ("kernel_size", "stride", "pad", "dilation")
+        )
+        self.reach = [d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation, strict=True)]
+
+    def top_shape(self, bottom: Shape, channels: int, *, transposed: bool = False) -> Shape:
+        if len(bottom) != self._axis + 1 + len(self.kernel) or bottom[self._axis] != self.channels:
+            raise self.error(
+                f"was set up for {self.channels} channels, but got {format_shape(bottom)}."
+            )
+        axes = zip(bottom[self._axis + 1 :], self.reach, self.stride, self.pad, strict=True)
+        sizes = [
+            stride * (size - 1) + reach - 2 * pad
+            if transposed
+            else (size + 2 * pad - reach) // stride + 1
+            for size, reach, stride, pad in axes
+        ]
+        if min(sizes, default=1) < 1:
+            raise self.error(
+                f"has a kernel of {format_shape(self.reach)} and padding of "
+                f"{format_shape(self.pad)}, which leave nothing of a bottom of "
+                f"{format_shape(bottom)}. Use a larger input or a smaller kernel."
+            )
+        return (*bottom[: self._axis], channels, *sizes)
+
+    def samples(self, bottom: Tensor) -> Tensor:
+        """Join the axes before the channels into one."""
+        return bottom if self._axis == 1 else bottom.reshape(-1, *bottom.shape[self._axis :])
+
+    def taps(self, counts: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+        """Yield, for each place in the kernel, the part of the padded image that it meets."""
+        for tap in itertools.product(*map(range, self.kernel)):
+            axes = zip(tap, self.dilation, self.stride, counts, strict=True)
+            yield (
+                slice(None),
+                slice(None),
+                *(slice(t * d, t * d + (count - 1) * s + 1, s) for t, d, s, count in axes),
+            )
+
+    def columns(self, samples: Tensor, counts: Sequence[int]) -> Tensor:
+        """Return samples x channels x kernel places x output places."""
+        padded = functional.pad(samples, [pad for pad in reversed(self.pad) for _ in range(2)])
+        return torch.stack([padded[tap] for tap in self.taps(counts)], 2)
+
+
+@register("Im2col")
+class Im2col(Windowed):
+    def reshape(self, bottoms: Sequence[Shape]) -> list[Shape]:
+        self._top = self.top_shape(bottoms[0], self.channels * math.prod(self.kernel))
+        return [self._top]
+
+    def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        counts = self._top[self._axis + 1 :]
+        return [self.columns(self.samples(bottoms[0]), counts).reshape(self._top)]
+
+
+@register("Convolution")
+class Convolution(Windowed):
+    bottom_count = top_count = (1, MANY)
+    top_is_scratch = True
+    transposed = False
+
+    def configure(self) -> None:
+        super().configure()
+        outputs, self.groups = self.settings.num_output, self.settings.group
+        if not outputs:
+            raise self.error("needs convolution_param { num_output: ... } of at least 1.")
+        if not self.groups or outputs % self.groups:
+            raise self.error(f"has group {self.groups}, which must divide num_output {outputs}.")
+        if len(self.param.bottom) != len(self.param.top):
+            raise self.error("needs as many tops as bottoms.")
+
+    def setup(self, bottoms: Sequence[Shape]) -> None:
+        super().setup(bottoms)
+        settings = self.settings
+        if self.channels % self.groups:
+            raise self.error(
+                f"has group {self.groups}, which must divide its {self.channels} input channels."
+            )
+        rows, columns = settings.num_output, self.channels
+        if self.transposed:
+            rows, columns = columns, rows
+        shape = (rows, columns // self.groups, *self.kernel)
+        self.add_blob(shape, settings.weight_filler, channels_last=len(self.kernel) == 2)
+        if settings.bias_term:
+            self.add_blob((settings.num_output,), settings.bias_filler)
+
+    def reshape(self, bottoms: Sequence[Shape]) -> list[Shape]:
+        if len(set(bottoms)) > 1:
+            raise self.error(
+                f"needs equal bottoms, not {' and '.join(map(format_shape, bottoms))}."
+            )
+        self._top = self.top_shape(bottoms[0], self.settings.num_output, transposed=self.transposed)
+        return [self._top] * len(bottoms)
+
+    def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        weight = self.blobs[0].data
+        bias = self.blobs[1].data if self.settings.bias_term else None
+        convolve = self._convolve if 1 <= len(self.kernel) <= 3 else self._convolve_by_columns
+        tops = [convolve(self.samples(bottom), weight, bias) for bottom in bottoms]
+        return tops if self._axis == 1 else [top.reshape(self._top) for top in tops]
+
+    def _convolve(self, samples: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if len(self.kernel) == 2:
+            samples = samples.contiguous(memory_format=torch.channels_last)
+        geometry = self.stride, self.pad, self.dilation
+        no_padding = [0] * len(self.kernel)
+        return torch.convolution(
+            samples, weight, bias, *geometry, self.transposed, no_padding, self.groups
+        )
+
+    def _convolve_by_columns(self, samples: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """torch convolves over one to three axes; this serves for none, and for more."""
+        count, outputs = len(samples), self.settings.num_output
+        sizes = self._top[self._axis + 1 :]
+        matrices = weight.reshape(self.groups, len(weight) // self.groups, -1)
+        if self.transposed:
+            grouped = samples.reshape(count, self.groups, self.channels // self.groups, -1)
+            columns = (matrices.mT @ grouped).reshape(count, outputs, -1, *samples.shape[2:])
+            edges = list(zip(sizes, self.pad, strict=True))
+            top = samples.new_zeros(count, outputs, *(size + 2 * pad for size, pad in edges))
+            for index, tap in enumerate(self.taps(samples.shape[2:])):
+                top[tap] += columns[:, :, index]
+            top = top[(..., *(slice(pad, pad + size) for size, pad in edges))]
+        else:
+            columns = self.columns(samples, sizes).reshape(count, self.groups, -1, math.prod(sizes))
+            top = (matrices @ columns).reshape(count, outputs, *sizes)
+        return top if bias is None else top + bias.reshape(-1, *[1] * len(sizes))
+
+
+@register("Deconvolution")
+class Deconvolution(Convolution):
+    transposed = True

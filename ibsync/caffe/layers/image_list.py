@@ -1,0 +1,67 @@
+"""The ImageData layer: image files, listed with their labels."""
+
+import re
+
+import numpy as np
+
+from ibsync.caffe.layers.base import Shape, register
+from ibsync.caffe.layers.batches import Batch, ImageSource
+from ibsync.caffe.readers import images
+from ibsync.caffe.readers.lists import Lines
+from ibsync.errors import InputError
+
+_LINE = re.compile(r"(.*\S)\s+([+-]?\d{1,10})(?:\.0*)?")
+
+
+@register("ImageData")
+class ImageData(ImageSource):
+    top_count = (2, 2)
+
+    def configure(self) -> None:
+        super().configure()
+        self.settings = settings = self.param.image_data_param
+        self.require_source(settings.source, settings.batch_size)
+        if bool(settings.new_height) != bool(settings.new_width):
+            raise self.error("needs both new_height and new_width, or neither.")
+        self.warn_of_unused(settings, "scale", "mean_file", "crop_size", "mirror")
+
+    def guess_shapes(self) -> list[Shape] | None:
+        crop = self.param.transform_param.crop_size
+        size = (crop, crop) if crop else (self.settings.new_height, self.settings.new_width)
+        return [(3 if self.settings.is_color else 1, *size), ()] if all(size) else None
+
+    def open(self) -> list[Shape]:
+        self._lines = Lines(self.find_file(self.settings.source, "source"))
+        for index, line in enumerate(self._lines):
+            if not _LINE.fullmatch(line):
+                raise InputError(
+                    f'{self._lines.where(index)}: "{line[:200]}" is not a path, a space and a '
+                    "whole number, as in: cats/1.jpg 0"
+                )
+        self.load_mean()
+        image, name, _ = self._sample(0)
+        return [self.transform.shape(image, name), ()]
+
+    def load(self, batch: int) -> Batch:
+        assert self.prefetcher is not None
+        skipped = int(self.rng("skip").integers(max(self.settings.rand_skip, 1)))
+        indices = []
+        for position in self.positions(batch):
+            epoch, index = divmod(position + skipped, len(self._lines))
+            if self.settings.shuffle:
+                index = int(self.permutation(len(self._lines), epoch)[index])
+            indices.append(index)
+        pixels, names, labels = zip(
+            *self.prefetcher.decoders.map(self._sample, indices), strict=True
+        )
+        data = self.transform.apply(pixels, names, self.rng(batch))
+        return Batch([data, np.array(labels, np.float32)], list(names))
+
+    def _sample(self, index: int) -> tuple[images.Image, str, int]:
+        settings, match = self.settings, _LINE.fullmatch(self._lines[index])
+        assert match is not None
+        path = self._lines.find(match[1], index, self.context.folder, settings.root_folder)
+        image = images.read(path, "color" if settings.is_color else "gray")
+        if settings.new_height:
+            image = images.resize(image, settings.new_height, settings.new_width)
+        return image, f"image {path} of {settings.source}", int(match[2])

@@ -1,0 +1,169 @@
+"""Pooling, with Caffe's window placement, which torch's options cannot express in all cases."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ibsync.caffe import threads
+from ibsync.caffe.caffe_pb2 import PoolingParameter
+from ibsync.caffe.layers.base import Layer, Shape, format_shape, register
+from ibsync.engine import _compute
+
+_LOWEST = torch.finfo(torch.float32).min
+
+
+class Window(NamedTuple):
+    """Each is for rows and for columns."""
+
+    kernel: Shape
+    stride: Shape
+    pad: Shape
+
+
+@register("Pooling")
+class Pooling(Layer):
+    def configure(self) -> None:
+        self.settings = settings = self.param.pooling_param
+        self.window = window = Window(
+            self._pair("kernel", "kernel_size"), self._pair("stride"), self._pair("pad")
+        )
+        if settings.pool == PoolingParameter.MAX:
+            self.top_count = (1, 2)
+        if settings.global_pooling:
+            if window != ((0, 0), (1, 1), (0, 0)):
+                raise self.error("has global_pooling, so it takes no kernel, stride or pad.")
+        elif 0 in window.kernel + window.stride:
+            raise self.error("needs a kernel_size and a stride of at least 1, or global_pooling.")
+        elif any(pad >= kernel for pad, kernel in zip(window.pad, window.kernel, strict=True)):
+            raise self.error("needs a pad that is smaller than its kernel.")
+        if settings.pool == PoolingParameter.STOCHASTIC and any(window.pad):
+            raise self.error("can have a pad only with pool MAX or AVE.")
+
+    def _pair(self, stem: str, field: str = "") -> Shape:
+        present = {each.name for each, _ in self.settings.ListFields()}
+        both, planar = field or stem, [f"{stem}_h", f"{stem}_w"]
+        if present.isdisjoint(planar):
+            return (getattr(self.settings, both),) * 2
+        if both in present or not present.issuperset(planar):
+            raise self.error(f"needs either {both}, or both {stem}_h and {stem}_w.")
+        return tuple(getattr(self.settings, name) for name in planar)
+
+    def reshape(self, bottoms: Sequence[Shape]) -> list[Shape]:
+        shape = bottoms[0]
+        if len(shape) != 4:
+            raise self.error(
+                f"needs a bottom of batch x channels x height x width, not {format_shape(shape)}."
+            )
+        if self.settings.global_pooling:
+            self.window = self.window._replace(kernel=shape[2:])
+        sizes = []
+        for size, kernel, stride, pad in zip(shape[2:], *self.window, strict=True):
+            rounding = stride - 1 if self.settings.round_mode == PoolingParameter.CEIL else 0
+            count = (size + 2 * pad - kernel + rounding) // stride + 1
+            sizes.append(count - (any(self.window.pad) and (count - 1) * stride >= size + pad))
+        if min(sizes) < 1:
+            raise self.error(
+                f"has a kernel of {format_shape(self.window.kernel)}, too large for a bottom of "
+                f"{format_shape(shape)}. Use a larger input, a smaller kernel or global_pooling."
+            )
+        self.sizes = tuple(sizes)
+        return [(*shape[:2], *sizes)] * 2
+
+    def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        images, method = bottoms[0], self.settings.pool
+        if method == PoolingParameter.STOCHASTIC:
+            return [self._stochastic(images)]
+        if not self.context.native:
+            return self._maximum(images) if method == PoolingParameter.MAX else self._mean(images)
+        if method == PoolingParameter.AVE:
+            return [_AveragePool.apply(images, self.window, self.sizes)]
+        pooled, winners = _MaxPool.apply(images, self.window, self.sizes)
+        return [pooled, winners.float()] if len(self.param.top) > 1 else [pooled]
+
+    def _padded(self, images: Tensor, value: float) -> Tensor:
+        """Pad, or cut, the images to exactly what the windows cover."""
+        edges: list[int] = []
+        axes = zip(images.shape[2:], self.sizes, *self.window, strict=True)
+        for size, count, kernel, stride, pad in axes:
+            edges = [pad, (count - 1) * stride + kernel - size - pad, *edges]
+        return functional.pad(images, edges, value=value) if any(edges) else images
+
+    def _maximum(self, images: Tensor) -> list[Tensor]:
+        padded = self._padded(images, _LOWEST)
+        kernel, stride, pad = self.window
+        if len(self.param.top) < 2:
+            return [functional.max_pool2d(padded, kernel, stride)]
+        pooled, places = functional.max_pool2d(padded, kernel, stride, return_indices=True)
+        rows, columns = places // padded.shape[3] - pad[0], places % padded.shape[3] - pad[1]
+        winners = torch.where(pooled == _LOWEST, -1, rows * images.shape[3] + columns)
+        return [pooled, winners.to(pooled.dtype)]
+
+    def _mean(self, images: Tensor) -> list[Tensor]:
+        padded = self._padded(images, 0)
+        means = functional.avg_pool2d(padded, self.window.kernel, self.window.stride)
+        # A window's area counts the padding, but not what hangs over beyond it.
+        factors = []
+        axes = zip(images.shape[2:], self.sizes, *self.window, strict=True)
+        for size, count, kernel, stride, pad in axes:
+            starts = torch.arange(count, device=images.device) * stride
+            factors.append(kernel / (size + 2 * pad - starts).clamp(1, kernel))
+        return [means * torch.outer(*factors)]
+
+    def _stochastic(self, images: Tensor) -> Tensor:
+        """Pick a value with a chance in proportion to it; when testing, take the expectation."""
+        (height, width), (down, across), _ = self.window
+        padded = self._padded(images, 0)
+        windows = padded.unfold(2, height, down).unfold(3, width, across).flatten(4)
+        if not self.training:
+            return windows.square().sum(4) / (windows.sum(4) + torch.finfo(torch.float32).tiny)
+        sums = windows.detach().cumsum(4)
+        totals = sums[..., -1:]
+        draws = 1 - torch.rand(totals.shape, generator=self.generator(), device=images.device)
+        return windows.gather(4, (sums >= draws * totals).byte().argmax(4, keepdim=True))[..., 0]
+
+
+def _channels_last(images: Tensor) -> Tensor:
+    return images.permute(0, 2, 3, 1).contiguous()
+
+
+class _MaxPool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, images: Tensor, window: Window, sizes: Shape) -> tuple[Tensor, Tensor]:
+        images = _channels_last(images)
+        pooled = images.new_empty(len(images), *sizes, images.shape[3])
+        winners = torch.empty_like(pooled, dtype=torch.int32)
+        threads.over_samples(functools.partial(_compute.max_pool, window), images, pooled, winners)
+        ctx.save_for_backward(winners)
+        ctx.window, ctx.shape = window, images.shape
+        ctx.set_materialize_grads(False)
+        return pooled.permute(0, 3, 1, 2), winners.permute(0, 3, 1, 2)
+
+    @staticmethod
+    def backward(ctx: Any, pooled: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if pooled is None:
+            return None, None, None
+        images = pooled.new_empty(ctx.shape)
+        kernel = functools.partial(_compute.max_pool_backward, ctx.window)
+        threads.over_samples(kernel, images, _channels_last(pooled), *ctx.saved_tensors)
+        return images.permute(0, 3, 1, 2), None, None
+
+
+class _AveragePool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, images: Tensor, window: Window, sizes: Shape) -> Tensor:
+        images = _channels_last(images)
+        pooled = images.new_empty(len(images), *sizes, images.shape[3])
+        threads.over_samples(functools.partial(_compute.average_pool, window), images, pooled)
+        ctx.window, ctx.shape = window, images.shape
+        return pooled.permute(0, 3, 1, 2)
+
+    @staticmethod
+    def backward(ctx: Any, pooled: Tensor) -> tuple[Tensor | None, ...]:
+        images = pooled.new_empty(ctx.shape)
+        kernel = functools.partial(_compute.average_pool_backward, ctx.window)
+        threads.over_samples(kernel, images, _channels_last(pooled))
+        return images.permute(0, 3, 1, 2), None, None

@@ -1,0 +1,1 @@
+"""Reading training data: databases, images and lists. Needs no torch."""

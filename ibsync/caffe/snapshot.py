@@ -1,0 +1,106 @@
+"""The names and lifetimes of snapshot files. Needs no torch.
+
+A file appears under its name only when it is whole, and the weights appear before the state that
+names them. So after a crash at any moment, every state on disk has its weights.
+"""
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ibsync.errors import IBSyncError, InputError
+
+
+class Paths(NamedTuple):
+    model: Path
+    state: Path
+
+
+def paths(prefix: str, iteration: int, *, hdf5: bool = False) -> Paths:
+    stem, suffix = f"{prefix}_iter_{iteration}", ".h5" if hdf5 else ""
+    return Paths(Path(f"{stem}.caffemodel{suffix}"), Path(f"{stem}.solverstate{suffix}"))
+
+
+def check_writable(prefix: str) -> None:
+    """Make the snapshots' folder if need be, and prove that a file can be written there."""
+    longest = paths(prefix, 2**31, hdf5=True).state
+    try:
+        longest.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=longest.parent, prefix=f".{longest.name}") as probe:
+            probe.write(bytes(4096))
+            probe.flush()
+    except OSError as error:
+        reason = "Not a directory" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(
+            f'Snapshots with the prefix "{prefix}" cannot be written in {longest.parent}: '
+            f"{reason}. Change snapshot_prefix, as with --set snapshot_prefix=PATH."
+        ) from None
+
+
+def find_latest(prefix: str) -> Path | None:
+    """Return the state of the highest iteration that also has its weights."""
+    found = _pairs(prefix)
+    return found[-1].state if found else None
+
+
+def prune(prefix: str, keep: int) -> None:
+    """Delete all but the `keep` pairs that were written last, and never the very last.
+
+    Not those of the highest iterations: these may be left from an earlier, longer run.
+    """
+    pairs = sorted(_pairs(prefix), key=lambda pair: pair.state.stat().st_mtime_ns)
+    for pair in pairs[: -max(keep, 1)]:
+        for path in reversed(pair):
+            try:
+                path.unlink(missing_ok=True)
+            except OSError as error:
+                raise IBSyncError(f"{path} cannot be deleted: {error.strerror}.") from None
+
+
+@contextlib.contextmanager
+def staging(final: Paths) -> Iterator[Paths]:
+    """Yield two temporary paths. If both get written, they durably become the final ones."""
+    staged = Paths(*(path.with_name(f".{path.name}.{os.getpid()}") for path in final))
+    try:
+        yield staged
+        for path in staged:
+            _sync(path)
+        for path, target in zip(staged, final, strict=True):
+            path.replace(target)
+        with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
+            _sync(final.state.parent)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else str(error)
+        raise IBSyncError(
+            f"The snapshot {final.model} cannot be written: {reason}. Earlier snapshots are intact."
+        ) from None
+    finally:
+        for path in staged:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _pairs(prefix: str) -> list[Paths]:
+    """Return the whole pairs, by iteration."""
+    start = Path(f"{prefix}_iter_")
+    pattern = re.compile(rf"{re.escape(start.name)}(0|[1-9]\d*)\.solverstate(\.h5)?")
+    found = []
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        for path in start.parent.iterdir():
+            if match := pattern.fullmatch(path.name):
+                pair = paths(prefix, int(match[1]), hdf5=bool(match[2]))
+                if all(each.is_file() and each.stat().st_size for each in pair):
+                    found.append((int(match[1]), pair))
+    return [pair for _, pair in sorted(found)]

@@ -1,0 +1,295 @@
+"""One training loop's net, data, update rule and snapshots. The caller runs the loop.
+
+Iteration i reads batch i, and draws its random numbers from the seed and i alone. So any solver
+of a job can run any iteration, and a resumed run repeats the unbroken one.
+"""
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ibsync.caffe import blobproto, evaluate, files, formats, memory, rates, snapshot, weights
+from ibsync.caffe.blob import format_shape, to_numpy
+from ibsync.caffe.caffe_pb2 import ResumeState, SolverParameter, SolverState
+from ibsync.caffe.config import SolverConfig
+from ibsync.caffe.evaluate import Output, TestResult
+from ibsync.caffe.net import Net
+from ibsync.caffe.update import Updater, history_rows
+from ibsync.engine import _compute
+from ibsync.errors import DivergedError, InputError
+
+__all__ = ["Output", "Solver", "StepResult", "TestResult"]
+
+log = logging.getLogger("ibsync")
+
+
+class StepResult(NamedTuple):
+    loss: float
+    outputs: list[Output]
+    rate: float
+
+
+class Solver:
+    """`seed` is the same for all solvers of a job; `index` is this one's number in it."""
+
+    def __init__(
+        self,
+        config: SolverConfig,
+        *,
+        device: str | torch.device = "cpu",
+        seed: int,
+        index: int = 0,
+    ) -> None:
+        self.config, self.index = config, index
+        param = self._param = config.param
+        # Each step frees and allocates the same tensors, and must not fault their pages in anew.
+        _compute.keep_freed_memory()
+        self.net = Net(config.train_net, seed=seed, device=device)
+        self._test_nets = [Net(spec, seed=seed, device=device) for spec in config.test_nets]
+        self._test_nets_built = 0
+        self._next_test_batch = [0] * len(self._test_nets)
+        self._batch_offset = 0
+        self.net.context.solver_index = index
+        self.net.debug_info |= param.debug_info
+        self.net.build(weight_copies=2 + history_rows(param.type))
+        self.weights, self.gradients = self.net.weights, self.net.gradients
+        blobs = self.net.parameters.blobs
+        self.statistics = [(b.offset, b.offset + b.size) for b in blobs if b.statistic]
+        """The start and stop of each range of `weights` that is a running statistic."""
+        self.batch_size = param.iter_size * self.net.batch_size
+        with memory.explaining_exhaustion(config.train_net.path):
+            self._updater = Updater(param, blobs, self.weights, self.gradients)
+        self._check_snapshot_fits()
+
+    def describe_blobs(self) -> dict[str, str]:
+        return {blob.name: format_shape(blob.shape) for blob in self.net.parameters.blobs}
+
+    def prefetch(self, iterations: Sequence[int]) -> None:
+        """Announce iterations that will be run, in order, after those already announced."""
+        self.net.prefetch([batch for each in iterations for batch in self._batches(each)])
+
+    def step(
+        self, iteration: int, *, rate_scale: float = 1.0, nesterov: bool = False
+    ) -> StepResult:
+        """Run one iteration. `nesterov` changes the momentum of type SGD, and of no other."""
+        result = self.compute_gradients(iteration)
+        rate = self.apply_update(iteration, rate_scale=rate_scale, nesterov=nesterov)
+        return result._replace(rate=rate)
+
+    def compute_gradients(self, iteration: int) -> StepResult:
+        """Set `gradients` to their sum over the iteration's `iter_size` batches."""
+        loss = 0.0
+        with self._computing():
+            for part, batch in enumerate(self._batches(iteration)):
+                result = self.net.forward(batch)
+                self.net.backward(result.loss, accumulate=part > 0)
+                loss += float(result.loss.detach()) / self._param.iter_size
+        return self._result(iteration, loss, result.tops)
+
+    def apply_update(
+        self, iteration: int, *, rate_scale: float = 1.0, nesterov: bool = False
+    ) -> float:
+        """Clip, normalise, decay and apply `gradients`. Return the rate that was used."""
+        rate = self.config.rate(iteration) * rate_scale
+        with self._computing():
+            before = self.weights.clone() if self._param.snapshot_diff else None
+            native = self.net.context.native
+            if not self._updater.apply(iteration, rate, nesterov=nesterov, native=native):
+                raise self._diverged(iteration, self._first_non_finite())
+            if before is not None:  # What Caffe saves as `diff` is the update.
+                torch.sub(before, self.weights, out=self.gradients)
+        return rate
+
+    def forward(self, iteration: int) -> StepResult:
+        """Run Caffe's closing pass: no update, but running statistics do move."""
+        with self._computing(), torch.no_grad():
+            result = self.net.forward(self._batches(iteration)[0])
+        return self._result(iteration, float(result.loss), result.tops)
+
+    def prepare_tests(self) -> None:
+        """Open the test nets' data now, so that a fault in it shows before training."""
+        for net in self._test_nets[self._test_nets_built :]:
+            net.build(trained=self.net, weight_copies=1)
+            self._test_nets_built += 1
+
+    def test(self) -> list[TestResult]:
+        """Run each test net for its `test_iter` batches, from where its last test stopped."""
+        self.prepare_tests()
+        results = []
+        for index, net in enumerate(self._test_nets):
+            start = self._next_test_batch[index]
+            stop = self._next_test_batch[index] = start + self._param.test_iter[index]
+            with self._computing():
+                results.append(evaluate.average(net, evaluate.run_batches(net, range(start, stop))))
+        return results
+
+    def close(self) -> None:
+        for net in (self.net, *self._test_nets):
+            net.close()
+
+    def load_weights(self, paths: Sequence[str | Path]) -> None:
+        """Copy in the layers of these files that match by name. Each may be a list with commas."""
+        names = [
+            name.strip()
+            for path in paths
+            for name in ([str(path)] if Path(path).exists() else str(path).split(","))
+        ]
+        folder = self.config.path.parent
+        if names:
+            weights.load(self.net, [files.find(name, folder, "The weights are") for name in names])
+
+    def digest(self) -> str:
+        return weights.digest(self.net)
+
+    def snapshot(self, iteration: int) -> snapshot.Paths:
+        """Write the weights, and the state from which `iteration` is the next to run."""
+        if not (self.weights.isfinite().all() and self._updater.history.isfinite().all()):
+            raise self._diverged(iteration, self._first_non_finite())
+        hdf5 = self._param.snapshot_format == SolverParameter.HDF5
+        kind = "HDF5" if hdf5 else "binary proto"
+        final = snapshot.paths(self.config.snapshot_prefix, iteration, hdf5=hdf5)
+        resume = self._resume_state(iteration)
+        resume.weights_digest = self.digest()
+        step = rates.steps_taken(self._param, iteration - 1)
+        with snapshot.staging(final) as staged:
+            log.info("Snapshotting to %s file %s", kind, final.model)
+            weights.save(self.net, staged.model, hdf5=hdf5, with_diff=self._param.snapshot_diff)
+            log.info("Snapshotting solver state to %s file %s", kind, final.state)
+            state = formats.State(iteration, str(final.model), self._history(), step, resume)
+            formats.write_state(staged.state, state, hdf5=hdf5)
+        return final
+
+    def restore(self, path: str | Path) -> int:
+        """Load a .solverstate and its weights. Return the iteration to run next."""
+        path = Path(path)
+        state = formats.read_state(path)
+        log.info("Restoring previous solver status from %s", path)
+        self._set_state(state, str(path))
+        if state.learned_net:
+            # The pair may have been moved, and another run may have taken its old place.
+            model = path.with_name(Path(state.learned_net).name or path.name)
+            if not model.exists():
+                model = files.find(state.learned_net, path.parent, f"{path} needs the weights")
+            fresh = weights.load(self.net, [model])
+            if state.resume is not None and state.resume.weights_digest != self.digest():
+                raise InputError(
+                    f"{model} does not give this net the weights that {path} was saved with. "
+                    "The file is corrupt or from another run, or the net was changed. To start "
+                    "from it anyway, use --weights."
+                )
+            if fresh:
+                raise InputError(
+                    f'{model} has no layer "{fresh[0]}". The file is cut short, or the net was '
+                    "changed. To start from it anyway, use --weights."
+                )
+        return state.iteration
+
+    def export_state(self) -> bytes:
+        """Return what another solver needs, besides the weights, to go on as this one would."""
+        message = SolverState(ibsync=self._resume_state(0))
+        if self._updater.history.any():
+            for values in self._history():
+                blobproto.encode(values, message.history.add())
+        return message.SerializeToString()
+
+    def import_state(self, exported: bytes) -> None:
+        name = "The state from another solver"
+        state = formats.decode_state(SolverState.FromString(exported), name)
+        state.history = state.history or [np.zeros_like(each) for each in self._history()]
+        self._set_state(state, name)
+
+    def _history(self) -> list[blobproto.Array]:
+        blobs = self.net.parameters.blobs
+        return [to_numpy(blob.view(row)) for row in self._updater.history for blob in blobs]
+
+    def _resume_state(self, iteration: int) -> ResumeState:
+        state = ResumeState(
+            version=formats.RESUME_VERSION,
+            seed=self.net.context.seed,
+            next_batch=self._batches(iteration)[0],
+            next_test_batch=self._next_test_batch,
+        )
+        for layer in self.net.layers:
+            for key, value in layer.state.items():
+                carried = state.carried.add(layer=layer.name, key=key)
+                blobproto.encode(to_numpy(value.float()), carried.value)
+        return state
+
+    def _set_state(self, state: formats.State, name: str) -> None:
+        places = [(row, b) for row in self._updater.history for b in self.net.parameters.blobs]
+        way_out = "To start from its weights alone, give its .caffemodel to --weights."
+        if len(state.history) != len(places):
+            raise InputError(
+                f"{name} has {len(state.history)} history blobs, but {self._param.type} on this "
+                f"net has {len(places)}. It is cut short, or from another net or type. {way_out}"
+            )
+        for values, (row, blob) in zip(state.history, places, strict=True):
+            if not blobproto.fits(values.shape, blob.shape):
+                raise InputError(
+                    f"{name} has a history of {format_shape(values.shape)} for {blob.name}, which "
+                    f"is {format_shape(blob.shape)}. It is from another net. {way_out}"
+                )
+            if not np.isfinite(values).all():
+                raise InputError(f"{name} holds a history that is not finite. {way_out}")
+            blob.view(row).copy_(torch.from_numpy(values).reshape(blob.shape))
+        # Caffe's own snapshots hold no position, and Caffe starts again at the first record.
+        resume = state.resume or ResumeState(seed=self.net.context.seed)
+        self._batch_offset = resume.next_batch - state.iteration * self._param.iter_size
+        if len(resume.next_test_batch) == len(self._test_nets):
+            self._next_test_batch = list(resume.next_test_batch)
+        for net in (self.net, *self._test_nets):
+            net.context.seed = resume.seed
+        layers = {layer.name: layer for layer in self.net.layers}
+        for each in resume.carried:
+            if each.layer in layers:
+                value = torch.from_numpy(blobproto.decode(each.value, name))
+                layers[each.layer].state[each.key] = value.to(self.weights.device)
+
+    def _batches(self, iteration: int) -> range:
+        first = iteration * self._param.iter_size + self._batch_offset
+        return range(first, first + self._param.iter_size)
+
+    @contextlib.contextmanager
+    def _computing(self) -> Iterator[None]:
+        # The history of a dead unit decays into denormals, which the CPU handles 100 times slower.
+        torch.set_flush_denormal(True)
+        try:
+            with memory.explaining_exhaustion(self.config.train_net.path):
+                yield
+        finally:
+            torch.set_flush_denormal(False)
+
+    def _result(self, iteration: int, loss: float, tops: dict[str, torch.Tensor]) -> StepResult:
+        if not math.isfinite(loss):
+            raise self._diverged(iteration, f"the loss is {loss}")
+        return StepResult(loss, evaluate.list_outputs(self.net, tops), self.config.rate(iteration))
+
+    def _first_non_finite(self) -> str:
+        bad = (blob.name for blob in self.net.parameters.blobs if not blob.data.isfinite().all())
+        return f"{next(bad, 'the history')} is no longer finite"
+
+    def _diverged(self, iteration: int, what: str) -> DivergedError:
+        return DivergedError(
+            f"Training diverged at iteration {iteration}: {what}. Lower base_lr (now "
+            f"{self._param.base_lr:g}), set clip_gradients, or check the data and its scale."
+        )
+
+    def _check_snapshot_fits(self) -> None:
+        param = self._param
+        copies = max(history_rows(param.type), 1 + param.snapshot_diff)
+        if (
+            (param.snapshot or param.snapshot_after_train)
+            and param.snapshot_format != SolverParameter.HDF5
+            and copies * self.weights.nbytes > blobproto.MAX_MESSAGE_BYTES
+        ):
+            self.close()
+            raise InputError(
+                f"{self.config.path}: a snapshot of this net would pass the 2 GiB that the binary "
+                "format can hold. Set snapshot_format: HDF5."
+            )

@@ -1,0 +1,98 @@
+"""Moves weights between a net and .caffemodel files, matching layers by name."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ibsync.caffe import blobproto, formats
+from ibsync.caffe.blob import Blob, format_shape, to_numpy
+from ibsync.caffe.blobproto import Array
+from ibsync.caffe.net import Net
+from ibsync.errors import InputError
+
+log = logging.getLogger("ibsync")
+
+
+def load(net: Net, paths: Sequence[Path]) -> list[str]:
+    """Copy weights in, later files over earlier ones. Return the layers that got none."""
+    copied: dict[str, None] = {}
+    unused: dict[str, None] = {}
+    for path in paths:
+        model = formats.read_model(path)
+        assignments = _match(net, model, path)
+        for blob, values in assignments:
+            blob.assign(values)
+        names = {layer.name for layer in net.layers if layer.blobs}
+        copied |= dict.fromkeys(name for name in model if name in names)
+        unused |= dict.fromkeys(name for name in model if name not in names)
+    filled = {
+        net.parameters.owner[blob]
+        for layer in net.layers
+        if layer.name in copied
+        for blob in layer.blobs
+    }
+    fresh = [
+        layer.name
+        for layer in net.layers
+        if any(net.parameters.owner[blob] not in filled for blob in layer.blobs)
+    ]
+    files = ", ".join(map(str, paths))
+    log.info("Layers copied from %s: %s", files, ", ".join(copied) or "none")
+    if fresh:
+        log.info("Layers that start fresh, from their fillers: %s", ", ".join(fresh))
+    if unused:
+        log.info("Layers of %s that are unused: %s", files, ", ".join(unused))
+    if not copied:
+        log.warning("No layer was copied from %s, as none has the name of a layer here", files)
+    return fresh
+
+
+def _match(net: Net, model: dict[str, dict[int, Array]], path: Path) -> list[tuple[Blob, Array]]:
+    pairs = []
+    for layer in net.layers:
+        if (stored := model.get(layer.name)) is None:
+            continue
+        owned = {i for i, blob in enumerate(layer.blobs) if net.parameters.owner[blob] is blob}
+        if not owned <= stored.keys() <= set(range(len(layer.blobs))):
+            raise layer.error(
+                f"has {len(layer.blobs)} blobs, but {len(stored)} in {path}. Check bias_term, or "
+                "rename the layer to start it afresh."
+            )
+        for index, values in stored.items():
+            blob = layer.blobs[index]
+            if not blobproto.fits(values.shape, blob.shape):
+                raise layer.error(
+                    f"has a blob of {format_shape(blob.shape)}, but one of "
+                    f"{format_shape(values.shape)} in {path}. Rename the layer to start it afresh."
+                )
+            if not np.isfinite(values).all():
+                raise InputError(
+                    f"{path}: {blob.name} holds values that are not finite. The file is corrupt, "
+                    "or its run had diverged; use an earlier snapshot."
+                )
+            pairs.append((blob, values))
+    return pairs
+
+
+def save(net: Net, path: Path, *, hdf5: bool = False, with_diff: bool = False) -> None:
+    def saved(blob: Blob) -> formats.SavedBlob:
+        owner = net.parameters.owner[blob]
+        diff = None
+        if with_diff and owner.gradient is not None:
+            diff = to_numpy(owner.gradient).reshape(blob.shape)
+        return formats.SavedBlob(to_numpy(blob.data), diff, owner is blob)
+
+    layers = ((layer.param, [saved(blob) for blob in layer.blobs]) for layer in net.layers)
+    formats.write_model(path, net.spec.name, layers, hdf5=hdf5)
+
+
+def digest(net: Net) -> str:
+    """Return the SHA-256 of the float32 blobs of the net's binary snapshot, in order."""
+    total = hashlib.sha256()
+    for layer in net.layers:
+        for blob in layer.blobs:
+            total.update(to_numpy(blob.data).tobytes())
+    return total.hexdigest()
