@@ -1,17 +1,83 @@
 """Mean images."""
 
+import contextlib
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from ibsync.caffe.caffe_pb2 import BlobProto
+from ibsync.caffe import files
+from ibsync.caffe.caffe_pb2 import BlobProto, Datum
+from ibsync.caffe.datasets.progress import progress
+from ibsync.caffe.datasets.staging import staging_folder
+from ibsync.caffe.readers import images
+from ibsync.caffe.readers.leveldb import LevelDb
+from ibsync.caffe.readers.lmdb_file import LmdbFile
+from ibsync.errors import InputError
 
 
 def save_mean(path: Path, mean: NDArray[np.float64]) -> None:
     """Write channels x height x width values with the four old axes, which every Caffe reads."""
     channels, height, width = mean.shape
-    blob = BlobProto(
-        num=1, channels=channels, height=height, width=width, data=mean.ravel().tolist()
-    )
+    blob = BlobProto(num=1, channels=channels, height=height, width=width)
+    blob.data.extend(mean.ravel().tolist())
     path.write_bytes(blob.SerializeToString())
+
+
+def write_mean(database: Path, output: Path) -> list[float]:
+    """Write the mean image of an LMDB or a LevelDB. Return the mean of each of its channels."""
+    with staging_folder(output.parent) as staging:
+        if output.is_dir():
+            raise InputError(f"{output} is a folder. Name a file, such as mean.binaryproto.")
+        mean = _mean(database)
+        save_mean(staging / output.name, mean)
+        (staging / output.name).replace(output)
+    return [float(channel.mean()) for channel in mean]
+
+
+def _mean(database: Path) -> NDArray[np.float64]:
+    total, count = np.zeros(()), 0
+    with progress(f"Averaging {database}", None) as advance:
+        for key, value in _records(database):
+            name = f"record {repr(key[:200])[2:-1]} of {database}"
+            image = _image(value, name)
+            if not count:
+                total = np.zeros(image.shape)
+            elif image.shape != total.shape:
+                found, expected = (" x ".join(map(str, each.shape)) for each in (image, total))
+                raise InputError(
+                    f"{name} is {found}, but those before it are {expected}. A mean image needs "
+                    "one size: make the database with --resize, or use mean_value in the net."
+                )
+            total += image
+            count += 1
+            advance(1)
+    if not np.isfinite(total).all():
+        raise InputError(f"{database} holds values that are not finite. Make it again.")
+    return total / count
+
+
+def _records(path: Path) -> Iterator[tuple[bytes, bytes]]:
+    reader = LevelDb(path) if files.search(str(path / "CURRENT")) else LmdbFile(path)
+    with contextlib.closing(reader):
+        yield (first := reader.read(0))
+        # The readers wrap around, and no key comes twice.
+        following = map(reader.read, itertools.count(1))
+        yield from itertools.takewhile(lambda record: record[0] != first[0], following)
+
+
+def _image(value: bytes, name: str) -> images.Image:
+    try:
+        datum = Datum.FromString(value)
+        if not datum.encoded:
+            shape = (datum.channels, datum.height, datum.width)
+            values = np.frombuffer(datum.data, np.uint8) if datum.data else datum.float_data
+            if min(shape) < 1:
+                raise ValueError("no size")
+            return np.reshape(values, shape)
+    except (DecodeError, ValueError):
+        raise InputError(f"{name} is corrupt, or not a Datum. Make the data again.") from None
+    return images.decode(datum.data, "stored", name)

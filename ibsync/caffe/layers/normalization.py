@@ -35,7 +35,7 @@ class LRN(Layer):
         x, settings, size = bottoms[0], self.settings, self.settings.local_size
         if settings.norm_region == caffe_pb2.LRNParameter.ACROSS_CHANNELS:
             constants = size, settings.alpha / size, settings.beta, settings.k
-            return [_AcrossChannels.apply(x, *constants)]
+            return [_AcrossChannels.apply(x, *constants)]  # type: ignore[no-untyped-call]
         # Padded beforehand, since torch's pooling refuses a window larger than the image.
         squares = functional.pad(x * x, [size // 2] * 4)
         mean = functional.avg_pool2d(squares, size, stride=1)
@@ -108,7 +108,7 @@ class MVN(Layer):
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         x, settings = bottoms[0].reshape(self._top_shape), self.param.mvn_param
         if settings.normalize_variance:
-            return [_Standardise.apply(x, self._axes, settings.eps)]
+            return [_Standardise.apply(x, self._axes, settings.eps)]  # type: ignore[no-untyped-call]
         return [x - x.mean(self._axes, keepdim=True)]
 
 

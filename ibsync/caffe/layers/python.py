@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,6 +36,9 @@ class Python(Layer):
                 f"{self.spec.label} is the Python class {self.settings.module}."
                 f"{self.settings.layer}, which is not run by a check."
             )
+        if index := self.context.solver_index:
+            # Forked solvers inherit one state, and would all shuffle their data alike.
+            np.random.seed(self.derive_seed("solver", index) % 2**32)
         user_class = self._find_class()
         self.bottom = pycaffe.BlobVec(pycaffe.Blob(*shape) for shape in bottoms)
         in_place = dict(zip(self.param.bottom, self.bottom, strict=True))
@@ -104,7 +108,8 @@ class Python(Layer):
         return [blob.shape for blob in self.top]
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        return list(_Call.apply(self, *bottoms, *(blob.data for blob in self.blobs)))
+        weights = [blob.data for blob in self.blobs]
+        return list(_Call.apply(self, *bottoms, *weights))  # type: ignore[no-untyped-call]
 
 
 class _Call(torch.autograd.Function):

@@ -2,6 +2,7 @@
 
 import textwrap
 
+import numpy as np
 import pytest
 import torch
 
@@ -56,6 +57,21 @@ def test_a_blob_that_forward_changes_keeps_the_change(simple, write_class):
     net.forward(0)
     net.forward(1)
     assert net.layers[-1].blobs[0].data.tolist() == [2]
+
+
+def test_solvers_that_start_from_one_random_state_draw_different_numbers(simple, write_class):
+    write_class("""
+        def setup(self, bottom, top):
+            import numpy
+            self.order = numpy.random.permutation(100).tolist()
+    """)
+    orders = set()
+    for index in range(3):
+        np.random.seed(0)
+        net = simple("Python", MINE, shapes_only=True)
+        net.context.shapes_only, net.context.solver_index = False, index
+        orders.add(tuple(net.build().layers[-1].user.order))
+    assert len(orders) == 3
 
 
 def test_propagate_down_reaches_backward(simple, write_class):
@@ -121,5 +137,5 @@ def test_a_class_that_cannot_be_found_is_refused(simple, settings, message):
 def test_a_check_does_not_run_the_users_code(simple, write_class, tmp_path):
     write_class(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     net = simple("Python", MINE, shapes_only=True)
-    assert "mine.Mine" in str(net.missing[0])
+    assert "mine.Mine" in str(net.context.missing[0])
     assert not (tmp_path / "ran").exists()
