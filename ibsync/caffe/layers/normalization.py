@@ -11,7 +11,7 @@ from ibsync.caffe import caffe_pb2
 from ibsync.caffe.layers.base import Layer, Shape, format_shape, register
 
 # LRN makes a dozen passes over its values. On a CPU it takes them in pieces that stay in cache.
-_PIECE_VALUES_PER_THREAD = 1 << 16
+_PIECE_VALUES_PER_THREAD = 96 << 10
 
 
 @register("LRN")
@@ -43,31 +43,27 @@ class LRN(Layer):
 
 
 class _AcrossChannels(torch.autograd.Function):
-    """y = x * s ^ -beta, where s = k + weight * (the sum of x * x over a window of channels).
-
-    Backward computes s again, which is quicker than fetching it from memory.
-    """
+    """y = x * s ^ -beta, where s = k + weight * (the sum of x * x over a window of channels)."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, size: int, weight: float, beta: float, k: float) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.settings = size, weight, beta, k
-        y = torch.empty_like(x)
-        for x_piece, y_piece in _pieces(x, y):
-            s = _window_sum(x_piece * x_piece, size, weight, k)
-            torch.mul(x_piece, _negative_power(s, beta), out=y_piece)
-        return y
+        whole = [x, *(torch.empty_like(x) for _ in range(3))]
+        for piece, factor, y_over_s, y in _pieces(*whole):
+            s = _window_sum(piece * piece, size, weight, k)
+            torch.log(s, out=factor).mul_(-beta).exp_()  # On a CPU, four times as fast as `pow`.
+            torch.mul(piece, factor, out=y)
+            torch.div(y, s, out=y_over_s)
+        ctx.save_for_backward(*whole[:3])
+        ctx.size, ctx.slope = size, -2 * weight * beta
+        return whole[3]
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (size, weight, beta, k) = ctx.saved_tensors, ctx.settings
-        dx = torch.empty_like(x)
-        for x_piece, dy_piece, dx_piece in _pieces(x, dy, dx):
-            s = _window_sum(x_piece * x_piece, size, weight, k)
-            direct = _negative_power(s, beta).mul_(dy_piece)
-            through_s = _window_sum((direct * x_piece).div_(s), size, -2 * weight * beta, 0)
-            torch.addcmul(direct, x_piece, through_s, out=dx_piece)
-        return dx, None, None, None, None
+    def backward(ctx: Any, top: Tensor) -> tuple[Tensor | None, ...]:
+        bottom = torch.empty_like(ctx.saved_tensors[0])
+        for x, factor, y_over_s, dy, dx in _pieces(*ctx.saved_tensors, top, bottom):
+            through_s = _window_sum(dy * y_over_s, ctx.size, ctx.slope, 0).mul_(x)
+            torch.addcmul(through_s, dy, factor, out=dx)
+        return bottom, None, None, None, None
 
 
 def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -88,10 +84,6 @@ def _window_sum(values: Tensor, size: int, weight: float, start: float) -> Tenso
         total[:, shift:].add_(values[:, :-shift], alpha=weight)
         total[:, :-shift].add_(values[:, shift:], alpha=weight)
     return total
-
-
-def _negative_power(s: Tensor, beta: float) -> Tensor:
-    return s.log().mul_(-beta).exp_()  # On a CPU, four times as fast as `pow`.
 
 
 @register("MVN")

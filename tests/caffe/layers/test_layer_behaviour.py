@@ -113,7 +113,7 @@ def test_channels_last_stays_channels_last(simple, kind, settings, bottoms):
     assert (y.stride(1), gradient.stride(1)) == (1, 1)
 
 
-@pytest.mark.parametrize("shape", [(2, 48, 41, 43), (70, 16, 9, 9), (1, 300, 2, 230)])
+@pytest.mark.parametrize("shape", [(2, 64, 41, 43), (90, 16, 9, 9), (1, 450, 2, 230)])
 def test_lrn_is_right_where_it_works_in_pieces(simple, shape):
     x, weights = image(*shape), image(*shape).detach().flip(2)
     found = forward(simple("LRN", "lrn_param { alpha: 0.3 k: 2 }", shape), x)
