@@ -21,7 +21,7 @@ VERBS_LIBRARIES = ["ibverbs", "rdmacm"]
 VERBS_PROBE = """
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
-int main() { return !ibv_get_device_list(0) + !rdma_create_event_channel(); }
+int main() { return ibv_is_fork_initialized() + !rdma_create_event_channel(); }
 """
 
 # Without contraction every instruction set rounds alike, so mixed machines compute the same bits.

@@ -1,0 +1,18 @@
+from ibsync.engine._native import Channel
+
+class IBChannel(Channel):
+    def __init__(
+        self,
+        device: str,
+        port: int,
+        gid_index: int,
+        sl: int,
+        pkey_index: int,
+        receive_depth: int,
+        send_depth: int,
+    ) -> None: ...
+    @property
+    def qp_number(self) -> int: ...
+    @property
+    def mtu_bytes(self) -> int: ...
+    def join(self, local_ip: str, group_ip: str, timeout_ns: int) -> None: ...

@@ -1,0 +1,65 @@
+// What the engine needs from a network: unreliable datagrams to one rank or to all.
+#pragma once
+
+#include <poll.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <ctime>
+#include <span>
+#include <string>
+
+namespace ibsync {
+
+using Bytes = std::span<const uint8_t>;
+using Nanoseconds = int64_t;
+
+constexpr Nanoseconds kMillisecond = 1'000'000;
+constexpr Nanoseconds kSecond = 1000 * kMillisecond;
+constexpr Nanoseconds kNever = INT64_MAX;
+
+// The destination of a multicast. Any other destination is a rank's slot.
+constexpr int kEveryone = -1;
+
+// A datagram is its head followed by its body. Both stay valid only during Channel::send.
+struct Datagram {
+  int to;
+  Bytes head;
+  Bytes body;
+
+  size_t size() const { return head.size() + body.size(); }
+};
+
+class Receiver {
+ public:
+  virtual ~Receiver() = default;
+  virtual void deliver(Bytes datagram) = 0;
+};
+
+// A channel may lose, repeat and reorder. It throws only if it can never work again.
+class Channel {
+ public:
+  virtual ~Channel() = default;
+  // Tells where the rank in `slot` listens, in the format that this kind of channel uses.
+  virtual void set_peer(int slot, const std::string& address) = 0;
+  virtual void send(std::span<const Datagram> datagrams) = 0;
+  // Delivers a bounded batch without blocking, and returns whether there was anything.
+  virtual bool receive(Receiver& receiver) = 0;
+  // Sleeps until a datagram comes, `doorbell_fd` is readable or the time is up. May return early.
+  virtual void wait(int doorbell_fd, Nanoseconds timeout_ns) = 0;
+};
+
+inline timespec to_timespec(Nanoseconds time_ns) { return {time_ns / kSecond, time_ns % kSecond}; }
+
+inline Nanoseconds monotonic_ns() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * kSecond + now.tv_nsec;
+}
+
+inline void wait_for(std::span<pollfd> fds, Nanoseconds timeout_ns) {
+  const timespec timeout = to_timespec(timeout_ns);
+  ppoll(fds.data(), fds.size(), &timeout, nullptr);
+}
+
+}  // namespace ibsync

@@ -1,0 +1,211 @@
+// What the core sends, and when.
+#include <cstring>
+
+#include "core.h"
+
+namespace ibsync {
+namespace {
+
+constexpr Nanoseconds kMinQuiet = kMillisecond / 5;
+constexpr Nanoseconds kMaxQuiet = 10 * kMillisecond;
+constexpr Nanoseconds kMaxHold = kSecond;
+// A peer that leaves our multicasts unanswered this long gets unicasts until it answers again.
+constexpr Nanoseconds kMulticastPatience = kSecond;
+// Switches take a moment to set a new group up.
+constexpr Nanoseconds kMulticastSetUp = 5 * kSecond;
+
+}  // namespace
+
+Nanoseconds Core::poll(Nanoseconds now_ns) {
+  outbox_.clear();
+  if (!epoch_) return kNever;
+  if (!owning_) take_ownership_if_offered();
+  if (peers_.empty()) return kNever;
+  collect_changes(now_ns);
+
+  Nanoseconds deadline_ns = release_positions(now_ns);
+  const auto by = [&](Nanoseconds due_ns) { deadline_ns = std::min(deadline_ns, due_ns); };
+  for (Peer& peer : peers_) by(send_control(peer, now_ns));
+  if (identity_.multicast) by(send_multicast_probe(now_ns));
+  const size_t control_datagrams = outbox_.size();
+
+  // Publishing changes positions, so it must come before any unicast that points at one.
+  send_positions(now_ns);
+  const size_t limit = outbox_.size() + kBurstsPerPoll * burst_;
+  for (size_t idle = 0; idle < peers_.size() && outbox_.size() < limit;) {
+    next_peer_ %= peers_.size();
+    const size_t before = outbox_.size();
+    send_burst(peers_[next_peer_++], now_ns);
+    idle = outbox_.size() == before ? idle + 1 : 0;
+  }
+  replica_.report_settled();
+  // New chunks on their way move the probes' deadlines; the next poll works them out.
+  return outbox_.size() > control_datagrams ? now_ns : deadline_ns;
+}
+
+void Core::collect_changes(Nanoseconds now_ns) {
+  changes_.clear();
+  replica_.find_changes(changes_);
+  for (uint32_t chunk : changes_) {
+    if (!owned_.contains(chunk)) {
+      consider_delta(owner_of(chunk), chunk);
+    } else if (owning_) {
+      agenda_.add_change(chunk, false, now_ns);
+    }
+  }
+}
+
+Nanoseconds Core::release_positions(Nanoseconds now_ns) {
+  // Solvers take positions only between steps, which sets the scale of a useful delay. While
+  // deltas keep coming, a chunk also waits for as long as a peer needs to sweep our whole range.
+  const Nanoseconds step_ns = replica_.buffer().control().step_ns;
+  const Flow& flow = peers_.front().flow;
+  const Nanoseconds sweep_ns = flow.round_trip_ns() * owned_.size() / flow.window();
+  const Nanoseconds quiet_ns = std::clamp(step_ns / 4, kMinQuiet, kMaxQuiet);
+  const Nanoseconds longest_ns =
+      std::clamp(std::max(step_ns, 4 * sweep_ns), 2 * quiet_ns, kMaxHold);
+  return agenda_.release(now_ns, quiet_ns, longest_ns);
+}
+
+Nanoseconds Core::send_control(Peer& peer, Nanoseconds now_ns) {
+  for (ArrivalLog* arrivals : {&peer.ucast_arrivals, &peer.mcast_arrivals}) {
+    if (arrivals->feedback_due_ns() > now_ns) continue;
+    Header header{};
+    header.kind = Kind::kFeedback;
+    header.flags = arrivals == &peer.mcast_arrivals ? kMulticast : 0;
+    const Bytes bits = arrivals->write_feedback(header);
+    emit(&peer, header, nullptr, bits);
+  }
+  const bool waiting = !peer.reached || peer.flow.unconfirmed(peer.sent) ||
+                       (peer.offers_done() && !peer.saw_offered);
+  const auto probe_due_ns = [&] {
+    return peer.probes.due_ns(waiting, peer.flow.round_trip_ns(), heartbeat_ns_);
+  };
+  if (probe_due_ns() <= now_ns) {
+    Header header{};
+    header.kind = Kind::kProbe;
+    header.sequence = peer.sent.next();
+    // Until the peer answers, probes are of full size: that proves the path's MTU.
+    emit(&peer, header, nullptr, peer.reached ? Bytes() : Bytes(padding_));
+    peer.probes.note_probe(now_ns);
+  }
+  return std::min({probe_due_ns(), peer.ucast_arrivals.feedback_due_ns(),
+                   peer.mcast_arrivals.feedback_due_ns()});
+}
+
+Nanoseconds Core::send_multicast_probe(Nanoseconds now_ns) {
+  bool waiting = false, all_reached = true;
+  Nanoseconds round_trip_ns = 0;
+  for (Peer& peer : peers_) {
+    if (peer.mcast_flow && !peer.mcast_flow->unconfirmed(mcast_sent_)) {
+      peer.mcast_waiting_ns = now_ns;
+    } else if (peer.mcast_flow && now_ns - peer.mcast_waiting_ns > kMulticastPatience) {
+      peer.mcast_flow->abandon(mcast_sent_, [&](const auto& entry) { repair(peer, entry); });
+      peer.mcast_flow.reset();
+    } else if (peer.mcast_flow) {
+      waiting = true;
+      round_trip_ns = std::max(round_trip_ns, peer.mcast_flow->round_trip_ns());
+    }
+    all_reached &= peer.mcast_flow.has_value();
+  }
+  if (all_reached && !waiting) return kNever;
+  waiting |= now_ns - epoch_began_ns_ < kMulticastSetUp;
+  const auto due_ns = [&] {
+    return mcast_probes_.due_ns(waiting, round_trip_ns, waiting ? kSecond / 10 : 5 * heartbeat_ns_);
+  };
+  if (due_ns() <= now_ns) {
+    Header header{};
+    header.kind = Kind::kProbe;
+    header.flags = kMulticast;
+    header.sequence = mcast_sent_.next();
+    emit(nullptr, header, nullptr, all_reached ? Bytes() : Bytes(padding_));
+    mcast_probes_.note_probe(now_ns);
+  }
+  return due_ns();
+}
+
+void Core::send_positions(Nanoseconds now_ns) {
+  if (!agenda_.has_ready()) return;
+  // A multicast goes at the pace of its slowest receiver. Unicasts go at that of the fastest, and
+  // a slower one skips the versions that it has no time for.
+  const uint32_t most = kBurstsPerPoll * burst_;
+  uint32_t mcast_room = most, mcast_window = UINT32_MAX, ucast_room = 0;
+  for (const Peer& peer : peers_) {
+    if (peer.mcast_flow) {
+      mcast_room = std::min(mcast_room, peer.mcast_flow->room(mcast_sent_));
+      mcast_window = std::min(mcast_window, peer.mcast_flow->window());
+    } else if (peer.positions.size() < most) {
+      ucast_room = std::max<uint32_t>(ucast_room, most - peer.positions.size());
+    }
+  }
+  const bool multicast = mcast_window != UINT32_MAX;
+  uint32_t room = multicast ? mcast_room : ucast_room;
+  for (; room && agenda_.has_ready(); --room) {
+    const uint32_t chunk = agenda_.take();
+    replica_.apply_pending(chunk);
+    ++counters_.chunks_exchanged;
+    if (multicast) emit_chunk(nullptr, Kind::kPosition, chunk, mcast_window, now_ns);
+    for (Peer& peer : peers_) {
+      if (peer.mcast_flow) {
+        peer.positions.erase(chunk);
+        peer.mcast_flow->note_sent(mcast_sent_);
+      } else {
+        peer.positions.insert(chunk);
+      }
+    }
+  }
+}
+
+void Core::send_burst(Peer& peer, Nanoseconds now_ns) {
+  if (!peer.reached) return;
+  uint32_t room = std::min(burst_, peer.flow.room(peer.sent));
+  if (!room) return;
+  const auto drain = [&](ChunkSet& chunks, Kind kind) {
+    for (; room && !chunks.empty(); --room) {
+      emit_chunk(&peer, kind, chunks.take(), peer.flow.window(), now_ns);
+    }
+  };
+  drain(peer.offers, Kind::kOffer);
+  peer.positions_first = !peer.positions_first;  // Neither kind may starve the other.
+  if (peer.positions_first) drain(peer.positions, Kind::kPosition);
+  drain(peer.deltas, Kind::kDelta);
+  drain(peer.positions, Kind::kPosition);
+  peer.flow.note_sent(peer.sent);
+}
+
+void Core::emit_chunk(Peer* peer, Kind kind, uint32_t chunk, uint32_t window, Nanoseconds now_ns) {
+  Header header{};
+  header.kind = kind;
+  header.chunk = chunk;
+  header.version = replica_.version(chunk);
+  header.sequence = (peer ? peer->sent : mcast_sent_).append({now_ns, chunk, kind});
+  const bool answer_now = header.sequence % std::max(1u, window / 4) == 0;
+  header.flags = (peer ? 0 : kMulticast) | (answer_now ? kAnswerNow : 0);
+  (peer ? peer->probes : mcast_probes_).note_sent(now_ns);
+  if (kind == Kind::kOffer) ++peer->offers_unconfirmed;
+  const bool delta = kind == Kind::kDelta;
+  emit(peer, header, replica_.acks(chunk),
+       delta ? replica_.outgoing_delta(chunk) : replica_.position(chunk));
+}
+
+void Core::emit(const Peer* peer, Header header, const uint8_t* acks, Bytes body) {
+  header.job = identity_.job;
+  header.protocol = kProtocolVersion;
+  header.sender = identity_.slot;
+  header.incarnation = identity_.incarnation;
+  header.epoch = epoch_;
+  if (peer && peer->offers_done()) header.flags |= kOffered;
+  if (peer && peer->has_offered) header.flags |= kSawOffered;
+
+  const size_t full_head = head_bytes(identity_.slots);
+  uint8_t* head = &heads_.at(outbox_.size() * full_head);
+  std::memcpy(head, &header, sizeof header);
+  if (acks) std::memcpy(head + sizeof header, acks, replica_.ack_bytes());
+  outbox_.push_back(
+      {peer ? peer->member.slot : kEveryone, {head, acks ? full_head : sizeof header}, body});
+  Traffic& traffic = peer ? counters_.ucast : counters_.mcast;
+  ++traffic.sent;
+  traffic.sent_bytes += outbox_.back().size();
+}
+
+}  // namespace ibsync
