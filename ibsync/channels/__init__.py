@@ -1,0 +1,1 @@
+"""Choosing a device, and opening channels on it. Private."""

@@ -1,0 +1,188 @@
+"""Finds RDMA ports in sysfs, and chooses the port, GID and partition to use."""
+
+import ipaddress
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ibsync.channels import interfaces
+from ibsync.channels.settings import NetworkSettings
+from ibsync.errors import ChannelError, InputError
+
+SYSFS = Path("/sys/class")
+
+# Those worth a place in the log, under the names that mlx5, rxe and EFA give them.
+_COUNTERS = {
+    "counters": (
+        *("port_xmit_packets", "port_rcv_packets", "port_xmit_data", "port_rcv_data"),
+        *("port_xmit_discards", "port_rcv_errors", "port_xmit_wait"),
+    ),
+    "hw_counters": (
+        *("sent_pkts", "rcvd_pkts", "send_err", "out_of_buffer", "np_cnp_sent", "rp_cnp_handled"),
+        *("tx_pkts", "rx_pkts", "rx_drops"),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Gid:
+    index: int
+    value: ipaddress.IPv6Address
+    kind: str
+    interface: str
+
+
+@dataclass(frozen=True)
+class Port:
+    device: str
+    number: int
+    path: Path
+
+    def __str__(self) -> str:
+        return f"{self.device}:{self.number}"
+
+    @property
+    def state(self) -> str:
+        return _read(self.path / "state").partition(": ")[2]
+
+    @property
+    def link_layer(self) -> str:
+        return _read(self.path / "link_layer")
+
+    @property
+    def is_infiniband(self) -> bool:
+        return self.link_layer == "InfiniBand"
+
+    @property
+    def usable(self) -> bool:
+        return self.state == "ACTIVE" and self.link_layer in ("InfiniBand", "Ethernet")
+
+    @property
+    def lid(self) -> int:
+        return int(_read(self.path / "lid") or "0", 0)
+
+    def gids(self) -> list[Gid]:
+        """The entries in use. In a container, those of other namespaces cannot be read."""
+        found = []
+        for index, text in _table(self.path / "gids"):
+            kind = _read(self.path / "gid_attrs" / "types" / str(index))
+            interface = _read(self.path / "gid_attrs" / "ndevs" / str(index))
+            value = ipaddress.IPv6Address(text)
+            if int(value) % 2**64 and (kind or self.is_infiniband):
+                found.append(Gid(index, value, kind, interface))
+        return found
+
+    def choose_gid(self, wanted_index: int | None, host: str | None) -> Gid:
+        """On RoCE: version 2, routable, IPv4, and best of all the address that the job uses."""
+        gids = self.gids()
+        if wanted_index is not None:
+            for gid in gids:
+                if gid.index == wanted_index:
+                    return gid
+            choices = "; ".join(f"{gid.index} ({gid.kind} {gid.value})" for gid in gids)
+            raise InputError(
+                f"{self} has no GID {wanted_index}. Its --gid-index can be: {choices}."
+            )
+        if not self.is_infiniband:
+            gids = [gid for gid in gids if gid.kind == "RoCE v2" and not gid.value.is_link_local]
+            gids.sort(key=lambda gid: (not gid.value.ipv4_mapped, _host_of(gid) != host))
+        if not gids:
+            raise ChannelError(
+                f"{self} has no routable RoCE v2 GID. Give its network interface an IP address, "
+                "or choose an entry with --gid-index."
+            )
+        return gids[0]
+
+    def pkey_index(self, pkey: int | None) -> int:
+        if pkey is None:
+            return 0
+        table = [(index, int(text, 0)) for index, text in _table(self.path / "pkeys")]
+        # The top bit means full membership, which is the better of the two.
+        for index, value in sorted(table, key=lambda entry: -entry[1]):
+            if value & 0x7FFF == pkey & 0x7FFF:
+                return index
+        choices = ", ".join(f"{value:#06x}" for _, value in table if value & 0x7FFF)
+        raise InputError(f"{self} is not in partition {pkey:#06x}. Its --pkey can be: {choices}.")
+
+    def ipv4_address(self, gid: Gid, pkey: int | None) -> str | None:
+        """The address from which rdma_cm can join a group: the GID's, or an IPoIB interface's."""
+        if not self.is_infiniband:
+            names = [] if gid.value.ipv4_mapped else [gid.interface]
+        else:
+            names = [path.name for path in self._ipoib_interfaces(pkey)]
+        found = [each for name in names for each in interfaces.addresses_of(name, socket.AF_INET)]
+        return next(iter(found), _host_of(gid) if gid.value.ipv4_mapped else None)
+
+    def _ipoib_interfaces(self, pkey: int | None) -> list[Path]:
+        # An IPoIB hardware address ends with its port's GUID, as the port's first GID does.
+        guid = self.gids()[0].value.packed[8:].hex(":")
+        found = [p for p in sorted(SYSFS.glob("net/*")) if _read(p / "address").endswith(guid)]
+        if pkey is None:
+            return found
+        return [p for p in found if int(_read(p / "pkey") or "0", 0) & 0x7FFF == pkey & 0x7FFF]
+
+    def counters(self) -> dict[str, int]:
+        found = {}
+        for folder, names in _COUNTERS.items():
+            for name in names:
+                if (text := _read(self.path / folder / name)).isdecimal():
+                    words = name.endswith("_data")  # These count four bytes at a time.
+                    found[name.replace("_data", "_bytes")] = int(text) * (4 if words else 1)
+        return found
+
+
+def all_ports() -> list[Port]:
+    paths = SYSFS.glob("infiniband/*/ports/*")
+    ports = [Port(path.parent.parent.name, int(path.name), path) for path in paths]
+    return sorted(ports, key=lambda port: (port.device, port.number))
+
+
+def choose_ports(settings: NetworkSettings, host: str | None) -> list[Port]:
+    """The ports that the user named, or else the best one."""
+    ports = all_ports()
+    listing = ", ".join(f"{port} ({port.link_layer}, {port.state})" for port in ports)
+    if not ports:
+        raise ChannelError(
+            "This machine has no RDMA device in /sys/class/infiniband. Load the adapter's "
+            "driver, or use --transport udp."
+        )
+    if settings.adapter:
+        return [_named_port(name.strip(), ports, listing) for name in settings.adapter.split(",")]
+    usable = [port for port in ports if port.usable]
+    if not usable:
+        raise ChannelError(
+            f"No RDMA port is active: {listing}. Check the cable and, on InfiniBand, that a "
+            "subnet manager runs; or use --transport udp."
+        )
+
+    def drawbacks(port: Port) -> tuple[bool, bool, bool]:
+        hosts = [_host_of(gid) for gid in port.gids() if not gid.value.is_link_local]
+        return not port.is_infiniband, host not in hosts, not hosts
+
+    return [min(usable, key=drawbacks)]
+
+
+def _named_port(name: str, ports: list[Port], listing: str) -> Port:
+    matching = [port for port in ports if name in (port.device, str(port))]
+    if not matching:
+        raise InputError(f"There is no RDMA adapter {name!r}. This machine has: {listing}.")
+    for port in matching:
+        if port.usable:
+            return port
+    raise ChannelError(f"The RDMA adapter {name} has no active port. This machine has: {listing}.")
+
+
+def _host_of(gid: Gid) -> str:
+    return str(gid.value.ipv4_mapped or gid.value)
+
+
+def _table(folder: Path) -> list[tuple[int, str]]:
+    entries = [(int(path.name), _read(path)) for path in folder.glob("[0-9]*")]
+    return sorted(entry for entry in entries if entry[1])
+
+
+def _read(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text().strip()
+    return ""

@@ -1,0 +1,45 @@
+"""This machine's network interfaces and their addresses."""
+
+import ipaddress
+import socket
+
+import psutil
+
+from ibsync.errors import InputError
+
+
+def addresses_of(interface: str, family: socket.AddressFamily) -> list[str]:
+    """The interface's addresses that other machines can use; link-local IPv6 is left out."""
+    entries = psutil.net_if_addrs().get(interface, [])
+    return [each.address for each in entries if each.family == family and "%" not in each.address]
+
+
+def address_of(interface: str) -> str:
+    """The address to use on the interface that the user named."""
+    known = psutil.net_if_addrs()
+    if interface not in known:
+        raise InputError(
+            f"There is no interface {interface!r} here. Set --interface to one of: "
+            f"{', '.join(sorted(known))}."
+        )
+    found = addresses_of(interface, socket.AF_INET) + addresses_of(interface, socket.AF_INET6)
+    if not found:
+        raise InputError(
+            f"The interface {interface} has no IP address. Give it one, or pick another."
+        )
+    return found[0]
+
+
+def interface_with(host: str) -> str | None:
+    """The interface that has this address, if any does: behind NAT none may."""
+    wanted = ipaddress.ip_address(host)
+    if wanted.is_loopback:
+        return "lo"
+    for name, entries in psutil.net_if_addrs().items():
+        if any(each.address.partition("%")[0] == str(wanted) for each in entries):
+            return name.partition(":")[0]  # Without an alias's suffix.
+    return None
+
+
+def mtu_of(interface: str) -> int:
+    return psutil.net_if_stats()[interface].mtu

@@ -1,0 +1,130 @@
+"""An RDMA port as a channel, through the native `IBChannel` or through pyverbs."""
+
+import errno
+import importlib
+import resource
+import struct
+from typing import Protocol
+
+from ibsync.channels.adapters import Port
+from ibsync.channels.settings import NetworkSettings, Transport, ipv4_group
+from ibsync.engine import _native
+from ibsync.errors import ChannelError
+
+# GID, queue pair, LID, and whether to use a routing header: IBChannel::Route in ib_channel.h.
+ROUTE = struct.Struct("<16sIH?")
+
+_RECEIVE_DEPTHS = (2048, 1024, 512, 256, 128, 64)  # Tried in turn, as locked memory allows.
+_PYVERBS_DEPTH = 256  # Each of its multicast slots is a registration, and it is too slow for more.
+_LARGEST_SLOT_BYTES = 4096 + 64
+_JOIN_TIMEOUT_NS = 10 * 10**9
+
+
+class _Queues(Protocol):
+    @property
+    def qp_number(self) -> int: ...
+    @property
+    def mtu_bytes(self) -> int: ...
+    def join(self, local_ip: str, group_ip: str, timeout_ns: int) -> None: ...
+
+
+def choose_library(transport: Transport) -> Transport:
+    """Return "verbs" or "pyverbs", or raise with what is missing."""
+    problems = []
+    if transport != "pyverbs":
+        try:
+            importlib.import_module("ibsync.engine._verbs")
+            return "verbs"
+        except ModuleNotFoundError:
+            problems.append(
+                "ibsync was built without the verbs headers. Install libibverbs-dev and "
+                "librdmacm-dev (rdma-core 35 or later), then install ibsync again."
+            )
+        except ImportError as error:
+            problems.append(
+                f"Verbs cannot be loaded ({error}). Install libibverbs1 and librdmacm1."
+            )
+    if transport != "verbs":
+        try:
+            importlib.import_module("ibsync.channels.pyverbs")
+            return "pyverbs"
+        except ImportError as error:
+            problems.append(
+                f"pyverbs cannot be imported ({error}). Install your distribution's "
+                "python3-pyverbs, and run ibsync with the Python that it is for."
+            )
+    raise ChannelError(" Also, ".join(problems))
+
+
+class RdmaChannel:
+    def __init__(self, port: Port, settings: NetworkSettings, host: str | None) -> None:
+        library = choose_library(settings.transport)
+        self._port = port
+        self._settings = settings
+        self._gid = port.choose_gid(settings.gid_index, host)
+        self._queues, self.receive_capacity = self._open(library)
+        self.name = port.device if port.number == 1 else str(port)
+        self.datagram_bytes = self._queues.mtu_bytes
+        self.address = ROUTE.pack(self._gid.value.packed, self._queues.qp_number, port.lid, False)
+        where = f"InfiniBand, LID {port.lid}" if port.is_infiniband else self._gid.kind
+        self.description = (
+            f"{library} on {port} ({where}, GID {self._gid.index}), MTU {self.datagram_bytes}"
+        )
+
+    def _open(self, library: Transport) -> tuple[_Queues, int]:
+        if library == "verbs":
+            from ibsync.engine._verbs import IBChannel as Queues
+        else:
+            from ibsync.channels.pyverbs import PyverbsChannel as Queues  # type: ignore[assignment]
+        port, pkey_index = self._port, self._port.pkey_index(self._settings.pkey)
+        where = (port.device, port.number, self._gid.index, self._settings.sl, pkey_index)
+        limit_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+        for depth in (d for d in _RECEIVE_DEPTHS if library == "verbs" or d <= _PYVERBS_DEPTH):
+            needed_bytes = (2 * depth + depth // 4) * _LARGEST_SLOT_BYTES
+            # The limit is for all of this user's ranks and rails, and their queues count too.
+            if 0 <= limit_bytes < 4 * needed_bytes and depth > _RECEIVE_DEPTHS[-1]:
+                continue
+            try:
+                return Queues(*where, depth, depth // 4), depth
+            except OSError as error:
+                if error.errno not in (errno.ENOMEM, errno.EPERM) or limit_bytes < 0:
+                    raise ChannelError(
+                        f"Cannot open {port}: {error.strerror}. Check that its provider is "
+                        "installed (ibverbs-providers) and that /dev/infiniband can be used."
+                    ) from None
+        raise ChannelError(
+            f"{port} needs at least {needed_bytes} bytes of locked memory, and the limit is "
+            f"{limit_bytes}. Raise it with `ulimit -l unlimited`, memlock in "
+            "/etc/security/limits.conf, or `docker run --ulimit memlock=-1`."
+        )
+
+    def join(self, group: int) -> None:
+        local_ip = self._port.ipv4_address(self._gid, self._settings.pkey)
+        if local_ip is None:
+            kind = "IPoIB interface" if self._port.is_infiniband else "interface"
+            raise ChannelError(f"{self._port} has no {kind} with an IPv4 address to join from")
+        try:
+            self._queues.join(local_ip, ipv4_group(group), _JOIN_TIMEOUT_NS)
+        except OSError as error:
+            raise ChannelError(
+                f"joining a group on {self._port} failed ({error.strerror})"
+            ) from None
+
+    def route(self, host: str, address: bytes) -> bytes:
+        gid, qp_number, lid, _ = ROUTE.unpack(address)
+        # InfiniBand goes by LID within a subnet. RoCE always needs the routing header.
+        routed = not self._port.is_infiniband or gid[:8] != self._gid.value.packed[:8]
+        return ROUTE.pack(gid, qp_number, lid, routed)
+
+    def native(self, slot: int) -> _native.Channel:
+        if isinstance(self._queues, _native.Channel):
+            return self._queues
+        return _native.PythonChannel(self._queues)  # type: ignore[arg-type]
+
+    def counters(self) -> dict[str, int]:
+        return self._port.counters()
+
+    def close(self) -> None:
+        if close := getattr(self._queues, "close", None):
+            close()
+        del self._queues

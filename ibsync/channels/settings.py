@@ -1,0 +1,50 @@
+"""The user's choices about the network, and what every kind of open channel offers."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from ibsync.engine._native import Channel
+
+Transport = Literal["auto", "verbs", "pyverbs", "udp"]
+Multicast = Literal["auto", "on", "off"]
+
+
+@dataclass(frozen=True)
+class NetworkSettings:
+    transport: Transport = "auto"
+    multicast: Multicast = "auto"
+    adapter: str | None = None  # DEV[:PORT],...
+    rails: int | None = None
+    gid_index: int | None = None
+    sl: int = 0
+    pkey: int | None = None  # The partition key itself, not its index.
+    interface: str | None = None
+
+
+class OpenChannel(Protocol):
+    """One rail's pair of channels: unicast, and multicast once a group is joined."""
+
+    name: str  # The adapter or the interface.
+    description: str
+    address: bytes  # For other ranks' `route`.
+    datagram_bytes: int
+    receive_capacity: int
+
+    def join(self, group: int) -> None:
+        """Join the multicast group with this number, or raise ChannelError."""
+
+    def route(self, host: str, address: bytes) -> bytes:
+        """Turn another rank's host and `address` into what the native channel takes."""
+
+    def native(self, slot: int) -> Channel:
+        """Hand the channel over, for an engine to drive."""
+
+    def counters(self) -> dict[str, int]:
+        """The device's own counters."""
+
+    def close(self) -> None: ...
+
+
+def ipv4_group(group: int) -> str:
+    """An address in 239.192.0.0/14, which RFC 2365 sets aside for use within an organisation."""
+    return f"239.{192 + (group >> 16) % 4}.{(group >> 8) % 256}.{group % 256}"

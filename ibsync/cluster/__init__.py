@@ -1,0 +1,1 @@
+"""Rendezvous, membership and launchers' environments. Private."""

@@ -1,0 +1,34 @@
+"""The way into a job from any place."""
+
+import logging
+
+from ibsync.cluster.apply import Applying
+from ibsync.cluster.control_pb2 import Application
+from ibsync.cluster.door import Door, listen
+from ibsync.cluster.key import Key
+from ibsync.cluster.place import Place
+from ibsync.cluster.rendezvous import Entry, Fabric, Founding
+
+log = logging.getLogger("ibsync")
+
+
+async def enter(
+    place: Place, key: Key, application: Application, fabric: Fabric, timeout_s: float
+) -> Entry:
+    """Found the job or apply to it, and return once this rank is a member."""
+    application.description["launch"] = place.launch
+    if place.rank is not None:
+        application.rank = place.rank
+    if place.clients is None:
+        log.info("Waiting for other boxes")
+        return await Applying(place, key, application, timeout_s).run(fabric)
+    door = Door(place.listener or listen(place.port, place.bind_host), key)
+    try:
+        await door.open()
+        application.port = door.port
+        if place.clients:
+            log.info("Waiting for other boxes")
+        return await Founding(door, application, place.clients, timeout_s).run(fabric)
+    except BaseException:
+        door.close()
+        raise

@@ -1,0 +1,167 @@
+"""Where a rank stands when it starts: alone, as the server, or as a client of some address."""
+
+import os
+import re
+import socket
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ibsync.errors import InputError
+
+MAX_RANKS = 4096
+
+
+@dataclass(frozen=True)
+class Place:
+    """With neither `clients` nor `server`, the rank runs alone and opens no port."""
+
+    clients: int | None = None  # On the server: how many to wait for.
+    server: str | None = None  # On a client.
+    port: int = 0
+    rank: int | None = None  # Set if a launcher chose it.
+    local_rank: int = 0  # Among the ranks that a launcher started on this machine.
+    local_size: int = 1
+    launch: str = ""  # Tells apart two launchers' jobs that happen on the same port.
+    loopback_only: bool = False
+    listener: socket.socket | None = None  # The server's socket, if it is bound already.
+
+    def __post_init__(self) -> None:
+        if self.clients is not None and self.server is not None:
+            raise InputError("Give clients= on the server and server= on a client, not both.")
+        if self.clients is not None and not _is_int(self.clients, 0, MAX_RANKS - 1):
+            raise InputError(
+                f"The number of clients is {self.clients!r}; it must be 0 to {MAX_RANKS - 1}."
+            )
+        if self.server is not None and not _is_host(self.server):
+            raise InputError(
+                f"{self.server!r} is not a host name or an IP address. "
+                "Give the server's name alone, and the port separately."
+            )
+        if not self.alone and not _is_int(self.port, 1, 65535):
+            raise InputError(f"The port is {self.port!r}; it must be a number from 1 to 65535.")
+
+    @property
+    def alone(self) -> bool:
+        return self.clients is None and self.server is None
+
+    @property
+    def bind_host(self) -> str | None:
+        """None means every address."""
+        return "127.0.0.1" if self.loopback_only else None
+
+
+@dataclass(frozen=True)
+class _Launcher:
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str
+    job: tuple[str, ...]
+
+
+# Launchers nest, and Slurm is always outermost, so it comes last.
+_LAUNCHERS = (
+    _Launcher("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", ("TORCHELASTIC_RUN_ID",)),
+    _Launcher(
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+        ("PMIX_NAMESPACE",),
+    ),
+    _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", ("PMI_KVSNAME",)),
+    _Launcher(
+        "SLURM_PROCID",
+        "SLURM_STEP_NUM_TASKS",
+        "SLURM_LOCALID",
+        "SLURM_STEP_TASKS_PER_NODE",
+        ("SLURM_JOB_ID", "SLURM_STEP_ID"),
+    ),
+)
+
+
+def place_from_launcher(environment: Mapping[str, str] = os.environ) -> Place:
+    """Read what torchrun, mpirun or srun has set. With none of them, the rank is alone."""
+    present = [each for each in _LAUNCHERS if {each.rank, each.size} <= environment.keys()]
+    if not present:
+        return Place()
+    # srun also sets MPICH's rank and size, but none of its other variables.
+    launcher = next((each for each in present if each.local_rank in environment), present[0])
+    rank, size = _number(environment, launcher.rank), _number(environment, launcher.size)
+    if rank >= size:
+        raise InputError(f"{launcher.rank} is {rank}, but {launcher.size} is only {size}.")
+    if size == 1:
+        return Place()
+    local_size = _local_size(environment, launcher)
+    launch = "/".join(environment.get(name, "") for name in launcher.job)
+    host, port = _server_address(environment, launcher, launch, one_machine=local_size == size)
+    return Place(
+        clients=None if rank else size - 1,
+        server=host if rank else None,
+        port=port,
+        rank=rank,
+        local_rank=_number(environment, launcher.local_rank, 0),
+        local_size=local_size,
+        launch=launch,
+        loopback_only=host == "127.0.0.1" and local_size == size,
+    )
+
+
+def _server_address(
+    environment: Mapping[str, str], launcher: _Launcher, launch: str, one_machine: bool
+) -> tuple[str, int]:
+    if address := environment.get("IBSYNC_SERVER", "").strip():
+        host, _, port = address.rpartition(":")
+        if not host or not port.isdecimal():
+            raise InputError(f"IBSYNC_SERVER is {address!r}; write it as host:port.")
+        return host.strip("[]"), int(port)
+    if launcher.rank == "RANK" and "MASTER_ADDR" in environment:
+        host = "127.0.0.1" if one_machine else environment["MASTER_ADDR"]
+        # torchrun's own store has MASTER_PORT.
+        return host, _port_for(f"{launch}/{environment.get('MASTER_PORT')}")
+    if one_machine:
+        # MPICH names no job, but its ranks on one machine have one parent.
+        return "127.0.0.1", _port_for(launch or str(os.getppid()))
+    if launcher.rank == "SLURM_PROCID" and "SLURM_STEP_NODELIST" in environment:
+        return first_slurm_host(environment["SLURM_STEP_NODELIST"]), _port_for(launch)
+    raise InputError(
+        f"The launcher that set {launcher.rank} does not say where rank 0 runs. Set "
+        "IBSYNC_SERVER=host:port on every rank (with Open MPI: mpirun -x IBSYNC_SERVER=...)."
+    )
+
+
+def first_slurm_host(node_list: str) -> str:
+    """`gpu[03-05,09],login` gives `gpu03`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def _local_size(environment: Mapping[str, str], launcher: _Launcher) -> int:
+    if launcher.rank != "SLURM_PROCID":
+        return _number(environment, launcher.local_size, 1)
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get(launcher.local_size, ""))
+    sizes = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+    node = _number(environment, "SLURM_NODEID", 0)
+    return sizes[node] if node < len(sizes) else 1
+
+
+def _port_for(job: str) -> int:
+    """A port below those that Linux hands out by itself, and different for different jobs."""
+    return 15000 + zlib.crc32(job.encode()) % 14000
+
+
+def _number(environment: Mapping[str, str], name: str, default: int = 0) -> int:
+    text = environment.get(name, str(default)).strip()
+    if not text.isdecimal():
+        raise InputError(f"{name} is {text!r}; a launcher sets it to a whole number.")
+    return int(text)
+
+
+def _is_int(value: object, lowest: int, highest: int) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and lowest <= value <= highest
+
+
+def _is_host(value: object) -> bool:
+    name = r"[\w-]{1,63}(\.[\w-]{1,63})*\.?"
+    ipv6 = r"([0-9a-fA-F]{0,4}:){2,7}[0-9a-fA-F.]{0,15}(%[\w.-]+)?"
+    return isinstance(value, str) and bool(re.fullmatch(f"{name}|{ipv6}", value, re.ASCII))

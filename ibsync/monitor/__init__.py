@@ -1,0 +1,1 @@
+"""Turns counters into log lines and metrics. Private."""

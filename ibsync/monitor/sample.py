@@ -1,0 +1,34 @@
+"""A rank's counters at one moment. All of them count from the start."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RailSample:
+    adapter: str
+    chunks: int
+    engine: Mapping[str, int]
+    device: Mapping[str, int]  # The adapter's own, which other programs' traffic moves too.
+
+    @property
+    def cycles(self) -> float:
+        return self.engine["chunks_exchanged"] / max(1, self.chunks)
+
+
+@dataclass(frozen=True)
+class SolverTotals:
+    """Summed over the rank's solvers."""
+
+    solvers: int = 0
+    steps: int = 0
+    staleness_sum: int = 0
+    waited_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Sample:
+    time_s: float  # Of the monotonic clock.
+    rails: Sequence[RailSample]
+    totals: SolverTotals
+    silent_s: Mapping[int, float]  # By rank: how long since its engine last answered.

@@ -1,0 +1,367 @@
+"""One rank's part in a job, from joining it to agreeing on the last weights.
+
+`IBSync` and `ib-train` both stand on this. It runs on one asyncio loop; the solvers' own work
+with the buffer (`exchange`) needs neither the loop nor this process.
+"""
+
+import asyncio
+import hashlib
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from ibsync.channels import interfaces
+from ibsync.cluster import control_pb2 as control
+from ibsync.cluster.control_pb2 import Application, Envelope, Member, Report, View
+from ibsync.cluster.enter import enter
+from ibsync.cluster.key import load_key
+from ibsync.cluster.node import Node
+from ibsync.cluster.place import Place
+from ibsync.cluster.rendezvous import from_failure, to_failure
+from ibsync.engine import _native
+from ibsync.errors import ClusterError, IBSyncError
+from ibsync.sync.exchange import Weights
+from ibsync.sync.proof import Proof
+from ibsync.sync.rails import Rails
+from ibsync.sync.settings import Settings
+from ibsync.sync.tally import Tally
+
+log = logging.getLogger("ibsync")
+
+_TICK_S = 0.1
+_EAGER_TICK_S = 0.004  # While the job waits for this rank's engines.
+_SOLO_CHUNK_FLOATS = 1024
+
+
+@dataclass(frozen=True)
+class Model:
+    floats: int
+    solvers: int  # On this rank.
+    description: Mapping[str, str]  # Ranks whose descriptions differ do not start.
+    first_weights: Weights | None  # Used on rank 0 only.
+
+
+class Program(Protocol):
+    """What runs on a job. Its payloads are lost when the view changes, so it must then resend."""
+
+    def on_view(self, view: View) -> None: ...
+    def on_payload(self, sender: int, payload: bytes) -> None: ...
+
+
+class Job:
+    def __init__(self, place: Place, settings: Settings) -> None:
+        """Checks the network settings at once. Make it on the loop that is to run it."""
+        self.settings = settings
+        self.rails = Rails(settings.network, place.loopback_only)
+        self.rank = 0
+        self.view = View()
+        self.joined_late = False
+        self.error: BaseException | None = None
+        self.program: Program | None = None
+        self.buffer: _native.Buffer
+        self.count_steps: Callable[[], int] = lambda: 0  # This rank's.
+        self.other_steps = 0
+        self.solvers = 0  # This rank's; the owner lowers it if one dies.
+        self._place = place
+        self._host = interfaces.address_of(name) if (name := settings.network.interface) else ""
+        self._key = None if place.alone else load_key()
+        self._node: Node | None = None
+        self._ticker: asyncio.Task[None] | None = None
+        self._changed = asyncio.Event()
+        self._urgent = asyncio.Event()
+        self._proof = Proof(self.rails, settings)
+        self._tally: Tally | None = None
+        self._report: Report | None = None  # The last one sent in this view.
+        self._stage = self._job_stage = control.STARTING
+        self._digest = b""
+        self._started = self._converging = self._agreed = False
+        self._last_word: bytes | None = None
+
+    @property
+    def leader(self) -> int:
+        return self.view.members[0].rank
+
+    @property
+    def is_leader(self) -> bool:
+        return self.leader == self.rank and self.error is None
+
+    @property
+    def steps(self) -> int:
+        """Over the whole job. Other ranks' steps are known a moment late."""
+        return self.other_steps + self.count_steps()
+
+    async def start(self, model: Model) -> None:
+        """Return when this rank holds the job's weights and the first ranks are all ready."""
+        self.solvers = model.solvers
+        if self._key is None:
+            self.buffer = _native.Buffer(model.floats, _SOLO_CHUNK_FLOATS, 1)
+            assert model.first_weights is not None
+            self.buffer.load(model.first_weights)
+            view = View(epoch=1, members=[Member(solvers=model.solvers)])
+        else:
+            view = await self._enter(model)
+        self.on_view(view)
+        self._ticker = asyncio.create_task(self._tick_forever())
+        await self.until(lambda: self._started)
+
+    async def _enter(self, model: Model) -> View:
+        assert self._key is not None
+        application = Application(
+            description={**model.description, **self.settings.describe()},
+            solvers=model.solvers,
+            host=self._host,
+            ability=self.rails.ability,
+        )
+        timeout_s = self.settings.join_timeout
+        entry = await enter(self._place, self._key, application, self.rails, timeout_s)
+        self.rank, self.joined_late = entry.rank, entry.view.epoch > 1
+        self._node = Node(
+            entry, self._key, application, self.rails, self.settings.peer_timeout, self
+        )
+        member = next(each for each in entry.view.members if each.rank == self.rank)
+        first_weights = None if self.rank else model.first_weights
+        self.buffer = self.rails.start(entry.plan, member, model.floats, first_weights)
+        log.info("Rank %d of %d, on port %d", self.rank, len(entry.view.members), member.port)
+        for index, channel in enumerate(self.rails.channels):
+            log.info("Channel %d: %s", index, channel.description)
+        return entry.view
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Wait for a condition, which is tested after every event. Raise if the job fails."""
+        while True:
+            self.check()
+            if condition():
+                return
+            self._changed.clear()
+            await self._changed.wait()
+
+    def check(self) -> None:
+        """Raise if the job has failed. Safe on any thread."""
+        if self.error:
+            raise self.error
+
+    def notify(self) -> None:
+        """Have `until` test its conditions again."""
+        self._changed.set()
+
+    def send(self, rank: int, payload: bytes) -> None:
+        """Send to the leader's program, or from it."""
+        self._send(rank, Envelope(payload=payload))
+
+    async def converge(self) -> None:
+        """Call after the last merge. Return when all ranks have, and hold the same bits."""
+        self._converging = True
+        self._urgent.set()
+        await self.until(lambda: self._agreed)
+
+    async def conclude(self, last_work: Callable[[], Awaitable[bytes]] | None = None) -> bytes:
+        """End a job that has converged. The leader first does `last_work`, and all get its result.
+
+        If the leader dies at it, the next one starts it again.
+        """
+        await self.until(lambda: self._last_word is not None or self.is_leader)
+        if self._last_word is None:
+            self._last_word = await last_work() if last_work else b""
+            self.check()
+            self._tell_all(Envelope(finish=self._last_word))
+        return self._last_word
+
+    async def hand_over(self) -> None:
+        """Before leaving a job that goes on: pass on all that only this rank holds."""
+        deadline = time.monotonic() + self.settings.peer_timeout
+        try:
+            for done in (self._is_settled, self._is_drained):
+                while not done() and time.monotonic() < deadline:
+                    self.check()
+                    await asyncio.sleep(_EAGER_TICK_S)
+                self.rails.retire()
+        except IBSyncError:
+            return
+        if not (self._is_settled() and self._is_drained()):
+            log.warning("Leaving before the other ranks have confirmed this rank's last changes")
+
+    def abort(self, error: IBSyncError) -> None:
+        """End the job on every rank."""
+        if self.error is None and self.view.members:
+            failure = to_failure(error)
+            failure.reason = f"Rank {self.rank} ended the job: {failure.reason}"
+            if self.is_leader:
+                self._tell_all(Envelope(abort=failure))
+            else:
+                self._send(self.leader, Envelope(abort=failure))
+        self.fail(error)
+
+    async def close(self, farewell: str = "it left.") -> None:
+        """Leave at once, and free everything. `farewell` ends a sentence in the others' logs."""
+        if self._ticker:
+            self._ticker.cancel()
+        if node := self._node:
+            self._node = None
+            await node.close(farewell)
+        self.rails.close()
+
+    def fail(self, error: BaseException) -> None:
+        if self.error is None and self._last_word is None:
+            self.error = error
+        if self._node:
+            self._node.stop_deciding()
+        self.notify()
+
+    def on_view(self, view: View) -> None:
+        self._log_change(view)
+        self.view = view
+        self.rails.begin_epoch(view)
+        self.buffer.alone = len(view.members) == 1
+        self.buffer.solvers = sum(member.solvers for member in view.members)
+        self._tally = Tally(view, self.steps) if self.is_leader else None
+        self._report, self._job_stage = None, control.STARTING
+        self._stage = min(self._stage, control.FLUSHED)
+        self._urgent.set()
+        if self.program:
+            self.program.on_view(view)
+        self.notify()
+
+    def _log_change(self, view: View) -> None:
+        before = {member.rank: member.host for member in self.view.members}
+        after = {member.rank: member.host for member in view.members}
+        for rank in sorted(before.keys() - after.keys()):
+            reason = view.departures.get(rank, "it could not be reached.")
+            log.warning(
+                "Rank %d on %s is gone: %s Its chunks are taken over", rank, before[rank], reason
+            )
+        for rank in sorted(after.keys() - before.keys()) if before else []:
+            log.info("Rank %d on %s has joined", rank, after[rank])
+        if before and min(before) != min(after):
+            log.info("Rank %d now leads the job", min(after))
+
+    def on_message(self, sender: int, envelope: Envelope) -> None:
+        kind = envelope.WhichOneof("body")
+        if kind == "abort":
+            if self.is_leader:
+                self._tell_all(envelope)
+            self.fail(from_failure(envelope.abort))
+        elif kind == "finish":
+            if not self._agreed:
+                self.fail(ClusterError("The job finished just as this rank joined it."))
+            self._last_word = envelope.finish
+            if self._node:
+                self._node.stop_deciding()
+        elif envelope.epoch != self.view.epoch or self.error:
+            return
+        elif kind == "payload" and self.program:
+            self.program.on_payload(sender, envelope.payload)
+        elif kind == "report" and self._tally and self._tally.add(sender, envelope.report):
+            self._urgent.set()
+        elif kind == "summary":
+            self._take_summary(envelope.summary)
+        self.notify()
+
+    def _take_summary(self, summary: control.Summary) -> None:
+        self.other_steps = max(self.other_steps, summary.other_steps)
+        if self.buffer.solvers != summary.solvers:
+            self.buffer.solvers = summary.solvers
+        if summary.stage != self._job_stage:
+            self._job_stage = summary.stage
+            self._urgent.set()
+        self._started |= summary.stage >= control.READY
+        self._agreed |= summary.stage == control.HASHED
+        if self._node:
+            self._node.reception.started = self._started
+            self._node.reception.ending |= summary.stage >= control.FLUSHED
+
+    def _send(self, rank: int, envelope: Envelope) -> None:
+        envelope.epoch = self.view.epoch
+        if rank == self.rank:
+            asyncio.get_running_loop().call_soon(self._deliver_to_self, envelope)
+        elif self._node:
+            self._node.send(rank, envelope)
+
+    def _deliver_to_self(self, envelope: Envelope) -> None:
+        try:
+            self.on_message(self.rank, envelope)
+        except Exception as error:
+            self.fail(error)
+
+    def _tell_all(self, envelope: Envelope) -> None:
+        """Tell the others that the job is over, well or badly."""
+        for member in self.view.members:
+            if member.rank != self.rank:
+                self._send(member.rank, envelope)
+        if self._node:
+            self._node.stop_deciding()
+
+    async def _tick_forever(self) -> None:
+        try:
+            while self.error is None:
+                self._urgent.clear()
+                eager = await self._tick()
+                self.notify()
+                timer = asyncio.get_running_loop().call_later(
+                    _EAGER_TICK_S if eager else _TICK_S, self._urgent.set
+                )
+                await self._urgent.wait()
+                timer.cancel()
+        except IBSyncError as error:
+            # A job starts whole or not at all. Later, one rank's trouble is its own.
+            (self.fail if self._started or self.joined_late else self.abort)(error)
+        except Exception as error:
+            self.fail(error)
+
+    async def _tick(self) -> bool:
+        """Return whether this rank's next stage is only a matter of time."""
+        if self._node:
+            links = self.rails.links(self.rails.statuses()) if self._started else {}
+            timeout_s = self.settings.peer_timeout
+            self._node.tick({rank for rank, link in links.items() if link.silent_s > timeout_s})
+        eager = await self._advance_stage()
+        report = Report(
+            stage=self._stage, steps=self.count_steps(), digest=self._digest, solvers=self.solvers
+        )
+        if report != self._report:
+            self._report = report
+            self._send(self.leader, Envelope(report=report))
+        if self._tally and (self._node is None or self._node.settled):
+            try:
+                news = self._tally.news()
+            except ClusterError as error:
+                self.abort(error)
+                return False
+            for rank, summary in news.items():
+                self._send(rank, Envelope(summary=summary))
+        return eager
+
+    async def _advance_stage(self) -> bool:
+        if self._stage == control.STARTING:
+            if not self._proof.holds(self.view):
+                return True
+            self._stage = control.READY
+        if self._stage == control.READY and self._converging:
+            if not self._is_settled():
+                return True
+            self._stage = control.FLUSHED
+        if self._stage == self._job_stage == control.FLUSHED:
+            if not self._is_drained():
+                return True
+            self._stage = control.DRAINED
+        if self._stage == self._job_stage == control.DRAINED:
+            epoch = self.view.epoch
+            if len(self.view.members) > 1:
+                self._digest = await asyncio.to_thread(self._hash_weights)
+            if epoch == self.view.epoch:
+                self._stage = control.HASHED
+        return False
+
+    def _is_settled(self) -> bool:
+        return self.buffer.settled >= self.buffer.tickets
+
+    def _is_drained(self) -> bool:
+        return all(status.drained for status in self.rails.statuses())
+
+    def _hash_weights(self) -> bytes:
+        weights = np.empty(self.buffer.floats, np.float32)
+        self.buffer.read(weights)
+        return hashlib.sha256(weights.data).digest()

@@ -1,0 +1,28 @@
+"""A rank's settings, once `options` has checked them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from ibsync.channels.settings import NetworkSettings
+
+Merge = Literal["adaptive", "mean", "sum"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    merge: Merge = "adaptive"
+    max_staleness: int = 4
+    join_timeout: float = 300.0
+    peer_timeout: float = 10.0
+    network: NetworkSettings = field(default_factory=NetworkSettings)
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "Settings":
+        rest = dict(options)
+        network = {f.name: rest.pop(f.name) for f in fields(NetworkSettings) if f.name in rest}
+        return cls(network=NetworkSettings(**network), **rest)
+
+    def describe(self) -> dict[str, str]:
+        """What must be the same on all ranks."""
+        return {"--merge": self.merge, "--peer-timeout": f"{self.peer_timeout:g}"}

@@ -1,0 +1,44 @@
+"""The leader's sum of what the ranks report: their stage, their steps and their solvers."""
+
+from ibsync.cluster.control_pb2 import HASHED, Report, Summary, View
+from ibsync.errors import ClusterError
+
+
+class Tally:
+    """Holds for one view. Every rank reports again in the next, so a new leader needs no past."""
+
+    def __init__(self, view: View, steps_so_far: int) -> None:
+        self._ranks = {member.rank for member in view.members}
+        self._reports: dict[int, Report] = {}
+        self._steps_so_far = steps_so_far
+        self._departed_steps: int | None = None
+        self._sent: dict[int, Summary] = {}
+
+    def add(self, rank: int, report: Report) -> bool:
+        """Return whether the news is more than a count of steps."""
+        last, self._reports[rank] = self._reports.get(rank), report
+        return last is None or (last.stage, last.solvers) != (report.stage, report.solvers)
+
+    def news(self) -> dict[int, Summary]:
+        """The summaries that have changed, by rank. There are none until all have reported."""
+        if not self._ranks <= self._reports.keys():
+            return {}
+        reports = [self._reports[rank] for rank in self._ranks]
+        stage = min(report.stage for report in reports)
+        if stage == HASHED and len({report.digest for report in reports}) > 1:
+            raise ClusterError(
+                "The ranks ended with different weights. Suspect faulty memory or a network that "
+                "corrupts datagrams; otherwise this is a bug in ibsync."
+            )
+        steps = sum(report.steps for report in reports)
+        if self._departed_steps is None:
+            self._departed_steps = max(0, self._steps_so_far - steps)
+        steps += self._departed_steps
+        solvers = sum(report.solvers for report in reports)
+        summaries = {
+            rank: Summary(stage=stage, other_steps=steps - report.steps, solvers=solvers)
+            for rank, report in self._reports.items()
+        }
+        changed = {rank: each for rank, each in summaries.items() if self._sent.get(rank) != each}
+        self._sent = summaries
+        return changed
