@@ -4,9 +4,13 @@
 class IBSyncError(Exception):
     """The base of every error that ibsync raises on purpose."""
 
+    _exit_status = 1
+
 
 class InputError(IBSyncError, ValueError):
     """An argument, a setting or a file is wrong. Commands exit with status 2."""
+
+    _exit_status = 2
 
 
 class ChannelError(IBSyncError):
