@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +32,36 @@ class NonFiniteError(DivergedError):
             "other solvers. Lower the learning rate, or clip the gradients."
         )
         self.index = index
+
+
+class Context(Protocol):
+    """A solver's weights, wherever they lie, joined to the buffer. One thread makes the calls."""
+
+    @property
+    def steps(self) -> int: ...
+
+    @property
+    def waited_s(self) -> float:
+        """The time spent at the staleness bound."""
+
+    @property
+    def staleness_sum(self) -> int:
+        """Over all steps, of this solver's earlier steps still unsettled at each."""
+
+    def step(self) -> None:
+        """Call after each update. A GPU's change may reach the buffer during later steps."""
+
+    def merge(self) -> int:
+        """Put all of the solver's change in the buffer, and return the merge's ticket."""
+
+    def flush(self) -> None:
+        """Merge, and wait until the change has reached its owners."""
+
+    def take(self) -> None:
+        """Give the weights the buffer's values, dropping any change that is not in it."""
+
+    def close(self) -> None:
+        """Let go of threads and memory. The counters can still be read."""
 
 
 class Exchange:
@@ -101,6 +132,9 @@ class Exchange:
         if roster != self._solo_roster:
             self._merger.take(self._weights)
         self._solo_roster = roster if solvers == 1 else None
+
+    def close(self) -> None:
+        self.__dict__.pop("_merger", None)
 
     def _wait(self, ticket: int) -> bool:
         """Return whether there was anything to wait for."""
