@@ -237,6 +237,7 @@ class Application(_message.Message):
     PORT_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     ABILITY_FIELD_NUMBER: _builtins.int
+    CORES_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """As a launcher gave it."""
     solvers: _builtins.int
@@ -244,6 +245,8 @@ class Application(_message.Message):
     """Where the applicant listens."""
     host: _builtins.str
     """Its address, if the user chose an interface."""
+    cores: _builtins.bytes
+    """The same for ranks that compete for the same cores."""
     @_builtins.property
     def description(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Must be the same on all ranks."""
@@ -259,10 +262,11 @@ class Application(_message.Message):
         port: _builtins.int = ...,
         host: _builtins.str = ...,
         ability: Global___Ability | None = ...,
+        cores: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "ability", b"ability", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "ability", b"ability", "description", b"description", "host", b"host", "port", b"port", "rank", b"rank", "solvers", b"solvers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "ability", b"ability", "cores", b"cores", "description", b"description", "host", b"host", "port", b"port", "rank", b"rank", "solvers", b"solvers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
     _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
@@ -446,6 +450,7 @@ class Member(_message.Message):
     PORT_FIELD_NUMBER: _builtins.int
     SOLVERS_FIELD_NUMBER: _builtins.int
     ENDPOINT_FIELD_NUMBER: _builtins.int
+    CORES_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """Never used again in this job. The lowest leads."""
     slot: _builtins.int
@@ -454,6 +459,7 @@ class Member(_message.Message):
     host: _builtins.str
     port: _builtins.int
     solvers: _builtins.int
+    cores: _builtins.bytes
     @_builtins.property
     def endpoint(self) -> Global___Endpoint: ...
     def __init__(
@@ -466,10 +472,11 @@ class Member(_message.Message):
         port: _builtins.int = ...,
         solvers: _builtins.int = ...,
         endpoint: Global___Endpoint | None = ...,
+        cores: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "host", b"host", "incarnation", b"incarnation", "port", b"port", "rank", b"rank", "slot", b"slot", "solvers", b"solvers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "endpoint", b"endpoint", "host", b"host", "incarnation", b"incarnation", "port", b"port", "rank", b"rank", "slot", b"slot", "solvers", b"solvers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -55,6 +55,12 @@ class Link:
         """Close, once what was queued has been sent."""
         self._writer.close()
 
+    def detach(self) -> socket.socket:
+        """Give up the socket, for a caller that knows nothing more has been sent on it yet."""
+        detached: socket.socket = self._writer.get_extra_info("socket").dup()
+        self._writer.transport.abort()
+        return detached
+
     def keep_alive(self, timeout_s: float) -> None:
         """Have the kernel notice a machine that has gone, with no help from Python."""
         if self._writer.is_closing():
@@ -126,7 +132,7 @@ async def dial(host: str, port: int, key: Key, timeout_s: float) -> Link:
     found.sort(key=lambda entry: entry[0] != socket.AF_INET)
     errors: list[OSError] = []
     for family, _, _, _, address in found:
-        numeric = socket.getnameinfo(address, socket.NI_NUMERICHOST)[0]  # type: ignore[arg-type]
+        numeric = socket.getnameinfo(address, socket.NI_NUMERICHOST)[0]
         try:
             opening = asyncio.open_connection(numeric, port, family=family)
             link = Link(*await asyncio.wait_for(opening, timeout_s))

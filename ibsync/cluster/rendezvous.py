@@ -140,6 +140,7 @@ def make_member(rank: int, slot: int, host: str, application: Application) -> Me
         host=host,
         port=application.port,
         solvers=application.solvers,
+        cores=application.cores,
     )
 
 

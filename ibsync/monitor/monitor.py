@@ -17,8 +17,11 @@ _NOTABLE_SILENCE_S = 2.0
 
 class Monitor:
     def __init__(
-        self, take_sample: Callable[[], Sample], on_sample: Callable[[Sample], None] | None = None
+        self,
+        take_sample: Callable[[], Sample],
+        on_sample: Callable[[Sample, Sample], None] | None = None,
     ) -> None:
+        """`on_sample` is given the last sample and the new one, on the monitor's thread."""
         self._take_sample = take_sample
         self._on_sample = on_sample
         self._first = self._last = take_sample()
@@ -43,8 +46,8 @@ class Monitor:
                 return  # A failed channel is reported by the job.
             log.info("%s", "\n".join(describe(self._first, self._last, sample)))
             self._advise(sample)
-            if self._on_sample:
-                self._on_sample(sample)
+            if self._on_sample and not stopping:
+                self._on_sample(self._last, sample)
             self._last = sample
 
     def _advise(self, sample: Sample) -> None:
@@ -53,7 +56,7 @@ class Monitor:
             ranks = ", ".join(f"rank {rank} ({s:.0f} s)" for rank, s in sorted(silent.items())[:8])
             log.warning("No answer from %s", ranks)
         elif (
-            (share := _waiting_share(self._last, sample)) > _WAITING_SHARE
+            (share := sample.waiting_share_since(self._last)) > _WAITING_SHARE
             and sample.time_s > self._advised_at + _ADVICE_INTERVAL_S
             and sample.time_s > self._last.time_s + INTERVAL_S / 2
         ):
@@ -80,9 +83,8 @@ def describe(first: Sample, last: Sample, now: Sample) -> Iterator[str]:
         device = [f"{name} {value - before.get(name, 0)}" for name, value in rail.device.items()]
         yield f"{line}; {rail.adapter} {', '.join(device)}" if device else line
     if any(rail.engine["ucast_sent"] for rail in now.rails):
-        steps = now.totals.steps - last.totals.steps
-        staleness = (now.totals.staleness_sum - last.totals.staleness_sum) / max(1, steps)
-        yield f"Staleness: {staleness:.2f} steps, waiting {_waiting_share(last, now):.0%}"
+        staleness, waiting = now.staleness_since(last), now.waiting_share_since(last)
+        yield f"Staleness: {staleness:.2f} steps, waiting {waiting:.0%}"
     yield f"Training time: {now.time_s - first.time_s:.1f}"
 
 
@@ -97,8 +99,3 @@ def _describe_traffic(last: RailSample, now: RailSample, span_s: float) -> str:
     ]
     rate = (now.cycles - last.cycles) / span_s
     return f"{', '.join(channels)}, cycles {int(now.cycles)} ({rate:.1f}/s)"
-
-
-def _waiting_share(last: Sample, now: Sample) -> float:
-    available_s = (now.time_s - last.time_s) * now.totals.solvers
-    return min(1.0, (now.totals.waited_s - last.totals.waited_s) / max(available_s, 1e-9))

@@ -32,3 +32,12 @@ class Sample:
     rails: Sequence[RailSample]
     totals: SolverTotals
     silent_s: Mapping[int, float]  # By rank: how long since its engine last answered.
+
+    def staleness_since(self, last: "Sample") -> float:
+        steps = self.totals.steps - last.totals.steps
+        return (self.totals.staleness_sum - last.totals.staleness_sum) / max(1, steps)
+
+    def waiting_share_since(self, last: "Sample") -> float:
+        """Of the solvers' time, spent at the staleness bound."""
+        available_s = (self.time_s - last.time_s) * self.totals.solvers
+        return min(1.0, (self.totals.waited_s - last.totals.waited_s) / max(available_s, 1e-9))

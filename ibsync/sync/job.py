@@ -10,7 +10,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -32,6 +32,8 @@ from ibsync.sync.tally import Tally
 
 log = logging.getLogger("ibsync")
 
+_T = TypeVar("_T")
+
 _TICK_S = 0.1
 _EAGER_TICK_S = 0.004  # While the job waits for this rank's engines.
 _SOLO_CHUNK_FLOATS = 1024
@@ -43,6 +45,7 @@ class Model:
     solvers: int  # On this rank.
     description: Mapping[str, str]  # Ranks whose descriptions differ do not start.
     first_weights: Weights | None  # Used on rank 0 only.
+    cores: bytes = b""  # The same for ranks that compete for the same cores.
 
 
 class Program(Protocol):
@@ -101,7 +104,7 @@ class Job:
             self.buffer = _native.Buffer(model.floats, _SOLO_CHUNK_FLOATS, 1)
             assert model.first_weights is not None
             self.buffer.load(model.first_weights)
-            view = View(epoch=1, members=[Member(solvers=model.solvers)])
+            view = View(epoch=1, members=[Member(solvers=model.solvers, cores=model.cores)])
         else:
             view = await self._enter(model)
         self.on_view(view)
@@ -113,6 +116,7 @@ class Job:
         application = Application(
             description={**model.description, **self.settings.describe()},
             solvers=model.solvers,
+            cores=model.cores,
             host=self._host,
             ability=self.rails.ability,
         )
@@ -138,6 +142,17 @@ class Job:
                 return
             self._changed.clear()
             await self._changed.wait()
+
+    async def guard(self, work: Awaitable[_T]) -> _T:
+        """Wait for other work, but no longer than the job lives."""
+        task = asyncio.ensure_future(work)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Marks it seen.
+        task.add_done_callback(lambda _: self.notify())
+        try:
+            await self.until(task.done)
+        finally:
+            task.cancel()
+        return task.result()
 
     def check(self) -> None:
         """Raise if the job has failed. Safe on any thread."""

@@ -18,22 +18,6 @@ constexpr uint32_t kGrhBytes = 40;  // Every receive starts with room for a rout
 constexpr size_t kBatch = 64;
 constexpr Nanoseconds kSendPatience = 100 * kMillisecond;
 
-ibv_context* open_device(const std::string& name) {
-  const Owned<ibv_device*, ibv_free_device_list> devices(
-      check(ibv_get_device_list(nullptr), "ibv_get_device_list"));
-  for (ibv_device** device = devices.get(); *device; ++device) {
-    if (name == ibv_get_device_name(*device)) {
-      return check(ibv_open_device(*device), "ibv_open_device");
-    }
-  }
-  throw std::system_error(ENODEV, std::generic_category(), "ibv_get_device_list");
-}
-
-void move_to(ibv_qp* queue_pair, ibv_qp_state state, ibv_qp_attr attributes, int fields) {
-  attributes.qp_state = state;
-  check(ibv_modify_qp(queue_pair, &attributes, IBV_QP_STATE | fields), "ibv_modify_qp");
-}
-
 }  // namespace
 
 IBChannel::IBChannel(const Settings& settings) : settings_(settings) {

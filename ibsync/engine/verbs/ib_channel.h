@@ -12,19 +12,9 @@
 #include <vector>
 
 #include "channel.h"
+#include "device.h"
 
 namespace ibsync {
-
-// Owns a verbs or rdma_cm object.
-template <auto destroy>
-struct Destroy {
-  template <class Object>
-  void operator()(Object* object) const {
-    destroy(object);
-  }
-};
-template <class Object, auto destroy>
-using Owned = std::unique_ptr<Object, Destroy<destroy>>;
 
 class IBChannel : public Channel {
  public:

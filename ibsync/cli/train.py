@@ -1,0 +1,195 @@
+"""The `ib-train` command. It imports what is slow to load only once the arguments are good."""
+
+import argparse
+import logging
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import ibsync
+from ibsync.cli.exits import Parser, status_of
+from ibsync.cluster.place import MAX_RANKS, Place, place_from_launcher
+from ibsync.errors import InputError
+from ibsync.monitor.glog import log_as_caffe
+from ibsync.sync.options import OPTIONS, read_options
+from ibsync.train.devices import Devices, parse_devices, parse_gpu_flag
+
+if TYPE_CHECKING:
+    from ibsync.train.request import Request
+
+log = logging.getLogger("ibsync")
+
+_USAGE = """\
+ib-train <nclients | server host> <port> <solver.prototxt> [devices] [options]
+       ib-train <solver.prototxt> [devices] [options]"""
+
+_DESCRIPTION = """\
+Train a Caffe solver on one machine or on many.
+
+devices is [gpu:[gpu:...]]cpu_solvers: the last field always counts CPU solvers.
+With no address, the ranks are those of mpirun, srun or torchrun, if there is one."""
+
+_EXAMPLES = """\
+examples:
+  ib-train 3 7000 solver.prototxt 0:1:4        server: GPUs 0 and 1, 4 CPU solvers, 3 clients
+  ib-train 10.0.0.5 7000 solver.prototxt 0:0   client, or a later joiner: GPU 0 only
+  ib-train solver.prototxt 2                   alone, with 2 CPU solvers
+  ib-train solver.prototxt --local 2           2 ranks on this machine
+  srun ib-train solver.prototxt --snapshot latest
+
+signals: SIGHUP snapshots. SIGINT snapshots and stops the job. SIGTERM makes this
+rank leave; if all ranks get it, the job writes a snapshot first."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _make_parser().parse_intermixed_args(argv)
+    return status_of(lambda: _train(arguments), "ib-train")
+
+
+def _make_parser() -> Parser:
+    parser = Parser(
+        prog="ib-train",
+        usage=_USAGE,
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("--version", action="version", version=f"ibsync {ibsync.__version__}")
+
+    add = parser.add_argument_group("as in caffe train").add_argument
+    add("--solver", "-solver", metavar="F", help="the solver, if not given by position")
+    add("--weights", "-weights", metavar="F[,F...]", help="start from these layers' weights")
+    add("--snapshot", "-snapshot", metavar="F|latest", help="resume from a .solverstate")
+    add("--gpu", "-gpu", metavar="0,1|all", help="a solver on each of these GPUs")
+    add("--stage", "-stage", metavar="A[,B...]", default="", help="the train net's stages")
+    add("--level", "-level", metavar="N", type=_whole(-(2**31), 2**31 - 1), default=0)
+
+    add = parser.add_argument_group("the run").add_argument
+    add("--set", action="append", default=[], metavar="FIELD=VALUE", help="change a solver field")
+    add("--local", metavar="N", type=_whole(1, 256), help="start N ranks on this machine")
+    add("--keep-snapshots", metavar="N", type=_whole(1, 10**9), help="delete all but the last N")
+    add(
+        "--min-ranks",
+        metavar="N",
+        type=_whole(1, MAX_RANKS),
+        default=1,
+        help="snapshot and stop when fewer ranks are left",
+    )
+
+    add = parser.add_argument_group("watching").add_argument
+    add("--metrics", metavar="FILE", type=Path, help="append the job's events, as JSON Lines")
+
+    add = parser.add_argument_group("sync and network (also IBSYNC_* variables)").add_argument
+    for option in OPTIONS:
+        add(option.flag, metavar=option.metavar, help=option.help)
+    return parser
+
+
+def _whole(lowest: int, highest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"-?\d{1,10}", text, re.ASCII) or not lowest <= int(text) <= highest:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {lowest} to {highest}")
+        return int(text)
+
+    return parse
+
+
+def _train(arguments: argparse.Namespace) -> int:
+    address, solver, devices = _split_words(arguments.words, arguments.solver)
+    place = _find_place(address, arguments.local)
+    log_as_caffe(_tag(place))
+    request = _make_request(arguments, solver, _choose_devices(devices, arguments.gpu), place)
+
+    from ibsync.train.local import run_local
+    from ibsync.train.rank import run_rank
+
+    if (arguments.local or 1) == 1:
+        return run_rank(request, place)
+
+    def run_local_rank(place: Place, on_start: Callable[[], None]) -> int:
+        log_as_caffe(_tag(place))
+        return run_rank(request, place, on_start)
+
+    return run_local(arguments.local, run_local_rank)
+
+
+def _tag(place: Place) -> str:
+    """Tells apart the lines of ranks that share one log."""
+    return f"[rank {place.rank}] " if place.rank else ""
+
+
+def _split_words(words: list[str], solver: str | None) -> tuple[list[str], str, str | None]:
+    """Return the address, if any, the solver and the device list."""
+    if solver is not None:
+        at = 2 if len(words) >= 2 else 0
+        words = [*words[:at], solver, *words[at:]]
+    address, rest = (words[:2], words[2:]) if len(words) > 2 else ([], words)
+    forgot_solver = len(words) == 2 and words[1].isdecimal() and not Path(words[0]).is_file()
+    forgot_solver = forgot_solver and (words[0].isdecimal() or int(words[1][:9]) > 256)
+    if not 1 <= len(rest) <= 2 or forgot_solver:
+        raise InputError(
+            "Give <nclients | server host> <port> <solver.prototxt> [devices], or to train alone "
+            "<solver.prototxt> [devices]. See ib-train --help."
+        )
+    return address, rest[0], rest[1] if len(rest) > 1 else None
+
+
+def _find_place(address: list[str], local: int | None) -> Place:
+    if not address:
+        place = place_from_launcher()
+        if local and not place.alone:
+            raise InputError("--local starts ranks itself. Leave it out under a launcher.")
+        return place
+    if local:
+        raise InputError("--local starts a whole job on this machine. Leave the address out.")
+    first, port = address
+    if not re.fullmatch(r"\d{1,5}", port, re.ASCII):
+        raise InputError(
+            f"The port is {port!r}; it must be a number from 1 to 65535. The order is "
+            "<nclients | server host> <port> <solver.prototxt> [devices]."
+        )
+    if re.fullmatch(r"\d{1,18}", first, re.ASCII):
+        return Place(clients=int(first), port=int(port))
+    if re.fullmatch(r"-\d+", first):
+        raise InputError(f"The number of clients is {first}; it must be 0 or more.")
+    return Place(server=first.removeprefix("[").removesuffix("]"), port=int(port))
+
+
+def _choose_devices(listed: str | None, gpu: str | None) -> Devices | None:
+    if listed is not None and gpu is not None:
+        raise InputError(f"The device list {listed} and --gpu both choose devices. Keep one.")
+    if gpu is not None:
+        return parse_gpu_flag(gpu)
+    return None if listed is None else parse_devices(listed)
+
+
+def _make_request(
+    arguments: argparse.Namespace, solver: str, devices: Devices | None, place: Place
+) -> "Request":
+    from ibsync.caffe.config import load_solver
+    from ibsync.monitor.outlets import OutletSettings
+    from ibsync.sync.settings import Settings
+    from ibsync.train.request import Request
+
+    settings = Settings.from_options(read_options(vars(arguments), as_flags=True))
+    latest = arguments.snapshot == "latest"
+    if arguments.weights and arguments.snapshot and not latest:
+        raise InputError("Give --snapshot to resume or --weights to fine-tune, not both.")
+    ranks = arguments.local or 1 + (place.clients or 0)
+    if place.server is None and arguments.min_ranks > ranks:
+        raise InputError(f"--min-ranks is {arguments.min_ranks}, but the job starts with {ranks}.")
+    stages = [stage for stage in arguments.stage.split(",") if stage]
+    return Request(
+        config=load_solver(solver, overrides=arguments.set, stages=stages, level=arguments.level),
+        settings=settings,
+        devices=devices,
+        weights=(arguments.weights,) if arguments.weights else (),
+        snapshot=Path(arguments.snapshot) if arguments.snapshot and not latest else None,
+        resume_latest=latest,
+        keep_snapshots=arguments.keep_snapshots,
+        min_ranks=arguments.min_ranks,
+        outlets=OutletSettings(arguments.metrics),
+    )

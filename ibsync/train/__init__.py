@@ -1,0 +1,1 @@
+"""`ib-train`'s run, from its solver processes to the last snapshot. Private."""

@@ -1,0 +1,196 @@
+"""A rank's side of a run: it passes leases to its solvers, and their progress to the leader."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Callable
+
+from ibsync.cluster.control_pb2 import View
+from ibsync.errors import ClusterError
+from ibsync.monitor.caffe_log import CaffeLog
+from ibsync.monitor.events import Event, make_event
+from ibsync.monitor.outlets import Outlets
+from ibsync.monitor.sample import SolverTotals
+from ibsync.sync.job import Job
+from ibsync.train import cores
+from ibsync.train.coordinator import Coordinator, merge_ledgers
+from ibsync.train.crew import Crew, SolverDiedError
+from ibsync.train.leader import Leader
+from ibsync.train.messages import Happened, Served, Stepped, Steps, Threads
+from ibsync.train.spans import Spans
+from ibsync.train.train_pb2 import Ending, Holdings, Lease, Ledger, Note, Order, Progress, Standing
+
+log = logging.getLogger("ibsync")
+
+
+class Course:
+    """The job's `Program`, and the crew's `Observer`."""
+
+    def __init__(
+        self,
+        job: Job,
+        crew: Crew,
+        outlets: Outlets,
+        caffe_log: CaffeLog,
+        make_coordinator: Callable[[int], Coordinator],
+    ) -> None:
+        self.ledger = Ledger()
+        self.standing = Standing(watching=outlets.watching)
+        self.leader: Leader | None = None  # On the rank that leads.
+        self.state: bytes | None = None  # The solver state, once all of it has come.
+        self.ending: Ending | None = None  # As the leader has ordered it.
+        self.dismissed = False
+        self.totals = SolverTotals(len(crew.solvers))
+        self._job, self._crew, self._outlets, self._caffe_log = job, crew, outlets, caffe_log
+        self._make_coordinator = make_coordinator
+        self._held = {solver.index: Spans() for solver in crew.solvers}
+        self._done = Spans()
+        self._last_reports: dict[int, Stepped] = {}
+        self._pieces: bytearray | None = bytearray()  # None once this rank needs no state.
+        self._view = View()
+        self._threads = 0
+
+    def found(self, ledger: Ledger) -> None:
+        """On rank 0, before the job starts."""
+        self.ledger, self._pieces = ledger, None
+
+    def tell_standing(self) -> None:
+        self.tell(Note(standing=self.standing))
+
+    def tell_event(self, event: Event) -> None:
+        self.tell(Note(event=json.dumps(event)))
+
+    def tell(self, note: Note) -> None:
+        if self.leader:
+            self.leader.take_note(self._job.rank, note)
+        elif self._view.members:
+            self._job.send(self._job.leader, note.SerializeToString())
+
+    def on_view(self, view: View) -> None:
+        before, self._view = self._view, view
+        self._share_cores()
+        if self._job.is_leader:
+            if self._pieces is not None:
+                self.fail(ClusterError("The job's other ranks went before this one had started."))
+                return
+            if self.leader is None:
+                coordinator = self._make_coordinator(self._job.rank)
+                self.leader = Leader(coordinator, self._crew, self._order, self._show)
+            self.leader.on_view({member.rank for member in view.members})
+        held = [Lease(solver=index, iterations=each.encode()) for index, each in self._held.items()]
+        holdings = Holdings(
+            held=held, done=self._done.encode(), ledger=self.ledger, standing=self.standing
+        )
+        self.tell(Note(holdings=holdings))
+        if self._pieces is not None:
+            self._pieces.clear()
+            self.tell(Note(state_offset=0))
+        if self.leader and before.members:
+            for event in _describe_change(before, view):
+                self.leader.publish(event)
+
+    def on_payload(self, sender: int, payload: bytes) -> None:
+        if self.leader:
+            self.leader.take_note(sender, Note.FromString(payload))
+        else:
+            self._take_order(Order.FromString(payload))
+
+    def on_solver_message(self, solver: int, message: object) -> None:
+        match message:
+            case Stepped():
+                self._take_steps(solver, message)
+            case Happened(event):
+                self.tell_event(event)
+            case Served(duty, took_s) if self.leader:
+                self.leader.coordinator.take_served(duty, took_s, time.monotonic())
+                self.leader.carry_out()
+
+    def on_solver_death(self, solver: int, error: SolverDiedError) -> None:
+        if not self._crew.alive or not self.standing.ready:
+            self.fail(error)
+            return
+        log.warning("%s The others take over its iterations", error)
+        self._job.solvers = len(self._crew.alive)
+        self._held.pop(solver, None)
+        if self.leader and solver < self._crew.alive[0].index:
+            self.leader.coordinator.on_chief_lost()
+        if solver in self.standing.solvers:
+            self.standing.solvers.remove(solver)
+            self.tell_standing()
+
+    def fail(self, error: BaseException) -> None:
+        self._job.fail(error)
+
+    async def tick_forever(self) -> None:
+        try:
+            while self._job.error is None:
+                if self.leader:
+                    self.leader.tick()
+                await asyncio.sleep(0.1)
+        except Exception as error:
+            self.fail(error)
+
+    def _share_cores(self) -> None:
+        members = self._view.members
+        mine = next(member.cores for member in members if member.rank == self._job.rank)
+        threads = cores.threads_for_each(sum(m.solvers for m in members if m.cores == mine))
+        if threads != self._threads:
+            self._threads = threads
+            log.info("Each solver has %d thread%s", threads, "s" * (threads > 1))
+            self._crew.tell_all(Threads(threads))
+
+    def _take_steps(self, solver: int, report: Stepped) -> None:
+        done = Spans(report.iterations)
+        self._done.add(done)
+        self._held.get(solver, Spans()).remove(done)
+        self._last_reports[solver] = report
+        self.totals = SolverTotals(
+            len(self._crew.alive),
+            self.totals.steps + len(done),
+            sum(each.staleness_sum for each in self._last_reports.values()),
+            sum(each.waited_s for each in self._last_reports.values()),
+        )
+        self.tell(Note(progress=Progress(solver=solver, done=done.encode(), step_s=report.step_s)))
+
+    def _order(self, rank: int, order: Order) -> None:
+        if rank != self._job.rank:
+            self._job.send(rank, order.SerializeToString())
+        elif not order.HasField("event"):
+            self._take_order(order)
+
+    def _take_order(self, order: Order) -> None:
+        merge_ledgers(self.ledger, order.ledger)
+        self._done.remove([range(self.ledger.done_below)])
+        match order.WhichOneof("body"):
+            case "lease" if order.lease.solver in self.standing.solvers:
+                self._held[order.lease.solver].add(order.lease.iterations)
+                for span in order.lease.iterations:
+                    self._crew.solvers[order.lease.solver].send(Steps(range(span.start, span.stop)))
+            case "ending":
+                self.ending = order.ending
+                self.standing.ending.CopyFrom(order.ending)
+            case "dismissal":
+                self.dismissed = True
+            case "event":
+                self._outlets.take(json.loads(order.event), leading=False)
+            case "state" if self._pieces is not None:
+                self._pieces += order.state.piece
+                if len(self._pieces) < order.state.total_bytes:
+                    self.tell(Note(state_offset=len(self._pieces)))
+                else:
+                    self.state, self._pieces = bytes(self._pieces), None
+        self._job.notify()
+
+    def _show(self, event: Event) -> None:
+        self._caffe_log.take(event)
+        self._outlets.take(event, leading=True)
+
+
+def _describe_change(before: View, after: View) -> list[Event]:
+    old, new = ({member.rank: member.host for member in view.members} for view in (before, after))
+    left = [
+        make_event("leave", rank=rank, host=old[rank], reason=after.departures.get(rank, ""))
+        for rank in sorted(old.keys() - new.keys())
+    ]
+    return left + [make_event("join", rank=r, host=new[r]) for r in sorted(new.keys() - old.keys())]

@@ -1,0 +1,93 @@
+"""Which solvers a rank runs. Needs no torch."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ibsync.cluster.place import Place
+from ibsync.errors import InputError
+
+log = logging.getLogger("ibsync")
+
+MAX_SOLVERS = 256
+
+
+@dataclass(frozen=True)
+class Devices:
+    gpus: tuple[int, ...] | None = ()  # None is all that are visible.
+    cpu_solvers: int = 0
+
+
+def parse_devices(text: str) -> Devices:
+    """Read `[gpu:[gpu:...]]cpu_solvers`."""
+    if not re.fullmatch(r"(\d{1,4}:)*\d{1,4}", text, re.ASCII):
+        raise InputError(
+            f"The device list is {text!r}. Write the GPUs and then the number of CPU solvers, "
+            "with colons between: 0:1:4 is GPUs 0 and 1 and four CPU solvers, and 2 is two."
+        )
+    *gpus, cpu_solvers = map(int, text.split(":"))
+    if not gpus and not cpu_solvers:
+        raise InputError(
+            "The device list 0 means no solver at all, as its last field counts CPU solvers. "
+            "Write 0:0 for GPU 0, or 1 for one CPU solver."
+        )
+    if len(gpus) + cpu_solvers > MAX_SOLVERS:
+        raise InputError(f"The device list {text} has more than {MAX_SOLVERS} solvers.")
+    return Devices(tuple(gpus), cpu_solvers)
+
+
+def parse_gpu_flag(text: str) -> Devices:
+    if text == "all":
+        return Devices(None)
+    if not re.fullmatch(r"\d{1,4}(,\d{1,4})*", text, re.ASCII):
+        raise InputError(f"--gpu is {text!r}; it must be all, or numbers such as 0,1.")
+    return Devices(tuple(map(int, text.split(","))))
+
+
+def choose_devices(
+    given: Devices | None,
+    wants_gpu: bool,
+    visible: int,
+    place: Place,
+    environment: Mapping[str, str] = os.environ,
+) -> list[str]:
+    """Return a torch device for each solver. `wants_gpu` is the solver file's `solver_mode`."""
+    devices = given or Devices(None if wants_gpu else ())
+    gpus = list(range(visible)) if devices.gpus is None else list(devices.gpus)
+    if given and given.gpus != () and max(gpus, default=0) >= visible:
+        seen = f"only {visible}, numbered from 0" if visible else "none"
+        raise InputError(
+            f"GPU {max(gpus, default=0)} is not there: torch sees {seen}. Check the driver and "
+            "CUDA_VISIBLE_DEVICES, or train on the CPU with a device list such as 1."
+        )
+    if idle := sorted(set(range(visible)) - set(gpus)):
+        log.warning("GPU %s will be idle: a device list such as 0:1:0 uses GPUs", _list(idle))
+    mine = gpus
+    if not _gpus_are_divided(place, environment):
+        mine = gpus[place.local_rank :: place.local_size]
+    chosen = [f"cuda:{gpu}" for gpu in mine] + ["cpu"] * devices.cpu_solvers
+    if not chosen and given:
+        raise InputError(
+            f"{place.local_size} ranks on this machine cannot share GPU {_list(gpus)}. "
+            "Start at most one rank for each GPU."
+        )
+    if not chosen and wants_gpu:
+        log.warning("solver_mode is GPU, but this rank has none, so it trains on the CPU")
+    return chosen or ["cpu"]
+
+
+def _gpus_are_divided(place: Place, environment: Mapping[str, str]) -> bool:
+    """Whether the launcher, or a wrapper under it, shows each task only its own GPUs."""
+    by_slurm = "SLURM_GPUS_PER_TASK" in environment or any(
+        "gpu" in environment.get(name, "") for name in ("SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
+    )
+    started_by_srun = environment.get("SLURM_PROCID") == str(place.rank)
+    started_by_srun &= "LOCAL_RANK" not in environment and not place.listener
+    by_wrapper = environment.get("CUDA_VISIBLE_DEVICES") == str(place.local_rank)
+    return (by_slurm and started_by_srun) or by_wrapper
+
+
+def _list(gpus: list[int]) -> str:
+    return ", ".join(map(str, gpus))

@@ -1,0 +1,77 @@
+"""A solver process's end of its socket pair."""
+
+import logging
+import os
+import pickle
+import select
+import socket
+import threading
+from collections import deque
+
+import torch
+
+from ibsync.train import messages
+from ibsync.train.messages import Call, Hurry, Logged, Snapshot, Steps, Test, Threads
+
+
+class Dismissed(BaseException):
+    """The rank has closed its end."""
+
+
+class Inbox(logging.Handler):
+    """Also the process's log handler: the rank writes all lines, so that they stay in order."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__()
+        self.tasks: deque[Steps | Test | Snapshot | Call] = deque()
+        self.announced: list[range] = []  # Steps whose batches are yet to be prefetched.
+        self.hurrying = False
+        self._connection = connection
+        self._sending = threading.Lock()
+        self._readable = select.poll()
+        self._readable.register(connection, select.POLLIN)
+        # A Python layer's own processes must not hide this one's death from the rank.
+        os.register_at_fork(after_in_child=connection.close)
+
+    def send(self, message: object) -> None:
+        try:
+            with self._sending:
+                self._connection.sendall(messages.pack(message))
+        except OSError:
+            raise Dismissed from None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        kept = ("levelno", "levelname", "filename", "lineno", "created", "process")
+        fields = {name: getattr(record, name) for name in kept}
+        self.send(Logged({**fields, "name": "ibsync", "msg": record.getMessage()}))
+
+    def collect(self, wait: bool = False) -> None:
+        """Read all that has come. With `wait`, go on until there is a task."""
+        while (wait and not self.tasks) or self._readable.poll(0):
+            size = messages.body_bytes(self._read(messages.HEADER_BYTES))
+            match message := pickle.loads(self._read(size)):
+                case Threads(count):
+                    torch.set_num_threads(count)
+                case Hurry(drop_steps):
+                    self.hurrying = True
+                    if drop_steps:
+                        self.tasks = deque(task for task in self.tasks if isinstance(task, Call))
+                case _:
+                    self.tasks.append(message)
+                    if isinstance(message, Steps):
+                        self.announced.append(message.iterations)
+
+    def steps_queued(self) -> int:
+        return sum(len(task.iterations) for task in self.tasks if isinstance(task, Steps))
+
+    def _read(self, size: int) -> bytes:
+        parts = []
+        while size:
+            try:
+                parts.append(self._connection.recv(size, socket.MSG_WAITALL))
+            except OSError:
+                raise Dismissed from None
+            if not parts[-1]:
+                raise Dismissed
+            size -= len(parts[-1])
+        return b"".join(parts)

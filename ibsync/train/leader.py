@@ -1,0 +1,86 @@
+"""Connects the coordinator to the job and to the chief, on the rank that leads."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable
+
+from ibsync.errors import IBSyncError
+from ibsync.monitor.events import Event
+from ibsync.train.coordinator import Coordinator
+from ibsync.train.crew import Crew
+from ibsync.train.train_pb2 import Note, Order, StatePiece
+
+# Ranks ask for one piece at a time, so that no link's queue grows with the model.
+_PIECE_BYTES = 4 << 20
+
+
+class Leader:
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        crew: Crew,
+        send: Callable[[int, Order], None],
+        show: Callable[[Event], None],
+    ) -> None:
+        self.coordinator = coordinator
+        self._crew, self._send, self._show = crew, send, show
+        self._state: bytes | None = None
+        self._exporting: asyncio.Task[None] | None = None
+        self._asked: dict[int, int] = {}  # The offset that each rank waits for.
+
+    def on_view(self, ranks: set[int]) -> None:
+        self.coordinator.on_view(ranks)
+        self._asked.clear()
+
+    def take_note(self, rank: int, note: Note) -> None:
+        coordinator, now = self.coordinator, time.monotonic()
+        match note.WhichOneof("body"):
+            case "holdings":
+                coordinator.take_holdings(rank, note.holdings, now)
+            case "standing":
+                coordinator.take_standing(rank, note.standing, now)
+            case "progress":
+                coordinator.take_progress(rank, note.progress, now)
+            case "snapshot":
+                coordinator.want_snapshot()
+            case "event":
+                self.publish(json.loads(note.event))
+            case "state_offset":
+                self._asked[rank] = note.state_offset
+        self.carry_out()
+
+    def tick(self) -> None:
+        coordinator = self.coordinator
+        coordinator.tick(time.monotonic())
+        if coordinator.informed and all(each.ready for each in coordinator.standings.values()):
+            self._state = None  # A rank that joins later gets a fresh one.
+        self.carry_out()
+
+    def publish(self, event: Event) -> None:
+        self._show(event)
+        for rank, standing in self.coordinator.standings.items():
+            if standing.watching:
+                self._send(rank, Order(event=json.dumps(event)))
+
+    def carry_out(self) -> None:
+        while self.coordinator.outbox:
+            match self.coordinator.outbox.pop(0):
+                case (rank, order):
+                    self._send(rank, order)
+                case duty if self._crew.alive:
+                    self._crew.alive[0].send(duty)
+        if self._asked and self._state is None and self._exporting is None:
+            self._exporting = asyncio.create_task(self._export())
+        while self._asked and self._state is not None:
+            rank, offset = self._asked.popitem()
+            piece = self._state[offset : offset + _PIECE_BYTES]
+            self._send(rank, Order(state=StatePiece(total_bytes=len(self._state), piece=piece)))
+
+    async def _export(self) -> None:
+        try:
+            self._state = await self._crew.call_first("export_state")
+        except IBSyncError:
+            return  # This rank is ending, and the next leader will be asked.
+        self._exporting = None
+        self.carry_out()

@@ -1,0 +1,22 @@
+"""What the user asked `ib-train` to do."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ibsync.caffe.config import SolverConfig
+from ibsync.monitor.outlets import OutletSettings
+from ibsync.sync.settings import Settings
+from ibsync.train.devices import Devices
+
+
+@dataclass(frozen=True)
+class Request:
+    config: SolverConfig
+    settings: Settings
+    devices: Devices | None = None
+    weights: tuple[str, ...] = ()  # Rank 0 reads these, or else `snapshot`.
+    snapshot: Path | None = None
+    resume_latest: bool = False
+    keep_snapshots: int | None = None
+    min_ranks: int = 1
+    outlets: OutletSettings = field(default_factory=OutletSettings)

@@ -1,0 +1,80 @@
+"""How one solver's steps reach the others."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from ibsync.caffe.solver import Solver, StepResult
+from ibsync.engine import _native
+from ibsync.sync.contexts import open_exchange
+from ibsync.sync.exchange import ramp
+from ibsync.sync.settings import Settings
+
+
+class Stepper(Protocol):
+    displays: bool  # Whether this solver's losses go to the log.
+
+    @property
+    def staleness_sum(self) -> int: ...
+    @property
+    def waited_s(self) -> float: ...
+    def step(self, iteration: int) -> StepResult: ...
+
+    def refresh(self) -> None:
+        """Bring the weights up to date, around a test or a snapshot."""
+
+    def finish(self) -> None:
+        """Hand over all that this solver has learnt."""
+
+    def take_last(self) -> None:
+        """Take the weights on which the ranks have agreed."""
+
+    def close(self) -> None: ...
+
+
+class AsyncStepper:
+    displays = True
+
+    def __init__(
+        self,
+        solver: Solver,
+        buffer: _native.Buffer,
+        settings: Settings,
+        check: Callable[[], None],
+        joinable: bool,
+    ) -> None:
+        self._solver, self._buffer = solver, buffer
+        self._adaptive = settings.merge == "adaptive"
+        self._exchange = open_exchange(
+            buffer, solver.weights, settings, check, averaged=solver.statistics, joinable=joinable
+        )
+
+    @property
+    def staleness_sum(self) -> int:
+        return self._exchange.staleness_sum
+
+    @property
+    def waited_s(self) -> float:
+        return self._exchange.waited_s
+
+    def step(self, iteration: int) -> StepResult:
+        solvers = self._buffer.solvers
+        if self._adaptive and solvers > 1:
+            scale = ramp(iteration, solvers)
+            result = self._solver.step(iteration, rate_scale=scale, nesterov=True)
+        else:
+            result = self._solver.step(iteration)
+        self._exchange.step()
+        return result
+
+    def refresh(self) -> None:
+        self._exchange.merge()
+        self._exchange.take()
+
+    def finish(self) -> None:
+        self._exchange.merge()
+
+    def take_last(self) -> None:
+        self._exchange.take()
+
+    def close(self) -> None:
+        self._exchange.close()

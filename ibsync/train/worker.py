@@ -1,0 +1,240 @@
+"""A solver's process: it runs the steps, tests and snapshots that its rank hands it."""
+
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import statistics
+import time
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+
+from ibsync.caffe import snapshot
+from ibsync.caffe.solver import Output, Solver, StepResult
+from ibsync.engine import _native
+from ibsync.errors import DivergedError, IBSyncError, InputError
+from ibsync.monitor.events import Event, make_event
+from ibsync.sync.contexts import cores_near_gpu
+from ibsync.train.inbox import Dismissed, Inbox
+from ibsync.train.messages import (
+    Answer,
+    Built,
+    Call,
+    Failed,
+    Happened,
+    Served,
+    Snapshot,
+    Stepped,
+    Steps,
+    Test,
+)
+from ibsync.train.request import Request
+from ibsync.train.stepping import AsyncStepper, Stepper
+
+log = logging.getLogger("ibsync")
+
+
+class _TestCutShort(Exception):
+    pass
+
+
+def serve(
+    request: Request, device: str, index: int, connection: socket.socket, fd_slot: socket.socket
+) -> int:
+    """The whole life of a solver's process."""
+    inbox = Inbox(connection)
+    log.handlers = [inbox]
+    with contextlib.suppress(Dismissed):
+        try:
+            Worker(request, device, index, inbox, fd_slot).run()
+        except IBSyncError as error:
+            inbox.send(Failed(error))
+            return 1
+    return 0
+
+
+class Worker:
+    """The public methods after `run` are those that the rank may `Call`."""
+
+    def __init__(
+        self, request: Request, device: str, index: int, inbox: Inbox, fd_slot: socket.socket
+    ) -> None:
+        self._request, self._param = request, request.config.param
+        self._device, self._index = torch.device(device), index
+        self._inbox, self._fd_slot = inbox, fd_slot
+        self._solver: Solver
+        self._stepper: Stepper
+        self._cleanup = contextlib.ExitStack()
+        self._losses: deque[float] = deque(maxlen=self._param.average_loss)
+        self._unreported: list[range] = []
+        self._step_s = 0.0
+
+    def run(self) -> None:
+        with self._cleanup:
+            while True:
+                self._inbox.collect()
+                if self._unreported and not self._step_is_next():
+                    self._report()
+                self._inbox.collect(wait=True)
+                match task := self._inbox.tasks.popleft():
+                    case Steps(iterations):
+                        if len(iterations) > 1:
+                            self._inbox.tasks.appendleft(Steps(iterations[1:]))
+                        self._step(iterations[0])
+                    case Test() | Snapshot():
+                        self._serve_duty(task)
+                    case Call(method, arguments):
+                        self._inbox.send(Answer(getattr(self, method)(*arguments)))
+
+    def build(self, founder: bool) -> Built:
+        """The `founder` gives the job its first weights and state."""
+        if self._device.type == "cuda":
+            if near := (cores_near_gpu(self._device.index) or set()) & os.sched_getaffinity(0):
+                os.sched_setaffinity(0, near)
+            torch.cuda.set_device(self._device)
+        seed = self._param.random_seed if self._param.random_seed >= 0 else secrets.randbits(62)
+        level = log.level
+        log.setLevel(logging.ERROR if self._index else level)  # The first solver says it all.
+        solver = Solver(self._request.config, device=self._device, seed=seed, index=self._index)
+        log.setLevel(level)
+        self._solver = self._cleanup.enter_context(contextlib.closing(solver))
+        first_iteration, weights = 0, None
+        if founder:
+            first_iteration = self._load_start()
+            solver.prepare_tests()
+            weights = solver.weights.detach().cpu().numpy()
+        floats, blobs = solver.weights.numel(), solver.describe_blobs()
+        return Built(floats, blobs, solver.batch_size, first_iteration, weights)
+
+    def export_state(self) -> bytes:
+        return self._solver.export_state()
+
+    def attach(self, state: bytes | None, joinable: bool) -> None:
+        """Take the job's state, and its weights from the buffer whose descriptors have come."""
+        _, fds, _, _ = socket.recv_fds(self._fd_slot, 1, 1 + _native.MAX_RAILS)
+        if state is not None:
+            self._solver.import_state(state)
+        buffer, settings = _native.Buffer.attach(fds), self._request.settings
+        stepper = AsyncStepper(self._solver, buffer, settings, self._inbox.collect, joinable)
+        self._stepper = self._cleanup.enter_context(contextlib.closing(stepper))
+
+    def finish(self) -> None:
+        self._stepper.finish()
+
+    def digest(self) -> str:
+        """Call once the ranks agree."""
+        self._stepper.take_last()
+        return self._solver.digest()
+
+    def close_run(self, iteration: int, stopped: bool) -> None:
+        """Do what Caffe does after its last iteration."""
+        param = self._param
+        due = param.snapshot and iteration and iteration % param.snapshot == 0
+        if stopped or param.snapshot_after_train or due:
+            self._snapshot(iteration)
+        if stopped:
+            return
+        if param.display and iteration % param.display == 0:
+            self._losses.append(self._solver.forward(iteration).loss)
+            self._tell(make_event("train", iteration=iteration, loss=self._mean_loss()))
+        if param.test_interval and iteration % param.test_interval == 0:
+            self._test(iteration)
+
+    def _load_start(self) -> int:
+        request = self._request
+        state = request.snapshot
+        if request.resume_latest:
+            state = snapshot.find_latest(request.config.snapshot_prefix)
+            if state is None:
+                log.info("No snapshot starts with %s yet", request.config.snapshot_prefix)
+        if state:
+            return self._solver.restore(state)
+        self._solver.load_weights(request.weights or list(self._param.weights))
+        return 0
+
+    def _step_is_next(self) -> bool:
+        return bool(self._inbox.tasks) and isinstance(self._inbox.tasks[0], Steps)
+
+    def _step(self, iteration: int) -> None:
+        while self._inbox.announced:
+            self._solver.prefetch(self._inbox.announced.pop(0))
+        began = time.monotonic()
+        result = self._stepper.step(iteration)
+        took_s = time.monotonic() - began
+        self._step_s = (3 * self._step_s + took_s) / 4 if self._step_s else took_s
+        self._losses.append(result.loss)
+        if self._param.display and iteration % self._param.display == 0 and self._stepper.displays:
+            self._display(iteration, result)
+        self._unreported.append(range(iteration, iteration + 1))
+        if len(self._unreported) >= self._inbox.steps_queued():  # In time for the next lease.
+            self._report()
+
+    def _report(self) -> None:
+        done, self._unreported = self._unreported, []
+        stepper = self._stepper
+        self._inbox.send(Stepped(done, self._step_s, stepper.staleness_sum, stepper.waited_s))
+
+    def _display(self, iteration: int, result: StepResult) -> None:
+        loss, outputs = self._mean_loss(), _plain(result.outputs)
+        self._tell(
+            make_event("train", iteration=iteration, loss=loss, rate=result.rate, outputs=outputs)
+        )
+
+    def _mean_loss(self) -> float:
+        return statistics.fmean(self._losses)
+
+    def _serve_duty(self, duty: Test | Snapshot) -> None:
+        began = time.monotonic()
+        self._stepper.refresh()
+        if isinstance(duty, Test):
+            self._test(duty.iteration)
+        else:
+            try:
+                self._snapshot(duty.iteration)
+            except DivergedError:
+                raise
+            except IBSyncError as error:
+                # Stopping would lose all since the last snapshot, and the disk may yet be freed.
+                log.error("%s Training goes on", error)
+        self._stepper.refresh()
+        self._inbox.send(Served(duty, time.monotonic() - began))
+
+    def _test(self, iteration: int) -> None:
+        def heed_rank() -> None:
+            self._inbox.collect()
+            if self._inbox.hurrying:
+                raise _TestCutShort
+
+        try:
+            self._solver.prepare_tests()
+        except InputError as error:  # Only rank 0 has had to prove that it can test.
+            log.error("This rank cannot test: %s", error)
+            return
+        try:
+            heed_rank()
+            log.info("Running the tests of iteration %d", iteration)
+            results = self._solver.test(heed_rank)
+        except _TestCutShort:
+            log.info("Test interrupted.")
+            return
+        for net, result in enumerate(results):
+            loss = {"loss": result.loss} if self._param.test_compute_loss else {}
+            outputs = _plain(result.outputs)
+            self._tell(make_event("test", iteration=iteration, net=net, outputs=outputs, **loss))
+
+    def _snapshot(self, iteration: int) -> None:
+        prefix = self._request.config.snapshot_prefix
+        paths = self._solver.snapshot(iteration)
+        self._tell(make_event("snapshot", iteration=iteration, path=str(paths.state)))
+        if self._request.keep_snapshots:
+            snapshot.prune(prefix, self._request.keep_snapshots)
+
+    def _tell(self, event: Event) -> None:
+        self._inbox.send(Happened(event))
+
+
+def _plain(outputs: Sequence[Output]) -> list[dict[str, object]]:
+    return [output._asdict() for output in outputs]

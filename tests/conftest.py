@@ -1,0 +1,53 @@
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import processes
+
+# With IBSYNC_TEST_ALL=1, as in CI, a test that lacks one of these fails and does not skip.
+NEEDS = {
+    "hosts": ("ip", "tc", "nft", "ethtool"),
+    "verbs": ("qemu-system-x86_64", "busybox", "cpio", "depmod", "ibv_devices", "apt-get"),
+    "launchers": ("mpirun",),
+}
+
+
+def pytest_configure():
+    folders = [str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin", "/sbin"]
+    os.environ["PATH"] = os.pathsep.join(folders)
+    os.environ["IBSYNC_KEY"] = "the tests' key"  # The user's own file is left alone.
+
+
+def pytest_runtest_setup(item):
+    for marker, programs in NEEDS.items():
+        if item.get_closest_marker(marker):
+            missing = [name for name in programs if not shutil.which(name)]
+            if marker == "hosts" and os.geteuid():
+                missing.append("root")
+            if marker == "verbs" and not _has_verbs():
+                missing.append("a build with the verbs headers")
+            if missing:
+                give_up = pytest.fail if os.environ.get("IBSYNC_TEST_ALL") else pytest.skip
+                give_up(f"needs {', '.join(missing)}; .ci/run installs all that the tests need")
+
+
+def _has_verbs():
+    import ibsync.engine
+
+    return any(Path(ibsync.engine.__file__).parent.glob("_verbs.*.so"))
+
+
+@pytest.fixture(autouse=True)
+def _end_processes():
+    earlier = len(processes.started)  # Those of fixtures that outlive one test.
+    yield
+    while len(processes.started) > earlier:
+        processes.started.pop().end()
+
+
+def pytest_sessionfinish():
+    while processes.started:
+        processes.started.pop().end()

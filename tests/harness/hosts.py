@@ -1,0 +1,74 @@
+"""Several hosts on this machine: see tools/test-hosts and tools/roce-vms."""
+
+import re
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+from harness.processes import Process
+
+TOOLS = Path(__file__).parent.parent / "tools"
+
+
+class HostResult(NamedTuple):
+    status: int
+    output: str
+
+
+class Hosts:
+    """Test hosts, for a `with` block. Host n has the address 10.78.0.(n + 1)."""
+
+    def __init__(self, count, rate="", loss="", mtu=9000, timeout_s=600):
+        self.count = count
+        link = {"LINK_RATE": rate, "LINK_LOSS": loss, "LINK_MTU": mtu, "HOSTS_TIMEOUT": timeout_s}
+        idle = ["sh", "-c", "echo up $$; exec sleep 1d"]
+        self._keeper = Process([TOOLS / "test-hosts", count, *idle], env=link)
+        self._keeper.wait_for(r"up \d+", count)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        subprocess.run(["kill", *self._keeper.find(r"up (\d+)")], check=False)
+        self._keeper.popen.wait()
+
+    @staticmethod
+    def address(host):
+        return f"10.78.0.{host + 1}"
+
+    def start(self, host, command, env=None, **options):
+        env = {"NODE": host, "NODES": self.count, **(env or {})}
+        return Process([*self._enter(host), *command], env=env, **options)
+
+    def run(self, host, *command, stdin=None):
+        subprocess.run([*self._enter(host), *command], input=stdin, text=True, check=True)
+
+    def drop(self, host, *rules):
+        """Have a host drop what arrives and matches any of these nftables rules."""
+        body = "".join(f"{rule} drop; " for rule in rules)
+        chain = f"chain arrival {{ type filter hook prerouting priority 0; {body}}}; "
+        self.run(host, "nft", "-f", "-", stdin=f"table inet cut {{ {chain}}}\n")
+
+    def mend(self, host):
+        self.run(host, "nft", "delete", "table", "inet", "cut")
+
+    def _enter(self, host):
+        return ["ip", "netns", "exec", f"hosts{self._keeper.pid}-{host}"]
+
+
+def run_on_hosts(count, command, *, env=None, cwd=None, timeout_s=280, **link):
+    """Run one command on every test host, with $NODE and $NODES set. `link` is as for `Hosts`."""
+    with Hosts(count, **link) as hosts:
+        runs = [hosts.start(host, command, env=env, cwd=cwd) for host in range(count)]
+        return [HostResult(run.popen.wait(timeout_s), run.output) for run in runs]
+
+
+def run_on_vms(count, command, *, env=None, cwd=None, out=None, mtu=4200, timeout_s=900):
+    """The same on virtual hosts, at 10.77.0.(n + 1). They share the folder `out`, as $OUT."""
+    env = {"ROCE_MTU": mtu, "ROCE_TIMEOUT": timeout_s, "ROCE_OUT": out or "", **(env or {})}
+    run = Process([TOOLS / "roce-vms", count, *command], cwd=cwd, env=env)
+    run.popen.wait()
+    parts = re.split(r"^== node \d+: exit status (.*)\n", run.output, flags=re.MULTILINE)
+    assert len(parts) == 1 + 2 * count, run.output
+    pairs = zip(parts[1::2], parts[2::2], strict=True)
+    return [HostResult(int(status) if status.isdecimal() else -1, text) for status, text in pairs]
