@@ -46,10 +46,11 @@ def explaining_exhaustion(path: Path | str) -> Iterator[None]:
 def require(needed_bytes: int, device: torch.device, path: Path, largest: str) -> None:
     capacity = capacity_bytes(device)
     if needed_bytes > capacity:
+        place = "this machine" if device.type == "cpu" else device
         raise InputError(
             f"{path}: the net needs about {format_bytes(needed_bytes)} of memory, but "
-            f"{'this machine' if device.type == 'cpu' else device} allows {format_bytes(capacity)}. "
-            f"Its largest part is {largest}. Lower batch_size or the layer's size."
+            f"{place} allows {format_bytes(capacity)}. Its largest part is {largest}. Lower "
+            "batch_size or the layer's size."
         )
 
 

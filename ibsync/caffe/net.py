@@ -8,51 +8,23 @@ net.backward(result.loss)  # Fills net.gradients, of which each blob.gradient is
 import logging
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ibsync.caffe import memory
-from ibsync.caffe.blob import Shape, format_shape
+from ibsync.caffe import graph, memory
+from ibsync.caffe.blob import format_shape
+from ibsync.caffe.graph import Node, Top
 from ibsync.caffe.layers import create_layer
-from ibsync.caffe.layers.base import Context, Layer, MissingFileError
+from ibsync.caffe.layers.base import Context, MissingFileError
 from ibsync.caffe.netspec import NetSpec
 from ibsync.caffe.parameters import Parameters
+from ibsync.engine import _compute
 
 log = logging.getLogger("ibsync")
 
 MAX_AXES = 32
-
-
-@dataclass(eq=False)
-class Top:
-    """One result of one layer. A layer that works in place makes a new top of the same name."""
-
-    name: str
-    layer: Layer
-    loss_weight: float
-    shape: Shape | None = None
-    readers: list["Node"] = field(default_factory=list)
-
-
-@dataclass(eq=False)
-class Node:
-    layer: Layer
-    bottoms: list[Top]
-    tops: list[Top]
-
-    def run(self, bottoms: list[Tensor]) -> list[Tensor]:
-        layer = self.layer
-        for index, propagate in enumerate(layer.param.propagate_down):
-            if not propagate:
-                bottoms[index] = bottoms[index].detach()
-        shapes = [tuple(bottom.shape) for bottom in bottoms]
-        if shapes != layer.bottom_shapes:
-            layer.reshape(shapes)
-            layer.bottom_shapes = shapes
-        return layer.forward(bottoms)
 
 
 class Pass(NamedTuple):
@@ -77,43 +49,12 @@ class Net:
         self.context = Context(torch.device(device), seed, spec.path.parent, shapes_only)
         self.context.native = self.context.device.type == "cpu"
         self.layers = [create_layer(layer, self.context) for layer in spec.layers]
-        self.tops: dict[str, Top] = {}
+        self.nodes = graph.connect(self.layers)
+        self.tops = {top.name: top for node in self.nodes for top in node.tops if top.name}
         """The last top of each name."""
-        self.nodes = [self._connect(layer) for layer in self.layers]
-        self.outputs = self._find_outputs()
-        """What Caffe logs: the tops that nothing reads, sorted by name."""
+        self.outputs = graph.find_outputs(self.nodes)
         self.debug_info = spec.debug_info
         self.weights = self.gradients = torch.empty(0)
-        for node in self.nodes:
-            if node.bottoms:
-                first = node.bottoms[0]
-                node.layer.may_overwrite = (
-                    first.layer.top_is_scratch
-                    and len(first.readers) == 1
-                    and not first.loss_weight
-                    and self.tops[first.name] is not first
-                    and not any(not each for each in node.layer.param.propagate_down)
-                )
-
-    def _connect(self, layer: Layer) -> Node:
-        names = list(layer.param.top) or [""] * layer.is_loss
-        weights = list(layer.param.loss_weight) or [float(layer.is_loss)] + [0.0] * len(names)
-        tops = [Top(name, layer, weight) for name, weight in zip(names, weights, strict=False)]
-        node = Node(layer, [self.tops[name] for name in layer.param.bottom], tops)
-        layer.producers = [bottom.layer for bottom in node.bottoms]
-        for bottom in node.bottoms:
-            bottom.readers.append(node)
-        self.tops.update((top.name, top) for top in tops if top.name)
-        return node
-
-    def _find_outputs(self) -> dict[str, Top]:
-        outputs = {name: top for name, top in self.tops.items() if not top.readers}
-        for node in self.nodes:
-            for index, top in enumerate(node.tops):
-                if top.readers and top.loss_weight and node.layer.param.loss_weight:
-                    # Caffe takes such a loss from a Split layer that it inserts, and logs it so.
-                    outputs[f"{top.name}_{node.layer.name}_{index}_split_0"] = top
-        return dict(sorted(outputs.items()))
 
     def infer_shapes(self) -> None:
         """Set the layers up. With `shapes_only`, those that depend on a missing file are left."""
@@ -125,13 +66,12 @@ class Net:
                 continue
             try:
                 layer.setup(shapes)
-                top_shapes = layer.reshape(shapes)
+                top_shapes = node.reshape(shapes)
             except MissingFileError as error:
                 if not self.context.shapes_only:
                     raise
                 self.context.missing.append(error)
                 continue
-            layer.bottom_shapes = shapes
             ready.append(layer)
             for top, shape in zip(node.tops, top_shapes, strict=False):
                 if len(shape) > MAX_AXES or min(shape, default=1) < 0 or math.prod(shape) >> 62:
@@ -151,6 +91,8 @@ class Net:
             self.infer_shapes()
             self._require_memory(weight_copies)
             with memory.explaining_exhaustion(self.spec.path):
+                if self.context.native:
+                    _compute.prefer_huge_pages(2 * self.memory_bytes(weight_copies))
                 layers = trained.layers if trained else ()
                 self.weights = self.parameters.allocate(self.context.device, layers)
                 if trained is None and weight_copies > 1:
@@ -192,12 +134,25 @@ class Net:
         kept = set(wanted.values())
         values: dict[Top, Tensor] = {}
         losses = []
+        done: Node | None = None
         for node in self.nodes:
+            if node is done:
+                continue
+            bottoms = [values[bottom] for bottom in node.bottoms]
+            for bottom in node.bottoms:
+                if bottom.readers[-1] is node and bottom not in kept:
+                    values.pop(bottom, None)
             given = {} if node.bottoms or inputs is None else inputs
+            # A top that someone looks at must exist, and keep its values.
+            watched = self.debug_info or not kept.isdisjoint(node.bottoms + node.tops)
+            node.layer.may_overwrite = node.may_overwrite and not watched
             if given and all(top.name in given for top in node.tops):
                 results = [given[top.name] for top in node.tops]
+            elif not watched and (fused := node.run_fused(bottoms)) is not None:
+                node = done = node.tops[0].readers[0]
+                results = [fused]
             else:
-                results = node.run([values[bottom] for bottom in node.bottoms])
+                results = node.run(bottoms)
             for top, result in zip(node.tops, results, strict=False):
                 value = values[top] = given.get(top.name, result)
                 if top.loss_weight:
@@ -205,13 +160,8 @@ class Net:
                     losses.append(total if top.loss_weight == 1 else total * top.loss_weight)
                 if self.debug_info:
                     size = float(value.detach().abs().mean())
-                    log.info(
-                        "    [Forward] Layer %s, top blob %s data: %g",
-                        *(node.layer.name, top.name, size),
-                    )
-            for bottom in node.bottoms:
-                if bottom.readers[-1] is node and bottom not in kept:
-                    values.pop(bottom, None)
+                    message = "    [Forward] Layer %s, top blob %s data: %g"
+                    log.info(message, node.layer.name, top.name, size)
         loss = sum(losses[1:], losses[0]) if losses else self.weights.new_zeros(())
         return Pass(loss, {name: values[top] for name, top in wanted.items()})
 

@@ -141,8 +141,8 @@ def _check_settings(layer: LayerSpec) -> None:
         raise InputError(f"{layer.label} needs one propagate_down for each bottom, or none.")
     if param.loss_weight and len(param.loss_weight) != max(len(param.top), 1):
         raise InputError(f"{layer.label} needs one loss_weight for each top, or none.")
-    if missing := param.FindInitializationErrors():
-        raise InputError(f"{layer.label} needs {' and '.join(missing)}.")
+    if not param.IsInitialized():  # No other fields are required.
+        raise InputError(f"{layer.label} needs both min and max in its clip_param.")
     for name, value in _walk(param):
         if isinstance(value, float) and math.isnan(value):
             raise InputError(f"{layer.label} has {name} nan. Give it a number.")

@@ -68,7 +68,7 @@ class Parameters:
 
     def _borrow(self, trained: Sequence[Layer]) -> dict[Blob, Blob]:
         by_name = {layer.name: layer for layer in trained if layer.blobs}
-        borrowed = {}
+        borrowed: dict[Blob, Blob] = {}
         for layer in self._layers:
             if layer.blobs and (source := by_name.get(layer.name)):
                 ours, theirs = (

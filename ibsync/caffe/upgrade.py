@@ -134,7 +134,7 @@ def _move_transform(layer: LayerParameter) -> None:
         for field, value in block.ListFields():
             if field.name in _TRANSFORM_FIELDS:
                 _put(layer.transform_param, field.name, value)
-                block.ClearField(field.name)
+                block.ClearField(field.name)  # type: ignore[arg-type]
 
 
 def _put(message: Message, name: str, value: Any) -> None:

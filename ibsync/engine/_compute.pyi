@@ -49,5 +49,43 @@ def max_pool_backward(window: _Window, images: _Floats, pooled: _Floats, winners
 
 def average_pool(window: _Window, images: _Floats, pooled: _Floats) -> None: ...
 def average_pool_backward(window: _Window, images: _Floats, pooled: _Floats) -> None: ...
+def can_convolve(lanes: int) -> bool:
+    """Tell whether `convolve` runs here with vectors of so many floats: 16 or 8."""
+
+def convolve(
+    lanes: int,
+    window: _Window,
+    pooling: _Window | None,
+    images: _Floats,
+    weights: _Floats,
+    bias: _Floats,
+    top: _Floats,
+    winners: _Indices,
+) -> None:
+    """Fill `top`, max-pooled if asked. `winners` is then like it, with N rounded up to lanes."""
+
+def convolve_backward(
+    lanes: int,
+    window: _Window,
+    pooling: _Window | None,
+    images: _Floats,
+    weights: _Floats,
+    top_gradient: _Floats,
+    winners: _Indices,
+    image_gradient: _Floats | None,
+    weight_gradient: _Floats,
+    bias_gradient: _Floats,
+) -> None:
+    """Fill the images' gradient, and add to the other two."""
+
+def rectified_lrn(size: int, weight: float, k: float, x: _Floats, y: _Floats) -> None:
+    """Fill `y` with ReLU and then LRN across channels, for a beta of 0.75."""
+
+def rectified_lrn_backward(
+    size: int, weight: float, k: float, x: _Floats, dy: _Floats, dx: _Floats
+) -> None: ...
+def prefer_huge_pages(size_bytes: int) -> None:
+    """Ask that the next so many bytes of heap use huge pages. Follows `keep_freed_memory`."""
+
 def keep_freed_memory() -> None:
     """Make this process's allocator reuse large blocks, and not return them to the kernel."""

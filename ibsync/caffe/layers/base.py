@@ -118,6 +118,8 @@ class Layer:
         self.state: dict[str, Tensor] = {}
         self.producers: list[Layer] = []
         """The layer that made each bottom."""
+        self.bottom_shapes: Sequence[Shape] | None = None
+        """What the net last passed to `reshape`."""
         self.may_overwrite = False
         """Nothing else needs the first bottom's values, so `forward` may work in place."""
 
@@ -210,20 +212,14 @@ class Layer:
             valid |= whole == ignore
         if not valid.all():
             first = int((~valid).reshape(-1).nonzero()[0])
-            per_sample = labels.numel() // max(self._label_rows(), 1)
-            sample = self.producers[1].describe_sample(first // max(per_sample, 1))
+            rows = self.bottom_shapes[1][0] if self.bottom_shapes and self.bottom_shapes[1] else 1
+            sample = self.producers[1].describe_sample(first * rows // labels.numel())
             raise self.error(
                 f'gets {classes} outputs from layer "{self.producers[0].name}", but {sample} has '
                 f"label {float(labels.reshape(-1)[first]):g}. Labels must be 0 to {classes - 1}; "
                 "raise num_output or set ignore_label."
             )
         return whole.long()
-
-    bottom_shapes: Sequence[Shape] = ()
-    """What the net last passed to `reshape`."""
-
-    def _label_rows(self) -> int:
-        return self.bottom_shapes[1][0] if self.bottom_shapes[1] else 1
 
     def check_connections(self) -> None:
         """Refuse a wrong number of bottoms or tops."""

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ibsync.caffe import kernels
 from ibsync.caffe.layers.base import MANY, Layer, Shape, format_shape, register
+
+# Beyond so many values in an image and its maps, a group of them no longer stays in cache.
+_MAX_VALUES_IN_LANES = 40_000
 
 
 class Windowed(Layer):
@@ -85,9 +89,14 @@ class Windowed(Layer):
                 *(slice(t * d, t * d + (count - 1) * s + 1, s) for t, d, s, count in axes),
             )
 
+    def padded(self, samples: Tensor, sign: int = 1) -> Tensor:
+        """Add the padding, or with a sign of -1 cut it off."""
+        edges = [sign * pad for pad in reversed(self.pad) for _ in range(2)]
+        return functional.pad(samples, edges)
+
     def columns(self, samples: Tensor, counts: Sequence[int]) -> Tensor:
         """Return samples x channels x kernel places x output places."""
-        padded = functional.pad(samples, [pad for pad in reversed(self.pad) for _ in range(2)])
+        padded = self.padded(samples)
         return torch.stack([padded[tap] for tap in self.taps(counts)], 2)
 
 
@@ -142,34 +151,76 @@ class Convolution(Windowed):
         return [self._top] * len(bottoms)
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        if self.suits_lanes(bottoms[0]):
+            return [self.convolve_in_lanes(bottom, None, self._top[2:]) for bottom in bottoms]
         weight = self.blobs[0].data
         bias = self.blobs[1].data if self.settings.bias_term else None
-        convolve = self._convolve if 1 <= len(self.kernel) <= 3 else self._convolve_by_columns
+        convolve = self._convolve if self._suits_torch(bottoms[0]) else self._convolve_by_columns
         tops = [convolve(self.samples(bottom), weight, bias) for bottom in bottoms]
         return tops if self._axis == 1 else [top.reshape(self._top) for top in tops]
 
-    def _convolve(self, samples: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if len(self.kernel) == 2:
-            samples = samples.contiguous(memory_format=torch.channels_last)
-        geometry = self.stride, self.pad, self.dilation
-        no_padding = [0] * len(self.kernel)
-        return torch.convolution(
-            samples, weight, bias, *geometry, self.transposed, no_padding, self.groups
+    def suits_lanes(self, images: Tensor) -> bool:
+        """Tell whether the native kernel applies, and beats torch's: see convolution.h."""
+        lanes, count = kernels.LANES, len(images)
+        if not (self.context.native and lanes and self._axis == 1 and self.dilation == [1, 1]):
+            return False
+        groups = -(-count // lanes)
+        return (
+            not self.transposed
+            and self.groups == 1
+            and min(self.channels, self.settings.num_output) < 64
+            and bool(self.channels % 16 or self.settings.num_output % 16)
+            and math.prod(images.shape[1:]) + math.prod(self._top[1:]) <= _MAX_VALUES_IN_LANES
+            and count >= 0.75 * groups * lanes
+            and 2 * groups >= torch.get_num_threads()
         )
 
+    def convolve_in_lanes(
+        self, images: Tensor, pooling: kernels.Window | None, sizes: Shape
+    ) -> Tensor:
+        window = kernels.Window(tuple(self.kernel), tuple(self.stride), tuple(self.pad))
+        bias = self.blobs[1].data if self.settings.bias_term else None
+        return kernels.convolve(images, self.blobs[0].data, bias, window, pooling, sizes)
+
+    def _suits_torch(self, bottom: Tensor) -> bool:
+        if not 1 <= len(self.kernel) <= 3:
+            return False
+        # Two faults of oneDNN 3.12 with channels-last images. With a strided kernel of one pixel
+        # and few channels it writes beyond its scratch memory (oneDNN's issue 6035), and a strided
+        # kernel that fits once into a row can give wrong values.
+        is_narrow = min(self.channels, self.settings.num_output) < 16 * self.groups
+        overruns = is_narrow and max(self.kernel) == 1 and max(self.stride) > 1
+        fits_once = self.stride[-1] > 1 and 1 in (bottom.shape[-1], self._top[-1])
+        return not (bottom.is_cpu and (overruns or fits_once))
+
+    def _convolve(self, samples: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # oneDNN can crash where a window lies wholly in the padding, so it never sees such padding.
+        apart = any(pad >= kernel for pad, kernel in zip(self.pad, self.kernel, strict=True))
+        apart &= samples.is_cpu
+        if apart and not self.transposed:
+            samples = self.padded(samples)
+        if len(self.kernel) == 2:
+            samples = samples.contiguous(memory_format=torch.channels_last)
+        zeros = [0] * len(self.kernel)
+        geometry = self.stride, zeros if apart else self.pad, self.dilation
+        top = torch.convolution(
+            samples, weight, bias, *geometry, self.transposed, zeros, self.groups
+        )
+        return self.padded(top, -1) if apart and self.transposed else top
+
     def _convolve_by_columns(self, samples: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """torch convolves over one to three axes; this serves for none, and for more."""
+        """Slower than torch's convolution, but for any number of axes."""
         count, outputs = len(samples), self.settings.num_output
         sizes = self._top[self._axis + 1 :]
         matrices = weight.reshape(self.groups, len(weight) // self.groups, -1)
         if self.transposed:
             grouped = samples.reshape(count, self.groups, self.channels // self.groups, -1)
             columns = (matrices.mT @ grouped).reshape(count, outputs, -1, *samples.shape[2:])
-            edges = list(zip(sizes, self.pad, strict=True))
+            edges = zip(sizes, self.pad, strict=True)
             top = samples.new_zeros(count, outputs, *(size + 2 * pad for size, pad in edges))
             for index, tap in enumerate(self.taps(samples.shape[2:])):
                 top[tap] += columns[:, :, index]
-            top = top[(..., *(slice(pad, pad + size) for size, pad in edges))]
+            top = self.padded(top, -1)
         else:
             columns = self.columns(samples, sizes).reshape(count, self.groups, -1, math.prod(sizes))
             top = (matrices @ columns).reshape(count, outputs, *sizes)

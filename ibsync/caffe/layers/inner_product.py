@@ -47,7 +47,8 @@ class InnerProduct(Layer):
                 rows, weight.data.T if transpose else weight.data, bias
             )
         else:
-            top = _LinearIntoFlat.apply(rows, weight.data, bias, weight, transpose)
+            arguments = rows, weight.data, bias, weight, transpose
+            top = _LinearIntoFlat.apply(*arguments)  # type: ignore[no-untyped-call]
         return [top if top.shape == self._top_shape else top.reshape(self._top_shape)]
 
 

@@ -1,34 +1,23 @@
 """Pooling, with Caffe's window placement, which torch's options cannot express in all cases."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ibsync.caffe import threads
+from ibsync.caffe import kernels
 from ibsync.caffe.caffe_pb2 import PoolingParameter
 from ibsync.caffe.layers.base import Layer, Shape, format_shape, register
-from ibsync.engine import _compute
 
 _LOWEST = torch.finfo(torch.float32).min
-
-
-class Window(NamedTuple):
-    """Each is for rows and for columns."""
-
-    kernel: Shape
-    stride: Shape
-    pad: Shape
 
 
 @register("Pooling")
 class Pooling(Layer):
     def configure(self) -> None:
         self.settings = settings = self.param.pooling_param
-        self.window = window = Window(
+        self.window = window = kernels.Window(
             self._pair("kernel", "kernel_size"), self._pair("stride"), self._pair("pad")
         )
         if settings.pool == PoolingParameter.MAX:
@@ -80,8 +69,8 @@ class Pooling(Layer):
         if not self.context.native:
             return self._maximum(images) if method == PoolingParameter.MAX else self._mean(images)
         if method == PoolingParameter.AVE:
-            return [_AveragePool.apply(images, self.window, self.sizes)]
-        pooled, winners = _MaxPool.apply(images, self.window, self.sizes)
+            return [kernels.average_pool(images, self.window, self.sizes)]
+        pooled, winners = kernels.max_pool(images, self.window, self.sizes)
         return [pooled, winners.float()] if len(self.param.top) > 1 else [pooled]
 
     def _padded(self, images: Tensor, value: float) -> Tensor:
@@ -124,46 +113,3 @@ class Pooling(Layer):
         totals = sums[..., -1:]
         draws = 1 - torch.rand(totals.shape, generator=self.generator(), device=images.device)
         return windows.gather(4, (sums >= draws * totals).byte().argmax(4, keepdim=True))[..., 0]
-
-
-def _channels_last(images: Tensor) -> Tensor:
-    return images.permute(0, 2, 3, 1).contiguous()
-
-
-class _MaxPool(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, images: Tensor, window: Window, sizes: Shape) -> tuple[Tensor, Tensor]:
-        images = _channels_last(images)
-        pooled = images.new_empty(len(images), *sizes, images.shape[3])
-        winners = torch.empty_like(pooled, dtype=torch.int32)
-        threads.over_samples(functools.partial(_compute.max_pool, window), images, pooled, winners)
-        ctx.save_for_backward(winners)
-        ctx.window, ctx.shape = window, images.shape
-        ctx.set_materialize_grads(False)
-        return pooled.permute(0, 3, 1, 2), winners.permute(0, 3, 1, 2)
-
-    @staticmethod
-    def backward(ctx: Any, pooled: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        if pooled is None:
-            return None, None, None
-        images = pooled.new_empty(ctx.shape)
-        kernel = functools.partial(_compute.max_pool_backward, ctx.window)
-        threads.over_samples(kernel, images, _channels_last(pooled), *ctx.saved_tensors)
-        return images.permute(0, 3, 1, 2), None, None
-
-
-class _AveragePool(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, images: Tensor, window: Window, sizes: Shape) -> Tensor:
-        images = _channels_last(images)
-        pooled = images.new_empty(len(images), *sizes, images.shape[3])
-        threads.over_samples(functools.partial(_compute.average_pool, window), images, pooled)
-        ctx.window, ctx.shape = window, images.shape
-        return pooled.permute(0, 3, 1, 2)
-
-    @staticmethod
-    def backward(ctx: Any, pooled: Tensor) -> tuple[Tensor | None, ...]:
-        images = pooled.new_empty(ctx.shape)
-        kernel = functools.partial(_compute.average_pool_backward, ctx.window)
-        threads.over_samples(kernel, images, _channels_last(pooled))
-        return images.permute(0, 3, 1, 2), None, None

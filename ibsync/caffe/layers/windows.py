@@ -156,4 +156,4 @@ class WindowData(ImageSource):
 
 def _round(value: float | np.float32) -> int:
     """Round halves away from zero, as C does."""
-    return int(math.copysign(math.floor(abs(value) + 0.5), value))
+    return int(math.copysign(math.floor(math.fabs(value) + 0.5), value))

@@ -29,6 +29,10 @@ Route = tuple[int, ...]
 
 
 class LmdbFile:
+    _first: int
+    """The position of the first record in the leaf at hand."""
+    _offsets: list[int]
+
     def __init__(self, path: Path) -> None:
         self.path = path
         file = path / "data.mdb" if path.is_dir() else path
@@ -91,8 +95,8 @@ class LmdbFile:
     def _check_end(self) -> None:
         """Most cuts lose the last record, and should show now, not an epoch from now."""
         _, self._leaf = next(self._leaves(self._root, (-1,) * self._depth))
-        self._offsets: list[int] = self._node_offsets(self._leaf)
-        self._first: int = self._count - len(self._offsets)
+        self._offsets = self._node_offsets(self._leaf)
+        self._first = self._count - len(self._offsets)
         self.read(self._count - 1)
 
     def _seek(self, index: int) -> None:

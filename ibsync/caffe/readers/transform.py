@@ -40,8 +40,9 @@ class Transform:
         settings, crop = self.settings, self.settings.crop_size
         if self.mean is not None and settings.mean_file and self.mean.shape != image.shape:
             raise self._error(
-                f"has the mean file {settings.mean_file} of {_size(self.mean.shape)}, but {name} is "
-                f"{_size(image.shape)}. Make the mean from these images, or use mean_value."
+                f"has the mean file {settings.mean_file} of {_size(self.mean.shape)}, but "
+                f"{name} is {_size(image.shape)}. Make the mean from these images, or use "
+                "mean_value."
             )
         if len(settings.mean_value) not in (0, 1, len(image)):
             raise self._error(

@@ -3,12 +3,17 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <sys/mman.h>
 
 #include <array>
 #include <climits>
+#include <cstdlib>
+#include <optional>
 #include <tuple>
 #include <vector>
 
+#include "convolution.h"
+#include "lrn.h"
 #include "pooling.h"
 #include "update.h"
 
@@ -109,11 +114,107 @@ void BindPooling(py::module_& module) {
       "window"_a, images, pooled);
 }
 
+// Checks the arrays of a convolution against each other, and returns its geometry.
+Convolution Describe(int lanes, const Window& window, const std::optional<Window>& pooling,
+                     const Floats& images, const Floats& weights, const Floats& bias,
+                     const Floats& top, const Indices& winners) {
+  Require(FindConvolutionKernels(lanes), "this processor has no such vectors");
+  Require(images.ndim() == 4 && weights.ndim() == 4 && top.ndim() == 4, "arrays need four axes");
+  Axis axes[2], pooled[2];
+  for (int i = 0; i < 2; ++i) {
+    const int64_t size = images.shape(i + 1), kernel = window[0][i], stride = window[1][i];
+    const int64_t pad = window[2][i], results = top.shape(i + 1);
+    Require(kernel == weights.shape(i + 1) && stride > 0 && pad >= 0 && size + 2 * pad >= kernel,
+            "the window does not fit");
+    axes[i] = {size, (size + 2 * pad - kernel) / stride + 1, kernel, stride, pad};
+    const Window second = pooling.value_or(window);
+    pooled[i] = {axes[i].results, results, second[0][i], second[1][i], second[2][i]};
+    Require(pooling || results == axes[i].results, "the top has the wrong size");
+  }
+  const int64_t count = images.shape(0), outputs = weights.shape(0);
+  const int64_t rounded = (count + lanes - 1) / lanes * lanes;
+  Require(images.shape(3) == weights.shape(3) && bias.size() == outputs && top.shape(0) == count &&
+              top.shape(3) == outputs && weights.size() > 0 &&
+              (!pooling || winners.size() >= rounded * top.shape(1) * top.shape(2) * outputs),
+          "the arrays do not match");
+  return {count, images.shape(3), outputs, axes[0], axes[1], bool(pooling), pooled[0], pooled[1]};
+}
+
+void BindConvolution(py::module_& module) {
+  module.def(
+      "can_convolve", [](int lanes) { return FindConvolutionKernels(lanes) != nullptr; },
+      "lanes"_a);
+  module.def(
+      "convolve",
+      [](int lanes, const Window& window, const std::optional<Window>& pooling,
+         const Floats& images, const Floats& weights, const Floats& bias, Floats top,
+         Indices winners) {
+        const auto c = Describe(lanes, window, pooling, images, weights, bias, top, winners);
+        py::gil_scoped_release release;
+        FindConvolutionKernels(lanes)->forward(c, images.data(), weights.data(), bias.data(),
+                                               top.mutable_data(), winners.mutable_data());
+      },
+      "lanes"_a, "window"_a, "pooling"_a, "images"_a.noconvert(), "weights"_a.noconvert(),
+      "bias"_a.noconvert(), "top"_a.noconvert(), "winners"_a.noconvert());
+  module.def(
+      "convolve_backward",
+      [](int lanes, const Window& window, const std::optional<Window>& pooling,
+         const Floats& images, const Floats& weights, const Floats& top, const Indices& winners,
+         std::optional<Floats> for_images, Floats for_weights, Floats for_bias) {
+        const auto c = Describe(lanes, window, pooling, images, weights, for_bias, top, winners);
+        Require(for_weights.size() == weights.size() &&
+                    (!for_images || for_images->size() == images.size()),
+                "a gradient has the wrong size");
+        py::gil_scoped_release release;
+        FindConvolutionKernels(lanes)->backward(
+            c, images.data(), weights.data(), top.data(), winners.data(),
+            for_images ? for_images->mutable_data() : nullptr, for_weights.mutable_data(),
+            for_bias.mutable_data());
+      },
+      "lanes"_a, "window"_a, "pooling"_a, "images"_a.noconvert(), "weights"_a.noconvert(),
+      "top_gradient"_a.noconvert(), "winners"_a.noconvert(), "image_gradient"_a.noconvert(),
+      "weight_gradient"_a.noconvert(), "bias_gradient"_a.noconvert());
+}
+
+void BindLrn(py::module_& module) {
+  static constexpr auto describe = [](int64_t size, float weight, float k, const Floats& x,
+                                      const Floats& y) {
+    Require(size > 0 && x.ndim() == 4 && x.size() == y.size(), "the arrays do not match");
+    return Lrn{x.shape(0) * x.shape(1) * x.shape(2), x.shape(3), size, weight, k};
+  };
+  module.def(
+      "rectified_lrn",
+      [](int64_t size, float weight, float k, const Floats& x, Floats y) {
+        const Lrn lrn = describe(size, weight, k, x, y);
+        py::gil_scoped_release release;
+        RectifiedLrn(lrn, x.data(), y.mutable_data());
+      },
+      "size"_a, "weight"_a, "k"_a, "x"_a.noconvert(), "y"_a.noconvert());
+  module.def(
+      "rectified_lrn_backward",
+      [](int64_t size, float weight, float k, const Floats& x, const Floats& dy, Floats dx) {
+        describe(size, weight, k, x, dy);
+        const Lrn lrn = describe(size, weight, k, x, dx);
+        py::gil_scoped_release release;
+        RectifiedLrnBackward(lrn, x.data(), dy.data(), dx.mutable_data());
+      },
+      "size"_a, "weight"_a, "k"_a, "x"_a.noconvert(), "dy"_a.noconvert(), "dx"_a.noconvert());
+}
+
 void KeepFreedMemory() {
 #ifdef __GLIBC__
   mallopt(M_MMAP_MAX, 0);
-  mallopt(M_TRIM_THRESHOLD, INT_MAX);
+  mallopt(M_TRIM_THRESHOLD, -1);
 #endif
+}
+
+void PreferHugePages(size_t size_bytes) {
+  constexpr size_t kHugePageBytes = 2 << 20;
+  // The advice stays with the addresses, which later allocations reuse. Nothing is touched yet.
+  void* block = nullptr;
+  if (posix_memalign(&block, kHugePageBytes, size_bytes) != 0) return;
+  madvise(block, size_bytes, MADV_HUGEPAGE);
+  std::free(block);
 }
 
 }  // namespace
@@ -133,7 +234,10 @@ PYBIND11_MODULE(_compute, module) {
   module.def("update", UpdateSegments, "update"_a, "segments"_a, "weights"_a.noconvert(),
              "gradients"_a.noconvert(), "history"_a.noconvert());
   BindPooling(module);
+  BindConvolution(module);
+  BindLrn(module);
   module.def("keep_freed_memory", KeepFreedMemory);
+  module.def("prefer_huge_pages", PreferHugePages, "size_bytes"_a);
 }
 
 }  // namespace ibsync::compute

@@ -1,6 +1,7 @@
 #include "pooling.h"
 
 #include <algorithm>
+#include <bit>
 #include <cfloat>
 
 #include "simd.h"
@@ -15,7 +16,7 @@ struct Span {
   int64_t padded_size;  // With the padding, but not what hangs over beyond it.
 };
 
-[[gnu::always_inline]] inline Span SpanOf(const PoolAxis& axis, int64_t index) {
+[[gnu::always_inline]] inline Span SpanOf(const Axis& axis, int64_t index) {
   const int64_t start = index * axis.stride - axis.pad;
   const int64_t stop = std::min(start + axis.kernel, axis.size + axis.pad);
   return {std::max<int64_t>(start, 0), std::min(stop, axis.size),
@@ -55,9 +56,9 @@ template <int kWidth>
 IBSYNC_KERNEL void MaxPool(const Pooling& pooling, const float* image, float* pooled,
                            int32_t* winners) {
   const Pooling p = pooling;
-  for (int64_t y = 0; y < p.rows.pooled; ++y) {
+  for (int64_t y = 0; y < p.rows.results; ++y) {
     const Span rows = SpanOf(p.rows, y);
-    for (int64_t x = 0; x < p.columns.pooled; ++x, pooled += p.channels, winners += p.channels) {
+    for (int64_t x = 0; x < p.columns.results; ++x, pooled += p.channels, winners += p.channels) {
       const Span columns = SpanOf(p.columns, x);
       if (p.channels < kLanes) {
         for (int64_t c = 0; c < p.channels; ++c) {
@@ -73,14 +74,33 @@ IBSYNC_KERNEL void MaxPool(const Pooling& pooling, const float* image, float* po
   }
 }
 
-void MaxPoolBackward(const Pooling& pooling, const float* pooled, const int32_t* winners,
-                     float* image) {
+IBSYNC_KERNEL void MaxPoolBackward(const Pooling& pooling, const float* __restrict pooled,
+                                   const int32_t* __restrict winners, float* __restrict image) {
   const Pooling p = pooling;
-  const uint64_t pixels = p.rows.size * p.columns.size;
-  std::fill_n(image, pixels * p.channels, 0.0f);
-  for (int64_t window = 0; window < p.rows.pooled * p.columns.pooled; ++window) {
-    for (int64_t c = 0; c < p.channels; ++c, ++pooled, ++winners) {
-      if (uint64_t(*winners) < pixels) image[*winners * p.channels + c] += *pooled;
+  const auto tiles = [](const Axis& axis) {
+    return axis.kernel == axis.stride && axis.results * axis.stride - axis.pad >= axis.size;
+  };
+  // If each pixel is in exactly one window, it is written once and need not be cleared first.
+  const bool once = tiles(p.rows) && tiles(p.columns);
+  if (!once) std::fill_n(image, p.rows.size * p.columns.size * p.channels, 0.0f);
+  for (int64_t y = 0; y < p.rows.results; ++y) {
+    const Span rows = SpanOf(p.rows, y);
+    for (int64_t x = 0; x < p.columns.results; ++x, pooled += p.channels, winners += p.channels) {
+      const Span columns = SpanOf(p.columns, x);
+      for (int64_t row = rows.start; row < rows.stop; ++row) {
+        for (int64_t column = columns.start; column < columns.stop; ++column) {
+          const int32_t pixel = row * p.columns.size + column;
+          float* values = image + pixel * p.channels;
+          const auto share = [&](int64_t c) {
+            return std::bit_cast<float>(std::bit_cast<int32_t>(pooled[c]) & -(winners[c] == pixel));
+          };
+          if (once) {
+            for (int64_t c = 0; c < p.channels; ++c) values[c] = share(c);
+          } else {
+            for (int64_t c = 0; c < p.channels; ++c) values[c] += share(c);
+          }
+        }
+      }
     }
   }
 }
@@ -88,9 +108,9 @@ void MaxPoolBackward(const Pooling& pooling, const float* pooled, const int32_t*
 IBSYNC_KERNEL void AveragePool(const Pooling& pooling, const float* __restrict image,
                                float* __restrict pooled) {
   const Pooling p = pooling;
-  for (int64_t y = 0; y < p.rows.pooled; ++y) {
+  for (int64_t y = 0; y < p.rows.results; ++y) {
     const Span rows = SpanOf(p.rows, y);
-    for (int64_t x = 0; x < p.columns.pooled; ++x, pooled += p.channels) {
+    for (int64_t x = 0; x < p.columns.results; ++x, pooled += p.channels) {
       const Span columns = SpanOf(p.columns, x);
       std::fill_n(pooled, p.channels, 0.0f);
       for (int64_t row = rows.start; row < rows.stop; ++row) {
@@ -109,9 +129,9 @@ IBSYNC_KERNEL void AveragePoolBackward(const Pooling& pooling, const float* __re
                                        float* __restrict image) {
   const Pooling p = pooling;
   std::fill_n(image, p.rows.size * p.columns.size * p.channels, 0.0f);
-  for (int64_t y = 0; y < p.rows.pooled; ++y) {
+  for (int64_t y = 0; y < p.rows.results; ++y) {
     const Span rows = SpanOf(p.rows, y);
-    for (int64_t x = 0; x < p.columns.pooled; ++x, pooled += p.channels) {
+    for (int64_t x = 0; x < p.columns.results; ++x, pooled += p.channels) {
       const Span columns = SpanOf(p.columns, x);
       const float share = 1.0f / (rows.padded_size * columns.padded_size);
       for (int64_t row = rows.start; row < rows.stop; ++row) {

@@ -5,13 +5,13 @@
 
 namespace ibsync::compute {
 
-// One spatial axis.
-struct PoolAxis {
-  int64_t size, pooled, kernel, stride, pad;
+// How windows lie along one spatial axis, and how many results they give.
+struct Axis {
+  int64_t size, results, kernel, stride, pad;
 };
 
 struct Pooling {
-  PoolAxis rows, columns;
+  Axis rows, columns;
   int64_t channels;
 };
 
