@@ -1,12 +1,11 @@
 """Runs a net over several batches and averages its outputs, as Caffe's tests do."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ibsync.caffe import memory
 from ibsync.caffe.net import Net
 
 
@@ -31,11 +30,14 @@ def list_outputs(net: Net, tops: dict[str, Tensor]) -> list[Output]:
     ]
 
 
-def run_batches(net: Net, batches: range) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+def run_batches(
+    net: Net, batches: range, before_batch: Callable[[], None] = lambda: None
+) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
     """Yield the loss and the outputs of each batch."""
     net.prefetch(batches)
     for batch in batches:
-        with torch.no_grad(), memory.explaining_exhaustion(net.spec.path):
+        before_batch()
+        with torch.no_grad(), net.computing():
             result = net.forward(batch)
         yield result
 

@@ -5,16 +5,18 @@ result = net.forward(batch=0, inputs={"data": images})
 net.backward(result.loss)  # Fills net.gradients, of which each blob.gradient is a view.
 """
 
+import contextlib
+import functools
 import logging
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ibsync.caffe import graph, memory
-from ibsync.caffe.blob import format_shape
+from ibsync.caffe.blob import Blob, format_shape
 from ibsync.caffe.graph import Node, Top
 from ibsync.caffe.layers import create_layer
 from ibsync.caffe.layers.base import Context, MissingFileError
@@ -55,6 +57,8 @@ class Net:
         self.outputs = graph.find_outputs(self.nodes)
         self.debug_info = spec.debug_info
         self.weights = self.gradients = torch.empty(0)
+        self.after_step: Callable[[Node, list[Tensor]], None] | None = None
+        """Hears of each step of `forward`: its last layer, and that layer's tops."""
 
     def infer_shapes(self) -> None:
         """Set the layers up. With `shapes_only`, those that depend on a missing file are left."""
@@ -89,7 +93,7 @@ class Net:
         """Open the data and fill the blobs. Layers named as in `trained` use its blobs."""
         try:
             self.infer_shapes()
-            self._require_memory(weight_copies)
+            self.require_memory(weight_copies)
             with memory.explaining_exhaustion(self.spec.path):
                 if self.context.native:
                     _compute.prefer_huge_pages(2 * self.memory_bytes(weight_copies))
@@ -102,7 +106,7 @@ class Net:
             raise
         return self
 
-    def _require_memory(self, weight_copies: int) -> None:
+    def require_memory(self, weight_copies: int) -> None:
         parts = [(blob.size, blob.name, blob.shape) for blob in self.parameters.blobs]
         for top in self.tops.values():
             shape = top.shape or ()
@@ -121,6 +125,17 @@ class Net:
         for blob, owner in self.parameters.owner.items():
             if blob.shape != owner.shape:
                 blob.data = owner.data.view(blob.shape)  # Now a view that autograd follows.
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """Surrounds passes and updates."""
+        # The history of a dead unit decays into denormals, which the CPU handles 100 times slower.
+        torch.set_flush_denormal(True)
+        try:
+            with memory.explaining_exhaustion(self.spec.path):
+                yield
+        finally:
+            torch.set_flush_denormal(False)
 
     def forward(
         self,
@@ -153,6 +168,8 @@ class Net:
                 results = [fused]
             else:
                 results = node.run(bottoms)
+            if self.after_step:
+                self.after_step(node, results)
             for top, result in zip(node.tops, results, strict=False):
                 value = values[top] = given.get(top.name, result)
                 if top.loss_weight:
@@ -165,16 +182,31 @@ class Net:
         loss = sum(losses[1:], losses[0]) if losses else self.weights.new_zeros(())
         return Pass(loss, {name: values[top] for name, top in wanted.items()})
 
-    def backward(self, loss: Tensor, *, accumulate: bool = False) -> None:
-        """Set `gradients` to those of `loss`, or add to them."""
+    def backward(
+        self,
+        loss: Tensor,
+        *,
+        accumulate: bool = False,
+        on_ready: Callable[[int, int], None] | None = None,
+    ) -> None:
+        """Set `gradients` to those of `loss`, or add to them. `on_ready` hears of final ranges."""
+
+        def receive(blob: Blob, gradient: Tensor | None) -> None:
+            if gradient is not None:  # Some layers write theirs in place.
+                blob.add_gradient(gradient)
+            if on_ready and not blob.gradient_is_stale:
+                on_ready(blob.offset, blob.offset + blob.size)
+
         blobs = [blob for blob in self.parameters.blobs if blob.lr_mult]
         for blob in blobs:
             blob.gradient_is_stale = not accumulate
         if blobs and loss.requires_grad:
-            found = torch.autograd.grad(loss, [blob.data for blob in blobs], allow_unused=True)
-            for blob, gradient in zip(blobs, found, strict=True):
-                if gradient is not None:
-                    blob.add_gradient(gradient)
+            with contextlib.ExitStack() as hooks:
+                for blob in blobs if on_ready else ():
+                    hooks.enter_context(blob.data.register_hook(functools.partial(receive, blob)))
+                found = torch.autograd.grad(loss, [blob.data for blob in blobs], allow_unused=True)
+            for blob, gradient in () if on_ready else zip(blobs, found, strict=True):
+                receive(blob, gradient)
         for blob in blobs:
             if blob.gradient_is_stale and blob.gradient is not None:
                 blob.gradient.zero_()

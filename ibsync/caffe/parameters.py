@@ -46,7 +46,7 @@ class Parameters:
 
     def allocate(self, device: torch.device, trained: Sequence[Layer] = ()) -> Tensor:
         """Give each blob its first values, or those of the `trained` layer of the same name."""
-        borrowed = self._borrow(trained)
+        borrowed = self.borrow(trained)
         size = 0
         for blob in self.blobs:
             if blob not in borrowed:
@@ -66,7 +66,8 @@ class Parameters:
                     _initialise(layer, index)
         return weights
 
-    def _borrow(self, trained: Sequence[Layer]) -> dict[Blob, Blob]:
+    def borrow(self, trained: Sequence[Layer]) -> dict[Blob, Blob]:
+        """Pair blobs with those of the `trained` layers of the same name, whose shapes must fit."""
         by_name = {layer.name: layer for layer in trained if layer.blobs}
         borrowed: dict[Blob, Blob] = {}
         for layer in self._layers:

@@ -4,10 +4,9 @@ Iteration i reads batch i, and draws its random numbers from the seed and i alon
 of a job can run any iteration, and a resumed run repeats the unbroken one.
 """
 
-import contextlib
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,7 +53,9 @@ class Solver:
         self._test_nets = [Net(spec, seed=seed, device=device) for spec in config.test_nets]
         self._test_nets_built = 0
         self._next_test_batch = [0] * len(self._test_nets)
-        self._batch_offset = 0
+        self._origin = (0, 0)
+        """An iteration, and the first batch that it reads."""
+        self._share = (0, 1)
         self.net.context.solver_index = index
         self.net.debug_info |= param.debug_info
         self.net.build(weight_copies=2 + history_rows(param.type))
@@ -70,6 +71,15 @@ class Solver:
     def describe_blobs(self) -> dict[str, str]:
         return {blob.name: format_shape(blob.shape) for blob in self.net.parameters.blobs}
 
+    def share_data(self, index: int, count: int, first_iteration: int | None = None) -> None:
+        """Be solver `index` of `count` that all run each iteration, and take turns at the batches.
+
+        To change the count during a run, give the iteration from which the new one holds.
+        """
+        if first_iteration is not None:
+            self._origin = (first_iteration, self._first_batch(first_iteration))
+        self._share = (index, count)
+
     def prefetch(self, iterations: Sequence[int]) -> None:
         """Announce iterations that will be run, in order, after those already announced."""
         self.net.prefetch([batch for each in iterations for batch in self._batches(each)])
@@ -82,13 +92,20 @@ class Solver:
         rate = self.apply_update(iteration, rate_scale=rate_scale, nesterov=nesterov)
         return result._replace(rate=rate)
 
-    def compute_gradients(self, iteration: int) -> StepResult:
-        """Set `gradients` to their sum over the iteration's `iter_size` batches."""
-        loss = 0.0
-        with self._computing():
-            for part, batch in enumerate(self._batches(iteration)):
+    def compute_gradients(
+        self, iteration: int, on_ready: Callable[[int, int], None] | None = None
+    ) -> StepResult:
+        """Set `gradients` to their sum over the iteration's `iter_size` batches.
+
+        `on_ready(start, stop)` hears of ranges of `gradients` that are final, while others are
+        still being computed. It hears of none twice, and of some not at all.
+        """
+        loss, batches = 0.0, self._batches(iteration)
+        with self.net.computing():
+            for batch in batches:
                 result = self.net.forward(batch)
-                self.net.backward(result.loss, accumulate=part > 0)
+                listener = on_ready if batch == batches[-1] else None
+                self.net.backward(result.loss, accumulate=batch > batches[0], on_ready=listener)
                 loss += float(result.loss.detach()) / self._param.iter_size
         return self._result(iteration, loss, result.tops)
 
@@ -97,7 +114,7 @@ class Solver:
     ) -> float:
         """Clip, normalise, decay and apply `gradients`. Return the rate that was used."""
         rate = self.config.rate(iteration) * rate_scale
-        with self._computing():
+        with self.net.computing():
             before = self.weights.clone() if self._param.snapshot_diff else None
             native = self.net.context.native
             if not self._updater.apply(iteration, rate, nesterov=nesterov, native=native):
@@ -108,7 +125,7 @@ class Solver:
 
     def forward(self, iteration: int) -> StepResult:
         """Run Caffe's closing pass: no update, but running statistics do move."""
-        with self._computing(), torch.no_grad():
+        with self.net.computing(), torch.no_grad():
             result = self.net.forward(self._batches(iteration)[0])
         return self._result(iteration, float(result.loss), result.tops)
 
@@ -118,15 +135,19 @@ class Solver:
             net.build(trained=self.net, weight_copies=1)
             self._test_nets_built += 1
 
-    def test(self) -> list[TestResult]:
-        """Run each test net for its `test_iter` batches, from where its last test stopped."""
+    def test(self, before_batch: Callable[[], None] = lambda: None) -> list[TestResult]:
+        """Run each test net for its `test_iter` batches, from where its last test stopped.
+
+        `before_batch` may raise, to cut the test short. It then counts as not begun.
+        """
         self.prepare_tests()
-        results = []
-        for index, net in enumerate(self._test_nets):
-            start = self._next_test_batch[index]
-            stop = self._next_test_batch[index] = start + self._param.test_iter[index]
-            with self._computing():
-                results.append(evaluate.average(net, evaluate.run_batches(net, range(start, stop))))
+        plan = zip(self._next_test_batch, self._param.test_iter, strict=False)
+        ranges = [range(start, start + count) for start, count in plan]
+        results = [
+            evaluate.average(net, evaluate.run_batches(net, batches, before_batch))
+            for net, batches in zip(self._test_nets, ranges, strict=True)
+        ]
+        self._next_test_batch = [batches.stop for batches in ranges]
         return results
 
     def close(self) -> None:
@@ -171,6 +192,9 @@ class Solver:
         state = formats.read_state(path)
         log.info("Restoring previous solver status from %s", path)
         self._set_state(state, str(path))
+        for layer in self.net.layers:
+            if layer.param.type == "Python" and not layer.param.bottom:
+                log.warning("%s keeps its own place in its data, and starts anew", layer.spec.label)
         if state.learned_net:
             # The pair may have been moved, and another run may have taken its old place.
             model = path.with_name(Path(state.learned_net).name or path.name)
@@ -192,7 +216,7 @@ class Solver:
 
     def export_state(self) -> bytes:
         """Return what another solver needs, besides the weights, to go on as this one would."""
-        message = SolverState(ibsync=self._resume_state(0))
+        message = SolverState(iter=self._origin[0], ibsync=self._resume_state(self._origin[0]))
         if self._updater.history.any():
             for values in self._history():
                 blobproto.encode(values, message.history.add())
@@ -212,7 +236,7 @@ class Solver:
         state = ResumeState(
             version=formats.RESUME_VERSION,
             seed=self.net.context.seed,
-            next_batch=self._batches(iteration)[0],
+            next_batch=self._first_batch(iteration),
             next_test_batch=self._next_test_batch,
         )
         for layer in self.net.layers:
@@ -240,7 +264,7 @@ class Solver:
             blob.view(row).copy_(torch.from_numpy(values).reshape(blob.shape))
         # Caffe's own snapshots hold no position, and Caffe starts again at the first record.
         resume = state.resume or ResumeState(seed=self.net.context.seed)
-        self._batch_offset = resume.next_batch - state.iteration * self._param.iter_size
+        self._origin = (state.iteration, resume.next_batch)
         if len(resume.next_test_batch) == len(self._test_nets):
             self._next_test_batch = list(resume.next_test_batch)
         for net in (self.net, *self._test_nets):
@@ -251,19 +275,13 @@ class Solver:
                 value = torch.from_numpy(blobproto.decode(each.value, name))
                 layers[each.layer].state[each.key] = value.to(self.weights.device)
 
-    def _batches(self, iteration: int) -> range:
-        first = iteration * self._param.iter_size + self._batch_offset
-        return range(first, first + self._param.iter_size)
+    def _first_batch(self, iteration: int) -> int:
+        start, batch = self._origin
+        return batch + (iteration - start) * self._param.iter_size * self._share[1]
 
-    @contextlib.contextmanager
-    def _computing(self) -> Iterator[None]:
-        # The history of a dead unit decays into denormals, which the CPU handles 100 times slower.
-        torch.set_flush_denormal(True)
-        try:
-            with memory.explaining_exhaustion(self.config.train_net.path):
-                yield
-        finally:
-            torch.set_flush_denormal(False)
+    def _batches(self, iteration: int) -> range:
+        index, count = self._share
+        return range(self._first_batch(iteration) + index, self._first_batch(iteration + 1), count)
 
     def _result(self, iteration: int, loss: float, tops: dict[str, torch.Tensor]) -> StepResult:
         if not math.isfinite(loss):

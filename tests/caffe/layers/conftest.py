@@ -1,26 +1,11 @@
-import sys
-from pathlib import Path
-
 import pytest
 
 from ibsync.caffe.net import Net
 from ibsync.caffe.netspec import load_net
 
 
-@pytest.fixture(autouse=True)
-def user_modules(monkeypatch):
-    """Lets Python layers find user_layers.py, and undoes what they do to the import system."""
-    monkeypatch.setattr(sys, "path", [*sys.path, str(Path(__file__).with_name("layer_reference"))])
-    names = ("caffe", "caffe.io", "caffe.proto", "caffe.proto.caffe_pb2", "user_layers", "mine")
-    before = {name: sys.modules.pop(name) for name in names if name in sys.modules}
-    yield
-    for name in names:
-        sys.modules.pop(name, None)
-    sys.modules.update(before)
-
-
 @pytest.fixture
-def build(tmp_path):
+def build(tmp_path, user_modules):
     """Builds a net of one layer, whose bottoms come from Input layers: bottom0, bottom1, ..."""
 
     def make(layer, *shapes, train=True, **options):
