@@ -57,11 +57,13 @@ def extension(name: str, folder: str, libraries: list[str]) -> Pybind11Extension
 
 
 extensions = [extension("_native", "src", []), extension("_compute", "compute", [])]
+extensions.append(extension("_collective", "collective", []))
 
-# Verbs is a module of its own, so that a wheel built with it still imports without libibverbs.
+# Verbs is in modules of its own, so that a wheel built with it still imports without libibverbs.
 verbs = os.environ.get("IBSYNC_VERBS")
 if verbs != "0" and verbs_can_be_built():
     extensions.append(extension("_verbs", "verbs", VERBS_LIBRARIES))
+    extensions.append(extension("_collective_verbs", "collective/verbs", ["ibverbs"]))
 elif verbs == "1":
     sys.exit("IBSYNC_VERBS=1, but verbs cannot be built. Install libibverbs-dev and librdmacm-dev.")
 

@@ -1,0 +1,1 @@
+"""All-reduce and its kin, and the schedules that they follow."""

@@ -1,0 +1,116 @@
+"""What a process tells the others before they form a group, and what follows from all of it."""
+
+import dataclasses
+import hashlib
+import json
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ibsync.errors import ChannelError, ClusterError, InputError
+
+# Covers addresses, the bytes on links, and the built-in algorithms with the choice among them.
+VERSION = 1
+
+Medium = Literal["shm", "tcp", "verbs"]
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    label: str  # What errors call it, if not "rank N on HOST".
+    machine: str
+    shm: bool
+    peer_timeout: float
+    transport: str  # As the user asked for it.
+    no_verbs: str  # Why it cannot use verbs; empty if it can.
+    has_adapter: bool
+    slot_bytes: int  # The largest that its locked memory allows on a verbs link.
+    nonce: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
+
+    def encode(self) -> bytes:
+        return json.dumps({"version": VERSION, **dataclasses.asdict(self)}).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Address":
+        try:
+            fields = json.loads(data)
+            if fields.pop("version") == VERSION:
+                return cls(**fields)
+        except (ValueError, TypeError, KeyError, AttributeError):
+            pass
+        raise ClusterError(
+            f"A rank does not speak version {VERSION} of the collectives' protocol. "
+            "Install the same ibsync on every machine."
+        )
+
+
+def this_machine() -> str:
+    """The same for processes that can pass each other memory: one boot, one network namespace."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {Path('/proc/self/ns/net').readlink()}"
+    except OSError:
+        return secrets.token_hex(16)
+
+
+class Roster:
+    """Every rank works the same one out."""
+
+    def __init__(self, encoded: Sequence[bytes]) -> None:
+        self.addresses = addresses = [Address.decode(each) for each in encoded]
+        self.tag = hashlib.sha256(b"".join(encoded)).hexdigest()
+        self.names = [a.label or f"rank {rank} on {a.host}" for rank, a in enumerate(addresses)]
+        self.slot_bytes = min(each.slot_bytes for each in addresses)
+        self.peer_timeout = max(each.peer_timeout for each in addresses)
+        shm = all(each.shm for each in addresses)
+        machines: dict[object, list[int]] = {}
+        for rank, each in enumerate(addresses):
+            machines.setdefault(each.machine if shm else rank, []).append(rank)
+        self.machines = list(machines.values())
+        self._machine_of = {rank: machine[0] for machine in self.machines for rank in machine}
+        self.warning = ""
+        self.network: Medium = self._choose_network() if len(self.machines) > 1 else "shm"
+        order = [rank for machine in self.machines for rank in machine]
+        self._rings = {
+            rank: (order[(place + 1) % len(order)], order[place - 1])
+            for place, rank in enumerate(order)
+        }
+
+    def medium(self, rank: int, peer: int) -> Medium:
+        return "shm" if self._machine_of[rank] == self._machine_of[peer] else self.network
+
+    def ring(self, rank: int) -> tuple[int, int]:
+        """The next rank and the previous one."""
+        return self._rings[rank] if len(self.addresses) > 1 else (-1, -1)
+
+    def describe(self) -> str:
+        media = {"shm": "shared memory", "tcp": "TCP", "verbs": "verbs (RC)"}
+        if len(self.machines) in (1, len(self.addresses)):
+            return media[self.network]
+        return f"{media[self.network]} between machines, shared memory within them"
+
+    def _choose_network(self) -> Medium:
+        asked = {
+            each.transport: name for each, name in zip(self.addresses, self.names, strict=True)
+        }
+        if "pyverbs" in asked:
+            raise InputError(
+                f"Collectives cannot use pyverbs, which {asked['pyverbs']} was given. Use "
+                "--transport verbs, or udp for TCP."
+            )
+        unable = [
+            f"{name} cannot use verbs. {each.no_verbs}"
+            for each, name in zip(self.addresses, self.names, strict=True)
+            if each.no_verbs
+        ]
+        if not unable:
+            return "verbs"
+        if "verbs" in asked:
+            raise ChannelError(f"The transport is to be verbs, but {unable[0]}")
+        if "udp" not in asked and any(each.has_adapter for each in self.addresses):
+            self.warning = f"Collectives leave an RDMA device unused and go by TCP: {unable[0]}"
+        return "tcp"

@@ -1,0 +1,55 @@
+"""Makes a group's calls on another thread, in order, while the caller computes."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ibsync.collectives.group import Group
+
+
+class Overlap:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="ibsync-collectives")
+        self._last: Future[None] | None = None
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+
+    @property
+    def idle(self) -> bool:
+        return self._last is None or self._last.done()
+
+    def start(self, work: Callable[[], None], tensors: Iterable[torch.Tensor]) -> Future[None]:
+        """`work` sees these tensors as what has been queued on their GPUs so far leaves them."""
+        devices = {tensor.device for tensor in tensors if tensor.is_cuda}
+        events = {device: torch.cuda.current_stream(device).record_event() for device in devices}
+        if self.idle:
+            self._group._set_urgent(False)
+        self._last = self._thread.submit(self._run, work, events)
+        return self._last
+
+    def hurry(self) -> None:
+        """The caller is about to wait, so calls may as well poll."""
+        self._group._set_urgent(True)
+
+    def drain(self) -> None:
+        """Wait for all that was started. The caller may then use the group itself."""
+        self.hurry()
+        if last := self._last:
+            last.exception()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _run(self, work: Callable[[], None], events: dict[torch.device, Any]) -> None:
+        with ExitStack() as streams:
+            for device, event in events.items():
+                if device not in self._streams:
+                    self._streams[device] = torch.cuda.Stream(device)
+                self._streams[device].wait_event(event)
+                streams.enter_context(torch.cuda.stream(self._streams[device]))
+            work()
+            for device in events:
+                self._streams[device].synchronize()

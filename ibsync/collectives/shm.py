@@ -1,0 +1,56 @@
+"""Sets up a shared-memory link: one end makes the memory and passes it to the other.
+
+The memory is a memfd, so the size of /dev/shm does not matter and nothing is left behind.
+"""
+
+import hmac
+import os
+import secrets
+import socket
+from contextlib import ExitStack
+
+from ibsync.engine._collective import ShmLink
+
+_TOKEN_BYTES = 16
+
+
+class Inbox:
+    """The receiving end. Any process may send to its name, but only the peer knows the token."""
+
+    def __init__(self) -> None:
+        name = secrets.token_hex(16)
+        self._token = secrets.token_bytes(_TOKEN_BYTES)
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self._socket.bind(f"\0ibsync-{name}")
+        self.offer = f"{name} {self._token.hex()}"
+
+    def take(self) -> ShmLink:
+        """Call once the peer has said that it has sent."""
+        while True:
+            token, fds, _, _ = socket.recv_fds(self._socket, _TOKEN_BYTES, 3)
+            if len(fds) == 3 and hmac.compare_digest(token, self._token):
+                memory, peer_bell, own_bell = fds
+                for fd in fds:
+                    os.set_inheritable(fd, False)
+                return ShmLink(memory, own_bell, peer_bell, 1)
+            for fd in fds:
+                os.close(fd)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def answer(offer: str) -> ShmLink:
+    name, token = offer.split()
+    with ExitStack() as undo, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+        undo.callback(os.close, memory := os.memfd_create("ibsync-link"))
+        os.ftruncate(memory, ShmLink.memory_bytes())
+        bells = []
+        for _ in range(2):
+            bells.append(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+            undo.callback(os.close, bells[-1])
+        sender.setblocking(False)
+        sender.connect(f"\0ibsync-{name}")
+        socket.send_fds(sender, [bytes.fromhex(token)], [memory, *bells])
+        undo.pop_all()
+    return ShmLink(memory, bells[0], bells[1], 0)

@@ -1,0 +1,155 @@
+#include "communicator.h"
+
+#include <sched.h>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace ibsync::collective {
+namespace {
+
+constexpr Nanoseconds kNap = 50 * kMillisecond;
+constexpr Nanoseconds kBusySpin = 4000;  // After this, spinning lets other threads run.
+// A rank may end abruptly just after its last call, while its peers are still finishing theirs.
+constexpr Nanoseconds kGrace = 500 * kMillisecond;
+constexpr Nanoseconds kDrainPatience = 10 * kSecond;
+
+// A rank that flushes subnormal numbers to zero must compute the same bits as one that does not.
+class StandardRounding {
+#ifdef __x86_64__
+ public:
+  StandardRounding() { _mm_setcsr(_MM_MASK_MASK); }
+  ~StandardRounding() { _mm_setcsr(before_); }
+
+ private:
+  const unsigned before_ = _mm_getcsr();
+#endif
+};
+
+std::string words_of(const Header& header) {
+  return {header.signature, strnlen(header.signature, sizeof header.signature)};
+}
+
+}  // namespace
+
+Communicator::Communicator(int rank, std::vector<std::string> names, Nanoseconds peer_timeout_ns)
+    : rank_(rank),
+      names_(std::move(names)),
+      links_(names_.size()),
+      watch_(std::make_unique<Watch>(peer_timeout_ns)) {}
+
+void Communicator::add_link(int peer, std::shared_ptr<Link> link, int control_fd) {
+  if (!watch_) throw GroupFailure("it has been closed");
+  watch_->add(control_fd, names_.at(peer));
+  links_[peer] = std::move(link);
+}
+
+void Communicator::run(const Call& call, Bytes input, std::span<uint8_t> output,
+                       const OnStall& on_stall) {
+  if (failed_ || !watch_) check();
+  progress_.begin(call, calls_made_, input, output);
+  try {
+    [[maybe_unused]] const StandardRounding rounding;
+    drive(on_stall);
+  } catch (const Mismatch& mismatch) {
+    const bool same_turn = mismatch.theirs.call == uint32_t(calls_made_);
+    fail("the calls do not match: " + names_[rank_] + " called " + words_of(call.header) +
+         ", and " + names_[mismatch.peer] + (same_turn ? " called " : ", at another turn, ") +
+         words_of(mismatch.theirs) + ". Every rank must make the same calls in the same order");
+  } catch (const BrokenLink& broken) {
+    // The control connection usually knows more, a moment later.
+    const Nanoseconds since_ns = monotonic_ns();
+    while (monotonic_ns() < since_ns + kGrace && !watch_->failure()) {
+      check_stalled(since_ns);
+      wait_for({}, kMillisecond);
+    }
+    fail("the link from " + names_[rank_] + " to " + names_[broken.peer] +
+         " broke: " + broken.cause);
+  } catch (...) {
+    abort(names_[rank_] + " was interrupted in " + words_of(call.header));
+    throw;
+  }
+  ++calls_made_;
+}
+
+void Communicator::drive(const OnStall& on_stall) {
+  Nanoseconds since_ns = kNever;  // When the last thing moved, if nothing moves now.
+  Nanoseconds reported_ns = 0;
+  while (!progress_.finished()) {
+    if (progress_.advance(false)) {
+      since_ns = kNever;
+      continue;
+    }
+    const Nanoseconds now_ns = monotonic_ns();
+    if (since_ns == kNever) since_ns = reported_ns = now_ns;
+    if (now_ns - since_ns < spin_ns.load(std::memory_order_relaxed)) {
+      if (now_ns - since_ns > kBusySpin) sched_yield();
+    } else if (sleep()) {
+      since_ns = kNever;
+    } else if (monotonic_ns() >= reported_ns + kNap) {
+      reported_ns = monotonic_ns();
+      check_stalled(since_ns);
+      std::vector<int> peers;
+      for (const auto& side : progress_.awaited()) peers.push_back(side.first);
+      on_stall(reported_ns - since_ns, peers);
+    }
+  }
+}
+
+// Returns whether anything moved.
+bool Communicator::sleep() {
+  const auto sides = progress_.awaited();
+  std::vector<pollfd> fds;
+  for (const auto& [peer, direction] : sides) fds.push_back(links_[peer]->arm(direction));
+  const bool moved = progress_.advance(true);
+  if (!moved) wait_for(fds, kNap);
+  for (const auto& side : sides) links_[side.first]->disarm();
+  return moved || progress_.advance(true);
+}
+
+void Communicator::check_stalled(Nanoseconds since_ns) {
+  if (failed_) check();
+  if (const auto failure = watch_->failure()) {
+    if (monotonic_ns() >= std::max(failure->known_ns, since_ns) + kGrace) fail(failure->reason);
+  } else if (const auto name = watch_->absent_from(calls_made_)) {
+    fail(*name + " has closed the group, but " + names_[rank_] +
+         " makes another call. Every rank must make the same calls");
+  }
+}
+
+void Communicator::fail(const std::string& reason) {
+  abort(reason);
+  throw GroupFailure(watch_->failure()->reason);
+}
+
+void Communicator::abort(const std::string& reason) {
+  const std::lock_guard lock(closing_);
+  if (watch_) watch_->fail(reason);
+  failed_ = true;
+}
+
+void Communicator::check() {
+  const std::lock_guard lock(closing_);
+  if (!watch_) throw GroupFailure("it has been closed");
+  if (const auto failure = watch_->failure()) throw GroupFailure(failure->reason);
+}
+
+void Communicator::close() {
+  if (!watch_) return;
+  const Nanoseconds give_up_ns = monotonic_ns() + kDrainPatience;
+  try {
+    for (const auto& link : links_) {
+      while (link && !link->drained() && !watch_->failure() && monotonic_ns() < give_up_ns) {
+        wait_for({}, kMillisecond);
+      }
+    }
+  } catch (const std::runtime_error&) {  // That peer has gone, and needs nothing more.
+  }
+  if (!failed_) watch_->say_farewell(calls_made_);
+  const std::lock_guard lock(closing_);
+  watch_.reset();
+  std::ranges::fill(links_, nullptr);
+}
+
+}  // namespace ibsync::collective

@@ -1,0 +1,95 @@
+// What collectives need from a network: a reliable, ordered stream of bytes each way between two
+// ranks. No call blocks. A link throws only if it can never work again.
+#pragma once
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "channel.h"
+
+namespace ibsync::collective {
+
+enum class Direction { kSend, kReceive };
+
+class Link {
+ public:
+  virtual ~Link() = default;
+  // Takes what it can of `head` followed by `body`, and returns how many bytes that was.
+  virtual size_t send(Bytes head, Bytes body) = 0;
+  // The next bytes, in the link's own memory: whole elements, and `wanted` at most.
+  virtual Bytes peek(size_t wanted, size_t element_bytes) = 0;
+  virtual void consume(size_t bytes) = 0;
+  virtual size_t read(std::span<uint8_t> target) {
+    const Bytes got = peek(target.size(), 1);
+    if (got.empty()) return 0;
+    std::memcpy(target.data(), got.data(), got.size());
+    consume(got.size());
+    return got.size();
+  }
+  // Asks to be woken through the returned descriptor. What happened before this call may wake
+  // nobody, so the caller tries once more before it sleeps.
+  virtual pollfd arm(Direction direction) = 0;
+  virtual void disarm() {}
+  // Whether all that was sent would still arrive if this process ended now.
+  virtual bool drained() { return true; }
+};
+
+// A link that moves its bytes through a ring of equal slots. Heads and slots are multiples of a
+// cache line, so no element is ever cut in two.
+class SlotLink : public Link {
+ public:
+  size_t send(Bytes head, Bytes body) final {
+    uint8_t* slot = free_slot();
+    if (!slot) return 0;
+    body = body.first(std::min(body.size(), slot_bytes_ - head.size()));
+    if (!head.empty()) std::memcpy(slot, head.data(), head.size());
+    if (!body.empty()) std::memcpy(slot + head.size(), body.data(), body.size());
+    publish(head.size() + body.size());
+    return head.size() + body.size();
+  }
+
+  Bytes peek(size_t wanted, size_t) final {
+    if (unread_.empty()) unread_ = full_slot();
+    return unread_.first(std::min(wanted, unread_.size()));
+  }
+
+  void consume(size_t bytes) final {
+    unread_ = unread_.subspan(bytes);
+    if (unread_.empty()) release();
+  }
+
+ protected:
+  explicit SlotLink(size_t slot_bytes) : slot_bytes_(slot_bytes) {}
+  virtual uint8_t* free_slot() = 0;  // Null if there is none.
+  virtual void publish(size_t bytes) = 0;
+  virtual Bytes full_slot() = 0;  // Empty if there is none.
+  virtual void release() = 0;
+
+  const size_t slot_bytes_;
+
+ private:
+  Bytes unread_;
+};
+
+class Descriptor {
+ public:
+  explicit Descriptor(int fd = -1) : fd_(fd) {}
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor() {
+    if (fd_ >= 0) ::close(fd_);
+  }
+  operator int() const { return fd_; }
+
+ private:
+  int fd_;
+};
+
+}  // namespace ibsync::collective

@@ -1,0 +1,153 @@
+#include "watch.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <vector>
+
+namespace ibsync::collective {
+namespace {
+
+constexpr Nanoseconds kLinger = kSecond;  // For peers to read the last message and hang up.
+constexpr size_t kHeadBytes = 3;
+constexpr size_t kMaxBodyBytes = 1000;
+
+}  // namespace
+
+Watch::Watch(Nanoseconds peer_timeout_ns)
+    : peer_timeout_ns_(peer_timeout_ns), bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  thread_ = std::thread([this] { keep_watch(); });
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  pthread_setname_np(thread_.native_handle(), "ibsync-watch");
+}
+
+Watch::~Watch() {
+  {
+    const std::lock_guard lock(mutex_);
+    stop_ns_ = monotonic_ns() + kLinger;
+    for (Peer& peer : peers_) shutdown(peer.socket, SHUT_WR);
+  }
+  eventfd_write(bell_, 1);
+  thread_.join();
+}
+
+void Watch::add(int control_fd, const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  peers_.push_back({Descriptor(control_fd), name, {}, 0, {}});
+  eventfd_write(bell_, 1);
+}
+
+void Watch::fail(const std::string& reason) {
+  const std::lock_guard lock(mutex_);
+  record(reason);
+}
+
+std::optional<Watch::Failure> Watch::failure() {
+  const std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+std::optional<std::string> Watch::absent_from(uint64_t call) {
+  const std::lock_guard lock(mutex_);
+  for (const Peer& peer : peers_) {
+    if (peer.calls_made && *peer.calls_made <= call) return peer.name;
+  }
+  return {};
+}
+
+void Watch::say_farewell(uint64_t calls_made) {
+  const std::lock_guard lock(mutex_);
+  tell_all(kFarewell, std::to_string(calls_made));
+}
+
+void Watch::disown() {
+  for (Peer& peer : peers_) peer.socket = Descriptor();
+}
+
+void Watch::record(const std::string& reason) {
+  if (failure_) return;
+  failure_ = {reason, monotonic_ns()};
+  tell_all(kFailure, reason.substr(0, kMaxBodyBytes));
+}
+
+// A peer is given up long before its socket could fill, so a message is never sent in part.
+void Watch::tell_all(Kind kind, const std::string& body) {
+  const std::string message =
+      std::string{char(kind), char(body.size() >> 8), char(body.size())} + body;
+  for (const Peer& peer : peers_) {
+    if (peer.socket >= 0) {
+      send(peer.socket, message.data(), message.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+    }
+  }
+}
+
+void Watch::keep_watch() {
+  const Nanoseconds interval_ns = std::min(peer_timeout_ns_ / 8, kSecond);
+  Nanoseconds beat_ns = monotonic_ns();
+  std::unique_lock lock(mutex_);
+  while (monotonic_ns() < stop_ns_) {
+    std::vector<pollfd> fds;
+    bool any = false;
+    for (const Peer& peer : peers_) {
+      fds.push_back({peer.socket, POLLIN, 0});
+      any = any || peer.socket >= 0;
+    }
+    if (!any && stop_ns_ != kNever) return;
+    fds.push_back({bell_, POLLIN, 0});
+    const Nanoseconds wake_ns = std::min(beat_ns, stop_ns_);
+    lock.unlock();
+    wait_for(fds, std::max<Nanoseconds>(0, wake_ns - monotonic_ns()));
+    lock.lock();
+    eventfd_t rings;
+    eventfd_read(bell_, &rings);
+    auto peer = peers_.begin();
+    for (size_t i = 0; i + 1 < fds.size(); ++i, ++peer) {
+      if (fds[i].revents) hear(*peer);
+    }
+    if (monotonic_ns() < beat_ns) continue;
+    beat_ns = monotonic_ns() + interval_ns;
+    tell_all(kBeat, "");
+    // Silence is counted in this thread's own beats, so a job that is suspended as a whole and
+    // then resumed goes on.
+    for (Peer& each : peers_) {
+      if (each.socket < 0 || (each.silent_ns += interval_ns) <= peer_timeout_ns_) continue;
+      char seconds[32];
+      std::snprintf(seconds, sizeof seconds, "%g", double(peer_timeout_ns_) / kSecond);
+      record(each.name + " has been silent for " + seconds +
+             " s. It is stopped, or its machine or network is down");
+      each.socket = Descriptor();
+    }
+  }
+}
+
+void Watch::hear(Peer& peer) {
+  char bytes[4096];
+  const ssize_t count = recv(peer.socket, bytes, sizeof bytes, MSG_DONTWAIT);
+  if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
+  if (count <= 0) {
+    peer.socket = Descriptor();
+    if (!peer.calls_made && stop_ns_ == kNever) {
+      record(peer.name + " has ended without closing the group. Its own output may say why");
+    }
+    return;
+  }
+  peer.silent_ns = 0;
+  std::string& inbox = peer.inbox.append(bytes, count);
+  while (inbox.size() >= kHeadBytes) {
+    const size_t size = uint8_t(inbox[1]) << 8 | uint8_t(inbox[2]);
+    if (inbox.size() < kHeadBytes + size) break;
+    const std::string body = inbox.substr(kHeadBytes, size);
+    if (inbox[0] == kFailure) record(body);
+    if (inbox[0] == kFarewell) peer.calls_made = std::strtoull(body.c_str(), nullptr, 10);
+    inbox.erase(0, kHeadBytes + size);
+  }
+}
+
+}  // namespace ibsync::collective

@@ -1,0 +1,63 @@
+// Learns that a peer has gone, and spreads the news. It has a thread of its own, so a rank that
+// computes for an hour between two calls, or holds the GIL, is not taken for dead.
+//
+// Each link has a control socket beside it. A message there is its kind, a 16-bit length and a
+// body.
+#pragma once
+
+#include <list>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include "link.h"
+
+namespace ibsync::collective {
+
+class Watch {
+ public:
+  struct Failure {
+    std::string reason;
+    Nanoseconds known_ns;
+  };
+
+  explicit Watch(Nanoseconds peer_timeout_ns);
+  ~Watch();
+
+  void add(int control_fd, const std::string& name);  // Takes the descriptor over.
+  // Tells every peer, which tells its own. Only the first failure is kept.
+  void fail(const std::string& reason);
+  std::optional<Failure> failure();
+  // The name of a peer that has closed the group without making the call with this number.
+  std::optional<std::string> absent_from(uint64_t call);
+  void say_farewell(uint64_t calls_made);
+  // In a forked child: lets go of the sockets, so that the parent's death still closes them.
+  void disown();
+
+ private:
+  enum Kind : uint8_t { kBeat = 1, kFarewell, kFailure };
+
+  struct Peer {
+    Descriptor socket;
+    std::string name;
+    std::string inbox;
+    Nanoseconds silent_ns = 0;
+    std::optional<uint64_t> calls_made;
+  };
+
+  void keep_watch();
+  void hear(Peer& peer);
+  void tell_all(Kind kind, const std::string& body);
+  void record(const std::string& reason);
+
+  const Nanoseconds peer_timeout_ns_;
+  Descriptor bell_;
+  std::mutex mutex_;
+  std::list<Peer> peers_;
+  std::optional<Failure> failure_;
+  Nanoseconds stop_ns_ = kNever;
+  std::thread thread_;
+};
+
+}  // namespace ibsync::collective

@@ -1,0 +1,105 @@
+"""Sync mode's core: averages gradients in buckets while the backward pass still runs.
+
+Buckets depend only on the model, and are reduced in one order whenever they become ready. So all
+solvers make the same calls, and a repeated run gives the same bits.
+"""
+
+import bisect
+import functools
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+import torch
+
+from ibsync.collectives.group import Group
+from ibsync.collectives.overlap import Overlap
+
+_MIN_BUCKET_BYTES = 512 << 10
+_MAX_BUCKET_BYTES = 25 << 20
+_USUAL_BUCKETS = 16
+
+
+def split_into_buckets(sizes_bytes: Sequence[int]) -> list[range]:
+    """Group consecutive items, given in the order in which their gradients come."""
+    enough_bytes = min(
+        max(sum(sizes_bytes) // _USUAL_BUCKETS, _MIN_BUCKET_BYTES), _MAX_BUCKET_BYTES
+    )
+    buckets, first, held_bytes = [], 0, 0
+    for end, size_bytes in enumerate(sizes_bytes, 1):
+        held_bytes += size_bytes
+        if held_bytes >= enough_bytes or end == len(sizes_bytes):
+            buckets.append(range(first, end))
+            first, held_bytes = end, 0
+    return buckets
+
+
+class Buckets:
+    """Averages each bucket in place once all its parts are ready, and those before it are."""
+
+    def __init__(self, group: Group, buckets: Sequence[torch.Tensor], parts: Sequence[int]) -> None:
+        self.waited_s = 0.0
+        self._group, self._buckets, self._parts = group, buckets, parts
+        self._overlap = Overlap(group)
+        self._missing = list(parts)
+        self._started: list[Future[None]] = []
+
+    def part_ready(self, bucket: int) -> None:
+        self._missing[bucket] -= 1
+        # Nothing is left to overlap with the last one.
+        while (index := len(self._started)) < len(self._buckets) - 1 and not self._missing[index]:
+            work = functools.partial(self._average, self._buckets[index])
+            self._started.append(self._overlap.start(work, [self._buckets[index]]))
+
+    def finish(self) -> None:
+        """Take all parts to be ready, and return when every bucket holds the mean."""
+        began = time.monotonic()
+        started, self._started, self._missing = self._started, [], list(self._parts)
+        self._overlap.drain()
+        for each in started:
+            each.result()
+        for bucket in self._buckets[len(started) :]:
+            self._average(bucket)
+        self.waited_s += time.monotonic() - began
+
+    def close(self) -> None:
+        self._overlap.close()
+
+    def _average(self, bucket: torch.Tensor) -> None:
+        self._group.all_reduce(bucket, "mean")
+
+
+class FlatAverager:
+    """Averages one flat tensor of gradients, which become final from its end to its start.
+
+    `blobs` are the (start, end) of those that `ready` will be told of in each step. What lies
+    between them goes with its neighbours, so it must not change once a step has begun.
+    """
+
+    def __init__(
+        self, group: Group, gradients: torch.Tensor, blobs: Sequence[tuple[int, int]]
+    ) -> None:
+        self._starts = sorted({start for start, end in blobs if end > start})
+        edges = [gradients.numel(), *self._starts[:0:-1], 0]
+        sizes = [end - start for end, start in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+        spans = split_into_buckets([size * gradients.element_size() for size in sizes])
+        self._bucket_of = [index for index, span in enumerate(spans) for _ in span][::-1]
+        tensors = [gradients[edges[span.stop] : edges[span.start]] for span in spans]
+        self._buckets = Buckets(group, tensors, [len(span) for span in spans])
+
+    @property
+    def waited_s(self) -> float:
+        return self._buckets.waited_s
+
+    def ready(self, start: int, end: int) -> None:
+        """The blobs that start in this range are final. Tell of each once in a step."""
+        first, last = (bisect.bisect_left(self._starts, edge) for edge in (start, end))
+        for blob in range(first, last):
+            self._buckets.part_ready(self._bucket_of[blob])
+
+    def finish(self) -> None:
+        """Return when the whole tensor holds the mean over all solvers."""
+        self._buckets.finish()
+
+    def close(self) -> None:
+        self._buckets.close()

@@ -1,0 +1,133 @@
+"""What `IBSync` is in sync mode: a member of a group, in step with all the others."""
+
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from ibsync.cluster.place import Place
+from ibsync.collectives.group import Group, Operation
+from ibsync.collectives.settings import GroupSettings
+from ibsync.errors import DivergedError, InputError
+from ibsync.sync.settings import Settings
+from ibsync.sync.targets import ArrayTarget
+
+
+class _Trained(Protocol):
+    steps: int
+
+    @property
+    def description(self) -> Mapping[str, str]: ...
+    @property
+    def waited_s(self) -> float: ...
+    def start(self, group: Group) -> None: ...
+    def step(self) -> None: ...
+    def flush(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class LockstepRank:
+    """No rank can join later or be done without: the death of one is an error on all."""
+
+    def __init__(self, model: Any, optimizer: Any, place: Place, settings: Settings) -> None:
+        self._trained = trained = _wrap(model, optimizer, settings)
+        timeouts = settings.join_timeout, settings.peer_timeout
+        description = {"--mode": "sync", **trained.description}
+        self._group = group = Group._from_place(
+            place, GroupSettings.for_training(settings.network, *timeouts), description
+        )
+        self.rank, self.size = group.rank, group.size
+        try:
+            trained.start(group)
+        except BaseException:
+            self.leave("it failed to start.")
+            raise
+
+    @property
+    def steps(self) -> int:
+        """One step is a step of all ranks."""
+        return self._trained.steps
+
+    def ready(self) -> bool:
+        return self._group._is_sound()
+
+    def step(self) -> None:
+        self._trained.step()
+
+    def flush(self) -> None:
+        """Every rank must call this at the same point."""
+        self._trained.flush()
+
+    def stats(self) -> dict[str, float]:
+        return {"steps": self.steps, "staleness": 0.0, "waited_s": self._trained.waited_s}
+
+    def close(self) -> None:
+        """Return when all ranks have closed and hold the same bits."""
+        try:
+            self._group._meet("IBSync.close()")
+            self._trained.flush()
+        except BaseException:
+            self.leave("it could not finish.")
+            raise
+        self._trained.close()
+        self._group.close()
+
+    def leave(self, farewell: str) -> None:
+        """Go at once. After `close` this does nothing."""
+        self._group._abort(f"has left: {farewell.rstrip('.')}")
+        self._trained.close()
+        self._group.close()
+
+
+def _wrap(model: Any, optimizer: Any, settings: Settings) -> _Trained:
+    if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+        from ibsync.sync.lockstep_model import LockstepModel
+
+        if settings.merge == "sum":
+            raise InputError("Sync mode averages a model's gradients. Leave merge= out.")
+        if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+            raise InputError(f"The optimizer is a {type(optimizer).__name__}, not one of torch's.")
+        return LockstepModel(model, optimizer)
+    if optimizer is not None:
+        raise InputError("An optimizer goes with a torch.nn.Module. With an array, call step().")
+    return _LockstepArray(model, "sum" if settings.merge == "sum" else "mean")
+
+
+class _LockstepArray:
+    """Each step combines the ranks' changes since the last."""
+
+    def __init__(self, array: object, operation: Operation) -> None:
+        target = ArrayTarget(array)
+        self.description = {**target.description, "--merge": operation}
+        self.steps, self.waited_s = 0, 0.0
+        self._weights, self._operation = target.weights, operation
+
+    def start(self, group: Group) -> None:
+        self._group = group
+        self._base = group.broadcast(self._weights).copy()
+        self._next = np.empty_like(self._base)
+
+    def step(self) -> None:
+        self.flush()
+        self.steps += 1
+
+    def flush(self) -> None:
+        with np.errstate(all="ignore"):
+            change = np.subtract(self._weights, self._base, out=self._next)
+            began = time.monotonic()
+            self._group.all_reduce(change, self._operation)
+            self.waited_s += time.monotonic() - began
+            self._next += self._base
+        if not np.isfinite(self._next).all():
+            self._weights[...] = self._base
+            raise DivergedError(
+                f"Step {self.steps} gave values that are not finite, on some rank. The array is "
+                "back at the last step's values on all. Lower the learning rate, or check the data."
+            )
+        self._base, self._next = self._next, self._base
+        self._weights[...] = self._base
+
+    def close(self) -> None:
+        pass
