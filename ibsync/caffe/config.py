@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,12 +60,22 @@ class SolverConfig:
 
 
 def load_solver(
-    path: str | Path, *, overrides: Sequence[str] = (), stages: Sequence[str] = (), level: int = 0
+    path: str | Path,
+    *,
+    overrides: Sequence[str] = (),
+    stages: Sequence[str] = (),
+    level: int = 0,
+    on_misplaced_net: Callable[[str], None] | None = None,
 ) -> SolverConfig:
-    """Read a solver. `overrides` are `FIELD=VALUE`; `stages` and `level` are the train net's."""
+    """Read a solver. `overrides` are `FIELD=VALUE`; `stages` and `level` are the train net's.
+
+    A net that is not where the solver says is an error. But if a file of its name lies beside the
+    solver and `on_misplaced_net` is given, that is told so, and that file is read.
+    """
     path, param = Path(path), SolverParameter()
     source = prototxt.read(path, param)
     reader = _Reader(param, source, {_override(param, each): each for each in overrides})
+    reader.on_misplaced_net = on_misplaced_net
     reader.upgrade_type()
     reader.check_numbers()
     reader.check_update()
@@ -90,6 +100,7 @@ class _Reader:
     ) -> None:
         self.param, self.source, self.overrides = param, source, overrides
         self._nets: dict[tuple[str, int], NetFile] = {}
+        self.on_misplaced_net: Callable[[str], None] | None = None
 
     def where(self, field: str, index: int = 0) -> str:
         if field in self.overrides:
@@ -201,8 +212,7 @@ class _Reader:
             value = getattr(self.param, field)
             value = value[index] if field.startswith("test_") else value
             if isinstance(value, str):
-                named_by = f"{self.where(field, index)}: the solver has {field}"
-                net = NetFile.read(files.find(value, self.source.path.parent, named_by))
+                net = NetFile.read(self._find_net(value, field, index))
             else:
                 net = NetFile(value, self.source.inside(field, index))
             self._nets[field, index] = net
@@ -211,6 +221,23 @@ class _Reader:
         state.MergeFrom(net.param.state)
         state.MergeFrom(extra)
         return net.select(state)
+
+    def _find_net(self, name: str, field: str, index: int) -> Path:
+        folder, where = self.source.path.parent, self.where(field, index)
+        try:
+            return files.find(name, folder, f"{where}: the solver has {field}")
+        except files.MissingFileError as error:
+            beside = folder / Path(name).name
+            if not os.path.isfile(beside):  # noqa: PTH113 (never raises)
+                raise
+            advice = f"run from the folder that the path starts in, or use --set {field}={beside}"
+            if self.on_misplaced_net is None:
+                raise InputError(f"{error} If it means {beside}, {advice}.") from None
+            self.on_misplaced_net(
+                f'{where}: "{name}" is not found from here, so {beside} is taken for it. To train, '
+                f"{advice}."
+            )
+            return beside
 
 
 def _override(param: SolverParameter, override: str) -> str:

@@ -1,5 +1,6 @@
 """Runs a net over several batches and averages its outputs, as Caffe's tests do."""
 
+import logging
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ibsync.caffe.net import Net
+
+log = logging.getLogger("ibsync")
 
 
 class Output(NamedTuple):
@@ -57,3 +60,20 @@ def average(net: Net, results: Iterator[tuple[Tensor, dict[str, Tensor]]]) -> Te
             sums[name] = value.double() + sums.get(name, 0)
     means = {name: total / count for name, total in sums.items()}
     return TestResult(list_outputs(net, means), total_loss / count)
+
+
+def log_scores(net: Net, iterations: int) -> None:
+    """Log each batch's outputs and then their means, as `caffe test` does."""
+
+    def logged() -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+        for batch, (loss, tops) in enumerate(run_batches(net, range(iterations))):
+            for output in list_outputs(net, tops):
+                log.info("Batch %d, %s = %g", batch, output.name, output.value)
+            yield loss, tops
+
+    log.info("Running for %d iterations.", iterations)
+    result = average(net, logged())
+    log.info("Loss: %g", result.loss)
+    for name, value, weight in result.outputs:
+        weighted = f" (* {weight:g} = {weight * value:g} loss)" if weight else ""
+        log.info("%s = %g%s", name, value, weighted)

@@ -156,14 +156,8 @@ class Solver:
 
     def load_weights(self, paths: Sequence[str | Path]) -> None:
         """Copy in the layers of these files that match by name. Each may be a list with commas."""
-        names = [
-            name.strip()
-            for path in paths
-            for name in ([str(path)] if Path(path).exists() else str(path).split(","))
-        ]
-        folder = self.config.path.parent
-        if names:
-            weights.load(self.net, [files.find(name, folder, "The weights are") for name in names])
+        if found := weights.find(paths, self.config.path.parent):
+            weights.load(self.net, found)
 
     def digest(self) -> str:
         return weights.digest(self.net)

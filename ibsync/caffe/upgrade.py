@@ -1,5 +1,6 @@
 """Rewrites nets in Caffe's older syntaxes, from text or from weights, in the current one."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,8 @@ from google.protobuf.message import Message
 
 from ibsync.caffe.caffe_pb2 import LayerParameter, NetParameter, V1LayerParameter
 from ibsync.errors import InputError
+
+log = logging.getLogger("ibsync")
 
 # The type names that are not simply the old name in camel case.
 _IRREGULAR_TYPES = {
@@ -102,10 +105,8 @@ def _upgrade_v0(old: V1LayerParameter, at: str) -> None:
         elif block is not None and name in block.DESCRIPTOR.fields_by_name:
             _put(block, name, value)
         elif name != "type":
-            raise InputError(
-                f'{at}: layer "{old.layer.name}" sets {field.name}, which means nothing for type '
-                f'"{kind}". Remove it.'
-            )
+            message = '%s: layer "%s" sets %s, which has no effect on type "%s", as in Caffe'
+            log.warning(message, at, old.layer.name, field.name, kind)
     old.ClearField("layer")
 
 

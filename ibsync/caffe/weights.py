@@ -7,13 +7,22 @@ from pathlib import Path
 
 import numpy as np
 
-from ibsync.caffe import blobproto, formats
+from ibsync.caffe import blobproto, files, formats
 from ibsync.caffe.blob import Blob, format_shape, to_numpy
 from ibsync.caffe.blobproto import Array
 from ibsync.caffe.net import Net
 from ibsync.errors import InputError
 
 log = logging.getLogger("ibsync")
+
+
+def find(lists: Sequence[str | Path], folder: Path) -> list[Path]:
+    """Return the files that are named. Each entry may name several, with commas between them."""
+    return [
+        files.find(name.strip(), folder, "The weights are")
+        for each in map(str, lists)
+        for name in ([each] if files.search(each, folder) else each.split(","))
+    ]
 
 
 def load(net: Net, paths: Sequence[Path]) -> list[str]:
@@ -39,14 +48,14 @@ def load(net: Net, paths: Sequence[Path]) -> list[str]:
         for layer in net.layers
         if any(net.parameters.owner[blob] not in filled for blob in layer.blobs)
     ]
-    files = ", ".join(map(str, paths))
-    log.info("Layers copied from %s: %s", files, ", ".join(copied) or "none")
+    shown = ", ".join(map(str, paths))
+    log.info("Layers copied from %s: %s", shown, ", ".join(copied) or "none")
     if fresh:
         log.info("Layers that start fresh, from their fillers: %s", ", ".join(fresh))
     if unused:
-        log.info("Layers of %s that are unused: %s", files, ", ".join(unused))
+        log.info("Layers of %s that are unused: %s", shown, ", ".join(unused))
     if not copied:
-        log.warning("No layer was copied from %s, as none has the name of a layer here", files)
+        log.warning("No layer was copied from %s, as none has the name of a layer here", shown)
     return fresh
 
 

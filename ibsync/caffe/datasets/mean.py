@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from ibsync.caffe import files
-from ibsync.caffe.caffe_pb2 import BlobProto, Datum
+from ibsync.caffe.caffe_pb2 import BlobProto
 from ibsync.caffe.datasets.progress import progress
 from ibsync.caffe.datasets.staging import staging_folder
-from ibsync.caffe.readers import images
+from ibsync.caffe.readers import datums
 from ibsync.caffe.readers.leveldb import LevelDb
 from ibsync.caffe.readers.lmdb_file import LmdbFile
 from ibsync.errors import InputError
@@ -42,8 +41,8 @@ def _mean(database: Path) -> NDArray[np.float64]:
     total, count = np.zeros(()), 0
     with progress(f"Averaging {database}", None) as advance:
         for key, value in _records(database):
-            name = f"record {repr(key[:200])[2:-1]} of {database}"
-            image = _image(value, name)
+            name = datums.name_record(key, database)
+            image = datums.to_image(datums.parse(value, name), name)
             if not count:
                 total = np.zeros(image.shape)
             elif image.shape != total.shape:
@@ -55,8 +54,6 @@ def _mean(database: Path) -> NDArray[np.float64]:
             total += image
             count += 1
             advance(1)
-    if not np.isfinite(total).all():
-        raise InputError(f"{database} holds values that are not finite. Make it again.")
     return total / count
 
 
@@ -67,17 +64,3 @@ def _records(path: Path) -> Iterator[tuple[bytes, bytes]]:
         # The readers wrap around, and no key comes twice.
         following = map(reader.read, itertools.count(1))
         yield from itertools.takewhile(lambda record: record[0] != first[0], following)
-
-
-def _image(value: bytes, name: str) -> images.Image:
-    try:
-        datum = Datum.FromString(value)
-        if not datum.encoded:
-            shape = (datum.channels, datum.height, datum.width)
-            values = np.frombuffer(datum.data, np.uint8) if datum.data else datum.float_data
-            if min(shape) < 1:
-                raise ValueError("no size")
-            return np.reshape(values, shape)
-    except (DecodeError, ValueError):
-        raise InputError(f"{name} is corrupt, or not a Datum. Make the data again.") from None
-    return images.decode(datum.data, "stored", name)

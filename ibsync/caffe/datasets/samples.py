@@ -1,7 +1,6 @@
 """Finding labelled images: in a list file, or in a folder with one subfolder for each class."""
 
 import os
-import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +10,6 @@ from ibsync.caffe.datasets.progress import say
 from ibsync.caffe.readers.lists import Lines
 from ibsync.errors import InputError
 
-_LINE = re.compile(r"(.*\S)\s+([+-]?\d{1,10})(?:\.0*)?")
 _SUFFIXES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 
 
@@ -27,15 +25,9 @@ def from_list(path: Path, root: str = "") -> list[Sample]:
     lines, samples = Lines(path), []
     if os.path.isdir(root):  # noqa: PTH112 (never raises)
         root = f"{root.rstrip('/')}/"
-    for index, line in enumerate(lines):
-        match = _LINE.fullmatch(line)
-        if not match or not -(2**31) <= int(match[2]) < 2**31:
-            raise InputError(
-                f'{lines.where(index)}: "{line[:200]}" is not a path, a space and a whole number '
-                "of 32 bits, as in: cats/1.jpg 0"
-            )
-        found = lines.find(match[1], index, path.parent, root)
-        samples.append(Sample(match[1], str(found), int(match[2])))
+    for index in range(len(lines)):
+        name, label = lines.labelled(index)
+        samples.append(Sample(name, str(lines.find(name, index, path.parent, root)), label))
     return samples
 
 

@@ -29,7 +29,8 @@ class Eltwise(Layer):
 
     def reshape(self, bottoms: Sequence[Shape]) -> list[Shape]:
         for name, shape in zip(self.param.bottom, bottoms, strict=True):
-            if shape != bottoms[0]:
+            # Nets from the time when all blobs had four axes mix n x c with n x c x 1 x 1.
+            if shape + (1,) * (4 - len(shape)) != bottoms[0] + (1,) * (4 - len(bottoms[0])):
                 raise self.error(
                     f'needs bottoms of one shape, but "{self.param.bottom[0]}" is '
                     f'{format_shape(bottoms[0])} and "{name}" is {format_shape(shape)}.'
@@ -37,6 +38,8 @@ class Eltwise(Layer):
         return [bottoms[0]]
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        shape = bottoms[0].shape
+        bottoms = [each if each.shape == shape else each.reshape(shape) for each in bottoms]
         if self.settings.operation == EltwiseParameter.PROD:
             return [functools.reduce(torch.mul, bottoms)]
         if self.settings.operation == EltwiseParameter.MAX:

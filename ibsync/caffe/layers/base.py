@@ -93,6 +93,8 @@ class Context:
     solver_index: int = 0
     missing: list[MissingFileError] = field(default_factory=list)
     """The files that `ibsync check` went on without."""
+    stand_in: Shape | None = None
+    """The shape that `ibsync check` tries for images of which the net tells nothing."""
     native: bool = False
     """Whether the CPU kernels may be used, which torch can neither move, cast nor trace."""
 
@@ -107,6 +109,8 @@ class Layer:
     """If so, the first top has loss weight 1 by default, and need not be named."""
     top_is_scratch: bool = False
     """The top is a new tensor that backward does not read, so the next layer may overwrite it."""
+    guessed_shapes: bool = False
+    """Under `ibsync check`: the data is absent, and the settings stood in for it."""
 
     def __init__(self, spec: LayerSpec, context: Context) -> None:
         self.spec = spec

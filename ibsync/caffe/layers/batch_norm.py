@@ -16,10 +16,13 @@ class BatchNorm(Layer):
 
     def configure(self) -> None:
         self.settings = settings = self.param.batch_norm_param
-        given = settings.HasField("use_global_stats")
-        self.uses_sums = settings.use_global_stats if given else not self.training
         if settings.eps < 0 or not 0 <= settings.moving_average_fraction <= 1:
             raise self.error("needs an eps of at least 0, and a moving_average_fraction of 0 to 1.")
+
+    @property
+    def uses_sums(self) -> bool:
+        given = self.settings.HasField("use_global_stats")
+        return self.settings.use_global_stats if given else not self.training
 
     def setup(self, bottoms: Sequence[Shape]) -> None:
         self._channels = bottoms[0][1] if len(bottoms[0]) > 1 else 1

@@ -66,7 +66,7 @@ class BatchSource(Layer):
             guess = self.guess_shapes() if self.context.shapes_only else None
             if guess is None:
                 raise
-            shapes = guess
+            shapes, self.guessed_shapes = guess, True
             self.context.missing.append(error)
         self._shapes = [(self.batch_size, *shape) for shape in shapes]
         self._names: list[str] = []
@@ -123,7 +123,7 @@ class ImageSource(BatchSource):
     def guess_shapes(self) -> list[Shape] | None:
         settings = self.param.transform_param
         if not settings.crop_size:
-            return None
+            return [self.context.stand_in, ()] if self.context.stand_in else None
         channels = 1 if settings.force_gray else 3
         if len(settings.mean_value) > 1:
             channels = len(settings.mean_value)

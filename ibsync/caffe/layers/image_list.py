@@ -1,16 +1,11 @@
 """The ImageData layer: image files, listed with their labels."""
 
-import re
-
 import numpy as np
 
 from ibsync.caffe.layers.base import Shape, register
 from ibsync.caffe.layers.batches import Batch, ImageSource
 from ibsync.caffe.readers import images
 from ibsync.caffe.readers.lists import Lines
-from ibsync.errors import InputError
-
-_LINE = re.compile(r"(.*\S)\s+([+-]?\d{1,10})(?:\.0*)?")
 
 
 @register("ImageData")
@@ -28,16 +23,14 @@ class ImageData(ImageSource):
     def guess_shapes(self) -> list[Shape] | None:
         crop = self.param.transform_param.crop_size
         size = (crop, crop) if crop else (self.settings.new_height, self.settings.new_width)
+        if not all(size) and (stand_in := self.context.stand_in):
+            size = stand_in[1], stand_in[2]
         return [(3 if self.settings.is_color else 1, *size), ()] if all(size) else None
 
     def open(self) -> list[Shape]:
         self._lines = Lines(self.find_file(self.settings.source, "source"))
-        for index, line in enumerate(self._lines):
-            if not _LINE.fullmatch(line):
-                raise InputError(
-                    f'{self._lines.where(index)}: "{line[:200]}" is not a path, a space and a '
-                    "whole number, as in: cats/1.jpg 0"
-                )
+        for index in range(len(self._lines)):
+            self._lines.labelled(index)  # A bad line should show now, not hours from now.
         self.load_mean()
         image, name, _ = self._sample(0)
         return [self.transform.shape(image, name), ()]
@@ -58,10 +51,9 @@ class ImageData(ImageSource):
         return Batch([data, np.array(labels, np.float32)], list(names))
 
     def _sample(self, index: int) -> tuple[images.Image, str, int]:
-        settings, match = self.settings, _LINE.fullmatch(self._lines[index])
-        assert match is not None
-        path = self._lines.find(match[1], index, self.context.folder, settings.root_folder)
+        settings, (name, label) = self.settings, self._lines.labelled(index)
+        path = self._lines.find(name, index, self.context.folder, settings.root_folder)
         image = images.read(path, "color" if settings.is_color else "gray")
         if settings.new_height:
             image = images.resize(image, settings.new_height, settings.new_width)
-        return image, f"image {path} of {settings.source}", int(match[2])
+        return image, f"image {path} of {settings.source}", label

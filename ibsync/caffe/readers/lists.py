@@ -10,6 +10,7 @@ from ibsync.caffe import files
 from ibsync.errors import InputError
 
 MAX_BYTES = 2 << 30
+_LABELLED = re.compile(r"(.*\S)\s+([+-]?\d{1,10})(?:\.0*)?")
 
 
 class Lines:
@@ -32,6 +33,16 @@ class Lines:
 
     def __iter__(self) -> Iterator[str]:
         return map(self.__getitem__, range(len(self)))
+
+    def labelled(self, index: int) -> tuple[str, int]:
+        """Return the path and the label on a line of a list of images."""
+        match = _LABELLED.fullmatch(line := self[index])
+        if not match or not -(2**31) <= int(match[2]) < 2**31:
+            raise InputError(
+                f'{self.where(index)}: "{line[:200]}" is not a path, a space and a whole number '
+                "of 32 bits, as in: cats/1.jpg 0"
+            )
+        return match[1], int(match[2])
 
     def where(self, index: int) -> str:
         """Return `file:line`. Slow, so for errors only."""

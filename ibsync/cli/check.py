@@ -1,0 +1,22 @@
+"""Tell whether a solver or a net can run, and list its layers. Needs no data.
+
+The exit status is 0 if it can run, and 2 if not. Python layers are not run.
+"""
+
+import argparse
+from pathlib import Path
+
+from ibsync.cli import nets
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="the prototxt of a solver or of a net")
+    nets.add_state_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ibsync.caffe.checking import check
+
+    check(arguments.file, print, stages=arguments.stage, level=arguments.level)
+    print(f"\nibsync can run {arguments.file}.")
+    return 0
