@@ -32,7 +32,7 @@ class Option:
             raise InputError(f"{source} is {value!r}; it must be {self.expected}.") from None
 
 
-def _choice(name: str, choices: str, help: str) -> Option:
+def choice(name: str, choices: str, help: str) -> Option:
     known = choices.split("|")
     expected = f"{', '.join(known[:-1])} or {known[-1]}"
     return Option(name, choices, help, expected, lambda text: known[known.index(text.lower())])
@@ -48,7 +48,7 @@ def _whole(name: str, lowest: int, highest: int, help: str) -> Option:
     return Option(name, "N", help, f"a whole number from {lowest} to {highest}", parse)
 
 
-def _seconds(name: str, lowest: float, help: str) -> Option:
+def seconds(name: str, lowest: float, help: str) -> Option:
     def parse(text: str) -> float:
         if not lowest <= float(text) < math.inf:
             raise ValueError
@@ -58,18 +58,21 @@ def _seconds(name: str, lowest: float, help: str) -> Option:
 
 
 OPTIONS = (
-    _choice("merge", "adaptive|mean|sum", "how solvers' changes combine (default adaptive)"),
+    choice(
+        "mode", "async|sync", "sync averages all solvers' gradients in each step (default async)"
+    ),
+    choice("merge", "adaptive|mean|sum", "how solvers' changes combine (default adaptive)"),
     _whole("max_staleness", 0, 10**6, "steps that a solver may run unmerged (default 4)"),
-    _choice("transport", "auto|verbs|pyverbs|udp", "auto takes RDMA if every rank has it"),
-    _choice("multicast", "auto|on|off", "auto sends by unicast where multicast does not reach"),
+    choice("transport", "auto|verbs|pyverbs|udp", "auto takes RDMA if every rank has it"),
+    choice("multicast", "auto|on|off", "auto sends by unicast where multicast does not reach"),
     Option("adapter", "DEV[:PORT],...", "the RDMA ports to use, one for each rail", "", str),
     _whole("rails", 1, 8, "channel pairs, each with its own thread"),
     _whole("gid_index", 0, 255, "the RDMA port's GID to use"),
     _whole("sl", 0, 15, "InfiniBand service level (default 0)"),
     _whole("pkey", 1, 0xFFFF, "InfiniBand partition key, such as 0x8001"),
     Option("interface", "NAME", "the network interface whose address to use", "", str),
-    _seconds("join_timeout", 0.1, "how long to wait for ranks to come (default 300)"),
-    _seconds("peer_timeout", 1, "how long a rank may be silent (default 10)"),
+    seconds("join_timeout", 0.1, "how long to wait for ranks to come (default 300)"),
+    seconds("peer_timeout", 1, "how long a rank may be silent (default 10)"),
 )
 
 
