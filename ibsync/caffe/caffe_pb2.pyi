@@ -2950,15 +2950,18 @@ class ResumeState(_message.Message):
 
     @_typing.final
     class Carried(_message.Message):
-        """What a layer of the train net carries from one batch to the next."""
+        """What a layer carries from one batch to the next."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
         LAYER_FIELD_NUMBER: _builtins.int
         KEY_FIELD_NUMBER: _builtins.int
         VALUE_FIELD_NUMBER: _builtins.int
+        NET_FIELD_NUMBER: _builtins.int
         layer: _builtins.str
         key: _builtins.str
+        net: _builtins.int
+        """0 for the train net, then the test nets in order."""
         @_builtins.property
         def value(self) -> Global___BlobProto: ...
         def __init__(
@@ -2967,10 +2970,11 @@ class ResumeState(_message.Message):
             layer: _builtins.str | None = ...,
             key: _builtins.str | None = ...,
             value: Global___BlobProto | None = ...,
+            net: _builtins.int | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "layer", b"layer", "value", b"value"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "layer", b"layer", "net", b"net", "value", b"value"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "layer", b"layer", "value", b"value"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "layer", b"layer", "net", b"net", "value", b"value"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2980,6 +2984,7 @@ class ResumeState(_message.Message):
     NEXT_TEST_BATCH_FIELD_NUMBER: _builtins.int
     CARRIED_FIELD_NUMBER: _builtins.int
     WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """Raised when an older reader would misread the rest."""
     seed: _builtins.int
@@ -2987,6 +2992,8 @@ class ResumeState(_message.Message):
     """The batch that the snapshot's iteration reads first."""
     weights_digest: _builtins.str
     """The digest of the weights that this state belongs to."""
+    checksum: _builtins.int
+    """CRC-32 of the iteration, the history and the rest of this message."""
     @_builtins.property
     def next_test_batch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The batch that each test net reads next."""
@@ -3002,10 +3009,11 @@ class ResumeState(_message.Message):
         next_test_batch: _abc.Iterable[_builtins.int] | None = ...,
         carried: _abc.Iterable[Global___ResumeState.Carried] | None = ...,
         weights_digest: _builtins.str | None = ...,
+        checksum: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["next_batch", b"next_batch", "seed", b"seed", "version", b"version", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "next_batch", b"next_batch", "seed", b"seed", "version", b"version", "weights_digest", b"weights_digest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["carried", b"carried", "next_batch", b"next_batch", "next_test_batch", b"next_test_batch", "seed", b"seed", "version", b"version", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["carried", b"carried", "checksum", b"checksum", "next_batch", b"next_batch", "next_test_batch", b"next_test_batch", "seed", b"seed", "version", b"version", "weights_digest", b"weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

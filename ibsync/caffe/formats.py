@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,15 @@ class State:
     current_step: int = 0
     resume: ResumeState | None = None
 
+    def checksum(self) -> int:
+        rest = ResumeState()
+        rest.CopyFrom(self.resume or rest)
+        rest.ClearField("checksum")
+        total = zlib.crc32(b"%d " % self.iteration + rest.SerializeToString())
+        for values in self.history:
+            total = zlib.crc32(values.tobytes(), total)
+        return total
+
 
 def write_model(
     path: Path, name: str, layers: Iterable[tuple[LayerParameter, list[SavedBlob]]], *, hdf5: bool
@@ -61,6 +71,8 @@ def write_model(
 
 
 def write_state(path: Path, state: State, *, hdf5: bool) -> None:
+    if state.resume is not None:
+        state.resume.checksum = state.checksum()
     if hdf5:
         with _writing_hdf5(path) as file:
             file["iter"] = np.array([state.iteration], np.int32)
@@ -136,7 +148,8 @@ def read_state(path: Path) -> State:
             f"{path} has format version {state.resume.version}, but this ibsync reads up to "
             f"{RESUME_VERSION}. Upgrade ibsync, or start from its weights with --weights."
         )
-    if state.iteration < 0:
+    is_changed = state.resume is not None and state.resume.checksum != state.checksum()
+    if state.iteration < 0 or is_changed:
         raise _not_a_state(path, is_model=False)
     return state
 

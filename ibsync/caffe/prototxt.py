@@ -1,6 +1,7 @@
 """Reads protobuf's text format, and remembers the line that each field came from."""
 
 import re
+import warnings
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +50,9 @@ def read(path: Path, message: Message) -> Source:
     source = Source(path, _locate_fields(path, text))
     _check_one_syntax(source)
     try:
-        text_format.Parse(text, message)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # Of an unknown escape in a path.
+            text_format.Parse(text, message)
     except text_format.ParseError as error:
         line = error.GetLine() or text.count("\n") + 1
         raise InputError(f"{path}:{line}: {explain(error, message)}") from None
@@ -74,6 +77,8 @@ def explain(error: text_format.ParseError, root: Message) -> str:
         return f"{match[2]} is not a value that stock Caffe has here. Use {', '.join(values)}."
     if re.search("[“”‘’]", str(error)):  # noqa: RUF001
         return 'this line has typographic quotes. Use plain ones (").'
+    if "codec can't" in text:
+        return "this text seems to be written with backslashes; separate folders with / instead."
     if text.startswith("Expected string"):
         return f"{text[:200].rstrip('.')}. Put the value in double quotes."
     return text if len(text) < 300 else f"{text[:300]}..."

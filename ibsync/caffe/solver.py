@@ -18,6 +18,7 @@ from ibsync.caffe.blob import format_shape, to_numpy
 from ibsync.caffe.caffe_pb2 import ResumeState, SolverParameter, SolverState
 from ibsync.caffe.config import SolverConfig
 from ibsync.caffe.evaluate import Output, TestResult
+from ibsync.caffe.layers.base import Layer
 from ibsync.caffe.net import Net
 from ibsync.caffe.update import Updater, history_rows
 from ibsync.engine import _compute
@@ -186,6 +187,8 @@ class Solver:
         state = formats.read_state(path)
         log.info("Restoring previous solver status from %s", path)
         self._set_state(state, str(path))
+        if state.resume is None:
+            log.info("%s holds no data position, so as in Caffe the data starts anew", path)
         for layer in self.net.layers:
             if layer.param.type == "Python" and not layer.param.bottom:
                 log.warning("%s keeps its own place in its data, and starts anew", layer.spec.label)
@@ -233,11 +236,15 @@ class Solver:
             next_batch=self._first_batch(iteration),
             next_test_batch=self._next_test_batch,
         )
-        for layer in self.net.layers:
+        for (net, name), layer in self._named_layers().items():
             for key, value in layer.state.items():
-                carried = state.carried.add(layer=layer.name, key=key)
+                carried = state.carried.add(net=net, layer=name, key=key)
                 blobproto.encode(to_numpy(value.float()), carried.value)
         return state
+
+    def _named_layers(self) -> dict[tuple[int, str], Layer]:
+        nets = enumerate((self.net, *self._test_nets))
+        return {(index, layer.name): layer for index, net in nets for layer in net.layers}
 
     def _set_state(self, state: formats.State, name: str) -> None:
         places = [(row, b) for row in self._updater.history for b in self.net.parameters.blobs]
@@ -263,11 +270,11 @@ class Solver:
             self._next_test_batch = list(resume.next_test_batch)
         for net in (self.net, *self._test_nets):
             net.context.seed = resume.seed
-        layers = {layer.name: layer for layer in self.net.layers}
+        layers = self._named_layers()
         for each in resume.carried:
-            if each.layer in layers:
+            if layer := layers.get((each.net, each.layer)):
                 value = torch.from_numpy(blobproto.decode(each.value, name))
-                layers[each.layer].state[each.key] = value.to(self.weights.device)
+                layer.state[each.key] = value.to(self.weights.device)
 
     def _first_batch(self, iteration: int) -> int:
         start, batch = self._origin

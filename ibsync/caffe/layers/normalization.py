@@ -34,6 +34,13 @@ class LRN(Layer):
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         x, settings, size = bottoms[0], self.settings, self.settings.local_size
         if settings.norm_region == caffe_pb2.LRNParameter.ACROSS_CHANNELS:
+            is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+            if is_traced or type(x) is not Tensor:  # The net is being exported.
+                return [
+                    functional.local_response_norm(
+                        x, size, settings.alpha, settings.beta, settings.k
+                    )
+                ]
             constants = size, settings.alpha / size, settings.beta, settings.k
             return [_AcrossChannels.apply(x, *constants)]  # type: ignore[no-untyped-call]
         # Padded beforehand, since torch's pooling refuses a window larger than the image.
