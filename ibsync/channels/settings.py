@@ -13,6 +13,7 @@ Multicast = Literal["auto", "on", "off"]
 class NetworkSettings:
     transport: Transport = "auto"
     multicast: Multicast = "auto"
+    wire: Literal["fp32", "bf16"] = "fp32"
     adapter: str | None = None  # DEV[:PORT],...
     rails: int | None = None
     gid_index: int | None = None

@@ -74,6 +74,7 @@ class Identity:
         datagram_bytes: int,
         seeded: bool,
         multicast: bool,
+        bf16: bool = False,
     ) -> None: ...
 
 class Epoch:

@@ -29,13 +29,13 @@ class PeerLink:
     silent_s: float
 
 
-def make_epoch(view: View, chunks: tuple[int, int]) -> _native.Epoch:
+def make_epoch(view: View, chunks: tuple[int, int], first_sequence: int = 0) -> _native.Epoch:
     """The ownership table: the members share the chunks evenly, in the order of their ranks."""
     first, count, size = chunks[0], chunks[1] - chunks[0], len(view.members)
     edges = [first + count * index // size for index in range(size + 1)]
     rows = [(m.slot, m.incarnation, edges[i], edges[i + 1]) for i, m in enumerate(view.members)]
     capacity = min(member.endpoint.receive_capacity for member in view.members)
-    return _native.Epoch(view.epoch, rows, capacity)
+    return _native.Epoch(view.epoch, rows, capacity, first_sequence)
 
 
 class Rails:
@@ -158,6 +158,7 @@ class Rails:
                 datagram_bytes=plan.datagram_bytes,
                 seeded=first is not None,
                 multicast=not self.no_multicast,
+                bf16=self._settings.wire == "bf16",
             )
             self._engines.append(
                 _native.Engine(buffer, rail, identity, channel.native(member.slot))

@@ -15,7 +15,8 @@ constexpr Nanoseconds kHeartbeat = 200 * kMillisecond;
 
 Core::Core(std::shared_ptr<Buffer> buffer, uint32_t rail, Identity identity)
     : identity_(identity),
-      replica_(std::move(buffer), rail, identity.slot, identity.slots, identity.seeded),
+      replica_(std::move(buffer), rail, identity.slot, identity.slots, identity.seeded,
+               identity.bf16),
       chunk_datagram_bytes_(head_bytes(identity.slots) + replica_.chunk_bytes()),
       burst_(std::clamp(kBurstBytes / chunk_datagram_bytes_, 1u, kMaxBurst)),
       padding_(chunk_datagram_bytes_ - sizeof(Header)) {
@@ -85,6 +86,7 @@ void Core::begin_epoch(const Epoch& epoch, Nanoseconds now_ns) {
   }
   outbox_.clear();
   const size_t most_datagrams = 3 * peers_.size() + 1 + (2 * kBurstsPerPoll + 1) * burst_;
+  if (identity_.bf16) halves_.resize((kBurstsPerPoll + 1) * burst_ * replica_.chunk_bytes() / 4);
   heads_.resize(most_datagrams * head_bytes(identity_.slots));
 }
 

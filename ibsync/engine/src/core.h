@@ -30,6 +30,7 @@ struct Identity {
   uint32_t datagram_bytes;
   bool seeded;
   bool multicast;
+  bool bf16 = false;  // For the deltas that this rank sends.
 };
 
 struct Member {
@@ -145,6 +146,7 @@ class Core {
   void send_positions(Nanoseconds now_ns);
   void send_burst(Peer& peer, Nanoseconds now_ns);
   void emit_chunk(Peer* peer, Kind kind, uint32_t chunk, uint32_t window, Nanoseconds now_ns);
+  Bytes delta_body(uint32_t chunk);
   void emit(const Peer* peer, Header header, const uint8_t* acks, Bytes body);
 
   Identity identity_;
@@ -170,7 +172,9 @@ class Core {
 
   std::vector<uint32_t> changes_;
   std::vector<Datagram> outbox_;
-  std::vector<uint8_t> heads_;  // Room for the heads of the largest outbox.
+  std::vector<uint8_t> heads_;    // Room for the heads of the largest outbox.
+  std::vector<uint16_t> halves_;  // And for its deltas in bf16.
+  size_t halves_used_ = 0;
 };
 
 // A poll stops adding chunks at this many bursts, so that receiving is never far behind.

@@ -53,10 +53,11 @@ void Core::receive(Bytes datagram, Nanoseconds now_ns) {
 
 bool Core::well_formed(const Header& header, const Peer& peer, size_t size) const {
   const bool whole = size == chunk_datagram_bytes_;
+  const bool halved = size == chunk_datagram_bytes_ - replica_.chunk_bytes() / 2;
   const uint32_t epoch = epoch_of(header.version);
   switch (header.kind) {
     case Kind::kDelta:
-      return whole && owning_ && owned_.contains(header.chunk) && epoch == epoch_;
+      return (whole || halved) && owning_ && owned_.contains(header.chunk) && epoch == epoch_;
     case Kind::kPosition:
       return whole && peer.member.owned.contains(header.chunk) && epoch == epoch_;
     case Kind::kOffer:
@@ -72,9 +73,9 @@ bool Core::well_formed(const Header& header, const Peer& peer, size_t size) cons
 void Core::receive_chunk(Peer& peer, const Header& header, Bytes datagram, Nanoseconds now_ns) {
   const uint32_t chunk = header.chunk;
   const uint8_t* acks = datagram.data() + sizeof header;
-  const uint8_t* values = acks + replica_.ack_bytes();
+  const Bytes values = datagram.subspan(head_bytes(identity_.slots));
   if (header.kind == Kind::kOffer) {
-    replica_.accept_position(chunk, header.version, acks, values);
+    replica_.accept_position(chunk, header.version, acks, values.data());
   } else if (header.kind == Kind::kDelta) {
     if (retired_) return;
     if (replica_.apply_delta(chunk, &peer - peers_.data(), header.sender, header.version, values)) {
@@ -85,7 +86,7 @@ void Core::receive_chunk(Peer& peer, const Header& header, Bytes datagram, Nanos
     }
   } else {
     const bool first_of_epoch = !is_current(chunk);
-    if (!replica_.accept_position(chunk, header.version, acks, values)) {
+    if (!replica_.accept_position(chunk, header.version, acks, values.data())) {
       ++counters_.repeats;
       return;
     }

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "core.h"
+#include "kernels.h"
 
 namespace ibsync {
 namespace {
@@ -18,6 +19,7 @@ constexpr Nanoseconds kMulticastSetUp = 5 * kSecond;
 
 Nanoseconds Core::poll(Nanoseconds now_ns) {
   outbox_.clear();
+  halves_used_ = 0;
   if (!epoch_) return kNever;
   if (!owning_) take_ownership_if_offered();
   if (peers_.empty()) return kNever;
@@ -183,9 +185,18 @@ void Core::emit_chunk(Peer* peer, Kind kind, uint32_t chunk, uint32_t window, Na
   header.flags = (peer ? 0 : kMulticast) | (answer_now ? kAnswerNow : 0);
   (peer ? peer->probes : mcast_probes_).note_sent(now_ns);
   if (kind == Kind::kOffer) ++peer->offers_unconfirmed;
-  const bool delta = kind == Kind::kDelta;
-  emit(peer, header, replica_.acks(chunk),
-       delta ? replica_.outgoing_delta(chunk) : replica_.position(chunk));
+  const Bytes body = kind == Kind::kDelta ? delta_body(chunk) : replica_.position(chunk);
+  emit(peer, header, replica_.acks(chunk), body);
+}
+
+Bytes Core::delta_body(uint32_t chunk) {
+  const Bytes floats = replica_.outgoing_delta(chunk);
+  if (!identity_.bf16) return floats;
+  const size_t count = floats.size() / sizeof(float);
+  uint16_t* halves = &halves_.at(halves_used_);
+  halves_used_ += count;
+  pack_bf16(halves, floats.data(), count);
+  return {reinterpret_cast<const uint8_t*>(halves), floats.size() / 2};
 }
 
 void Core::emit(const Peer* peer, Header header, const uint8_t* acks, Bytes body) {

@@ -1,5 +1,6 @@
 #include "kernels.h"
 
+#include <bit>
 #include <cfloat>
 
 #include "simd.h"
@@ -8,6 +9,7 @@ namespace ibsync {
 namespace {
 
 typedef float UnalignedFloat __attribute__((aligned(1), may_alias));
+typedef uint16_t UnalignedHalf __attribute__((aligned(1), may_alias));
 
 inline float saturate(float value) {
   value = value < FLT_MAX ? value : FLT_MAX;
@@ -21,6 +23,35 @@ IBSYNC_KERNEL void accumulate(float* __restrict target, const void* __restrict s
   const UnalignedFloat* values = static_cast<const UnalignedFloat*>(source);
 #pragma omp simd
   for (size_t i = 0; i < count; ++i) target[i] = saturate(target[i] + values[i]);
+}
+
+IBSYNC_KERNEL void accumulate_bf16(float* __restrict target, const void* __restrict source,
+                                   size_t count) {
+  const UnalignedHalf* halves = static_cast<const UnalignedHalf*>(source);
+#pragma omp simd
+  for (size_t i = 0; i < count; ++i) {
+    target[i] = saturate(target[i] + std::bit_cast<float>(uint32_t{halves[i]} << 16));
+  }
+}
+
+IBSYNC_KERNEL void round_to_bf16(float* __restrict values, float* __restrict residual,
+                                 size_t count) {
+  constexpr uint32_t kUpperHalf = 0xffff0000, kExponent = 0x7f800000;
+#pragma omp simd
+  for (size_t i = 0; i < count; ++i) {
+    const float exact = saturate(values[i] + residual[i]);
+    const uint32_t bits = std::bit_cast<uint32_t>(exact), nearest = bits + 0x8000;
+    const bool overflows = (nearest & kExponent) == kExponent;
+    values[i] = std::bit_cast<float>((overflows ? bits : nearest) & kUpperHalf);
+    residual[i] = exact - values[i];
+  }
+}
+
+IBSYNC_KERNEL void pack_bf16(uint16_t* __restrict target, const void* __restrict rounded_floats,
+                             size_t count) {
+  const float* values = static_cast<const float*>(rounded_floats);
+#pragma omp simd
+  for (size_t i = 0; i < count; ++i) target[i] = std::bit_cast<uint32_t>(values[i]) >> 16;
 }
 
 IBSYNC_KERNEL void add_up(float* __restrict target, const float* first, const float* second,

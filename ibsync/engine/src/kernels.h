@@ -2,11 +2,19 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace ibsync {
 
 // target += source. The source may be unaligned, as it is inside a datagram.
 void accumulate(float* target, const void* source, size_t count);
+
+// The same from bf16, the upper halves of floats.
+void accumulate_bf16(float* target, const void* source, size_t count);
+
+// Adds `residual` to `values`, rounds them to bf16, and leaves what that lost in `residual`.
+void round_to_bf16(float* values, float* residual, size_t count);
+void pack_bf16(uint16_t* target, const void* rounded_floats, size_t count);
 
 // target = first + second + third, where `third` may be null.
 void add_up(float* target, const float* first, const float* second, const float* third,

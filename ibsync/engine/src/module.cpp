@@ -129,8 +129,9 @@ void bind_status(py::module_& module) {
 
 void bind_core(py::module_& module) {
   py::class_<Identity>(module, "Identity")
-      .def(py::init<uint64_t, uint16_t, uint32_t, uint32_t, uint32_t, bool, bool>(), "job"_a,
-           "slot"_a, "incarnation"_a, "slots"_a, "datagram_bytes"_a, "seeded"_a, "multicast"_a);
+      .def(py::init<uint64_t, uint16_t, uint32_t, uint32_t, uint32_t, bool, bool, bool>(), "job"_a,
+           "slot"_a, "incarnation"_a, "slots"_a, "datagram_bytes"_a, "seeded"_a, "multicast"_a,
+           "bf16"_a = false);
 
   using Row = std::tuple<uint16_t, uint32_t, uint32_t, uint32_t>;
   py::class_<Epoch>(module, "Epoch")

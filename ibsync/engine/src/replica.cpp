@@ -9,7 +9,7 @@
 namespace ibsync {
 
 Replica::Replica(std::shared_ptr<Buffer> buffer, uint32_t rail, uint16_t slot, uint32_t slots,
-                 bool seeded)
+                 bool seeded, bool bf16)
     : buffer_(std::move(buffer)),
       rail_(rail),
       slot_(slot),
@@ -18,6 +18,7 @@ Replica::Replica(std::shared_ptr<Buffer> buffer, uint32_t rail, uint16_t slot, u
       states_(range_.size(), State{.version = seeded}),
       acks_(size_t{range_.size()} * ack_bytes_),
       unknown_chunks_(seeded ? 0 : range_.size()),
+      residuals_(bf16 ? size_t{range_.size()} * buffer_->chunk_floats() : 0),
       seen_pending_((range_.size() + kStripeChunks - 1) / kStripeChunks) {
   if (slots % 32 || slot >= slots) throw std::invalid_argument("impossible slot");
 }
@@ -53,6 +54,9 @@ Bytes Replica::outgoing_delta(uint32_t chunk) {
     drop_pending(chunk);
     stripe.side ^= Buffer::bit(chunk);
     stripe.in_flight |= Buffer::bit(chunk);
+    if (const uint32_t floats = buffer_->chunk_floats(); !residuals_.empty()) {
+      round_to_bf16(buffer_->in_flight(chunk), &residuals_[index(chunk) * floats], floats);
+    }
     state(chunk).in_flight_since = std::exchange(state(chunk).pending_since, kNone);
   }
   return as_bytes(buffer_->in_flight(chunk));
@@ -86,13 +90,14 @@ void Replica::own(Range owned, uint32_t epoch, size_t peers) {
 }
 
 bool Replica::apply_delta(uint32_t chunk, size_t peer, uint16_t slot, uint64_t held_version,
-                          const void* values) {
+                          Bytes values) {
   uint64_t& applied_at = applied_at_[(chunk - owned_.begin) * peers_ + peer];
   if (held_version < applied_at || held_version > state(chunk).version) return false;
   applied_at = ++state(chunk).version;
   acks_[index(chunk) * ack_bytes_ + slot / 8] ^= 1 << slot % 8;
   StripeLock lock(buffer_->stripe_of(chunk));
-  accumulate(buffer_->position(chunk), values, buffer_->chunk_floats());
+  const auto add = values.size() == chunk_bytes() ? accumulate : accumulate_bf16;
+  add(buffer_->position(chunk), values.data(), buffer_->chunk_floats());
   return true;
 }
 

@@ -21,8 +21,9 @@ namespace ibsync {
 class Replica {
  public:
   // With `seeded`, the buffer's positions are the job's first weights; otherwise they are unknown.
-  Replica(std::shared_ptr<Buffer> buffer, uint32_t rail, uint16_t slot, uint32_t slots,
-          bool seeded);
+  // With `bf16`, each outgoing delta is rounded, and what that loses goes with the chunk's next.
+  Replica(std::shared_ptr<Buffer> buffer, uint32_t rail, uint16_t slot, uint32_t slots, bool seeded,
+          bool bf16);
 
   const Buffer& buffer() const { return *buffer_; }
   Range range() const { return range_; }
@@ -48,9 +49,9 @@ class Replica {
 
   // As an owner: starts an epoch from the positions held, adding this rank's deltas in flight.
   void own(Range owned, uint32_t epoch, size_t peers);
-  // Adds a delta from the peer with this index and slot, unless it is a repeat.
-  bool apply_delta(uint32_t chunk, size_t peer, uint16_t slot, uint64_t held_version,
-                   const void* values);
+  // Adds a delta from the peer with this index and slot, unless it is a repeat. One of half the
+  // size is in bf16.
+  bool apply_delta(uint32_t chunk, size_t peer, uint16_t slot, uint64_t held_version, Bytes values);
   void apply_pending(uint32_t chunk);
 
  private:
@@ -81,6 +82,7 @@ class Replica {
   std::vector<State> states_;
   std::vector<uint8_t> acks_;
   uint32_t unknown_chunks_;
+  std::vector<float> residuals_;  // Empty without bf16.
 
   Range owned_;
   size_t peers_ = 0;
