@@ -17,6 +17,7 @@ from ibsync.errors import (
 )
 
 if TYPE_CHECKING:
+    from ibsync.collectives.group import Group
     from ibsync.sync.library import IBSync
 
 __version__ = "0.1.0"
@@ -25,12 +26,13 @@ __all__ = [
     "ClosedError",
     "ClusterError",
     "DivergedError",
+    "Group",
     "IBSync",
     "IBSyncError",
     "InputError",
 ]
 
-_LAZY = {"IBSync": "ibsync.sync.library"}
+_LAZY = {"Group": "ibsync.collectives.group", "IBSync": "ibsync.sync.library"}
 
 if not TYPE_CHECKING:
 

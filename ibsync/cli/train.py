@@ -2,17 +2,17 @@
 
 import argparse
 import logging
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import ibsync
+from ibsync.cli.arguments import find_place, log_tag, whole_number
 from ibsync.cli.exits import Parser, status_of
-from ibsync.cluster.place import MAX_RANKS, Place, place_from_launcher
+from ibsync.cluster.options import OPTIONS, read_options
+from ibsync.cluster.place import MAX_RANKS, Place
 from ibsync.errors import InputError
 from ibsync.monitor.glog import log_as_caffe
-from ibsync.sync.options import OPTIONS, read_options
 from ibsync.train.devices import Devices, parse_devices, parse_gpu_flag
 
 if TYPE_CHECKING:
@@ -65,16 +65,21 @@ def _make_parser() -> Parser:
     add("--snapshot", "-snapshot", metavar="F|latest", help="resume from a .solverstate")
     add("--gpu", "-gpu", metavar="0,1|all", help="a solver on each of these GPUs")
     add("--stage", "-stage", metavar="A[,B...]", default="", help="the train net's stages")
-    add("--level", "-level", metavar="N", type=_whole(-(2**31), 2**31 - 1), default=0)
+    add("--level", "-level", metavar="N", type=whole_number(-(2**31), 2**31 - 1), default=0)
 
     add = parser.add_argument_group("the run").add_argument
     add("--set", action="append", default=[], metavar="FIELD=VALUE", help="change a solver field")
-    add("--local", metavar="N", type=_whole(1, 256), help="start N ranks on this machine")
-    add("--keep-snapshots", metavar="N", type=_whole(1, 10**9), help="delete all but the last N")
+    add("--local", metavar="N", type=whole_number(1, 256), help="start N ranks on this machine")
+    add(
+        "--keep-snapshots",
+        metavar="N",
+        type=whole_number(1, 10**9),
+        help="delete all but the last N",
+    )
     add(
         "--min-ranks",
         metavar="N",
-        type=_whole(1, MAX_RANKS),
+        type=whole_number(1, MAX_RANKS),
         default=1,
         help="snapshot and stop when fewer ranks are left",
     )
@@ -88,19 +93,10 @@ def _make_parser() -> Parser:
     return parser
 
 
-def _whole(lowest: int, highest: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not re.fullmatch(r"-?\d{1,10}", text, re.ASCII) or not lowest <= int(text) <= highest:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {lowest} to {highest}")
-        return int(text)
-
-    return parse
-
-
 def _train(arguments: argparse.Namespace) -> int:
     address, solver, devices = _split_words(arguments.words, arguments.solver)
-    place = _find_place(address, arguments.local)
-    log_as_caffe(_tag(place))
+    place = find_place(address, arguments.local)
+    log_as_caffe(log_tag(place))
     request = _make_request(arguments, solver, _choose_devices(devices, arguments.gpu), place)
 
     from ibsync.train.local import run_local
@@ -110,15 +106,10 @@ def _train(arguments: argparse.Namespace) -> int:
         return run_rank(request, place)
 
     def run_local_rank(place: Place, on_start: Callable[[], None]) -> int:
-        log_as_caffe(_tag(place))
+        log_as_caffe(log_tag(place))
         return run_rank(request, place, on_start)
 
     return run_local(arguments.local, run_local_rank)
-
-
-def _tag(place: Place) -> str:
-    """Tells apart the lines of ranks that share one log."""
-    return f"[rank {place.rank}] " if place.rank else ""
 
 
 def _split_words(words: list[str], solver: str | None) -> tuple[list[str], str, str | None]:
@@ -135,27 +126,6 @@ def _split_words(words: list[str], solver: str | None) -> tuple[list[str], str, 
             "<solver.prototxt> [devices]. See ib-train --help."
         )
     return address, rest[0], rest[1] if len(rest) > 1 else None
-
-
-def _find_place(address: list[str], local: int | None) -> Place:
-    if not address:
-        place = place_from_launcher()
-        if local and not place.alone:
-            raise InputError("--local starts ranks itself. Leave it out under a launcher.")
-        return place
-    if local:
-        raise InputError("--local starts a whole job on this machine. Leave the address out.")
-    first, port = address
-    if not re.fullmatch(r"\d{1,5}", port, re.ASCII):
-        raise InputError(
-            f"The port is {port!r}; it must be a number from 1 to 65535. The order is "
-            "<nclients | server host> <port> <solver.prototxt> [devices]."
-        )
-    if re.fullmatch(r"\d{1,18}", first, re.ASCII):
-        return Place(clients=int(first), port=int(port))
-    if re.fullmatch(r"-\d+", first):
-        raise InputError(f"The number of clients is {first}; it must be 0 or more.")
-    return Place(server=first.removeprefix("[").removesuffix("]"), port=int(port))
 
 
 def _choose_devices(listed: str | None, gpu: str | None) -> Devices | None:

@@ -6,6 +6,7 @@ import socket
 import time
 
 from ibsync.cluster.control_pb2 import Application, Envelope
+from ibsync.cluster.deadline import within
 from ibsync.cluster.door import Door, listen
 from ibsync.cluster.key import Key
 from ibsync.cluster.link import (
@@ -41,7 +42,7 @@ class Applying:
 
     async def run(self, fabric: Fabric) -> Entry:
         try:
-            return await asyncio.wait_for(self._keep_trying(fabric), self._timeout_s)
+            return await within(self._keep_trying(fabric), self._timeout_s)
         except BaseException as error:
             if self._door:
                 self._door.close()

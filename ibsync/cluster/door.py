@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from ibsync.cluster.control_pb2 import Envelope
+from ibsync.cluster.deadline import within
 from ibsync.cluster.key import Key
 from ibsync.cluster.link import HANDSHAKE_TIMEOUT_S, Link, LinkError, describe_os_error
 from ibsync.errors import ClusterError
@@ -74,7 +75,7 @@ class Door:
         try:
             await link.prove_as_listener(self._key)
             proven = True
-            first = await asyncio.wait_for(link.receive(), HANDSHAKE_TIMEOUT_S)
+            first = await within(link.receive(), HANDSHAKE_TIMEOUT_S)
         except (LinkError, asyncio.TimeoutError, asyncio.CancelledError) as error:
             link.close()
             if isinstance(error, LinkError) and not proven:

@@ -11,6 +11,7 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from ibsync.cluster.control_pb2 import Envelope, Handshake
+from ibsync.cluster.deadline import within
 from ibsync.cluster.key import Key
 
 # Covers the control messages and the datagrams alike.
@@ -98,7 +99,7 @@ class Link:
     async def _read_handshake(self) -> Handshake:
         reading = self._read(Handshake(), _MAX_HANDSHAKE_BYTES)
         try:
-            handshake = await asyncio.wait_for(reading, HANDSHAKE_TIMEOUT_S)
+            handshake = await within(reading, HANDSHAKE_TIMEOUT_S)
         except asyncio.TimeoutError:
             raise LinkError("it says nothing on its connection.") from None
         if handshake.magic != _MAGIC:
@@ -135,7 +136,7 @@ async def dial(host: str, port: int, key: Key, timeout_s: float) -> Link:
         numeric = socket.getnameinfo(address, socket.NI_NUMERICHOST)[0]
         try:
             opening = asyncio.open_connection(numeric, port, family=family)
-            link = Link(*await asyncio.wait_for(opening, timeout_s))
+            link = Link(*await within(opening, timeout_s))
         except asyncio.TimeoutError:
             errors.append(TimeoutError("no answer"))
         except OSError as error:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from ibsync.cluster import membership
 from ibsync.cluster.control_pb2 import Application, Envelope, Failure, Greeting, Member, View
+from ibsync.cluster.deadline import within
 from ibsync.cluster.key import Key
 from ibsync.cluster.link import Link, LinkError, StrangerError, describe_os_error, dial
 from ibsync.cluster.reception import Reception
@@ -203,7 +204,7 @@ class Node:
         deadline = time.monotonic() + membership.PROBE_S
         while time.monotonic() < deadline:
             try:
-                (await asyncio.wait_for(self._greet(member), membership.PROBE_S)).close()
+                (await within(self._greet(member), membership.PROBE_S)).close()
             except (ConnectionRefusedError, StrangerError):
                 self._tell(self._membership.refused, member.rank)
                 return

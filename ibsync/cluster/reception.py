@@ -14,6 +14,7 @@ from ibsync.cluster.control_pb2 import (
     View,
     Welcome,
 )
+from ibsync.cluster.deadline import within
 from ibsync.cluster.link import Link, is_loopback
 from ibsync.cluster.membership import Membership
 from ibsync.cluster.rendezvous import (
@@ -41,7 +42,7 @@ class Reception:
         admit: Callable[[Member, Link], None],
     ) -> None:
         self.started = False  # Applicants wait until the first ranks are under way.
-        self.ending = False  # From now on they are refused.
+        self.refusal = ""  # Once set, why they are refused.
         self._plan = plan
         self._application = application
         self._fabric = fabric
@@ -91,7 +92,7 @@ class Reception:
         member = self._make_member(view, applicant)
         applicant.link.send(Envelope(welcome=Welcome(plan=self._plan, member=member)))
         try:
-            endpoint = await asyncio.wait_for(applicant.endpoint(), _OPENING_TIMEOUT_S)
+            endpoint = await within(applicant.endpoint(), _OPENING_TIMEOUT_S)
         except asyncio.TimeoutError:
             raise ClusterError("It fell silent while joining.") from None
         if endpoint.datagram_bytes < self._plan.datagram_bytes:
@@ -111,8 +112,8 @@ class Reception:
     async def _calm_view(self) -> View:
         while not (self.started and self._membership.settled):
             await asyncio.sleep(0.02)
-        if self.ending:
-            raise ClusterError("The job is finishing, and takes no more ranks.")
+        if self.refusal:
+            raise ClusterError(self.refusal)
         return self._membership.view
 
     def _make_member(self, view: View, applicant: Applicant) -> Member:

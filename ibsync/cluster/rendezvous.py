@@ -25,6 +25,7 @@ from ibsync.cluster.control_pb2 import (
     View,
     Welcome,
 )
+from ibsync.cluster.deadline import within
 from ibsync.cluster.door import Door
 from ibsync.cluster.link import Link, LinkError, is_loopback
 from ibsync.errors import ClusterError, IBSyncError, InputError
@@ -183,7 +184,7 @@ class Founding:
             if time.monotonic() > deadline:
                 raise ClusterError(self._describe_shortfall())
             try:
-                link, first = await asyncio.wait_for(self._callers.get(), 0.25)
+                link, first = await within(self._callers.get(), 0.25)
             except asyncio.TimeoutError:
                 continue
             self._consider(Applicant.of(link, first.application), first.HasField("application"))
@@ -229,7 +230,7 @@ class Founding:
         members[0].endpoint.CopyFrom(await asyncio.to_thread(fabric.open, plan, members[0]))
         for applicant, member in zip(self._applicants, members[1:], strict=True):
             try:
-                endpoint = await asyncio.wait_for(applicant.endpoint(), self._timeout_s)
+                endpoint = await within(applicant.endpoint(), self._timeout_s)
             except asyncio.TimeoutError:
                 raise ClusterError(
                     f"The rank on {member.host} fell silent while joining."

@@ -89,6 +89,10 @@ class Job:
         return self.view.members[0].rank
 
     @property
+    def member(self) -> Member:
+        return next(member for member in self.view.members if member.rank == self.rank)
+
+    @property
     def is_leader(self) -> bool:
         return self.leader == self.rank and self.error is None
 
@@ -104,7 +108,10 @@ class Job:
             self.buffer = _native.Buffer(model.floats, _SOLO_CHUNK_FLOATS, 1)
             assert model.first_weights is not None
             self.buffer.load(model.first_weights)
-            view = View(epoch=1, members=[Member(solvers=model.solvers, cores=model.cores)])
+            view = View(
+                epoch=1,
+                members=[Member(host="127.0.0.1", solvers=model.solvers, cores=model.cores)],
+            )
         else:
             view = await self._enter(model)
         self.on_view(view)
@@ -126,6 +133,8 @@ class Job:
         self._node = Node(
             entry, self._key, application, self.rails, self.settings.peer_timeout, self
         )
+        if self.settings.mode == "sync":
+            self.refuse_joiners("A job in sync mode takes no more ranks once it has started.")
         member = next(each for each in entry.view.members if each.rank == self.rank)
         first_weights = None if self.rank else model.first_weights
         self.buffer = self.rails.start(entry.plan, member, model.floats, first_weights)
@@ -158,6 +167,10 @@ class Job:
         """Raise if the job has failed. Safe on any thread."""
         if self.error:
             raise self.error
+
+    def refuse_joiners(self, reason: str) -> None:
+        if self._node:
+            self._node.reception.refusal = reason
 
     def notify(self) -> None:
         """Have `until` test its conditions again."""
@@ -284,9 +297,10 @@ class Job:
             self._urgent.set()
         self._started |= summary.stage >= control.READY
         self._agreed |= summary.stage == control.HASHED
+        if summary.stage >= control.FLUSHED:
+            self.refuse_joiners("The job is finishing, and takes no more ranks.")
         if self._node:
             self._node.reception.started = self._started
-            self._node.reception.ending |= summary.stage >= control.FLUSHED
 
     def _send(self, rank: int, envelope: Envelope) -> None:
         envelope.epoch = self.view.epoch

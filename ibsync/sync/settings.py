@@ -11,6 +11,7 @@ Merge = Literal["adaptive", "mean", "sum"]
 
 @dataclass(frozen=True)
 class Settings:
+    mode: Literal["async", "sync"] = "async"
     merge: Merge = "adaptive"
     max_staleness: int = 4
     join_timeout: float = 300.0
@@ -25,4 +26,8 @@ class Settings:
 
     def describe(self) -> dict[str, str]:
         """What must be the same on all ranks."""
-        return {"--merge": self.merge, "--peer-timeout": f"{self.peer_timeout:g}"}
+        return {
+            "--mode": self.mode,
+            "--merge": self.merge,
+            "--peer-timeout": f"{self.peer_timeout:g}",
+        }

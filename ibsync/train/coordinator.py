@@ -12,7 +12,7 @@ import logging
 import math
 from dataclasses import dataclass, field
 
-from ibsync.train.messages import Snapshot, Test
+from ibsync.train.messages import Hurry, Snapshot, Test
 from ibsync.train.spans import Spans
 from ibsync.train.train_pb2 import Ending, Holdings, Lease, Ledger, Order, Progress, Standing
 
@@ -54,7 +54,7 @@ class Coordinator:
         self.ending: Ending | None = None
         self.standings: dict[int, Standing] = {}
         # For a rank, or for the chief. Their order matters.
-        self.outbox: list[tuple[int, Order] | Test | Snapshot] = []
+        self.outbox: list[tuple[int, Order] | Test | Snapshot | Hurry] = []
         self._schedule, self._rank = schedule, rank
         self._ranks: set[int] = set()
         self._holders: dict[SolverId, _Holder] = {}

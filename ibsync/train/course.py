@@ -17,9 +17,19 @@ from ibsync.train import cores
 from ibsync.train.coordinator import Coordinator, merge_ledgers
 from ibsync.train.crew import Crew, SolverDiedError
 from ibsync.train.leader import Leader
-from ibsync.train.messages import Happened, Served, Stepped, Steps, Threads
+from ibsync.train.messages import Broken, Happened, Served, Stepped, Steps, Threads
 from ibsync.train.spans import Spans
-from ibsync.train.train_pb2 import Ending, Holdings, Lease, Ledger, Note, Order, Progress, Standing
+from ibsync.train.train_pb2 import (
+    Ending,
+    Group,
+    Holdings,
+    Lease,
+    Ledger,
+    Note,
+    Order,
+    Progress,
+    Standing,
+)
 
 log = logging.getLogger("ibsync")
 
@@ -41,6 +51,7 @@ class Course:
         self.state: bytes | None = None  # The solver state, once all of it has come.
         self.ending: Ending | None = None  # As the leader has ordered it.
         self.dismissed = False
+        self.group: Group | None = None  # In sync mode.
         self.totals = SolverTotals(len(crew.solvers))
         self._job, self._crew, self._outlets, self._caffe_log = job, crew, outlets, caffe_log
         self._make_coordinator = make_coordinator
@@ -57,6 +68,11 @@ class Course:
 
     def tell_standing(self) -> None:
         self.tell(Note(standing=self.standing))
+
+    def wish_end(self, ending: Ending) -> None:
+        if self.ending is None:
+            self.standing.ending.CopyFrom(ending)
+            self.tell_standing()
 
     def tell_event(self, event: Event) -> None:
         self.tell(Note(event=json.dumps(event)))
@@ -102,6 +118,8 @@ class Course:
                 self._take_steps(solver, message)
             case Happened(event):
                 self.tell_event(event)
+            case Broken(reason):
+                self.wish_end(Ending(failure=f"In sync mode every solver is needed. {reason}"))
             case Served(duty, took_s) if self.leader:
                 self.leader.coordinator.take_served(duty, took_s, time.monotonic())
                 self.leader.carry_out()
@@ -110,7 +128,10 @@ class Course:
         if not self._crew.alive or not self.standing.ready:
             self.fail(error)
             return
-        log.warning("%s The others take over its iterations", error)
+        if self.group:
+            self.on_solver_message(solver, Broken(str(error)))
+        else:
+            log.warning("%s The others take over its iterations", error)
         self._job.solvers = len(self._crew.alive)
         self._held.pop(solver, None)
         if self.leader and solver < self._crew.alive[0].index:
@@ -132,8 +153,7 @@ class Course:
             self.fail(error)
 
     def _share_cores(self) -> None:
-        members = self._view.members
-        mine = next(member.cores for member in members if member.rank == self._job.rank)
+        members, mine = self._view.members, self._job.member.cores
         threads = cores.threads_for_each(sum(m.solvers for m in members if m.cores == mine))
         if threads != self._threads:
             self._threads = threads
@@ -170,6 +190,8 @@ class Course:
             case "ending":
                 self.ending = order.ending
                 self.standing.ending.CopyFrom(order.ending)
+            case "group":
+                self.group = order.group
             case "dismissal":
                 self.dismissed = True
             case "event":

@@ -83,6 +83,10 @@ class SolverProcess:
             if not answer.done():
                 answer.set_exception(self.error)
 
+    def signal(self, number: int) -> None:
+        if self._wait_status is None:  # After that its id may be another process's.
+            os.kill(self.pid, number)
+
     def dismiss(self) -> None:
         if self._writer:
             self._writer.transport.abort()
@@ -98,7 +102,7 @@ class SolverProcess:
                 self._wait_status = status
                 break
             if time.monotonic() > deadline:
-                os.kill(self.pid, signal.SIGKILL)
+                self.signal(signal.SIGKILL)
             await asyncio.sleep(0.005)
         return self._wait_status
 
@@ -142,6 +146,10 @@ class Crew:
     def tell_all(self, message: object) -> None:
         for solver in self.alive:
             solver.send(message)
+
+    def signal_all(self, number: int) -> None:
+        for solver in self.alive:
+            solver.signal(number)
 
     def share_fds(self, fds: Sequence[int]) -> None:
         for solver in self.alive:

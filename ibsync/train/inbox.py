@@ -55,11 +55,14 @@ class Inbox(logging.Handler):
                 case Hurry(drop_steps):
                     self.hurrying = True
                     if drop_steps:
-                        self.tasks = deque(task for task in self.tasks if isinstance(task, Call))
+                        self.drop_steps()
                 case _:
                     self.tasks.append(message)
                     if isinstance(message, Steps):
                         self.announced.append(message.iterations)
+
+    def drop_steps(self) -> None:
+        self.tasks = deque(task for task in self.tasks if isinstance(task, Call))
 
     def steps_queued(self) -> int:
         return sum(len(task.iterations) for task in self.tasks if isinstance(task, Steps))

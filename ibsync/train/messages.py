@@ -103,5 +103,12 @@ class Logged:
 
 
 @dataclass(frozen=True)
+class Broken:
+    """In sync mode: the solvers' group has lost one, and this one can take no more steps."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Failed:
     error: IBSyncError

@@ -26,6 +26,8 @@ from ibsync.train.coordinator import Coordinator, Schedule
 from ibsync.train.course import Course
 from ibsync.train.crew import Crew
 from ibsync.train.devices import choose_devices
+from ibsync.train.lockstep import GIVE_UP_SIGNAL
+from ibsync.train.lockstep_coordinator import LockstepCoordinator
 from ibsync.train.messages import Built, Hurry, Threads
 from ibsync.train.processes import JOB_SIGNALS
 from ibsync.train.request import Request
@@ -86,7 +88,9 @@ class Rank:
         caffe_log = CaffeLog(self._param.display)
         self._course = job.program = Course(job, crew, outlets, caffe_log, self._make_coordinator)
         job.count_steps = lambda: self._course.totals.steps
-        self._batch_size = 0
+        self._lockstep = request.settings.mode == "sync"
+        self._batch_size = 0  # Of one solver.
+        self._iteration_size = 0
         self._monitor: Monitor | None = None
         self._living: asyncio.Task[int]
         self._signal, self._signalled_at = 0, 0.0
@@ -119,7 +123,8 @@ class Rank:
         param, request = self._param, self._request
         tests = param.test_interval if request.config.test_nets else 0
         schedule = Schedule(param.max_iter, tests, param.snapshot, request.min_ranks)
-        return Coordinator(schedule, rank, time.monotonic())
+        kind = LockstepCoordinator if self._lockstep else Coordinator
+        return kind(schedule, rank, time.monotonic())
 
     def _on_signal(self, number: int) -> None:
         standing, now = self._course.standing, time.monotonic()
@@ -134,13 +139,13 @@ class Rank:
         if not standing.ready or (not first and again and number == signal.SIGINT):
             self._living.cancel()
         elif first and self._course.ending is None:
-            if number == signal.SIGINT:
-                log.info("SIGINT: writing a snapshot and stopping. Once more stops at once")
-                standing.ending.signal = number
+            if number == signal.SIGINT or self._lockstep:
+                log.info("Writing a snapshot and stopping. A second SIGINT stops at once")
+                self._course.wish_end(Ending(signal=number))
             else:
                 log.info("SIGTERM: leaving the job")
                 standing.leaving = True
-            self._course.tell_standing()
+                self._course.tell_standing()
             self._job.notify()
 
     async def _live(self) -> int:
@@ -148,6 +153,7 @@ class Rank:
         await self._start()
         await job.until(lambda: course.ending is not None or course.standing.leaving)
         await job.guard(self._finish_solvers())
+        log.info("This rank took %d of the job's steps", course.totals.steps)
         await job.until(lambda: course.ending is not None or course.dismissed)
         if course.ending is None:
             await job.hand_over()
@@ -160,12 +166,12 @@ class Rank:
         stopped = outcome.ending != Ending()
         log.info("Optimization %s", "stopped early." if stopped else "Done.")
         log.info("Throughput: %.1f images/s", outcome.images_per_s)
-        log.info("Weights digest: %s", digest)
         if outcome.ending.failure:
             raise ClusterError(
-                f"{outcome.ending.failure} It stopped at iteration {outcome.iteration}; "
-                "resume it with --snapshot latest."
+                f"{outcome.ending.failure} A snapshot has been written; "
+                "resume with --snapshot latest."
             )
+        log.info("Weights digest: %s", digest)
         return 128 + outcome.ending.signal if stopped else 0
 
     async def _start(self) -> None:
@@ -206,12 +212,29 @@ class Rank:
         return Model(built.floats, len(solvers), description, built.weights, cores.machine_tag())
 
     async def _attach(self, state: bytes | None) -> None:
-        first, *others = self._crew.solvers
-        joinable = not self._place.alone
-        await first.call("attach", state, joinable)
-        if others and state is None:
-            state = await first.call("export_state")
-        await asyncio.gather(*(each.call("attach", state, joinable) for each in others))
+        job, course, solvers = self._job, self._course, self._crew.solvers
+        states = [state] * len(solvers)
+        if state is None and len(solvers) > 1:
+            states[1:] = [await solvers[0].call("export_state")] * (len(solvers) - 1)
+        joinable, host = not self._place.alone, job.member.host
+        calls = [
+            each.call("attach", state, joinable, host, f"solver {each.index} of rank {job.rank}")
+            for each, state in zip(solvers, states, strict=True)
+        ]
+        addresses = await asyncio.gather(*calls)
+        self._iteration_size = self._batch_size
+        if self._lockstep:
+            course.standing.addresses.extend(addresses)
+            course.tell_standing()
+            await job.until(lambda: course.group or course.ending)
+            if course.group is None:
+                raise ClusterError("A rank was lost before the job had started.")
+            index, everyone = course.group.first_index, list(course.group.addresses)
+            calls = [
+                s.call("meet", index + s.index, everyone, course.ledger.first) for s in solvers
+            ]
+            log.info("Gradients are averaged: %s", (await asyncio.gather(*calls))[0])
+            self._iteration_size *= len(everyone)
 
     def _log_start(self) -> None:
         config, settings, job = self._request.config, self._request.settings, self._job
@@ -219,10 +242,12 @@ class Rank:
         log.info("Solving %s", config.name)
         log.info("Learning Rate Policy: %s", self._param.lr_policy)
         log.info(
-            "The job has %d solver%s. An iteration is one step of any of them, on a batch of %d",
-            *(solvers, "s" * (solvers > 1), self._batch_size),
+            "The job has %d solver%s. An iteration is one step of %s of them, on a batch of %d",
+            *(solvers, "s" * (solvers > 1), "all" if self._lockstep else "any"),
+            self._iteration_size,
         )
-        if settings.merge == "adaptive" and not (self._place.alone and solvers == 1):
+        may_ramp = not self._lockstep and not (self._place.alone and solvers == 1)
+        if settings.merge == "adaptive" and may_ramp:
             momentum = self._param.type == "SGD" and self._param.momentum
             log.info(
                 "While N solvers train, N > 1, --merge adaptive ramps the rate from 1/N up to "
@@ -237,7 +262,8 @@ class Rank:
                 name=config.name,
                 iteration=self._course.ledger.first,
                 max_iter=self._param.max_iter,
-                batch_size=self._batch_size,
+                batch_size=self._iteration_size,
+                mode=settings.mode,
                 ranks=len(job.view.members),
                 solvers=solvers,
             )
@@ -246,7 +272,7 @@ class Rank:
     def _on_sample(self, last: Sample, now: Sample) -> None:
         job, course = self._job, self._course
         if self._monitor and job.error is None:
-            host = next(member.host for member in job.view.members if member.rank == job.rank)
+            host = job.member.host
             course.tell_event(describe_rank(job.rank, host, self._batch_size, last, now))
             if course.leader:
                 iteration = course.leader.coordinator.iteration
@@ -261,6 +287,8 @@ class Rank:
         course, crew = self._course, self._crew
         if course.ending != Ending():
             crew.tell_all(Hurry(drop_steps=True))
+        if self._lockstep and course.ending and course.ending.failure:
+            crew.signal_all(GIVE_UP_SIGNAL)
         del course.standing.solvers[:]
         alive = 0
         while alive != len(crew.alive):  # One that died in mid-merge has told no engine of it.
@@ -277,9 +305,9 @@ class Rank:
         await job.until(lambda: coordinator.informed)
         iteration, ledger = coordinator.iteration, coordinator.ledger
         await job.guard(self._crew.call_first("close_run", iteration, course.ending != Ending()))
-        images = (iteration - ledger.first) * self._batch_size
+        images = (iteration - ledger.first) * self._iteration_size
         rate = images / max(ledger.training_s - ledger.testing_s, 1e-9)
         event = make_event("end", iteration=iteration, images_per_s=round(rate, 2), digest=digest)
         course.tell_event(event)
-        outcome = Outcome(ending=course.ending, iteration=iteration, images_per_s=rate)
+        outcome = Outcome(ending=course.ending, images_per_s=rate)
         return outcome.SerializeToString()

@@ -28,6 +28,9 @@ class Stepper(Protocol):
     def take_last(self) -> None:
         """Take the weights on which the ranks have agreed."""
 
+    def last_iteration(self, counted: int) -> int:
+        """How far this solver's weights have come, given the leader's count."""
+
     def close(self) -> None: ...
 
 
@@ -75,6 +78,9 @@ class AsyncStepper:
 
     def take_last(self) -> None:
         self._exchange.take()
+
+    def last_iteration(self, counted: int) -> int:
+        return counted
 
     def close(self) -> None:
         self._exchange.close()

@@ -375,9 +375,7 @@ class Outcome(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ENDING_FIELD_NUMBER: _builtins.int
-    ITERATION_FIELD_NUMBER: _builtins.int
     IMAGES_PER_S_FIELD_NUMBER: _builtins.int
-    iteration: _builtins.int
     images_per_s: _builtins.float
     @_builtins.property
     def ending(self) -> Global___Ending: ...
@@ -385,12 +383,11 @@ class Outcome(_message.Message):
         self,
         *,
         ending: Global___Ending | None = ...,
-        iteration: _builtins.int = ...,
         images_per_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending", "images_per_s", b"images_per_s", "iteration", b"iteration"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending", "images_per_s", b"images_per_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,12 +15,14 @@ import torch
 from ibsync.caffe import snapshot
 from ibsync.caffe.solver import Output, Solver, StepResult
 from ibsync.engine import _native
-from ibsync.errors import DivergedError, IBSyncError, InputError
+from ibsync.errors import ClusterError, DivergedError, IBSyncError, InputError
 from ibsync.monitor.events import Event, make_event
 from ibsync.sync.contexts import cores_near_gpu
 from ibsync.train.inbox import Dismissed, Inbox
+from ibsync.train.lockstep import LockstepStepper
 from ibsync.train.messages import (
     Answer,
+    Broken,
     Built,
     Call,
     Failed,
@@ -112,14 +114,26 @@ class Worker:
     def export_state(self) -> bytes:
         return self._solver.export_state()
 
-    def attach(self, state: bytes | None, joinable: bool) -> None:
-        """Take the job's state, and its weights from the buffer whose descriptors have come."""
+    def attach(self, state: bytes | None, joinable: bool, host: str, label: str) -> bytes:
+        """Take the job's state, and its weights from the buffer whose descriptors have come.
+
+        In sync mode, return the address by which the other solvers find this one.
+        """
         _, fds, _, _ = socket.recv_fds(self._fd_slot, 1, 1 + _native.MAX_RAILS)
         if state is not None:
             self._solver.import_state(state)
         buffer, settings = _native.Buffer.attach(fds), self._request.settings
-        stepper = AsyncStepper(self._solver, buffer, settings, self._inbox.collect, joinable)
-        self._stepper = self._cleanup.enter_context(contextlib.closing(stepper))
+        if settings.mode == "sync":
+            self._stepper = lockstep = LockstepStepper(self._solver, buffer, settings, host, label)
+            self._cleanup.callback(lockstep.close)
+            return lockstep.address
+        self._stepper = AsyncStepper(self._solver, buffer, settings, self._inbox.collect, joinable)
+        self._cleanup.callback(self._stepper.close)
+        return b""
+
+    def meet(self, index: int, addresses: list[bytes], first_iteration: int) -> str:
+        assert isinstance(self._stepper, LockstepStepper)
+        return self._stepper.meet(index, addresses, first_iteration)
 
     def finish(self) -> None:
         self._stepper.finish()
@@ -131,7 +145,7 @@ class Worker:
 
     def close_run(self, iteration: int, stopped: bool) -> None:
         """Do what Caffe does after its last iteration."""
-        param = self._param
+        param, iteration = self._param, self._stepper.last_iteration(iteration)
         due = param.snapshot and iteration and iteration % param.snapshot == 0
         if stopped or param.snapshot_after_train or due:
             self._snapshot(iteration)
@@ -162,7 +176,12 @@ class Worker:
         while self._inbox.announced:
             self._solver.prefetch(self._inbox.announced.pop(0))
         began = time.monotonic()
-        result = self._stepper.step(iteration)
+        try:
+            result = self._stepper.step(iteration)
+        except ClusterError as error:
+            self._inbox.drop_steps()
+            self._inbox.send(Broken(str(error)))
+            return
         took_s = time.monotonic() - began
         self._step_s = (3 * self._step_s + took_s) / 4 if self._step_s else took_s
         self._losses.append(result.loss)

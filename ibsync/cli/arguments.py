@@ -1,0 +1,44 @@
+"""Arguments that several commands share."""
+
+import argparse
+import re
+from collections.abc import Callable, Sequence
+
+from ibsync.cluster.place import Place, place_from_launcher
+from ibsync.errors import InputError
+
+
+def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"-?\d{1,10}", text, re.ASCII) or not lowest <= int(text) <= highest:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {lowest} to {highest}")
+        return int(text)
+
+    return parse
+
+
+def find_place(address: Sequence[str], local: int | None) -> Place:
+    """`address` is empty, or `<nclients | server host> <port>`."""
+    if not address:
+        place = place_from_launcher()
+        if local and not place.alone:
+            raise InputError("--local starts ranks itself. Leave it out under a launcher.")
+        return place
+    if local:
+        raise InputError("--local starts a whole job on this machine. Leave the address out.")
+    first, port = address
+    if not re.fullmatch(r"\d{1,5}", port, re.ASCII):
+        raise InputError(
+            f"The port is {port!r}; it must be a number from 1 to 65535. The order is "
+            "<nclients | server host> <port>, and then the rest."
+        )
+    if re.fullmatch(r"\d{1,18}", first, re.ASCII):
+        return Place(clients=int(first), port=int(port))
+    if re.fullmatch(r"-\d+", first):
+        raise InputError(f"The number of clients is {first}; it must be 0 or more.")
+    return Place(server=first.removeprefix("[").removesuffix("]"), port=int(port))
+
+
+def log_tag(place: Place) -> str:
+    """Tells apart the lines of ranks that share one log."""
+    return f"[rank {place.rank}] " if place.rank else ""

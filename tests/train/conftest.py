@@ -1,0 +1,44 @@
+import pytest
+
+from harness import Process, free_port, jobs
+
+
+@pytest.fixture
+def solver(tmp_path):
+    return jobs.write_job(tmp_path)
+
+
+@pytest.fixture
+def paced(tmp_path):
+    """A job whose steps take 5 ms, or $TRAIN_PAUSE seconds."""
+    return jobs.write_job(tmp_path, paced=True)
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Starts ib-train. Keywords set solver fields."""
+
+    def start(*arguments, env=None, **fields):
+        command = ["ib-train", *arguments, *jobs.settings(**fields)]
+        env = {"PYTHONPATH": tmp_path, "OMP_NUM_THREADS": 1, **(env or {})}
+        return Process(command, cwd=tmp_path, env=env)
+
+    return start
+
+
+@pytest.fixture
+def ranks(train):
+    """Starts a server and its clients on loopback, and returns them once they train, by rank."""
+
+    def start(count, solver, *arguments, **fields):
+        port = free_port()
+        started = [
+            train("127.0.0.1" if index else count - 1, port, solver, *arguments, **fields)
+            for index in range(count)
+        ]
+        for each in started:
+            each.port = port
+            each.wait_for("Start training")
+        return sorted(started, key=lambda each: int(each.find(r"Rank (\d+) of")[0]))
+
+    return start

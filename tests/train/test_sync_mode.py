@@ -1,0 +1,65 @@
+"""`--mode sync`: N solvers are one solver with N times the batch."""
+
+import signal
+
+import numpy as np
+import pytest
+
+from harness import jobs
+from ibsync.caffe.config import load_solver
+from ibsync.caffe.solver import Solver
+
+SYNC = ("--mode", "sync")
+TYPES = [
+    {"type": "SGD", "clip_gradients": 0.5, "weight_decay": 0.01, "iter_size": 2},
+    {"type": "Nesterov"},
+    {"type": "AdaGrad", "momentum": 0, "delta": 1e-4},
+    {"type": "RMSProp", "momentum": 0, "base_lr": 0.002, "delta": 1e-4},
+    {"type": "AdaDelta", "base_lr": 1, "delta": 1e-6},
+    {"type": "Adam", "base_lr": 0.003, "delta": 1e-4},
+]
+
+
+def weights(solver_file, caffemodel=None, steps=0, **fields):
+    overrides = [f"{name}={value}" for name, value in fields.items()]
+    solver = Solver(load_solver(solver_file, overrides=overrides), seed=7)
+    solver.load_weights([caffemodel] if caffemodel else [])
+    for iteration in range(steps):
+        solver.step(iteration)
+    solver.close()
+    return solver.weights.numpy()
+
+
+@pytest.mark.parametrize("fields", TYPES, ids=lambda fields: fields["type"])
+def test_four_solvers_are_one_with_four_times_the_batch(train, solver, tmp_path, fields):
+    output = train(solver, 2, "--local", 2, *SYNC, max_iter=20, **fields).finish()
+    large = jobs.write_job(tmp_path / "large", batch=4 * jobs.BATCH)
+    expected = weights(large, steps=20, **fields)
+    moved = abs(expected - weights(large)).max()
+    found = weights(large, tmp_path / "out/tiny_iter_20.caffemodel")
+    assert moved > 0.01
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * moved)
+    assert f"on a batch of {32 * fields.get('iter_size', 1)}" in output
+
+
+def test_a_stopped_run_resumes_to_the_bits_of_an_unbroken_one(ranks, train, tmp_path):
+    norm = 'layer { name: "norm" type: "BatchNorm" bottom: "hidden" top: "hidden" }'
+    solver = jobs.write_job(tmp_path, paced=True, middle=norm)
+    server, client = ranks(2, solver, *SYNC, max_iter=10**8, test_interval=40)
+    server.wait_for(r"Iteration 50 \(")
+    client.signal(signal.SIGTERM)
+    assert len(set(jobs.digests(server.finish(143), client.finish(143)))) == 1
+    fields = {"max_iter": int(server.find(r"_iter_(\d+)")[0]) + 30, "env": {"TRAIN_PAUSE": 0}}
+    resumed = train(solver, "--local", 2, *SYNC, "--snapshot", "latest", **fields).finish()
+    unbroken = train(solver, "--local", 2, *SYNC, **fields).finish()
+    assert len(set(jobs.digests(resumed, unbroken))) == 1
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_death_ends_the_job_with_a_snapshot(ranks, train, paced, tmp_path, victim):
+    job = ranks(2, paced, *SYNC, max_iter=10**8)
+    late = train("127.0.0.1", job[0].port, paced, *SYNC, max_iter=10**8)
+    assert "takes no more ranks" in late.finish(1)
+    job.pop(victim).signal(signal.SIGKILL)
+    assert "is needed" in job[0].finish(1)
+    assert len(list(tmp_path.glob("out/*.solverstate"))) == 1
