@@ -17,6 +17,7 @@ from ibsync.errors import (
 )
 
 if TYPE_CHECKING:
+    from ibsync.caffe.module import load_caffe
     from ibsync.collectives.group import Group
     from ibsync.sync.library import IBSync
 
@@ -30,9 +31,14 @@ __all__ = [
     "IBSync",
     "IBSyncError",
     "InputError",
+    "load_caffe",
 ]
 
-_LAZY = {"Group": "ibsync.collectives.group", "IBSync": "ibsync.sync.library"}
+_LAZY = {
+    "load_caffe": "ibsync.caffe.module",
+    "Group": "ibsync.collectives.group",
+    "IBSync": "ibsync.sync.library",
+}
 
 if not TYPE_CHECKING:
 
