@@ -40,12 +40,30 @@ class Rule(enum.Enum):
     SUM = 2
     ALONE = 3
 
+class Format(enum.Enum):
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    FLOAT16 = 2
+
+class Segments:
+    # A row is a place in the buffer, a count, an address and a format. The caller keeps the memory.
+    def __init__(self, rows: Sequence[tuple[int, int, int, Format]]) -> None: ...
+
 class Merger:
     def __init__(self, buffer: Buffer, averaged: Sequence[tuple[int, int]]) -> None: ...
     @property
     def ticket(self) -> int: ...
-    def take(self, weights: NDArray[np.float32]) -> None: ...
-    def merge(self, weights: NDArray[np.float32], rule: Rule, solvers: int) -> int | None: ...
+    def take(self, weights: NDArray[np.float32] | Segments) -> None: ...
+    def merge(
+        self,
+        weights: NDArray[np.float32] | Segments,
+        rule: Rule,
+        solvers: int,
+        *,
+        rate: float = 1.0,
+        look_ahead: int = 0,
+        threads: int = 1,
+    ) -> int | None: ...
 
 class Link:
     slot: int

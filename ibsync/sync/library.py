@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Literal
 
+from ibsync.cluster.background import BackgroundLoop
+from ibsync.cluster.options import read_options
 from ibsync.cluster.place import Place, place_from_launcher
 from ibsync.errors import ClosedError, InputError
 from ibsync.monitor.monitor import Monitor
 from ibsync.monitor.sample import Sample, SolverTotals
-from ibsync.sync.background import BackgroundLoop
 from ibsync.sync.exchange import Exchange
 from ibsync.sync.job import Job, Model
-from ibsync.sync.options import read_options
 from ibsync.sync.settings import Settings
 from ibsync.sync.targets import ArrayTarget
 

@@ -3,12 +3,12 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <cstdlib>
+#include <cmath>
 #include <cstring>
 #include <new>
 #include <stdexcept>
-
-#include "kernels.h"
+#include <system_error>
+#include <thread>
 
 namespace ibsync {
 namespace {
@@ -16,24 +16,211 @@ namespace {
 // A large merge rings the engines this often on its way, so that sending overlaps it.
 constexpr uint64_t kRingsPerMerge = 16;
 constexpr uint64_t kMinRingFloats = 1 << 19;
+constexpr uint64_t kMinThreadFloats = 1 << 20;
+constexpr uint64_t kNowhere = UINT64_MAX;
+// A lead is never quite nothing, since it is also the record of the last change's direction.
+constexpr float kLeastLead = 1.0f / 256;
 
-float* allocate_floats(uint64_t count) {
-  constexpr size_t kHugePageBytes = 2 << 20;
-  const size_t bytes = std::max<size_t>(count, 1) * sizeof(float);
-  void* memory = nullptr;
-  if (posix_memalign(&memory, bytes < kHugePageBytes ? 64 : kHugePageBytes, bytes)) {
-    throw std::bad_alloc();
+// Overflow and 0 / 0 count as none.
+float fraction(float part, float whole) {
+  const float ratio = part / whole;
+  return ratio > 0 && whole > 0 ? std::min(ratio, 1.0f) : 0;
+}
+
+Shares choose_shares(const Recipe& recipe, const Products& sums) {
+  const float own = recipe.rule == Rule::kMean ? recipe.rate / recipe.solvers : recipe.rate;
+  float steps = 0;
+  if (recipe.look_ahead) {
+    const float momentum = fraction(sums.dl, std::sqrt(sums.dd) * std::sqrt(sums.ll));
+    for (uint32_t i = 0; i < recipe.look_ahead; ++i) steps = momentum * (1 + steps);
+    steps = std::max(steps, kLeastLead);
   }
-  if (bytes >= kHugePageBytes) madvise(memory, bytes, MADV_HUGEPAGE);
-  return static_cast<float*>(memory);
+  // The share of the others' change that this solver merely repeats.
+  const float overlap = fraction(own * (1 + steps) * sums.dr - sums.lr, sums.rr);
+  return {own, own * steps, recipe.rule == Rule::kAdaptive ? overlap : 0};
+}
+
+void store(const Segment& segment, uint64_t start, const float* values, size_t count) {
+  const uint64_t offset = start - segment.start;
+  if (segment.format == Format::kFloat32) {
+    std::copy_n(values, count, static_cast<float*>(segment.weights) + offset);
+  } else {
+    narrow(static_cast<uint16_t*>(segment.weights) + offset, values, segment.format, count);
+  }
 }
 
 }  // namespace
 
+// One thread's way through some of the stripes, in rising order.
+class Merger::Sweep {
+ public:
+  Sweep(const Merger& merger, const Segments& segments, const Recipe& recipe)
+      : merger_(merger), buffer_(*merger.buffer_), segments_(segments), recipe_(recipe) {
+    pieces_.reserve(kBlockFloats);
+  }
+
+  // Returns where a value is not finite, or kNowhere.
+  uint64_t merge_stripe(uint64_t begin, uint64_t end) {
+    uint64_t bad = kNowhere;
+    StripeLock lock(buffer_.stripe_of(begin / buffer_.chunk_floats()));
+    for (uint64_t start = begin; start < end && bad == kNowhere; start += kBlockFloats) {
+      bad = merge_block(start, std::min(end, start + kBlockFloats));
+    }
+    finish_begun_chunk();
+    return bad;
+  }
+
+ private:
+  // A run of a block that lies in one chunk and one segment, and is merged in one way.
+  struct Piece {
+    const Segment* segment;
+    uint64_t start;
+    uint32_t count;
+    uint32_t chunk;
+    uint32_t offset;  // Within the chunk.
+    bool averaged;
+    bool changed = false;
+    const float* shared = nullptr;
+    float* mine = nullptr;  // The weights themselves if they are float32, or else a copy.
+  };
+
+  void cut_block(uint64_t start, uint64_t end) {
+    const uint32_t chunk_floats = buffer_.chunk_floats();
+    const std::vector<Span>& spans = merger_.averaged_;
+    pieces_.clear();
+    while (start < end && next_segment_ < segments_.size()) {
+      const Segment& segment = segments_[next_segment_];
+      if (segment.start + segment.count <= start) {
+        ++next_segment_;
+        continue;
+      }
+      if (start < segment.start) {
+        start = segment.start;
+        continue;
+      }
+      const uint32_t chunk = start / chunk_floats;
+      const uint32_t offset = start % chunk_floats;
+      uint64_t stop = std::min({end, start + chunk_floats - offset, segment.start + segment.count});
+      while (next_span_ < spans.size() && spans[next_span_].second <= start) ++next_span_;
+      bool averaged = false;
+      if (next_span_ < spans.size()) {
+        averaged = spans[next_span_].first <= start;
+        stop = std::min(stop, averaged ? spans[next_span_].second : spans[next_span_].first);
+      }
+      pieces_.push_back({&segment, start, uint32_t(stop - start), chunk, offset, averaged});
+      start = stop;
+    }
+  }
+
+  uint64_t merge_block(uint64_t start, uint64_t end) {
+    cut_block(start, end);
+    Products sums;
+    for (Piece& piece : pieces_) {
+      const float* base = merger_.base() + piece.start;
+      const uint64_t within = piece.start - start;
+      piece.mine = load(piece, widened_ + within);
+      piece.shared = buffer_.value(piece.chunk, piece.offset, piece.count, shared_ + within);
+      const Survey found = survey(piece.mine, base, piece.shared, lead_of(piece), piece.count);
+      if (!found.finite) {
+        uint32_t i = 0;
+        while (i + 1 < piece.count && std::isfinite(piece.mine[i] - base[i])) ++i;
+        return piece.start + i;
+      }
+      piece.changed = found.changed;
+      if (!piece.averaged) sums += found.products;
+    }
+    const Shares shares = choose_shares(recipe_, sums);
+    for (const Piece& piece : pieces_) {
+      merge_piece(piece, piece.averaged ? Shares{1.0f / recipe_.solvers, 0, 0} : shares);
+    }
+    return kNowhere;
+  }
+
+  float* load(const Piece& piece, float* scratch) const {
+    const Segment& segment = *piece.segment;
+    const uint64_t offset = piece.start - segment.start;
+    if (segment.format == Format::kFloat32) return static_cast<float*>(segment.weights) + offset;
+    const float* base = recipe_.rule == Rule::kAlone ? nullptr : merger_.base() + piece.start;
+    widen(scratch, static_cast<uint16_t*>(segment.weights) + offset, base, segment.format,
+          piece.count);
+    return scratch;
+  }
+
+  uint16_t* lead_of(const Piece& piece) const {
+    return merger_.lead() && !piece.averaged ? merger_.lead() + piece.start : nullptr;
+  }
+
+  void merge_piece(const Piece& piece, Shares shares) {
+    float* base = merger_.base() + piece.start;
+    const bool alone = recipe_.rule == Rule::kAlone;
+    if (!piece.changed && shares.overlap == 0) {  // Frozen weights cost the network nothing.
+      if (!alone && std::memcmp(base, piece.shared, piece.count * sizeof(float)) != 0) {
+        std::copy_n(piece.shared, piece.count, base);
+        store(*piece.segment, piece.start, base, piece.count);
+      }
+      return;
+    }
+    if (begun_chunk_ != piece.chunk) finish_begun_chunk();
+    const Stripe& stripe = buffer_.stripe_of(piece.chunk);
+    float* pending = buffer_.pending(piece.chunk);
+    const bool fresh = !(stripe.pending & Buffer::bit(piece.chunk));
+    if (fresh) {  // What lies there is left from an older delta.
+      std::fill(pending + begun_floats_, pending + piece.offset, 0.0f);
+      begun_chunk_ = piece.chunk;
+      begun_floats_ = piece.offset + piece.count;
+    }
+    pending += piece.offset;
+    if (alone) return hand_over_all(piece.mine, base, pending, !fresh, piece.count);
+
+    const bool in_place = piece.segment->format == Format::kFloat32;
+    const float* position = buffer_.position(piece.chunk) + piece.offset + kBlockFloats;
+    const float* in_flight = buffer_.in_flight(piece.chunk) + piece.offset + kBlockFloats;
+    const Upcoming upcoming{in_place ? piece.mine + kBlockFloats : position, position,
+                            stripe.in_flight & Buffer::bit(piece.chunk) ? in_flight : position};
+    hand_over(piece.mine, base, piece.shared, lead_of(piece), pending, !fresh, shares, upcoming,
+              piece.count);
+    if (!in_place) store(*piece.segment, piece.start, base, piece.count);
+  }
+
+  void finish_begun_chunk() {
+    if (!begun_chunk_) return;
+    float* pending = buffer_.pending(*begun_chunk_);
+    std::fill(pending + begun_floats_, pending + buffer_.chunk_floats(), 0.0f);
+    std::atomic<uint64_t>& flags = buffer_.stripe_of(*begun_chunk_).pending;
+    flags.store(flags | Buffer::bit(*begun_chunk_), std::memory_order_release);
+    begun_chunk_.reset();
+    begun_floats_ = 0;
+  }
+
+  const Merger& merger_;
+  Buffer& buffer_;
+  const Segments& segments_;
+  const Recipe& recipe_;
+  size_t next_segment_ = 0;
+  size_t next_span_ = 0;
+  std::vector<Piece> pieces_;
+  // The chunk whose pending part this merge began, and how much of it has been written.
+  std::optional<uint32_t> begun_chunk_;
+  uint32_t begun_floats_ = 0;
+  alignas(64) float shared_[kBlockFloats];
+  alignas(64) float widened_[kBlockFloats];
+};
+
+void Merger::Unmap::operator()(void* pages) const { munmap(pages, bytes); }
+
+Merger::Pages Merger::zeroed_pages(size_t bytes) {
+  bytes = std::max<size_t>(bytes, 1);
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) throw std::bad_alloc();
+  madvise(pages, bytes, MADV_HUGEPAGE);
+  madvise(pages, bytes, MADV_WIPEONFORK);  // Else a data loader's fork has every page copied.
+  return Pages(pages, Unmap{bytes});
+}
+
 Merger::Merger(std::shared_ptr<Buffer> buffer, std::vector<Span> averaged)
     : buffer_(std::move(buffer)),
       averaged_(std::move(averaged)),
-      base_(allocate_floats(buffer_->floats()), std::free) {
+      base_(zeroed_pages(floats() * sizeof(float))) {
   uint64_t last = 0;
   for (const auto& [begin, end] : averaged_) {
     if (begin < last || end < begin || end > floats()) {
@@ -41,123 +228,69 @@ Merger::Merger(std::shared_ptr<Buffer> buffer, std::vector<Span> averaged)
     }
     last = end;
   }
-  buffer_->read(base_.get());
+  buffer_->read(base());
 }
 
-void Merger::take(float* weights) {
-  buffer_->read(base_.get());
-  std::copy_n(base_.get(), floats(), weights);
+void Merger::check(const Segments& segments) const {
+  uint64_t last = 0;
+  for (const Segment& segment : segments) {
+    if (segment.start < last || segment.start > floats() ||
+        segment.count > floats() - segment.start) {
+      throw std::invalid_argument("the segments must be in order and inside the buffer");
+    }
+    last = segment.start + segment.count;
+  }
 }
 
-std::optional<uint64_t> Merger::merge(float* weights, Rule rule, uint32_t solvers) {
+void Merger::take(const Segments& segments) {
+  check(segments);
+  const uint32_t chunk_floats = buffer_->chunk_floats();
+  for (const Segment& segment : segments) {
+    const uint64_t end = segment.start + segment.count;
+    for (uint64_t start = segment.start, count; start < end; start += count) {
+      const uint32_t chunk = start / chunk_floats;
+      const uint32_t offset = start % chunk_floats;
+      count = std::min<uint64_t>(end - start, chunk_floats - offset);
+      StripeLock lock(buffer_->stripe_of(chunk));
+      const float* values = buffer_->value(chunk, offset, count, base() + start);
+      if (values != base() + start) std::copy_n(values, count, base() + start);
+      store(segment, start, values, count);
+    }
+  }
+}
+
+std::optional<uint64_t> Merger::merge(const Segments& segments, const Recipe& recipe) {
+  check(segments);
+  if (!recipe.solvers) throw std::invalid_argument("a merge needs at least one solver");
+  if (recipe.look_ahead && !lead_) lead_ = zeroed_pages(floats() * sizeof(uint16_t));
+  const uint64_t begin = segments.empty() ? 0 : segments.front().start;
+  const uint64_t end = segments.empty() ? 0 : segments.back().start + segments.back().count;
   const uint64_t stripe_floats = uint64_t{kStripeChunks} * buffer_->chunk_floats();
   const uint64_t ring_floats = std::max(kMinRingFloats, floats() / kRingsPerMerge);
-  std::optional<uint64_t> bad_block;
-  uint64_t rung_at = 0;
-  next_averaged_ = 0;
-  for (uint32_t stripe = 0; stripe < buffer_->stripes() && !bad_block; ++stripe) {
-    const uint64_t begin = stripe * stripe_floats;
-    const uint64_t end = std::min(floats(), begin + stripe_floats);
-    if (begin - rung_at >= ring_floats) {
-      buffer_->announce_change();
-      rung_at = begin;
+  const uint64_t ring_stripes = (ring_floats + stripe_floats - 1) / stripe_floats;
+
+  std::atomic<uint64_t> next_stripe = begin / stripe_floats, bad = kNowhere;
+  const auto work = [&] {
+    Sweep sweep(*this, segments, recipe);
+    for (uint64_t stripe; bad == kNowhere && (stripe = next_stripe++) * stripe_floats < end;) {
+      const uint64_t start = stripe * stripe_floats;
+      const uint64_t found = sweep.merge_stripe(start, std::min(end, start + stripe_floats));
+      if (found != kNowhere) bad = found;
+      if ((stripe + 1) % ring_stripes == 0) buffer_->announce_change();
     }
-    StripeLock lock(buffer_->stripe_of(stripe * kStripeChunks));
-    for (uint64_t start = begin; start < end && !bad_block; start += kBlockFloats) {
-      if (!merge_block(weights, start, std::min(end, start + kBlockFloats), rule, solvers)) {
-        bad_block = start;
-      }
+  };
+  {
+    std::vector<std::jthread> helpers;
+    const uint64_t threads = std::min<uint64_t>(recipe.threads, (end - begin) / kMinThreadFloats);
+    try {
+      while (helpers.size() + 1 < threads) helpers.emplace_back(work);
+    } catch (const std::system_error&) {  // Fewer threads do the same work.
     }
-    finish_begun_chunk();
+    work();
   }
   ticket_ = ++buffer_->control().tickets;
   buffer_->announce_change();
-  return bad_block;
-}
-
-void Merger::cut_block(uint64_t start, uint64_t end) {
-  const uint32_t chunk_floats = buffer_->chunk_floats();
-  pieces_.clear();
-  while (start < end) {
-    const uint32_t chunk = start / chunk_floats;
-    const uint32_t offset = start % chunk_floats;
-    uint64_t stop = std::min(end, start + chunk_floats - offset);
-    while (next_averaged_ < averaged_.size() && averaged_[next_averaged_].second <= start) {
-      ++next_averaged_;
-    }
-    bool averaged = false;
-    if (next_averaged_ < averaged_.size()) {
-      const Span& span = averaged_[next_averaged_];
-      averaged = span.first <= start;
-      stop = std::min(stop, averaged ? span.second : span.first);
-    }
-    pieces_.push_back({start, uint32_t(stop - start), chunk, offset, averaged, false, nullptr});
-    start = stop;
-  }
-}
-
-bool Merger::merge_block(float* weights, uint64_t start, uint64_t end, Rule rule,
-                         uint32_t solvers) {
-  cut_block(start, end);
-  float dr = 0, rr = 0;
-  for (Piece& piece : pieces_) {
-    const float* mine = weights + piece.start;
-    const float* base = base_.get() + piece.start;
-    float* scratch = scratch_ + (piece.start - start);
-    piece.shared = buffer_->value(piece.chunk, piece.offset, piece.count, scratch);
-    piece.changed = std::memcmp(mine, base, piece.count * sizeof(float)) != 0;
-    const Overlap overlap = measure_overlap(mine, base, piece.shared, piece.count);
-    if (!overlap.finite) return false;
-    if (!piece.averaged) {
-      dr += overlap.dr;
-      rr += overlap.rr;
-    }
-  }
-  // The share of the others' change that this solver merely repeated. Overflow counts as none.
-  const float ratio = rule == Rule::kAdaptive && rr > 0 ? dr / rr : 0;
-  const float overlap = ratio > 0 ? std::min(ratio, 1.0f) : 0;
-  const float share = 1.0f / solvers;
-  for (const Piece& piece : pieces_) {
-    const float scale = piece.averaged || rule == Rule::kMean ? share : 1;
-    hand_over(weights, piece, rule, scale, piece.averaged ? 0 : overlap);
-  }
-  return true;
-}
-
-void Merger::hand_over(float* weights, const Piece& piece, Rule rule, float scale, float overlap) {
-  float* mine = weights + piece.start;
-  float* base = base_.get() + piece.start;
-  if (!piece.changed && overlap == 0) {  // Frozen weights cost the network nothing.
-    if (rule != Rule::kAlone && std::memcmp(base, piece.shared, piece.count * sizeof(float)) != 0) {
-      std::copy_n(piece.shared, piece.count, mine);
-      std::copy_n(piece.shared, piece.count, base);
-    }
-    return;
-  }
-  if (begun_chunk_ != piece.chunk) finish_begun_chunk();
-  float* pending = buffer_->pending(piece.chunk);
-  const bool fresh = !(buffer_->stripe_of(piece.chunk).pending & Buffer::bit(piece.chunk));
-  if (fresh) {  // What lies there is left from an older delta.
-    std::fill(pending + begun_floats_, pending + piece.offset, 0.0f);
-    begun_chunk_ = piece.chunk;
-    begun_floats_ = piece.offset + piece.count;
-  }
-  pending += piece.offset;
-  if (rule == Rule::kAlone) {
-    record(mine, base, pending, !fresh, piece.count);
-  } else {
-    exchange(mine, base, piece.shared, pending, !fresh, scale, overlap, piece.count);
-  }
-}
-
-void Merger::finish_begun_chunk() {
-  if (!begun_chunk_) return;
-  float* pending = buffer_->pending(*begun_chunk_);
-  std::fill(pending + begun_floats_, pending + buffer_->chunk_floats(), 0.0f);
-  std::atomic<uint64_t>& flags = buffer_->stripe_of(*begun_chunk_).pending;
-  flags.store(flags | Buffer::bit(*begun_chunk_), std::memory_order_release);
-  begun_chunk_.reset();
-  begun_floats_ = 0;
+  return bad == kNowhere ? std::nullopt : std::optional<uint64_t>(bad);
 }
 
 }  // namespace ibsync

@@ -1,4 +1,11 @@
 // A solver's side of the flat buffer: hand over its change and take everyone else's.
+//
+// For each block, with d this solver's change and r the others' since its last merge:
+//   e     = rate * d + (lead - last lead),  where lead = (m + m^2 + ... + m^look_ahead) * rate * d
+//   delta = e - clamp(e.r / r.r, 0, 1) * r  by the adaptive rule; e, or e / solvers, by the others
+// m is the cosine between this d and the last, which measures the momentum of any optimizer. So
+// the lead is where the next steps will carry the weights, and the others, who hear of each step
+// late, compute their gradients there. Every lead is taken back by the next merge.
 #pragma once
 
 #include <memory>
@@ -7,6 +14,7 @@
 #include <vector>
 
 #include "buffer.h"
+#include "merge_kernels.h"
 
 namespace ibsync {
 
@@ -20,6 +28,25 @@ enum class Rule {
   kAlone,  // Hands everything over and takes nothing, so the weights are not even rounded.
 };
 
+// Weights that lie together in the solver's memory, and their place in the buffer.
+struct Segment {
+  uint64_t start;
+  uint64_t count;
+  void* weights;
+  Format format;
+};
+
+// In order, and apart. What they leave out is neither handed over nor taken.
+using Segments = std::vector<Segment>;
+
+struct Recipe {
+  Rule rule;
+  uint32_t solvers;
+  float rate = 1;
+  uint32_t look_ahead = 0;  // In merges.
+  uint32_t threads = 1;     // At most.
+};
+
 class Merger {
  public:
   using Span = std::pair<uint64_t, uint64_t>;
@@ -27,43 +54,36 @@ class Merger {
   // `averaged` lists, in order, the spans that hold running statistics. Every rule averages them.
   Merger(std::shared_ptr<Buffer> buffer, std::vector<Span> averaged);
 
-  // Overwrites `weights` with the buffer's value.
-  void take(float* weights);
+  // Overwrites the weights with the buffer's value.
+  void take(const Segments& segments);
 
-  // Hands over what `weights` gained since the last merge or take, and brings it up to date. At a
-  // block that is not finite it stops, having handed over none of it, and returns where that is.
-  std::optional<uint64_t> merge(float* weights, Rule rule, uint32_t solvers);
+  // Hands over what the weights gained since the last merge or take, and brings them up to date.
+  // At a value that is not finite it stops, having handed over none of its block, and returns
+  // its place in the buffer.
+  std::optional<uint64_t> merge(const Segments& segments, const Recipe& recipe);
 
   uint64_t floats() const { return buffer_->floats(); }
   uint64_t ticket() const { return ticket_; }  // That of the last merge.
 
  private:
-  // A run of a block that lies in one chunk and is merged in one way.
-  struct Piece {
-    uint64_t start;
-    uint32_t count;
-    uint32_t chunk;
-    uint32_t offset;  // Within the chunk.
-    bool averaged;
-    bool changed;
-    const float* shared;
-  };
+  class Sweep;
 
-  void cut_block(uint64_t start, uint64_t end);
-  bool merge_block(float* weights, uint64_t start, uint64_t end, Rule rule, uint32_t solvers);
-  void hand_over(float* weights, const Piece& piece, Rule rule, float scale, float overlap);
-  void finish_begun_chunk();
+  struct Unmap {
+    size_t bytes;
+    void operator()(void* pages) const;
+  };
+  using Pages = std::unique_ptr<void, Unmap>;
+  static Pages zeroed_pages(size_t bytes);
+
+  void check(const Segments& segments) const;
+  float* base() const { return static_cast<float*>(base_.get()); }
+  uint16_t* lead() const { return static_cast<uint16_t*>(lead_.get()); }
 
   std::shared_ptr<Buffer> buffer_;
   std::vector<Span> averaged_;
-  size_t next_averaged_ = 0;
-  std::unique_ptr<float, void (*)(void*)> base_;  // The weights as the last merge left them.
-  std::vector<Piece> pieces_;
-  // The chunk whose pending part this merge began, and how much of it has been written.
-  std::optional<uint32_t> begun_chunk_;
-  uint32_t begun_floats_ = 0;
+  Pages base_;  // The weights as the last merge left them, before any rounding to 16 bits.
+  Pages lead_;  // Null until a merge looks ahead.
   uint64_t ticket_ = 0;
-  alignas(64) float scratch_[kBlockFloats];
 };
 
 }  // namespace ibsync

@@ -4,13 +4,16 @@
 #include <pybind11/stl.h>
 
 #include "engine.h"
-#include "merge.h"
 #include "python_channel.h"
 #include "udp.h"
 
 namespace py = pybind11;
 using namespace ibsync;
 using namespace py::literals;
+
+namespace ibsync {
+void bind_merge(py::module_& module);  // In merge_bindings.cpp.
+}
 
 namespace {
 
@@ -69,29 +72,6 @@ void bind_buffer(py::module_& module) {
           },
           "weights"_a.noconvert())
       .def("wait_settled", &Buffer::wait_settled, "ticket"_a, "timeout_ns"_a, WithoutGil());
-
-  py::enum_<Rule>(module, "Rule")
-      .value("ADAPTIVE", Rule::kAdaptive)
-      .value("MEAN", Rule::kMean)
-      .value("SUM", Rule::kSum)
-      .value("ALONE", Rule::kAlone);
-
-  py::class_<Merger>(module, "Merger")
-      .def(py::init<std::shared_ptr<Buffer>, std::vector<Merger::Span>>(), "buffer"_a, "averaged"_a)
-      .def_property_readonly("ticket", &Merger::ticket)
-      .def(
-          "take",
-          [](Merger& self, Floats weights) {
-            on_floats(weights, self.floats(), [&](float* values) { self.take(values); });
-          },
-          "weights"_a.noconvert())
-      .def(
-          "merge",
-          [](Merger& self, Floats weights, Rule rule, uint32_t solvers) {
-            return on_floats(weights, self.floats(),
-                             [&](float* values) { return self.merge(values, rule, solvers); });
-          },
-          "weights"_a.noconvert(), "rule"_a, "solvers"_a);
 }
 
 void bind_status(py::module_& module) {
@@ -186,7 +166,6 @@ PYBIND11_MODULE(_native, module) {
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
   module.attr("EVERYONE") = kEveryone;
   module.attr("MAX_RAILS") = kMaxRails;
-  module.attr("BLOCK_FLOATS") = kBlockFloats;
   module.def(
       "chunk_floats",
       [](int64_t datagram_bytes, uint32_t slots, int64_t floats) {
@@ -196,6 +175,7 @@ PYBIND11_MODULE(_native, module) {
       },
       "datagram_bytes"_a, "slots"_a, "floats"_a);
   bind_buffer(module);
+  bind_merge(module);
   bind_status(module);
   bind_core(module);
   bind_engine(module);
