@@ -18,7 +18,18 @@ NEEDS = {
 def pytest_configure():
     folders = [str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin", "/sbin"]
     os.environ["PATH"] = os.pathsep.join(folders)
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # The other workers need the cores.
     os.environ["IBSYNC_KEY"] = "the tests' key"  # The user's own file is left alone.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each file stays with one worker. So do all verbs tests, which go first as they take longest."""
+    items.sort(key=lambda item: not item.get_closest_marker("verbs"))
+    for item in items:
+        group = "verbs" if item.get_closest_marker("verbs") else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_runtest_setup(item):

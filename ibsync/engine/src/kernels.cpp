@@ -65,40 +65,4 @@ IBSYNC_KERNEL void add_up(float* __restrict target, const float* first, const fl
   }
 }
 
-IBSYNC_KERNEL Overlap measure_overlap(const float* weights, const float* base, const float* shared,
-                                      size_t count) {
-  float dr = 0, rr = 0, poison = 0;
-#pragma omp simd reduction(+ : dr, rr, poison)
-  for (size_t i = 0; i < count; ++i) {
-    const float d = weights[i] - base[i];
-    const float r = shared[i] - base[i];
-    dr += d * r;
-    rr += r * r;
-    poison += d * 0.0f;  // NaN unless d is finite.
-  }
-  return {dr, rr, poison == 0};
-}
-
-IBSYNC_KERNEL void exchange(float* __restrict weights, float* __restrict base,
-                            const float* __restrict shared, float* __restrict pending,
-                            bool accumulate, float scale, float overlap, size_t count) {
-#pragma omp simd
-  for (size_t i = 0; i < count; ++i) {
-    const float r = saturate(shared[i] - base[i]);
-    const float delta = saturate(scale * (weights[i] - base[i]) - overlap * r);
-    weights[i] = base[i] = saturate(shared[i] + delta);
-    pending[i] = accumulate ? saturate(pending[i] + delta) : delta;
-  }
-}
-
-IBSYNC_KERNEL void record(const float* __restrict weights, float* __restrict base,
-                          float* __restrict pending, bool accumulate, size_t count) {
-#pragma omp simd
-  for (size_t i = 0; i < count; ++i) {
-    const float delta = weights[i] - base[i];
-    base[i] = weights[i];
-    pending[i] = accumulate ? saturate(pending[i] + delta) : delta;
-  }
-}
-
 }  // namespace ibsync

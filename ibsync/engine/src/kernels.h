@@ -20,20 +20,4 @@ void pack_bf16(uint16_t* target, const void* rounded_floats, size_t count);
 void add_up(float* target, const float* first, const float* second, const float* third,
             size_t count);
 
-// With d = weights - base, this solver's change, and r = shared - base, the other solvers'.
-struct Overlap {
-  float dr = 0;
-  float rr = 0;
-  bool finite = true;  // Whether every d is.
-};
-Overlap measure_overlap(const float* weights, const float* base, const float* shared, size_t count);
-
-// Writes delta = scale * d - overlap * r, then weights = base = shared + delta. With `accumulate`
-// the delta is added to `pending`; otherwise it replaces it.
-void exchange(float* weights, float* base, const float* shared, float* pending, bool accumulate,
-              float scale, float overlap, size_t count);
-
-// Like exchange(), with delta = d, but leaves the weights as they are: base = weights.
-void record(const float* weights, float* base, float* pending, bool accumulate, size_t count);
-
 }  // namespace ibsync

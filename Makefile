@@ -1,0 +1,50 @@
+# Each target first sets up .venv with the locked versions, and builds ibsync in place.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+NATIVE := $(shell find ibsync/engine -name '*.cpp' -o -name '*.h')
+WORKERS ?= 3
+SEED ?= 0
+RUNS ?= 10000
+MINUTES ?= 20
+
+.PHONY: demo setup test lint bench simulate soak protos
+
+demo: setup  # LeNet on Fashion-MNIST, on two local ranks.
+	ibsync data fashion-mnist
+	ib-train solvers/lenet/solver.prototxt --local 2
+
+setup: .venv/built
+
+test: setup
+	pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder --durations 15 $(TESTS)
+
+lint: setup
+	ruff check .
+	ruff format --check .
+	mypy
+
+bench: setup  # ONLY names the benchmarks to run: see benchmarks/run.py --help.
+	ibsync data fashion-mnist
+	python benchmarks/run.py $(ONLY)
+
+simulate: setup  # With RANKS, it measures one job of that size.
+	cd tests && python -m simulator --seed $(SEED) --runs $(RUNS) $(if $(RANKS),--ranks $(RANKS))
+
+soak: setup
+	cd tests && python -m harness.soak --minutes $(MINUTES)
+
+protos: setup  # Needs protoc 3.21, whose output every protobuf from 4.21 on can load.
+	for pair in cluster:control train:train caffe:caffe; do \
+	  package=ibsync/$${pair%:*}; \
+	  protoc --proto_path=$$package=protos --python_out=. --mypy_out=. $$package/$${pair#*:}.proto || exit; \
+	done
+
+.venv/locked: requirements-dev.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
+
+.venv/built: .venv/locked pyproject.toml setup.py $(NATIVE)
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps --editable .
+	touch $@
