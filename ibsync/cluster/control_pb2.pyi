@@ -543,19 +543,23 @@ class Greeting(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     CALLEE_FIELD_NUMBER: _builtins.int
+    PROBING_FIELD_NUMBER: _builtins.int
     job: _builtins.int
     rank: _builtins.int
     callee: _builtins.int
+    probing: _builtins.bool
+    """The caller only asks whether the callee is still there."""
     def __init__(
         self,
         *,
         job: _builtins.int = ...,
         rank: _builtins.int = ...,
         callee: _builtins.int = ...,
+        probing: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["callee", b"callee", "job", b"job", "rank", b"rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["callee", b"callee", "job", b"job", "probing", b"probing", "rank", b"rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

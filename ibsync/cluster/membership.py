@@ -6,13 +6,15 @@ The rules:
 - The leader proposes each new view, and commits it once every old member in it has accepted.
 - A view needs a quorum: over half of the last agreed members, or exactly half with the lowest
   rank among them. Ranks that said farewell, or whose machine refuses a connection, are not counted.
+- A refusal is believed only until the rank has been silent for the timeout. After that it may have
+  gone on without us before it exited. So whoever would lead tries the ports of quiet ranks early.
 - A leader may die between committing a view and telling everyone. So a new leader also needs a
   quorum of every proposal that it accepted and has not seen committed. No view that includes it
   can have been committed without its acceptance, so it need ask nobody for their history.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ibsync.cluster.control_pb2 import Envelope, Member, Suspicion, View
@@ -20,6 +22,7 @@ from ibsync.cluster.control_pb2 import Envelope, Member, Suspicion, View
 GATHER_S = 0.5  # The leader waits this long for other ranks' complaints, to see who is at fault.
 VERDICT_S = 2.0  # A rank waits this long for the leader to act on a complaint about the leader.
 PROBE_S = 3.0  # How long a rank's machine has to refuse a connection.
+QUIET_TIMEOUTS = 1 / 3  # After this much silence, a rank's port is tried.
 STALL_TIMEOUTS = 6  # A rank whose engine answers may hold up a change for this many timeouts.
 
 
@@ -82,7 +85,7 @@ class Membership:
         self._joiners: list[Member] = []
         self._given_up: dict[int, str] = {}
         self._uncounted: set[int] = set()
-        self._probed: set[int] = set()
+        self._probed_at: dict[int, float] = {}
         self._outlived_us: set[int] = set()  # They gave us up, so their exit proves nothing.
         self._complaints: dict[int, set[int]] = {}
         self._complaints_since: float | None = None
@@ -136,16 +139,24 @@ class Membership:
 
     def refused(self, rank: int, now: float) -> None:
         # After a freeze of our own, the others may have finished the job without us and exited.
-        if rank not in self._outlived_us and not self._just_woke(now):
+        timely = rank not in self._silent_since and not self._just_woke(now)
+        if timely and rank not in self._outlived_us:
             self._uncounted.add(rank)
         self._advance(now)
 
-    def tick(self, silent: set[int], now: float) -> None:
-        """Call often, with the ranks whose engines have not answered for the timeout."""
+    def tick(self, silent_s: Mapping[int, float], now: float) -> None:
+        """Call often, with how long each rank's engines have not answered."""
         if self._just_woke(now):
-            silent = set()
+            silent_s = {}
         self._ticked_at = now
-        self._silent_since = {rank: self._silent_since.get(rank, now) for rank in silent}
+        quiet = {rank for rank, s in silent_s.items() if s > QUIET_TIMEOUTS * self._timeout_s}
+        self._silent_since = {
+            rank: self._silent_since.get(rank, now)
+            for rank in quiet
+            if silent_s[rank] > self._timeout_s
+        }
+        if quiet and min(self._alive().keys() - quiet) == self.rank:
+            self._probe(quiet, now)
         self._advance(now)
 
     def admit(self, member: Member, now: float) -> None:
@@ -157,6 +168,13 @@ class Membership:
         if now - self._ticked_at > 0.75 * self._timeout_s:
             self._woke_at = now
         return now < self._woke_at + self._timeout_s
+
+    def _probe(self, ranks: set[int], now: float) -> None:
+        known = self._known()
+        for rank in sorted((ranks & known.keys()) - self._uncounted - self._silent_since.keys()):
+            if now > self._probed_at.get(rank, float("-inf")) + PROBE_S:
+                self._probed_at[rank] = now
+                self.actions.append(Probe(known[rank]))
 
     def _known(self) -> dict[int, Member]:
         members = [member for view in (self.view, *self._accepted) for member in view.members]
@@ -250,8 +268,7 @@ class Membership:
         views = (self.view, *self._accepted)
         if not all(has_quorum(voters, _ranks(view), self._uncounted) for view in views):
             lost = sorted(known.keys() - alive.keys() - self._uncounted)
-            self.actions += [Probe(known[rank]) for rank in lost if rank not in self._probed]
-            self._probed.update(lost)
+            self._probe(set(lost), now)
             if now > self._changed_at + PROBE_S:
                 causes = " ".join(f"Rank {rank}: {self._given_up[rank]}" for rank in lost)
                 self._halt(
@@ -283,6 +300,7 @@ class Membership:
         self._last_epoch = max(self._last_epoch, view.epoch)
         # The engines start their links afresh, and so does the count of silence.
         self._complaints, self._silent_since, self._told = {}, {}, None
+        self._probed_at = {}
         self.actions.append(Install(view))
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol
 
 from ibsync.cluster import membership
@@ -66,8 +66,8 @@ class Node:
         if links := self._links.get(rank):
             links[0].send(envelope)
 
-    def tick(self, silent: set[int]) -> None:
-        self._tell(self._membership.tick, silent)
+    def tick(self, silent_s: Mapping[int, float]) -> None:
+        self._tell(self._membership.tick, silent_s)
 
     def stop_deciding(self) -> None:
         """The job is over, so ranks that go away from now on are not missed."""
@@ -131,7 +131,10 @@ class Node:
             self.reception.add(link, first.application)
         elif (greeting.job, greeting.callee) == (self._job, self.rank):
             link.send(first)
-            self._adopt(greeting.rank, link)
+            if greeting.probing:
+                link.close()
+            else:
+                self._adopt(greeting.rank, link)
         else:
             link.send(Envelope(refusal=Failure(reason="This port now has another rank.")))
             link.close()
@@ -176,12 +179,11 @@ class Node:
             self._spawn(self._call(member))
         self._unsent.setdefault(member.rank, []).append(envelope)
 
-    async def _greet(self, member: Member) -> Link:
+    async def _greet(self, member: Member, probing: bool = False) -> Link:
         link = await dial(member.host, member.port, self._key, self._timeout_s)
         try:
-            link.send(
-                Envelope(greeting=Greeting(job=self._job, rank=self.rank, callee=member.rank))
-            )
+            greeting = Greeting(job=self._job, rank=self.rank, callee=member.rank, probing=probing)
+            link.send(Envelope(greeting=greeting))
             if not (await link.receive()).HasField("greeting"):
                 raise StrangerError("another process has taken its port.")
         except BaseException:
@@ -204,7 +206,7 @@ class Node:
         deadline = time.monotonic() + membership.PROBE_S
         while time.monotonic() < deadline:
             try:
-                (await within(self._greet(member), membership.PROBE_S)).close()
+                (await within(self._greet(member, probing=True), membership.PROBE_S)).close()
             except (ConnectionRefusedError, StrangerError):
                 self._tell(self._membership.refused, member.rank)
                 return

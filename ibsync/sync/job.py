@@ -344,8 +344,7 @@ class Job:
         """Return whether this rank's next stage is only a matter of time."""
         if self._node:
             links = self.rails.links(self.rails.statuses()) if self._started else {}
-            timeout_s = self.settings.peer_timeout
-            self._node.tick({rank for rank, link in links.items() if link.silent_s > timeout_s})
+            self._node.tick({rank: link.silent_s for rank, link in links.items()})
         eager = await self._advance_stage()
         report = Report(
             stage=self._stage, steps=self.count_steps(), digest=self._digest, solvers=self.solvers

@@ -207,10 +207,8 @@ class Rank:
             self.merger = _native.Merger(self.buffer, [])
             self.merger.take(self.weights)
         limit_ns = shape.timeout_s * SECOND
-        silent = {
-            self._routes[link.slot].rank for link in status.links if link.silent_ns > limit_ns
-        }
-        self.tell(self.membership.tick, silent)
+        silent_s = {self._routes[link.slot].rank: link.silent_ns / SECOND for link in status.links}
+        self.tell(self.membership.tick, silent_s)
         if self.leaving_since and self.state == "running":
             self._hand_over(self.world.clock.now > self.leaving_since + limit_ns)
         self.world.clock.after(shape.tick_ns, self._tick)
