@@ -4,6 +4,7 @@ import codecs
 import os
 import stat
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 
 from ibsync.errors import InputError
@@ -15,12 +16,20 @@ class MissingFileError(InputError):
 
 def search(name: str, *folders: Path) -> Path | None:
     """Return the first path of this name that exists, in the working folder or in one of these."""
-    # macOS writes an accent as a character of its own, and other systems do not.
-    for form in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
+    for form in _spellings(name):
         for folder in (Path(), *folders):
             if os.path.exists(folder / form):  # noqa: PTH110 (Path.exists raises on some names)
                 return folder / form
     return None
+
+
+def _spellings(name: str) -> Iterator[str]:
+    yield name
+    if not name.isascii():
+        # macOS writes an accent as a character of its own, and other systems do not.
+        yield from (unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
+        # A list that is not in UTF-8 may name files that are not either.
+        yield os.fsdecode(name.encode("cp1252", errors="replace"))
 
 
 def find(name: str, folder: Path, named_by: str) -> Path:
@@ -82,4 +91,5 @@ def read_text(path: Path, limit_bytes: int) -> str:
         text = content.decode("cp1252", errors="replace")
     if "\0" in text:
         raise InputError(f"{path} is a binary file, but a text file is needed here.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    return text.replace("\n\ufeff", "\n")  # Files that were joined keep their byte-order marks.

@@ -57,7 +57,6 @@ class Solver:
         self._origin = (0, 0)
         """An iteration, and the first batch that it reads."""
         self._share = (0, 1)
-        self.net.context.solver_index = index
         self.net.debug_info |= param.debug_info
         self.net.build(weight_copies=2 + history_rows(param.type))
         self.weights, self.gradients = self.net.weights, self.net.gradients
@@ -68,6 +67,8 @@ class Solver:
         with memory.explaining_exhaustion(config.train_net.path):
             self._updater = Updater(param, blobs, self.weights, self.gradients)
         self._check_snapshot_fits()
+        if not index and not any(top.loss_weight for node in self.net.nodes for top in node.tops):
+            log.warning("%s has no loss, so training learns nothing", config.train_net.path)
 
     def describe_blobs(self) -> dict[str, str]:
         return {blob.name: format_shape(blob.shape) for blob in self.net.parameters.blobs}
@@ -189,9 +190,6 @@ class Solver:
         self._set_state(state, str(path))
         if state.resume is None:
             log.info("%s holds no data position, so as in Caffe the data starts anew", path)
-        for layer in self.net.layers:
-            if layer.param.type == "Python" and not layer.param.bottom:
-                log.warning("%s keeps its own place in its data, and starts anew", layer.spec.label)
         if state.learned_net:
             # The pair may have been moved, and another run may have taken its old place.
             model = path.with_name(Path(state.learned_net).name or path.name)

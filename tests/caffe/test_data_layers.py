@@ -172,10 +172,27 @@ def test_memory_data_and_hdf5_output(project, real_caffe):
     net.layers[0].set_arrays(data, labels)
     for batch in range(3):
         net.forward(batch)
+    net.close()
     with h5py.File("out.h5") as ours, h5py.File("theirs.h5") as theirs:
         for key, expected in zip(("data", "label"), caffes_batches("memory"), strict=True):
             np.testing.assert_array_equal(ours[key][:4], theirs[key], strict=True)
             np.testing.assert_array_equal(ours[key][()].ravel(), expected.ravel())
+
+
+def test_solvers_write_an_hdf5_output_each(project):
+    output = 'bottom: "data" bottom: "label" hdf5_output_param { file_name: "out.h5" }'
+    project.edit(
+        'layer { name: "fc"', f'layer {{ type: "HDF5Output" {output} }} layer {{ name: "fc"'
+    )
+    Path("out.h5").write_text("from an earlier run")
+    solvers = [project.solver(), project.solver()]
+    for iteration in range(3):
+        solvers[iteration % 2].step(iteration)
+    for solver in solvers:
+        solver.close()
+    for name, labels in (("out.h5", [0, 1, 2, 6, 7, 0]), ("out.h5.1", [3, 4, 5])):
+        with h5py.File(name) as file:
+            assert file["label"][()].ravel().tolist() == labels
 
 
 def test_crops_and_mirrors_are_even_and_the_mean_follows_them(project, read):

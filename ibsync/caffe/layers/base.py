@@ -90,7 +90,6 @@ class Context:
     """True under `ibsync check`: no `forward` will follow."""
     batch: int = 0
     """The number of the batch being computed."""
-    solver_index: int = 0
     missing: list[MissingFileError] = field(default_factory=list)
     """The files that `ibsync check` went on without."""
     stand_in: Shape | None = None

@@ -1,9 +1,11 @@
 """HDF5Data, which reads rows as they are needed, and HDF5Output."""
 
 import contextlib
+import fcntl
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +18,8 @@ from ibsync.caffe.layers.base import MANY, Layer, Shape, format_shape, register
 from ibsync.caffe.layers.batches import Batch, BatchSource
 from ibsync.caffe.readers.lists import Lines
 from ibsync.errors import InputError
+
+log = logging.getLogger("ibsync")
 
 
 @register("HDF5Data")
@@ -133,11 +137,14 @@ class HDF5Data(BatchSource):
 
 @register("HDF5Output")
 class HDF5Output(Layer):
-    """Appends each batch to the data sets `data` and `label`, with four axes as in Caffe."""
+    """Appends each batch to the data sets `data` and `label`, with four axes as in Caffe.
+
+    While one solver writes the file, the next writes one with `.1` after its name, and so on.
+    """
 
     bottom_count = (2, 2)
     top_count = (0, 0)
-    _has_written = False
+    _claim: BinaryIO | None = None
 
     def configure(self) -> None:
         if not self.param.hdf5_output_param.file_name:
@@ -149,10 +156,10 @@ class HDF5Output(Layer):
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         import h5py
 
-        name, index = self.param.hdf5_output_param.file_name, self.context.solver_index
-        path = f"{name}.{index}" if index else name
+        name, mode = self.param.hdf5_output_param.file_name, "a" if self._claim else "w"
         try:
-            with h5py.File(path, "a" if self._has_written else "w", locking=False) as file:
+            self._claim = self._claim or _claim_file(name)
+            with h5py.File(self._claim.name, mode, locking=False) as file:
                 for key, bottom in zip(("data", "label"), bottoms, strict=True):
                     shape = (*bottom.shape, *[1] * (4 - bottom.dim()))
                     if key not in file:
@@ -163,6 +170,25 @@ class HDF5Output(Layer):
                     dataset.resize(len(dataset) + shape[0], 0)
                     dataset[len(dataset) - shape[0] :] = to_numpy(bottom).reshape(shape)
         except OSError as error:
-            raise self.error(f"cannot write {path}: {error}") from None
-        self._has_written = True
+            raise self.error(f"cannot write {name}: {error}") from None
         return []
+
+    def close(self) -> None:
+        if self._claim:
+            self._claim.close()
+
+
+def _claim_file(name: str) -> BinaryIO:
+    """Lock the first of `name`, `name.1`, ... that no other solver has locked."""
+    number = 0
+    while True:
+        file = Path(f"{name}.{number}" if number else name).open("ab")  # noqa: SIM115
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            number += 1
+            continue
+        except OSError:
+            log.warning("%s cannot be locked here, so only one solver must write it", name)
+        return file

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +16,7 @@ from ibsync.caffe import blobproto
 from ibsync.caffe.blob import to_numpy
 from ibsync.caffe.layers import pycaffe
 from ibsync.caffe.layers.base import MANY, Layer, MissingFileError, Shape, register
+from ibsync.caffe.layers.python_place import Place
 
 
 @register("Python")
@@ -36,9 +36,7 @@ class Python(Layer):
                 f"{self.spec.label} is the Python class {self.settings.module}."
                 f"{self.settings.layer}, which is not run by a check."
             )
-        if index := self.context.solver_index:
-            # Forked solvers inherit one state, and would all shuffle their data alike.
-            np.random.seed(self.derive_seed("solver", index) % 2**32)
+        self._place = Place(self)
         user_class = self._find_class()
         self.bottom = pycaffe.BlobVec(pycaffe.Blob(*shape) for shape in bottoms)
         in_place = dict(zip(self.param.bottom, self.bottom, strict=True))
@@ -90,7 +88,8 @@ class Python(Layer):
     def running(self, stage: str) -> Iterator[None]:
         """Turn an exception in the user's code into one line that points at that code."""
         try:
-            yield
+            with self._place.own_random_state():
+                yield
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
             # A module whose import failed is not in sys.modules, but it has the first such frame.
@@ -108,8 +107,15 @@ class Python(Layer):
         return [blob.shape for blob in self.top]
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        self._place.go_to(self.context.batch, self.run_user)
         weights = [blob.data for blob in self.blobs]
         return list(_Call.apply(self, *bottoms, *weights))  # type: ignore[no-untyped-call]
+
+    def run_user(self) -> None:
+        with self.running("reshape"):
+            self.user.reshape(self.bottom, self.top)
+        with self.running("forward"):
+            self.user.forward(self.bottom, self.top)
 
 
 class _Call(torch.autograd.Function):
@@ -121,10 +127,7 @@ class _Call(torch.autograd.Function):
         for blob, tensor in zip([*layer.bottom, *layer.user.blobs], inputs, strict=False):
             blob.reshape(*tensor.shape)
             blob.data[...] = to_numpy(tensor)
-        with layer.running("reshape"):
-            layer.user.reshape(layer.bottom, layer.top)
-        with layer.running("forward"):
-            layer.user.forward(layer.bottom, layer.top)
+        layer.run_user()
         # A layer may keep running statistics in its blobs.
         for blob, theirs in zip(layer.blobs, layer.user.blobs, strict=False):
             if (theirs.data != to_numpy(blob.data)).any():

@@ -205,4 +205,4 @@ class Tile(Layer):
         x, axis, tiles = bottoms[0], self._axis, self.param.tile_param.tiles
         if x.shape[axis] == 1:  # The usual use, as a broadcast, needs no copy.
             return [x.expand(_resized(tuple(x.shape), axis, tiles))]
-        return [_join([x] * tiles, axis)]
+        return [x.repeat(_resized((1,) * x.dim(), axis, tiles))]

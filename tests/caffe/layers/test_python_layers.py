@@ -59,19 +59,61 @@ def test_a_blob_that_forward_changes_keeps_the_change(simple, write_class):
     assert net.layers[-1].blobs[0].data.tolist() == [2]
 
 
-def test_solvers_that_start_from_one_random_state_draw_different_numbers(simple, write_class):
+SHUFFLES = """
+    def setup(self, bottom, top):
+        self.order = []
+        top[0].reshape(1)
+    def forward(self, bottom, top):
+        import numpy, random
+        self.order = self.order or numpy.random.permutation(6).tolist()
+        top[0].data[0] = self.order.pop() + random.random() / 2
+"""
+
+
+def draw(net, batches):
+    return [float(net.forward(batch).tops["top0"]) for batch in batches]
+
+
+def test_a_data_layer_gives_each_solver_and_a_resumed_one_the_batches_asked_for(
+    simple, write_class
+):
+    write_class(SHUFFLES)
+    alone = draw(simple("Python", MINE), range(18))
+    assert sorted(map(int, alone[6:12])) == list(range(6))
+    for batches in (range(0, 18, 3), range(1, 18, 3), range(13, 18)):
+        assert draw(simple("Python", MINE), batches) == [alone[batch] for batch in batches]
+    assert draw(simple("Python", MINE, seed=5), range(18)) != alone
+
+
+def test_a_data_layer_too_slow_for_that_says_so_and_draws_anew(
+    simple, write_class, monkeypatch, logged
+):
+    write_class(SHUFFLES)
+    monkeypatch.setattr("ibsync.caffe.layers.python_place.SKIP_SHARE", 0)
+    drawn = [draw(simple("Python", MINE), [start, start + 1]) for start in (10**12, 2 * 10**12)]
+    assert drawn[0] != drawn[1]
+    assert logged.text.count("may repeat data unless it shuffles") == 2
+
+
+def test_other_layers_draw_other_numbers_on_each_solver(simple, write_class):
+    write_class(SHUFFLES)
+    assert len({draw(simple("Python", MINE, (1,)), [batch])[0] for batch in range(4)}) == 4
+
+
+def test_a_layers_own_seed_holds_and_the_callers_is_left_alone(simple, write_class):
     write_class("""
         def setup(self, bottom, top):
             import numpy
-            self.order = numpy.random.permutation(100).tolist()
+            self.random = numpy.random
+            self.random.seed(3)
+            top[0].reshape(1)
+        def forward(self, bottom, top):
+            top[0].data[0] = self.random.randint(1000)
     """)
-    orders = set()
-    for index in range(3):
-        np.random.seed(0)
-        net = simple("Python", MINE, shapes_only=True)
-        net.context.shapes_only, net.context.solver_index = False, index
-        orders.add(tuple(net.build().layers[-1].user.order))
-    assert len(orders) == 3
+    np.random.seed(8)
+    drawn = draw(simple("Python", MINE), range(5))
+    assert drawn == np.random.RandomState(3).randint(1000, size=5).tolist()
+    assert np.random.random() == np.random.RandomState(8).random()
 
 
 def test_propagate_down_reaches_backward(simple, write_class):
