@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 
 from ibsync.cluster.place import Place, place_from_launcher
-from ibsync.collectives.calls import Caller, Request
+from ibsync.collectives.calls import Caller, Request, Runnable
 from ibsync.collectives.meeting import meet
 from ibsync.collectives.moves import Kind
 from ibsync.collectives.operands import Operand
@@ -272,15 +272,14 @@ class Group:
     ) -> None:
         given, result = source.flat, target.flat
         aliased = source is target
-        if schedule is not None:
-            _check_schedule(schedule, kind, self._size)
-            if aliased and not schedule.collective.inplace:
-                given, aliased = given.copy(), False
+        checked = None if schedule is None else _unwrap(schedule, kind, self._size)
+        if aliased and checked and not checked.collective.inplace:
+            aliased = False
         overlapping = not aliased and np.may_share_memory(given, result)
         if overlapping and (schedule is not None or not self._is_own_part(kind, given, result)):
             given = given.copy()
         request = Request(
-            kind, operation, source.type, given.itemsize, block_count, root, schedule, aliased
+            kind, operation, source.type, given.itemsize, block_count, root, checked, aliased
         )
         self._guarded(self._caller.run, request, given, result)
         target.store()
@@ -308,12 +307,12 @@ class Group:
                 raise
 
 
-def _check_schedule(schedule: object, kind: Kind, ranks: int) -> None:
+def _unwrap(schedule: object, kind: Kind, ranks: int) -> Runnable:
     from ibsync.collectives.schedule import Schedule
 
     if not isinstance(schedule, Schedule):
         raise InputError("schedule= takes a Schedule. Read a file with Schedule.load(path).")
-    schedule._require(kind, ranks)
+    return schedule._verdict_for(kind, ranks)
 
 
 @atexit.register

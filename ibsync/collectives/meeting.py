@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Mapping
 
 from ibsync.channels.interfaces import address_of
+from ibsync.cluster.background import BackgroundLoop
 from ibsync.cluster.control_pb2 import Ability, Application, Endpoint, Member, Plan
 from ibsync.cluster.enter import enter
 from ibsync.cluster.key import load_key
 from ibsync.cluster.place import Place
 from ibsync.collectives.seat import Seat
 from ibsync.collectives.settings import GroupSettings
-from ibsync.sync.background import BackgroundLoop
 
 
 class _Seating:

@@ -7,7 +7,7 @@ moves, and programs and XML files are turned into them.
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"]
+Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "custom"]
 
 INPUT, OUTPUT, SCRATCH = "i", "o", "s"
 
@@ -17,9 +17,12 @@ class Slot(NamedTuple):
     buffer: str  # Any name but those of the input and the output is scratch.
     chunk: int
 
+    @property
+    def buffer_name(self) -> str:
+        return {INPUT: "input", OUTPUT: "output", SCRATCH: "scratch"}.get(self.buffer, self.buffer)
+
     def __str__(self) -> str:
-        name = {INPUT: "input", OUTPUT: "output", SCRATCH: "scratch"}.get(self.buffer, self.buffer)
-        return f"rank {self.rank} {name}[{self.chunk}]"
+        return f"rank {self.rank} {self.buffer_name}[{self.chunk}]"
 
 
 class Move(NamedTuple):

@@ -1,9 +1,9 @@
 """Takes one rank's part out of a list of moves, for the native engine."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ibsync.collectives.hazards import Hazards
 from ibsync.collectives.moves import INPUT, OUTPUT, Collective, Move, Slot
 from ibsync.engine import _collective
 
@@ -26,7 +26,13 @@ def make_plan(
     Whether the moves are in place does not matter: the caller's input is never written, since a
     slot is read from there only until its first write, which goes to the output or to scratch.
     """
-    steps = _Steps()
+    steps: list[tuple[int, _Place | None, _Place | None, _Place | None, list[int]]] = []
+    hazards: Hazards[int] = Hazards()
+
+    def add(peer: int, source: _Place | None, target: _Place | None, addend: _Place | None) -> None:
+        after = hazards.add(len(steps), (source, addend), (target,))
+        steps.append((peer, source, target, addend, list(after)))
+
     where = {
         collective.canonical(Slot(rank, INPUT, chunk)): (_OUTPUT if aliased else _INPUT, chunk)
         for chunk in range(collective.input_chunks)
@@ -42,33 +48,11 @@ def make_plan(
             second = where[addend] if addend else None
             home = results.get(target) or scratch.setdefault(target, (_SCRATCH, len(scratch)))
             where[target] = home
-            steps.add(-1 if first else source.rank, first, home, second)
+            add(-1 if first else source.rank, first, home, second)
         elif source.rank == rank:
-            steps.add(target.rank, where[source], None, None)
+            add(target.rank, where[source], None, None)
     for slot, home in results.items():
         if where[slot] != home:
-            steps.add(-1, where[slot], home, None)
-    peers = {step[0] for step in steps.all} | set(ring)
-    return Plan(_collective.Plan(steps.all, *ring), frozenset(peers - {-1}))
-
-
-class _Steps:
-    """Finds for each step the earlier ones that write what it uses, or read what it writes."""
-
-    def __init__(self) -> None:
-        self.all: list[tuple[int, _Place | None, _Place | None, _Place | None, list[int]]] = []
-        self._writer: dict[_Place | None, int] = {}
-        self._readers: defaultdict[_Place, list[int]] = defaultdict(list)
-
-    def add(
-        self, peer: int, source: _Place | None, target: _Place | None, addend: _Place | None
-    ) -> None:
-        number = len(self.all)
-        after = {self._writer[each] for each in (source, target, addend) if each in self._writer}
-        if target:
-            after.update(self._readers.pop(target, ()))
-            self._writer[target] = number
-        for place in (source, addend):
-            if place and place != target:
-                self._readers[place].append(number)
-        self.all.append((peer, source, target, addend, sorted(after)))
+            add(-1, where[slot], home, None)
+    peers = {step[0] for step in steps} | set(ring)
+    return Plan(_collective.Plan(steps, *ring), frozenset(peers - {-1}))

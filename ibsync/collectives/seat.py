@@ -14,6 +14,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from ibsync.channels import adapters
+from ibsync.cluster.background import BackgroundLoop
 from ibsync.cluster.control_pb2 import Envelope
 from ibsync.cluster.door import Door, listen
 from ibsync.cluster.key import load_key
@@ -24,7 +25,6 @@ from ibsync.collectives.rdma import RdmaPort, largest_slot_bytes
 from ibsync.collectives.settings import GroupSettings
 from ibsync.engine import _collective
 from ibsync.errors import ChannelError, ClusterError, InputError
-from ibsync.sync.background import BackgroundLoop
 
 log = logging.getLogger("ibsync")
 

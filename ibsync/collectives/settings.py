@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
 from ibsync.channels.settings import NetworkSettings
-from ibsync.sync.options import OPTIONS as _TRAINING_OPTIONS
-from ibsync.sync.options import Option, _choice, _seconds
+from ibsync.cluster.options import OPTIONS as _TRAINING_OPTIONS
+from ibsync.cluster.options import Option, choice, seconds
 
 # One variable serves both modes of training, so `udp` too means "not RDMA".
 _TRANSPORTS = {"auto": "auto", "verbs": "verbs", "pyverbs": "pyverbs", "tcp": "udp", "udp": "udp"}
@@ -27,9 +27,9 @@ OPTIONS = (
         "auto, verbs or tcp",
         _transport,
     ),
-    _choice("shm", "on|off", "shared memory between the ranks of a machine (default on)"),
+    choice("shm", "on|off", "shared memory between the ranks of a machine (default on)"),
     *(option for option in _TRAINING_OPTIONS if option.name in _SHARED),
-    _seconds("call_timeout", 0.1, "how long a call may wait for ranks that are alive (no limit)"),
+    seconds("call_timeout", 0.1, "how long a call may wait for ranks that are alive (no limit)"),
 )
 
 
