@@ -7,7 +7,7 @@ import time
 
 from ibsync.cluster.control_pb2 import Application, Envelope
 from ibsync.cluster.deadline import within
-from ibsync.cluster.door import Door, listen
+from ibsync.cluster.door import Door, listen, turn_away
 from ibsync.cluster.key import Key
 from ibsync.cluster.link import (
     Link,
@@ -25,6 +25,7 @@ log = logging.getLogger("ibsync")
 
 _DIAL_TIMEOUT_S = 5.0
 _LONGEST_PAUSE_S = 0.5
+_SILENT_SERVER_S = 30.0
 # A pod's name appears only once it runs, but under no launcher an unknown name is a typing error.
 _UNKNOWN_NAME_PATIENCE_S = 5.0
 
@@ -83,6 +84,8 @@ class Applying:
                 if str(problem) != self._problem:
                     log.info("No job at %s yet: %s Trying again", self._name(), problem)
                 self._problem, self._address = str(problem), self._first_address
+                if self._door:  # A leader that died while letting us in may have told the others.
+                    self._door.serve(turn_away)
             await asyncio.sleep(pause_s)
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
@@ -90,6 +93,7 @@ class Applying:
         """Return None if told to apply elsewhere."""
         self._door = self._door or await self._open_door()
         self._application.port = self._door.port
+        link.keep_alive(_SILENT_SERVER_S)
         link.send(Envelope(application=self._application))
         rank = None
         while True:
@@ -106,6 +110,7 @@ class Applying:
             elif kind == "welcome":
                 plan, member = message.welcome.plan, message.welcome.member
                 rank = member.rank
+                self._door.serve(None)
                 try:
                     link.send(Envelope(endpoint=await asyncio.to_thread(fabric.open, plan, member)))
                 except IBSyncError as error:

@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Callable
 
-from ibsync.cluster.control_pb2 import Envelope
+from ibsync.cluster.control_pb2 import Envelope, Failure
 from ibsync.cluster.deadline import within
 from ibsync.cluster.key import Key
 from ibsync.cluster.link import HANDSHAKE_TIMEOUT_S, Link, LinkError, describe_os_error
@@ -34,6 +34,13 @@ def listen(port: int, host: str | None = None) -> socket.socket:
         raise ClusterError(
             f"Cannot listen on port {port}: {describe_os_error(error)}. {fix} another port."
         ) from None
+
+
+def turn_away(link: Link, first: Envelope) -> None:
+    """Tell a rank that its peer is no longer here. An applicant just tries again."""
+    if first.HasField("greeting"):
+        link.send(Envelope(refusal=Failure(reason="This port now has another rank.")))
+    link.close()
 
 
 class Door:

@@ -7,7 +7,8 @@ The rules:
 - A view needs a quorum: over half of the last agreed members, or exactly half with the lowest
   rank among them. Ranks that said farewell, or whose machine refuses a connection, are not counted.
 - A refusal is believed only until the rank has been silent for the timeout. After that it may have
-  gone on without us before it exited. So whoever would lead tries the ports of quiet ranks early.
+  gone on without us before it exited. So ports are tried early: a rank's when it is given up, and
+  those of quiet ranks by whoever would lead without them.
 - A leader may die between committing a view and telling everyone. So a new leader also needs a
   quorum of every proposal that it accepted and has not seen committed. No view that includes it
   can have been committed without its acceptance, so it need ask nobody for their history.
@@ -187,6 +188,7 @@ class Membership:
         if rank != self.rank and rank in self._alive():
             self._given_up[rank] = reason
             self._changed_at = now
+            self._probe({rank}, now)
 
     def _disconnect(self, rank: int) -> None:
         self.actions.append(Disconnect(rank, Envelope(expulsion=self._given_up[rank])))
@@ -259,8 +261,10 @@ class Membership:
         self._complaints_since = None
 
     def _lead(self, now: float) -> None:
-        if self._proposal and now > self._changed_at + STALL_TIMEOUTS * self._timeout_s:
-            for rank in self._awaited:
+        waited_timeouts = (now - self._changed_at) / self._timeout_s
+        for rank in self._awaited if self._proposal and waited_timeouts > 1 else ():
+            # No engine of ours listens for a rank that an earlier leader was letting in.
+            if waited_timeouts > STALL_TIMEOUTS or rank not in _ranks(self.view):
                 self._give_up(rank, "it did not answer a change of members.", now)
         alive, known = self._alive(), self._known()
         # Joiners have agreed to nothing yet, so they do not help to make a quorum.

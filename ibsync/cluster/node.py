@@ -7,8 +7,9 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol
 
 from ibsync.cluster import membership
-from ibsync.cluster.control_pb2 import Application, Envelope, Failure, Greeting, Member, View
+from ibsync.cluster.control_pb2 import Application, Envelope, Greeting, Member, View
 from ibsync.cluster.deadline import within
+from ibsync.cluster.door import turn_away
 from ibsync.cluster.key import Key
 from ibsync.cluster.link import Link, LinkError, StrangerError, describe_os_error, dial
 from ibsync.cluster.reception import Reception
@@ -136,8 +137,7 @@ class Node:
             else:
                 self._adopt(greeting.rank, link)
         else:
-            link.send(Envelope(refusal=Failure(reason="This port now has another rank.")))
-            link.close()
+            turn_away(link, first)
 
     def _adopt(self, rank: int, link: Link) -> None:
         # The engines' heartbeats come first; this covers a fault of the control network alone.
@@ -203,7 +203,7 @@ class Node:
 
     async def _probe(self, member: Member) -> None:
         # A dying process closes its links a moment before its port.
-        deadline = time.monotonic() + membership.PROBE_S
+        deadline, pause_s = time.monotonic() + membership.PROBE_S, 0.02
         while time.monotonic() < deadline:
             try:
                 (await within(self._greet(member, probing=True), membership.PROBE_S)).close()
@@ -212,4 +212,5 @@ class Node:
                 return
             except (OSError, LinkError, asyncio.TimeoutError):
                 pass
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, 0.5)

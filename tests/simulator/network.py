@@ -86,6 +86,12 @@ class Connection:
         self._queues[self._other[sender]].append(envelope)
         self.wake()
 
+    def lose_all(self):
+        """As when a dead process's machine answers with a reset."""
+        for queue in self._queues.values():
+            queue.clear()
+            queue.append(None)
+
     def wake(self, delay_ns=0):
         if not self._clock_running:
             self._clock_running = True

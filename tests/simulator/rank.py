@@ -126,6 +126,8 @@ class Rank:
             link.send(self, None)
 
     def lose_link(self, other, link, reason):
+        if self.state == "outside":
+            self.stop("killed")  # It applies again, and its port turns the job's ranks away.
         ours = (self.links.get(other.rank), self.links.get(-1 - other.rank))
         if self.awake(self.lose_link, other, link, reason) and link in ours:
             self._disconnect(other.rank)

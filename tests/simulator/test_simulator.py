@@ -1,0 +1,128 @@
+import struct
+from random import Random
+
+import pytest
+
+from ibsync.cluster import membership
+from simulator.chaos import Chaos
+from simulator.checker import Violation
+from simulator.network import MS, SECOND, Weather
+from simulator.scale import measure
+from simulator.world import Shape, World
+
+KIND_AT, VERSION_AT, ACKS_AT = 9, 28, 36
+DELTA, POSITION, OFFER = 1, 2, 3
+
+
+def kind(datagram):
+    return datagram[KIND_AT] & 15
+
+
+def with_version(datagram, change):
+    (version,) = struct.unpack_from("<Q", datagram, VERSION_AT)
+    return datagram[:VERSION_AT] + struct.pack("<Q", change(version)) + datagram[ACKS_AT:]
+
+
+def test_a_batch_of_seeds_breaks_no_invariant():
+    faults, finished = set(), 0
+    for seed in range(300):
+        chaos = Chaos(seed)
+        try:
+            finished += bool(chaos.run())
+        except Violation as violation:
+            pytest.fail(f"{violation}. Replay: make simulate SEED={seed} RUNS=1")
+        faults.update(chaos.faults)
+    assert len(faults) == 9 and finished > 250
+
+
+def test_a_seed_replays_the_same_run(capsys):
+    stories = []
+    for seed in (16, 16, 17):
+        chaos = Chaos(seed, verbose=True)
+        chaos.run()
+        stories.append((capsys.readouterr().out, chaos.world.clock.now, chaos.world.random.random()))
+    assert stories[0] == stories[1] != stories[2]
+
+
+def test_a_job_of_64_ranks_exchanges_each_chunk_once_and_outlives_its_leader():
+    assert measure(64, seed=0)["positions sent or received"] == pytest.approx(1024, rel=0.05)
+
+
+def partitioned_pair():
+    world = World(Shape(ranks=2, chunks=3), Weather(), Random(0))
+    world.run(SECOND)
+    world.datagrams.cuts.update([(0, 1), (1, 0)])
+    return world, *world.running()
+
+
+@pytest.mark.parametrize("killed_ms", range(3600, 8000, 400))
+def test_a_rank_that_went_on_alone_and_then_died_is_not_succeeded_by_the_other_side(killed_ms):
+    world, lower, higher = partitioned_pair()
+    world.run(killed_ms * MS)
+    lower.stop("killed")
+    for link in higher.links.values():
+        link.lose_all()
+    world.datagrams.cuts.clear()
+    world.run(20 * SECOND)
+    assert (len(lower.membership.view.members), higher.state) == (1, "halted")
+
+
+def test_ranks_killed_behind_a_frozen_leader_are_not_counted():
+    world = World(Shape(ranks=5, chunks=8), Weather(), Random(0))
+    world.run(SECOND)
+    leader, *survivors, fourth, fifth = world.running()
+    leader.freeze()
+    fourth.stop("killed")
+    fifth.stop("killed")
+    world.run(10 * SECOND)
+    assert [len(rank.membership.view.members) for rank in survivors] == [2, 2]
+
+
+def repeats_pass_for_new_deltas(_, datagram):
+    if kind(datagram) != DELTA:
+        return [datagram]
+    return [datagram, with_version(datagram, lambda version: version + 1)]
+
+
+def positions_acknowledge_at_random(_, datagram):
+    if kind(datagram) == POSITION and datagram[VERSION_AT] % 2:
+        return [datagram[:ACKS_AT] + b"\xff" + datagram[ACKS_AT + 1 :]]
+    return [datagram]
+
+
+def positions_lose_their_order(_, datagram):
+    if kind(datagram) == POSITION:
+        return [with_version(datagram, lambda version: version ^ 3)]
+    return [datagram]
+
+
+def the_newest_offer_does_not_win(sender, datagram):
+    if kind(datagram) == OFFER:
+        return [with_version(datagram, lambda version: max(1, version >> 40 << 40 | sender.rank))]
+    return [datagram]
+
+
+def verdicts(tamper=None):
+    for seed in range(300):
+        try:
+            Chaos(seed, tamper).run()
+        except Violation as violation:
+            yield str(violation)
+
+
+@pytest.mark.parametrize(
+    ("tamper", "words"),
+    [
+        (repeats_pass_for_new_deltas, "more than once"),
+        (positions_acknowledge_at_random, "has lost work of its own"),
+        (positions_lose_their_order, "do not settle"),
+        (the_newest_offer_does_not_win, "has lost work of its own"),
+    ],
+)
+def test_the_checker_catches_a_broken_protocol(tamper, words):
+    assert any(words in verdict for verdict in verdicts(tamper))
+
+
+def test_the_checker_catches_a_membership_without_quorums(monkeypatch):
+    monkeypatch.setattr(membership, "has_quorum", lambda *_: True)
+    assert any("two sides went on" in each or "two views" in each for each in verdicts())
