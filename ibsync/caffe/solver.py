@@ -19,6 +19,7 @@ from ibsync.caffe.caffe_pb2 import ResumeState, SolverParameter, SolverState
 from ibsync.caffe.config import SolverConfig
 from ibsync.caffe.evaluate import Output, TestResult
 from ibsync.caffe.layers.base import Layer
+from ibsync.caffe.layers.batch_norm import BatchNorm
 from ibsync.caffe.net import Net
 from ibsync.caffe.update import Updater, history_rows
 from ibsync.engine import _compute
@@ -292,6 +293,13 @@ class Solver:
         return f"{next(bad, 'the history')} is no longer finite"
 
     def _diverged(self, iteration: int, what: str) -> DivergedError:
+        for layer in self.net.layers:
+            if isinstance(layer, BatchNorm) and layer.uses_sums and not layer.blobs[2].data.any():
+                return DivergedError(
+                    f"Training diverged at iteration {iteration}: {what}. {layer.spec.label} has "
+                    "use_global_stats, but no statistics yet. Load some with --weights, or remove "
+                    "use_global_stats."
+                )
         return DivergedError(
             f"Training diverged at iteration {iteration}: {what}. Lower base_lr (now "
             f"{self._param.base_lr:g}), set clip_gradients, or check the data and its scale."

@@ -100,3 +100,10 @@ def test_a_gradient_that_is_not_finite_stops_training(project):
     solver.gradients[0] = torch.nan
     with pytest.raises(DivergedError, match='iteration 4: blob 0 of layer "fc" is no longer'):
         solver.apply_update(4)
+
+
+def test_frozen_statistics_that_were_never_loaded_are_blamed_for_the_overflow(project):
+    for index in range(20):
+        project.insert("BatchNorm", "batch_norm_param { use_global_stats: true }", f"norm{index}")
+    with pytest.raises(DivergedError, match='"norm0" has use_global_stats, but no statistics'):
+        project.solver().step(0)
