@@ -9,12 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ibsync.errors import ChannelError, ClusterError, InputError
+from ibsync.errors import ChannelError, ClusterError
 
 # Covers addresses, the bytes on links, and the built-in algorithms with the choice among them.
 VERSION = 1
 
-Medium = Literal["shm", "tcp", "verbs"]
+Medium = Literal["shm", "tcp", "rc", "datagrams"]
+
+_IN_WORDS = {
+    "shm": "shared memory",
+    "tcp": "TCP",
+    "rc": "verbs (RC)",
+    "datagrams": "verbs (datagrams, made reliable)",
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class Address:
     transport: str  # As the user asked for it.
     no_verbs: str  # Why it cannot use verbs; empty if it can.
     has_adapter: bool
+    has_rc: bool
     slot_bytes: int  # The largest that its locked memory allows on a verbs link.
     nonce: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
 
@@ -88,28 +96,20 @@ class Roster:
         return self._rings[rank] if len(self.addresses) > 1 else (-1, -1)
 
     def describe(self) -> str:
-        media = {"shm": "shared memory", "tcp": "TCP", "verbs": "verbs (RC)"}
         if len(self.machines) in (1, len(self.addresses)):
-            return media[self.network]
-        return f"{media[self.network]} between machines, shared memory within them"
+            return _IN_WORDS[self.network]
+        return f"{_IN_WORDS[self.network]} between machines, shared memory within them"
 
     def _choose_network(self) -> Medium:
-        asked = {
-            each.transport: name for each, name in zip(self.addresses, self.names, strict=True)
-        }
-        if "pyverbs" in asked:
-            raise InputError(
-                f"Collectives cannot use pyverbs, which {asked['pyverbs']} was given. Use "
-                "--transport verbs, or udp for TCP."
-            )
+        asked = {each.transport for each in self.addresses}
         unable = [
             f"{name} cannot use verbs. {each.no_verbs}"
             for each, name in zip(self.addresses, self.names, strict=True)
             if each.no_verbs
         ]
         if not unable:
-            return "verbs"
-        if "verbs" in asked:
+            return "rc" if all(each.has_rc for each in self.addresses) else "datagrams"
+        if asked & {"verbs", "pyverbs"}:
             raise ChannelError(f"The transport is to be verbs, but {unable[0]}")
         if "udp" not in asked and any(each.has_adapter for each in self.addresses):
             self.warning = f"Collectives leave an RDMA device unused and go by TCP: {unable[0]}"

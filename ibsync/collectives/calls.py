@@ -18,8 +18,8 @@ from ibsync.errors import ClusterError
 
 log = logging.getLogger("ibsync")
 
-_TILE_BYTES = {"shm": 64 << 10, "tcp": 256 << 10, "verbs": 256 << 10}
-_BURST = {"shm": 2, "tcp": 2, "verbs": 2}
+_TILE_BYTES = {"shm": 64 << 10, "tcp": 256 << 10, "rc": 256 << 10, "datagrams": 256 << 10}
+_BURST = 2
 _MAX_PREPARED = 4096
 _MAX_SIGNATURE_BYTES = 60
 _WARNING_INTERVAL_S = 60.0
@@ -130,7 +130,7 @@ class Caller:
             self._wired.add(name)
 
         def call(plan: Plan, chunk_count: int) -> _collective.Call:
-            sizes = chunk_count * element_bytes, _TILE_BYTES[roster.network], _BURST[roster.network]
+            sizes = chunk_count * element_bytes, _TILE_BYTES[roster.network], _BURST
             return _collective.Call(plan.native, signature, type_name, operation, *sizes)
 
         chunks = self._collective_of(way).block_chunks

@@ -326,7 +326,7 @@ def _disown_open_groups() -> None:
         group = _open_groups.pop()
         group._lock = threading.Lock()
         group._closed = "A group cannot be used after a fork. Use it in its own process."
-        group._seat.native.disown()
+        group._seat.disown()
 
 
 os.register_at_fork(after_in_child=_disown_open_groups)

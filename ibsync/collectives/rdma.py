@@ -1,21 +1,18 @@
-"""Opens the RDMA port for a group, and sets up reliable connections on it."""
+"""A group's RDMA port, and reliable connections on it if it has them."""
 
 import errno
-import importlib
 import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ibsync.channels import adapters
-from ibsync.channels.settings import NetworkSettings
+from ibsync.channels.rdma import RAISE_MEMLOCK, RdmaChannel, choose_library
+from ibsync.channels.settings import NetworkSettings, OpenChannel
 from ibsync.errors import ChannelError
 
 if TYPE_CHECKING:
-    from ibsync.engine._collective_verbs import RcLink
-
-_FIX_LOCKED_MEMORY = (
-    "Raise it with `ulimit -l unlimited`, memlock in /etc/security/limits.conf, or "
-    "`docker run --ulimit memlock=-1`."
-)
+    from ibsync.engine._collective_verbs import RcLink, Writer
 
 
 def largest_slot_bytes() -> int:
@@ -27,44 +24,51 @@ def largest_slot_bytes() -> int:
 
 
 class RdmaPort:
+    """Without `has_rc`, as on EFA or through pyverbs, it carries only datagrams."""
+
     def __init__(self, settings: NetworkSettings, host: str) -> None:
+        self._settings, self._host = settings, host
         self._port = port = adapters.choose_ports(settings, host)[0]
         gid = port.choose_gid(settings.gid_index, host)
-        try:
-            self._module = importlib.import_module("ibsync.engine._collective_verbs")
-        except ModuleNotFoundError:
-            raise ChannelError(
-                "ibsync was built without the verbs headers. Install libibverbs-dev and "
-                "librdmacm-dev, then install ibsync again."
-            ) from None
-        except ImportError as error:
-            raise ChannelError(f"Verbs cannot be loaded ({error}). Install libibverbs1.") from None
-        pkey_index = port.pkey_index(settings.pkey)
-        try:
-            self.device = self._module.Port(
-                port.device, port.number, gid.index, settings.sl, pkey_index
-            )
-        except OSError as error:
-            raise ChannelError(
-                f"Cannot open {port}: {error.strerror}. Check that its provider is installed "
-                "(ibverbs-providers) and that /dev/infiniband can be used."
-            ) from None
+        self.has_rc = False
+        if choose_library(settings.transport) == "verbs" and not port.is_efa:
+            from ibsync.engine._collective_verbs import Port
+
+            pkey_index = port.pkey_index(settings.pkey)
+            with self._explaining(4096):
+                self._device = Port(port.device, port.number, gid.index, settings.sl, pkey_index)
+                self.has_rc = self._device.has_reliable_connections()
 
     def __str__(self) -> str:
         return str(self._port)
 
     def open_link(self, slot_bytes: int) -> "RcLink":
-        try:
-            link: RcLink = self._module.RcLink(self.device, slot_bytes)
-        except OSError as error:
-            raise self.explain(error, self._module.RcLink.memory_bytes(slot_bytes)) from None
-        return link
+        from ibsync.engine._collective_verbs import RcLink
 
-    def explain(self, error: OSError, needed_bytes: int) -> ChannelError:
-        limit_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-        if error.errno in (errno.ENOMEM, errno.EPERM) and limit_bytes >= 0:
-            return ChannelError(
-                f"Each connection on {self} needs {needed_bytes} bytes of locked memory, and the "
-                f"limit for all of them is {limit_bytes}. {_FIX_LOCKED_MEMORY}"
-            )
-        return ChannelError(f"Cannot make a connection on {self}: {error.strerror}.")
+        with self._explaining(RcLink.memory_bytes(slot_bytes)):
+            return RcLink(self._device, slot_bytes)
+
+    def open_writer(self, largest_bytes: int, depth: int) -> "Writer":
+        from ibsync.engine._collective_verbs import Writer
+
+        with self._explaining(largest_bytes):
+            return Writer(self._device, largest_bytes, depth)
+
+    def open_channel(self) -> OpenChannel:
+        return RdmaChannel(self._port, self._settings, self._host)
+
+    @contextmanager
+    def _explaining(self, needed_bytes: int) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            limit_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+            if error.errno in (errno.ENOMEM, errno.EPERM) and limit_bytes >= 0:
+                raise ChannelError(
+                    f"Each connection on {self} needs {needed_bytes} bytes of locked memory, and "
+                    f"the limit for all of them is {limit_bytes}. {RAISE_MEMLOCK}"
+                ) from None
+            raise ChannelError(
+                f"Cannot make connections on {self}: {error.strerror}. Check that its provider is "
+                "installed (ibverbs-providers) and that /dev/infiniband can be used."
+            ) from None

@@ -5,6 +5,7 @@ calls the lower, and both prove the key before anything else is said.
 """
 
 import asyncio
+import functools
 import json
 import logging
 import socket
@@ -21,6 +22,7 @@ from ibsync.cluster.key import load_key
 from ibsync.cluster.link import Link, LinkError, describe_os_error, dial, is_loopback
 from ibsync.collectives import shm
 from ibsync.collectives.address import Address, Roster, this_machine
+from ibsync.collectives.datagrams import DatagramLinks
 from ibsync.collectives.rdma import RdmaPort, largest_slot_bytes
 from ibsync.collectives.settings import GroupSettings
 from ibsync.engine import _collective
@@ -45,6 +47,7 @@ class Seat:
     def __init__(self, host: str, settings: GroupSettings, label: str = "") -> None:
         self.settings = settings
         self.rdma: RdmaPort | None = None
+        self._datagrams: DatagramLinks | None = None
         self._key = load_key()
         no_verbs = self._open_rdma(host)
         self._door = Door(listen(0, host if is_loopback(host) else None), self._key)
@@ -65,6 +68,7 @@ class Seat:
             transport=settings.network.transport,
             no_verbs=no_verbs,
             has_adapter=bool(adapters.all_ports()),
+            has_rc=bool(self.rdma and self.rdma.has_rc),
             slot_bytes=largest_slot_bytes(),
         ).encode()
 
@@ -87,6 +91,9 @@ class Seat:
             log.warning("%s", self.roster.warning)
         timeout_ns = round(self.roster.peer_timeout * 1e9)
         self.native = _collective.Communicator(rank, self.roster.names, timeout_ns)
+        if self.roster.network == "datagrams":
+            assert self.rdma
+            self._datagrams = DatagramLinks(self.rdma.open_channel(), self.roster, rank)
 
     def connect(self, peers: Collection[int]) -> None:
         """Each of these peers must call this too, and name this rank."""
@@ -98,7 +105,15 @@ class Seat:
             self._closed = True
             self._loop.run(self._close())
             self._loop.close()
+            if self._datagrams:
+                self._datagrams.close()
             self.rdma = None
+
+    def disown(self) -> None:
+        """Let go of everything in a forked child, with no effect on its parent."""
+        self.native.disown()
+        if self._datagrams:
+            self._datagrams.disown()
 
     async def _close(self) -> None:
         self._door.close()
@@ -147,17 +162,17 @@ class Seat:
             data, _ = await meet(peer, "data", "", lambda offer: None)
             link = _collective.TcpLink(data.detach())
             return link, (await meet(peer, "control", "", lambda offer: None))[0]
-        if medium == "verbs":
+        if medium == "rc":
             assert self.rdma
             queue = self.rdma.open_link(self.roster.slot_bytes)
-            control, _ = await meet(
-                peer,
-                "control",
-                queue.address.hex(),
-                lambda text: queue.connect(bytes.fromhex(text)),
-            )
+            end, offer = queue.connection, queue.connection.address.hex()
+            control, _ = await meet(peer, "control", offer, lambda o: end.connect(bytes.fromhex(o)))
             return queue, control
-        if peer > self.rank:
+        if medium == "datagrams":
+            assert self._datagrams
+            accept = functools.partial(self._datagrams.open_link, peer)
+            control, made = await meet(peer, "control", self._datagrams.offer, accept)
+        elif peer > self.rank:
             control, made = await meet(peer, "control", "", shm.answer)
         else:
             with closing(shm.Inbox()) as inbox:

@@ -13,7 +13,6 @@ constexpr Nanoseconds kNap = 50 * kMillisecond;
 constexpr Nanoseconds kBusySpin = 4000;  // After this, spinning lets other threads run.
 // A rank may end abruptly just after its last call, while its peers are still finishing theirs.
 constexpr Nanoseconds kGrace = 500 * kMillisecond;
-constexpr Nanoseconds kDrainPatience = 10 * kSecond;
 
 // A rank that flushes subnormal numbers to zero must compute the same bits as one that does not.
 class StandardRounding {
@@ -64,8 +63,7 @@ void Communicator::run(const Call& call, Bytes input, std::span<uint8_t> output,
       check_stalled(since_ns);
       wait_for({}, kMillisecond);
     }
-    fail("the link from " + names_[rank_] + " to " + names_[broken.peer] +
-         " broke: " + broken.cause);
+    fail(describe(broken));
   } catch (...) {
     abort(names_[rank_] + " was interrupted in " + words_of(call.header));
     throw;
@@ -90,6 +88,7 @@ void Communicator::drive(const OnStall& on_stall) {
     } else if (monotonic_ns() >= reported_ns + kNap) {
       reported_ns = monotonic_ns();
       check_stalled(since_ns);
+      all_delivered();  // The peer that is awaited may itself wait for what is stuck here.
       std::vector<int> peers;
       for (const auto& side : progress_.awaited()) peers.push_back(side.first);
       on_stall(reported_ns - since_ns, peers);
@@ -106,6 +105,24 @@ bool Communicator::sleep() {
   if (!moved) wait_for(fds, kNap);
   for (const auto& side : sides) links_[side.first]->disarm();
   return moved || progress_.advance(true);
+}
+
+// Whether every peer that is still there has all that was sent to it. Throws BrokenLink.
+bool Communicator::all_delivered() {
+  bool all = true;
+  for (size_t peer = 0; peer < links_.size(); ++peer) {
+    try {
+      if (links_[peer] && !watch_->has_left(names_[peer])) all &= links_[peer]->drained();
+    } catch (const std::runtime_error& error) {
+      throw BrokenLink{int(peer), error.what()};
+    }
+  }
+  return all;
+}
+
+std::string Communicator::describe(const BrokenLink& broken) const {
+  return "the link from " + names_[rank_] + " to " + names_[broken.peer] +
+         " broke: " + broken.cause;
 }
 
 void Communicator::check_stalled(Nanoseconds since_ns) {
@@ -137,14 +154,11 @@ void Communicator::check() {
 
 void Communicator::close() {
   if (!watch_) return;
-  const Nanoseconds give_up_ns = monotonic_ns() + kDrainPatience;
   try {
-    for (const auto& link : links_) {
-      while (link && !link->drained() && !watch_->failure() && monotonic_ns() < give_up_ns) {
-        wait_for({}, kMillisecond);
-      }
-    }
-  } catch (const std::runtime_error&) {  // That peer has gone, and needs nothing more.
+    // Each kind of link gives up by itself on a peer that does not answer.
+    while (!watch_->failure() && !all_delivered()) wait_for({}, kMillisecond);
+  } catch (const BrokenLink& broken) {
+    abort(describe(broken));
   }
   if (!failed_) watch_->say_farewell(calls_made_);
   const std::lock_guard lock(closing_);

@@ -35,6 +35,8 @@ class Communicator {
  private:
   void drive(const OnStall& on_stall);
   bool sleep();
+  bool all_delivered();
+  std::string describe(const BrokenLink& broken) const;
   void check_stalled(Nanoseconds since_ns);
   [[noreturn]] void fail(const std::string& reason);
 

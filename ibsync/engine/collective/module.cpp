@@ -5,6 +5,8 @@
 #include <tuple>
 
 #include "communicator.h"
+#include "courier.h"
+#include "flood.h"
 #include "os_error.h"
 #include "shm_link.h"
 #include "tcp_link.h"
@@ -66,6 +68,8 @@ void run(Communicator& self, const Call& call, py::handle input, py::handle outp
 }  // namespace
 
 PYBIND11_MODULE(_collective, module) {
+  py::module_::import("ibsync.engine._native");  // It defines Channel.
+  const py::call_guard<py::gil_scoped_release> released;
   py::register_local_exception<GroupFailure>(module, "GroupFailure");
   translate_system_errors();
 
@@ -74,6 +78,16 @@ PYBIND11_MODULE(_collective, module) {
   py::class_<ShmLink, Link, std::shared_ptr<ShmLink>>(module, "ShmLink")
       .def(py::init<int, int, int, int>())
       .def_static("memory_bytes", &ShmLink::memory_bytes);
+  py::class_<Courier>(module, "Courier")
+      .def(py::init<std::shared_ptr<Channel>, uint64_t, int, Nanoseconds>())
+      .def("open_link", &Courier::open_link)
+      .def("stop", &Courier::stop, released)
+      .def("disown", [](py::object self) { self.release(); });  // As for a Communicator.
+  py::class_<Flood>(module, "Flood")
+      .def(py::init<std::shared_ptr<Channel>, const std::string&, uint32_t>())
+      .def("send", &Flood::send, released)
+      .def("absorb", &Flood::absorb, released)
+      .def("stop", &Flood::stop);
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan").def(py::init(&make_plan));
   py::class_<Call>(module, "Call").def(py::init(&make_call));
 
@@ -84,7 +98,7 @@ PYBIND11_MODULE(_collective, module) {
       .def("set_spin", [](Communicator& self, Nanoseconds spin_ns) { self.spin_ns = spin_ns; })
       .def("abort", &Communicator::abort)
       .def("check", &Communicator::check)
-      .def("close", &Communicator::close, py::call_guard<py::gil_scoped_release>())
+      .def("close", &Communicator::close, released)
       // The watch's thread does not exist in a forked child, so the object must never be destroyed.
       .def("disown", [](py::object self) { self.release().cast<Communicator&>().disown(); });
 }

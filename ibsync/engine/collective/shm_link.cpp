@@ -7,16 +7,13 @@
 #include <cerrno>
 #include <system_error>
 
+#include "bell.h"
+
 namespace ibsync::collective {
 namespace {
 
 constexpr size_t kSlots = 16;
 constexpr size_t kSlotBytes = 32 << 10;
-
-// Sequential consistency orders "I sleep" against "there is news" between the two ends.
-void wake(std::atomic<uint32_t>& sleeping, int bell_fd) {
-  if (sleeping.load() && sleeping.exchange(0)) eventfd_write(bell_fd, 1);
-}
 
 }  // namespace
 

@@ -1,13 +1,13 @@
 #include "watch.h"
 
-#include <pthread.h>
-#include <signal.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
 #include <cerrno>
 #include <cstdio>
 #include <vector>
+
+#include "helper_thread.h"
 
 namespace ibsync::collective {
 namespace {
@@ -20,12 +20,7 @@ constexpr size_t kMaxBodyBytes = 1000;
 
 Watch::Watch(Nanoseconds peer_timeout_ns)
     : peer_timeout_ns_(peer_timeout_ns), bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  thread_ = std::thread([this] { keep_watch(); });
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  pthread_setname_np(thread_.native_handle(), "ibsync-watch");
+  thread_ = start_helper_thread("ibsync-watch", [this] { keep_watch(); });
 }
 
 Watch::~Watch() {
@@ -60,6 +55,12 @@ std::optional<std::string> Watch::absent_from(uint64_t call) {
     if (peer.calls_made && *peer.calls_made <= call) return peer.name;
   }
   return {};
+}
+
+bool Watch::has_left(const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(
+      peers_, [&](const Peer& peer) { return peer.calls_made && peer.name == name; });
 }
 
 void Watch::say_farewell(uint64_t calls_made) {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "collective/link.h"
-#include "port.h"
+#include "connection.h"
 
 namespace ibsync::collective {
 
@@ -15,12 +15,12 @@ class RcLink final : public SlotLink {
   static size_t memory_bytes(size_t slot_bytes) { return 2 * kSlots * slot_bytes; }
 
   RcLink(std::shared_ptr<Port> port, size_t slot_bytes);  // Both ends take the same size.
-  std::string address() const { return Port::encode(own_); }
-  void connect(const std::string& address);
 
-  pollfd arm(Direction) override { return {resources_.arm(), POLLIN, 0}; }
-  void disarm() override { resources_.disarm(); }
+  pollfd arm(Direction) override { return {connection.arm(), POLLIN, 0}; }
+  void disarm() override { connection.disarm(); }
   bool drained() override;
+
+  Connection connection;  // Its memory is the incoming ring, then the outgoing one.
 
  private:
   static constexpr uint32_t kSlots = 16;
@@ -32,17 +32,9 @@ class RcLink final : public SlotLink {
   Bytes full_slot() override;
   void release() override;
 
-  uint8_t* outgoing(uint64_t number) const;
-  void write(uint8_t* data, size_t bytes, uint64_t remote, uint32_t immediate);
-  void post_receive();
+  size_t offset_of(Direction direction, uint64_t number) const;
   void return_slots();
   void reap();
-
-  Resources resources_;  // The incoming ring, then the outgoing one.
-  Owned<ibv_qp, ibv_destroy_qp> queue_pair_;
-  uint32_t inline_bytes_ = 0;
-  Port::Address own_{};
-  Port::Address peer_{};
 
   // Counts of slots, from the start.
   uint64_t published_ = 0;

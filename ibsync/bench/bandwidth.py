@@ -1,0 +1,182 @@
+"""Measures RC writes and bare datagram channels, from rank 0 to each other rank."""
+
+import functools
+import json
+import logging
+import secrets
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ibsync.channels import adapters
+from ibsync.channels.settings import OpenChannel
+from ibsync.channels.udp import UdpChannel
+from ibsync.cluster.place import Place
+from ibsync.collectives.group import Group
+from ibsync.collectives.rdma import RdmaPort
+from ibsync.collectives.settings import GroupSettings
+from ibsync.engine._collective import Flood
+from ibsync.errors import ChannelError
+
+log = logging.getLogger("ibsync")
+
+_USUAL_MESSAGES = 5000
+_USUAL_BYTES = 256 << 20
+_USUAL_DEPTH = 128
+_PEAK_POINTS = 256
+
+# Is given a size and a number of messages. Returns what engine/collective/timing.h describes.
+_Send = Callable[[int, int], tuple[list[int], list[int], float]]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    sizes: tuple[int, ...]
+    iterations: int | None
+    depth: int | None
+    connection: str | None  # RC or UD; None is all that there are.
+
+
+@dataclass(frozen=True)
+class Row:
+    bytes: int
+    iterations: int
+    peak_bytes_per_s: float  # All rates count only what arrived.
+    average_bytes_per_s: float
+    messages_per_s: float
+    lost: float  # The share of datagrams.
+
+
+@dataclass(frozen=True)
+class Table:
+    connection: str  # RC, UD or UDP.
+    device: str
+    sender: str
+    receiver: str
+    rows: Iterator[Row]  # Reading them measures them, so every rank must.
+
+
+def measure(group: Group, sweep: Sweep, settings: GroupSettings, place: Place) -> Iterator[Table]:
+    host = group._seat.roster.addresses[group.rank].host
+    port, has_rc = _open_port(group, sweep, settings, host)
+    for peer in range(1, group.size):
+        pair = _Pair(group, peer, sweep)
+        if port and has_rc and sweep.connection != "UD":
+            yield pair.table("RC", str(port), pair.connect_writes(port))
+        if sweep.connection != "RC":
+            with ExitStack() as held:
+                udp = functools.partial(
+                    UdpChannel, host, 0, loopback_only=place.loopback_only, route_known=True
+                )
+                channel = held.enter_context(closing(port.open_channel() if port else udp()))
+                send = pair.connect_datagrams(channel, held)
+                yield pair.table("UD" if port else "UDP", channel.description, send)
+
+
+def _open_port(
+    group: Group, sweep: Sweep, settings: GroupSettings, host: str
+) -> tuple[RdmaPort | None, bool]:
+    """The RDMA port if every rank has one, and whether they all have reliable connections."""
+    port, transport, problem = None, settings.network.transport, "It was told not to."
+    if transport != "udp":
+        try:
+            port, problem = RdmaPort(settings.network, host), ""
+        except ChannelError as error:
+            problem = str(error)
+    problem = problem and f"{group._seat.roster.names[group.rank]} cannot use verbs. {problem}"
+    ranks = _share(group, [problem, bool(port and port.has_rc)])
+    problem = next((each for each, _ in ranks if each), "")
+    has_rc = all(each for _, each in ranks)
+    if problem and (transport not in ("auto", "udp") or sweep.connection == "RC"):
+        raise ChannelError(f"RDMA is to be measured, but {problem}")
+    if sweep.connection == "RC" and not has_rc:
+        raise ChannelError("RC is to be measured, but EFA and pyverbs have none. Use -c UD.")
+    if problem and transport == "auto" and adapters.all_ports():
+        log.warning("An RDMA device goes unused, and UDP is measured: %s", problem)
+    return None if problem else port, has_rc
+
+
+class _Pair:
+    """Rank 0 and one other. The rest make the same calls of the group, and only look on."""
+
+    def __init__(self, group: Group, peer: int, sweep: Sweep) -> None:
+        self._group, self._peer, self._sweep = group, peer, sweep
+        self._roster = group._seat.roster
+        self._other = 0 if group.rank else peer
+
+    def connect_writes(self, port: RdmaPort) -> _Send:
+        writer = port.open_writer(max(self._sweep.sizes), self._sweep.depth or _USUAL_DEPTH)
+        address = _share(self._group, writer.connection.address.hex())[self._other]
+        if self._group.rank in (0, self._peer):
+            try:
+                writer.connection.connect(bytes.fromhex(address))
+            except OSError as error:
+                raise self._explain(f"{error.strerror}. Check --gid-index and --adapter") from None
+        return writer.send
+
+    def connect_datagrams(self, channel: OpenChannel, held: ExitStack) -> _Send:
+        limits = channel.datagram_bytes, channel.receive_capacity
+        offers = _share(self._group, [secrets.randbits(32), channel.address.hex(), *limits])
+        _, address, datagram_bytes, capacity = offers[self._other]
+        route = channel.route(self._roster.addresses[self._other].host, bytes.fromhex(address))
+        flood = Flood(channel.native(0), route, offers[0][0])
+        if self._group.rank == self._peer:
+            held.enter_context(ThreadPoolExecutor(1)).submit(flood.absorb)
+            held.callback(flood.stop)
+        datagram_bytes = min(datagram_bytes, channel.datagram_bytes)
+        window = self._sweep.depth or max(capacity // 2, 1)
+        patience_ns = round(self._roster.peer_timeout * 1e9)
+        return lambda size, messages: flood.send(
+            size, messages, datagram_bytes, window, patience_ns
+        )
+
+    def table(self, connection: str, device: str, send: _Send) -> Table:
+        names = self._roster.names
+        return Table(connection, device, names[0], names[self._peer], self._rows(send))
+
+    def _rows(self, send: _Send) -> Iterator[Row]:
+        group = self._group
+        group._set_urgent(False)  # A rank that waits leaves its core to those that are measured.
+        group.barrier()
+        for size in self._sweep.sizes:
+            messages = self._sweep.iterations or min(_USUAL_MESSAGES, max(_USUAL_BYTES // size, 5))
+            figures, problem = None, ""
+            if group.rank == 0:
+                try:
+                    figures = _figures(size, *send(size, messages))
+                except (RuntimeError, OSError) as error:
+                    problem = str(error)
+            figures, problem = _share(group, [figures, problem])[0]
+            if problem:
+                raise self._explain(problem)
+            yield Row(size, messages, *figures)
+
+    def _explain(self, cause: str) -> ChannelError:
+        names = self._roster.names
+        return ChannelError(
+            f"{names[0]} cannot send to {names[self._peer]}: {cause}. A firewall, the MTU or the "
+            "fabric may be at fault; ibsync doctor tests each."
+        )
+
+
+def _figures(size: int, posted: list[int], completed: list[int], arrived: float) -> list[float]:
+    """The peak is the best rate of any run of messages, from its first post to its last answer."""
+    count = len(posted)
+    points = np.unique(np.linspace(0, count - 1, _PEAK_POINTS).round().astype(int))
+    first, last = (points[each] for each in np.triu_indices(len(points)))
+    times_ns = np.array(completed)[last] - np.array(posted)[first]
+    peak = ((last - first + 1) / np.maximum(times_ns, 1)).max() * arrived * 1e9
+    rate = count / max(completed[-1] - posted[0], 1) * arrived * 1e9
+    return [float(peak) * size, rate * size, rate, 1 - arrived]
+
+
+def _share(group: Group, value: object) -> list[Any]:
+    """Every rank's value."""
+    text = json.dumps(value).encode()
+    room = int(group.all_reduce(np.array(len(text)), "max"))
+    texts = group.all_gather(np.frombuffer(text.ljust(room), np.uint8))
+    return [json.loads(each.tobytes()) for each in texts]

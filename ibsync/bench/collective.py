@@ -1,0 +1,222 @@
+"""Times a collective at each size, and counts the values that it gets wrong."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from ibsync.cluster.place import Place
+from ibsync.collectives.group import Group
+from ibsync.collectives.moves import Kind
+from ibsync.collectives.schedule import Schedule
+from ibsync.errors import InputError
+
+_TYPES = {"half": "float16", "float": "float32", "double": "float64"}
+_PERIOD = 4099  # Of the test data. A prime, so that a chunk in the wrong place shows.
+_CONTRIBUTORS = 6  # To each element, so that every sum and product is exact in every type.
+_REDUCERS: dict[str, Any] = {"prod": np.prod, "max": np.max, "min": np.min}
+_PIECE = 256 * _PERIOD
+
+
+@dataclass(frozen=True)
+class Sweep:
+    kind: Kind
+    sizes: tuple[int, ...]  # In bytes, of the larger buffer.
+    types: tuple[str, ...]  # These and the operations have nccl-tests' names.
+    operations: tuple[str, ...]
+    root: int
+    iterations: int
+    warm_up: int
+    checks: int
+    average: int
+
+    @property
+    def description(self) -> dict[str, str]:
+        fields = {**dataclasses.asdict(self), "sizes": (*self.sizes[:2], self.sizes[-1])}
+        return {f"the benchmark's {name}": str(value) for name, value in fields.items()}
+
+
+@dataclass(frozen=True)
+class Result:
+    time_us: float
+    algbw: float  # GB/s, as is busbw.
+    busbw: float
+    wrong: int | None
+
+
+@dataclass(frozen=True)
+class Row:
+    size: int
+    count: int
+    type: str
+    redop: str
+    root: int
+    out_of_place: Result
+    in_place: Result
+
+    @property
+    def wrong(self) -> int:
+        return (self.out_of_place.wrong or 0) + (self.in_place.wrong or 0)
+
+
+@dataclass(frozen=True)
+class Memory:
+    name: str
+    device: str = "cpu"
+
+    def make(self, values: NDArray[Any], type_name: str, count: int) -> Any:
+        """`values`, repeated. It is a numpy array if that can hold the type and is in the place."""
+        if self.device == "cpu" and type_name != "bfloat16":
+            return np.resize(values.astype(type_name), count)
+        import torch
+
+        period = torch.from_numpy(values).to(self.device, getattr(torch, type_name))
+        return period.repeat(-(-count // len(values)))[:count]
+
+
+def choose_memory(place: Place, wants_gpu: bool, sweep: Sweep) -> Memory:
+    needed_bytes, free_bytes = (
+        2 * sweep.sizes[-1] * place.local_size,
+        psutil.virtual_memory().available,
+    )
+    if needed_bytes > free_bytes:
+        raise InputError(
+            f"The ranks of this machine need {needed_bytes >> 20} MiB for the last size, and "
+            f"{free_bytes >> 20} MiB are free. Lower -e."
+        )
+    if not wants_gpu:
+        return Memory("host memory")
+    if Path("/dev/nvidiactl").exists():
+        import torch
+
+        if gpus := torch.cuda.device_count():
+            if gpus not in (1, *range(place.local_size, gpus + 1)):  # A launcher may show only one.
+                raise InputError(f"{place.local_size} ranks are here, but {gpus} GPUs. Lower -g.")
+            return Memory("GPU memory, through pinned memory", f"cuda:{place.local_rank % gpus}")
+    return Memory("host memory, as there is no GPU for -g")
+
+
+def measure(group: Group, sweep: Sweep, memory: Memory, schedule: Schedule | None) -> Iterator[Row]:
+    if schedule:
+        schedule._verdict_for(sweep.kind, group.size)
+    if sweep.root >= group.size:
+        raise InputError(f"The root (-r) is {sweep.root}, but the last rank is {group.size - 1}.")
+    return (
+        _Case(group, sweep, memory, schedule, *case).measure()
+        for case in product(sweep.types, sweep.operations, sweep.sizes)
+    )
+
+
+@functools.lru_cache(1)
+def _patterns(ranks: int, operation: str) -> NDArray[np.int8]:
+    """One period of each rank's input."""
+    random = np.random.default_rng(0)
+    neutral, most = {"prod": (1, 2), "min": (20, 19)}.get(operation, (0, 19))
+    values = random.integers(1, most + 1, (ranks, _PERIOD), np.int8)
+    turns = (np.arange(ranks)[:, None] + random.integers(0, ranks, _PERIOD)) % ranks
+    return np.where((turns < _CONTRIBUTORS) | (operation == "none"), values, np.int8(neutral))
+
+
+class _Case:
+    def __init__(
+        self,
+        group: Group,
+        sweep: Sweep,
+        memory: Memory,
+        schedule: Schedule | None,
+        type_name: str,
+        operation: str,
+        size_bytes: int,
+    ) -> None:
+        self._group, self._sweep, self._memory, self._schedule = group, sweep, memory, schedule
+        self._shown_type, self._type = type_name, _TYPES.get(type_name, type_name)
+        self._operation = operation
+        self._patterns = _patterns(group.size, operation)
+        element_bytes = 2 if type_name == "bfloat16" else np.dtype(self._type).itemsize
+        self._blocks = group.size if sweep.kind in ("all_gather", "reduce_scatter") else 1
+        self._count = size_bytes // element_bytes // self._blocks
+        self._bytes = self._count * self._blocks * element_bytes
+
+    def measure(self) -> Row:
+        results = self._measure(in_place=False), self._measure(in_place=True)
+        shown = self._shown_type, self._operation, self._sweep.root
+        return Row(self._bytes, self._count, *shown, *results)
+
+    def _measure(self, in_place: bool) -> Result:
+        group, sweep = self._group, self._sweep
+        elapsed_s = self._time(self._prepare(in_place)[0])
+        times_s = group.all_gather(np.array(elapsed_s / sweep.iterations))
+        time_s = float((times_s[0], times_s.mean(), times_s.min(), times_s.max())[sweep.average])
+        wrong = sum(self._check(in_place) for _ in range(sweep.checks))
+        wrong = int(group.all_reduce(np.array(wrong)))
+        algbw = self._bytes / time_s / 1e9
+        share = (group.size - 1) / group.size
+        factor = {"all_reduce": 2 * share, "broadcast": 1}.get(sweep.kind, share)
+        return Result(time_s * 1e6, algbw, algbw * factor, wrong if sweep.checks else None)
+
+    def _time(self, call: Callable[[], object]) -> float:
+        for _ in range(self._sweep.warm_up):
+            call()
+        self._group.barrier()
+        began_s = time.perf_counter()
+        for _ in range(self._sweep.iterations):
+            call()
+        return time.perf_counter() - began_s
+
+    def _prepare(self, in_place: bool) -> tuple[Callable[[], object], Any]:
+        """The call, on fresh buffers, and where its result goes."""
+        group, kind, count = self._group, self._sweep.kind, self._count
+        own = slice(group.rank * count, (group.rank + 1) * count)
+        gathers, scatters = kind == "all_gather", kind == "reduce_scatter"
+        source = self._make(self._patterns[group.rank], count * (self._blocks if scatters else 1))
+        target = source[own] if scatters else source
+        if gathers or not in_place:
+            target = self._make(np.full(_PERIOD, 127), count * (self._blocks if gathers else 1))
+        if gathers and in_place:
+            target[own] = source
+            source = target[own]
+        if kind == "broadcast":
+            root = self._sweep.root
+
+            def copy_and_send() -> None:
+                target[...] = source
+                group.broadcast(target, root)
+
+            copies = not in_place and group.rank == root
+            return copy_and_send if copies else lambda: group.broadcast(target, root), target
+        operation = [] if gathers else ["mean" if self._operation == "avg" else self._operation]
+        keywords = {"out": target, "schedule": self._schedule}
+        return functools.partial(getattr(group, kind), source, *operation, **keywords), target
+
+    def _check(self, in_place: bool) -> int:
+        call, result = self._prepare(in_place)
+        call()
+        kind, patterns, count = self._sweep.kind, self._patterns, self._count
+        if kind == "all_gather":
+            blocks = (result[rank * count : (rank + 1) * count] for rank in range(len(patterns)))
+            return sum(map(self._count_wrong, blocks, patterns))
+        if kind == "broadcast":
+            return self._count_wrong(result, patterns[self._sweep.root])
+        expected = _REDUCERS.get(self._operation, np.sum)(patterns.astype(np.int64), axis=0)
+        if self._operation == "avg":
+            expected = (
+                expected // len(patterns) if "int" in self._type else expected / len(patterns)
+            )
+        start = self._group.rank * count if kind == "reduce_scatter" else 0
+        return self._count_wrong(result, np.roll(expected, -start))
+
+    def _count_wrong(self, result: Any, period: NDArray[Any]) -> int:
+        expected = self._make(period, min(len(result), _PIECE))
+        pieces = (result[start : start + _PIECE] for start in range(0, len(result), _PIECE))
+        return sum(int((piece != expected[: len(piece)]).sum()) for piece in pieces)
+
+    def _make(self, period: NDArray[Any], count: int) -> Any:
+        return self._memory.make(period, self._type, count)

@@ -1,0 +1,86 @@
+"""What the network benchmarks share: their ranks, their network options and their output."""
+
+import argparse
+import dataclasses
+import functools
+import logging
+import os
+import re
+import signal
+from collections.abc import Callable
+
+from ibsync.cli.arguments import find_place, whole_number
+from ibsync.cli.exits import status_of
+from ibsync.cluster.place import Place
+from ibsync.collectives.settings import OPTIONS
+from ibsync.errors import ClusterError, InputError
+
+# Is given its place and whether it is to print, and returns an exit status.
+Work = Callable[[Place, bool], int]
+
+_LARGEST_BYTES = 1 << 40
+
+
+def size_in_bytes(text: str) -> int:
+    """8, 64K, 1.5M or 2GiB, in powers of two."""
+    if found := re.fullmatch(r"(\d{1,13}(?:\.\d{1,9})?) ?(?:([KMG])i?)?B?", text, re.I | re.ASCII):
+        size = int(float(found[1]) * 1024 ** " KMG".index((found[2] or " ").upper()))
+        if size <= _LARGEST_BYTES:
+            return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 8, 64K, 1M or 2G")
+
+
+def add_rank_arguments(parser: argparse.ArgumentParser, aliases: dict[str, list[str]]) -> None:
+    parser.usage = "%(prog)s [<nclients | server host> <port>] [options]"
+    parser.add_argument("address", nargs="*", help=argparse.SUPPRESS)
+    add = parser.add_argument
+    add("--local", metavar="N", type=whole_number(1, 256), help="start N ranks on this machine")
+    add("--json", action="store_true", help="print one JSON object in place of the table")
+    add = parser.add_argument_group("network (also IBSYNC_* variables)").add_argument
+    for option in OPTIONS:
+        add(option.flag, *aliases.get(option.name, ()), metavar=option.metavar, help=option.help)
+
+
+def run_ranks(arguments: argparse.Namespace, work: Work, ranks_each: int = 1) -> int:
+    """Each process that the user or a launcher has started stands for `ranks_each` ranks."""
+    from ibsync.train import processes
+    from ibsync.train.local import run_local
+
+    if len(arguments.address) not in (0, 2):
+        raise InputError("Give <nclients | server host> <port>, or --local N, or use a launcher.")
+    place = find_place(arguments.address, arguments.local)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A native measurement would not notice Python's.
+    if place.alone:
+        if (count := (arguments.local or 1) * ranks_each) == 1:
+            return work(place, True)
+        logging.getLogger("ibsync").setLevel(logging.WARNING)
+        return run_local(count, lambda place, _: work(place, place.rank == 0))
+    first, *rest = (_place_of(index, ranks_each, place) for index in range(ranks_each))
+    children = [processes.fork(functools.partial(_help, work, each)) for each in rest]
+    status = work(first, not place.rank)
+    for child in children:
+        os.waitpid(child, 0)
+    return status
+
+
+def _place_of(index: int, count: int, place: Place) -> Place:
+    serves = place.clients is not None and index == 0
+    return dataclasses.replace(
+        place,
+        clients=((place.clients or 0) + 1) * count - 1 if serves else None,
+        server=None if serves else place.server or "127.0.0.1",
+        rank=None if place.rank is None else place.rank * count + index,
+        local_rank=place.local_rank * count + index,
+        local_size=place.local_size * count,
+    )
+
+
+def _help(work: Work, place: Place) -> int:
+    def quietly() -> int:
+        try:
+            return work(place, False)
+        except ClusterError:  # The first rank of this process tells of it.
+            return 1
+
+    logging.getLogger("ibsync").setLevel(logging.WARNING)
+    return status_of(quietly, "ibsync bench")

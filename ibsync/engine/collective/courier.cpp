@@ -1,0 +1,96 @@
+#include "courier.h"
+
+#include <stdexcept>
+
+#include "helper_thread.h"
+
+namespace ibsync::collective {
+namespace {
+
+constexpr Nanoseconds kSpin = 100'000;  // After any work, so that an answer finds the thread awake.
+constexpr size_t kMinDatagramBytes = 256;
+
+}  // namespace
+
+Courier::Courier(std::shared_ptr<Channel> channel, uint64_t tag, int rank, Nanoseconds patience_ns)
+    : channel_(std::move(channel)), tag_(tag), rank_(rank), patience_ns_(patience_ns) {
+  thread_ = start_helper_thread("ibsync-courier", [this] { run(); });
+}
+
+std::shared_ptr<Link> Courier::open_link(int peer, const std::string& route, size_t datagram_bytes,
+                                         size_t peer_capacity) {
+  if (datagram_bytes < kMinDatagramBytes) throw std::invalid_argument("datagrams are too small");
+  const auto link = std::make_shared<DatagramLink>(
+      DatagramLink::Settings{tag_, rank_, peer, datagram_bytes, peer_capacity, patience_ns_},
+      bell_);
+  const std::lock_guard lock(mutex_);
+  newcomers_.push_back({peer, route, link});
+  bell_->ring();
+  return link;
+}
+
+void Courier::stop() {
+  stopping_ = true;
+  bell_->ring();
+  if (thread_.joinable()) thread_.join();
+}
+
+void Courier::run() {
+  Nanoseconds worked_ns = 0, next_ns;
+  while (!stopping_) {
+    try {
+      if (carry(next_ns)) {
+        worked_ns = now_ns_;
+      } else if (now_ns_ < worked_ns + kSpin) {
+        sched_yield();
+      } else {
+        const int bell_fd = bell_->arm();
+        if (carry(next_ns)) {
+          worked_ns = now_ns_;
+        } else if (!stopping_) {
+          channel_->wait(bell_fd, std::clamp<Nanoseconds>(next_ns - now_ns_, 0, kSecond));
+        }
+        bell_->disarm();
+      }
+    } catch (const std::exception& error) {
+      // The thread lives on, to tell links that are opened later.
+      for (const auto& entry : links_) entry.second->fail(error.what());
+      wait_for({}, 10 * kMillisecond);
+    }
+  }
+}
+
+void Courier::admit_newcomers() {
+  std::vector<Newcomer> newcomers;
+  {
+    const std::lock_guard lock(mutex_);
+    newcomers.swap(newcomers_);
+  }
+  for (const Newcomer& each : newcomers) links_[each.peer] = each.link;
+  for (const Newcomer& each : newcomers) channel_->set_peer(each.peer, each.route);
+}
+
+// Returns whether anything came or went.
+bool Courier::carry(Nanoseconds& next_ns) {
+  admit_newcomers();
+  now_ns_ = monotonic_ns();
+  const bool received = channel_->receive(*this);
+  outbox_.clear();
+  next_ns = kNever;
+  for (const auto& entry : links_) {
+    next_ns = std::min(next_ns, entry.second->collect(outbox_, now_ns_));
+  }
+  if (!outbox_.empty()) channel_->send(outbox_);
+  return received || !outbox_.empty();
+}
+
+void Courier::deliver(Bytes datagram) {
+  DatagramLink::Head head;
+  if (datagram.size() < sizeof head) return;
+  std::memcpy(&head, datagram.data(), sizeof head);
+  const auto entry = links_.find(head.sender);
+  if (head.tag != tag_ || entry == links_.end()) return;
+  entry->second->take(head, datagram.subspan(sizeof head), now_ns_);
+}
+
+}  // namespace ibsync::collective
