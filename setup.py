@@ -58,6 +58,7 @@ def extension(name: str, folder: str, libraries: list[str]) -> Pybind11Extension
 
 extensions = [extension("_native", "src", []), extension("_compute", "compute", [])]
 extensions.append(extension("_collective", "collective", []))
+extensions.append(extension("_probe", "probe", []))
 
 # Verbs is in modules of its own, so that a wheel built with it still imports without libibverbs.
 verbs = os.environ.get("IBSYNC_VERBS")

@@ -1,6 +1,7 @@
 """Finds RDMA ports in sysfs, and chooses the port, GID and partition to use."""
 
 import ipaddress
+import re
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,13 @@ from ibsync.channels.settings import NetworkSettings
 from ibsync.errors import ChannelError, InputError
 
 SYSFS = Path("/sys/class")
+
+EFA_RULE = (
+    "EFA needs a security group that allows all traffic to and from itself, inbound and "
+    "outbound, and all machines in one Availability Zone."
+)
+
+_LINK_LAYERS = ("InfiniBand", "EFA", "Ethernet")  # The preferred one first.
 
 # Those worth a place in the log, under the names that mlx5, rxe and EFA give them.
 _COUNTERS = {
@@ -47,16 +55,37 @@ class Port:
         return _read(self.path / "state").partition(": ")[2]
 
     @property
+    def physical_state(self) -> str:
+        return _read(self.path / "phys_state").partition(": ")[2]
+
+    @property
     def link_layer(self) -> str:
-        return _read(self.path / "link_layer")
+        """The kernel leaves EFA's unspecified, so that one is known by its driver."""
+        driver = (self.path.parent.parent / "device" / "driver").resolve().name
+        return "EFA" if driver == "efa" else _read(self.path / "link_layer")
 
     @property
     def is_infiniband(self) -> bool:
         return self.link_layer == "InfiniBand"
 
     @property
+    def is_efa(self) -> bool:
+        """EFA has datagrams only: no reliable connections, rdma_cm or multicast."""
+        return self.link_layer == "EFA"
+
+    @property
+    def is_roce(self) -> bool:
+        return self.link_layer == "Ethernet"
+
+    @property
     def usable(self) -> bool:
-        return self.state == "ACTIVE" and self.link_layer in ("InfiniBand", "Ethernet")
+        return self.state == "ACTIVE" and self.link_layer in _LINK_LAYERS
+
+    @property
+    def rate_gbit(self) -> float:
+        """0 if the port does not say."""
+        found = re.match(r"\d+(\.\d+)?", _read(self.path / "rate"))
+        return float(found[0]) if found else 0.0
 
     @property
     def lid(self) -> int:
@@ -69,7 +98,7 @@ class Port:
             kind = _read(self.path / "gid_attrs" / "types" / str(index))
             interface = _read(self.path / "gid_attrs" / "ndevs" / str(index))
             value = ipaddress.IPv6Address(text)
-            if int(value) % 2**64 and (kind or self.is_infiniband):
+            if int(value) % 2**64 and (kind or not self.is_roce):
                 found.append(Gid(index, value, kind, interface))
         return found
 
@@ -84,7 +113,7 @@ class Port:
             raise InputError(
                 f"{self} has no GID {wanted_index}. Its --gid-index can be: {choices}."
             )
-        if not self.is_infiniband:
+        if self.is_roce:
             gids = [gid for gid in gids if gid.kind == "RoCE v2" and not gid.value.is_link_local]
             gids.sort(key=lambda gid: (not gid.value.ipv4_mapped, _host_of(gid) != host))
         if not gids:
@@ -93,6 +122,13 @@ class Port:
                 "or choose an entry with --gid-index."
             )
         return gids[0]
+
+    def network(self, gid: Gid) -> str:
+        """A name that is the same for ports on one subnet, on whatever machine."""
+        if self.is_roce:
+            return interfaces.subnet_of(_host_of(gid)) or _host_of(gid)
+        prefix = gid.value.packed[:8].hex()
+        return f"{self.link_layer} {prefix} {_read(self.path / 'sm_lid')}"
 
     def pkey_index(self, pkey: int | None) -> int:
         if pkey is None:
@@ -139,7 +175,7 @@ def all_ports() -> list[Port]:
 
 
 def choose_ports(settings: NetworkSettings, host: str | None) -> list[Port]:
-    """The ports that the user named, or else the best one."""
+    """The ports that the user named, or else all active ones of the best kind, best first."""
     ports = all_ports()
     listing = ", ".join(f"{port} ({port.link_layer}, {port.state})" for port in ports)
     if not ports:
@@ -156,11 +192,12 @@ def choose_ports(settings: NetworkSettings, host: str | None) -> list[Port]:
             "subnet manager runs; or use --transport udp."
         )
 
-    def drawbacks(port: Port) -> tuple[bool, bool, bool]:
+    def drawbacks(port: Port) -> tuple[int, bool, bool, float]:
         hosts = [_host_of(gid) for gid in port.gids() if not gid.value.is_link_local]
-        return not port.is_infiniband, host not in hosts, not hosts
+        return _LINK_LAYERS.index(port.link_layer), host not in hosts, not hosts, -port.rate_gbit
 
-    return [min(usable, key=drawbacks)]
+    usable.sort(key=drawbacks)
+    return [port for port in usable if port.link_layer == usable[0].link_layer]
 
 
 def _named_port(name: str, ports: list[Port], listing: str) -> Port:

@@ -41,5 +41,15 @@ def interface_with(host: str) -> str | None:
     return None
 
 
+def subnet_of(host: str) -> str | None:
+    """The subnet of one of this machine's addresses, such as 10.0.0.0/24."""
+    for entries in psutil.net_if_addrs().values():
+        for each in entries:
+            if each.address == host and each.netmask:
+                bits = int(ipaddress.ip_address(each.netmask)).bit_count()
+                return str(ipaddress.ip_network(f"{host}/{bits}", strict=False))
+    return None
+
+
 def mtu_of(interface: str) -> int:
     return psutil.net_if_stats()[interface].mtu

@@ -6,13 +6,18 @@ import resource
 import struct
 from typing import Protocol
 
-from ibsync.channels.adapters import Port
+from ibsync.channels.adapters import Port, choose_ports
 from ibsync.channels.settings import NetworkSettings, Transport, ipv4_group
 from ibsync.engine import _native
-from ibsync.errors import ChannelError
+from ibsync.errors import ChannelError, IBSyncError
 
 # GID, queue pair, LID, and whether to use a routing header: IBChannel::Route in ib_channel.h.
 ROUTE = struct.Struct("<16sIH?")
+
+RAISE_MEMLOCK = (
+    "Raise it with `ulimit -l unlimited`, memlock in /etc/security/limits.conf, or "
+    "`docker run --ulimit memlock=-1`."
+)
 
 _RECEIVE_DEPTHS = (2048, 1024, 512, 256, 128, 64)  # Tried in turn, as locked memory allows.
 _PYVERBS_DEPTH = 256  # Each of its multicast slots is a registration, and it is too slow for more.
@@ -56,6 +61,22 @@ def choose_library(transport: Transport) -> Transport:
     raise ChannelError(" Also, ".join(problems))
 
 
+def working_ports(settings: NetworkSettings, host: str | None) -> dict[Port, str]:
+    """Those of the ports to choose from that can be opened, best first, each with its network."""
+    found, errors = {}, []
+    for port in choose_ports(settings, host):
+        try:
+            channel = RdmaChannel(port, settings, host)
+        except IBSyncError as error:  # As in a container that was given only some of the devices.
+            errors.append(error)
+        else:
+            found[port] = channel.network
+            channel.close()
+    if errors and (settings.adapter or not found):
+        raise errors[0]
+    return found
+
+
 class RdmaChannel:
     def __init__(self, port: Port, settings: NetworkSettings, host: str | None) -> None:
         library = choose_library(settings.transport)
@@ -66,7 +87,9 @@ class RdmaChannel:
         self.name = port.device if port.number == 1 else str(port)
         self.datagram_bytes = self._queues.mtu_bytes
         self.address = ROUTE.pack(self._gid.value.packed, self._queues.qp_number, port.lid, False)
-        where = f"InfiniBand, LID {port.lid}" if port.is_infiniband else self._gid.kind
+        self.network = port.network(self._gid)
+        where = self._gid.kind if port.is_roce else port.link_layer
+        where += f", LID {port.lid}" if port.is_infiniband else ""
         self.description = (
             f"{library} on {port} ({where}, GID {self._gid.index}), MTU {self.datagram_bytes}"
         )
@@ -94,11 +117,12 @@ class RdmaChannel:
                     ) from None
         raise ChannelError(
             f"{port} needs at least {needed_bytes} bytes of locked memory, and the limit is "
-            f"{limit_bytes}. Raise it with `ulimit -l unlimited`, memlock in "
-            "/etc/security/limits.conf, or `docker run --ulimit memlock=-1`."
+            f"{limit_bytes}. {RAISE_MEMLOCK}"
         )
 
     def join(self, group: int) -> None:
+        if self._port.is_efa:
+            raise ChannelError("EFA has no multicast")
         local_ip = self._port.ipv4_address(self._gid, self._settings.pkey)
         if local_ip is None:
             kind = "IPoIB interface" if self._port.is_infiniband else "interface"
@@ -112,7 +136,7 @@ class RdmaChannel:
 
     def route(self, host: str, address: bytes) -> bytes:
         gid, qp_number, lid, _ = ROUTE.unpack(address)
-        # InfiniBand goes by LID within a subnet. RoCE always needs the routing header.
+        # InfiniBand goes by LID within a subnet. RoCE and EFA always need the routing header.
         routed = not self._port.is_infiniband or gid[:8] != self._gid.value.packed[:8]
         return ROUTE.pack(gid, qp_number, lid, routed)
 

@@ -1,5 +1,6 @@
 """The user's choices about the network, and what every kind of open channel offers."""
 
+import zlib
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -44,6 +45,11 @@ class OpenChannel(Protocol):
         """The device's own counters."""
 
     def close(self) -> None: ...
+
+
+def group_of(job: int, rail: int) -> int:
+    """A rail's multicast group. Hashed, since its address would give the job's tag away."""
+    return zlib.crc32(job.to_bytes(8, "little")) + rail
 
 
 def ipv4_group(group: int) -> str:

@@ -281,21 +281,28 @@ class Ability(_message.Message):
     TRANSPORT_FIELD_NUMBER: _builtins.int
     NO_RDMA_FIELD_NUMBER: _builtins.int
     RAILS_FIELD_NUMBER: _builtins.int
+    NETWORKS_FIELD_NUMBER: _builtins.int
     transport: _builtins.str
     """As the user asked for it."""
     no_rdma: _builtins.str
     """Why this rank cannot use RDMA; empty if it can."""
     rails: _builtins.int
+    """As the user asked for them; 0 leaves it open."""
+    @_builtins.property
+    def networks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of its RDMA ports, unless the user has named them."""
+
     def __init__(
         self,
         *,
         transport: _builtins.str = ...,
         no_rdma: _builtins.str = ...,
         rails: _builtins.int = ...,
+        networks: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["no_rdma", b"no_rdma", "rails", b"rails", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["networks", b"networks", "no_rdma", b"no_rdma", "rails", b"rails", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -336,6 +343,8 @@ class Plan(_message.Message):
     RAILS_FIELD_NUMBER: _builtins.int
     DATAGRAM_BYTES_FIELD_NUMBER: _builtins.int
     FOUNDERS_FIELD_NUMBER: _builtins.int
+    NETWORKS_FIELD_NUMBER: _builtins.int
+    KEPT_RAILS_FIELD_NUMBER: _builtins.int
     job: _builtins.int
     slots: _builtins.int
     port: _builtins.int
@@ -344,6 +353,14 @@ class Plan(_message.Message):
     datagram_bytes: _builtins.int
     """Known once the first ranks have sent their endpoints."""
     founders: _builtins.int
+    @_builtins.property
+    def networks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of each possible rail, if ports are found automatically."""
+
+    @_builtins.property
+    def kept_rails(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those of them that the first ranks have tried and kept."""
+
     def __init__(
         self,
         *,
@@ -354,10 +371,12 @@ class Plan(_message.Message):
         rails: _builtins.int = ...,
         datagram_bytes: _builtins.int = ...,
         founders: _builtins.int = ...,
+        networks: _abc.Iterable[_builtins.str] | None = ...,
+        kept_rails: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["datagram_bytes", b"datagram_bytes", "founders", b"founders", "job", b"job", "port", b"port", "rails", b"rails", "rdma", b"rdma", "slots", b"slots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["datagram_bytes", b"datagram_bytes", "founders", b"founders", "job", b"job", "kept_rails", b"kept_rails", "networks", b"networks", "port", b"port", "rails", b"rails", "rdma", b"rdma", "slots", b"slots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -65,7 +65,7 @@ OPTIONS = (
     choice("transport", "auto|verbs|pyverbs|udp", "auto takes RDMA if every rank has it"),
     choice("multicast", "auto|on|off", "auto sends by unicast where multicast does not reach"),
     Option("adapter", "DEV[:PORT],...", "the RDMA ports to use, one for each rail", "", str),
-    _whole("rails", 1, 8, "channel pairs, each with its own thread"),
+    _whole("rails", 1, 8, "channel pairs, each with a thread (default: one for each RDMA port)"),
     _whole("gid_index", 0, 255, "the RDMA port's GID to use"),
     _whole("sl", 0, 15, "InfiniBand service level (default 0)"),
     _whole("pkey", 1, 0xFFFF, "InfiniBand partition key, such as 0x8001"),

@@ -1,7 +1,7 @@
 """A rank's counters at one moment. All of them count from the start."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Sample:
     rails: Sequence[RailSample]
     totals: SolverTotals
     silent_s: Mapping[int, float]  # By rank: how long since its engine last answered.
+    round_trip_s: Mapping[int, float] = field(default_factory=dict)  # By rank.
 
     def staleness_since(self, last: "Sample") -> float:
         steps = self.totals.steps - last.totals.steps

@@ -130,6 +130,7 @@ class Job:
         timeout_s = self.settings.join_timeout
         entry = await enter(self._place, self._key, application, self.rails, timeout_s)
         self.rank, self.joined_late = entry.rank, entry.view.epoch > 1
+        await self.rails.try_out(entry, self.settings.peer_timeout, timeout_s)
         self._node = Node(
             entry, self._key, application, self.rails, self.settings.peer_timeout, self
         )

@@ -3,6 +3,7 @@
 import logging
 import time
 
+from ibsync.channels.adapters import EFA_RULE
 from ibsync.cluster.control_pb2 import View
 from ibsync.errors import ChannelError, ClusterError
 from ibsync.sync.rails import PeerLink, Rails
@@ -75,6 +76,8 @@ class Proof:
         )
         if link.heard:
             return problem + "Its own arrive here, so check its firewall and the MTU on the way."
+        if self._rails.over_efa:
+            return problem + EFA_RULE
         if self._rails.over_rdma:
             return (
                 problem

@@ -2,19 +2,21 @@
 
 import logging
 import time
-import zlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ibsync.channels import adapters, rdma
-from ibsync.channels.settings import NetworkSettings, OpenChannel
+from ibsync.channels import adapters, pairing, rdma
+from ibsync.channels.settings import NetworkSettings, OpenChannel, group_of
 from ibsync.channels.udp import UdpChannel
 from ibsync.cluster.control_pb2 import Ability, Endpoint, Member, Plan, View
+from ibsync.cluster.rendezvous import Entry
+from ibsync.cluster.star import Star
 from ibsync.engine import _native
 from ibsync.errors import ChannelError, InputError
 from ibsync.monitor.sample import RailSample, Sample, SolverTotals
 from ibsync.sync.exchange import Weights
+from ibsync.sync.trial import try_rails
 
 log = logging.getLogger("ibsync")
 
@@ -27,6 +29,7 @@ class PeerLink:
     reached: bool
     multicast: bool
     silent_s: float
+    round_trip_s: float
 
 
 def make_epoch(view: View, chunks: tuple[int, int], first_sequence: int = 0) -> _native.Epoch:
@@ -38,20 +41,26 @@ def make_epoch(view: View, chunks: tuple[int, int], first_sequence: int = 0) -> 
     return _native.Epoch(view.epoch, rows, capacity, first_sequence)
 
 
+def _rails_of(plan: Plan) -> Sequence[int]:
+    """The numbers of the rails to open: all that are possible, until some have been kept."""
+    return plan.kept_rails or range(len(plan.networks) or plan.rails)
+
+
 class Rails:
     """Implements the rendezvous's `Fabric`, and then runs the engines."""
 
     def __init__(self, settings: NetworkSettings, loopback_only: bool) -> None:
         self.channels: list[OpenChannel] = []
-        self.no_multicast = "--multicast is off" if settings.multicast == "off" else ""
-        self.over_rdma = False
+        self.over_rdma = self.over_efa = False
         self._settings = settings
         self._loopback_only = loopback_only
         self._engines: list[_native.Engine] = []
+        self._rates_gbit: list[float] = []  # Of each channel's RDMA port.
+        self._join_failures: dict[OpenChannel, str] = {}
         self._slot = 0
         self._ranks: dict[int, int] = {}  # By slot.
         self._chunks: list[tuple[int, int]] = []
-        named = len(settings.adapter.split(",")) if settings.adapter else 1
+        named = len(settings.adapter.split(",")) if settings.adapter else 0
         if named > _native.MAX_RAILS:
             raise InputError(f"--adapter names {named} ports; the most is {_native.MAX_RAILS}.")
         transport = settings.transport
@@ -60,14 +69,22 @@ class Rails:
         self.ability = Ability(transport=transport, rails=settings.rails or named)
         self.ability.no_rdma = self._why_no_rdma(required=transport in ("verbs", "pyverbs"))
 
+    @property
+    def no_multicast(self) -> str:
+        """Why this rank does not multicast; empty if it does."""
+        if self._settings.multicast == "off":
+            return "--multicast is off"
+        return next(filter(None, map(self._join_failures.get, self.channels)), "")
+
     def _why_no_rdma(self, required: bool) -> str:
         if self._settings.transport == "udp":
             return "It was given --transport udp."
         try:
             if required:
                 rdma.choose_library(self._settings.transport)  # First, as it is the harder to mend.
-            for port in adapters.choose_ports(self._settings, None):
-                rdma.RdmaChannel(port, self._settings, None).close()
+            networks = rdma.working_ports(self._settings, None).values()
+            if not self._settings.adapter:
+                self.ability.networks.extend(networks)
         except ChannelError as error:
             if required:
                 raise
@@ -83,7 +100,14 @@ class Rails:
                 f"{lacking[0][1]}"
             )
         plan.rdma = bool(insisting) or not (lacking or one_machine)
-        plan.rails = min(each.rails for each in abilities.values())
+        wish = min((each.rails for each in abilities.values() if each.rails), default=0)
+        plan.rails = wish or 1
+        if plan.rdma and len(abilities) > 1:
+            networks = pairing.common_networks([each.networks for each in abilities.values()])
+            if networks:
+                count = max(len(networks), wish)
+                plan.networks.extend(networks[rail % len(networks)] for rail in range(count))
+                plan.rails = wish or min(count, _native.MAX_RAILS)  # The most that may be kept.
         if lacking and len(lacking) < len(abilities):
             log.warning("Using UDP, since %s cannot use RDMA. %s", *lacking[0])
 
@@ -96,12 +120,13 @@ class Rails:
     def open(self, plan: Plan, member: Member) -> Endpoint:
         self.close()  # A first attempt to join may have been cut short.
         self._slot, self.over_rdma = member.slot, plan.rdma
-        if plan.rails != self.ability.rails:
+        if self.ability.rails not in (0, plan.rails):
             log.warning("Using %d rails, as the other ranks do", plan.rails)
         if plan.rdma:
-            ports = adapters.choose_ports(self._settings, member.host)
-            for rail in range(plan.rails):
-                port = ports[rail % len(ports)]
+            ports = self._choose_ports(plan, member.host)
+            self.over_efa = ports[0].is_efa
+            self._rates_gbit = [port.rate_gbit for port in ports]
+            for port in ports:
                 self.channels.append(rdma.RdmaChannel(port, self._settings, member.host))
         else:
             self._warn_of_unused_rdma()
@@ -119,22 +144,57 @@ class Rails:
             receive_capacity=min(channel.receive_capacity for channel in self.channels),
         )
 
+    def _choose_ports(self, plan: Plan, host: str) -> list[adapters.Port]:
+        ports = adapters.choose_ports(self._settings, host)
+        if len(ports) > 1 and not self._settings.adapter:
+            working = rdma.working_ports(self._settings, host)
+            ports = list(working)
+            if plan.networks:
+                chosen = pairing.assign_ports(plan.networks, list(working.values()))
+                return [ports[chosen[rail]] for rail in _rails_of(plan)]
+        return [ports[rail % len(ports)] for rail in range(len(_rails_of(plan)))]
+
+    async def try_out(self, entry: Entry, peer_timeout_s: float, join_timeout_s: float) -> None:
+        """Of several possible rails keep those that reach every rank, here and in the entry."""
+        plan = entry.plan
+        if len(plan.networks) < 2 or plan.kept_rails:
+            return
+        star = Star(entry, join_timeout_s + peer_timeout_s)
+        try:
+            verdict = await try_rails(
+                entry, star, self.channels, self._rates_gbit, plan.rails, peer_timeout_s / 3
+            )
+        except BaseException:
+            star.close()
+            raise
+        for rail, why in verdict.dropped.items():
+            log.warning("The RDMA port %s goes unused: %s", self.channels[rail].name, why)
+        tried, self.channels = self.channels, [self.channels[rail] for rail in verdict.kept]
+        for channel in tried:
+            if channel not in self.channels:
+                channel.close()
+        plan.kept_rails.extend(verdict.kept)
+        plan.rails, plan.datagram_bytes = len(verdict.kept), verdict.datagram_bytes
+        for member in entry.view.members:
+            addresses = member.endpoint.addresses
+            addresses[:] = [addresses[rail] for rail in verdict.kept]
+
     def _warn_of_unused_rdma(self) -> None:
         if self._settings.transport == "auto" and (ports := adapters.all_ports()):
             why = self.ability.no_rdma or "Pass --transport verbs on every rank to insist on it."
             log.warning("The RDMA device %s goes unused. %s", ports[0].device, why)
 
     def _join_groups(self, plan: Plan) -> None:
-        try:
-            for rail, channel in enumerate([] if self.no_multicast else self.channels):
-                # Not the bits of the job's tag, which a group's address would give away.
-                channel.join(zlib.crc32(plan.job.to_bytes(8, "little")) + rail)
-        except ChannelError as error:
-            if self._settings.multicast == "on":
-                raise ChannelError(
-                    f"--multicast is on, but {error}. Use --multicast auto."
-                ) from None
-            self.no_multicast = str(error)
+        for rail, channel in zip(_rails_of(plan), self.channels, strict=True):
+            try:
+                if self._settings.multicast != "off":
+                    channel.join(group_of(plan.job, rail))
+            except ChannelError as error:
+                if self._settings.multicast == "on":
+                    raise ChannelError(
+                        f"--multicast is on, but {error}. Use --multicast auto."
+                    ) from None
+                self._join_failures[channel] = str(error)
 
     def start(
         self, plan: Plan, member: Member, floats: int, first: Weights | None
@@ -201,6 +261,7 @@ class Rails:
                 reached=all(link.reached for link in links),
                 multicast=all(link.multicast for link in links),
                 silent_s=max(link.silent_ns for link in links) / 1e9,
+                round_trip_s=max(link.round_trip_ns for link in links) / 1e9,
             )
             for slot, links in by_slot.items()
         }
@@ -212,8 +273,10 @@ class Rails:
             RailSample(channel.name, status.chunks, status.counters, channel.counters())
             for channel, status in zip(self.channels, statuses, strict=True)
         ]
-        silent_s = {rank: link.silent_s for rank, link in self.links(statuses).items()}
-        return Sample(time.monotonic(), rails, totals, silent_s)
+        links = self.links(statuses)
+        silent_s = {rank: link.silent_s for rank, link in links.items()}
+        round_trip_s = {rank: link.round_trip_s for rank, link in links.items()}
+        return Sample(time.monotonic(), rails, totals, silent_s, round_trip_s)
 
     def close(self) -> None:
         while self._engines:

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <numeric>
 #include <stdexcept>
+#include <utility>
 
 #include "check.h"
 
@@ -17,6 +18,7 @@ namespace {
 constexpr uint32_t kGrhBytes = 40;  // Every receive starts with room for a routing header.
 constexpr size_t kBatch = 64;
 constexpr Nanoseconds kSendPatience = 100 * kMillisecond;
+constexpr Nanoseconds kShortestNap = 20'000, kLongestNap = 2 * kMillisecond;
 
 }  // namespace
 
@@ -39,8 +41,12 @@ IBChannel::IBChannel(const Settings& settings) : settings_(settings) {
   events_.reset(check(ibv_create_comp_channel(context_.get()), "ibv_create_comp_channel"));
   fcntl(events_->fd, F_SETFL, O_NONBLOCK);
   // Each queue has room for every request that can be outstanding, so it cannot overrun.
-  receives_.reset(check(ibv_create_cq(context_.get(), receive_slots, nullptr, events_.get(), 0),
-                        "ibv_create_cq"));
+  receives_.reset(ibv_create_cq(context_.get(), receive_slots, nullptr, events_.get(), 0));
+  if (!receives_ && errno == EOPNOTSUPP) {  // Older EFA devices raise no completion events.
+    events_.reset();
+    receives_.reset(ibv_create_cq(context_.get(), receive_slots, nullptr, nullptr, 0));
+  }
+  check(receives_.get(), "ibv_create_cq");
   sends_.reset(check(ibv_create_cq(context_.get(), settings.send_depth, nullptr, nullptr, 0),
                      "ibv_create_cq"));
   ucast_ = create_queue_pair(settings.pkey_index, 0);
@@ -113,6 +119,7 @@ void IBChannel::set_peer(int slot, const std::string& address) {
 }
 
 void IBChannel::send(std::span<const Datagram> datagrams) {
+  active_ = true;
   Nanoseconds give_up_ns = kNever;
   while (!datagrams.empty()) {
     if (free_send_slots_.size() < std::min(kBatch, datagrams.size())) reclaim_send_slots();
@@ -193,10 +200,20 @@ bool IBChannel::receive(Receiver& receiver) {
   }
   post_receives(ucast_.get(), {slots[0], used[0]});
   post_receives(mcast_.get(), {slots[1], used[1]});
+  active_ |= count > 0;
   return count > 0;
 }
 
 void IBChannel::wait(int doorbell_fd, Nanoseconds timeout_ns) {
+  if (!events_) {
+    // The longer it has been quiet, the less often it is worth looking.
+    const Nanoseconds now_ns = monotonic_ns();
+    if (std::exchange(active_, false)) active_ns_ = now_ns;
+    const Nanoseconds nap_ns = std::clamp((now_ns - active_ns_) / 4, kShortestNap, kLongestNap);
+    pollfd doorbell{doorbell_fd, POLLIN, 0};
+    wait_for({&doorbell, 1}, std::min(timeout_ns, nap_ns));
+    return;
+  }
   if (!armed_) {
     // Only later completions raise an event, so the caller must look once more before sleeping.
     check(ibv_req_notify_cq(receives_.get(), 0), "ibv_req_notify_cq");

@@ -98,6 +98,8 @@ class IBChannel : public Channel {
   std::vector<Destination> peers_;
   std::vector<uint32_t> free_send_slots_;
   bool armed_ = false;
+  bool active_ = false;  // Whether a datagram has come or gone since the last wait.
+  Nanoseconds active_ns_ = 0;
 };
 
 }  // namespace ibsync

@@ -1,0 +1,19 @@
+from ibsync.engine._native import Channel
+
+class Heard:
+    unicast: int
+    multicast: int
+
+class Measurement:
+    sent: int
+    arrived: int
+    elapsed_ns: int
+    round_trip_ns: int
+
+class Prober:
+    def __init__(self, channel: Channel, job: int, slot: int) -> None: ...
+    def set_peer(self, slot: int, address: bytes) -> None: ...
+    def greet(self, to: int, size_bytes: int) -> None: ...
+    def serve(self, duration_ns: int) -> None: ...
+    def stream(self, to: int, size_bytes: int, window: int, duration_ns: int) -> Measurement: ...
+    def heard(self) -> dict[int, Heard]: ...

@@ -1,0 +1,33 @@
+// The Python face of the prober. _probe.pyi has the signatures.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "prober.h"
+
+namespace py = pybind11;
+using namespace ibsync;
+using namespace py::literals;
+
+PYBIND11_MODULE(_probe, module) {
+  py::module_::import("ibsync.engine._native");  // It defines Channel.
+  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+  py::class_<Prober::Heard>(module, "Heard")
+      .def_readonly("unicast", &Prober::Heard::unicast)
+      .def_readonly("multicast", &Prober::Heard::multicast);
+
+  py::class_<Prober::Measurement>(module, "Measurement")
+      .def_readonly("sent", &Prober::Measurement::sent)
+      .def_readonly("arrived", &Prober::Measurement::arrived)
+      .def_readonly("elapsed_ns", &Prober::Measurement::elapsed_ns)
+      .def_readonly("round_trip_ns", &Prober::Measurement::round_trip_ns);
+
+  py::class_<Prober>(module, "Prober")
+      .def(py::init<std::shared_ptr<Channel>, uint64_t, uint16_t>(), "channel"_a, "job"_a, "slot"_a)
+      .def("set_peer", &Prober::set_peer, "slot"_a, "address"_a, WithoutGil())
+      .def("greet", &Prober::greet, "to"_a, "size_bytes"_a, WithoutGil())
+      .def("serve", &Prober::serve, "duration_ns"_a, WithoutGil())
+      .def("stream", &Prober::stream, "to"_a, "size_bytes"_a, "window"_a, "duration_ns"_a,
+           WithoutGil())
+      .def("heard", &Prober::heard, py::return_value_policy::copy);
+}
