@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ibsync.caffe.module import load_caffe
     from ibsync.collectives.group import Group
     from ibsync.sync.library import IBSync
+    from ibsync.sync.sampler import Sampler
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "IBSync",
     "IBSyncError",
     "InputError",
+    "Sampler",
     "load_caffe",
 ]
 
@@ -38,6 +40,7 @@ _LAZY = {
     "load_caffe": "ibsync.caffe.module",
     "Group": "ibsync.collectives.group",
     "IBSync": "ibsync.sync.library",
+    "Sampler": "ibsync.sync.sampler",
 }
 
 if not TYPE_CHECKING:

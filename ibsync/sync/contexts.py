@@ -1,4 +1,4 @@
-"""Joins a solver's flat tensor, on the CPU or on a GPU, to its rank's buffer."""
+"""Joins a solver's tensors, on the CPU or on a GPU, to its rank's buffer."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,10 +6,55 @@ import torch
 
 from ibsync.engine import _native
 from ibsync.sync.affinity import cores_near_gpu
+from ibsync.sync.device_copy import Part
+from ibsync.sync.device_exchange import DeviceExchange
 from ibsync.sync.exchange import Context, Exchange
+from ibsync.sync.merging import Manner
 from ibsync.sync.settings import Settings
 
-__all__ = ["Context", "cores_near_gpu", "open_exchange"]
+__all__ = ["Context", "cores_near_gpu", "open_exchange", "open_parts"]
+
+_FORMATS = {
+    torch.float32: _native.Format.FLOAT32,
+    torch.bfloat16: _native.Format.BFLOAT16,
+    torch.float16: _native.Format.FLOAT16,
+}
+
+
+class HostExchange(Exchange):
+    def __init__(
+        self,
+        buffer: _native.Buffer,
+        parts: Sequence[Part],
+        settings: Settings,
+        check: Callable[[], None],
+        manner: Manner,
+    ) -> None:
+        self.rebind(parts)
+        super().__init__(buffer, self._weights, settings, check, manner)
+
+    def rebind(self, parts: Sequence[Part]) -> None:
+        """The same weights now lie in other tensors."""
+        self._parts = parts  # Keeps their memory alive.
+        self._weights = _native.Segments(
+            [(start, len(each), each.data_ptr(), _FORMATS[each.dtype]) for start, each in parts]
+        )
+
+
+def is_in_host_memory(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def open_parts(
+    buffer: _native.Buffer,
+    parts: Sequence[Part],
+    settings: Settings,
+    check: Callable[[], None],
+    manner: Manner,
+) -> HostExchange | DeviceExchange:
+    """The parts are in order, and on one device."""
+    kind = HostExchange if is_in_host_memory(parts[0].values) else DeviceExchange
+    return kind(buffer, parts, settings, check, manner)
 
 
 def open_exchange(
@@ -21,6 +66,6 @@ def open_exchange(
     averaged: Sequence[tuple[int, int]] = (),
     joinable: bool = True,
 ) -> Context:
-    """Overwrite `weights`, flat and of float32, with the job's. The rest is as for `Exchange`."""
-    values = weights.detach().numpy()
-    return Exchange(buffer, values, settings, check, averaged=averaged, joinable=joinable)
+    """For a solver whose weights are one flat tensor."""
+    manner = Manner(averaged, joinable, threads=torch.get_num_threads())
+    return open_parts(buffer, [Part(0, weights.data)], settings, check, manner)

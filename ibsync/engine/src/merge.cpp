@@ -49,6 +49,14 @@ void store(const Segment& segment, uint64_t start, const float* values, size_t c
   }
 }
 
+// A slow solver's variance may have fallen by more than the others have left of it. Such a change
+// is dropped, since a negative variance would make every test's result NaN.
+void keep_positive(float* mine, const float* base, const float* shared, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    if (mine[i] > 0 && shared[i] > 0 && base[i] - mine[i] > shared[i]) mine[i] = base[i];
+  }
+}
+
 }  // namespace
 
 // One thread's way through some of the stripes, in rising order.
@@ -131,6 +139,9 @@ class Merger::Sweep {
     }
     const Shares shares = choose_shares(recipe_, sums);
     for (const Piece& piece : pieces_) {
+      if (piece.averaged && piece.changed && recipe_.rule != Rule::kAlone) {
+        keep_positive(piece.mine, merger_.base() + piece.start, piece.shared, piece.count);
+      }
       merge_piece(piece, piece.averaged ? Shares{1.0f / recipe_.solvers, 0, 0} : shares);
     }
     return kNowhere;

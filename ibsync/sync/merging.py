@@ -1,0 +1,93 @@
+"""Which rule a solver's merge follows, and at what rate. engine/src/merge.h has the arithmetic."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibsync.engine import _native
+from ibsync.errors import DivergedError
+from ibsync.sync.settings import Merge
+
+Weights = NDArray[np.float32]
+Piece = Weights | _native.Segments  # An array stands for the whole buffer.
+
+RAMP_STEPS = 400
+
+_RULES = {"adaptive": _native.Rule.ADAPTIVE, "mean": _native.Rule.MEAN, "sum": _native.Rule.SUM}
+
+
+def ramp(step: int, solvers: int, ramp_steps: int = RAMP_STEPS) -> float:
+    """The share of the full rate at this step of the job: from 1/solvers up to 1."""
+    return 1.0 if step >= ramp_steps else 1 / solvers + (1 - 1 / solvers) * step / ramp_steps
+
+
+class NonFiniteError(DivergedError):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"{what}, or its change, is not finite; it was kept from the other solvers. "
+            "Lower the learning rate, or clip the gradients."
+        )
+
+    def __reduce__(self) -> tuple[type[DivergedError], tuple[object, ...]]:
+        return DivergedError, self.args
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How one solver merges. A Caffe solver ramps and looks ahead in its own update instead."""
+
+    averaged: Sequence[tuple[int, int]] = ()  # Spans of running statistics.
+    joinable: bool = True  # Whether other ranks may yet come.
+    ramp_steps: int = 0
+    job_steps: Callable[[], int] = lambda: 0
+    look_ahead: int = 0
+    threads: int = 1
+    name_value: Callable[[int], str] = "Value {} of the weights".format
+
+
+class Merging:
+    """Takes the weights in pieces, which it asks for one at a time."""
+
+    def __init__(self, buffer: _native.Buffer, rule: Merge, manner: Manner) -> None:
+        self._buffer, self._rule, self._manner = buffer, _RULES[rule], manner
+        self._merger = _native.Merger(buffer, sorted(manner.averaged))
+        # The roster under which this solver, as the job's only one, last took from the buffer.
+        self._solo_roster: int | None = None
+
+    @property
+    def solo(self) -> bool:
+        """A solver on its own has nothing to take, and computes what it would without ibsync."""
+        return self._buffer.roster == self._solo_roster
+
+    @property
+    def needless(self) -> bool:
+        """On its own, it keeps the buffer up to date only for ranks that may join."""
+        return self.solo and not self._manner.joinable
+
+    def merge(self, pieces: Iterable[Piece], *, training: bool) -> int:
+        """Return the ticket. Unless `training` goes straight on, leave no look-ahead behind."""
+        if self.needless:
+            return self._merger.ticket
+        manner = self._manner
+        roster, solvers = self._buffer.roster, max(1, self._buffer.solvers)
+        rule = _native.Rule.ALONE if roster == self._solo_roster else self._rule
+        rate, ahead = 1.0, 0
+        if rule == _native.Rule.ADAPTIVE and solvers > 1:
+            rate = ramp(manner.job_steps(), solvers, manner.ramp_steps)
+            ahead = manner.look_ahead if training else 0
+        for piece in pieces:
+            bad = self._merger.merge(
+                piece, rule, solvers, rate=rate, look_ahead=ahead, threads=manner.threads
+            )
+            if bad is not None:
+                raise NonFiniteError(manner.name_value(bad))
+        self._solo_roster = roster if solvers == 1 else None
+        return self._merger.ticket
+
+    def take(self, pieces: Iterable[Piece]) -> None:
+        roster, solvers = self._buffer.roster, self._buffer.solvers
+        for piece in pieces:
+            self._merger.take(piece)
+        self._solo_roster = roster if solvers == 1 else None
