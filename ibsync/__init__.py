@@ -1,7 +1,8 @@
 """Data-parallel SGD in which nobody waits.
 
 The names listed in `__all__` are the library's whole public interface; the subpackages are
-private. Each name is imported when first used, so that the commands start quickly.
+private, but for the schedule language in `collectives.language` and `collectives.topologies`. Each
+name is imported when first used, so that the commands start quickly.
 """
 
 import importlib
@@ -18,7 +19,9 @@ from ibsync.errors import (
 
 if TYPE_CHECKING:
     from ibsync.caffe.module import load_caffe
+    from ibsync.collectives.backend import register_backend
     from ibsync.collectives.group import Group
+    from ibsync.collectives.schedule import Schedule
     from ibsync.sync.library import IBSync
     from ibsync.sync.sampler import Sampler
 
@@ -33,12 +36,16 @@ __all__ = [
     "IBSyncError",
     "InputError",
     "Sampler",
+    "Schedule",
     "load_caffe",
+    "register_backend",
 ]
 
 _LAZY = {
     "load_caffe": "ibsync.caffe.module",
     "Group": "ibsync.collectives.group",
+    "Schedule": "ibsync.collectives.schedule",
+    "register_backend": "ibsync.collectives.backend",
     "IBSync": "ibsync.sync.library",
     "Sampler": "ibsync.sync.sampler",
 }

@@ -38,20 +38,22 @@ class Chunk:
     dst_rank: int = field(default=-1, compare=False)
     dst_index: int = field(default=-1, compare=False)
 
-    def reduce(self, dst: int, chunk: "Chunk | ReduceChunk") -> "ReduceChunk":
-        return ReduceChunk(dst, [self]).reduce(dst, chunk)
+    def reduce(self, *arguments: Any) -> "ReduceChunk":
+        return ReduceChunk([self]).reduce(*arguments)
 
 
 class ReduceChunk:
-    """A sum of chunks. Two are equal if they hold the same ones, in whatever order."""
+    """A sum of chunks. Two are equal if they hold the same ones, in whatever order.
 
-    def __init__(self, creation_rank: int, chunks: list[Chunk]) -> None:
-        self.creation_rank, self.chunks = creation_rank, chunks
+    In the newer dialect a rank comes before the argument of the constructor and of `reduce`.
+    """
 
-    def reduce(self, dst: int, chunk: "Chunk | ReduceChunk") -> "ReduceChunk":
-        return ReduceChunk(
-            dst, self.chunks + ([chunk] if isinstance(chunk, Chunk) else chunk.chunks)
-        )
+    def __init__(self, *arguments: Any) -> None:
+        self.chunks: list[Chunk] = arguments[-1]
+
+    def reduce(self, *arguments: Any) -> "ReduceChunk":
+        other = arguments[-1]
+        return ReduceChunk(self.chunks + ([other] if isinstance(other, Chunk) else other.chunks))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ReduceChunk) and Counter(self.chunks) == Counter(other.chunks)

@@ -148,9 +148,7 @@ class MSCCLProgram:
         held += [None] * (target.index + target.size - len(held))
         for offset in range(source.size):
             new, old = source._held(offset), target._held(offset)
-            held[target.index + offset] = (
-                (old and new and old.reduce(target.rank, new)) if adds else new
-            )
+            held[target.index + offset] = (old and new and old.reduce(new)) if adds else new
         first, second = (Slot(r.rank, _name_of(r.buffer), r.index) for r in (source, target))
         self._transfers.append(Transfer(first, second, adds, source.size, max(channel, 0)))
         self._lines.append(_line_of_caller())
@@ -241,6 +239,8 @@ class Ref:
         elif index == -1:
             rank = self.prog._refer(rank, buffer, 0, 1).rank
             index = len(self.prog.buffers[rank].get(buffer, ()))
+        if self.prog.collective._kind == "all_gather":  # In place, "input" is the sender's part.
+            buffer, index = self.prog.collective.get_buffer_index(self.rank, buffer, index)
         return self.prog._refer(rank, self.buffer if buffer is None else buffer, index, self.size)
 
     def _held(self, offset: int) -> Any:

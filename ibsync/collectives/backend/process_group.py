@@ -1,0 +1,182 @@
+"""A `Group` as a process group of `torch.distributed`, which chooses these methods' names."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ibsync.collectives.backend import lists
+from ibsync.collectives.backend.work import Work
+from ibsync.collectives.group import Group, Operation
+from ibsync.collectives.overlap import Overlap
+from ibsync.errors import InputError
+
+_OPERATIONS: dict[str, Operation] = {
+    "SUM": "sum",
+    "AVG": "mean",
+    "PRODUCT": "prod",
+    "MIN": "min",
+    "MAX": "max",
+    "BAND": "and",
+    "BOR": "or",
+    "BXOR": "xor",
+}
+_Base: Any = dist.ProcessGroup  # Its stubs list overloads that only its C++ side has.
+_Tensors = list[Tensor]
+
+
+class ProcessGroup(_Base):  # type: ignore[misc]
+    def __init__(self, group: Group) -> None:
+        super().__init__(group.rank, group.size)
+        self._group, self._overlap = group, Overlap(group)
+        self._name = self._purpose = ""
+
+    def getBackendName(self) -> str:
+        return "ibsync"
+
+    # The base class would keep these two in backends, of which this group has none.
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._purpose
+
+    def setGroupDesc(self, purpose: str) -> None:
+        self._purpose = purpose
+
+    def allreduce(self, tensors: _Tensors | Tensor, opts: Any = None) -> Work:
+        every = [tensors] if isinstance(tensors, Tensor) else tensors
+        op = _operation(opts)
+        return self._start(
+            lambda: [self._group.all_reduce(each, op) for each in every], every, opts
+        )
+
+    allreduce_coalesced = allreduce
+
+    def reduce(self, tensors: _Tensors, opts: Any) -> Work:
+        (tensor,), op = tensors, _operation(opts)
+        out = tensor if opts.rootRank == self._group.rank else torch.empty_like(tensor)
+        return self._start(lambda: self._group.all_reduce(tensor, op, out=out), tensors, opts)
+
+    def broadcast(self, tensors: _Tensors, opts: Any = None) -> Work:
+        (tensor,), root = tensors, opts.rootRank if opts else 0
+        return self._start(lambda: self._group.broadcast(tensor, root), tensors, opts)
+
+    def barrier(self, opts: Any = None) -> Work:
+        return self._start(self._group.barrier, [], opts)
+
+    def allgather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any = None) -> Work:
+        (output,), (given,) = outputs, inputs
+        return self._start(lambda: lists.all_gather(self._group, output, given), output, opts)
+
+    def all_gather_single(self, output: Tensor, given: Tensor, opts: Any = None) -> Work:
+        return self.all_gather_single_coalesced([output], [given], opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: _Tensors, inputs: _Tensors, opts: Any = None
+    ) -> Work:
+        pairs, call = list(zip(inputs, outputs, strict=True)), self._group.all_gather
+        return self._start(lambda: [call(given, out=out) for given, out in pairs], outputs, opts)
+
+    def reduce_scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any = None) -> Work:
+        (output,), (given,), op = outputs, inputs, _operation(opts)
+        return self._start(
+            lambda: lists.reduce_scatter(self._group, output, given, op), outputs, opts
+        )
+
+    def reduce_scatter_single(self, output: Tensor, given: Tensor, opts: Any = None) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [given], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: _Tensors, inputs: _Tensors, opts: Any = None
+    ) -> Work:
+        pairs, call = list(zip(inputs, outputs, strict=True)), self._group.reduce_scatter
+        op = _operation(opts)
+        return self._start(
+            lambda: [call(given, op, out=out) for given, out in pairs], outputs, opts
+        )
+
+    def alltoall(self, outputs: _Tensors, inputs: _Tensors, opts: Any = None) -> Work:
+        return self._start(lambda: lists.all_to_all(self._group, outputs, inputs), outputs, opts)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        given: Tensor,
+        output_sizes: Sequence[int],
+        input_sizes: Sequence[int],
+        opts: Any = None,
+    ) -> Work:
+        outputs, inputs = self._split(output, output_sizes), self._split(given, input_sizes)
+        return self._start(lambda: lists.all_to_all(self._group, outputs, inputs), [output], opts)
+
+    def gather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work:
+        output = outputs[0] if outputs else None
+        return self._start(lambda: lists.gather(self._group, output, inputs[0]), inputs, opts)
+
+    def scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any) -> Work:
+        given, root = inputs[0] if inputs else None, opts.rootRank
+        return self._start(
+            lambda: lists.scatter(self._group, outputs[0], given, root), outputs, opts
+        )
+
+    # Their names in earlier releases of torch.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def send(self, *_: object) -> NoReturn:
+        raise InputError(
+            "The ibsync backend has collectives, but no send and recv. Make a group for those with "
+            'new_group(backend="gloo").'
+        )
+
+    recv = recv_anysource = send
+
+    def shutdown(self) -> None:
+        self._overlap.drain()
+        self._overlap.close()
+        self._group.close()
+
+    def abort(self) -> None:
+        self._group._abort("has aborted the process group")
+        self.shutdown()
+
+    def _split(self, tensor: Tensor, sizes: Sequence[int]) -> _Tensors:
+        if not sizes and len(tensor) % self._group.size:
+            raise InputError(
+                f"{len(tensor)} rows cannot be cut into equal parts for {self._group.size} ranks. "
+                "Give the split sizes."
+            )
+        equal = [len(tensor) // self._group.size] * self._group.size
+        return list(tensor.detach().split(list(sizes or equal)))
+
+    def _start(self, call: Callable[[], object], results: _Tensors, opts: Any) -> Work:
+        @torch.inference_mode()  # It may write to any tensor, also to a parameter.
+        def run() -> None:
+            call()
+
+        if getattr(opts, "asyncOp", True):
+            return Work(self._overlap.start(run, results), results, self._overlap)
+        self._overlap.drain()
+        run()
+        done: Future[None] = Future()
+        done.set_result(None)
+        return Work(done, results, self._overlap)
+
+
+def _operation(opts: Any) -> Operation:
+    op = getattr(opts, "reduceOp", opts)
+    name = "SUM" if op is None else getattr(op, "op", op).name
+    if name not in _OPERATIONS:
+        raise InputError(f"The ibsync backend has no {name}. It has {', '.join(_OPERATIONS)}.")
+    return _OPERATIONS[name]

@@ -1,0 +1,67 @@
+"""Forms a group through the key-value store at which torch's ranks have met."""
+
+import dataclasses
+import json
+import socket
+from contextlib import suppress
+
+from torch.distributed import Store
+
+from ibsync.channels.interfaces import address_of
+from ibsync.cluster.link import is_loopback
+from ibsync.collectives.address import this_machine
+from ibsync.collectives.group import Group
+from ibsync.collectives.seat import Seat
+from ibsync.collectives.settings import GroupSettings
+from ibsync.errors import ClusterError
+
+_LOOPBACK = "127.0.0.1"
+
+
+def meet_at_store(store: Store, rank: int, size: int, timeout_s: float) -> Group:
+    settings = GroupSettings.read({})
+    settings = dataclasses.replace(settings, call_timeout=settings.call_timeout or timeout_s)
+    turn = store.add(f"ibsync/turns/{rank}", 1)  # A store outlives the groups that meet at it.
+
+    def share(what: str, value: bytes) -> list[bytes]:
+        store.set(f"ibsync/{turn}/{what}/{rank}", value.decode())
+        return [store.get(f"ibsync/{turn}/{what}/{each}") for each in range(size)]
+
+    own, server = _route_to(store)
+    routes = share("route", json.dumps([this_machine(), server]).encode())
+    machines, servers = zip(*map(json.loads, routes), strict=True)
+    if interface := settings.network.interface:
+        own = address_of(interface)
+    elif len(set(machines)) == 1:
+        own = _LOOPBACK
+    elif is_loopback(own):  # This is the store's machine, and the others know how to reach it.
+        own = min(servers, key=is_loopback)
+        if is_loopback(own):
+            raise ClusterError(
+                f"Rank {rank} cannot tell by which address other machines reach it. Set "
+                "IBSYNC_INTERFACE to a network interface, such as eth0."
+            )
+    seat = Seat(own, settings)
+    try:
+        addresses = share("address", seat.address)
+    except BaseException:
+        seat.close()
+        raise
+    return Group._from_seat(seat, rank, addresses)
+
+
+def _route_to(store: Store) -> tuple[str, str]:
+    """This machine's address on the way to the store, and the store's.
+
+    A store in a file is on no machine. Then the first is whatever this one's name stands for.
+    """
+    while inner := getattr(store, "underlying_store", None):
+        store = inner
+    host = getattr(store, "host", None)
+    with suppress(OSError):
+        found = socket.getaddrinfo(host or socket.gethostname(), 1, type=socket.SOCK_DGRAM)
+        family, kind, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # This sends nothing.
+            return probe.getsockname()[0], str(address[0]) if host else _LOOPBACK
+    return _LOOPBACK, _LOOPBACK

@@ -1,0 +1,96 @@
+"""`init_process_group("ibsync")` stands in for Gloo."""
+
+import os
+import re
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from harness import Hosts, Process, free_port
+from ibsync import ClusterError, InputError
+from ibsync.collectives.backend.process_group import ProcessGroup
+from ibsync.collectives.backend.store import meet_at_store
+
+HERE = Path(__file__).parent
+
+ENDLESS = """
+import torch, torch.distributed as dist
+dist.init_process_group("ibsync")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+for step in range(10**9):
+    model(torch.ones(4)).sum().backward()
+    if step == 5:
+        print("training over", dist.group.WORLD._group.transport, flush=True)
+"""
+
+
+@pytest.fixture
+def env(tmp_path):
+    """Shows torch the project's entry point, as an installation does, wherever the tests run."""
+    project = (HERE.parent.parent / "pyproject.toml").read_text()
+    target = re.search(r'entry-points."torch.backends"]\nibsync = "(.*)"', project)[1]
+    (folder := tmp_path / "entry-0.dist-info").mkdir()
+    (folder / "METADATA").write_text("Name: entry\nVersion: 0\n")
+    (folder / "entry_points.txt").write_text(f"[torch.backends]\nibsync = {target}\n")
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    return {"PYTHONPATH": path, "OMP_NUM_THREADS": 1, "MASTER_PORT": free_port()}
+
+
+def test_a_ddp_script_ends_as_over_gloo(env, tmp_path):
+    env |= {"WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, HERE / "ddp_script.py", "gloo", "ibsync", "ibsync"]
+    for rank in [Process(command, tmp_path, {**env, "RANK": rank}) for rank in range(3)]:
+        rank.finish()
+    gloo, ours, again = (
+        [torch.load(tmp_path / f"{turn}.{rank}.pt") for rank in range(3)] for turn in range(3)
+    )
+    torch.testing.assert_close(again, ours, rtol=0, atol=0)
+    for name, tolerance in {"plain": 1e-5, "uneven": 1e-5, "compressed": 1e-3, "rest": 0}.items():
+        for rank in range(3):
+            torch.testing.assert_close(ours[rank][name], gloo[rank][name], rtol=0, atol=tolerance)
+            if name != "rest":
+                torch.testing.assert_close(ours[rank][name], ours[0][name], rtol=0, atol=0)
+
+
+@pytest.mark.hosts
+def test_two_machines_train_until_one_is_killed(env):
+    with Hosts(2) as hosts:
+        ranks = [
+            hosts.start(
+                rank,
+                [sys.executable, "-c", ENDLESS],
+                {**env, "RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": master},
+            )
+            for rank, master in enumerate(["localhost", hosts.address(0)])
+        ]
+        ranks[0].wait_for("training over TCP")
+        ranks[1].signal(signal.SIGKILL)
+        ranks[0].wait_for(r"rank 1 on 10\.78\.0\.2 has ended without closing")
+        assert ranks[0].popen.wait(60) == 1
+
+
+def test_refusals_and_mismatches_are_errors():
+    store = dist.HashStore()
+
+    def work(rank):
+        group = ProcessGroup(meet_at_store(store, rank, 2, 60))
+        with pytest.raises(InputError, match="no send and recv"):
+            group.send([torch.ones(1)], 1 - rank, 0)
+        with pytest.raises(InputError, match="must have 2"):
+            group.allgather([[torch.ones(1)]], [torch.ones(1)]).wait()
+        assert group.allreduce([torch.ones(1)], dist.ReduceOp.AVG).result()[0].item() == 1
+        work = group.allreduce([torch.ones(1 + rank)])
+        with pytest.raises(ClusterError, match="calls do not match"):
+            work.wait()
+        with pytest.raises(RuntimeError, match="calls do not match"):
+            work.get_future().wait()
+        assert not work.is_success()
+        group.shutdown()
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(work, range(2)))
