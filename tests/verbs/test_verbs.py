@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from verbs.collective_scenarios import COLLECTIVES
 
-from harness import HostResult, adder, jobs, run_on_vms
+from harness import HostResult, adder, efa, jobs, run_on_vms
 
 pytestmark = [pytest.mark.verbs, pytest.mark.timeout(1500)]
 
@@ -22,6 +23,7 @@ TRAFFIC = re.compile(
 def scenario(tmp_path_factory):
     folder, out = tmp_path_factory.mktemp("job"), tmp_path_factory.mktemp("out")
     jobs.write_job(folder)
+    efa.build(folder)
     only = os.environ.get("IBSYNC_TEST_SCENARIOS", "").split()
     command = [sys.executable, Path(__file__).with_name("guest.py"), *only]
     for host in run_on_vms(HOSTS, command, cwd=folder, out=out, timeout_s=1400):
@@ -99,6 +101,11 @@ def test_auto_takes_rdma_and_forks_do_no_harm(scenario):
     outputs = scenario("sums_beside_forks")
     adder.check([adder.result(output) for output in outputs])
     assert all("verbs on rxe0" in output for output in outputs)
+
+
+@pytest.mark.parametrize("name", [each.__name__ for each in COLLECTIVES])
+def test_collectives(scenario, name):
+    scenario(name)
 
 
 def test_too_little_locked_memory_is_explained(scenario):
