@@ -87,7 +87,7 @@ class Membership:
         self._given_up: dict[int, str] = {}
         self._uncounted: set[int] = set()
         self._probed_at: dict[int, float] = {}
-        self._outlived_us: set[int] = set()  # They gave us up, so their exit proves nothing.
+        self._estranged: set[int] = set()  # They may have gone on without us before they exited.
         self._complaints: dict[int, set[int]] = {}
         self._complaints_since: float | None = None
         self._silent_since: dict[int, float] = {}
@@ -128,7 +128,7 @@ class Membership:
         elif kind == "expulsion" and sender == self.leader:
             self._halt(f"The job went on without this rank: {envelope.expulsion}")
         elif kind == "expulsion":
-            self._outlived_us.add(sender)
+            self._estranged.add(sender)
             self._give_up(sender, "it took this rank for dead.", now)
         self._advance(now)
 
@@ -140,8 +140,7 @@ class Membership:
 
     def refused(self, rank: int, now: float) -> None:
         # After a freeze of our own, the others may have finished the job without us and exited.
-        timely = rank not in self._silent_since and not self._just_woke(now)
-        if timely and rank not in self._outlived_us:
+        if rank not in self._estranged | self._silent_since.keys() and not self._just_woke(now):
             self._uncounted.add(rank)
         self._advance(now)
 
@@ -165,6 +164,14 @@ class Membership:
         self._joiners.append(member)
         self._advance(now)
 
+    def last_words(self, rank: int, farewell: str) -> Envelope:
+        """What to tell a rank on leaving. One that the job went on without must not count us out."""
+        if rank in self._given_up and any(
+            rank not in _ranks(view) for view in (self.view, *self._accepted)
+        ):
+            return Envelope(expulsion=self._given_up[rank])
+        return Envelope(farewell=farewell)
+
     def _just_woke(self, now: float) -> bool:
         if now - self._ticked_at > 0.75 * self._timeout_s:
             self._woke_at = now
@@ -172,7 +179,8 @@ class Membership:
 
     def _probe(self, ranks: set[int], now: float) -> None:
         known = self._known()
-        for rank in sorted((ranks & known.keys()) - self._uncounted - self._silent_since.keys()):
+        doubtful = (ranks & known.keys()) - self._uncounted - self._estranged
+        for rank in sorted(doubtful - self._silent_since.keys()):
             if now > self._probed_at.get(rank, float("-inf")) + PROBE_S:
                 self._probed_at[rank] = now
                 self.actions.append(Probe(known[rank]))
@@ -188,6 +196,8 @@ class Membership:
         if rank != self.rank and rank in self._alive():
             self._given_up[rank] = reason
             self._changed_at = now
+            if rank in self._silent_since:
+                self._estranged.add(rank)
             self._probe({rank}, now)
 
     def _disconnect(self, rank: int) -> None:

@@ -80,8 +80,8 @@ class Node:
         self.reception.close()
         for task in self._tasks:
             task.cancel()
-        for links in self._links.values():
-            links[0].send(Envelope(farewell=self._halt_reason or farewell))
+        for rank in self._links:
+            self.send(rank, self._membership.last_words(rank, self._halt_reason or farewell))
         # Closing with unread data would reset a link, and could take our last words with it.
         if self._readers:
             await asyncio.wait(self._readers, timeout=_LINGER_S)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ibsync.cluster.control_pb2 import (
     Admission,
@@ -14,10 +14,10 @@ from ibsync.cluster.control_pb2 import (
     View,
     Welcome,
 )
-from ibsync.cluster.deadline import within
 from ibsync.cluster.link import Link, is_loopback
 from ibsync.cluster.membership import Membership
 from ibsync.cluster.rendezvous import (
+    MALFORMED,
     Applicant,
     Fabric,
     check_description,
@@ -28,7 +28,6 @@ from ibsync.errors import ClusterError, IBSyncError, InputError
 
 log = logging.getLogger("ibsync")
 
-_OPENING_TIMEOUT_S = 30.0
 _MAX_QUEUE = 256
 
 
@@ -87,14 +86,14 @@ class Reception:
             applicant.link.send(Envelope(redirect=Redirect(host=host, port=leader.port)))
             applicant.link.close()
             return
+        applicant.check_form()
         check_description(self._application, applicant.application, applicant.host)
         self._fabric.check(self._plan, applicant.application.ability)
         member = self._make_member(view, applicant)
         applicant.link.send(Envelope(welcome=Welcome(plan=self._plan, member=member)))
-        try:
-            endpoint = await within(applicant.endpoint(), _OPENING_TIMEOUT_S)
-        except asyncio.TimeoutError:
-            raise ClusterError("It fell silent while joining.") from None
+        endpoint = await applicant.endpoint()
+        if not _is_like(endpoint.addresses, leader.endpoint.addresses, self._plan.rdma):
+            raise ClusterError(MALFORMED)
         if endpoint.datagram_bytes < self._plan.datagram_bytes:
             raise InputError(
                 f"The job sends datagrams of {self._plan.datagram_bytes} bytes, but the link of "
@@ -123,3 +122,10 @@ class Reception:
         host = view.members[0].host if is_loopback(applicant.host) else applicant.host
         check_families([host, view.members[0].host])
         return make_member(view.next_rank, min(free), host, applicant.application)
+
+
+def _is_like(theirs: Sequence[bytes], ours: Sequence[bytes], rdma: bool) -> bool:
+    """An address that the channels cannot read would end every rank of the job."""
+    if rdma:
+        return [len(each) for each in theirs] == [len(each) for each in ours]
+    return len(theirs) == len(ours) and all(each.isdigit() and len(each) <= 5 for each in theirs)

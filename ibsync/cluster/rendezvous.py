@@ -5,6 +5,7 @@ gives each rank its number and address. Each then opens its channels and sends t
 """
 
 import asyncio
+import ipaddress
 import logging
 import os
 import secrets
@@ -33,6 +34,10 @@ from ibsync.errors import ClusterError, IBSyncError, InputError
 log = logging.getLogger("ibsync")
 
 _MAX_DIFFERENCES_SHOWN = 3
+_OPENING_TIMEOUT_S = 30.0
+_MAX_SOLVERS = 2**16
+
+MALFORMED = "Its address makes no sense. Install the same ibsync on every machine."
 
 
 class Fabric(Protocol):
@@ -75,14 +80,25 @@ class Applicant:
     def host(self) -> str:
         return self.application.host or self.link.remote_host
 
-    async def endpoint(self) -> Endpoint:
+    async def endpoint(self, timeout_s: float = _OPENING_TIMEOUT_S) -> Endpoint:
         try:
-            reply = await self.reply
+            reply = await within(self.reply, min(timeout_s, _OPENING_TIMEOUT_S))
+        except asyncio.TimeoutError:
+            raise ClusterError(f"The rank on {self.host} fell silent while joining.") from None
         except LinkError as error:
             raise ClusterError(f"The rank on {self.host} left while joining: {error}") from None
         if not reply.HasField("endpoint"):
             raise ClusterError(f"The rank on {self.host} cannot join: {reply.refusal.reason}")
         return reply.endpoint
+
+    def check_form(self) -> None:
+        try:
+            ipaddress.ip_address(self.host)
+            if self.application.port < 2**16 and self.application.solvers <= _MAX_SOLVERS:
+                return
+        except ValueError:
+            pass
+        raise ClusterError(MALFORMED)
 
     def refuse(self, error: Exception) -> None:
         self.link.send(Envelope(refusal=to_failure(error)))
@@ -195,6 +211,7 @@ class Founding:
             applicant.refuse(ClusterError("Another job has this port. Choose another."))
             return
         self._applicants.append(applicant)
+        applicant.check_form()
         check_description(self._application, applicant.application, applicant.host)
         notice = f"{len(self._applicants)} of {self._clients} clients have joined"
         log.info("%s (%s)", notice, applicant.host)
@@ -229,13 +246,7 @@ class Founding:
             applicant.link.send(Envelope(welcome=Welcome(plan=plan, member=member)))
         members[0].endpoint.CopyFrom(await asyncio.to_thread(fabric.open, plan, members[0]))
         for applicant, member in zip(self._applicants, members[1:], strict=True):
-            try:
-                endpoint = await within(applicant.endpoint(), self._timeout_s)
-            except asyncio.TimeoutError:
-                raise ClusterError(
-                    f"The rank on {member.host} fell silent while joining."
-                ) from None
-            member.endpoint.CopyFrom(endpoint)
+            member.endpoint.CopyFrom(await applicant.endpoint(self._timeout_s))
         plan.datagram_bytes = min(member.endpoint.datagram_bytes for member in members)
         view = View(epoch=1, members=members, next_rank=len(members))
         for applicant in self._applicants:

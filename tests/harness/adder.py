@@ -4,10 +4,12 @@ Each rank has a lane: every `LANES`-th element, which only it adds to, one for e
 also add to the last lane. Run as a program, it takes `IBSync`'s keywords as JSON, and prints JSON.
 """
 
+import ctypes
 import hashlib
 import json
 import logging
 import select
+import signal
 import sys
 import time
 
@@ -70,7 +72,13 @@ def check(results, everyone_survived=True):
         assert results[0]["imbalance"] == 0
 
 
+def hold_the_gil(*_):
+    ctypes.PyDLL(None).sleep(8)
+    print("Let go of the GIL", flush=True)
+
+
 if __name__ == "__main__":
+    signal.signal(signal.SIGUSR1, hold_the_gil)
     logging.basicConfig(level=logging.INFO, format="%(created).3f %(message)s")
     try:
         print(json.dumps(add(**json.loads(sys.argv[1]))))

@@ -38,10 +38,10 @@ class Hosts:
 
     def start(self, host, command, env=None, **options):
         env = {"NODE": host, "NODES": self.count, **(env or {})}
-        return Process([*self._enter(host), *command], env=env, **options)
+        return Process([*self.enter(host), *command], env=env, **options)
 
     def run(self, host, *command, stdin=None):
-        subprocess.run([*self._enter(host), *command], input=stdin, text=True, check=True)
+        subprocess.run([*self.enter(host), *command], input=stdin, text=True, check=True)
 
     def drop(self, host, *rules):
         """Have a host drop what arrives and matches any of these nftables rules."""
@@ -52,7 +52,7 @@ class Hosts:
     def mend(self, host):
         self.run(host, "nft", "delete", "table", "inet", "cut")
 
-    def _enter(self, host):
+    def enter(self, host):
         return ["ip", "netns", "exec", f"hosts{self._keeper.pid}-{host}"]
 
 

@@ -66,9 +66,9 @@ class Rank:
     def stop(self, state, farewell=""):
         """A crashed machine closes nothing."""
         self.state = state
-        for link in self.links.values():
+        for key, link in self.links.items():
             if farewell:
-                link.send(self, Envelope(farewell=farewell))
+                link.send(self, self.membership.last_words(max(key, -1 - key), farewell))
             if state != "crashed":
                 link.send(self, None)
             link.wake()

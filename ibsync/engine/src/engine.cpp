@@ -39,6 +39,11 @@ void Engine::retire() {
   core_.retire();
 }
 
+void Engine::stand_still(const std::function<void()>& work) {
+  Pause pause(*this);
+  work();
+}
+
 Status Engine::status() {
   Pause pause(*this);
   if (!failure_.empty()) throw std::runtime_error(failure_);

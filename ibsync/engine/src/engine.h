@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -18,6 +19,8 @@ class Engine : Receiver {
 
   void begin_epoch(const Epoch& epoch, const std::map<int, std::string>& addresses);
   void retire();
+  // Stands still while `work` runs, which lets a benchmark time a cycle without the merge.
+  void stand_still(const std::function<void()>& work);
   // Throws what ended the thread, if anything did.
   Status status();
   void stop();

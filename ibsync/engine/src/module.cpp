@@ -1,4 +1,5 @@
 // The Python face of the engine. _native.pyi has the signatures.
+#include <pybind11/functional.h>
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -156,6 +157,7 @@ void bind_engine(py::module_& module) {
            "buffer"_a, "rail"_a, "identity"_a, "channel"_a)
       .def("begin_epoch", &Engine::begin_epoch, WithoutGil())
       .def("retire", &Engine::retire, WithoutGil())
+      .def("stand_still", &Engine::stand_still, WithoutGil())
       .def("status", &Engine::status, WithoutGil())
       .def("stop", &Engine::stop, WithoutGil());
 }

@@ -1,0 +1,93 @@
+"""Faults while a job starts, on test hosts."""
+
+import signal
+
+import pytest
+
+from harness import Hosts, adder
+
+pytestmark = pytest.mark.hosts
+
+
+def start(hosts, host, **keywords):
+    place = {"server": hosts.address(0)} if host else {"clients": hosts.count - 1}
+    options = {"steps": 20, "port": 7000, "peer_timeout": 3, **place, **keywords}
+    return hosts.start(host, adder.command(host, **options))
+
+
+def finish_whole(*ranks):
+    adder.check([adder.result(rank.finish()) for rank in ranks])
+
+
+def test_a_client_that_dies_while_waiting_can_come_again():
+    with Hosts(3) as hosts:
+        server, first = start(hosts, 0), start(hosts, 1)
+        server.wait_for("1 of 2 clients")
+        first.signal(signal.SIGKILL)
+        server.wait_for("went away before the start")
+        finish_whole(server, start(hosts, 1), start(hosts, 2))
+
+
+def test_clients_outwait_a_server_that_is_killed_and_started_again():
+    with Hosts(3) as hosts:
+        server, first = start(hosts, 0), start(hosts, 1)
+        first.wait_for("1 of 2 clients")
+        server.end()
+        finish_whole(start(hosts, 0), first, start(hosts, 2))
+
+
+def test_a_client_that_freezes_while_waiting_is_named():
+    with Hosts(3) as hosts:
+        server, frozen = start(hosts, 0, join_timeout=15), start(hosts, 1)
+        server.wait_for("1 of 2 clients")
+        frozen.signal(signal.SIGSTOP)
+        for rank in (start(hosts, 2), server):
+            assert f"{hosts.address(1)} fell silent while joining" in rank.finish(1)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_server_lost_before_its_weights_have_spread_ends_the_job(number):
+    with Hosts(3, rate="20mbit") as hosts:
+        server, *clients = (start(hosts, host, floats=10**7, peer_timeout=2) for host in range(3))
+        server.wait_for("Channel 0")
+        server.signal(number)
+        for client in clients:
+            assert any(words in client.finish(1) for words in ("lost its weights", "rank 0 on"))
+
+
+def test_a_client_killed_while_the_weights_spread_is_left_out():
+    with Hosts(3, rate="50mbit") as hosts:
+        ranks = [start(hosts, host, floats=2 * 10**6, steps=1) for host in range(3)]
+        ranks[2].wait_for("Channel 0")
+        ranks[2].signal(signal.SIGKILL)
+        finish_whole(*ranks[:2])
+
+
+def test_blocked_datagrams_are_found_before_training():
+    with Hosts(2) as hosts:
+        hosts.drop(1, "meta l4proto udp")
+        for rank in [start(hosts, host) for host in range(2)]:
+            assert "though TCP does" in rank.finish(1) and not rank.find("Adding as")
+
+
+def test_blocked_multicast_is_said_and_is_an_error_only_if_insisted_on():
+    with Hosts(2) as hosts:
+        hosts.drop(1, "ip daddr 224.0.0.0/4")
+        ranks = [start(hosts, host) for host in range(2)]
+        finish_whole(*ranks)
+        assert ranks[0].find("Positions go by unicast to rank 1")
+        for rank in [start(hosts, host, multicast="on") for host in range(2)]:
+            assert "multicast does not reach rank 1" in rank.finish(1)
+
+
+def test_ranks_with_different_mtus_use_the_smaller():
+    with Hosts(2) as hosts:
+        hosts.run(1, "ip", "link", "set", "eth0", "mtu", "1500")
+        finish_whole(*(start(hosts, host) for host in range(2)))
+
+
+def test_ipv6_between_hosts():
+    with Hosts(2) as hosts:
+        for host in range(2):
+            hosts.run(host, "ip", "address", "add", f"fd78::{host + 1}/64", "dev", "eth0", "nodad")
+        finish_whole(start(hosts, 0, multicast="on"), start(hosts, 1, server="fd78::1"))
