@@ -52,17 +52,17 @@ class Port:
 
     @property
     def state(self) -> str:
-        return _read(self.path / "state").partition(": ")[2]
+        return read_attribute(self.path / "state").partition(": ")[2]
 
     @property
     def physical_state(self) -> str:
-        return _read(self.path / "phys_state").partition(": ")[2]
+        return read_attribute(self.path / "phys_state").partition(": ")[2]
 
     @property
     def link_layer(self) -> str:
         """The kernel leaves EFA's unspecified, so that one is known by its driver."""
         driver = (self.path.parent.parent / "device" / "driver").resolve().name
-        return "EFA" if driver == "efa" else _read(self.path / "link_layer")
+        return "EFA" if driver == "efa" else read_attribute(self.path / "link_layer")
 
     @property
     def is_infiniband(self) -> bool:
@@ -78,25 +78,29 @@ class Port:
         return self.link_layer == "Ethernet"
 
     @property
+    def fabric(self) -> str:
+        return "RoCE" if self.is_roce else self.link_layer
+
+    @property
     def usable(self) -> bool:
         return self.state == "ACTIVE" and self.link_layer in _LINK_LAYERS
 
     @property
     def rate_gbit(self) -> float:
         """0 if the port does not say."""
-        found = re.match(r"\d+(\.\d+)?", _read(self.path / "rate"))
+        found = re.match(r"\d+(\.\d+)?", read_attribute(self.path / "rate"))
         return float(found[0]) if found else 0.0
 
     @property
     def lid(self) -> int:
-        return int(_read(self.path / "lid") or "0", 0)
+        return int(read_attribute(self.path / "lid") or "0", 0)
 
     def gids(self) -> list[Gid]:
         """The entries in use. In a container, those of other namespaces cannot be read."""
         found = []
         for index, text in _table(self.path / "gids"):
-            kind = _read(self.path / "gid_attrs" / "types" / str(index))
-            interface = _read(self.path / "gid_attrs" / "ndevs" / str(index))
+            kind = read_attribute(self.path / "gid_attrs" / "types" / str(index))
+            interface = read_attribute(self.path / "gid_attrs" / "ndevs" / str(index))
             value = ipaddress.IPv6Address(text)
             if int(value) % 2**64 and (kind or not self.is_roce):
                 found.append(Gid(index, value, kind, interface))
@@ -128,7 +132,7 @@ class Port:
         if self.is_roce:
             return interfaces.subnet_of(_host_of(gid)) or _host_of(gid)
         prefix = gid.value.packed[:8].hex()
-        return f"{self.link_layer} {prefix} {_read(self.path / 'sm_lid')}"
+        return f"{self.link_layer} {prefix} {read_attribute(self.path / 'sm_lid')}"
 
     def pkey_index(self, pkey: int | None) -> int:
         if pkey is None:
@@ -153,16 +157,20 @@ class Port:
     def _ipoib_interfaces(self, pkey: int | None) -> list[Path]:
         # An IPoIB hardware address ends with its port's GUID, as the port's first GID does.
         guid = self.gids()[0].value.packed[8:].hex(":")
-        found = [p for p in sorted(SYSFS.glob("net/*")) if _read(p / "address").endswith(guid)]
+        found = [
+            p for p in sorted(SYSFS.glob("net/*")) if read_attribute(p / "address").endswith(guid)
+        ]
         if pkey is None:
             return found
-        return [p for p in found if int(_read(p / "pkey") or "0", 0) & 0x7FFF == pkey & 0x7FFF]
+        return [
+            p for p in found if int(read_attribute(p / "pkey") or "0", 0) & 0x7FFF == pkey & 0x7FFF
+        ]
 
     def counters(self) -> dict[str, int]:
         found = {}
         for folder, names in _COUNTERS.items():
             for name in names:
-                if (text := _read(self.path / folder / name)).isdecimal():
+                if (text := read_attribute(self.path / folder / name)).isdecimal():
                     words = name.endswith("_data")  # These count four bytes at a time.
                     found[name.replace("_data", "_bytes")] = int(text) * (4 if words else 1)
         return found
@@ -215,11 +223,12 @@ def _host_of(gid: Gid) -> str:
 
 
 def _table(folder: Path) -> list[tuple[int, str]]:
-    entries = [(int(path.name), _read(path)) for path in folder.glob("[0-9]*")]
+    entries = [(int(path.name), read_attribute(path)) for path in folder.glob("[0-9]*")]
     return sorted(entry for entry in entries if entry[1])
 
 
-def _read(path: Path) -> str:
+def read_attribute(path: Path) -> str:
+    """A file of the kernel's, any of which may be missing or refuse to be read."""
     with suppress(OSError):
         return path.read_text().strip()
     return ""

@@ -23,6 +23,14 @@ _RECEIVE_DEPTHS = (2048, 1024, 512, 256, 128, 64)  # Tried in turn, as locked me
 _PYVERBS_DEPTH = 256  # Each of its multicast slots is a registration, and it is too slow for more.
 _LARGEST_SLOT_BYTES = 4096 + 64
 _JOIN_TIMEOUT_NS = 10 * 10**9
+_MEMLOCK_SHARES = 4  # The limit is for all of this user's ranks and rails, and their queues too.
+
+
+def _locked_bytes(depth: int) -> int:
+    return (2 * depth + depth // 4) * _LARGEST_SLOT_BYTES
+
+
+AMPLE_MEMLOCK_BYTES = _MEMLOCK_SHARES * _locked_bytes(_RECEIVE_DEPTHS[0])
 
 
 class _Queues(Protocol):
@@ -87,6 +95,7 @@ class RdmaChannel:
         self.name = port.device if port.number == 1 else str(port)
         self.datagram_bytes = self._queues.mtu_bytes
         self.address = ROUTE.pack(self._gid.value.packed, self._queues.qp_number, port.lid, False)
+        self.fabric = port.fabric
         self.network = port.network(self._gid)
         where = self._gid.kind if port.is_roce else port.link_layer
         where += f", LID {port.lid}" if port.is_infiniband else ""
@@ -103,9 +112,8 @@ class RdmaChannel:
         where = (port.device, port.number, self._gid.index, self._settings.sl, pkey_index)
         limit_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
         for depth in (d for d in _RECEIVE_DEPTHS if library == "verbs" or d <= _PYVERBS_DEPTH):
-            needed_bytes = (2 * depth + depth // 4) * _LARGEST_SLOT_BYTES
-            # The limit is for all of this user's ranks and rails, and their queues count too.
-            if 0 <= limit_bytes < 4 * needed_bytes and depth > _RECEIVE_DEPTHS[-1]:
+            needed_bytes = _locked_bytes(depth)
+            if 0 <= limit_bytes < _MEMLOCK_SHARES * needed_bytes and depth > _RECEIVE_DEPTHS[-1]:
                 continue
             try:
                 return Queues(*where, depth, depth // 4), depth

@@ -1,5 +1,7 @@
 from ibsync.engine._native import Channel
 
+def forks_are_safe() -> bool: ...
+
 class IBChannel(Channel):
     def __init__(
         self,

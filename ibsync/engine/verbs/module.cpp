@@ -19,6 +19,8 @@ PYBIND11_MODULE(_verbs, module) {
     }
   });
 
+  module.def("forks_are_safe", [] { return ibv_is_fork_initialized() == IBV_FORK_UNNEEDED; });
+
   py::class_<IBChannel, Channel, std::shared_ptr<IBChannel>>(module, "IBChannel")
       .def(py::init([](const std::string& device, uint8_t port, uint8_t gid_index, uint8_t sl,
                        uint16_t pkey_index, uint32_t receive_depth, uint32_t send_depth) {

@@ -1,0 +1,62 @@
+"""Check this machine, or the links between several, and say how to mend what is wrong.
+
+With an address, or under mpirun, srun or torchrun, every pair of ranks is tested for
+unicast, multicast, MTU, loss, latency and bandwidth. The exit status is 1 if there
+is a problem; warnings leave it 0.
+
+examples:
+  ibsync doctor                   this machine
+  ibsync doctor 3 7000            on the server, which waits for 3 clients
+  ibsync doctor 10.0.0.5 7000     on each client
+  srun ibsync doctor --json
+"""
+
+import argparse
+import json
+import shutil
+import sys
+
+from ibsync.cli.arguments import find_place, log_tag
+from ibsync.cluster.options import OPTIONS, read_options
+from ibsync.errors import InputError
+from ibsync.monitor.glog import log_as_caffe
+
+_TRAINING_ONLY = ("mode", "merge", "max_staleness", "wire", "rails")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [<nclients | server host> <port>] [options]"
+    parser.add_argument("address", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add = parser.add_argument_group(
+        "network, as for ib-train (also IBSYNC_* variables)"
+    ).add_argument
+    for option in OPTIONS:
+        if option.name not in _TRAINING_ONLY:
+            add(option.flag, metavar=option.metavar, help=option.help)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import asyncio
+
+    from ibsync.doctor.findings import Report
+    from ibsync.doctor.machine import examine_machine
+    from ibsync.doctor.survey import survey
+    from ibsync.sync.settings import Settings
+
+    if len(arguments.address) not in (0, 2):
+        raise InputError("Give both <nclients | server host> and <port>, or neither.")
+    place = find_place(arguments.address, None)
+    log_as_caffe(log_tag(place))
+    settings = Settings.from_options(read_options(vars(arguments), as_flags=True))
+    report = Report(examine_machine(settings.network))
+    if place.clients or place.server:
+        report = asyncio.run(survey(place, settings, report.findings))
+    if place.rank:
+        return 0  # A launcher would kill rank 0 over a failure here, before it has printed.
+    if arguments.json:
+        print(json.dumps(report.to_json()))
+    else:
+        width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+        print("\n".join(report.lines(width)))
+    return 1 if report.count("problem") else 0

@@ -1,0 +1,195 @@
+"""Meets the other ranks as a job would, and measures every link between them.
+
+Every rank runs the same steps, and `Star.agree` keeps them in step.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from ibsync.channels import interfaces, pairing, rdma
+from ibsync.channels.probe import SMALL_BYTES, Probe
+from ibsync.channels.settings import NetworkSettings, OpenChannel, group_of
+from ibsync.channels.udp import UdpChannel
+from ibsync.cluster.control_pb2 import Ability, Application, Endpoint, Member, Plan
+from ibsync.cluster.enter import enter
+from ibsync.cluster.key import load_key
+from ibsync.cluster.place import Place
+from ibsync.cluster.rendezvous import Entry
+from ibsync.cluster.star import Star
+from ibsync.doctor.diagnosis import End, Machine, diagnose
+from ibsync.doctor.findings import Finding, LinkResult, Report
+from ibsync.errors import ChannelError, IBSyncError
+from ibsync.sync.settings import Settings
+
+log = logging.getLogger("ibsync")
+
+_SIZES_BYTES = (SMALL_BYTES, 1024, 1472, 2048, 4096)
+_LATENCY_S, _LOSS_S, _BANDWIDTH_S = 0.05, 0.1, 0.2
+_GENTLE_WINDOW, _FULL_WINDOW = 8, 256
+
+
+class _NoFabric:
+    """Channels are opened after the rendezvous, so that a rank without them can still say why."""
+
+    def choose(self, plan: Plan, abilities: Mapping[str, Ability], one_machine: bool) -> None: ...
+    def check(self, plan: Plan, ability: Ability) -> None: ...
+    def open(self, plan: Plan, member: Member) -> Endpoint:
+        return Endpoint()
+
+
+async def survey(place: Place, settings: Settings, findings: Sequence[Finding]) -> Report:
+    """`findings` are this machine's own. Every rank gets all findings, and rank 0 the links."""
+    network = settings.network
+    application = Application(
+        description={"the program": "ibsync doctor", "--multicast": network.multicast},
+        host=interfaces.address_of(network.interface) if network.interface else "",
+    )
+    entry = await enter(place, load_key(), application, _NoFabric(), settings.join_timeout)
+    with contextlib.ExitStack() as stack:
+        star = Star(entry, settings.join_timeout + settings.peer_timeout)
+        stack.callback(star.close)
+        host = entry.view.members[entry.rank].host
+        channels, no_rdma = await _open_channels(star, place, host, network)
+        for channel in channels:
+            stack.callback(channel.close)
+        ends, links = [], []
+        for rail, channel in enumerate(channels):
+            log.info("Testing %s", channel.description)
+            end, found = await _Rail(entry, star, channel, rail).test(settings)
+            ends.append(end)
+            links += found
+        own = Machine(f"{socket.gethostname()}, {host}", host, no_rdma, ends, findings)
+        every_link: list[LinkResult] = []
+
+        def conclude(reports: list[Any]) -> object:
+            machines = [Machine.from_json(machine) for machine, _ in reports]
+            every_link.extend(LinkResult(*link) for _, links in reports for link in links)
+            concluded = diagnose(machines, every_link, network.multicast)
+            return [each.name for each in machines], [asdict(each) for each in concluded]
+
+        rows = [list(asdict(link).values()) for link in links]
+        names, concluded = await star.agree((asdict(own), rows), conclude)
+    every_link.sort(key=lambda link: (link.rail, link.sender, link.receiver))
+    return Report([Finding(**each) for each in concluded], names, every_link)
+
+
+async def _open_channels(
+    star: Star, place: Place, host: str, network: NetworkSettings
+) -> tuple[list[OpenChannel], str]:
+    """Open every possible rail, or UDP if some rank has no RDMA. Also say why this one has none."""
+    ports, no_rdma = {}, ""
+    try:
+        ports = {} if network.transport == "udp" else rdma.working_ports(network, host)
+    except IBSyncError as error:
+        no_rdma = str(error)
+    networks = [pairing.ANY_NETWORK if network.adapter else each for each in ports.values()]
+    if rails := await star.agree(networks, pairing.common_networks):
+        chosen = [list(ports)[index] for index in pairing.assign_ports(rails, networks)]
+        return [rdma.RdmaChannel(port, network, host) for port in chosen], ""
+    udp = UdpChannel(host, place.port, loopback_only=place.loopback_only, route_known=True)
+    return [udp], no_rdma
+
+
+class _Rail:
+    def __init__(self, entry: Entry, star: Star, channel: OpenChannel, rail: int) -> None:
+        self._entry, self._star, self._channel, self._rail = entry, star, channel, rail
+
+    async def test(self, settings: Settings) -> tuple[End, list[LinkResult]]:
+        """Return this rank's end of the rail, and the links that start at it."""
+        entry, channel = self._entry, self._channel
+        no_multicast = "--multicast is off"
+        if settings.network.multicast != "off":
+            try:
+                channel.join(group_of(entry.plan.job, self._rail))
+                no_multicast = ""
+            except ChannelError as error:
+                no_multicast = str(error)
+        own = channel.address.hex(), channel.datagram_bytes, channel.receive_capacity, no_multicast
+        addresses, sizes, capacities, refusals = zip(
+            *await self._star.agree(own, list), strict=True
+        )
+        routes = {
+            member.rank: channel.route(member.host, bytes.fromhex(address))
+            for member, address in zip(entry.view.members, addresses, strict=True)
+            if member.rank != entry.rank
+        }
+        probe = Probe(channel, entry.plan.job ^ self._rail, entry.rank, routes)
+        size = min(sizes)  # As in a job. A larger datagram would break a receiver's queue.
+        joined = set() if no_multicast else {rank for rank in routes if not refusals[rank]}
+        arrivals = await self._greet(
+            probe, size, joined, not no_multicast, settings.peer_timeout / 3
+        )
+        window = max(_GENTLE_WINDOW, min(_FULL_WINDOW, min(capacities) // 2))
+        # In each round every rank sends to one other and receives from one other.
+        count = len(entry.view.members)
+        links = []
+        for shift in range(1, count):
+            peer = (entry.rank + shift) % count
+            links.append(await self._measure(probe, peer, *arrivals[peer], window))
+        kind = channel.fabric if isinstance(channel, rdma.RdmaChannel) else "UDP"
+        return End(channel.name, kind, channel.datagram_bytes, no_multicast), links
+
+    async def _greet(
+        self, probe: Probe, size: int, joined: set[int], multicast: bool, patience_s: float
+    ) -> list[tuple[int, bool]]:
+        """Return, by rank, the largest of our datagrams that it got, and whether multicast did."""
+        ranks = range(len(self._entry.view.members))
+
+        def arrived(rank: int) -> tuple[int, bool]:
+            heard = probe.heard.get(rank)
+            # A path that drops all large datagrams is not one that drops multicast.
+            return (
+                (heard.unicast, heard.multicast >= max(1, heard.unicast)) if heard else (0, False)
+            )
+
+        with probe.answering([*(each for each in _SIZES_BYTES if each < size), size], multicast):
+            deadline = time.monotonic() + patience_s
+            while time.monotonic() < deadline and not all(
+                arrived(rank) >= (size, rank in joined)
+                for rank in ranks
+                if rank != self._entry.rank
+            ):
+                await asyncio.sleep(0.01)
+            await self._star.agree(None)  # What comes while others wait counts too.
+            # Nearly all links are whole, so the message stays small with many ranks.
+            flaws = [(r, *arrived(r)) for r in ranks if arrived(r) != (size, r in joined)]
+            everyone = await self._star.agree(flaws, list)
+        return [
+            next(
+                ((got, both) for rank, got, both in everyone[peer] if rank == self._entry.rank),
+                (size, peer in joined),
+            )
+            for peer in ranks
+        ]
+
+    async def _measure(
+        self, probe: Probe, peer: int, size: int, multicast: bool, window: int
+    ) -> LinkResult:
+        link = self._rail, self._entry.rank, peer, size, multicast
+        plans = [
+            (SMALL_BYTES, 1, _LATENCY_S),
+            (size, _GENTLE_WINDOW, _LOSS_S),
+            (size, window, _BANDWIDTH_S),
+        ]
+        results = []
+        for plan in plans:
+            if size and peer in probe.heard and probe.heard[peer].unicast:
+                results.append(probe.stream(peer, *plan))
+            with probe.answering():
+                await self._star.agree(None)
+        if not results or not all(each.arrived for each in results):
+            return LinkResult(*link)
+        latency, gentle, full = results
+        return LinkResult(
+            *link,
+            round_trip_us=round(latency.round_trip_ns / 1e3, 1),
+            gbit_per_s=float(f"{8 * full.arrived * size / full.elapsed_ns:.4g}"),
+            sent=gentle.sent,
+            lost=max(0, gentle.sent - gentle.arrived),
+        )
