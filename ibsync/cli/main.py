@@ -13,7 +13,7 @@ import ibsync
 from ibsync.cli.exits import Parser, status_of
 from ibsync.monitor.glog import log_as_caffe
 
-_COMMANDS = ("data", "check", "test", "time", "bench", "schedule")
+_COMMANDS = ("data", "check", "test", "time", "doctor", "bench", "schedule", "report")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

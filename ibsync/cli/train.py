@@ -1,6 +1,7 @@
 """The `ib-train` command. It imports what is slow to load only once the arguments are good."""
 
 import argparse
+import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from ibsync.cli.exits import Parser, status_of
 from ibsync.cluster.options import OPTIONS, read_options
 from ibsync.cluster.place import MAX_RANKS, Place
 from ibsync.errors import InputError
-from ibsync.monitor.glog import log_as_caffe
+from ibsync.monitor.glog import can_show_footer, log_as_caffe
 from ibsync.train.devices import Devices, parse_devices, parse_gpu_flag
 
 if TYPE_CHECKING:
@@ -86,6 +87,14 @@ def _make_parser() -> Parser:
 
     add = parser.add_argument_group("watching").add_argument
     add("--metrics", metavar="FILE", type=Path, help="append the job's events, as JSON Lines")
+    add("--tensorboard", metavar="DIR", type=Path, help="write TensorBoard's event files")
+    add(
+        "--prometheus",
+        metavar="[HOST:]PORT",
+        type=_listening_address,
+        help="serve metrics over HTTP, on loopback unless a host is given",
+    )
+    add("--no-live", action="store_true", help="show the plain log on a terminal too")
 
     add = parser.add_argument_group("sync and network (also IBSYNC_* variables)").add_argument
     for option in OPTIONS:
@@ -93,10 +102,16 @@ def _make_parser() -> Parser:
     return parser
 
 
+def _listening_address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    return host.strip("[]") or "127.0.0.1", whole_number(1, 65535)(port)
+
+
 def _train(arguments: argparse.Namespace) -> int:
     address, solver, devices = _split_words(arguments.words, arguments.solver)
     place = find_place(address, arguments.local)
-    log_as_caffe(log_tag(place))
+    arguments.live = can_show_footer() and not arguments.no_live
+    log_as_caffe(log_tag(place), arguments.live)
     request = _make_request(arguments, solver, _choose_devices(devices, arguments.gpu), place)
 
     from ibsync.train.local import run_local
@@ -106,8 +121,9 @@ def _train(arguments: argparse.Namespace) -> int:
         return run_rank(request, place)
 
     def run_local_rank(place: Place, on_start: Callable[[], None]) -> int:
-        log_as_caffe(log_tag(place))
-        return run_rank(request, place, on_start)
+        log_as_caffe(log_tag(place), arguments.live)
+        outlets = dataclasses.replace(request.outlets, first_here=not place.local_rank)
+        return run_rank(dataclasses.replace(request, outlets=outlets), place, on_start)
 
     return run_local(arguments.local, run_local_rank)
 
@@ -152,8 +168,9 @@ def _make_request(
     if place.server is None and arguments.min_ranks > ranks:
         raise InputError(f"--min-ranks is {arguments.min_ranks}, but the job starts with {ranks}.")
     stages = [stage for stage in arguments.stage.split(",") if stage]
+    config = load_solver(solver, overrides=arguments.set, stages=stages, level=arguments.level)
     return Request(
-        config=load_solver(solver, overrides=arguments.set, stages=stages, level=arguments.level),
+        config=config,
         settings=settings,
         devices=devices,
         weights=(arguments.weights,) if arguments.weights else (),
@@ -161,5 +178,13 @@ def _make_request(
         resume_latest=latest,
         keep_snapshots=arguments.keep_snapshots,
         min_ranks=arguments.min_ranks,
-        outlets=OutletSettings(arguments.metrics),
+        outlets=OutletSettings(
+            metrics=arguments.metrics,
+            tensorboard=arguments.tensorboard,
+            prometheus=arguments.prometheus,
+            live=arguments.live,
+            first_here=not place.local_rank,
+            name=config.name,
+            max_iter=config.param.max_iter,
+        ),
     )

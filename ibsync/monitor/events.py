@@ -1,6 +1,9 @@
 """What happens in a job, in the form that the metrics file keeps. docs/watching.md lists it."""
 
+import statistics
 import time
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from ibsync.monitor.sample import Sample
@@ -8,6 +11,18 @@ from ibsync.monitor.sample import Sample
 FORMAT_VERSION = 1
 
 Event = dict[str, Any]
+
+# The fields of a rank event that are worth a chart.
+RANK_MEASURES = {
+    "images_per_s": "Images that the rank's solvers train on in a second.",
+    "staleness": "Steps that a solver is ahead of what has been merged.",
+    "waiting": "The share of the solvers' time spent waiting for other ranks.",
+    "sent_bytes_per_s": "Bytes sent in a second.",
+    "received_bytes_per_s": "Bytes received in a second.",
+    "packet_loss": "The share of the datagrams sent that were lost.",
+}
+
+_SLOW_PEER_FACTOR = 3
 
 
 def make_event(kind: str, **fields: object) -> Event:
@@ -36,4 +51,26 @@ def describe_rank(rank: int, host: str, batch_size: int, last: Sample, now: Samp
         sent_bytes_per_s=round(gain("ucast_sent_bytes", "mcast_sent_bytes") / span_s),
         received_bytes_per_s=round(gain("ucast_received_bytes", "mcast_received_bytes") / span_s),
         packet_loss=round(min(1.0, gain("lost") / max(1, deliveries)), 5),
+        slowest_peer=_slowest_peer(now.round_trip_s),
     )
+
+
+def _slowest_peer(round_trip_s: Mapping[int, float]) -> int | None:
+    """The rank whose answers take far longer than the others', if there is one."""
+    if len(round_trip_s) < 2:
+        return None
+    rank = max(round_trip_s, key=round_trip_s.__getitem__)
+    usual_s = statistics.median_low(round_trip_s.values())
+    return rank if round_trip_s[rank] > _SLOW_PEER_FACTOR * usual_s else None
+
+
+def named_outputs(event: Event) -> dict[str, float]:
+    """Of a train or test event. The values of a blob that has several are `name[0]`, `name[1]`."""
+    by_name = defaultdict(list)
+    for output in event.get("outputs", []):
+        by_name[str(output["name"])].append(output["value"])
+    return {
+        f"{name}[{index}]" if len(values) > 1 else name: value
+        for name, values in by_name.items()
+        for index, value in enumerate(values)
+    }

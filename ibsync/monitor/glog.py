@@ -1,9 +1,13 @@
 """Caffe's log format, so that the tools which parse Caffe's logs parse ours."""
 
+import contextlib
 import logging
 import os
 import sys
 import time
+from collections.abc import Sequence
+
+_CLEAR_BELOW, _NO_WRAP, _WRAP = "\r\x1b[J", "\x1b[?7l", "\x1b[?7h"
 
 
 class _Formatter(logging.Formatter):
@@ -29,9 +33,42 @@ class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
             super().handleError(record)
 
 
-def log_as_caffe(tag: str = "") -> None:
+class _TerminalHandler(_Handler):
+    """Keeps a footer below the log.
+
+    The cursor rests at the footer's start, and every line first clears what is below it. So the
+    job's other processes can log to the same terminal, and one that is killed leaves it in order.
+    """
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return not getattr(record, "routine", False)  # The footer shows that.
+
+    def format(self, record: logging.LogRecord) -> str:
+        return _CLEAR_BELOW + super().format(record)
+
+    def set_footer(self, lines: Sequence[str]) -> None:
+        back = f"\x1b[{len(lines) - 1}A" if len(lines) > 1 else ""
+        footer = _NO_WRAP + "\n".join(lines) + _WRAP + back + "\r" if lines else ""
+        assert self.lock
+        with self.lock, contextlib.suppress(OSError):
+            self.terminator = "\n" + footer
+            self.stream.write(_CLEAR_BELOW + footer)
+            self.flush()
+
+
+def can_show_footer() -> bool:
+    return bool(sys.stderr and sys.stderr.isatty()) and os.environ.get("TERM", "dumb") != "dumb"
+
+
+def set_footer(lines: Sequence[str]) -> None:
+    for handler in logging.getLogger("ibsync").handlers:
+        if isinstance(handler, _TerminalHandler):
+            handler.set_footer(lines)
+
+
+def log_as_caffe(tag: str = "", with_footer: bool = False) -> None:
     """Send ibsync's log to standard error, with `tag` before each message."""
-    handler = _Handler(sys.stderr)
+    handler = (_TerminalHandler if with_footer else _Handler)(sys.stderr)
     handler.setFormatter(_Formatter(tag))
     log = logging.getLogger("ibsync")
     log.handlers = [handler]

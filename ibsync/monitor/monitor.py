@@ -11,7 +11,7 @@ log = logging.getLogger("ibsync")
 
 INTERVAL_S = 2.0
 _ADVICE_INTERVAL_S = 60.0
-_WAITING_SHARE = 0.25  # Solvers that wait for more of their time than this are held up.
+WAITING_SHARE = 0.25  # Solvers that wait for more of their time than this are held up.
 _NOTABLE_SILENCE_S = 2.0
 
 
@@ -44,7 +44,8 @@ class Monitor:
                 sample = self._take_sample()
             except IBSyncError:
                 return  # A failed channel is reported by the job.
-            log.info("%s", "\n".join(describe(self._first, self._last, sample)))
+            lines = "\n".join(describe(self._first, self._last, sample))
+            log.info("%s", lines, extra={"routine": not stopping})
             self._advise(sample)
             if self._on_sample and not stopping:
                 self._on_sample(self._last, sample)
@@ -56,7 +57,7 @@ class Monitor:
             ranks = ", ".join(f"rank {rank} ({s:.0f} s)" for rank, s in sorted(silent.items())[:8])
             log.warning("No answer from %s", ranks)
         elif (
-            (share := sample.waiting_share_since(self._last)) > _WAITING_SHARE
+            (share := sample.waiting_share_since(self._last)) > WAITING_SHARE
             and sample.time_s > self._advised_at + _ADVICE_INTERVAL_S
             and sample.time_s > self._last.time_s + INTERVAL_S / 2
         ):

@@ -1,16 +1,25 @@
-"""Where a job's events go, besides the log."""
+"""Where a job's events go, besides Caffe's log. Each outlet is imported only if it is wanted."""
 
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from ibsync.monitor.events import Event
 from ibsync.monitor.metrics_file import MetricsFile
+from ibsync.monitor.state import JobState
+from ibsync.monitor.stragglers import Stragglers
 
 
 @dataclass(frozen=True)
 class OutletSettings:
     metrics: Path | None = None
+    tensorboard: Path | None = None
+    prometheus: tuple[str, int] | None = None
+    live: bool = False
+    first_here: bool = True  # The ranks of a machine share its terminal and its ports.
+    name: str = ""
+    max_iter: int = 0
 
 
 class Outlet(Protocol):
@@ -20,21 +29,36 @@ class Outlet(Protocol):
 
 class Outlets:
     def __init__(self, settings: OutletSettings) -> None:
-        self._records: list[Outlet] = []
-        self._views: list[Outlet] = []
+        self._state = state = JobState(settings.name, settings.max_iter)
+        self._outlets: list[Outlet] = [Stragglers(state)]
+        self._view: Outlet | None = None
         if settings.metrics:
-            self._records.append(MetricsFile(settings.metrics))
+            self._outlets.append(MetricsFile(settings.metrics))
+        if settings.tensorboard:
+            from ibsync.monitor.tensorboard import TensorBoard
 
-    @property
-    def watching(self) -> bool:
-        """Whether this rank wants the events even when it does not lead."""
-        return bool(self._views)
+            self._outlets.append(TensorBoard(settings.tensorboard, state))
+        if settings.prometheus:
+            from ibsync.monitor.prometheus import Prometheus
+
+            self._outlets.append(Prometheus(settings.prometheus, state, settings.first_here))
+        if settings.live:
+            from ibsync.monitor.live import LiveView
+
+            self._view = LiveView(state)
+            self._outlets.append(self._view)
+        # Whether this rank wants the events even when it does not lead.
+        self.watching = settings.live and settings.first_here
 
     def take(self, event: Event, leading: bool) -> None:
         """Only the leader writes files, as all ranks may have been given the same ones."""
-        for outlet in self._views + (self._records if leading else []):
-            outlet.take(event)
+        self._state.take(event, time.monotonic())
+        if leading:
+            for outlet in self._outlets:
+                outlet.take(event)
+        elif self._view:
+            self._view.take(event)
 
     def close(self) -> None:
-        for outlet in self._views + self._records:
+        for outlet in self._outlets:
             outlet.close()

@@ -1,0 +1,1 @@
+"""`ibsync report`: metrics files to one HTML page."""

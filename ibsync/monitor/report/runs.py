@@ -1,0 +1,182 @@
+"""Reads metrics files into runs, of bounded size however long they were."""
+
+import gzip
+import io
+import json
+import logging
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from ibsync.errors import InputError
+from ibsync.monitor.events import FORMAT_VERSION, RANK_MEASURES, Event, named_outputs
+
+log = logging.getLogger("ibsync")
+
+_MOST_POINTS = 512
+_LONGEST_LINE = 1 << 24
+
+
+class Point(NamedTuple):
+    iteration: float
+    time_s: float
+    value: float
+    weight: int = 1  # How many it is the mean of.
+
+
+class Series:
+    """When it grows too long, neighbours are averaged."""
+
+    def __init__(self) -> None:
+        self.points: list[Point] = []
+        self.last: float | None = None
+        self._stride = 1
+
+    @property
+    def mean(self) -> float | None:
+        return _merge(self.points).value if self.points else None
+
+    def add(self, iteration: float, time_s: float, value: float | None) -> None:
+        if value is None or not math.isfinite(value):
+            return
+        self.last, point = value, Point(iteration, time_s, value)
+        if self.points and self.points[-1].weight < self._stride:
+            point = _merge([self.points.pop(), point])
+        self.points.append(point)
+        if len(self.points) > _MOST_POINTS:
+            self.points = [_merge(self.points[i : i + 2]) for i in range(0, len(self.points), 2)]
+            self._stride *= 2
+
+    def rewind(self, iteration: int) -> None:
+        self.points = [point for point in self.points if point.iteration <= iteration]
+        self.last = self.points[-1].value if self.points else None
+
+
+def _merge(points: Sequence[Point]) -> Point:
+    weight = sum(point.weight for point in points)
+    iteration, time_s, value = (sum(p[i] * p.weight for p in points) / weight for i in range(3))
+    return Point(iteration, time_s, value, weight)
+
+
+class Change(NamedTuple):
+    time_s: float
+    iteration: int
+    kind: str  # join, leave or resume.
+    rank: int | None = None
+    host: str = ""
+    reason: str = ""
+
+
+@dataclass
+class Run:
+    """A job and those that resumed it. Its time leaves out the pauses between them."""
+
+    label: str
+    start: Event = field(default_factory=dict)
+    end: Event = field(default_factory=dict)
+    iteration: int = 0
+    time_s: float = 0.0
+    loss: Series = field(default_factory=Series)
+    tests: defaultdict[str, Series] = field(default_factory=lambda: defaultdict(Series))
+    ranks: dict[int, dict[str, Series]] = field(default_factory=dict)
+    hosts: dict[int, str] = field(default_factory=dict)
+    changes: list[Change] = field(default_factory=list)
+    _zero_s: float | None = None
+
+    def take(self, event: Event) -> None:
+        kind, time = event["event"], _number(event["time"])
+        iteration = int(_number(event.get("iteration", self.iteration)))
+        if self._zero_s is None or kind == "start":
+            self._zero_s = time - self.time_s
+        now_s = max(0.0, time - self._zero_s)  # Machines' clocks differ a little.
+        if kind == "start":
+            self._take_start(event, iteration)
+        elif kind == "train":
+            self.loss.add(iteration, now_s, event["loss"])
+        elif kind == "test":
+            for name, value in named_outputs(event).items():
+                net = f" (net #{event['net']})" if event["net"] else ""
+                self.tests[name + net].add(iteration, now_s, value)
+        elif kind == "rank":
+            rank, values = int(event["rank"]), {n: _number(event[n]) for n in RANK_MEASURES}
+            self.hosts[rank] = str(event["host"])
+            series = self.ranks.setdefault(rank, defaultdict(Series))
+            for name, value in values.items():
+                series[name].add(iteration, now_s, value)
+        elif kind in ("join", "leave"):
+            who = int(event["rank"]), str(event["host"]), str(event.get("reason", ""))
+            self.changes.append(Change(now_s, iteration, kind, *who))
+        elif kind == "end":
+            self.end = {**event, "images_per_s": _number(event["images_per_s"])}
+        self.iteration, self.time_s = max(self.iteration, iteration), max(self.time_s, now_s)
+
+    def _take_start(self, event: Event, iteration: int) -> None:
+        if self.start:
+            self.changes.append(Change(self.time_s, iteration, "resume"))
+            for series in (self.loss, *self.tests.values()):
+                series.rewind(iteration)
+        self.start = {**event, "max_iter": int(_number(event["max_iter"]))}
+        self.end, self.iteration = {}, iteration
+
+    def is_resumed_by(self, start: Event) -> bool:
+        return bool(start.get("iteration")) and start.get("name") == self.start.get("name")
+
+
+def read_runs(path: Path, label: str) -> list[Run]:
+    """A file has several runs if a job that started afresh has appended to it."""
+    runs: list[Run] = []
+    broken: list[int] = []
+    for number, line in enumerate(_lines(path), 1):
+        try:
+            if line.strip():
+                _take(json.loads(line), runs, path, label)
+        except InputError:
+            raise
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+            broken.append(number)
+    runs = [run for run in runs if run.start or run.loss.points or run.tests or run.ranks]
+    if not runs:
+        raise InputError(
+            f"{path} holds no event of a job. Give a file that ib-train --metrics has written."
+        )
+    if broken:
+        more = f", and {len(broken) - 1} more" if broken[1:] else ""
+        log.warning("%s:%d is not a whole event. It is left out%s", path, broken[0], more)
+    for index, run in enumerate(runs if len(runs) > 1 else [], 1):
+        run.label += f" #{index}"
+    return runs
+
+
+def _take(event: Event, runs: list[Run], path: Path, label: str) -> None:
+    starting = event["event"] == "start"
+    if starting and event["version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path} is in format {event['version']}, and this ibsync reads up to "
+            f"{FORMAT_VERSION}. Upgrade it."
+        )
+    if not runs or (starting and not runs[-1].is_resumed_by(event)):
+        runs.append(Run(label))
+    runs[-1].take(event)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    try:
+        with path.open("rb") as file:
+            raw = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="replace")
+            while line := text.readline(_LONGEST_LINE):
+                yield line.lstrip("\ufeff\0")  # Files may have been joined, or cut by a crash.
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(
+            f"{path} cannot be read: {getattr(error, 'strerror', 0) or error}."
+        ) from None
+
+
+def _number(value: float) -> float:
+    if not math.isfinite(value):
+        raise ValueError
+    return value
