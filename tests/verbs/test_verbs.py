@@ -1,42 +1,18 @@
 """Real verbs, on three virtual hosts. guest.py has the scenarios."""
 
-import os
 import re
-import sys
-from pathlib import Path
 
 import pytest
 from verbs.collective_scenarios import COLLECTIVES
 
-from harness import HostResult, adder, efa, jobs, run_on_vms
+from harness import adder, jobs
 
 pytestmark = [pytest.mark.verbs, pytest.mark.timeout(1500)]
 
-HOSTS = 3
 TRAFFIC = re.compile(
     r"RDMA 0: ucast rxe0 sent (\d+) \(.*?\), recv (\d+) \(.*?\), "
     r"mcast rxe0 sent (\d+) \(.*?\), recv (\d+) \(.*?\), cycles (\d+) \("
 )
-
-
-@pytest.fixture(scope="module")
-def scenario(tmp_path_factory):
-    folder, out = tmp_path_factory.mktemp("job"), tmp_path_factory.mktemp("out")
-    jobs.write_job(folder)
-    efa.build(folder)
-    only = os.environ.get("IBSYNC_TEST_SCENARIOS", "").split()
-    command = [sys.executable, Path(__file__).with_name("guest.py"), *only]
-    for host in run_on_vms(HOSTS, command, cwd=folder, out=out, timeout_s=1400):
-        assert host.status == 0, host.output
-        print(host.output)
-
-    def read(name, statuses=(0,) * HOSTS):
-        files = [(out / f"{name}.{n}.status", out / f"{name}.{n}.log") for n in range(HOSTS)]
-        results = [HostResult(int(status.read_text()), log.read_text()) for status, log in files]
-        assert tuple(each.status for each in results) == statuses, results
-        return [each.output for each in results]
-
-    return read
 
 
 def check_training(outputs):
