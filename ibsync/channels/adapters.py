@@ -1,10 +1,12 @@
 """Finds RDMA ports in sysfs, and chooses the port, GID and partition to use."""
 
 import ipaddress
+import os
 import re
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from ibsync.channels import interfaces
@@ -18,6 +20,7 @@ EFA_RULE = (
     "outbound, and all machines in one Availability Zone."
 )
 
+_UNUSED_GID = ":0000:0000:0000:0000"
 _LINK_LAYERS = ("InfiniBand", "EFA", "Ethernet")  # The preferred one first.
 
 # Those worth a place in the log, under the names that mlx5, rxe and EFA give them.
@@ -95,20 +98,21 @@ class Port:
     def lid(self) -> int:
         return int(read_attribute(self.path / "lid") or "0", 0)
 
+    @cached_property
     def gids(self) -> list[Gid]:
         """The entries in use. In a container, those of other namespaces cannot be read."""
         found = []
         for index, text in _table(self.path / "gids"):
-            kind = read_attribute(self.path / "gid_attrs" / "types" / str(index))
-            interface = read_attribute(self.path / "gid_attrs" / "ndevs" / str(index))
-            value = ipaddress.IPv6Address(text)
-            if int(value) % 2**64 and (kind or not self.is_roce):
-                found.append(Gid(index, value, kind, interface))
+            if not text.endswith(_UNUSED_GID):
+                kind = read_attribute(self.path / "gid_attrs" / "types" / str(index))
+                interface = read_attribute(self.path / "gid_attrs" / "ndevs" / str(index))
+                if kind or not self.is_roce:
+                    found.append(Gid(index, ipaddress.IPv6Address(text), kind, interface))
         return found
 
     def choose_gid(self, wanted_index: int | None, host: str | None) -> Gid:
         """On RoCE: version 2, routable, IPv4, and best of all the address that the job uses."""
-        gids = self.gids()
+        gids = list(self.gids)
         if wanted_index is not None:
             for gid in gids:
                 if gid.index == wanted_index:
@@ -156,7 +160,7 @@ class Port:
 
     def _ipoib_interfaces(self, pkey: int | None) -> list[Path]:
         # An IPoIB hardware address ends with its port's GUID, as the port's first GID does.
-        guid = self.gids()[0].value.packed[8:].hex(":")
+        guid = self.gids[0].value.packed[8:].hex(":")
         found = [
             p for p in sorted(SYSFS.glob("net/*")) if read_attribute(p / "address").endswith(guid)
         ]
@@ -201,7 +205,7 @@ def choose_ports(settings: NetworkSettings, host: str | None) -> list[Port]:
         )
 
     def drawbacks(port: Port) -> tuple[int, bool, bool, float]:
-        hosts = [_host_of(gid) for gid in port.gids() if not gid.value.is_link_local]
+        hosts = [_host_of(gid) for gid in port.gids if not gid.value.is_link_local]
         return _LINK_LAYERS.index(port.link_layer), host not in hosts, not hosts, -port.rate_gbit
 
     usable.sort(key=drawbacks)
@@ -223,12 +227,24 @@ def _host_of(gid: Gid) -> str:
 
 
 def _table(folder: Path) -> list[tuple[int, str]]:
-    entries = [(int(path.name), read_attribute(path)) for path in folder.glob("[0-9]*")]
-    return sorted(entry for entry in entries if entry[1])
+    """It may have a thousand entries, so this makes no Path for each."""
+    entries = ((index, read_attribute(f"{folder}/{index}")) for index in _numbers_in(folder))
+    return [entry for entry in entries if entry[1]]
 
 
-def read_attribute(path: Path) -> str:
-    """A file of the kernel's, any of which may be missing or refuse to be read."""
+def _numbers_in(folder: Path) -> list[int]:
     with suppress(OSError):
-        return path.read_text().strip()
-    return ""
+        return sorted(int(entry.name) for entry in os.scandir(folder) if entry.name.isdecimal())
+    return []
+
+
+def read_attribute(path: Path | str) -> str:
+    """A file of the kernel's, any of which may be missing or refuse to be read."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, 4096).decode(errors="replace").strip()
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return ""

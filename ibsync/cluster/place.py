@@ -25,6 +25,7 @@ class Place:
     launch: str = ""  # Tells apart two launchers' jobs that happen on the same port.
     loopback_only: bool = False
     listener: socket.socket | None = None  # The server's socket, if it is bound already.
+    by_srun: bool = False  # And by no launcher inside it.
 
     def __post_init__(self) -> None:
         if self.clients is not None and self.server is not None:
@@ -62,7 +63,13 @@ class _Launcher:
 
 # Launchers nest, and Slurm is always outermost, so it comes last.
 _LAUNCHERS = (
-    _Launcher("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", ("TORCHELASTIC_RUN_ID",)),
+    _Launcher(
+        "RANK",
+        "WORLD_SIZE",
+        "LOCAL_RANK",
+        "LOCAL_WORLD_SIZE",
+        ("TORCHELASTIC_RUN_ID", "MASTER_PORT"),
+    ),
     _Launcher(
         "OMPI_COMM_WORLD_RANK",
         "OMPI_COMM_WORLD_SIZE",
@@ -105,6 +112,7 @@ def place_from_launcher(environment: Mapping[str, str] = os.environ) -> Place:
         local_size=local_size,
         launch=launch,
         loopback_only=host == "127.0.0.1" and local_size == size,
+        by_srun=launcher.rank == "SLURM_PROCID",
     )
 
 
@@ -113,13 +121,12 @@ def _server_address(
 ) -> tuple[str, int]:
     if address := environment.get("IBSYNC_SERVER", "").strip():
         host, _, port = address.rpartition(":")
-        if not host or not port.isdecimal():
+        if not host or not re.fullmatch(r"\d{1,5}", port, re.ASCII):
             raise InputError(f"IBSYNC_SERVER is {address!r}; write it as host:port.")
         return host.strip("[]"), int(port)
     if launcher.rank == "RANK" and "MASTER_ADDR" in environment:
         host = "127.0.0.1" if one_machine else environment["MASTER_ADDR"]
-        # torchrun's own store has MASTER_PORT.
-        return host, _port_for(f"{launch}/{environment.get('MASTER_PORT')}")
+        return host, _port_for(launch)  # torchrun's own store has MASTER_PORT.
     if one_machine:
         # MPICH names no job, but its ranks on one machine have one parent.
         return "127.0.0.1", _port_for(launch or str(os.getppid()))
@@ -152,7 +159,7 @@ def _port_for(job: str) -> int:
 
 def _number(environment: Mapping[str, str], name: str, default: int = 0) -> int:
     text = environment.get(name, str(default)).strip()
-    if not text.isdecimal():
+    if not re.fullmatch(r"\d{1,9}", text, re.ASCII):
         raise InputError(f"{name} is {text!r}; a launcher sets it to a whole number.")
     return int(text)
 

@@ -166,5 +166,8 @@ def _examine_cupy(has_gpu: bool) -> Finding:
         cupy.cuda.nvrtc.getVersion()
     except Exception as error:  # A broken install raises all sorts.
         reason = str(error).strip().partition("\n")[0]
-        return Finding("warning", "CuPy", f"CuPy cannot be used ({reason}).", fix)
+        text = f"CuPy cannot be used ({reason}), so GPUs merge with torch's slower operations."
+        return Finding(
+            "note" if isinstance(error, ModuleNotFoundError) else "warning", "CuPy", text, fix
+        )
     return Finding("ok", "CuPy", f"CuPy {cupy.__version__} loads, with NVRTC.")

@@ -145,13 +145,13 @@ class Rails:
         )
 
     def _choose_ports(self, plan: Plan, host: str) -> list[adapters.Port]:
+        if plan.networks and len(self.ability.networks) > 1:
+            working = rdma.working_ports(self._settings, host)
+            chosen = pairing.assign_ports(plan.networks, list(working.values()))
+            return [list(working)[chosen[rail]] for rail in _rails_of(plan)]
         ports = adapters.choose_ports(self._settings, host)
         if len(ports) > 1 and not self._settings.adapter:
-            working = rdma.working_ports(self._settings, host)
-            ports = list(working)
-            if plan.networks:
-                chosen = pairing.assign_ports(plan.networks, list(working.values()))
-                return [ports[chosen[rail]] for rail in _rails_of(plan)]
+            ports = list(rdma.working_ports(self._settings, host))
         return [ports[rail % len(ports)] for rail in range(len(_rails_of(plan)))]
 
     async def try_out(self, entry: Entry, peer_timeout_s: float, join_timeout_s: float) -> None:

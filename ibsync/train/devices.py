@@ -65,7 +65,7 @@ def choose_devices(
     if idle := sorted(set(range(visible)) - set(gpus)):
         log.warning("GPU %s will be idle: a device list such as 0:1:0 uses GPUs", _list(idle))
     mine = gpus
-    if not _gpus_are_divided(place, environment):
+    if gpus and not _gpus_are_divided(visible, place, environment):
         mine = gpus[place.local_rank :: place.local_size]
     chosen = [f"cuda:{gpu}" for gpu in mine] + ["cpu"] * devices.cpu_solvers
     if not chosen and given:
@@ -78,15 +78,19 @@ def choose_devices(
     return chosen or ["cpu"]
 
 
-def _gpus_are_divided(place: Place, environment: Mapping[str, str]) -> bool:
-    """Whether the launcher, or a wrapper under it, shows each task only its own GPUs."""
-    by_slurm = "SLURM_GPUS_PER_TASK" in environment or any(
-        "gpu" in environment.get(name, "") for name in ("SLURM_TRES_PER_TASK", "SLURM_TRES_BIND")
-    )
-    started_by_srun = environment.get("SLURM_PROCID") == str(place.rank)
-    started_by_srun &= "LOCAL_RANK" not in environment and not place.listener
-    by_wrapper = environment.get("CUDA_VISIBLE_DEVICES") == str(place.local_rank)
-    return (by_slurm and started_by_srun) or by_wrapper
+def _gpus_are_divided(visible: int, place: Place, environment: Mapping[str, str]) -> bool:
+    """Whether srun, or a wrapper under any launcher, shows each task only its own GPUs."""
+    on_node = environment.get("SLURM_GPUS_ON_NODE", "")
+    if not place.by_srun or not on_node.isdecimal() or visible >= int(on_node):
+        bind = environment.get("SLURMD_TRES_BIND", "") if place.by_srun else ""
+        by_wrapper = environment.get("CUDA_VISIBLE_DEVICES") == str(place.local_rank)
+        return by_wrapper or "per_task" in bind
+    if visible * place.local_size > int(on_node):
+        raise InputError(
+            f"srun shows each of {place.local_size} tasks {visible} of this node's {on_node} GPUs, "
+            "so that some would be used twice. Use --gpus-per-task, or leave --gpu-bind out."
+        )
+    return True
 
 
 def _list(gpus: list[int]) -> str:

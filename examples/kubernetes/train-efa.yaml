@@ -1,0 +1,61 @@
+# Trains /shared/solver.prototxt on two nodes with eight GPUs each, over EFA on EKS.
+# docs/clusters.md lists what it needs.
+apiVersion: kubeflow.org/v2beta1
+kind: MPIJob
+metadata:
+  name: ibsync-train
+spec:
+  slotsPerWorker: 1  # One rank has all of a pod's GPUs.
+  launcherCreationPolicy: WaitForWorkersReady
+  runPolicy:
+    cleanPodPolicy: Running
+    backoffLimit: 6  # mpirun ends the job if a rank dies. It then resumes from a snapshot.
+  mpiReplicaSpecs:
+    Launcher:
+      replicas: 1
+      template:
+        spec:
+          containers:
+            - name: launcher
+              image: registry.example.com/ibsync:0.1.0
+              command:
+                - mpirun
+                - --allow-run-as-root
+                - --bind-to
+                - none
+                - --wdir
+                - /shared
+                - -x
+                - IBSYNC_SERVER=ibsync-train-worker-0.ibsync-train:7000  # Rank 0's pod.
+                - ib-train
+                - solver.prototxt
+                - --transport=verbs
+                - --snapshot=latest
+                - --metrics=metrics.jsonl
+    Worker:
+      replicas: 2
+      template:
+        spec:
+          containers:
+            - name: worker
+              image: registry.example.com/ibsync:0.1.0
+              command: [sh, -c, ssh-keygen -A && exec /usr/sbin/sshd -De]
+              readinessProbe:
+                tcpSocket: {port: 22}
+              securityContext:
+                capabilities:
+                  add: [IPC_LOCK, SYS_CHROOT]  # To register memory, and for sshd.
+              resources:
+                limits:
+                  nvidia.com/gpu: 8
+                  vpc.amazonaws.com/efa: 4  # All that a p4d.24xlarge has.
+                  hugepages-2Mi: 5120Mi
+                  memory: 256Gi
+              volumeMounts:
+                - {name: key, mountPath: /root/.config/ibsync}
+                - {name: shared, mountPath: /shared}
+          volumes:
+            - name: key
+              secret: {secretName: ibsync-key, defaultMode: 256}
+            - name: shared
+              persistentVolumeClaim: {claimName: ibsync-shared}
