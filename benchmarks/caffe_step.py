@@ -6,6 +6,8 @@ Both train the net of solvers/ from the same LMDB of random images, on the same 
 number of threads. They take turns, so that a change in the machine's load hits both.
 """
 
+# ruff: noqa: E402
+
 import argparse
 import json
 import os
@@ -14,11 +16,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
+
+from ibsync.caffe import openmp
+
+CALLERS_ENV = dict(os.environ)
+openmp.limit_spinning()  # As ib-train does, before torch is loaded.
 
 import numpy as np
 import torch
 from google.protobuf import text_format
+from results import Result, table
+from torch import nn
 
 from ibsync.caffe import blobproto, caffe_pb2
 from ibsync.caffe.config import load_solver
@@ -28,17 +39,18 @@ from ibsync.caffe.solver import Solver
 SOLVERS = Path(__file__).resolve().parent.parent / "solvers"
 # The stored images' shape, and the steps in one turn.
 NETS = {
-    "lenet": ((1, 28, 28), 20),
+    "lenet": ((1, 28, 28), 40),
     "cifar10_quick": ((3, 32, 32), 4),
     "resnet20": ((3, 32, 32), 1),
     "alexnet": ((3, 256, 256), 1),
 }
 RECORDS = 256
+SETTLE_S = 0.25  # For the last contender's threads to stop spinning and prefetching.
 CAFFE_LOOP = """
 import sys, time, caffe
 caffe.set_mode_cpu()
 solver = caffe.get_solver(sys.argv[1])
-clock = getattr(time, sys.argv[2])
+clock = time.perf_counter
 for line in sys.stdin:
     start = clock()
     solver.step(int(line))
@@ -80,41 +92,57 @@ def write_solver(name: str, folder: Path, batch_size: int | None) -> Path:
     return folder / "solver.prototxt"
 
 
-def compare(name: str, caffe: Path, arguments: argparse.Namespace) -> dict[str, float]:
-    clock_name = "process_time" if arguments.cpu_time else "perf_counter"
-    clock, steps = getattr(time, clock_name), NETS[name][1]
+def eager_lenet(batch_size: int) -> Callable[[int], None]:
+    """The step of a LeNet that is tuned by hand: channels-last, fused SGD, data already loaded."""
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 20, 5), nn.MaxPool2d(2), nn.Conv2d(20, 50, 5), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(800, 500), nn.ReLU(inplace=True), nn.Linear(500, 10)),
+    ).to(memory_format=torch.channels_last)
+    sgd = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, weight_decay=5e-4, fused=True)
+    images = torch.rand(batch_size, 1, 28, 28).to(memory_format=torch.channels_last)
+    labels = torch.arange(batch_size) % 10
+
+    def step(_: int) -> None:
+        sgd.zero_grad()
+        nn.functional.cross_entropy(model(images), labels).backward()
+        sgd.step()
+
+    return step
+
+
+def compare(name: str, caffe: Path, arguments: argparse.Namespace) -> Result:
+    steps = NETS[name][1]
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(arguments.threads))
-    ours, theirs = [], []
     with tempfile.TemporaryDirectory() as scratch:
         path = write_solver(name, Path(scratch), arguments.batch_size)
         solver = Solver(load_solver(path), seed=1)
+        work = f"A step of {name}, batch {solver.batch_size}, {arguments.threads} thread(s)"
+        result, here = Result(work, "ms"), {"ibsync": solver.step}
+        if name == "lenet":
+            here["torch, channels-last"] = eager_lenet(solver.batch_size)
         with subprocess.Popen(
-            [caffe / "bin/python", "-c", CAFFE_LOOP, path, clock_name],
-            env=os.environ | threads | {"GLOG_minloglevel": "2", "MKL_DYNAMIC": "FALSE"},
+            [caffe / "bin/python", "-c", CAFFE_LOOP, path],
+            env=CALLERS_ENV | threads | {"GLOG_minloglevel": "2", "MKL_DYNAMIC": "FALSE"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
         ) as peer:
             for turn in range(arguments.turns + 1):
+                for contender, step in here.items():
+                    time.sleep(SETTLE_S)
+                    start = time.perf_counter()
+                    for iteration in range(turn * steps, (turn + 1) * steps):
+                        step(iteration)
+                    result.add(contender, 1000 * (time.perf_counter() - start) / steps)
+                time.sleep(SETTLE_S)
                 print(steps, file=peer.stdin, flush=True)
-                answer = peer.stdout.readline()
-                if not answer:
+                if not (answer := peer.stdout.readline()):
                     sys.exit(f"Caffe could not train {name}.")
-                theirs.append(float(answer) / steps)
-                iterations = range(turn * steps, (turn + 1) * steps)
-                start = clock()
-                for iteration in iterations:
-                    solver.step(iteration)
-                ours.append((clock() - start) / steps)
+                result.add("Caffe", 1000 * float(answer) / steps)
         solver.close()
-    # The first turn warms both up.
-    caffe_s, ibsync_s = statistics.median(theirs[1:]), statistics.median(ours[1:])
-    return {
-        "batch_size": solver.batch_size,
-        "caffe_ms": 1000 * caffe_s,
-        "ibsync_ms": 1000 * ibsync_s,
-        "speedup": caffe_s / ibsync_s,
-    }
+    for samples in result.samples.values():
+        del samples[0]  # The first turn warms up.
+    return result
 
 
 def main() -> None:
@@ -123,7 +151,6 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--turns", type=int, default=5, help="the median turn is reported")
     parser.add_argument("--batch-size", type=int, help="in place of each net's own")
-    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     arguments = parser.parse_args()
     if unknown := set(arguments.nets) - set(NETS):
@@ -135,18 +162,15 @@ def main() -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-arguments.threads :])
     torch.set_num_threads(arguments.threads)
 
-    results = {}
-    for name in arguments.nets:
-        results[name] = result = compare(name, caffe, arguments)
-        print(
-            f"{name:14} batch {result['batch_size']:3}  Caffe {result['caffe_ms']:8.1f} ms  "
-            f"ibsync {result['ibsync_ms']:8.1f} ms  {result['speedup']:.2f} times as fast",
-            flush=True,
-        )
-    mean = statistics.geometric_mean(result["speedup"] for result in results.values())
-    print(f"Geometric mean: {mean:.2f} times as fast, with {arguments.threads} thread(s)")
+    results = [compare(name, caffe, arguments) for name in arguments.nets]
+    print(table(results))
+    mean = statistics.geometric_mean(
+        statistics.median(each.samples["Caffe"]) / statistics.median(each.samples["ibsync"])
+        for each in results
+    )
+    print(f"In the geometric mean, ibsync is {mean:.2f} times as fast as Caffe.")
     if output:
-        output.write_text(json.dumps(results, indent=2) + "\n")
+        output.write_text(json.dumps([asdict(each) for each in results], indent=2) + "\n")
 
 
 if __name__ == "__main__":

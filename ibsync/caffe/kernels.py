@@ -27,27 +27,27 @@ class Window(NamedTuple):
     pad: Shape
 
 
-def _stored(images: Tensor) -> Tensor:
+def stored(images: Tensor) -> Tensor:
     return images.detach().permute(0, 2, 3, 1).contiguous()
 
 
-def _shown(stored: Tensor) -> Tensor:
+def shown(images: Tensor) -> Tensor:
     # Detached, as autograd lets no later layer work in place on a view that a Function returned.
-    return stored.permute(0, 3, 1, 2).detach()
+    return images.permute(0, 3, 1, 2).detach()
 
 
 class MaxPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, images: Tensor, window: Window, sizes: Shape) -> tuple[Tensor, Tensor]:
         """Return the maxima, and the index of the pixel that each came from."""
-        images = _stored(images)
+        images = stored(images)
         pooled = images.new_empty(len(images), *sizes, images.shape[3])
         winners = torch.empty_like(pooled, dtype=torch.int32)
         threads.over_samples(functools.partial(_compute.max_pool, window), images, pooled, winners)
         ctx.save_for_backward(winners)
         ctx.window, ctx.shape = window, images.shape
         ctx.set_materialize_grads(False)
-        return _shown(pooled), _shown(winners)
+        return shown(pooled), shown(winners)
 
     @staticmethod
     def backward(ctx: Any, pooled: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
@@ -55,44 +55,44 @@ class MaxPool(torch.autograd.Function):
             return None, None, None
         images = pooled.new_empty(ctx.shape)
         kernel = functools.partial(_compute.max_pool_backward, ctx.window)
-        threads.over_samples(kernel, images, _stored(pooled), *ctx.saved_tensors)
-        return _shown(images), None, None
+        threads.over_samples(kernel, images, stored(pooled), *ctx.saved_tensors)
+        return shown(images), None, None
 
 
 class AveragePool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, images: Tensor, window: Window, sizes: Shape) -> Tensor:
-        images = _stored(images)
+        images = stored(images)
         pooled = images.new_empty(len(images), *sizes, images.shape[3])
         threads.over_samples(functools.partial(_compute.average_pool, window), images, pooled)
         ctx.window, ctx.shape = window, images.shape
-        return _shown(pooled)
+        return shown(pooled)
 
     @staticmethod
     def backward(ctx: Any, pooled: Tensor) -> tuple[Tensor | None, ...]:
         images = pooled.new_empty(ctx.shape)
         kernel = functools.partial(_compute.average_pool_backward, ctx.window)
-        threads.over_samples(kernel, images, _stored(pooled))
-        return _shown(images), None, None
+        threads.over_samples(kernel, images, stored(pooled))
+        return shown(images), None, None
 
 
 class RectifiedLrn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, size: int, alpha: float, k: float) -> Tensor:
-        x = _stored(x)
+        x = stored(x)
         y = torch.empty_like(x)
         ctx.save_for_backward(x)
         ctx.settings = size, alpha / size, k
         threads.over_samples(functools.partial(_compute.rectified_lrn, *ctx.settings), x, y)
-        return _shown(y)
+        return shown(y)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
         dx = torch.empty_like(x)
         kernel = functools.partial(_compute.rectified_lrn_backward, *ctx.settings)
-        threads.over_samples(kernel, x, _stored(dy), dx)
-        return _shown(dx), None, None, None
+        threads.over_samples(kernel, x, stored(dy), dx)
+        return shown(dx), None, None, None
 
 
 class Convolve(torch.autograd.Function):
@@ -108,7 +108,7 @@ class Convolve(torch.autograd.Function):
         pooling: Window | None,
         sizes: Shape,
     ) -> Tensor:
-        images, weights = _stored(images), _stored(weights)
+        images, weights = stored(images), stored(weights)
         offsets = (weights.new_zeros(len(weights)) if bias is None else bias.detach()).numpy()
         top = images.new_empty(len(images), *sizes, len(weights))
         groups = -(-len(images) // LANES)
@@ -123,13 +123,13 @@ class Convolve(torch.autograd.Function):
         threads.split(work, groups, ctx.cost)
         ctx.save_for_backward(images, weights)
         ctx.rest = window, pooling, winners, groups
-        return _shown(top)
+        return shown(top)
 
     @staticmethod
     def backward(ctx: Any, top: Tensor) -> tuple[Tensor | None, ...]:
         (images, weights), (window, pooling, winners, groups) = ctx.saved_tensors, ctx.rest
         for_images = torch.empty_like(images) if ctx.needs_input_grad[0] else None
-        x, w, dy = images.numpy(), weights.numpy(), _stored(top).numpy()
+        x, w, dy = images.numpy(), weights.numpy(), stored(top).numpy()
 
         def work(start: int, stop: int) -> tuple[Tensor, Tensor]:
             part = slice(start * LANES, stop * LANES)
@@ -143,8 +143,8 @@ class Convolve(torch.autograd.Function):
         parts = zip(*threads.split(work, groups, ctx.cost), strict=True)
         for_weights, for_bias = (functools.reduce(torch.add, each) for each in parts)
         return (
-            None if for_images is None else _shown(for_images),
-            _shown(for_weights),
+            None if for_images is None else shown(for_images),
+            shown(for_weights),
             for_bias if ctx.needs_input_grad[2] else None,
             *[None] * 3,
         )

@@ -1,7 +1,8 @@
 """The names and lifetimes of snapshot files. Needs no torch.
 
 A file appears under its name only when it is whole, and the weights appear before the state that
-names them. So after a crash at any moment, every state on disk has its weights.
+names them. So after a crash at any moment, every state on disk has its weights. If the crash
+came between the two renames, `mend` does the second.
 """
 
 import contextlib
@@ -12,7 +13,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from ibsync.errors import IBSyncError, InputError
+
+_STAGED = re.compile(r"\.(.*_iter_\d+\.(?:caffemodel|solverstate)(?:\.h5)?)\.(\d{1,9})")
 
 
 class Paths(NamedTuple):
@@ -43,8 +48,18 @@ def check_writable(prefix: str) -> None:
 
 def find_latest(prefix: str) -> Path | None:
     """Return the state of the highest iteration that also has its weights."""
+    mend(Path(f"{prefix}_iter_").parent)
     found = _pairs(prefix)
     return found[-1].state if found else None
+
+
+def mend(folder: Path) -> None:
+    """Give its name to each staged state whose weights already have theirs."""
+    for state, name, _ in _staged_in(folder):
+        stem, is_state, rest = state.name.rpartition(".solverstate")
+        if is_state and not state.with_name(f"{stem}.caffemodel{rest}").exists():
+            with contextlib.suppress(OSError):
+                state.replace(folder / name)
 
 
 def prune(prefix: str, keep: int) -> None:
@@ -66,6 +81,8 @@ def staging(final: Paths) -> Iterator[Paths]:
     """Yield two temporary paths. If both get written, they durably become the final ones."""
     staged = Paths(*(path.with_name(f".{path.name}.{os.getpid()}") for path in final))
     try:
+        final.state.parent.mkdir(parents=True, exist_ok=True)
+        _clear_leftovers(final.state)
         yield staged
         for path in staged:
             _sync(path)
@@ -79,9 +96,27 @@ def staging(final: Paths) -> Iterator[Paths]:
             f"The snapshot {final.model} cannot be written: {reason}. Earlier snapshots are intact."
         ) from None
     finally:
-        for path in staged:
+        for path in reversed(staged):  # A state alone would be taken for a whole one.
             with contextlib.suppress(OSError):
                 path.unlink()
+
+
+def _clear_leftovers(state: Path) -> None:
+    """Delete what killed writers left of snapshots with the same prefix."""
+    mend(state.parent)
+    stem = state.name.rpartition("_iter_")[0]
+    for path, name, process_id in sorted(_staged_in(state.parent), reverse=True):
+        if name.rpartition("_iter_")[0] == stem and not psutil.pid_exists(process_id):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _staged_in(folder: Path) -> Iterator[tuple[Path, str, int]]:
+    """Yield each staged file, with its final name and its writer."""
+    with contextlib.suppress(OSError):
+        for path in list(folder.iterdir()):
+            if match := _STAGED.fullmatch(path.name):
+                yield path, match[1], int(match[2])
 
 
 def _sync(path: Path) -> None:

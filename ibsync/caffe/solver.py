@@ -186,6 +186,7 @@ class Solver:
     def restore(self, path: str | Path) -> int:
         """Load a .solverstate and its weights. Return the iteration to run next."""
         path = Path(path)
+        snapshot.mend(path.parent)
         state = formats.read_state(path)
         log.info("Restoring previous solver status from %s", path)
         self._set_state(state, str(path))

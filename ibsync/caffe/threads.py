@@ -1,12 +1,11 @@
-"""Spreads a native kernel over as many threads as torch uses."""
+"""Spreads a native kernel over torch's threads."""
 
-import functools
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
+
+from ibsync.caffe import openmp
 
 _Result = TypeVar("_Result")
 # Waking a thread takes about as long as this many values take to pass through a kernel.
@@ -17,14 +16,24 @@ def split(work: Callable[[int, int], _Result], count: int, values: int) -> list[
     """Call `work(start, stop)` on parts of `range(count)`, which together touch so many values."""
     parts = max(1, min(torch.get_num_threads(), count, values // _VALUES_PER_THREAD))
     edges = [count * part // parts for part in range(parts + 1)]
-    others = [_pool(os.getpid()).submit(work, *edges[part : part + 2]) for part in range(1, parts)]
-    return [work(*edges[:2]), *(other.result() for other in others)]
+    if parts == 1:
+        return [work(0, count)]
+    waiting = iter(range(parts))
+    results: dict[int, _Result] = {}
+    errors: list[BaseException] = []
 
+    def take_parts() -> None:
+        try:
+            for part in waiting:
+                results[part] = work(*edges[part : part + 2])
+        except BaseException as error:
+            errors.append(error)
 
-@functools.cache
-def _pool(process_id: int) -> ThreadPoolExecutor:
-    """One for each process, as threads do not survive a fork."""
-    return ThreadPoolExecutor(os.cpu_count(), "ibsync-kernel")
+    # Threads of our own would compete with torch's, which spin for a while after each operation.
+    openmp.run_on_team(take_parts, torch.get_num_threads())
+    if errors:
+        raise errors[0]
+    return [results[part] for part in range(parts)]
 
 
 def over_samples(kernel: Callable[..., None], *tensors: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Caffe's six update rules over the flat weights: natively on the CPU, by torch elsewhere."""
+"""Caffe's six update rules over the flat weights: by native kernels, or else by torch."""
 
 import math
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ from ibsync.caffe import threads
 from ibsync.caffe.blob import Blob
 from ibsync.caffe.caffe_pb2 import SolverParameter
 from ibsync.engine import _compute
+from ibsync.engine.cuda import launcher
+from ibsync.engine.cuda.kernels import FusedUpdate
 
 
 class Segment(NamedTuple):
@@ -51,6 +53,8 @@ class Updater:
             if self._segments and self._segments[-1][1:] == (blob.offset, *segment[2:]):
                 segment = segment._replace(start=self._segments.pop().start)
             self._segments.append(segment)
+        launch = launcher.find(weights.device)
+        self._fused = FusedUpdate(launch, self._segments, weights.device) if launch else None
 
     def apply(self, iteration: int, rate: float, *, nesterov: bool, native: bool) -> bool:
         """Update weights and history from the gradients. Return whether the weights are finite."""
@@ -69,6 +73,8 @@ class Updater:
             square_decay=param.momentum2 if rule == "Adam" else param.rms_decay,
             delta=param.delta,
         )
+        if self._fused:
+            return self._fused.run(rule, step, self._weights, self._gradients, self.history)
         apply = update_natively if native else update_with_torch
         return apply(rule, step, self._segments, self._weights, self._gradients, self.history)
 

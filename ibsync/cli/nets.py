@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ibsync.caffe import openmp
 from ibsync.errors import InputError
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def open_net(arguments: argparse.Namespace, *, train: bool, backward: bool) -> I
 
     spec = load_net(arguments.model, train=train, stages=arguments.stage, level=arguments.level)
 
+    openmp.limit_spinning()
     import torch
 
     from ibsync.caffe import weights

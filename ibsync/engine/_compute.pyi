@@ -78,6 +78,23 @@ def convolve_backward(
 ) -> None:
     """Fill the images' gradient, and add to the other two."""
 
+def winograd(
+    lanes: int, pad: Sequence[int], images: _Floats, weights: _Floats, bias: _Floats, top: _Floats
+) -> None:
+    """Fill `top`. `weights` are groups x channels x rows x columns x outputs."""
+
+def winograd_backward(
+    lanes: int,
+    pad: Sequence[int],
+    images: _Floats,
+    weights: _Floats,
+    top_gradient: _Floats,
+    image_gradient: _Floats | None,
+    weight_gradient: _Floats,
+    bias_gradient: _Floats,
+) -> None:
+    """Fill the gradients. `weights` are groups x outputs x rows x columns x channels."""
+
 def rectified_lrn(size: int, weight: float, k: float, x: _Floats, y: _Floats) -> None:
     """Fill `y` with ReLU and then LRN across channels, for a beta of 0.75."""
 

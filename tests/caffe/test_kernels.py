@@ -1,10 +1,12 @@
 """The native kernels and the fused steps give what the layers give one by one, on torch."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
 
-from ibsync.caffe import kernels, threads
+from ibsync.caffe import kernels, threads, winograd
 from ibsync.caffe.net import Net
 from ibsync.caffe.netspec import load_net
 from ibsync.engine import _compute
@@ -80,6 +82,40 @@ def test_convolution(compare, thread_count, monkeypatch, lanes, pooled):
         assert "Convolve" in functions and "MaxPool" not in functions
 
 
+@pytest.mark.parametrize("lanes", [8, 16])
+@pytest.mark.parametrize("kernel", [3, 5])
+def test_winograd(compare, thread_count, monkeypatch, lanes, kernel):
+    if not _compute.can_convolve(lanes):
+        pytest.skip(f"this processor has no vectors of {lanes} floats")
+    monkeypatch.setattr(kernels, "LANES", lanes)
+    monkeypatch.setattr(winograd, "pays", lambda *_: True)
+    rng = np.random.default_rng(lanes + kernel)
+    for _ in range(25):
+        groups, (channels, outputs) = rng.choice([1, 1, 2, 3]), rng.choice([8, 20, 32, 37, 80], 2)
+        shape = (rng.choice([1, 2, 11]), groups * channels, *rng.integers(5, 15, 2))
+        settings = f"num_output: {groups * outputs} group: {groups} kernel_size: {kernel} {FILLERS}"
+        settings += f" pad: {rng.integers(0, 6, 2).tolist()} bias_term: {rng.integers(2)}"
+        layer = ("Convolution", f"convolution_param {{ {settings} }}")
+        assert "Winograd" in compare([int(size) for size in shape], layer)
+
+
+@pytest.mark.skipif(not kernels.LANES, reason="this processor has no AVX2")
+@pytest.mark.parametrize(
+    ("count", "settings", "is_used"),
+    [
+        (16, "", True),
+        (1, "", False),
+        (16, "engine: CAFFE", False),
+        (16, "stride: [1, 2]", False),
+        (16, "dilation: 2", False),
+        (16, "group: 8", False),
+    ],
+)
+def test_which_layers_take_winograd(compare, count, settings, is_used):
+    layer = f"convolution_param {{ num_output: 32 kernel_size: 3 pad: 1 {settings} {FILLERS} }}"
+    assert ("Winograd" in compare([count, 32, 16, 16], ("Convolution", layer))) == is_used
+
+
 @pytest.mark.parametrize(
     ("kind", "shape", "outputs", "kernel", "stride", "pad"),
     [
@@ -147,3 +183,16 @@ def test_a_top_that_is_asked_for_is_neither_fused_away_nor_overwritten(tmp_path)
     tops = net.forward(0, {"x": torch.randn(16, 1, 8, 8)}, keep="abc").tops
     assert torch.equal(tops["b"], torch.max_pool2d(tops["a"], 2, 1))
     assert tops["c"].min() < 0 and torch.equal(tops["d"], tops["c"].relu())
+
+
+def test_parts_run_side_by_side_and_their_errors_reach_the_caller():
+    torch.set_num_threads(2)
+    both = threading.Barrier(2, timeout=60)
+
+    def work(start, stop):
+        both.wait()
+        return start, stop
+
+    assert threads.split(work, 5, 1 << 30) == [(0, 2), (2, 5)]
+    with pytest.raises(ZeroDivisionError):
+        threads.split(lambda start, stop: 1 / (start - 2), 5, 1 << 30)

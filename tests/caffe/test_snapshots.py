@@ -260,3 +260,19 @@ def test_the_latest_is_the_highest_whole_pair_and_pruning_keeps_the_newest(proje
     snapshot.prune("out", 2)
     kept = {*pairs[10], *pairs[11], pairs[200].state, *other}
     assert set(Path().glob("out*")) == kept
+
+
+def test_what_a_killed_writer_left_is_finished_or_cleared_away(project):
+    solver, gone = project.solver("snapshot_prefix=run/out"), 2**22 + 1  # Above any process's id.
+    pair = solver.snapshot(3)
+    old_state = pair.state.read_bytes()
+    solver.step(0)
+    solver.snapshot(3).state.rename(f"run/.{pair.state.name}.{gone}")
+    pair.state.write_bytes(old_state)
+    halves = [Path(f"run/.out_iter_4.{kind}.{gone}") for kind in ("caffemodel", "solverstate")]
+    others = [Path(f"run/.other_iter_4.caffemodel.{gone}"), Path("run/.out_iter_5.caffemodel.1")]
+    for path in halves + others:
+        path.write_text("half")
+    assert snapshot.find_latest("run/out") == pair.state
+    assert project.solver().restore(pair.state) == 3
+    assert {*solver.snapshot(6), *pair, *others} == set(Path("run").iterdir())

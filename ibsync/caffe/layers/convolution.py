@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ibsync.caffe import kernels
+from ibsync.caffe import kernels, winograd
 from ibsync.caffe.layers.base import MANY, Layer, Shape, format_shape, register
 
 # Beyond so many values in an image and its maps, a group of them no longer stays in cache.
@@ -155,6 +155,8 @@ class Convolution(Windowed):
             return [self.convolve_in_lanes(bottom, None, self._top[2:]) for bottom in bottoms]
         weight = self.blobs[0].data
         bias = self.blobs[1].data if self.settings.bias_term else None
+        if self._suits_winograd():
+            return [winograd.convolve(x, weight, bias, self.groups, (*self.pad,)) for x in bottoms]
         convolve = self._convolve if self._suits_torch(bottoms[0]) else self._convolve_by_columns
         tops = [convolve(self.samples(bottom), weight, bias) for bottom in bottoms]
         return tops if self._axis == 1 else [top.reshape(self._top) for top in tops]
@@ -167,6 +169,7 @@ class Convolution(Windowed):
         groups = -(-count // lanes)
         return (
             not self.transposed
+            and not self._suits_winograd()
             and self.groups == 1
             and min(self.channels, self.settings.num_output) < 64
             and bool(self.channels % 16 or self.settings.num_output % 16)
@@ -181,6 +184,15 @@ class Convolution(Windowed):
         window = kernels.Window(tuple(self.kernel), tuple(self.stride), tuple(self.pad))
         bias = self.blobs[1].data if self.settings.bias_term else None
         return kernels.convolve(images, self.blobs[0].data, bias, window, pooling, sizes)
+
+    def _suits_winograd(self) -> bool:
+        return (
+            self.context.native
+            and self.settings.engine != self.settings.CAFFE
+            and not self.transposed
+            and (self._axis, self.stride, self.dilation) == (1, [1, 1], [1, 1])
+            and winograd.pays(self.blobs[0].shape, self.groups, self._top)
+        )
 
     def _suits_torch(self, bottom: Tensor) -> bool:
         if not 1 <= len(self.kernel) <= 3:

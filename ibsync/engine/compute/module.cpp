@@ -16,6 +16,7 @@
 #include "lrn.h"
 #include "pooling.h"
 #include "update.h"
+#include "winograd.h"
 
 namespace ibsync::compute {
 namespace {
@@ -176,6 +177,62 @@ void BindConvolution(py::module_& module) {
       "weight_gradient"_a.noconvert(), "bias_gradient"_a.noconvert());
 }
 
+using Pad = std::array<int64_t, 2>;
+
+// `weights` have five axes, of which the groups are the first and the kernel the third and fourth.
+Winograd Describe(int lanes, const Pad& pad, const Floats& images, const Floats& weights,
+                  const Floats& bias, const Floats& top) {
+  Require(images.ndim() == 4 && weights.ndim() == 5 && top.ndim() == 4 && weights.size() > 0,
+          "the arrays have the wrong axes");
+  const int64_t groups = weights.shape(0), kernel = weights.shape(2);
+  Require(FindWinogradKernels(lanes, kernel), "there are no such kernels here");
+  const Winograd c{images.shape(0),
+                   groups,
+                   images.shape(3) / groups,
+                   top.shape(3) / groups,
+                   {images.shape(1), top.shape(1), kernel, 1, pad[0]},
+                   {images.shape(2), top.shape(2), kernel, 1, pad[1]}};
+  for (const Axis& axis : {c.rows, c.columns}) {
+    Require(axis.results == axis.size + 2 * axis.pad - kernel + 1, "the top has the wrong size");
+  }
+  Require(images.shape(3) % groups == 0 && top.shape(3) % groups == 0 && top.shape(0) == c.images &&
+              weights.size() == groups * c.channels * kernel * kernel * c.outputs &&
+              bias.size() == top.shape(3) && std::min(c.channels, c.outputs) >= lanes,
+          "the arrays do not match");
+  return c;
+}
+
+void BindWinograd(py::module_& module) {
+  module.def(
+      "winograd",
+      [](int lanes, const Pad& pad, const Floats& images, const Floats& weights, const Floats& bias,
+         Floats top) {
+        const Winograd c = Describe(lanes, pad, images, weights, bias, top);
+        py::gil_scoped_release release;
+        FindWinogradKernels(lanes, c.rows.kernel)
+            ->forward(c, images.data(), weights.data(), bias.data(), top.mutable_data());
+      },
+      "lanes"_a, "pad"_a, "images"_a.noconvert(), "weights"_a.noconvert(), "bias"_a.noconvert(),
+      "top"_a.noconvert());
+  module.def(
+      "winograd_backward",
+      [](int lanes, const Pad& pad, const Floats& images, const Floats& weights, const Floats& top,
+         std::optional<Floats> for_images, Floats for_weights, Floats for_bias) {
+        const Winograd c = Describe(lanes, pad, images, weights, for_bias, top);
+        Require(for_weights.size() == weights.size() &&
+                    (!for_images || for_images->size() == images.size()),
+                "a gradient has the wrong size");
+        py::gil_scoped_release release;
+        FindWinogradKernels(lanes, c.rows.kernel)
+            ->backward(c, images.data(), weights.data(), top.data(),
+                       for_images ? for_images->mutable_data() : nullptr,
+                       for_weights.mutable_data(), for_bias.mutable_data());
+      },
+      "lanes"_a, "pad"_a, "images"_a.noconvert(), "weights"_a.noconvert(),
+      "top_gradient"_a.noconvert(), "image_gradient"_a.noconvert(), "weight_gradient"_a.noconvert(),
+      "bias_gradient"_a.noconvert());
+}
+
 void BindLrn(py::module_& module) {
   static constexpr auto describe = [](int64_t size, float weight, float k, const Floats& x,
                                       const Floats& y) {
@@ -235,6 +292,7 @@ PYBIND11_MODULE(_compute, module) {
              "gradients"_a.noconvert(), "history"_a.noconvert());
   BindPooling(module);
   BindConvolution(module);
+  BindWinograd(module);
   BindLrn(module);
   module.def("keep_freed_memory", KeepFreedMemory);
   module.def("prefer_huge_pages", PreferHugePages, "size_bytes"_a);
