@@ -15,7 +15,7 @@ _CONFIGURATION = """
 ClusterName=test
 SlurmctldHost={hostname}({controller})
 SlurmUser=root
-AuthInfo=socket={folder}/munge.socket
+AuthInfo=socket={folder}/munge.socket,cred_expire=10
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/controller.pid
@@ -75,7 +75,7 @@ class Slurm:
             names += f"{address(host)} {node}\n"
             (folder / f"spool-{node}").mkdir()
         for gpu in range(GPUS):
-            os.mknod(folder / f"gpu{gpu}", 0o20600, os.stat("/dev/null").st_rdev)
+            os.mknod(folder / f"gpu{gpu}", 0o20600, Path("/dev/null").stat().st_rdev)
         (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-{GPUS - 1}]\n")
         # Nothing here uses control groups, but without this slurmd looks for them.
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")

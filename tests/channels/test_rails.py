@@ -1,0 +1,51 @@
+"""Which ports make a rail, and which rails are kept. tests/verbs runs it on real devices."""
+
+import pytest
+
+from ibsync.channels.pairing import ANY_NETWORK, assign_ports, common_networks
+from ibsync.sync.trial import decide
+
+HEARD = (None, 4096)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "ports"),
+    [
+        ([["ib"] * 2, ["ib"] * 4], [[0, 1], [0, 1]]),
+        ([["a", "b"], ["b", "a"]], [[0, 1], [1, 0]]),
+        ([["a", "b", "c"], ["b", "c"]], [[1, 2], [0, 1]]),  # One machine's first port is down.
+        ([["p", "q", "m"], ["m", "r", "s"]], [[2, 0, 1], [0, 1, 2]]),  # Routed, but for one.
+    ],
+)
+def test_ports_on_one_network_make_a_rail(ranks, ports):
+    rails = common_networks(ranks)
+    assert [assign_ports(rails, networks) for networks in ranks] == ports
+
+
+def test_a_rank_with_no_ports_leaves_no_rail():
+    assert common_networks([["a"], []]) == []
+
+
+def test_a_later_rank_with_fewer_ports_shares_them_evenly():
+    assert assign_ports(["ib"] * 4, ["ib"] * 2) == [0, 1, 0, 1]
+    assert assign_ports([ANY_NETWORK, "b", "c"], ["b", "x"]) == [1, 0, 0]
+
+
+def test_one_rank_that_is_not_heard_drops_a_rail_and_its_mtu():
+    reports = [[HEARD, (None, 1024), HEARD], [HEARD, (2, 1024), HEARD], [HEARD] * 3]
+    why = "rank 2 does not reach rank 1 on it"
+    assert decide(reports, [100] * 3, 8) == ([0, 2], 4096, [(1, why)])
+
+
+def test_a_slow_port_is_used_only_if_the_fast_ones_do_not_reach():
+    assert decide([[HEARD] * 3], [25, 400, 200], 8)[0] == [1, 2]
+    assert decide([[HEARD, (1, 4096), (1, 4096)]], [25, 400, 200], 8)[0] == [0]
+
+
+def test_the_fastest_are_kept_up_to_the_most_wanted():
+    assert decide([[HEARD] * 3], [200, 400, 400], 2)[0] == [1, 2]
+
+
+def test_if_none_reaches_the_first_is_left_for_the_proof_to_explain():
+    kept, _, dropped = decide([[(1, 4096)] * 2], [100] * 2, 8)
+    assert kept == [0] and [rail for rail, _ in dropped] == [1]
