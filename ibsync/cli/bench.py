@@ -1,4 +1,4 @@
-"""Measure the network and the collectives.
+"""Measure the network, the collectives and training.
 
 Start it on every machine, as ib-train is started: with <nclients | server host> <port>, or under
 mpirun, srun or torchrun. With --local N it starts N ranks on this machine.
@@ -20,6 +20,7 @@ _BENCHMARKS = {
     "reducescatter": "bench_collective",
     "broadcast": "bench_collective",
     "bw": "bench_bw",
+    "train": "bench_train",
 }
 
 

@@ -1,9 +1,11 @@
 """Collectives and their benchmarks on the virtual hosts. Each scenario checks its own results."""
 
 import contextlib
+import functools
 import io
 import json
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +13,7 @@ from collectives import battery
 
 from harness import efa
 from ibsync import ClusterError
+from ibsync.channels import adapters
 from ibsync.cli.main import main
 from ibsync.collectives.group import Group
 from ibsync.collectives.seat import Seat
@@ -33,7 +36,7 @@ def compare_with_numpy(group, counts):
     assert len(np.unique(group.all_gather(group.all_reduce(noise)), axis=0)) == 1
 
 
-def collectives_by_rc(port):
+def by_rc(port):
     with join(port) as group:
         assert group.transport == "verbs (RC)"
         compare_with_numpy(group, (0, 1, 1009, 65537))
@@ -42,7 +45,7 @@ def collectives_by_rc(port):
         battery.check_reductions(group, 1_000_003, "float32", "mean")  # The rings wrap round.
 
 
-def one_to_eight_ranks_by_rc(port):
+def one_to_eight_ranks(port):
     """Ranks are threads, dealt out to the hosts. Those of one host use verbs too."""
     settings = GroupSettings.read({"transport": "verbs", "shm": "off"})
 
@@ -70,13 +73,13 @@ def collectives_within_efas_limits(port):
         assert [table["connection"] for table in bandwidth(port + 100)] == ["UD", "UD"]
 
 
-def collectives_with_a_pyverbs_rank(port):
+def with_a_pyverbs_rank(port):
     with join(port, transport="pyverbs" if NODE == 1 else "auto") as group:
         assert group.transport == DATAGRAMS
         compare_with_numpy(group, (1009,))
 
 
-def a_rank_dies_in_collectives_by_rc(port):
+def until_a_rank_dies(port):
     group = join(port)
     group.barrier()
     if NODE == 2:
@@ -104,17 +107,18 @@ def bandwidth(port):
     return tables
 
 
-def benchmarks_over_verbs(port):
+def benchmarks(port):
     assert [table["connection"] for table in bandwidth(port)] == ["RC", "UD"] * 2
     found = bench(port + 100, "allreduce", "-b", "8", "-e", "64K", "-f", "64", "-n", "2", "-w", "0")
     assert (found["transport"], found["out_of_bounds"]) == ("verbs (RC)", 0)
 
 
-COLLECTIVES = [
-    collectives_by_rc,
-    one_to_eight_ranks_by_rc,
-    collectives_within_efas_limits,
-    collectives_with_a_pyverbs_rank,
-    a_rank_dies_in_collectives_by_rc,
-    benchmarks_over_verbs,
-]
+def collectives_over_soft_roce(port):
+    adapters.Port.gids = functools.cache(adapters.Port.gids)  # Each reading takes seconds here.
+    parts = [by_rc, one_to_eight_ranks, with_a_pyverbs_rank, benchmarks, until_a_rank_dies]
+    for number, part in enumerate(parts):
+        print(time.strftime("%X"), part.__name__, flush=True)
+        part(port + 200 * number)
+
+
+COLLECTIVES = [collectives_over_soft_roce, collectives_within_efas_limits]

@@ -126,7 +126,7 @@ Nanoseconds DatagramLink::collect(std::vector<Datagram>& outbox, Nanoseconds now
   if (std::exchange(owes_report_, false) ||
       released / kReleaseBatch != report_.released / kReleaseBatch) {
     report_.released = released;
-    report_head_ = head_of(kReport, arrived_, latest_stamp_);
+    report_head_ = head_of(kReport, arrived_, std::exchange(latest_stamp_, 0));
     outbox.push_back({settings_.peer, bytes_of(report_head_), bytes_of(report_)});
   }
   // A long pause is this process's own, as when a job is suspended, and is not held against peers.

@@ -23,7 +23,7 @@ class DatagramLink final : public SlotLink {
     uint32_t sender;
     Kind kind;
     uint64_t number;    // Of the slot. In a report, how many have arrived with no gap.
-    Nanoseconds stamp;  // When it was sent. A report gives back the latest that it answers.
+    Nanoseconds stamp;  // When it was sent. A report gives back the latest that it answers, or 0.
   };
 
   struct Settings {
