@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from ibsync import IBSync
 
-BATCH, CONTEXT, WIDTH, WARM_UP = 16, 32, 48, 100
+BATCH, CONTEXT, WIDTH, WARM_UP = 8, 32, 48, 100
 
 
 class Transformer(nn.Module):
@@ -55,7 +55,7 @@ def cut_text(text: bytes) -> tuple[torch.Tensor, torch.Tensor, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path)
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     text = args.text.read_bytes() if args.text else "".join(topics.values()).encode()

@@ -20,6 +20,7 @@ from ibsync.errors import (
 if TYPE_CHECKING:
     from ibsync.caffe.module import load_caffe
     from ibsync.collectives.backend import register_backend
+    from ibsync.channels.raw import RawChannel
     from ibsync.collectives.group import Group
     from ibsync.collectives.schedule import Schedule
     from ibsync.sync.library import IBSync
@@ -35,6 +36,7 @@ __all__ = [
     "IBSync",
     "IBSyncError",
     "InputError",
+    "RawChannel",
     "Sampler",
     "Schedule",
     "load_caffe",
@@ -47,6 +49,7 @@ _LAZY = {
     "Schedule": "ibsync.collectives.schedule",
     "register_backend": "ibsync.collectives.backend",
     "IBSync": "ibsync.sync.library",
+    "RawChannel": "ibsync.channels.raw",
     "Sampler": "ibsync.sync.sampler",
 }
 

@@ -1,5 +1,6 @@
 """Which cores are near a GPU."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -21,6 +22,7 @@ print(name.value.decode())
 """
 
 
+@functools.cache
 def cores_near_gpu(index: int) -> set[int] | None:
     """Those of this process's cores that are on the GPU's NUMA node. None if there are none, or
     the machine does not say. Leaves CUDA uninitialised in this process."""

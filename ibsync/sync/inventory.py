@@ -36,7 +36,7 @@ class Item:
 
 def describe(tensor: Tensor) -> str:
     order = _memory_order(tensor)
-    layout = "" if order == sorted(order) else f", with its axes stored in the order {order}"
+    layout = "" if order == sorted(order) else f" in memory order {order}"
     return f"{tuple(tensor.shape)} of {_dtype(tensor)}{layout}"
 
 
@@ -96,7 +96,7 @@ def take_inventory(
         for place, each in enumerate(group["params"])
     }
     trained = {id(each) for each in optimized.values()}
-    found = list(_walk(model, trained) if isinstance(model, nn.Module) else _hold(model))
+    found = list(_walk(model) if isinstance(model, nn.Module) else _hold(model))
     own = {id(item.find()) for item in found}
     found += _hold({name: each for name, each in optimized.items() if id(each) not in own})
     items = sorted(_without_aliases(found), key=lambda item: item.role)
@@ -126,14 +126,13 @@ def check_kinds(model: nn.Module) -> None:
         _check_kind(name, parameter)
 
 
-def _walk(model: nn.Module, trained: set[int]) -> Iterator[Item]:
+def _walk(model: nn.Module) -> Iterator[Item]:
     check_kinds(model)
     for path, module in model.named_modules():
         prefix = f"{path}.".replace("_orig_mod.", "").lstrip(".")  # torch.compile's wrapper.
         for key, parameter in module._parameters.items():
             if parameter is not None:
-                frozen = not parameter.requires_grad and id(parameter) not in trained
-                copied = frozen and not _can_merge(parameter)
+                copied = not parameter.requires_grad and not _can_merge(parameter)
                 if not copied:
                     _check_learnt(prefix + key, parameter)
                 role = Role.COPIED if copied else Role.LEARNT

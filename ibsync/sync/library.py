@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("ibsync")
 
 _STATE_VERSION = 1
-_LOOK_AHEAD = 1
+_LOOK_AHEAD = 2
 _MAX_LOOK_AHEAD = 64
 
 
@@ -90,6 +90,8 @@ class IBSync:
             job_steps=lambda: self.steps,
             look_ahead=_whole("look_ahead", look_ahead, _MAX_LOOK_AHEAD),
         )
+        if not isinstance(metrics, str | os.PathLike | None):
+            raise InputError(f"metrics is {metrics!r}; it must be the path of a file.")
         self._metrics = None if metrics is None else MetricsFile(Path(metrics))
         self._pid = os.getpid()
         self._lockstep = settings.mode == "sync"

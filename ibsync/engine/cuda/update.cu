@@ -1,5 +1,5 @@
-// Caffe's six update rules, with the decay, in one pass over all the blobs. The operations and their
-// order are those of compute/update.cpp. launcher.py puts narrow.h before this file.
+// Caffe's six update rules, with the decay, in one pass over all the blobs. The operations and
+// their order are those of compute/update.cpp. launcher.py puts narrow.h before this file.
 
 enum UpdateRule { kSgd, kNesterov, kAdaGrad, kRmsProp, kAdaDelta, kAdam };
 

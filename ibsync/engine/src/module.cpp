@@ -14,7 +14,8 @@ using namespace py::literals;
 
 namespace ibsync {
 void bind_merge(py::module_& module);  // In merge_bindings.cpp.
-}
+void bind_raw(py::module_& module);    // In raw_bindings.cpp.
+}  // namespace ibsync
 
 namespace {
 
@@ -72,6 +73,13 @@ void bind_buffer(py::module_& module) {
             on_floats(weights, self.floats(), [&](float* values) { self.read(values); });
           },
           "weights"_a.noconvert())
+      .def(
+          "read_part",
+          [](Buffer& self, Floats part, uint64_t start) {
+            const uint64_t count = part.size();
+            on_floats(part, count, [&](float* values) { self.read(values, start, count); });
+          },
+          "part"_a.noconvert(), "start"_a)
       .def("wait_settled", &Buffer::wait_settled, "ticket"_a, "timeout_ns"_a, WithoutGil());
 }
 
@@ -181,4 +189,5 @@ PYBIND11_MODULE(_native, module) {
   bind_status(module);
   bind_core(module);
   bind_engine(module);
+  bind_raw(module);
 }

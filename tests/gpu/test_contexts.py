@@ -1,0 +1,210 @@
+"""A GPU's context, beside others on one flat buffer."""
+
+import functools
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from gpu.lazy_streams import LazyStreams
+
+from harness.processes import PATIENCE_S, wait_until
+from ibsync import ClusterError, DivergedError
+from ibsync.engine import _native
+from ibsync.sync import affinity, device_exchange
+from ibsync.sync.contexts import HostExchange
+from ibsync.sync.device_copy import DeviceCopy, Part
+from ibsync.sync.device_exchange import DeviceExchange
+from ibsync.sync.merging import Manner, Merging
+from ibsync.sync.settings import Settings
+
+FLOATS = 15_001
+FIRST = torch.arange(FLOATS, dtype=torch.float32)
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(device_exchange, "PIECE_FLOATS", 2048)
+
+
+@pytest.fixture
+def buffer():
+    made = _native.Buffer(FLOATS, 368, 1)
+    made.load(FIRST.numpy())
+    made.alone, made.solvers = True, 2
+    return made
+
+
+@pytest.fixture
+def join(buffer):
+    contexts = []
+
+    def make(kind, device="cpu", **settings):
+        weights = torch.zeros(FLOATS, device=device)
+        settings = Settings(**{"merge": "sum"} | settings)
+        contexts.append(kind(buffer, [Part(0, weights)], settings, lambda: None, Manner()))
+        return contexts[-1], weights
+
+    yield make
+    for each in contexts:
+        each.close()
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """While it is shut, no merge begins."""
+    opened, merge = threading.Event(), Merging.merge
+
+    def held(*arguments, **keywords):
+        assert opened.wait(PATIENCE_S)
+        return merge(*arguments, **keywords)
+
+    monkeypatch.setattr(Merging, "merge", held)
+    return opened
+
+
+def gain(buffer):
+    buffer.read(values := np.empty(FLOATS, np.float32))
+    return set((values - FIRST.numpy()).tolist())
+
+
+@pytest.mark.parametrize("max_staleness", [0, 4, 1000])
+def test_solvers_of_very_different_speeds_add_exactly(device, buffer, join, max_staleness):
+    plan = [(DeviceExchange, device, 150, 0), (DeviceExchange, device, 10, 0.01)]
+    plan += [(HostExchange, "cpu", steps, pause_s) for steps, pause_s in [(2, 0.1), (300, 0)]]
+    buffer.solvers = len(plan)
+    solvers = [join(kind, where, max_staleness=max_staleness) for kind, where, *_ in plan]
+
+    def train(solver, row):
+        context, weights = solver
+        for _ in range(row[2]):
+            weights += 1
+            time.sleep(row[3])
+            context.step()
+        context.merge()
+
+    with ThreadPoolExecutor(len(plan)) as threads:
+        list(threads.map(train, solvers, plan))
+    assert gain(buffer) == {462}
+    for context, weights in solvers:
+        context.take()
+        assert torch.equal(weights.cpu(), FIRST + 462)
+        assert context.staleness_sum <= max_staleness * context.steps
+
+
+def test_it_merges_as_the_cpu_does(device):
+    def train(kind, where):
+        buffer = _native.Buffer(FLOATS, 368, 1)
+        buffer.solvers = 2
+        copies = [torch.zeros(FLOATS, device=where) for _ in range(2)]
+        contexts = [
+            kind(buffer, [Part(0, each)], Settings(), lambda: None, Manner()) for each in copies
+        ]
+        torch.manual_seed(0)
+        for turn in range(6):
+            copies[turn % 2] += (torch.randn(FLOATS) + 1).to(where)
+            contexts[turn % 2].merge()
+        for each in contexts:
+            each.close()
+        return copies[1].cpu()
+
+    assert torch.equal(train(DeviceExchange, device), train(HostExchange, "cpu"))
+
+
+def test_steps_go_on_while_the_host_is_busy_up_to_the_bound(device, buffer, join, gate):
+    checks = []
+
+    def check():
+        checks.append(context.steps)
+        gate.set()
+
+    context, weights = join(DeviceExchange, device, max_staleness=3)
+    context._check = check
+    for _ in range(3):
+        weights += 1
+        context.step()
+    assert not checks and gain(buffer) == {0} and torch.equal(weights.cpu(), FIRST + 3)
+    weights += 1
+    context.step()
+    assert checks[0] == 4 and context.waited_s > 0 and min(gain(buffer)) >= 1
+    context.flush()
+    assert gain(buffer) == {4}
+
+
+def test_it_waits_for_the_network_no_longer_than_the_job_lives(buffer, join):
+    def check():
+        if buffer.tickets:
+            raise ClusterError("cut off")
+
+    buffer.alone = False  # And there is no engine.
+    context, _ = join(DeviceExchange, max_staleness=2)
+    context.step()
+    context.step()
+    context._check = check
+    with pytest.raises(ClusterError, match="cut off"):
+        context.step()
+
+
+def test_what_arrives_waits_for_a_steps_boundary(device, join):
+    (context, weights), (other, theirs) = join(DeviceExchange, device), join(HostExchange)
+    theirs += 10
+    other.step()
+    context.step()
+    wait_until(context._round.done)
+    assert torch.equal(weights.cpu(), FIRST)
+    weights += 1
+    context.step()
+    assert torch.equal(weights.cpu(), FIRST + 11)
+
+
+def test_a_value_that_is_not_finite_stays_on_the_device(device, buffer, join):
+    context, weights = join(DeviceExchange, device)
+    weights[9000] = torch.inf
+    context.step()
+    for _ in range(2):
+        with pytest.raises(DivergedError, match="Value 9000"):
+            context.merge()
+    assert gain(buffer) == {0}
+
+
+def test_the_streams_are_ordered_and_the_training_thread_waits_for_none(buffer, join, monkeypatch):
+    streams, trade = LazyStreams(), DeviceCopy.trade
+    monkeypatch.setattr(device_exchange, "streams_of", lambda _: streams)
+    monkeypatch.setattr(
+        DeviceCopy,
+        "trade",
+        lambda *copy, **how: streams.training.queue(functools.partial(trade, *copy, **how)),
+    )
+    (context, weights), (other, theirs) = join(DeviceExchange), join(HostExchange)
+    for _ in range(30):
+        streams.training.queue(lambda: weights.add_(1))
+        context.step()
+        theirs += 100
+        other.step()
+    context.merge()
+    assert gain(buffer) == {3030}
+    theirs += 1
+    other.step()
+    context.take()
+    streams.training.run()
+    assert torch.equal(weights, FIRST + 3031)
+    assert [each.name[:10] for each in streams.waiting_threads] == ["ibsync-gpu"]
+
+
+@pytest.mark.parametrize(
+    ("listed", "near"), [("0-3,8,10-11\n", {2, 3, 8}), ("16-31\n", None), ("\n", None)]
+)
+def test_the_cores_near_a_gpu(tmp_path, monkeypatch, listed, near):
+    (tmp_path / "0000:3b:00.0").mkdir()
+    (tmp_path / "0000:3b:00.0/local_cpulist").write_text(listed)
+    monkeypatch.setattr(affinity, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(affinity, "_ASK_DRIVER", "print('0000:3B:00.0')")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {2, 3, 4, 8})
+    assert affinity.cores_near_gpu.__wrapped__(0) == near
+
+
+def test_no_cores_are_near_a_gpu_that_is_not_there():
+    assert affinity.cores_near_gpu(999) is None

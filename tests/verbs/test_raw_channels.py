@@ -1,0 +1,7 @@
+import pytest
+
+pytestmark = [pytest.mark.verbs, pytest.mark.timeout(1500)]
+
+
+def test_the_raw_channels_example(scenario):
+    assert "The total is 300, by verbs on rxe0" in scenario("raw_channels_example")[0]
