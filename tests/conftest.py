@@ -25,7 +25,7 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Each file stays with one worker. So do all verbs tests, which go first as they take longest."""
+    """Each file stays with one worker. So do the verbs tests, which take longest and go first."""
     items.sort(key=lambda item: not item.get_closest_marker("verbs"))
     for item in items:
         group = "verbs" if item.get_closest_marker("verbs") else item.path.stem

@@ -25,7 +25,7 @@ class UdpChannel:
         """
         self._family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._interface = interfaces.interface_with(host) if route_known else None
-        self._port = port
+        self._host, self._port = host, port
         self._group = ""
         self._mcast: socket.socket | None = None
         self._ucast = self._open_socket()
@@ -80,8 +80,18 @@ class UdpChannel:
                 f"({error.strerror})"
             ) from None
         self._mcast, self._group = mcast, f"{address} {self._port}"
+        self._loop_multicast_back(self._interface == "lo")
+
+    def _loop_multicast_back(self, wanted: bool) -> None:
+        """It costs the kernel a copy of each, and only ranks on this machine need it."""
+        if self._family == socket.AF_INET:
+            self._ucast.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_LOOP, wanted)
+        else:
+            self._ucast.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_LOOP, wanted)
 
     def route(self, host: str, address: bytes) -> bytes:
+        if host == self._host:
+            self._loop_multicast_back(True)
         if host.startswith("fe80:") and self._interface:
             host = f"{host}%{self._interface}"
         return f"{host} ".encode() + address

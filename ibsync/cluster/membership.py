@@ -165,7 +165,7 @@ class Membership:
         self._advance(now)
 
     def last_words(self, rank: int, farewell: str) -> Envelope:
-        """What to tell a rank on leaving. One that the job went on without must not count us out."""
+        """What to tell a rank on leaving. One that the job has left behind must not go on."""
         if rank in self._given_up and any(
             rank not in _ranks(view) for view in (self.view, *self._accepted)
         ):

@@ -37,6 +37,7 @@ _T = TypeVar("_T")
 _TICK_S = 0.1
 _EAGER_TICK_S = 0.004  # While the job waits for this rank's engines.
 _SOLO_CHUNK_FLOATS = 1024
+_HASHED_FLOATS = 1 << 16  # At a time.
 
 
 @dataclass(frozen=True)
@@ -391,6 +392,9 @@ class Job:
         return all(status.drained for status in self.rails.statuses())
 
     def _hash_weights(self) -> bytes:
-        weights = np.empty(self.buffer.floats, np.float32)
-        self.buffer.read(weights)
-        return hashlib.sha256(weights.data).digest()
+        digest, room = hashlib.sha256(), np.empty(_HASHED_FLOATS, np.float32)
+        for start in range(0, self.buffer.floats, room.size):
+            part = room[: self.buffer.floats - start]
+            self.buffer.read_part(part, start)
+            digest.update(part.data)
+        return digest.digest()

@@ -33,14 +33,19 @@ def fork(work: Callable[[], int]) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     status = 1
     try:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() == parent:
-            status = work()
-            sys.stdout.flush()
+        die_with_parent(parent)
+        status = work()
+        sys.stdout.flush()
     except Exception:
         traceback.print_exc()
     finally:
         os._exit(status)
+
+
+def die_with_parent(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def describe_exit(wait_status: int) -> str:

@@ -128,9 +128,10 @@ class Rank:
 
     def _on_signal(self, number: int) -> None:
         standing, now = self._course.standing, time.monotonic()
-        if number == signal.SIGHUP:
-            if standing.ready:
-                log.info("SIGHUP: asking for a snapshot")
+        effect = self._request.signal_effects.get(number, "leave")
+        if effect in ("snapshot", "none"):
+            if standing.ready and effect == "snapshot":
+                log.info("%s: asking for a snapshot", signal.Signals(number).name)
                 self._course.tell(Note(snapshot=True))
             return
         first, again = not self._signal, now > self._signalled_at + _SAME_SIGNAL_S
@@ -139,7 +140,7 @@ class Rank:
         if not standing.ready or (not first and again and number == signal.SIGINT):
             self._living.cancel()
         elif first and self._course.ending is None:
-            if number == signal.SIGINT or self._lockstep:
+            if effect == "stop" or self._lockstep:
                 log.info("Writing a snapshot and stopping. A second SIGINT stops at once")
                 self._course.wish_end(Ending(signal=number))
             else:

@@ -1,5 +1,6 @@
 """What the user asked `ib-train` to do."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,4 +20,5 @@ class Request:
     resume_latest: bool = False
     keep_snapshots: int | None = None
     min_ranks: int = 1
+    signal_effects: Mapping[int, str]  # Of SIGINT and SIGHUP: stop, snapshot or none.
     outlets: OutletSettings = field(default_factory=OutletSettings)

@@ -40,7 +40,9 @@ def test_idle_and_foreign_connections_before_and_after_the_start(make_pair, pest
     pair = make_pair(meanwhile=pester)
     pester(pair.port)
     with pytest.raises(RuntimeError, match="Done"):  # noqa: SIM117
-        with IBSync(np.ones(5000, np.float32), server="127.0.0.1", port=pair.port, merge="sum") as s:
+        with IBSync(
+            np.ones(5000, np.float32), server="127.0.0.1", port=pair.port, merge="sum"
+        ) as s:
             assert s.size == 3
             raise RuntimeError("Done")
     wait_until(lambda: all(sync.size == 2 for sync in pair.syncs))
@@ -83,7 +85,9 @@ def test_fuzzed_messages_from_a_key_holder_that_is_no_member(make_pair):
             host=chance.choice(hosts),
             port=chance.choice((0, 1, 70_000)),
             solvers=chance.choice((0, 1, 2**32 - 1)),
-            ability=Ability(transport=chance.choice(("", "udp", "verbs")), rails=chance.randrange(9)),
+            ability=Ability(
+                transport=chance.choice(("", "udp", "verbs")), rails=chance.randrange(9)
+            ),
         )
         greeting = Greeting(job=chance.getrandbits(64), rank=1, callee=0)
         others = [{"greeting": greeting}, {"commit": View(epoch=9)}, {"expulsion": "x"}, {}]
@@ -91,7 +95,10 @@ def test_fuzzed_messages_from_a_key_holder_that_is_no_member(make_pair):
 
     def endpoint():
         addresses = chance.choice(([], [b""], [b"\xff"], [b"port"], [b"1", b"2"]))
-        sizes = {"datagram_bytes": chance.choice((0, 9000)), "receive_capacity": chance.randrange(3)}
+        sizes = {
+            "datagram_bytes": chance.choice((0, 9000)),
+            "receive_capacity": chance.randrange(3),
+        }
         return Envelope(endpoint=Endpoint(addresses=addresses, **sizes))
 
     async def fuzz():

@@ -29,7 +29,9 @@ while True:
 
 def test_a_solver_that_dies_with_a_lock_stops_nobody():
     buffer = _native.Buffer(1 << 20, 1 << 14, 1)  # One stripe, and so one lock.
-    solver = Process([sys.executable, "-c", MERGE_FOR_EVER, f"/proc/{os.getpid()}/fd/{buffer.fds[0]}"])
+    solver = Process(
+        [sys.executable, "-c", MERGE_FOR_EVER, f"/proc/{os.getpid()}/fd/{buffer.fds[0]}"]
+    )
     weights = np.empty(buffer.floats, np.float32)
 
     def caught_with_the_lock():

@@ -51,7 +51,9 @@ for moment in itertools.count():
 """
 
 
-@pytest.mark.parametrize(("form", "iteration"), [("BINARYPROTO", 2), ("HDF5", 2), ("BINARYPROTO", 1)])
+@pytest.mark.parametrize(
+    ("form", "iteration"), [("BINARYPROTO", 2), ("HDF5", 2), ("BINARYPROTO", 1)]
+)
 def test_the_latest_snapshot_is_always_whole(tmp_path, form, iteration):
     command = [sys.executable, "-c", WRITER, jobs.write_job(tmp_path), form, iteration]
     writer = Process(command, cwd=tmp_path, env={"OMP_NUM_THREADS": 1})

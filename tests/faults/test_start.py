@@ -80,6 +80,14 @@ def test_blocked_multicast_is_said_and_is_an_error_only_if_insisted_on():
             assert "multicast does not reach rank 1" in rank.finish(1)
 
 
+def test_multicast_reaches_ranks_that_share_a_host():
+    with Hosts(2) as hosts:
+        options = {"steps": 20, "port": 7000, "multicast": "on"}
+        places = [{"clients": 3}, *[{"server": hosts.address(0)}] * 3]
+        commands = [adder.command(lane, **place, **options) for lane, place in enumerate(places)]
+        finish_whole(*(hosts.start(lane % 2, each) for lane, each in enumerate(commands)))
+
+
 def test_ranks_with_different_mtus_use_the_smaller():
     with Hosts(2) as hosts:
         hosts.run(1, "ip", "link", "set", "eth0", "mtu", "1500")

@@ -58,7 +58,7 @@ def check_training(tmp_path):
 def test_from_a_wheel(source, tmp_path):
     run(*BUILD, "--wheel", "--outdir", tmp_path, source)
     package = install(tmp_path / "env", next(tmp_path.glob("*.whl")))
-    assert (package / "py.typed").exists()
+    assert (package / "py.typed").exists() and (package / "bench/solvers/vgg16").exists()
     check_training(tmp_path)
 
 

@@ -53,7 +53,7 @@ class Chaos:
         halted = [rank for rank in world.ranks.values() if rank.state == "halted"]
         gentle = set(self.faults) <= set(GENTLE)
         require(not (gentle and halted), f"{halted} halted for no good reason")
-        # Ranks that were still getting the weights when the last holder went give up, in a real job.
+        # Ranks that were still getting the weights when the last holder went would give up.
         if not any(rank.weights is not None for rank in world.running()):
             return 0
         world.converge()

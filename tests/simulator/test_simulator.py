@@ -40,7 +40,9 @@ def test_a_seed_replays_the_same_run(capsys):
     for seed in (16, 16, 17):
         chaos = Chaos(seed, verbose=True)
         chaos.run()
-        stories.append((capsys.readouterr().out, chaos.world.clock.now, chaos.world.random.random()))
+        stories.append(
+            (capsys.readouterr().out, chaos.world.clock.now, chaos.world.random.random())
+        )
     assert stories[0] == stories[1] != stories[2]
 
 

@@ -120,13 +120,14 @@ const float* Buffer::value(uint32_t chunk, uint32_t offset, uint32_t count, floa
   return scratch;
 }
 
-void Buffer::read(float* weights) const {
-  for (uint32_t chunk = 0; chunk < chunks(); ++chunk) {
-    const uint64_t start = uint64_t{chunk} * chunk_floats_;
-    const uint32_t count = std::min<uint64_t>(chunk_floats_, floats_ - start);
+void Buffer::read(float* values, uint64_t start, uint64_t count) const {
+  if (start > floats_ || count > floats_ - start) throw std::invalid_argument("past the buffer");
+  for (uint64_t done = 0, part; done < count; done += part) {
+    const uint32_t chunk = (start + done) / chunk_floats_, offset = (start + done) % chunk_floats_;
+    part = std::min<uint64_t>(chunk_floats_ - offset, count - done);
     StripeLock lock(stripe_of(chunk));
-    const float* values = value(chunk, 0, count, weights + start);
-    if (values != weights + start) std::memcpy(weights + start, values, count * sizeof(float));
+    const float* found = value(chunk, offset, part, values + done);
+    if (found != values + done) std::memcpy(values + done, found, part * sizeof(float));
   }
 }
 

@@ -89,7 +89,8 @@ class Buffer {
   // Returns the value of `count` floats from `offset` in a chunk whose stripe is locked. It is put
   // together in `scratch` unless the position is all there is.
   const float* value(uint32_t chunk, uint32_t offset, uint32_t count, float* scratch) const;
-  void read(float* weights) const;
+  void read(float* weights) const { read(weights, 0, floats_); }
+  void read(float* values, uint64_t start, uint64_t count) const;
   void load(const float* weights);  // Sets every position, before any engine runs.
 
   void announce_change();

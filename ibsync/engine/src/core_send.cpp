@@ -63,7 +63,12 @@ Nanoseconds Core::release_positions(Nanoseconds now_ns) {
   const Nanoseconds step_ns = replica_.buffer().control().step_ns;
   const Flow& flow = peers_.front().flow;
   const Nanoseconds sweep_ns = flow.round_trip_ns() * owned_.size() / flow.window();
-  const Nanoseconds quiet_ns = std::clamp(step_ns / 4, kMinQuiet, kMaxQuiet);
+  // A pause shorter than a round trip or two does not mean that the peers have nothing to send.
+  Nanoseconds round_trip_ns = 0;
+  for (const Peer& peer : peers_)
+    round_trip_ns = std::max(round_trip_ns, peer.flow.round_trip_ns());
+  const Nanoseconds quiet_ns = std::max(std::clamp(step_ns / 4, kMinQuiet, kMaxQuiet),
+                                        std::min(2 * round_trip_ns, 4 * kMaxQuiet));
   const Nanoseconds longest_ns =
       std::clamp(std::max(step_ns, 4 * sweep_ns), 2 * quiet_ns, kMaxHold);
   return agenda_.release(now_ns, quiet_ns, longest_ns);

@@ -9,7 +9,10 @@ namespace ibsync {
 // target += source. The source may be unaligned, as it is inside a datagram.
 void accumulate(float* target, const void* source, size_t count);
 
-// The same from bf16, the upper halves of floats.
+// target = source, for a multiple of 16 floats.
+void overwrite(float* target, const void* source, size_t count);
+
+// As accumulate(), from bf16, the upper halves of floats.
 void accumulate_bf16(float* target, const void* source, size_t count);
 
 // Adds `residual` to `values`, rounds them to bf16, and leaves what that lost in `residual`.

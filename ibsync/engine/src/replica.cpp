@@ -71,7 +71,7 @@ bool Replica::accept_position(uint32_t chunk, uint64_t version, const uint8_t* a
   unknown_chunks_ -= state(chunk).version == 0;
   state(chunk).version = version;
   StripeLock lock(buffer_->stripe_of(chunk));
-  std::memcpy(buffer_->position(chunk), values, chunk_bytes());
+  overwrite(buffer_->position(chunk), values, buffer_->chunk_floats());
   if (flipped && has_in_flight(chunk)) drop_in_flight(chunk);
   return true;
 }

@@ -1,0 +1,127 @@
+"""One rank of the engine's benchmarks, on a test host: arrays.py WORK FLOATS OPTIONS_AS_JSON."""
+
+import json
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ibsync import Group, IBSync
+
+NODE, NODES, SERVER = int(os.environ["NODE"]), int(os.environ["NODES"]), "10.78.0.1"
+PLACE: dict[str, Any] = {"server": SERVER} if NODE else {"clients": NODES - 1}
+
+Figures = dict[str, list[float]]
+
+
+def timed(work: Callable[[], object], group: Group) -> float:
+    """From when all ranks begin until the last has finished."""
+    group.barrier()
+    began = time.perf_counter()
+    work()
+    return float(group.all_reduce(np.array([time.perf_counter() - began]), "max")[0])
+
+
+def engine_cycle(array: np.ndarray, sync: IBSync, group: Group) -> float:
+    """Every chunk's delta to its owner and its position back, without the merges."""
+    rank: Any = sync._rank
+    buffer, (engine,) = rank._job.buffer, rank._job.rails._engines
+    began = 0.0
+
+    def merge() -> None:
+        nonlocal began
+        group.barrier()
+        rank._context.merge()
+        group.barrier()
+        began = time.perf_counter()
+
+    array += 1
+    engine.stand_still(merge)
+    buffer.wait_settled(buffer.tickets, 100 * 10**9)
+    took_s = group.all_reduce(np.array([time.perf_counter() - began]), "max")
+    return float(took_s[0])
+
+
+def whole_cycle(array: np.ndarray, sync: IBSync, group: Group) -> float:
+    array += 1
+    return timed(lambda: (sync.step(), sync.flush()), group)
+
+
+def cycle(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", f"tcp://{SERVER}:7002", rank=NODE, world_size=NODES)
+    tensor = torch.zeros(array.size)
+    figures: Figures = {"engine": [], "whole": [], "gloo": []}
+    for _ in range(12):
+        figures["engine"].append(engine_cycle(array, sync, group))
+        figures["whole"].append(whole_cycle(array, sync, group))
+        tensor.add_(1)
+        figures["gloo"].append(timed(lambda: dist.all_reduce(tensor), group))
+    return {name: values[2:] for name, values in figures.items()}
+
+
+def growth(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
+    times_s = [whole_cycle(array, sync, group) for _ in range(7)][2:]
+    return {"whole": times_s, "peak": [1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]}
+
+
+def link(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
+    """A solver that is always ahead of the link. Repeats and headers are not payload."""
+    job: Any = sync._rank._job
+    chunk_bytes = array.nbytes / job.buffer.rail_chunks(0)[1]
+    marks = []
+    for _ in range(2):
+        for _ in range(1 + 30 * len(marks)):
+            array += 1
+            sync.step()
+            time.sleep(0.1)
+        marks.append((time.perf_counter(), job.rails.statuses()[0].counters))
+    (began, first), (ended, last) = marks
+    for _ in range(5):  # The others may still be measuring.
+        array += 1
+        sync.step()
+    gain = {name: last[name] - first[name] for name in last}
+    # Of the positions exchanged, those that this rank multicast did not arrive here.
+    chunks = gain["deltas_applied"] + gain["chunks_exchanged"] - gain["mcast_sent"]
+    return {
+        "bits": [8 * chunks * chunk_bytes / (ended - began)],
+        "resent": [gain["resent"] / (gain["ucast_sent"] + gain["mcast_sent"])],
+    }
+
+
+def bytes_sent(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
+    engine_cycle(array, sync, group)
+    group.barrier()
+    first = sync.stats()
+    for _ in range(5):
+        engine_cycle(array, sync, group)
+    gain = {name: (value - first[name]) / array.nbytes / 5 for name, value in sync.stats().items()}
+    return {
+        way: [gain[f"ucast_{way}_bytes"] + gain[f"mcast_{way}_bytes"]]
+        for way in ("sent", "received")
+    }
+
+
+def idle(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
+    """The whole process: the engine, the control connections and the monitor."""
+    whole_cycle(array, sync, group)
+    began, used = time.perf_counter(), time.process_time()
+    time.sleep(5)
+    return {"share": [(time.process_time() - used) / (time.perf_counter() - began)]}
+
+
+def main() -> None:
+    work, floats, options = globals()[sys.argv[1]], int(sys.argv[2]), json.loads(sys.argv[3])
+    array = np.zeros(floats, np.float32)
+    with Group(port=7001, **PLACE) as group, IBSync(array, port=7000, **PLACE, **options) as sync:
+        figures = work(array, sync, group)
+    print(json.dumps(figures))
+
+
+main()

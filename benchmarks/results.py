@@ -1,0 +1,80 @@
+"""What a benchmark yields, and the table, JSON file and plots made of it."""
+
+import json
+import os
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Result:
+    work: str
+    unit: str
+    samples: dict[str, list[float]] = field(default_factory=dict)  # ibsync's come first.
+
+    def add(self, contender: str, *values: float) -> None:
+        self.samples.setdefault(contender, []).extend(values)
+
+
+def describe_machine() -> str:
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{len(os.sched_getaffinity(0))} CPUs, {name[1] if name else os.uname().machine}"
+
+
+def table(results: Sequence[Result]) -> str:
+    lines = [
+        "| Work | Contender | Median | Least to most | Runs | Over the first |",
+        "|---" * 6 + "|",
+    ]
+    for result in results:
+        first = statistics.median(next(iter(result.samples.values())))
+        for index, (contender, values) in enumerate(result.samples.items()):
+            median = statistics.median(values)
+            cells = [
+                "" if index else result.work,
+                contender,
+                f"{_number(median)} {result.unit}",
+                f"{_number(min(values))} to {_number(max(values))}",
+                str(len(values)),
+                f"{median / first:.2f}" if index and first else "",
+            ]
+            lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def save(name: str, results: Sequence[Result], folder: Path) -> None:
+    """Add to the folder's results, in place of any earlier ones of this name."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / "results.json"
+    stored = json.loads(path.read_text())["benchmarks"] if path.exists() else {}
+    stored[name] = [asdict(result) for result in results]
+    machine = describe_machine()
+    whole = {"version": FORMAT_VERSION, "machine": machine, "benchmarks": stored}
+    path.write_text(json.dumps(whole, indent=1))
+    everything = [Result(**each) for group in stored.values() for each in group]
+    (folder / "results.md").write_text(f"{machine}\n\n{table(everything)}\n")
+    _plot(results, folder / f"{name}.png")
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def _plot(results: Sequence[Result], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    heights = [0.9 + 0.25 * len(result.samples) for result in results]
+    figure = Figure(figsize=(9, sum(heights)), layout="constrained")
+    panels = figure.subplots(len(results), squeeze=False, height_ratios=heights)[:, 0]
+    for panel, result in zip(panels, results, strict=True):
+        for row, (contender, values) in enumerate(result.samples.items()):
+            panel.barh(contender, statistics.median(values), color="silver" if row else "C0")
+            panel.plot(values, [row] * len(values), "k|")
+        panel.invert_yaxis()
+        panel.set_title(f"{result.work} ({result.unit})", loc="left", fontsize=10)
+    figure.savefig(path)

@@ -1,0 +1,49 @@
+"""One process of DDP on the same net, for `bench train --against ddp`."""
+
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from ibsync.bench.train import WARM_UP_STEPS
+from ibsync.caffe.module import load_caffe
+from ibsync.caffe.netspec import load_net
+
+
+def main() -> None:
+    path, host, port, rank, size, device_name, steps = sys.argv[1:]
+    device = torch.device(device_name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    store = dist.TCPStore(host, int(port), int(size), is_master=rank == "0")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=int(rank), world_size=int(size))
+
+    source, *layers = (layer.param for layer in load_net(Path(path)).layers)
+    losses = [layer.top[0] for layer in layers if layer.type.endswith("Loss")]
+    shape = tuple(source.dummy_data_param.shape[0].dim)
+    net = load_caffe(path, outputs=losses).train().to(device)
+    model = torch.nn.parallel.DistributedDataParallel(
+        net, gradient_as_bucket_view=True, broadcast_buffers=False
+    )
+    learnt = [each for each in net.parameters() if each.requires_grad]
+    optimizer = torch.optim.SGD(learnt, 1e-4, 0.9, weight_decay=1e-4, foreach=True)
+    images = torch.empty(shape, device=device, memory_format=torch.channels_last)
+    labels = torch.empty(shape[0], device=device)
+
+    def train(count: int) -> float:
+        began = time.perf_counter()
+        for _ in range(count):
+            optimizer.zero_grad()
+            result = model(data=images.uniform_(-1, 1), label=labels.random_(9))
+            torch.autograd.backward(list(result.values()) if len(losses) > 1 else result)
+            optimizer.step()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - began
+
+    train(WARM_UP_STEPS)
+    print(f"Took {train(int(steps))} s", flush=True)
+    dist.destroy_process_group()

@@ -1,0 +1,87 @@
+"""Measure images/s on synthetic data, over batch sizes, ranks and solvers.
+
+Efficiency is the measured rate over N times one solver's, for N solvers in all.
+Each run is a real ib-train, which listens on the port after the given one.
+
+examples:
+  ibsync bench train --model lenet --local 2 --against ddp
+  ibsync bench train 3 7000 --model resnet50 --batch 32,64 --solvers 1,8   the server
+  ibsync bench train node0 7000 --model resnet50 --batch 32,64 --solvers 1,8
+"""
+
+import argparse
+import dataclasses
+from collections.abc import Callable
+
+from ibsync.cli.arguments import whole_number
+from ibsync.cli.bench_ranks import add_rank_arguments, run_ranks
+from ibsync.cluster.options import OPTIONS
+from ibsync.cluster.place import MAX_RANKS, Place
+from ibsync.collectives.settings import GroupSettings
+from ibsync.errors import InputError
+from ibsync.train.devices import MAX_SOLVERS
+
+_MODELS = ("vgg16", "inception3", "resnet50", "lenet", "alexnet", "resnet20")
+_TRAINING_OPTIONS = [
+    each for each in OPTIONS if each.name in ("mode", "wire", "rails", "multicast")
+]
+
+
+def _numbers(highest: int) -> Callable[[str], tuple[int, ...]]:
+    return lambda text: tuple(sorted(set(map(whole_number(1, highest), text.split(",")))))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, choices=_MODELS)
+    add(
+        "--batch", metavar="N,...", type=_numbers(10**6), help="for each solver; default: the net's"
+    )
+    add("--ranks", metavar="N,...", type=_numbers(MAX_RANKS), help="default: 1, 2, 4, ... and all")
+    add("--solvers", metavar="N,...", type=_numbers(MAX_SOLVERS), default=(1,), help="in each rank")
+    add("--cpu", action="store_true", help="leave the GPUs unused")
+    add("--steps", metavar="N", type=whole_number(4, 10**6), help="timed, for each solver")
+    add("--against", choices=["ddp"], help="also run DDP: NCCL on GPUs, Gloo on CPUs")
+    add_rank_arguments(parser, {})
+    for option in _TRAINING_OPTIONS:
+        add(option.flag, metavar=option.metavar, help=option.help)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ibsync.bench import train, train_table
+    from ibsync.cluster.options import read_options
+    from ibsync.collectives.group import Group
+
+    settings = GroupSettings.read(vars(arguments), as_flags=True)
+    given = read_options(vars(arguments), as_flags=True)
+    sweep = train.Sweep(
+        model=arguments.model,
+        batches=arguments.batch or (),
+        ranks=arguments.ranks or (),
+        solvers=arguments.solvers,
+        steps=arguments.steps or 0,
+        cpu=arguments.cpu,
+        ddp=bool(arguments.against),
+    )
+    flags = [f"{each.flag}={given[each.name]}" for each in OPTIONS if each.name in given]
+    description = {f"the benchmark's {name}": str(value) for name, value in vars(sweep).items()}
+    by_tcp = dataclasses.replace(settings.network, transport="udp")
+
+    def work(place: Place, prints: bool) -> int:
+        agreeing = dataclasses.replace(settings, network=by_tcp)
+        with Group._from_place(place, agreeing, description) as group:
+            if max(sweep.ranks, default=1) > group.size:
+                raise InputError(
+                    f"--ranks goes up to {max(sweep.ranks)}, but the benchmark has {group.size}. "
+                    "Start it on more machines, or with --local N."
+                )
+            bench = train.Bench(group, place, sweep, flags)
+            if not prints:
+                list(bench.rows())
+            elif arguments.json:
+                train_table.print_json(bench.setting, bench.rows())
+            else:
+                train_table.print_table(bench.setting, bench.rows())
+        return 0
+
+    return run_ranks(arguments, work)
