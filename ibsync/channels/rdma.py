@@ -74,7 +74,7 @@ def working_ports(settings: NetworkSettings, host: str | None) -> dict[Port, str
     found, errors = {}, []
     for port in choose_ports(settings, host):
         try:
-            channel = RdmaChannel(port, settings, host)
+            channel = RdmaChannel(port, settings, host, shallow=True)
         except IBSyncError as error:  # As in a container that was given only some of the devices.
             errors.append(error)
         else:
@@ -86,12 +86,15 @@ def working_ports(settings: NetworkSettings, host: str | None) -> dict[Port, str
 
 
 class RdmaChannel:
-    def __init__(self, port: Port, settings: NetworkSettings, host: str | None) -> None:
+    def __init__(
+        self, port: Port, settings: NetworkSettings, host: str | None, *, shallow: bool = False
+    ) -> None:
+        """A `shallow` one has the shortest queues, and is quick to open."""
         library = choose_library(settings.transport)
         self._port = port
         self._settings = settings
         self._gid = port.choose_gid(settings.gid_index, host)
-        self._queues, self.receive_capacity = self._open(library)
+        self._queues, self.receive_capacity = self._open(library, shallow)
         self.name = port.device if port.number == 1 else str(port)
         self.datagram_bytes = self._queues.mtu_bytes
         self.address = ROUTE.pack(self._gid.value.packed, self._queues.qp_number, port.lid, False)
@@ -103,7 +106,7 @@ class RdmaChannel:
             f"{library} on {port} ({where}, GID {self._gid.index}), MTU {self.datagram_bytes}"
         )
 
-    def _open(self, library: Transport) -> tuple[_Queues, int]:
+    def _open(self, library: Transport, shallow: bool) -> tuple[_Queues, int]:
         if library == "verbs":
             from ibsync.engine._verbs import IBChannel as Queues
         else:
@@ -111,7 +114,8 @@ class RdmaChannel:
         port, pkey_index = self._port, self._port.pkey_index(self._settings.pkey)
         where = (port.device, port.number, self._gid.index, self._settings.sl, pkey_index)
         limit_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-        for depth in (d for d in _RECEIVE_DEPTHS if library == "verbs" or d <= _PYVERBS_DEPTH):
+        depths = _RECEIVE_DEPTHS[-1:] if shallow else _RECEIVE_DEPTHS
+        for depth in (d for d in depths if library == "verbs" or d <= _PYVERBS_DEPTH):
             needed_bytes = _locked_bytes(depth)
             if 0 <= limit_bytes < _MEMLOCK_SHARES * needed_bytes and depth > _RECEIVE_DEPTHS[-1]:
                 continue

@@ -114,7 +114,7 @@ def _examine_device_file(port: Port) -> Finding | None:
 
 def _examine_mtu(port: Port, interface: str, settings: NetworkSettings) -> Finding:
     try:
-        channel = rdma.RdmaChannel(port, settings, None)
+        channel = rdma.RdmaChannel(port, settings, None, shallow=True)
     except IBSyncError as error:
         return from_error("channel", error)
     size = channel.datagram_bytes

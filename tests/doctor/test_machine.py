@@ -20,7 +20,7 @@ def sysfs(tmp_path, monkeypatch):
         (devices / name).touch()
     monkeypatch.setattr(ports, "DEVICE_FILES", devices)
     channel = SimpleNamespace(datagram_bytes=4096, close=lambda: None)
-    monkeypatch.setattr(rdma, "RdmaChannel", lambda *_: channel)
+    monkeypatch.setattr(rdma, "RdmaChannel", lambda *_, **__: channel)
     monkeypatch.setattr(rdma, "choose_library", lambda library: library)
     monkeypatch.setattr(resource, "getrlimit", lambda _: (-1, -1))
     monkeypatch.setattr(machine, "_count_gpus", lambda: (0, 0))

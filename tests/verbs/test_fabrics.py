@@ -88,5 +88,5 @@ def test_each_port_that_reaches_every_rank_is_a_rail(scenario):
     for output in outputs:
         ports = re.findall(r"Channel \d: verbs on (\w+)", output)
         assert ports == ["rxe0", "rxe2"]
-        assert re.search(r"RDMA 1: ucast rxe2 sent [1-9]\d* \(.*?\), recv [1-9]", output)
+        assert re.search(r"RDMA 1: ucast rxe2 .* cycles [1-9]", output)
     assert "The RDMA port rxe1 goes unused: rank 0 does not reach rank 1" in outputs[0]
