@@ -86,7 +86,8 @@ def be_a_rank(arguments):
 
 def measure(medium, arguments):
     with tempfile.TemporaryDirectory() as folder:
-        command = ["mpirun", "-n", "2", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+        command = ["mpirun", "-n", "2", "--allow-run-as-root", "--oversubscribe"]
+        command += ["--bind-to", "none"]
         command += ["--mca", "pml", "ob1", "--mca", "btl", f"self,{MEDIA[medium][1]}"]
         command += ["--mca", "btl_tcp_if_include", "lo", "--mca", "mpi_yield_when_idle", "0"]
         command += [sys.executable, __file__, "--medium", medium, "--folder", folder]

@@ -82,7 +82,8 @@ IBSYNC_INLINE Value apply(Value a, Value b) {
   if constexpr (operation == kSum) {
     return a + b;
   } else if constexpr (operation == kProduct) {
-    return std::conditional_t < std::is_integral_v<Value> && sizeof a<4, unsigned, Value>(a) * b;
+    constexpr bool promoted = std::is_integral_v<Value> && sizeof(Value) < sizeof(int);
+    return std::conditional_t<promoted, unsigned, Value>(a) * b;  // An int could overflow.
   } else if constexpr (operation == kAnd || operation == kOr || operation == kXor) {
     return operation == kAnd ? a & b : operation == kOr ? a | b : a ^ b;
   } else if constexpr (std::is_integral_v<Value>) {
