@@ -3,11 +3,13 @@
 import argparse
 import dataclasses
 import logging
+import signal
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import ibsync
+from ibsync.caffe.openmp import limit_spinning
 from ibsync.cli.arguments import find_place, log_tag, whole_number
 from ibsync.cli.exits import Parser, status_of
 from ibsync.cluster.options import OPTIONS, read_options
@@ -67,6 +69,8 @@ def _make_parser() -> Parser:
     add("--gpu", "-gpu", metavar="0,1|all", help="a solver on each of these GPUs")
     add("--stage", "-stage", metavar="A[,B...]", default="", help="the train net's stages")
     add("--level", "-level", metavar="N", type=whole_number(-(2**31), 2**31 - 1), default=0)
+    for name, default in (("sigint_effect", "stop"), ("sighup_effect", "snapshot")):
+        add(f"--{name}", f"-{name}", choices=("stop", "snapshot", "none"), default=default)
 
     add = parser.add_argument_group("the run").add_argument
     add("--set", action="append", default=[], metavar="FIELD=VALUE", help="change a solver field")
@@ -112,6 +116,7 @@ def _train(arguments: argparse.Namespace) -> int:
     place = find_place(address, arguments.local)
     arguments.live = can_show_footer() and not arguments.no_live
     log_as_caffe(log_tag(place), arguments.live)
+    limit_spinning()
     request = _make_request(arguments, solver, _choose_devices(devices, arguments.gpu), place)
 
     from ibsync.train.local import run_local
@@ -131,6 +136,7 @@ def _train(arguments: argparse.Namespace) -> int:
 def _split_words(words: list[str], solver: str | None) -> tuple[list[str], str, str | None]:
     """Return the address, if any, the solver and the device list."""
     if solver is not None:
+        words = [] if words == ["train"] else words  # As in `caffe train -solver F`.
         at = 2 if len(words) >= 2 else 0
         words = [*words[:at], solver, *words[at:]]
     address, rest = (words[:2], words[2:]) if len(words) > 2 else ([], words)
@@ -178,6 +184,10 @@ def _make_request(
         resume_latest=latest,
         keep_snapshots=arguments.keep_snapshots,
         min_ranks=arguments.min_ranks,
+        signal_effects={
+            signal.SIGINT: arguments.sigint_effect,
+            signal.SIGHUP: arguments.sighup_effect,
+        },
         outlets=OutletSettings(
             metrics=arguments.metrics,
             tensorboard=arguments.tensorboard,

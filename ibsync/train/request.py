@@ -14,11 +14,11 @@ from ibsync.train.devices import Devices
 class Request:
     config: SolverConfig
     settings: Settings
+    signal_effects: Mapping[int, str]  # Of SIGINT and SIGHUP: stop, snapshot or none.
     devices: Devices | None = None
     weights: tuple[str, ...] = ()  # Rank 0 reads these, or else `snapshot`.
     snapshot: Path | None = None
     resume_latest: bool = False
     keep_snapshots: int | None = None
     min_ranks: int = 1
-    signal_effects: Mapping[int, str]  # Of SIGINT and SIGHUP: stop, snapshot or none.
     outlets: OutletSettings = field(default_factory=OutletSettings)

@@ -31,6 +31,16 @@ def test_sighup_snapshots_and_sigint_stops_where_a_resume_goes_on_exactly(train,
     assert jobs.digests(resumed.finish()) == jobs.digests(stopped)
 
 
+def test_caffes_spelling_swaps_the_signals_effects(train, paced):
+    effects = ["-sigint_effect", "snapshot", "-sighup_effect=stop"]
+    job = train("train", "-solver", paced, *effects, max_iter=10**6)
+    job.wait_for("Start training")
+    job.signal(signal.SIGINT)
+    job.wait_for(r"Snapshotting solver state")
+    job.signal(signal.SIGHUP)
+    assert job.finish(128 + signal.SIGHUP).count("Snapshotting solver state") == 2
+
+
 def test_sigint_on_a_client_stops_the_job_and_cuts_a_test_short(ranks, paced, tmp_path):
     server, client = ranks(2, paced, max_iter=10**8, test_interval=50, test_iter=10**6)
     server.wait_for("Running the tests")
