@@ -21,6 +21,7 @@ from harness import processes  # noqa: E402
 
 import accuracy  # noqa: E402
 import engine  # noqa: E402
+import model  # noqa: E402
 import recovery  # noqa: E402
 import training  # noqa: E402
 from results import Result, save, table  # noqa: E402
@@ -40,6 +41,7 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Result]]] = {
     "core": engine.core,
     "growth": engine.growth,
     "idle": engine.idle,
+    "model": model.model,
     "throughput": training.throughput,
     "scaling": training.scaling,
     "time_to_accuracy": training.time_to_accuracy,
