@@ -4,11 +4,13 @@
 
 Two ranks on loopback hold a torch model, with the default options. They take turns at stepping, so
 each merge meets the other's change, and each is timed with its rank's engine sending beside it.
+The steps get cores of their own and the engines the rest, if there are any, unless --unpinned.
 """
 
 import argparse
 import json
 import multiprocessing
+import os
 import re
 import socket
 import statistics
@@ -28,7 +30,9 @@ def memory_bytes(field: str) -> int:
     return 1024 * int(found[1])
 
 
-def run_rank(index, port, floats, threads, turn, results) -> None:
+def run_rank(index, port, args, turn, results) -> None:
+    floats, threads, cores = args.floats, args.threads, sorted(os.sched_getaffinity(0))
+    pinned = len(cores) > threads and not args.unpinned
     torch.set_num_threads(threads)
     model = torch.nn.ParameterList(torch.randn(floats // TENSORS) for _ in range(TENSORS))
     change = torch.randn(floats // TENSORS) / 1000
@@ -36,7 +40,9 @@ def run_rank(index, port, floats, threads, turn, results) -> None:
     samples = {"step()": [], "step(), its own thread's time": [], "memcpy": []}
     before_bytes = memory_bytes("VmRSS")
     place = {"server": "127.0.0.1"} if index else {"clients": 1}
+    os.sched_setaffinity(0, cores[threads:] if pinned else cores)  # The engine inherits it.
     with IBSync(model, port=port, interface="lo", transport="udp", **place) as sync:
+        os.sched_setaffinity(0, cores[:threads] if pinned else cores)
         for count in range(2 * (WARM_TURNS + TURNS)):
             turn.wait()
             if count % 2 != index:
@@ -59,12 +65,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--floats", type=int, default=25_000_000)
     parser.add_argument("--threads", type=int, default=1, help="of torch, and so of the merge")
+    parser.add_argument("--unpinned", action="store_true")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     forking = multiprocessing.get_context("fork")
-    shared = port, args.floats, args.threads, forking.Barrier(2, timeout=120), forking.Queue()
+    shared = port, args, forking.Barrier(2, timeout=120), forking.Queue()
     ranks = [forking.Process(target=run_rank, args=(index, *shared)) for index in range(2)]
     for each in ranks:
         each.start()

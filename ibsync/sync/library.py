@@ -176,7 +176,7 @@ class IBSync:
         self._rank.flush()
 
     def sampler(self, data: Sized | int, *, shuffle: bool = True, seed: int = 0) -> Sampler:
-        """This rank's share of the indices of `data`, for a DataLoader. Give all ranks one `seed`."""
+        """This rank's share of the indices of `data`. Give all ranks the same `seed`."""
         self._check()
 
         def find_share() -> tuple[int, int]:

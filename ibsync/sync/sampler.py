@@ -12,7 +12,7 @@ class Sampler:
     """This rank's indices for one epoch after another. `IBSync.sampler` makes it.
 
     Each pass over it is the next epoch, or the rest of one that was broken off or restored. All
-    ranks shuffle alike, and those that the job has at the start of a pass take turns at the indices.
+    ranks shuffle alike, and those that the job has when a pass starts take turns at the indices.
     """
 
     def __init__(

@@ -63,8 +63,8 @@ class StepHooks:
             for parameter in group["params"]:
                 if parameter.numel() and parameter.untyped_storage().data_ptr() not in known:
                     raise InputError(
-                        f"A parameter of shape {tuple(parameter.shape)} was added to the optimizer, "
-                        "but was not in the model when IBSync started. Put it in the model from "
-                        "the start, frozen if need be."
+                        f"A parameter of shape {tuple(parameter.shape)} was added to the "
+                        "optimizer, but was not in the model when IBSync started. Put it in the "
+                        "model from the start, frozen if need be."
                     )
         self._groups = self._count_groups()

@@ -13,7 +13,7 @@ from ibsync.engine.cuda import launcher
 def emulated_launch(tmp_path_factory):
     """Runs the kernels' own source on the CPU."""
     entries = "".join(
-        f'extern "C" void run_{name}(unsigned b, unsigned t, void** p) {{ launch({name}, b, t, p); }}'
+        f'extern "C" void run_{name}(int b, int t, void** p) {{ launch({name}, b, t, p); }}'
         for name in launcher.KERNELS.values()
     )
     source = (Path(__file__).parent / "emulation.h").read_text() + launcher.read_source() + entries

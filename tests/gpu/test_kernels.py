@@ -27,9 +27,8 @@ def compile_with_nvrtc(source, architecture):
 
     def fetch(what):
         assert not getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
-        assert not getattr(nvrtc, f"nvrtcGet{what}")(
-            program, found := ctypes.create_string_buffer(size.value)
-        )
+        found = ctypes.create_string_buffer(size.value)
+        assert not getattr(nvrtc, f"nvrtcGet{what}")(program, found)
         return found.raw
 
     assert not nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), None, 0, None, None)

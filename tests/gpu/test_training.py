@@ -17,7 +17,11 @@ from ibsync.train.worker import Worker
 
 build = Worker.build
 def build_staged(self, *arguments):
-    contexts.is_in_host_memory = lambda _: os.write(1, b"Solver %d\\n" % self._index) and self._index == 2
+    def is_in_host_memory(_):
+        os.write(1, b"Solver %d\\n" % self._index)
+        return self._index == 2
+
+    contexts.is_in_host_memory = is_in_host_memory
     os.environ["TRAIN_PAUSE"] = "0.1" if self._index == 2 else "0.002"
     return build(self, *arguments)
 

@@ -1,4 +1,4 @@
-"""python forked.py RANKS PORT SCRIPT ARGUMENTS: a launcher whose ranks share one import of torch."""
+"""python forked.py RANKS PORT SCRIPT ARGUMENTS: starts ranks that share one import of torch."""
 
 import multiprocessing
 import os

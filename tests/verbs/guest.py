@@ -134,7 +134,9 @@ def run(scenario, port):
 
 
 if __name__ == "__main__":
-    for index, scenario in enumerate(SUMS + COLLECTIVES + FABRICS + [raw_channels_example] + TRAINING):
+    for index, scenario in enumerate(
+        SUMS + COLLECTIVES + FABRICS + [raw_channels_example] + TRAINING
+    ):
         if scenario.__name__ in sys.argv or len(sys.argv) == 1:
             if scenario in TRAINING:
                 import ibsync.train.rank  # noqa: F401
