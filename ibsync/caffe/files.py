@@ -28,8 +28,8 @@ def _spellings(name: str) -> Iterator[str]:
     if not name.isascii():
         # macOS writes an accent as a character of its own, and other systems do not.
         yield from (unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
-        # A list that is not in UTF-8 may name files that are not either.
-        yield os.fsdecode(name.encode("cp1252", errors="replace"))
+        # Nor need a file's name be in the locale's encoding.
+        yield from (os.fsdecode(name.encode(each, "replace")) for each in ("utf-8", "cp1252"))
 
 
 def find(name: str, folder: Path, named_by: str) -> Path:

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable
 
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-# About 0.1 ms, which bridges the gaps between a step's layers. GNU's default is 300,000.
-_SPIN_COUNT = 5000
+# Some tens of microseconds. GNU's default is 300,000.
+_SPIN_COUNT = 1500
 
 
 def limit_spinning() -> None:

@@ -4,6 +4,8 @@ The exit status is 0 if it can run, and 2 if not. Python layers are not run.
 """
 
 import argparse
+import io
+import sys
 from pathlib import Path
 
 from ibsync.cli import nets
@@ -17,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ibsync.caffe.checking import check
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a name's letters.
     check(arguments.file, print, stages=arguments.stage, level=arguments.level)
     print(f"\nibsync can run {arguments.file}.")
     return 0

@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 import pytest
 
+from harness import Process
 from ibsync.caffe import netspec, prototxt
 from ibsync.caffe.config import load_solver
 from ibsync.errors import IBSyncError, InputError
@@ -66,6 +67,14 @@ def test_names_that_are_not_utf_8_are_found_by_their_bytes(project):
     path = Path("liste à lire.txt")
     path.write_bytes(path.read_text().replace("mes données/", "").encode("latin-1"))
     assert project.train(project.solver()) == expected
+
+
+def test_accents_in_a_locale_that_has_none(project):
+    use_list(project, "ImageData")
+    project.edit('name: "fc"', 'name: "entièrement"')
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
+    output = Process(["ibsync", "check", "solver.prototxt"], env=ascii_only).finish()
+    assert "data: 3 x 3 x 6 x 6" in output and r"enti\xe8rement" in output
 
 
 def test_lines_are_counted_as_an_editor_counts_them(project):

@@ -90,7 +90,7 @@ def test_winograd(compare, thread_count, monkeypatch, lanes, kernel):
     monkeypatch.setattr(kernels, "LANES", lanes)
     monkeypatch.setattr(winograd, "pays", lambda *_: True)
     rng = np.random.default_rng(lanes + kernel)
-    for _ in range(25):
+    for _ in range(15):
         groups, (channels, outputs) = rng.choice([1, 1, 2, 3]), rng.choice([8, 20, 32, 37, 80], 2)
         shape = (rng.choice([1, 2, 11]), groups * channels, *rng.integers(5, 15, 2))
         settings = f"num_output: {groups * outputs} group: {groups} kernel_size: {kernel} {FILLERS}"

@@ -205,4 +205,6 @@ class Tile(Layer):
         x, axis, tiles = bottoms[0], self._axis, self.param.tile_param.tiles
         if x.shape[axis] == 1:  # The usual use, as a broadcast, needs no copy.
             return [x.expand(_resized(tuple(x.shape), axis, tiles))]
-        return [x.repeat(_resized((1,) * x.dim(), axis, tiles))]
+        order = sorted(range(x.dim()), key=x.stride, reverse=True)  # The top is stored as x is.
+        top = x.permute(order).repeat([tiles if each == axis else 1 for each in order])
+        return [top.movedim(list(range(x.dim())), order)]
