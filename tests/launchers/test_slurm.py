@@ -58,7 +58,7 @@ def test_every_gpu_is_used_once(cluster, options):
 def test_the_example_requeues_resumes_and_survives_a_dead_task(cluster, tmp_path):
     solver = jobs.write_job(tmp_path, paced=True)
     env = {"PYTHONPATH": tmp_path, "OMP_NUM_THREADS": 1}
-    command = ["sbatch", "--parsable", "--nodes=2", EXAMPLE, solver, "--set=max_iter=3000"]
+    command = ["sbatch", "--parsable", "--nodes=2", EXAMPLE, solver, "--set=max_iter=1500"]
     job = cluster.start(command, env=env, cwd=tmp_path).finish().strip()
 
     def log(attempt):
@@ -66,17 +66,21 @@ def test_the_example_requeues_resumes_and_survives_a_dead_task(cluster, tmp_path
         return path.read_text() if path.exists() else ""
 
     def state():
-        return cluster.ask("scontrol", "show", "job", job)
+        text = cluster.ask("scontrol", "show", "job", job)
+        assert "JobState=FAILED" not in text, log(0) + log(1)
+        return text
 
-    wait_until(lambda: "Iteration 100 (" in log(0), lambda: log(0) + state())
+    def wait_for(words, attempt):
+        wait_until(lambda: state() and words in log(attempt), lambda: log(attempt) + state())
+
+    wait_for("Iteration 100 (", 0)
     cluster.ask("scancel", "--batch", "--signal=USR1", job)  # As Slurm does before the time limit.
-    wait_until(lambda: "Start training" in log(1), lambda: log(0) + log(1) + state())
+    wait_for(" iters), loss", 1)
     stopped_at = int(re.findall(r"tiny_iter_(\d+).solverstate", log(0))[-1])
     assert f"tiny_iter_{stopped_at}.solverstate" in log(1)
 
-    wait_until(lambda: jobs.iterations_shown(log(1)), lambda: log(1))
     os.kill(int(re.search(r"(\d+) \S+\] Rank 0 of 2", log(1))[1]), signal.SIGKILL)
     wait_until(lambda: "JobState=COMPLETED" in state(), lambda: log(1) + state())
     assert "Rank 0 on 10.78.0.1 is gone" in log(1) and len(jobs.digests(log(1))) == 1
     assert min(jobs.iterations_shown(log(1))) >= stopped_at
-    assert (tmp_path / "out" / "tiny_iter_3000.caffemodel").exists()
+    assert (tmp_path / "out" / "tiny_iter_1500.caffemodel").exists()

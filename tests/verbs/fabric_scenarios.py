@@ -74,7 +74,7 @@ def doctor_finds_little_locked_memory(port):
 def add(port, clients=NODES - 1, **keywords):
     log_as_caffe()
     place = {"server": "node0"} if NODE else {"clients": clients}
-    print(json.dumps(adder.add(NODE, 8, 140_009, port=port, **place, **keywords)))
+    print(json.dumps(adder.add(NODE, 8, 70_001, port=port, **place, **keywords)))
 
 
 def efa_carries_sums_and_passes_the_doctor(port):

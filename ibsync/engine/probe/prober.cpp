@@ -1,6 +1,5 @@
 #include "prober.h"
 
-#include <sched.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -12,7 +11,7 @@ namespace ibsync {
 namespace {
 
 constexpr uint32_t kBatch = 32;
-constexpr Nanoseconds kSpin = 200'000;  // Waking up would be most of a fast link's round trip.
+constexpr Nanoseconds kSpin = 30'000;  // Waking up would be most of a fast link's round trip.
 constexpr Nanoseconds kStall = 20 * kMillisecond;
 constexpr Nanoseconds kPatience = 2 * kSecond;
 
@@ -103,9 +102,7 @@ void Prober::turn(Nanoseconds deadline_ns) {
   const Nanoseconds now_ns = monotonic_ns();
   if (received) {
     active_ns_ = now_ns;
-  } else if (now_ns < active_ns_ + kSpin) {
-    sched_yield();
-  } else if (now_ns < deadline_ns) {
+  } else if (now_ns >= active_ns_ + kSpin && now_ns < deadline_ns) {
     channel_->wait(doorbell_fd_, deadline_ns - now_ns);
   }
 }
