@@ -60,11 +60,15 @@ class Windowed(Layer):
             raise self.error(
                 f"was set up for {self.channels} channels, but got {format_shape(bottom)}."
             )
-        axes = zip(bottom[self._axis + 1 :], self.reach, self.stride, self.pad, strict=True)
+        axes = list(zip(bottom[self._axis + 1 :], self.reach, self.stride, self.pad, strict=True))
+        # Caffe rounds towards 0, so a kernel may pass the padded image by less than a stride.
+        self.overhang = [
+            0 if transposed else max(reach - size - 2 * pad, 0) for size, reach, _, pad in axes
+        ]
         sizes = [
             stride * (size - 1) + reach - 2 * pad
             if transposed
-            else (size + 2 * pad - reach) // stride + 1
+            else math.trunc((size + 2 * pad - reach) / stride) + 1
             for size, reach, stride, pad in axes
         ]
         if min(sizes, default=1) < 1:
@@ -91,7 +95,8 @@ class Windowed(Layer):
 
     def padded(self, samples: Tensor, sign: int = 1) -> Tensor:
         """Add the padding, or with a sign of -1 cut it off."""
-        edges = [sign * pad for pad in reversed(self.pad) for _ in range(2)]
+        axes = zip(reversed(self.pad), reversed(self.overhang), strict=True)
+        edges = [sign * edge for pad, overhang in axes for edge in (pad, pad + overhang)]
         return functional.pad(samples, edges)
 
     def columns(self, samples: Tensor, counts: Sequence[int]) -> Tensor:
@@ -169,6 +174,7 @@ class Convolution(Windowed):
         groups = -(-count // lanes)
         return (
             not self.transposed
+            and not any(self.overhang)
             and not self._suits_winograd()
             and self.groups == 1
             and min(self.channels, self.settings.num_output) < 64
@@ -195,7 +201,7 @@ class Convolution(Windowed):
         )
 
     def _suits_torch(self, bottom: Tensor) -> bool:
-        if not 1 <= len(self.kernel) <= 3:
+        if not 1 <= len(self.kernel) <= 3 or any(self.overhang):
             return False
         # Two faults of oneDNN 3.12 with channels-last images. With a strided kernel of one pixel
         # and few channels it writes beyond its scratch memory (oneDNN's issue 6035), and a strided

@@ -109,6 +109,12 @@ add("Softmax", ["", "axis: 0", "axis: 2", "axis: -1"], IMAGE)
 add("Softmax", "", EXTREME)
 add("Dropout", "dropout_ratio: 0", IMAGE)
 
+# A kernel that is larger than the padded image, by less than a stride
+for kind in ("Convolution", "Im2col"):
+    for shape in ((16, 2, 2, 7), (1, 2, 6, 1)):
+        window = "kernel_size: [3, 5] stride: [2, 3] pad: [0, 1]"
+        add(kind, f"convolution_param {{ num_output: 3 {window} }}", shape)
+
 # Normalization
 WITHIN = "norm_region: WITHIN_CHANNEL "
 for shape in ((2, 7, 3, 2), (3, 2, 1, 1), (1, 1, 4, 5)):
