@@ -18,7 +18,8 @@ from ibsync.errors import ClusterError
 
 log = logging.getLogger("ibsync")
 
-_TILE_BYTES = {"shm": 64 << 10, "tcp": 256 << 10, "rc": 256 << 10, "datagrams": 256 << 10}
+_TILE_BYTES = {"shm": 64 << 10, "tcp": 512 << 10, "rc": 256 << 10, "datagrams": 256 << 10}
+_PAIR_TCP_TILE_BYTES = 2 << 20  # With nobody to pass tiles on to, fewer turns are faster.
 _BURST = 2
 _MAX_PREPARED = 4096
 _MAX_SIGNATURE_BYTES = 60
@@ -70,6 +71,8 @@ class Caller:
         self._seat = seat
         self._run = seat.native.run
         self._ranks = len(seat.roster.addresses)
+        pair = (self._ranks, seat.roster.network) == (2, "tcp")
+        self._tile_bytes = _PAIR_TCP_TILE_BYTES if pair else _TILE_BYTES[seat.roster.network]
         self._plans: dict[tuple[object, bool], Plan] = {}
         self._wired: set[object] = {_SMALLEST}
         self._prepared: dict[Request, _Prepared] = {}
@@ -130,7 +133,7 @@ class Caller:
             self._wired.add(name)
 
         def call(plan: Plan, chunk_count: int) -> _collective.Call:
-            sizes = chunk_count * element_bytes, _TILE_BYTES[roster.network], _BURST
+            sizes = chunk_count * element_bytes, self._tile_bytes, _BURST
             return _collective.Call(plan.native, signature, type_name, operation, *sizes)
 
         chunks = self._collective_of(way).block_chunks

@@ -100,8 +100,8 @@ class Group:
             seat.close()
             raise
         _open_groups.add(self)
-        machines = [each.machine for each in seat.roster.addresses]
-        crowded = machines.count(machines[rank]) > (os.cpu_count() or 1)
+        kernels = [each.machine.split()[0] for each in seat.roster.addresses]
+        crowded = kernels.count(kernels[rank]) > (os.cpu_count() or 1)
         self._spin_ns = _CROWDED_SPIN_NS if crowded else _SPIN_NS
         self._set_urgent(True)
         try:

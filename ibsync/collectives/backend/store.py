@@ -5,7 +5,7 @@ import json
 import socket
 from contextlib import suppress
 
-from torch.distributed import Store
+from torch._C._distributed_c10d import Store
 
 from ibsync.channels.interfaces import address_of
 from ibsync.cluster.link import is_loopback

@@ -104,7 +104,8 @@ def _faults(value: _Value | None, expected: _Value) -> str:
 
 
 def _ranks(mask: int) -> str:
-    total, shown = mask.bit_count(), []
+    total = mask.bit_count()
+    shown: list[str] = []
     while mask and len(shown) < _MAX_RANKS_SHOWN:
         shown.append(str((mask & -mask).bit_length() - 1))
         mask &= mask - 1

@@ -10,7 +10,8 @@ namespace ibsync::collective {
 namespace {
 
 constexpr Nanoseconds kNap = 50 * kMillisecond;
-constexpr Nanoseconds kBusySpin = 4000;  // After this, spinning lets other threads run.
+// After this part of its time, spinning lets other threads run, which may cost a whole time slice.
+constexpr int kBusyPart = 40;
 // A rank may end abruptly just after its last call, while its peers are still finishing theirs.
 constexpr Nanoseconds kGrace = 500 * kMillisecond;
 
@@ -81,8 +82,9 @@ void Communicator::drive(const OnStall& on_stall) {
     }
     const Nanoseconds now_ns = monotonic_ns();
     if (since_ns == kNever) since_ns = reported_ns = now_ns;
-    if (now_ns - since_ns < spin_ns.load(std::memory_order_relaxed)) {
-      if (now_ns - since_ns > kBusySpin) sched_yield();
+    const Nanoseconds limit_ns = spin_ns.load(std::memory_order_relaxed);
+    if (now_ns - since_ns < limit_ns) {
+      if (now_ns - since_ns > limit_ns / kBusyPart) sched_yield();
     } else if (sleep()) {
       since_ns = kNever;
     } else if (monotonic_ns() >= reported_ns + kNap) {
