@@ -113,8 +113,8 @@ def run(iterations: int, watched: bool) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--iterations", type=int, default=4000)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--iterations", type=int, default=2000)
+    parser.add_argument("--repeats", type=int, default=2)
     arguments = parser.parse_args()
     results: dict[bool, list[tuple[float, float]]] = {False: [], True: []}
     for _ in range(arguments.repeats):

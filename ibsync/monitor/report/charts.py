@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -16,7 +16,7 @@ _COLOURS = (
 _MARKS = {"join": "#009e73", "leave": "#c00000", "resume": "#777777"}
 _FEW_POINTS = 30
 _LOG_RATIO = 100
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "ibsync",  # So that the same runs give the same page.
     "font.size": 9,
