@@ -33,7 +33,7 @@ def script(name: str) -> Iterable[Result]:
         return [Result(**each) for each in json.loads(Path(output.name).read_text())]
 
 
-SCRIPTS = ("caffe_step",)
+SCRIPTS = ("caffe_step", "library_step", "library_contexts", "allreduce", "sync_mode", "monitor_cost")
 BENCHMARKS: dict[str, Callable[[], Iterable[Result]]] = {
     "cycle": engine.cycle,
     "link": engine.link,

@@ -20,6 +20,8 @@ class Rank:
         self.leaving_since = None
         self.links = {}  # By rank.
         self._held_up = None  # While it is frozen, what has happened to it meanwhile.
+        self.sponsor = None  # The leader to which a joiner has applied.
+        self._at_door = []  # Others' messages wait until that has ended.
         self._poll_at = None
         self._retired = False
 
@@ -115,6 +117,9 @@ class Rank:
         if self.state == "outside" and envelope and envelope.HasField("admission"):
             self.links[sender.rank] = link
             self.start(envelope.admission.view)
+            self._answer_door()
+        elif self.state == "outside" and sender is not self.sponsor:
+            self._at_door.append((sender, link, envelope))
         elif envelope is None:
             self.lose_link(sender, link, "it closed its connection.")
         elif self.awake(self.receive_message, sender, link, envelope):
@@ -126,8 +131,9 @@ class Rank:
             link.send(self, None)
 
     def lose_link(self, other, link, reason):
-        if self.state == "outside":
+        if self.state == "outside" and other is self.sponsor:
             self.stop("killed")  # It applies again, and its port turns the job's ranks away.
+            self._answer_door()
         ours = (self.links.get(other.rank), self.links.get(-1 - other.rank))
         if self.awake(self.lose_link, other, link, reason) and link in ours:
             self._disconnect(other.rank)
@@ -159,6 +165,10 @@ class Rank:
             link = self.links[other.rank] = Connection(self.world, self, other)
             link.send(self, Envelope(greeting={}))
         return self.links[other.rank]
+
+    def _answer_door(self):
+        while self._at_door:
+            self.receive_message(*self._at_door.pop(0))
 
     def _now_s(self):
         return self.world.clock.now / SECOND

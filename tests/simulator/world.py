@@ -88,6 +88,7 @@ class World:
             if leads and leader.weights is not None and leader.awake(lambda: None):
                 free = set(range(self.shape.slots)) - {member.slot for member in view.members}
                 joiner = self._make_rank(view.next_rank, min(free))
+                joiner.sponsor = leader
                 leader.link_to(joiner)
                 leader.tell(leader.membership.admit, joiner.member)
                 return joiner
