@@ -28,13 +28,14 @@ openmp.limit_spinning()  # As ib-train does, before torch is loaded.
 import numpy as np
 import torch
 from google.protobuf import text_format
-from results import Result, table
 from torch import nn
 
 from ibsync.caffe import blobproto, caffe_pb2
 from ibsync.caffe.config import load_solver
 from ibsync.caffe.datasets.database import write_lmdb
 from ibsync.caffe.solver import Solver
+
+from results import Result, table
 
 SOLVERS = Path(__file__).resolve().parent.parent / "solvers"
 # The stored images' shape, and the steps in one turn.

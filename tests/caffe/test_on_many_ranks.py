@@ -1,4 +1,4 @@
-"""Rate policies and test nets in a job. tests/train has each update rule, and the other policies."""
+"""Rate policies and test nets in a job. tests/train has the update rules and other policies."""
 
 import math
 import re
