@@ -10,7 +10,6 @@ import argparse
 import ctypes
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -101,7 +100,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     add = parser.add_argument
     add("--sizes", nargs="+", type=size_in_bytes, default=[1 << power for power in range(3, 29)])
-    add("--turns", type=int, default=5)
+    add("--turns", type=int, default=9)
     add("--medium", choices=MEDIA, help="only this one")
     add("--json", type=Path, metavar="FILE")
     add("--folder", help=argparse.SUPPRESS)
@@ -113,8 +112,11 @@ def main():
         print(f"\nOver {medium}: median microseconds, and how many times ibsync's each peer takes")
         print(f"{'bytes':>10}{'ibsync':>11}{'Gloo':>11}{'':7}{'Open MPI':>11}")
         for size, samples in measure(medium, arguments):
-            ours, *peers = map(statistics.median, samples.values())
-            print(f"{size:10}{ours:11.1f}" + "".join(f"{t:11.1f}{t / ours:7.2f}" for t in peers))
+            ours, *peers = samples.values()
+            line = f"{size:10}{np.median(ours):11.1f}"
+            for times in peers:  # Turn by turn, since a shared machine's speed drifts.
+                line += f"{np.median(times):11.1f}{np.median(np.divide(times, ours)):7.2f}"
+            print(line)
             work = f"all-reduce of {size} B over {medium}"
             results.append({"work": work, "unit": "us", "samples": samples})
     if arguments.json:

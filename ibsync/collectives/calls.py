@@ -18,8 +18,8 @@ from ibsync.errors import ClusterError
 
 log = logging.getLogger("ibsync")
 
-_TILE_BYTES = {"shm": 64 << 10, "tcp": 512 << 10, "rc": 256 << 10, "datagrams": 256 << 10}
-_PAIR_TCP_TILE_BYTES = 2 << 20  # With nobody to pass tiles on to, fewer turns are faster.
+_TILE_BYTES = {"shm": 64 << 10, "tcp": 256 << 10, "rc": 256 << 10, "datagrams": 256 << 10}
+_MAX_PAIR_TILE_BYTES = 2 << 20
 _BURST = 2
 _MAX_PREPARED = 4096
 _MAX_SIGNATURE_BYTES = 60
@@ -71,8 +71,6 @@ class Caller:
         self._seat = seat
         self._run = seat.native.run
         self._ranks = len(seat.roster.addresses)
-        pair = (self._ranks, seat.roster.network) == (2, "tcp")
-        self._tile_bytes = _PAIR_TCP_TILE_BYTES if pair else _TILE_BYTES[seat.roster.network]
         self._plans: dict[tuple[object, bool], Plan] = {}
         self._wired: set[object] = {_SMALLEST}
         self._prepared: dict[Request, _Prepared] = {}
@@ -133,7 +131,8 @@ class Caller:
             self._wired.add(name)
 
         def call(plan: Plan, chunk_count: int) -> _collective.Call:
-            sizes = chunk_count * element_bytes, self._tile_bytes, _BURST
+            chunk_bytes = chunk_count * element_bytes
+            sizes = chunk_bytes, self._tile_bytes(chunk_bytes), _BURST
             return _collective.Call(plan.native, signature, type_name, operation, *sizes)
 
         chunks = self._collective_of(way).block_chunks
@@ -144,6 +143,13 @@ class Caller:
             return _Prepared(call(plan, whole + 1), wider, (whole + 1) * chunks, None)
         tail = count - rest, call(self._plan(_SMALLEST, request.aliased), rest)
         return _Prepared(call(plan, whole), wider, 0, tail)
+
+    def _tile_bytes(self, chunk_bytes: int) -> int:
+        network = self._seat.roster.network
+        if (self._ranks, network) != (2, "tcp"):
+            return _TILE_BYTES[network]
+        # With nobody to pass tiles on to, a few large ones are the fastest.
+        return min(max(chunk_bytes // 128 * 64, _TILE_BYTES[network]), _MAX_PAIR_TILE_BYTES)
 
     def _meeting(self, signature: str) -> _collective.Call:
         """A call that no rank finishes before all have begun it."""

@@ -1,7 +1,6 @@
 """Collectives and their benchmarks on the virtual hosts. Each scenario checks its own results."""
 
 import contextlib
-import functools
 import io
 import json
 import os
@@ -13,7 +12,6 @@ from collectives import battery
 
 from harness import efa
 from ibsync import ClusterError
-from ibsync.channels import adapters
 from ibsync.cli.main import main
 from ibsync.collectives.group import Group
 from ibsync.collectives.seat import Seat
@@ -114,7 +112,6 @@ def benchmarks(port):
 
 
 def collectives_over_soft_roce(port):
-    adapters.Port.gids = functools.cache(adapters.Port.gids)  # Each reading takes seconds here.
     parts = [by_rc, one_to_eight_ranks, with_a_pyverbs_rank, benchmarks, until_a_rank_dies]
     for number, part in enumerate(parts):
         print(time.strftime("%X"), part.__name__, flush=True)
