@@ -65,7 +65,8 @@ def open_exchange(
     *,
     averaged: Sequence[tuple[int, int]] = (),
     joinable: bool = True,
+    paced: bool = False,
 ) -> Context:
     """For a solver whose weights are one flat tensor."""
-    manner = Manner(averaged, joinable, threads=torch.get_num_threads())
+    manner = Manner(averaged, joinable, threads=torch.get_num_threads(), paced=paced)
     return open_parts(buffer, [Part(0, weights.data)], settings, check, manner)

@@ -1,5 +1,6 @@
 """One solver's dealings with its rank's flat buffer, from any process that maps it."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -12,6 +13,11 @@ from ibsync.sync.settings import Settings
 __all__ = ["CHECK_INTERVAL_S", "RAMP_STEPS", "Context", "Exchange", "Weights", "ramp"]
 
 CHECK_INTERVAL_S = 0.1
+# A paced solver lets steps share a merge until merging takes no more than this part of its time.
+# The engine's work on a merge is about as much again.
+_MERGING_SHARE = 0.04
+# But fresh weights matter more: all of the job's solvers together hold back at most so many steps.
+_HELD_STEPS = 6
 
 
 class Context(ABC):
@@ -93,6 +99,8 @@ class Exchange(Context):
     ) -> None:
         super().__init__(buffer, settings, check, manner)
         self._weights = weights
+        self._paced = manner.paced
+        self._merge_at = 0  # A count of steps.
         self.take()
 
     def merge(self) -> int:
@@ -103,7 +111,14 @@ class Exchange(Context):
             self._merging.take([self._weights])
 
     def _step(self) -> None:
+        if self.steps < self._merge_at and self._count_unsettled() <= self._max_staleness:
+            return
+        began_ns = time.thread_time_ns()
         self._unsettled.append((self._merging.merge([self._weights], training=True), self.steps))
+        if self._paced:
+            cost = (time.thread_time_ns() - began_ns) / max(1, self._buffer.step_ns)
+            most = min(_HELD_STEPS // max(1, self._buffer.solvers), self._max_staleness - 1)
+            self._merge_at = self.steps + min(math.ceil(cost / _MERGING_SHARE), most)
         if self._count_unsettled() > self._max_staleness:
             self._wait(self._unsettled[0][0])
             self.take()  # Much has come in meanwhile.

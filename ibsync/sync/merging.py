@@ -44,6 +44,7 @@ class Manner:
     job_steps: Callable[[], int] = lambda: 0
     look_ahead: int = 0
     threads: int = 1
+    paced: bool = False  # Whether quick steps may share a merge.
     name_value: Callable[[int], str] = "Value {} of the weights".format
 
 

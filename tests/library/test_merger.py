@@ -126,6 +126,15 @@ def test_a_value_that_is_not_finite_is_named_and_kept_back(bad):
     assert np.isfinite(read(buffer)).all() and not read(buffer)[2048:].any()
 
 
+@pytest.mark.parametrize("change", [1e-30, 1e18, 3e38])
+def test_tiny_changes_count_and_huge_ones_saturate(change):
+    buffer, solvers = make_solvers(2, np.zeros(FLOATS))
+    for merger, weights in solvers:
+        weights += change
+        assert merger.merge(weights, Rule.SUM, 2) is None
+    assert (read(buffer) == np.float32(min(2 * change, 3.4028235e38))).all()
+
+
 def test_segments_must_fit_the_buffer():
     _, [(merger, weights)] = make_solvers(1, np.zeros(FLOATS))
     for rows in ([(1, FLOATS)], [(10, 10), (15, 10)]):

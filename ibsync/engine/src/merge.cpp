@@ -88,6 +88,7 @@ class Merger::Sweep {
     uint32_t offset;  // Within the chunk.
     bool averaged;
     bool changed = false;
+    bool moderate = false;
     const float* shared = nullptr;
     float* mine = nullptr;  // The weights themselves if they are float32, or else a copy.
   };
@@ -135,6 +136,7 @@ class Merger::Sweep {
         return piece.start + i;
       }
       piece.changed = found.changed;
+      piece.moderate = found.moderate;
       if (!piece.averaged) sums += found.products;
     }
     const Shares shares = choose_shares(recipe_, sums);
@@ -188,6 +190,7 @@ class Merger::Sweep {
     const float* in_flight = buffer_.in_flight(piece.chunk) + piece.offset + kBlockFloats;
     const Upcoming upcoming{in_place ? piece.mine + kBlockFloats : position, position,
                             stripe.in_flight & Buffer::bit(piece.chunk) ? in_flight : position};
+    shares.moderate = piece.moderate;
     hand_over(piece.mine, base, piece.shared, lead_of(piece), pending, !fresh, shares, upcoming,
               piece.count);
     if (!in_place) store(*piece.segment, piece.start, base, piece.count);

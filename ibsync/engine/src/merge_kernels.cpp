@@ -14,7 +14,9 @@ constexpr size_t kLineFloats = 16;
 constexpr size_t kRunFloats = 4 * kLineFloats;
 constexpr float kLargestLead = 1e38f;  // Finite in bfloat16 too.
 
+template <bool kSaturate = true>
 IBSYNC_INLINE float limit(float value, float most = FLT_MAX) {
+  if constexpr (!kSaturate) return value;
   value = value < most ? value : most;
   return value > -most ? value : -most;
 }
@@ -23,30 +25,37 @@ template <bool kLeads>
 IBSYNC_INLINE Survey survey_with(const float* weights, const float* base, const float* shared,
                                  const uint16_t* lead, size_t count) {
   float dr = 0, rr = 0, dd = 0, dl = 0, ll = 0, lr = 0;
-  int largest = 0;  // The bits of a magnitude, which sort as its value does, with NaN at the top.
-#pragma omp simd reduction(+ : dr, rr, dd, dl, ll, lr) reduction(max : largest)
+#pragma omp simd reduction(+ : dr, rr, dd, dl, ll, lr)
   for (size_t i = 0; i < count; ++i) {
     const float d = weights[i] - base[i];
     const float r = shared[i] - base[i];
-    int size = bits_of(d) & 0x7fffffff;
     dr += d * r;
     rr += r * r;
+    dd += d * d;
     if constexpr (kLeads) {
       const float l = Bfloat16::widen(lead[i]);
-      const int lead_size = bits_of(l) & 0x7fffffff;
-      size = size > lead_size ? size : lead_size;
-      dd += d * d;
       dl += d * l;
       ll += l * l;
       lr += l * r;
     }
-    largest = largest > size ? largest : size;
+  }
+  const bool moderate = dd + rr + ll < FLT_MAX;
+  if (moderate && dd > 0) return {{dr, rr, dd, dl, ll, lr}, true, true, true};
+
+  // The squares have overflowed or vanished, and tell nothing.
+  int largest = 0;  // The bits of a magnitude, which sort as its value does, with NaN at the top.
+#pragma omp simd reduction(max : largest)
+  for (size_t i = 0; i < count; ++i) {
+    const int size = bits_of(weights[i] - base[i]) & 0x7fffffff;
+    const int lead_size = kLeads ? lead[i] & 0x7fff : 0;
+    const int larger = size > lead_size ? size : lead_size;
+    largest = largest > larger ? largest : larger;
   }
   const bool finite = largest < 0x7f800000;
-  return {{dr, rr, dd, dl, ll, lr}, finite, largest > 0};
+  return {{dr, rr, dd, dl, ll, lr}, finite, largest > 0, moderate};
 }
 
-template <bool kLeads, bool kAccumulate>
+template <bool kLeads, bool kAccumulate, bool kSaturate>
 IBSYNC_INLINE void hand_over_run(float* __restrict weights, float* __restrict base,
                                  const float* __restrict shared, uint16_t* __restrict lead,
                                  float* __restrict pending, Shares shares, size_t from,
@@ -54,16 +63,16 @@ IBSYNC_INLINE void hand_over_run(float* __restrict weights, float* __restrict ba
 #pragma omp simd
   for (size_t i = from; i < from + count; ++i) {
     const float d = weights[i] - base[i];
-    float delta = shares.own * d - shares.overlap * limit(shared[i] - base[i]);
+    float delta = shares.own * d - shares.overlap * limit<kSaturate>(shared[i] - base[i]);
     if constexpr (kLeads) {
       // The lead is handed over as it is stored, so that taking it back leaves nothing.
-      const unsigned ahead = bits_of(limit(shares.ahead * d, kLargestLead)) & 0xffff0000;
+      const unsigned ahead = bits_of(limit<kSaturate>(shares.ahead * d, kLargestLead)) & 0xffff0000;
       delta += float_of(ahead) - Bfloat16::widen(lead[i]);
       lead[i] = ahead >> 16;
     }
-    delta = limit(delta);
-    weights[i] = base[i] = limit(shared[i] + delta);
-    pending[i] = kAccumulate ? limit(pending[i] + delta) : delta;
+    delta = limit<kSaturate>(delta);
+    weights[i] = base[i] = limit<kSaturate>(shared[i] + delta);
+    pending[i] = kAccumulate ? limit<kSaturate>(pending[i] + delta) : delta;
   }
 }
 
@@ -71,7 +80,7 @@ template <bool kLeads, bool kAccumulate>
 IBSYNC_INLINE void hand_over_with(float* weights, float* base, const float* shared, uint16_t* lead,
                                   float* pending, Shares shares, Upcoming upcoming, size_t count) {
   size_t from = 0;
-  for (; from + kRunFloats <= count; from += kRunFloats) {
+  for (; shares.moderate && from + kRunFloats <= count; from += kRunFloats) {
     for (size_t i = from; i < from + kRunFloats; i += kLineFloats) {
       __builtin_prefetch(upcoming.weights + i);
       __builtin_prefetch(upcoming.position + i);
@@ -80,11 +89,11 @@ IBSYNC_INLINE void hand_over_with(float* weights, float* base, const float* shar
       __builtin_prefetch(pending + kBlockFloats + i);
       if (kLeads && i % (2 * kLineFloats) == 0) __builtin_prefetch(lead + kBlockFloats + i);
     }
-    hand_over_run<kLeads, kAccumulate>(weights, base, shared, lead, pending, shares, from,
-                                       kRunFloats);
+    hand_over_run<kLeads, kAccumulate, false>(weights, base, shared, lead, pending, shares, from,
+                                              kRunFloats);
   }
-  hand_over_run<kLeads, kAccumulate>(weights, base, shared, lead, pending, shares, from,
-                                     count - from);
+  hand_over_run<kLeads, kAccumulate, true>(weights, base, shared, lead, pending, shares, from,
+                                           count - from);
 }
 
 template <class Narrow>

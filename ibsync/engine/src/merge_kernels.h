@@ -21,17 +21,20 @@ struct Products {
 
 struct Survey {
   Products products;
-  bool finite;   // Whether every d is.
-  bool changed;  // Whether any d, or any of the lead, is not zero.
+  bool finite;    // Whether every d is.
+  bool changed;   // Whether any d, or any of the lead, is not zero.
+  bool moderate;  // Whether the squares are finite. A delta is then too small to make a sum
+                  // overflow.
 };
 
 Survey survey(const float* weights, const float* base, const float* shared, const uint16_t* lead,
               size_t count);
 
 struct Shares {
-  float own;      // Of d.
-  float ahead;    // Of d: the new lead.
-  float overlap;  // Of r.
+  float own;              // Of d.
+  float ahead;            // Of d: the new lead.
+  float overlap;          // Of r.
+  bool moderate = false;  // As the survey has found. Saturating can then be left out.
 };
 
 // Where the next block lies. It is fetched into the cache while this one is worked on, since the
