@@ -55,6 +55,11 @@ def test_every_gpu_is_used_once(cluster, options):
     assert sorted(re.findall(r"uses (\S+) (\d)", run.finish())) == every
 
 
+def test_the_doctor_finds_its_ranks_in_a_compressed_node_list(cluster):
+    output = cluster.start(["srun", "--nodes=2", "ibsync", "doctor"]).finish()
+    assert output.count("Tested over UDP; rank 0 has eth0") == 1
+
+
 def test_the_example_requeues_resumes_and_survives_a_dead_task(cluster, tmp_path):
     solver = jobs.write_job(tmp_path, paced=True)
     env = {"PYTHONPATH": tmp_path, "OMP_NUM_THREADS": 1}

@@ -91,7 +91,8 @@ def rails_are_found(port):
         for n in 1 2; do
           ip addr add 10.8$n.0.{NODE + 1}/24 dev net$n; rdma link add rxe$n type rxe netdev net$n
         done"""
-    remove = "for n in 1 2; do rdma link delete rxe$n; ip link delete net$n; done"
+    # Deleting these devices after use hangs. Ports that are down are passed over.
+    remove = "for n in 1 2; do ip addr flush dev net$n; ip link set net$n down; done"
     started = [Path(os.environ["OUT"], f"rails_started.{node}") for node in range(NODES)]
 
     def wait_for_everyone():
