@@ -26,19 +26,24 @@ def many_ranks() -> Iterator[Result]:
     result = Result("LeNet's stock solver, 3,200 iterations in all", "% accuracy")
     for seed in range(SEEDS):
         result.add("1 solver", _train(1, random_seed=seed))
-        for ranks in (2, 4, 8):
+        for ranks in (4, 8):
             result.add(f"{ranks} ranks", _train(ranks, random_seed=seed))
-        result.add("4 solvers in 1 rank", _train(1, solvers=4, random_seed=seed))
-        result.add("4 ranks, --wire bf16", _train(4, "--wire=bf16", random_seed=seed))
-        result.add("4 ranks, 2 of them 20 times slower", _train(4, slow=2, random_seed=seed))
-        result.add("8 ranks, 4 of them 20 times slower", _train(8, slow=4, random_seed=seed))
-        result.add("3 ranks, 10% loss", _train(3, loss="10", random_seed=seed))
+        result.add("8 ranks, 3 of them 20 times slower", _train(8, slow=3, random_seed=seed))
+    yield result
+
+
+def settings() -> Iterator[Result]:
+    result = Result("LeNet's stock solver, 3,200 iterations, other settings", "% accuracy")
+    result.add("2 ranks", _train(2, random_seed=0))
+    result.add("4 solvers in 1 rank", _train(1, solvers=4, random_seed=0))
+    result.add("4 ranks, --wire bf16", _train(4, "--wire=bf16", random_seed=0))
+    result.add("4 ranks, 2 of them 20 times slower", _train(4, slow=2, random_seed=0))
+    result.add("3 ranks, 10% loss", _train(3, loss="10", random_seed=0))
     yield result
 
 
 def limits() -> Iterator[Result]:
     result = Result("LeNet's stock solver, 3,200 iterations, many solvers", "% accuracy")
-    result.add("1 solver", _train(1, random_seed=0))
     result.add("4 ranks of 8 solvers", _train(4, solvers=8, random_seed=0))
     yield result
 

@@ -33,7 +33,14 @@ def script(name: str) -> Iterable[Result]:
         return [Result(**each) for each in json.loads(Path(output.name).read_text())]
 
 
-SCRIPTS = ("caffe_step", "library_step", "library_contexts", "allreduce", "sync_mode", "monitor_cost")
+SCRIPTS = (
+    "caffe_step",
+    "library_step",
+    "library_contexts",
+    "allreduce",
+    "sync_mode",
+    "monitor_cost",
+)
 BENCHMARKS: dict[str, Callable[[], Iterable[Result]]] = {
     "cycle": engine.cycle,
     "link": engine.link,
@@ -46,6 +53,7 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Result]]] = {
     "scaling": training.scaling,
     "time_to_accuracy": training.time_to_accuracy,
     "accuracy": accuracy.many_ranks,
+    "settings": accuracy.settings,
     "limits": accuracy.limits,
     "recovery": recovery.recovery,
     **{name: functools.partial(script, name) for name in SCRIPTS},

@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 import sys
@@ -49,6 +50,13 @@ def _has_verbs():
     import ibsync.engine
 
     return any(Path(ibsync.engine.__file__).parent.glob("_verbs.*.so"))
+
+
+@pytest.fixture(autouse=True)
+def _plain_log():
+    """Commands that ran in this process have taken the log over, and caplog needs it back."""
+    log = logging.getLogger("ibsync")
+    log.handlers, log.propagate = [], True
 
 
 @pytest.fixture(autouse=True)

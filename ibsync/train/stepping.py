@@ -48,7 +48,13 @@ class AsyncStepper:
         self._solver, self._buffer = solver, buffer
         self._adaptive = settings.merge == "adaptive"
         self._exchange = open_exchange(
-            buffer, solver.weights, settings, check, averaged=solver.statistics, joinable=joinable
+            buffer,
+            solver.weights,
+            settings,
+            check,
+            averaged=solver.statistics,
+            joinable=joinable,
+            paced=self._adaptive,
         )
 
     @property
