@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from random import Random
 
-from results import Result
 from simulator.network import MS, Weather
 from simulator.world import Shape, World
+
+from results import Result
 
 CHUNKS, CHUNK_FLOATS, NS_PER_BYTE = 4096, 128, 20.0
 

@@ -19,8 +19,8 @@ from ibsync.errors import (
 
 if TYPE_CHECKING:
     from ibsync.caffe.module import load_caffe
-    from ibsync.collectives.backend import register_backend
     from ibsync.channels.raw import RawChannel
+    from ibsync.collectives.backend import register_backend
     from ibsync.collectives.group import Group
     from ibsync.collectives.schedule import Schedule
     from ibsync.sync.library import IBSync

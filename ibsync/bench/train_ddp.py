@@ -10,6 +10,7 @@ import torch.distributed as dist
 from ibsync.bench.train import WARM_UP_STEPS
 from ibsync.caffe.module import load_caffe
 from ibsync.caffe.netspec import load_net
+from ibsync.cluster.link import format_address
 
 
 def main() -> None:
@@ -17,9 +18,9 @@ def main() -> None:
     device = torch.device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    store = dist.TCPStore(host, int(port), int(size), is_master=rank == "0")
+    address = f"tcp://{format_address(host, int(port))}"
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=int(rank), world_size=int(size))
+    dist.init_process_group(backend, address, rank=int(rank), world_size=int(size))
 
     source, *layers = (layer.param for layer in load_net(Path(path)).layers)
     losses = [layer.top[0] for layer in layers if layer.type.endswith("Loss")]
