@@ -11,6 +11,7 @@ from ibsync.caffe.config import load_solver
 from ibsync.caffe.net import Net
 from ibsync.caffe.netspec import NetFile, NetSpec
 from ibsync.caffe.outline import Outline
+from ibsync.caffe.saveable import require_saveable
 from ibsync.caffe.update import history_rows
 from ibsync.errors import InputError
 
@@ -42,6 +43,8 @@ def _check_solver(path: Path, say: Say, stages: Sequence[str], level: int) -> No
         f'and lr_policy "{param.lr_policy}"'
     )
     trained = _describe(config.train_net, "Train net", 2 + history_rows(param.type), say)
+    if not trained.context.missing:
+        require_saveable(config, trained)
     for index, spec in enumerate(config.test_nets):
         tested = _describe(spec, f"Test net {index}", 1, say)
         if not (trained.context.missing or tested.context.missing):
@@ -109,5 +112,10 @@ def _describe(spec: NetSpec, title: str, weight_copies: int, say: Say) -> Net:
     say(f"\n{title}: {spec.name or 'unnamed'}, in {spec.path}")
     for line in outline.lines(weight_copies):
         say(line)
+    for layer in spec.layers:
+        if layer.param.type == "MemoryData":
+            say(
+                f"{layer.label} is fed by a program: it runs in ibsync.load_caffe, not in ib-train."
+            )
     outline.net.require_memory(weight_copies)
     return outline.net

@@ -86,8 +86,9 @@ def staging(final: Paths) -> Iterator[Paths]:
         yield staged
         for path in staged:
             _sync(path)
-        for path, target in zip(staged, final, strict=True):
-            path.replace(target)
+        staged.model.replace(final.model)
+        with contextlib.suppress(FileNotFoundError):  # Another job in this folder ran `mend`.
+            staged.state.replace(final.state)
         with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
             _sync(final.state.parent)
     except OSError as error:

@@ -21,6 +21,7 @@ from ibsync.caffe.evaluate import Output, TestResult
 from ibsync.caffe.layers.base import Layer
 from ibsync.caffe.layers.batch_norm import BatchNorm
 from ibsync.caffe.net import Net
+from ibsync.caffe.saveable import require_saveable
 from ibsync.caffe.update import Updater, history_rows
 from ibsync.engine import _compute
 from ibsync.errors import DivergedError, InputError
@@ -67,7 +68,11 @@ class Solver:
         self.batch_size = param.iter_size * self.net.batch_size
         with memory.explaining_exhaustion(config.train_net.path):
             self._updater = Updater(param, blobs, self.weights, self.gradients)
-        self._check_snapshot_fits()
+        try:
+            require_saveable(config, self.net)
+        except InputError:
+            self.close()
+            raise
         if not index and not any(top.loss_weight for node in self.net.nodes for top in node.tops):
             log.warning("%s has no loss, so training learns nothing", config.train_net.path)
 
@@ -160,7 +165,8 @@ class Solver:
     def load_weights(self, paths: Sequence[str | Path]) -> None:
         """Copy in the layers of these files that match by name. Each may be a list with commas."""
         if found := weights.find(paths, self.config.path.parent):
-            weights.load(self.net, found)
+            self.prepare_tests()
+            weights.load(self.net, found, self._test_nets)
 
     def digest(self) -> str:
         return weights.digest(self.net)
@@ -305,17 +311,3 @@ class Solver:
             f"Training diverged at iteration {iteration}: {what}. Lower base_lr (now "
             f"{self._param.base_lr:g}), set clip_gradients, or check the data and its scale."
         )
-
-    def _check_snapshot_fits(self) -> None:
-        param = self._param
-        copies = max(history_rows(param.type), 1 + param.snapshot_diff)
-        if (
-            (param.snapshot or param.snapshot_after_train)
-            and param.snapshot_format != SolverParameter.HDF5
-            and copies * self.weights.nbytes > blobproto.MAX_MESSAGE_BYTES
-        ):
-            self.close()
-            raise InputError(
-                f"{self.config.path}: a snapshot of this net would pass the 2 GiB that the binary "
-                "format can hold. Set snapshot_format: HDF5."
-            )

@@ -10,6 +10,7 @@ import numpy as np
 from ibsync.caffe import blobproto, files, formats
 from ibsync.caffe.blob import Blob, format_shape, to_numpy
 from ibsync.caffe.blobproto import Array
+from ibsync.caffe.layers.base import Layer
 from ibsync.caffe.net import Net
 from ibsync.errors import InputError
 
@@ -25,28 +26,33 @@ def find(lists: Sequence[str | Path], folder: Path) -> list[Path]:
     ]
 
 
-def load(net: Net, paths: Sequence[Path]) -> list[str]:
-    """Copy weights in, later files over earlier ones. Return the layers that got none."""
+def load(net: Net, paths: Sequence[Path], tested: Sequence[Net] = ()) -> list[str]:
+    """Copy weights in, later files over earlier ones. Return the layers that got none.
+
+    The `tested` nets use the blobs of `net`. Those that they alone have are copied in too.
+    """
+    layers, owner = list(net.layers), dict(net.parameters.owner)
+    trained = {layer.name for layer in layers if layer.blobs}
+    for each in tested:
+        owner |= each.parameters.owner
+        layers += [
+            layer
+            for layer in each.layers
+            if layer.name not in trained and any(owner[blob] is blob for blob in layer.blobs)
+        ]
     copied: dict[str, None] = {}
     unused: dict[str, None] = {}
     for path in paths:
         model = formats.read_model(path)
-        assignments = _match(net, model, path)
+        assignments = _match(layers, owner, model, path)
         for blob, values in assignments:
             blob.assign(values)
-        names = {layer.name for layer in net.layers if layer.blobs}
+        names = {layer.name for layer in layers if layer.blobs}
         copied |= dict.fromkeys(name for name in model if name in names)
         unused |= dict.fromkeys(name for name in model if name not in names)
-    filled = {
-        net.parameters.owner[blob]
-        for layer in net.layers
-        if layer.name in copied
-        for blob in layer.blobs
-    }
+    filled = {owner[blob] for layer in layers if layer.name in copied for blob in layer.blobs}
     fresh = [
-        layer.name
-        for layer in net.layers
-        if any(net.parameters.owner[blob] not in filled for blob in layer.blobs)
+        layer.name for layer in layers if any(owner[blob] not in filled for blob in layer.blobs)
     ]
     shown = ", ".join(map(str, paths))
     log.info("Layers copied from %s: %s", shown, ", ".join(copied) or "none")
@@ -59,12 +65,14 @@ def load(net: Net, paths: Sequence[Path]) -> list[str]:
     return fresh
 
 
-def _match(net: Net, model: dict[str, dict[int, Array]], path: Path) -> list[tuple[Blob, Array]]:
+def _match(
+    layers: Sequence[Layer], owner: dict[Blob, Blob], model: dict[str, dict[int, Array]], path: Path
+) -> list[tuple[Blob, Array]]:
     pairs = []
-    for layer in net.layers:
+    for layer in layers:
         if (stored := model.get(layer.name)) is None:
             continue
-        owned = {i for i, blob in enumerate(layer.blobs) if net.parameters.owner[blob] is blob}
+        owned = {i for i, blob in enumerate(layer.blobs) if owner[blob] is blob}
         if not owned <= stored.keys() <= set(range(len(layer.blobs))):
             raise layer.error(
                 f"has {len(layer.blobs)} blobs, but {len(stored)} in {path}. Check bias_term, or "

@@ -71,6 +71,20 @@ def test_check_refuses_a_net_that_cannot_run(project, ibsync, has_data, old, new
     assert message in ibsync("check net.prototxt", 2)
 
 
+def test_check_refuses_a_solver_whose_snapshots_would_fail(project, ibsync, monkeypatch):
+    monkeypatch.setattr("ibsync.caffe.memory.capacity_bytes", lambda _: 64 << 30)
+    project.edit("num_output: 8", "num_output: 5000000")
+    assert "Set snapshot_format: HDF5" in ibsync("check solver.prototxt", 2)
+    project.edit("snapshot: 3", "snapshot: 3 snapshot_format: HDF5", "solver.prototxt")
+    ibsync("check solver.prototxt")
+
+
+def test_check_says_that_memory_data_needs_a_program(ibsync):
+    settings = "memory_data_param { batch_size: 1 channels: 1 height: 1 width: 1 }"
+    Path("net.prototxt").write_text(f'layer {{ type: "MemoryData" top: "x" top: "y" {settings} }}')
+    assert "not in ib-train" in ibsync("check solver.prototxt")
+
+
 def test_check_does_not_blame_the_net_for_the_stand_in_images(project, ibsync):
     add_convolution(project, "grouped", 5, "group: 5")
     shutil.rmtree("train_lmdb")

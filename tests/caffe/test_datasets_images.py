@@ -178,6 +178,14 @@ def test_mean_of_one_record_of_floats():
     assert blobproto.read(Path("mean")).ravel().tolist() == [-1, 3]
 
 
+@pytest.mark.parametrize("given", ["db", "db/data.mdb"])
+def test_a_mean_does_not_replace_its_database(given):
+    write_lmdb(Path("db"), [(b"0", Datum(channels=1, height=1, width=1, data=b"a"))], 1)
+    with pytest.raises(InputError, match="is the database itself"):
+        ibsync_data("mean", given, "db/data.mdb")
+    assert len(records("db")) == 1
+
+
 def test_images_of_several_sizes_are_stored_but_have_no_mean(capsys):
     save("dogs/small.png", PIXELS[0, :2])
     ibsync_data("images", "photos", "out")

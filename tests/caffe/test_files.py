@@ -194,7 +194,9 @@ def test_the_work_of_building_grows_with_the_layers_and_no_faster(project):
 
 
 def test_a_net_of_ten_thousand_layers_trains(project):
-    chain = (f'layer {{ type: "Bias" bottom: "{n}" top: "{n + 1}" }}' for n in range(10_000))
+    chain = (
+        f'layer {{ name: "{n}" type: "Bias" bottom: "{n}" top: "{n + 1}" }}' for n in range(10_000)
+    )
     project.edit('top: "fc"', 'top: "0"')
     project.edit('layer { name: "loss', "\n".join([*chain, 'layer { name: "loss']))
     project.edit('bottom: "fc"', 'bottom: "10000"')

@@ -1,11 +1,14 @@
-"""Rate policies and test nets in a job. tests/train has the update rules and other policies."""
+"""Rate policies, test nets and statistics in a job. tests/train has the update rules."""
 
 import math
 import re
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from harness import Process, jobs
+from ibsync.caffe import formats
 
 POLICIES = {
     "multistep": ({"gamma": 0.5, "stepvalue": "50,130"}, lambda i: 0.5 ** ((i >= 50) + (i >= 130))),
@@ -28,3 +31,15 @@ def test_the_rate_follows_the_jobs_iteration_and_each_test_net_runs(tmp_path, po
     assert rates == pytest.approx({i: 0.02 * factor(i) for i in range(200)}, rel=1e-4)
     assert re.findall(r"Iteration 200, Testing net \(#(\d)\)", output) == ["0", "1"]
     assert jobs.accuracy(output) > 0.9 and len(set(jobs.digests(output))) == 1
+
+
+def test_statistics_of_solvers_fed_all_0_and_all_10_are_averaged(project):
+    project.write_lmdb("two", np.repeat(np.uint8([0, 10]), 3 * 4).reshape(6, 1, 2, 2))
+    project.edit("train_lmdb", "two")
+    project.edit("scale: 0.01", "")
+    project.insert("BatchNorm")
+    command = ["ib-train", "solver.prototxt", "--local", 2, "--mode=sync"]
+    output = Process(command, cwd=Path.cwd(), env={"OMP_NUM_THREADS": 1}).finish()
+    blobs = formats.read_model(Path("out_iter_6.caffemodel"))["batchnorm"]
+    assert blobs[0] / blobs[2] == pytest.approx([5], rel=1e-4)
+    assert "on a batch of 6" in output

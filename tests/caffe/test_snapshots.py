@@ -276,3 +276,47 @@ def test_what_a_killed_writer_left_is_finished_or_cleared_away(project):
     assert snapshot.find_latest("run/out") == pair.state
     assert project.solver().restore(pair.state) == 3
     assert {*solver.snapshot(6), *pair, *others} == set(Path("run").iterdir())
+
+
+def test_another_job_may_mend_the_folder_between_the_two_renames(project, monkeypatch):
+    rename = Path.replace
+
+    def rename_and_mend(path, target):
+        rename(path, target)
+        snapshot.mend(Path())
+
+    monkeypatch.setattr(Path, "replace", rename_and_mend)
+    state = project.solver().snapshot(3).state
+    assert project.solver().restore(state) == 3
+
+
+@both_formats
+def test_layers_of_one_name_are_refused_unless_they_share_their_weights(project, form):
+    for name in ("a", "b"):
+        project.insert("Bias", 'param { name: "w" }', name)
+    project.edit('name: "b"', 'name: "a"')
+    assert_resumes_exactly(project, f"snapshot_format={form}")
+    project.edit('name: "w"', 'name: "other"')
+    with pytest.raises(InputError, match=r'^net.prototxt:6: layer "a" .* at net.prototxt:5'):
+        project.solver(f"snapshot_format={form}")
+    project.solver("snapshot=0", "snapshot_after_train=false").step(0)
+
+
+@pytest.mark.parametrize("name", ["/fc/Gemm", "fc/", "a//b", "./fc"])
+def test_names_that_hdf5_would_change_are_refused_at_the_start(project, name):
+    project.edit('name: "fc"', f'name: "{name}"')
+    with pytest.raises(InputError, match="HDF5 cannot keep"):
+        project.solver("snapshot_format=HDF5")
+    assert_resumes_exactly(project)
+
+
+def test_weights_reach_a_layer_that_only_a_test_net_has(project, logged):
+    project.insert("Bias", 'bias_param { filler { type: "gaussian" } }')
+    tests = "test_iter=1", "test_interval=1"
+    whole = project.solver(*tests, seed=2)
+    project.edit('top: "bias"', 'top: "data" include { phase: TEST }')
+    project.edit('bottom: "bias"', 'bottom: "data"')
+    solver = project.solver(*tests)
+    solver.load_weights([whole.snapshot(0).model])
+    assert solver.test() == whole.test()
+    assert "unused" not in logged.text

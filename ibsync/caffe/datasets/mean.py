@@ -31,6 +31,9 @@ def write_mean(database: Path, output: Path) -> list[float]:
     with staging_folder(output.parent) as staging:
         if output.is_dir():
             raise InputError(f"{output} is a folder. Name a file, such as mean.binaryproto.")
+        inputs = (database, database / "data.mdb")
+        if output.exists() and any(each.exists() and each.samefile(output) for each in inputs):
+            raise InputError(f"{output} is the database itself. Name another file for the mean.")
         mean = _mean(database)
         save_mean(staging / output.name, mean)
         (staging / output.name).replace(output)
