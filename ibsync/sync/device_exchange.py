@@ -147,8 +147,11 @@ class _Ferry:
         self._streams = streams_of(device)
         self._side = self._streams.Stream(device)
         self._sent, self._arrived = copy.sent.split(PIECE_FLOATS), copy.arrived.split(PIECE_FLOATS)
-        memory = {"dtype": torch.float32, "device": "cpu", "pin_memory": device.type == "cuda"}
-        slots = [torch.empty(len(piece), **memory) for piece in self._sent[:_SLOTS]]
+        pinned = device.type == "cuda"
+        slots = [
+            torch.empty(len(piece), dtype=torch.float32, device="cpu", pin_memory=pinned)
+            for piece in self._sent[:_SLOTS]
+        ]
         self._staged = [slots[i % _SLOTS][: len(piece)] for i, piece in enumerate(self._sent)]
         self._segments = [
             _native.Segments(

@@ -54,7 +54,7 @@ def list_optimizers(given: object) -> list[Optimizer]:
                 f"The optimizer is a {type(each).__name__}, not one of torch's. Leave it out, and "
                 "call step() after each update."
             )
-    return list(listed)
+    return [each for each in listed if isinstance(each, Optimizer)]
 
 
 def name_tensors(model: object) -> dict[str, Tensor]:
@@ -79,7 +79,7 @@ def name_tensors(model: object) -> dict[str, Tensor]:
                 raise InputError(
                     "For a CuPy array IBSync needs a CUDA build of torch. Install one."
                 )
-            each = torch.from_dlpack(each)
+            each = torch.utils.dlpack.from_dlpack(each)
         if not isinstance(each, Tensor):
             raise InputError(f"Give IBSync only tensors: {name} is a {type(each).__name__}.")
         named[name] = each
@@ -218,7 +218,7 @@ def _is_sparse(tensor: Tensor) -> bool:
 
 def _memory_order(tensor: Tensor) -> list[int]:
     axes = [axis for axis, size in enumerate(tensor.shape) if size > 1]
-    return sorted(axes, key=lambda axis: -tensor.stride(axis))
+    return sorted(axes, key=lambda axis: -tensor.stride()[axis])
 
 
 def _dtype(tensor: Tensor) -> str:
