@@ -1,5 +1,10 @@
-"""Makes a group's calls on another thread, in order, while the caller computes."""
+"""Makes a group's calls on another thread, in order, while the caller computes.
 
+A call's callbacks run on that thread too. Calls that they make run there at once, ahead of those
+that are queued. So the order is the same as on a rank where the call ended before it got them.
+"""
+
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -14,7 +19,8 @@ class Overlap:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="ibsync-collectives")
-        self._last: Future[None] | None = None
+        self._thread_id: int | None = None
+        self._last: Future[None] | None = None  # Ends after the last call's callbacks.
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
     @property
@@ -25,10 +31,15 @@ class Overlap:
         """`work` sees these tensors as what has been queued on their GPUs so far leaves them."""
         devices = {tensor.device for tensor in tensors if tensor.is_cuda}
         events = {device: torch.cuda.current_stream(device).record_event() for device in devices}
+        call: Future[None] = Future()
+        if self._in_callback():
+            self._complete(call, work, events)
+            return call
         if self.idle:
             self._group._set_urgent(False)
-        self._last = self._thread.submit(self._run, work, events)
-        return self._last
+        self._last = self._thread.submit(self._complete, call, work, events)
+        self._last.add_done_callback(lambda _: call.cancel())  # If `close` kept it from running.
+        return call
 
     def hurry(self) -> None:
         """The caller is about to wait, so calls may as well poll."""
@@ -37,11 +48,25 @@ class Overlap:
     def drain(self) -> None:
         """Wait for all that was started. The caller may then use the group itself."""
         self.hurry()
-        if last := self._last:
+        if (last := self._last) and not self._in_callback():
             last.exception()
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _in_callback(self) -> bool:
+        return threading.get_ident() == self._thread_id
+
+    def _complete(
+        self, call: Future[None], work: Callable[[], None], events: dict[torch.device, Any]
+    ) -> None:
+        self._thread_id = threading.get_ident()
+        try:
+            self._run(work, events)
+        except BaseException as error:
+            call.set_exception(error)
+        else:
+            call.set_result(None)
 
     def _run(self, work: Callable[[], None], events: dict[torch.device, Any]) -> None:
         with ExitStack() as streams:

@@ -4,12 +4,15 @@ import os
 import re
 import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from collectives.threads import run_ranks
 
 from harness import Hosts, Process, free_port
 from ibsync import ClusterError, InputError
@@ -94,3 +97,76 @@ def test_refusals_and_mismatches_are_errors():
 
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(work, range(2)))
+
+
+def test_a_callback_may_make_calls_and_wait_for_them():
+    """As PowerSGD's hook does. On rank 0 the first call ends after it has got its callback."""
+    queued = threading.Event()
+
+    def work(group):
+        backend, blocking = ProcessGroup(group), dist.AllreduceOptions()
+        blocking.asyncOp = False
+
+        def twice_more(future):
+            backend.allreduce(future.value(), blocking)
+            again = backend.allreduce(future.value())
+            again.wait(timedelta(seconds=60))
+            return again.get_future().wait()[0]
+
+        if group.rank:
+            assert queued.wait(60)
+        first = backend.allreduce([torch.ones(1)])
+        if group.rank:
+            first.wait()
+        chained = first.get_future().then(twice_more)
+        second = backend.allreduce([torch.ones(2)])
+        queued.set()
+        got = chained.wait().tolist(), second.result()[0].tolist()
+        backend.shutdown()
+        return got
+
+    assert run_ranks(2, work) == [([8], [2, 2])] * 2
+
+
+def sized(*counts):
+    return [torch.ones(count) for count in counts]
+
+
+UNEQUAL_SIZES = {
+    "has 2 elements, but one in the list that must match it has 3": [
+        lambda backend, rank: backend.allgather([sized(3, 3)], sized(2)),
+        lambda backend, rank: backend.reduce_scatter(sized(2), [sized(3, 3)]),
+        lambda backend, rank: backend.gather([sized(2, 3)], sized(2), dist.GatherOptions()),
+        lambda backend, rank: backend.scatter(sized(2), [sized(2, 3)], dist.ScatterOptions()),
+    ],
+    "uneven sizes": [
+        lambda backend, rank: backend.allgather([sized(3, 1 + rank)], sized(3 - rank)),
+    ],
+    "expects 1 elements from rank 0 in all_to_all, which sends it 2": [
+        lambda backend, rank: backend.alltoall(sized(2 - rank, 2), sized(2, 2)),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("message", "call"), [(text, call) for text, calls in UNEQUAL_SIZES.items() for call in calls]
+)
+def test_sizes_that_disagree_are_not_padded_or_cut(message, call):
+    def work(group):
+        backend = ProcessGroup(group)
+        with pytest.raises((InputError, ClusterError), match=message):
+            call(backend, group.rank).wait()
+        backend.shutdown()
+
+    run_ranks(2, work)
+
+
+def test_uneven_sizes_that_agree():
+    def work(group):
+        backend, gathered, part = ProcessGroup(group), sized(1, 2), sized(1 + group.rank)
+        backend.allgather([gathered], [part[0] * (5 + group.rank)]).wait()
+        backend.reduce_scatter(part, [gathered]).wait()
+        backend.shutdown()
+        return part[0].tolist()
+
+    assert run_ranks(2, work) == [[10], [12, 12]]

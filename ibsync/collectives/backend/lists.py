@@ -1,29 +1,44 @@
 """torch's collectives on lists of tensors, whose sizes may differ, in terms of a group's."""
 
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
 from ibsync.collectives.group import Group, Operation
-from ibsync.errors import InputError
+from ibsync.errors import ClusterError, InputError
 
 
 def all_gather(group: Group, outputs: Sequence[Tensor], given: Tensor) -> None:
-    _unpack(group.all_gather(_pack([given], _room(group, outputs))[0]), outputs)
+    room = _shared_room(group, "all_gather", outputs, given)
+    _unpack(group.all_gather(_pack([given], room)[0]), outputs)
 
 
 def reduce_scatter(group: Group, output: Tensor, given: Sequence[Tensor], op: Operation) -> None:
-    _unpack(group.reduce_scatter(_pack(given, _room(group, given)), op), [output])
+    room = _shared_room(group, "reduce_scatter", given, output)
+    _unpack(group.reduce_scatter(_pack(given, room), op), [output])
 
 
 def all_to_all(group: Group, outputs: Sequence[Tensor], given: Sequence[Tensor]) -> None:
-    room = group.all_reduce(np.array(max(_room(group, given), _room(group, outputs))), "max")
-    _unpack(group.all_to_all(_pack(given, int(room))), outputs)
+    awaited, sent = _counts(group, outputs), _counts(group, given)
+    largest = max(sent)
+    coming = group.all_to_all(np.array([(count, largest) for count in sent]))
+    for peer, count in enumerate(coming[:, 0]):
+        if count != awaited[peer]:
+            what = (
+                f"expects {awaited[peer]} elements from rank {peer} in all_to_all, which sends it "
+                f"{count}. Make the split sizes agree"
+            )
+            group._abort(what)
+            raise ClusterError(f"The group has failed: rank {group.rank} {what}.")
+    _unpack(group.all_to_all(_pack(given, int(coming[:, 1].max()))), outputs)
 
 
 def gather(group: Group, outputs: Sequence[Tensor] | None, given: Tensor) -> None:
     """Only the root has `outputs`."""
+    if outputs:
+        _require_like(_counts(group, outputs), given)
     rows = group.all_gather(given.flatten())
     if outputs:
         _unpack(rows, outputs)
@@ -31,16 +46,34 @@ def gather(group: Group, outputs: Sequence[Tensor] | None, given: Tensor) -> Non
 
 def scatter(group: Group, output: Tensor, given: Sequence[Tensor] | None, root: int) -> None:
     """Only the root has `given`."""
-    rows = (
-        _pack(given, _room(group, given)) if given else output.new_empty(group.size, output.numel())
-    )
+    if given:
+        _require_like(_counts(group, given), output)
+    rows = _pack(given, output.numel()) if given else output.new_empty(group.size, output.numel())
     _unpack(group.broadcast(rows, root)[group.rank, None], [output])
 
 
-def _room(group: Group, tensors: Sequence[Tensor]) -> int:
+def _shared_room(group: Group, call: str, tensors: Sequence[Tensor], own: Tensor) -> int:
+    """The largest size in a list that all ranks have. Padding to it must hide no disagreement."""
+    counts = _counts(group, tensors)
+    _require_like([counts[group.rank]], own)
+    if len(set(counts)) > 1:
+        group._meet(f"{call}(uneven sizes #{zlib.crc32(repr(counts).encode()):08x})")
+    return max(counts)
+
+
+def _require_like(counts: Sequence[int], own: Tensor) -> None:
+    for count in counts:
+        if count != own.numel():
+            raise InputError(
+                f"This rank's tensor has {own.numel()} elements, but one in the list that must "
+                f"match it has {count}. Give them the same size."
+            )
+
+
+def _counts(group: Group, tensors: Sequence[Tensor]) -> list[int]:
     if len(tensors) != group.size:
         raise InputError(f"The list has {len(tensors)} tensors; it must have {group.size}.")
-    return max(each.numel() for each in tensors)
+    return [each.numel() for each in tensors]
 
 
 def _pack(tensors: Sequence[Tensor], room: int) -> Tensor:
