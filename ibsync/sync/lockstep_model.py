@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -76,8 +76,15 @@ class LockstepModel:
             if self._gradients:
                 self._waited_before_s = self.waited_s
                 self._gradients.close()
-            self._gradients = _Gradients(self._group, trained)
+            self._gradients = _Gradients(self._group, trained, self._average_thawed)
         return self._gradients
+
+    def _average_thawed(self) -> None:
+        """A layer that was frozen has no hooks, so the backward pass has left it out."""
+        assert self._gradients
+        hooked = set(self._gradients.names)
+        if any(each.requires_grad and name not in hooked for name, each in self._named.items()):
+            self._follow_trained().finish()
 
     def _before_step(self, optimizer: Any, arguments: Sequence[Any], keywords: Any) -> None:
         gradients = self._follow_trained()
@@ -104,7 +111,10 @@ class _Gradients:
     A bucket ends with a mark for each parameter, which is 0 if no rank has a gradient for it.
     """
 
-    def __init__(self, group: Group, named: dict[str, nn.Parameter]) -> None:
+    def __init__(
+        self, group: Group, named: dict[str, nn.Parameter], after_backward: Callable[[], None]
+    ) -> None:
+        self._tell_owner = after_backward
         self.names = list(named)
         self.averaged = False
         self._parameters = parameters = list(named.values())[::-1]
@@ -159,6 +169,7 @@ class _Gradients:
     def _after_backward(self) -> None:
         if self._ready:
             self.finish()
+            self._tell_owner()
 
     def _take(self, index: int) -> None:
         parameter, view = self._parameters[index], self._views[index]

@@ -114,7 +114,13 @@ def with_closure(model, optimizer, step, x):
 
 def thawed(model, optimizer, step, x):
     model.conv.requires_grad_(step not in (1, 2))
-    plain(model, optimizer, step, x)
+    clipped(model, optimizer, step, x)
+
+
+def thawed_and_checkpointed(model, optimizer, step, x):
+    model.nested = True
+    model.out.requires_grad_(step not in (1, 2))
+    clipped(model, optimizer, step, x)
 
 
 def checkpointed(model, optimizer, step, x):
@@ -162,10 +168,23 @@ def test_ranks_equal_one_large_batch(name):
 
 
 @pytest.mark.parametrize(
-    "loop", [clipped, accumulated, by_hand, with_closure, thawed, checkpointed]
+    "loop",
+    [clipped, accumulated, by_hand, with_closure, thawed, checkpointed, thawed_and_checkpointed],
 )
 def test_other_loops(loop):
     train_both_ways(3, OPTIMIZERS["SGD"], loop)
+
+
+def test_a_thawed_layer_is_averaged_with_no_optimizer():
+    def work(rank, join):
+        model = nn.Linear(1, 1)
+        model.weight.requires_grad_(False)
+        join(model)
+        model.weight.requires_grad_(True)
+        model(torch.tensor([2.0 * rank])).backward()
+        return model.weight.grad.item()
+
+    assert in_step(2, work) == [1, 1]
 
 
 def test_statistics_are_averaged_and_constants_keep_their_bits():
