@@ -192,6 +192,31 @@ class Group:
         self._call("all_to_all", None, source, target, source.flat.size // self._size, 0, schedule)
         return out
 
+    def custom(
+        self, data: _Data, op: Operation = "sum", *, out: _Data | None = None, schedule: "Schedule"
+    ) -> _Data:
+        """Run a `Collective` of your own, with `data` as its input buffer and `out` as its output.
+
+        Chunks of `out` that it does not write stay as they are, or are zeros if it is made here.
+        """
+        inputs, outputs = _unwrap(schedule, "custom", self._size).collective.custom_blocks
+        if op == "mean":
+            raise InputError("A custom collective has no mean. Use sum, and divide.")
+        source = Operand(data, read=True, written=False)
+        count, rest = divmod(source.flat.size, inputs)
+        if rest:
+            raise InputError(
+                f"{source.flat.size} elements cannot be cut into the {inputs} input chunks of "
+                f"{schedule.name}. Pad them to a multiple of {inputs}."
+            )
+        if out is None:
+            made = source.make_like(source.data.shape if inputs == outputs else (count * outputs,))
+            made[...] = 0
+            out = made
+        target = self._result(source, out, outputs, inputs, read=True)
+        self._call("custom", op, source, target, count, 0, schedule)
+        return out
+
     def broadcast(self, data: _Data, root: int = 0) -> _Data:
         """Fill `data` with that of rank `root`."""
         if not isinstance(root, int | np.integer) or not 0 <= root < self._size:
@@ -250,8 +275,10 @@ class Group:
             )
         return source
 
-    def _result(self, source: Operand, out: object, times: int, parts: int) -> Operand:
-        target = Operand(out, read=False, written=True)
+    def _result(
+        self, source: Operand, out: object, times: int, parts: int, read: bool = False
+    ) -> Operand:
+        target = Operand(out, read=read, written=True)
         count = source.flat.size * times // parts
         if target.type != source.type or target.flat.size != count:
             raise InputError(

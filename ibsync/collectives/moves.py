@@ -41,16 +41,17 @@ class Collective:
     ranks: int
     block_chunks: int
     inplace: bool
+    custom_blocks: tuple[int, int] = (1, 1)  # Of a custom collective's input and output.
 
     @property
     def input_chunks(self) -> int:
         shared_out = self.kind in ("reduce_scatter", "all_to_all")
-        return self.block_chunks * (self.ranks if shared_out else 1)
+        return self.block_chunks * (self.ranks if shared_out else self.custom_blocks[0])
 
     @property
     def output_chunks(self) -> int:
         gathered = self.kind in ("all_gather", "all_to_all")
-        return self.block_chunks * (self.ranks if gathered else 1)
+        return self.block_chunks * (self.ranks if gathered else self.custom_blocks[1])
 
     def canonical(self, slot: Slot) -> Slot:
         """In place, the smaller buffer is a part of the larger, by which its slots are known."""

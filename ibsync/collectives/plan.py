@@ -41,6 +41,8 @@ def make_plan(
         collective.canonical(Slot(rank, OUTPUT, chunk)): (_OUTPUT, chunk)
         for chunk in range(collective.output_chunks)
     }
+    if collective.kind == "custom":  # It may read what its output holds, or leave that there.
+        where = results | where
     scratch: dict[Slot, _Place] = {}
     for source, target, addend in moves:
         if target.rank == rank:

@@ -160,7 +160,7 @@ def test_a_random_right_program_runs(seed):
     run(Schedule.from_xml(made.generate_xml()), (300007,), "aabb")
 
 
-def test_a_collective_of_ones_own_is_checked_and_printed():
+def test_a_collective_of_ones_own_is_checked_printed_and_run():
     class SumAtOne(Collective):
         def init_buffers(self):
             return [{IN: [Chunk(rank, 0)], OUT: [None]} for rank in range(2)]
@@ -174,9 +174,73 @@ def test_a_collective_of_ones_own_is_checked_and_printed():
     with program(SumAtOne(2, 1, False)) as made:
         total = chunk(0, IN, 0).copy(1, OUT, 0)
         assert not Check()
+        with pytest.raises(InputError, match="fails the check of SumAtOne"):
+            made.schedule()
         total.reduce(chunk(1, IN, 0))
         assert Check()
-    assert 'coll="custom"' in made.generate_xml()
+    with pytest.raises(InputError, match="coll='custom', and so does not say"):
+        Schedule.from_xml(made.generate_xml())
+    schedule = made.schedule()
+
+    def work(group):
+        mine = np.array([1, 5]) + 2 * group.rank
+        return [group.custom(mine, op, schedule=schedule).tolist() for op in ("sum", "max")]
+
+    assert run_ranks(2, work) == [[[0, 0], [0, 0]], [[4, 12], [3, 7]]]
+
+
+class Unchecked(Collective):
+    """Two chunks of input, and three of output."""
+
+    def init_buffers(self):
+        return [
+            {IN: [Chunk(rank, 0), Chunk(rank, 1)], OUT: [None] * 3}
+            for rank in range(self.num_ranks)
+        ]
+
+    def check(self, prog):
+        return True
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_custom_collective_keeps_what_it_does_not_write(inplace):
+    with program(Unchecked(4, 1, inplace), instances=3) as made:
+        for rank in range(2):  # Rank 3 takes no part.
+            chunk(rank, IN, 0, 2).copy(rank + 1, "way").copy(rank + 1, OUT, 1)
+    schedule = made.schedule()
+
+    def work(group):
+        for count in (0, 1, 70001):
+            rows = battery.inputs(4, 2 * count, "float32")
+            expected = np.full(3 * count, 9, np.float32)
+            if group.rank in (1, 2):
+                expected[count:] = rows[group.rank - 1]
+            out = np.full(6 * count, 9, np.float32)[::2]
+            battery.same(group.custom(rows[group.rank], out=out, schedule=schedule), expected)
+        with pytest.raises(InputError, match="multiple of 2"):
+            group.custom(np.ones(3), schedule=schedule)
+        with pytest.raises(InputError, match="no mean"):
+            group.custom(np.ones(2), "mean", schedule=schedule)
+
+    run_ranks("aabb", work)
+
+
+def test_a_custom_collective_in_place_ends_in_its_input():
+    with program(Unchecked(2, 1, True)) as made:
+        chunk(1, IN, 0).reduce(chunk(0, IN, 1))
+    schedule = made.schedule()
+
+    def work(group):
+        data = np.array([1, 2]) + 10 * group.rank
+        anew = group.custom(data, schedule=schedule)
+        battery.same(group.custom(data, out=data, schedule=schedule), anew)
+        return data.tolist()
+
+    assert run_ranks(2, work) == [[1, 2], [13, 12]]
+    with program(Unchecked(2, 1, False)) as made:
+        chunk(0, "empty", 0).copy(1, OUT, 0)
+    with pytest.raises(InputError, match=r"test_schedules.py:\d+ uses .* nothing has written"):
+        made.schedule()
 
 
 @pytest.mark.parametrize(

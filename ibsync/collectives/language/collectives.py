@@ -63,7 +63,7 @@ class ReduceChunk:
 
 
 class Collective:
-    """A subclass of your own defines `init_buffers` and `check`. It can be printed, but not run."""
+    """A subclass of your own defines `init_buffers` and `check`, and runs by `Group.custom`."""
 
     name = "custom"
     _kind: ClassVar[moves.Kind | None] = None
@@ -89,6 +89,7 @@ class Collective:
         return ranks
 
     def check(self, prog: "MSCCLProgram") -> bool:
+        self._shape()  # It refuses a subclass that lacks a check of its own.
         return prog._check_standard()
 
     def get_buffer_index(self, rank: int, buffer: Any, index: int) -> tuple[Any, int]:
@@ -108,7 +109,7 @@ class Collective:
         if self._kind is None:
             raise InputError(
                 f"{type(self).__name__} is a collective of your own. It needs its own init_buffers "
-                "and check, and only AllReduce, AllGather, ReduceScatter and AllToAll can be run."
+                "and check."
             )
         chunks = self.chunk_factor * instances
         return moves.Collective(self._kind, self.num_ranks, chunks, self.inplace)

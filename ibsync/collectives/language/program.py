@@ -82,9 +82,26 @@ class MSCCLProgram:
 
     def schedule(self) -> Schedule:
         """The program, ready for a `Group`. Raises `InputError` if it is wrong."""
+        if self.collective._kind is None and not self.check():
+            raise InputError(f"{self.name} fails the check of {type(self.collective).__name__}.")
         if problems := self._problems():
             raise InputError(problems)
+        if self.collective._kind is None:  # No instances, so that any size divides into its chunks.
+            program = Program(self.name, self.protocol, self._shape(), lower(self._transfers))
+            return Schedule._of(program, self.name, self.topo)
         return Schedule._of(self._lower(), self.name, self.topo)
+
+    def _shape(self) -> moves.Collective:
+        if self.collective._kind:
+            return self.collective._shape()
+        inputs, outputs = (
+            max(1, *(len(rank.get(name, ())) for rank in self.buffers))
+            for name in (Buffer.input, Buffer.output)
+        )
+        used = {slot.buffer for each in self._transfers for slot in (each.source, each.target)}
+        inplace = self.collective.inplace and moves.OUTPUT not in used
+        blocks = inputs, inputs if inplace else outputs
+        return moves.Collective("custom", self.num_ranks, 1, inplace, blocks)
 
     def _check_standard(self) -> bool:
         if problems := self._problems():
@@ -92,7 +109,7 @@ class MSCCLProgram:
         return not problems
 
     def _problems(self) -> str:
-        shape, all_moves, lines = self.collective._shape(), [], []
+        shape, all_moves, lines = self._shape(), [], []
         for each, line in zip(self._transfers, self._lines, strict=True):
             for source, target in zip(
                 each.slots(each.source), each.slots(each.target), strict=True
@@ -108,9 +125,7 @@ class MSCCLProgram:
         if collective._kind:
             shape = collective._shape(self.instances)
         else:
-            ends = Buffer.input, Buffer.output
-            used = [rank.get(name, ()) for rank in self.buffers for name in ends]
-            chunks = max(map(len, used)) * self.instances
+            chunks = max(self._shape().custom_blocks) * self.instances
             shape = moves.Collective("custom", self.num_ranks, chunks, collective.inplace)
         return Program(self.name, self.protocol, shape, lower(self._transfers, self.instances))
 

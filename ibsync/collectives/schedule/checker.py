@@ -35,7 +35,8 @@ class Verdict:
         shown = self.problems[:limit]
         if left := len(self.problems) - len(shown):
             shown.append(f"There are {left} more problems.")
-        return "\n  ".join([f"{name} is not a right {self.collective.kind}{wrong}.", *shown])
+        kind = self.collective.kind.replace("custom", "custom collective")
+        return "\n  ".join([f"{name} is not a right {kind}{wrong}.", *shown])
 
 
 def check(program: Program, topology: Topology | None = None) -> Verdict:

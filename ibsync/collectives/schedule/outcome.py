@@ -36,6 +36,14 @@ def find_outcome(
         for rank in range(collective.ranks)
         for chunk in range(collective.input_chunks)
     }
+    outputs = [
+        (rank, chunk, collective.canonical(Slot(rank, OUTPUT, chunk)))
+        for rank in range(collective.ranks)
+        for chunk in range(collective.output_chunks)
+    ]
+    if collective.kind == "custom":  # Only its own `check` knows what they start and end with.
+        values.update((slot, None) for _, _, slot in outputs)
+        outputs = []
     problems, writers = [], {}
     for number, (source, target, addend) in enumerate(moves):
         for slot in (source, addend):
@@ -47,15 +55,13 @@ def find_outcome(
             value = _add(value, other, formulas) if value and other else None
         values[target], writers[target] = value, number
     wrong, orders = [], set()
-    for rank in range(collective.ranks):
-        for chunk in range(collective.output_chunks):
-            slot = collective.canonical(Slot(rank, OUTPUT, chunk))
-            value = values.get(slot)
-            if faults := _faults(value, _expected(collective, rank, chunk)):
-                last = f"Last written by {locate(writers[slot])}" if slot in writers else ""
-                wrong.append(f"{slot} {faults}. {last or 'Nothing writes it'}.")
-            elif value and collective.kind == "all_reduce":
-                orders.add((chunk, value.formula))
+    for rank, chunk, slot in outputs:
+        value = values.get(slot)
+        if faults := _faults(value, _expected(collective, rank, chunk)):
+            last = f"Last written by {locate(writers[slot])}" if slot in writers else ""
+            wrong.append(f"{slot} {faults}. {last or 'Nothing writes it'}.")
+        elif value and collective.kind == "all_reduce":
+            orders.add((chunk, value.formula))
     return Outcome(problems + wrong, len(wrong), len(orders) <= collective.output_chunks)
 
 

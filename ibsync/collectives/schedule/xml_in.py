@@ -128,6 +128,11 @@ def _parse(text: bytes | str, source: str) -> _Element:
 
 
 def _read_collective(algo: _Element) -> Collective:
+    if algo.text("coll").lower() == "custom":
+        raise algo.error(
+            "has coll='custom', and so does not say what it is to compute. Check and run the "
+            "program that it came from, with program.schedule()."
+        )
     kind = KINDS[algo.choice("coll", KINDS)]
     ranks = algo.number("ngpus", 1, MAX_RANKS)
     chunks = algo.number("nchunksperloop", 1, MAX_CHUNKS // ranks)
