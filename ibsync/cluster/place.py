@@ -100,7 +100,10 @@ def place_from_launcher(environment: Mapping[str, str] = os.environ) -> Place:
         raise InputError(f"{launcher.rank} is {rank}, but {launcher.size} is only {size}.")
     if size == 1:
         return Place()
-    local_size = _local_size(environment, launcher)
+    # A wrapper may export RANK and WORLD_SIZE, and leave out how the tasks share their machine.
+    whole = [each for each in present if {each.local_rank, each.local_size} <= environment.keys()]
+    layout = next((each for each in whole if _same_task(environment, each, launcher)), launcher)
+    local_size = _local_size(environment, layout)
     launch = "/".join(environment.get(name, "") for name in launcher.job)
     host, port = _server_address(environment, launcher, launch, one_machine=local_size == size)
     return Place(
@@ -108,12 +111,17 @@ def place_from_launcher(environment: Mapping[str, str] = os.environ) -> Place:
         server=host if rank else None,
         port=port,
         rank=rank,
-        local_rank=_number(environment, launcher.local_rank, 0),
+        local_rank=_number(environment, layout.local_rank, 0),
         local_size=local_size,
         launch=launch,
         loopback_only=host == "127.0.0.1" and local_size == size,
-        by_srun=launcher.rank == "SLURM_PROCID",
+        by_srun=layout.rank == "SLURM_PROCID",
     )
+
+
+def _same_task(environment: Mapping[str, str], one: _Launcher, other: _Launcher) -> bool:
+    pairs = (one.rank, other.rank), (one.size, other.size)
+    return all(environment[ours] == environment[theirs] for ours, theirs in pairs)
 
 
 def _server_address(
@@ -121,9 +129,11 @@ def _server_address(
 ) -> tuple[str, int]:
     if address := environment.get("IBSYNC_SERVER", "").strip():
         host, _, port = address.rpartition(":")
-        if not host or not re.fullmatch(r"\d{1,5}", port, re.ASCII):
+        host = host.strip("[]")
+        is_port = re.fullmatch(r"\d{1,5}", port, re.ASCII) and _is_int(int(port), 1, 65535)
+        if not _is_host(host) or not is_port:
             raise InputError(f"IBSYNC_SERVER is {address!r}; write it as host:port.")
-        return host.strip("[]"), int(port)
+        return host, int(port)
     if launcher.rank == "RANK" and "MASTER_ADDR" in environment:
         host = "127.0.0.1" if one_machine else environment["MASTER_ADDR"]
         return host, _port_for(launch)  # torchrun's own store has MASTER_PORT.

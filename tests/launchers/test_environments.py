@@ -90,12 +90,15 @@ def test_nodes_with_different_numbers_of_tasks():
         {"RANK": "x"},
         {"RANK": 4},
         {"IBSYNC_SERVER": "head"},
+        {"IBSYNC_SERVER": "head:0"},
+        {"IBSYNC_SERVER": "tcp://head:7000"},
         {"IBSYNC_SERVER": "head:" + "9" * 9999},
     ],
 )
-def test_bad_variables_are_named(bad):
+@pytest.mark.parametrize("rank", [0, 1])
+def test_bad_variables_are_named(bad, rank):
     with pytest.raises(InputError, match=next(iter(bad))):
-        place(torchrun(1) | bad)
+        place(torchrun(rank) | bad)
 
 
 @pytest.mark.parametrize("launcher", [torchrun, mpirun, srun])
@@ -105,6 +108,16 @@ def test_the_ranks_of_a_machine_use_each_gpu_once(launcher, local):
     taken = [gpus(launcher(rank, 12, local, **more), 4) for rank in range(local)]
     used = sorted(device for devices in taken for device in devices if device != "cpu")
     assert used == ["cuda:0", "cuda:1", "cuda:2", "cuda:3"] and all(taken)
+
+
+@pytest.mark.parametrize("launcher", [mpirun, srun])
+def test_a_wrapper_that_exports_some_of_torchruns_variables(launcher):
+    def wrapped(rank):
+        exported = {k: v for k, v in torchrun(rank, 4, 2).items() if k != "LOCAL_WORLD_SIZE"}
+        return launcher(rank, 4, 2) | exported
+
+    assert place(wrapped(3)).server == "head"
+    assert [gpus(wrapped(rank), 2) for rank in (2, 3)] == [["cuda:0"], ["cuda:1"]]
 
 
 def test_a_task_that_is_shown_only_its_own_gpus_takes_them_all():
