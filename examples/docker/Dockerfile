@@ -19,6 +19,7 @@ RUN python3 -m venv /opt/ibsync \
       torch==2.13.0 cupy-cuda13x==14.2.0
 COPY pyproject.toml setup.py README.md /src/
 COPY ibsync /src/ibsync
+COPY solvers /src/solvers
 RUN IBSYNC_VERBS=1 PIP_CONSTRAINT=/src/requirements-dev.txt \
     /opt/ibsync/bin/pip install --no-cache-dir /src
 

@@ -92,3 +92,10 @@ def test_the_image_pins_what_it_installs_and_copies_what_exists():
     allowed = (ROOT / "examples/docker/Dockerfile.dockerignore").read_text().split()
     for sources in re.findall(r"\nCOPY ([^-].*) \S+", text):
         assert all((ROOT / name).exists() and f"!{name}" in allowed for name in sources.split())
+
+
+def test_the_image_gets_what_the_packages_links_lead_to():
+    text = (ROOT / "examples/docker/Dockerfile").read_text()
+    links = [path for path in (ROOT / "ibsync").rglob("*") if path.is_symlink()]
+    targets = {str(link.resolve().relative_to(ROOT.resolve())) for link in links}
+    assert targets and all(f"\nCOPY {name} /src/{name}\n" in text for name in targets)
