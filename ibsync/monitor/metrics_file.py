@@ -1,5 +1,6 @@
 """The metrics file: one event on each line, as JSON."""
 
+import io
 import json
 import logging
 import math
@@ -24,6 +25,10 @@ class MetricsFile:
                 if path.is_file():
                     file.seek(0)
                     start = file.read(4096).removeprefix(b"\xef\xbb\xbf").lstrip()
+        except io.UnsupportedOperation:
+            raise InputError(
+                f"--metrics {path} is a pipe or a terminal. Name a file, and read it with tail -f."
+            ) from None
         except OSError as error:
             raise InputError(f"--metrics {path} cannot be written: {error.strerror}.") from None
         if start and not (start.startswith(b"{") and b'"event"' in start):

@@ -89,7 +89,9 @@ def _find_marks(ranks: Mapping[int, RankState], now_s: float) -> dict[int, str]:
     silent = {
         number: SILENT for number, rank in ranks.items() if now_s > rank.heard_at + _SILENCE_S
     }
-    known = {n: rank for n, rank in ranks.items() if n not in silent and len(rank.recent) > 1}
+    known = {
+        n: rank for n, rank in ranks.items() if n not in silent and len(rank.recent) == _SAMPLES
+    }
     if len(known) < 2:
         return silent
     usual_speed = statistics.median_high(rank.solver_speed for rank in known.values())

@@ -2,8 +2,10 @@
 
 import http.client
 import io
+import os
 import socket
 import struct
+from pathlib import Path
 
 import google_crc32c
 import pytest
@@ -51,6 +53,17 @@ def screen(state, width=110, height=40):
 )
 def test_marks(ranks, marks):
     assert job(*ranks).marks == marks
+
+
+@pytest.mark.parametrize("bad", [{"images_per_s": 0.0}, {"packet_loss": 0.5}])
+@pytest.mark.parametrize("moment", range(4))
+def test_one_bad_moment_marks_nobody(bad, moment):
+    state = JobState("Tiny", 1000)
+    for interval in range(4):
+        rank = made_up.rank(1, **(bad if interval == moment else {}))
+        for event in (made_up.rank(0), rank, made_up.progress(interval)):
+            state.take(event, 2.0 * interval)
+        assert not state.marks
 
 
 def test_a_rank_that_stops_reporting_is_silent_until_it_has_gone():
@@ -142,6 +155,13 @@ def test_tensorboard_refuses_a_bad_folder_at_the_start_but_not_later(tmp_path, c
     (tmp_path / "board").rmdir()
     feed(outlets)
     assert len(caplog.messages) == 1 and "Training goes on" in caplog.text
+
+
+def test_metrics_are_refused_a_pipe_but_not_the_null_device(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(InputError, match=r"pipe is a pipe or a terminal.*tail -f"):
+        Outlets(OutletSettings(metrics=tmp_path / "pipe"))
+    feed(Outlets(OutletSettings(metrics=Path(os.devnull))))
 
 
 def scrape(port):
