@@ -9,7 +9,7 @@ import runpy
 from collections.abc import Iterator
 from pathlib import Path
 
-from ibsync.channels import adapters, rdma
+from ibsync.channels import adapters, interfaces, rdma
 from ibsync.channels.adapters import read_attribute
 from ibsync.channels.settings import NetworkSettings, Transport
 from ibsync.doctor.findings import Finding
@@ -26,6 +26,9 @@ def examine_machine(settings: NetworkSettings) -> list[Finding]:
     found = [_examine_build(bool(ports))]
     if settings.transport != "udp":
         found += examine_ports(settings)
+    if settings.interface:
+        text = f"{settings.interface} has the address {interfaces.address_of(settings.interface)}."
+        found.append(Finding("ok", "interface", text))
     if ports:
         found += [_examine_locked_memory(), _examine_forks()]
     else:

@@ -126,6 +126,7 @@ def test_gpus_that_torch_cannot_use(sysfs, doctor, monkeypatch):
     [
         (["node0"], "both <nclients"),
         (["1", "http"], "The port is 'http'"),
+        (["--interface=nope0"], "no interface 'nope0'"),
         (["--sl=16"], "--sl is '16'"),
         (["--adapter=mlx5_7"], "no RDMA adapter 'mlx5_7'"),
     ],
