@@ -11,6 +11,7 @@ from ibsync.sync.job import Job, Model
 from ibsync.sync.merging import Manner
 from ibsync.sync.settings import Settings
 from ibsync.sync.targets import Target
+from ibsync.sync.termination import Termination
 
 _COUNTERS = (
     *(
@@ -30,6 +31,7 @@ class AsyncRank:
         self._context: Context | None = None
         self._monitor: Monitor | None = None
         self._last_sample: Sample | None = None
+        self._termination: Termination | None = None
         self._job = job = Job(place, settings)
         self._loop = BackgroundLoop()
         try:
@@ -38,6 +40,7 @@ class AsyncRank:
             job.count_steps = lambda: context.steps
             self._monitor = Monitor(self._sample, lambda *_: self.on_sample())
             self._hooked = target.hook(lambda: self._use(Context.step, by_hand=False))
+            self._termination = None if place.alone else Termination()
         except BaseException:
             self.leave("it failed to start.")
             raise
@@ -102,6 +105,11 @@ class AsyncRank:
         if self._monitor:
             self._last_sample = self._monitor.stop()
         try:
+            if self._termination:
+                self._termination.close()
+                if self._termination.came:
+                    farewell = "it left on SIGTERM."
+                    self._loop.run(self._job.hand_over())
             self._loop.run(self._job.close(farewell))
         finally:
             self._loop.close()

@@ -345,7 +345,8 @@ class Job:
     async def _tick(self) -> bool:
         """Return whether this rank's next stage is only a matter of time."""
         if self._node:
-            links = self.rails.links(self.rails.statuses()) if self._started else {}
+            proved = self._stage >= control.READY  # Until then, the proof judges silence.
+            links = self.rails.links(self.rails.statuses()) if proved else {}
             self._node.tick({rank: link.silent_s for rank, link in links.items()})
         eager = await self._advance_stage()
         report = Report(

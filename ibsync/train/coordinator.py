@@ -25,6 +25,7 @@ _MAX_LEASE = 1000
 # A scheduler's SIGTERM reaches all machines within this time.
 LEAVING_GRACE_S = 2.0
 _NOTABLE_WAIT_S = 30.0
+_BRIEFING_INTERVAL_S = 1.0
 
 SolverId = tuple[int, int]  # A rank, and an index in it.
 
@@ -66,7 +67,7 @@ class Coordinator:
         self._dismissed: set[int] = set()
         self._testing_s = 0.0  # Of tests that no step has followed yet.
         self._begun = False
-        self._clock = self._progress_at = now
+        self._clock = self._progress_at = self._briefed_at = now
 
     @property
     def informed(self) -> bool:
@@ -102,6 +103,7 @@ class Coordinator:
             self._holders.setdefault((rank, index), _Holder())
         if standing.leaving:
             self._leaving_since.setdefault(rank, now)
+            self._brief_heir(now)
         if standing.HasField("ending"):
             self._end(standing.ending)
         self.tick(now)
@@ -151,6 +153,8 @@ class Coordinator:
             for solver in sorted(self._holders):
                 self._lease(solver)
             self._explain_wait(now)
+            if now > self._briefed_at + _BRIEFING_INTERVAL_S:
+                self._brief_heir(now)
 
     def _running(self) -> bool:
         return self._begun and self.informed and self.ending is None
@@ -243,18 +247,25 @@ class Coordinator:
             return True  # This rank is leaving, and the next leader catches up.
         due = self._last_due(self._schedule.snapshot_interval)
         if due >= self._next_snapshot:
-            if self._parallelism() > 1 and any(isinstance(d, Snapshot) for d in self._duties):
+            queued = self._parallelism() > 1 and self._owes(Snapshot)
+            if queued and not self._owes(Test):
                 return False
             self._next_snapshot = due + 1
-            self._assign(Snapshot(due))
+            if queued:
+                log.info("No snapshot at iteration %d, as the last one waits for a test", due)
+            else:
+                self._assign(Snapshot(due))
         due = self._last_due(self._schedule.test_interval)
         if due >= self._next_test:
             self._next_test = due + 1
-            if self._parallelism() > 1 and any(isinstance(d, Test) for d in self._duties):
+            if self._parallelism() > 1 and self._owes(Test):
                 log.info("No test at iteration %d, as the last one is still running", due)
             else:
                 self._assign(Test(due))
         return True
+
+    def _owes(self, kind: type[Test | Snapshot]) -> bool:
+        return any(isinstance(duty, kind) for duty in self._duties)
 
     def _last_due(self, interval: int) -> int:
         """What is due at `max_iter` is left to the end of the run."""
@@ -264,6 +275,13 @@ class Coordinator:
     def _assign(self, duty: Test | Snapshot) -> None:
         self._duties.append(duty)
         self.outbox.append(duty)
+
+    def _brief_heir(self, now: float) -> None:
+        """The ledger stops at the first gap, which one slow solver can hold far back."""
+        self._briefed_at = now
+        staying = (rank for rank, standing in self.standings.items() if not standing.leaving)
+        if heirs := set(staying) - {self._rank}:
+            self._order(min(heirs), Order(done=self._done.encode()))
 
     def _explain_wait(self, now: float) -> None:
         busy = [solver for solver, holder in self._holders.items() if holder.held]

@@ -66,6 +66,10 @@ class Course:
         """On rank 0, before the job starts."""
         self.ledger, self._pieces = ledger, None
 
+    def step_s(self, solver: int) -> float:
+        """How long this solver's last steps took."""
+        return self._last_reports[solver].step_s if solver in self._last_reports else 0.0
+
     def tell_standing(self) -> None:
         self.tell(Note(standing=self.standing))
 
@@ -181,6 +185,7 @@ class Course:
 
     def _take_order(self, order: Order) -> None:
         merge_ledgers(self.ledger, order.ledger)
+        self._done.add(order.done)
         self._done.remove([range(self.ledger.done_below)])
         match order.WhichOneof("body"):
             case "lease" if order.lease.solver in self.standing.solvers:

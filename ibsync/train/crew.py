@@ -44,6 +44,10 @@ class SolverProcess:
         self._answers: deque[asyncio.Future[Any]] = deque()
         self._wait_status: int | None = None
 
+    @property
+    def owes_answer(self) -> bool:
+        return bool(self._answers)
+
     def send(self, message: object) -> None:
         if self._writer and not self._writer.is_closing():
             self._writer.write(messages.pack(message))

@@ -37,6 +37,7 @@ log = logging.getLogger("ibsync")
 
 # A terminal and a launcher may each pass the same Ctrl-C on.
 _SAME_SIGNAL_S = 1.0
+_STUCK_S = 10.0  # Schedulers commonly allow 30 s between SIGTERM and SIGKILL.
 
 
 def run_rank(request: Request, place: Place, on_start: Callable[[], None] = lambda: None) -> int:
@@ -139,7 +140,10 @@ class Rank:
             self._signal, self._signalled_at = number, now
         if not standing.ready or (not first and again and number == signal.SIGINT):
             self._living.cancel()
-        elif first and self._course.ending is None:
+        elif first and self._course.ending is not None:
+            log.info("The job is ending already. A second SIGINT stops this rank at once")
+            self._crew.tell_all(Hurry(drop_steps=False))
+        elif first:
             if effect == "stop" or self._lockstep:
                 log.info("Writing a snapshot and stopping. A second SIGINT stops at once")
                 self._course.wish_end(Ending(signal=number))
@@ -292,12 +296,30 @@ class Rank:
             crew.signal_all(GIVE_UP_SIGNAL)
         del course.standing.solvers[:]
         alive = 0
-        while alive != len(crew.alive):  # One that died in mid-merge has told no engine of it.
-            alive = len(crew.alive)
-            await crew.call_all("finish")
+        watchdog = asyncio.create_task(self._end_stuck_solvers())
+        try:
+            while alive != len(crew.alive):  # One that died in mid-merge has told no engine of it.
+                alive = len(crew.alive)
+                await crew.call_all("finish")
+        finally:
+            watchdog.cancel()
         if course.leader:
             course.leader.coordinator.on_chief_lost()
         course.tell_standing()
+
+    async def _end_stuck_solvers(self) -> None:
+        """One that hangs must not cost the job its last snapshot, if another can write that."""
+        crew = self._crew
+        slowest_s = max((self._course.step_s(each.index) for each in crew.alive), default=0)
+        await asyncio.sleep(_STUCK_S + 3 * slowest_s)
+        stuck = [solver for solver in crew.alive if solver.owes_answer]
+        needed = len(stuck) == len(crew.alive) and len(self._job.view.members) == 1
+        for solver in stuck:
+            if needed or self._lockstep:
+                log.warning("Waiting for solver %d (process %d) to stop", solver.index, solver.pid)
+            else:
+                log.warning("Solver %d has not stopped in time, and is killed", solver.index)
+                solver.signal(signal.SIGKILL)
 
     async def _close_run(self, digest: str) -> bytes:
         job, course = self._job, self._course

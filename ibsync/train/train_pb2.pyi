@@ -334,6 +334,7 @@ class Order(_message.Message):
     EVENT_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
+    DONE_FIELD_NUMBER: _builtins.int
     dismissal: _builtins.bool
     """The job goes on, and the rank may leave."""
     event: _builtins.str
@@ -347,6 +348,10 @@ class Order(_message.Message):
     def state(self) -> Global___StatePiece: ...
     @_builtins.property
     def group(self) -> Global___Group: ...
+    @_builtins.property
+    def done(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]:
+        """For the rank that would lead next."""
+
     def __init__(
         self,
         *,
@@ -357,10 +362,11 @@ class Order(_message.Message):
         event: _builtins.str = ...,
         state: Global___StatePiece | None = ...,
         group: Global___Group | None = ...,
+        done: _abc.Iterable[Global___Span] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dismissal", b"dismissal", "ending", b"ending", "event", b"event", "group", b"group", "lease", b"lease", "ledger", b"ledger", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dismissal", b"dismissal", "ending", b"ending", "event", b"event", "group", b"group", "lease", b"lease", "ledger", b"ledger", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dismissal", b"dismissal", "done", b"done", "ending", b"ending", "event", b"event", "group", b"group", "lease", b"lease", "ledger", b"ledger", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["lease", "ending", "dismissal", "event", "state", "group"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015

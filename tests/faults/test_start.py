@@ -63,6 +63,15 @@ def test_a_client_killed_while_the_weights_spread_is_left_out():
         finish_whole(*ranks[:2])
 
 
+def test_a_client_frozen_while_the_weights_spread_is_left_out():
+    with Hosts(2, rate="20mbit") as hosts:
+        server, client = (start(hosts, host, floats=10**7, steps=1) for host in range(2))
+        server.wait_for("Positions go by")
+        client.signal(signal.SIGSTOP)
+        server.wait_for("Rank 1 on .* is gone: it was silent")
+        finish_whole(server)
+
+
 def test_blocked_datagrams_are_found_before_training():
     with Hosts(2) as hosts:
         hosts.drop(1, "meta l4proto udp")

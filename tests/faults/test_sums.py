@@ -73,6 +73,17 @@ def test_kills_one_right_after_another(victims):
         job.finish(*survivors)
 
 
+def test_sigterm_hands_over_deltas_that_are_still_on_their_way():
+    with Hosts(3, rate="20mbit") as hosts:
+        job = Job(hosts, 2, peer_timeout=20, floats=500_003, max_staleness=100)
+        leaver = job.start(server=hosts.address(0), idle_after=3)
+        leaver.wait_for("Idle")
+        leaver.signal(signal.SIGTERM)
+        leaver.finish(143)
+        assert job.finish(*job.ranks[:2])[0]["lanes"][2] == [3, 3]
+        assert job.ranks[0].find("is gone: it left on SIGTERM")
+
+
 def test_all_but_the_highest_are_killed_at_once():
     with Hosts(4) as hosts:
         job = Job(hosts)

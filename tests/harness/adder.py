@@ -20,7 +20,15 @@ from ibsync import IBSync, IBSyncError
 LANES = 8
 
 
-def add(lane, steps=None, floats=100_003, pause_s=0.0, between_steps=lambda: None, **keywords):
+def add(
+    lane,
+    steps=None,
+    floats=100_003,
+    pause_s=0.0,
+    idle_after=None,
+    between_steps=lambda: None,
+    **keywords,
+):
     """Without `steps`, go on until a line comes on the standard input."""
     array = np.zeros(floats, np.float32)
     taken = 0
@@ -31,6 +39,9 @@ def add(lane, steps=None, floats=100_003, pause_s=0.0, between_steps=lambda: Non
             array[LANES - 1 :: LANES] += 1
             sync.step()
             taken += 1
+            if taken == idle_after:
+                print("Idle", flush=True)
+                time.sleep(1000)
             if taken % 20 == 0:
                 print(f"Step {taken} among {sync.size}", flush=True)
             time.sleep(pause_s)

@@ -96,7 +96,7 @@ def test_ranks_join_through_any_rank_and_leave_with_nothing_lost(ranks, train, p
 
 @pytest.mark.parametrize("victim", [0, 2], ids=["rank 0", "a client"])
 def test_a_killed_ranks_iterations_are_done_by_the_others(ranks, paced, tmp_path, victim):
-    job = ranks(3, paced, max_iter=1200, display=1, snapshot=400)
+    job = ranks(3, paced, env={"TRAIN_PAUSE": 0.02}, max_iter=1200, display=1, snapshot=400)
     job[0].wait_for(r"Iteration 100 \(")
     killed = job.pop(victim)
     killed.signal(signal.SIGKILL)
@@ -108,6 +108,42 @@ def test_a_killed_ranks_iterations_are_done_by_the_others(ranks, paced, tmp_path
     # A line that was on its way to a leader that died is lost; its step is not.
     missing = set(range(1200)) - set(jobs.iterations_shown(killed.output, *outputs))
     assert len(missing) < 40 and (not missing or max(missing) < 1000)
+
+
+def test_a_leader_that_leaves_passes_on_its_count_past_a_slow_solvers_gap(train, paced, tmp_path):
+    port = free_port()
+    leader = train(1, port, paced, **ENDLESS)
+    slow = train("127.0.0.1", port, paced, env={"TRAIN_PAUSE": 4}, **ENDLESS)
+    leader.wait_for(r"Iteration 100 \(")
+    for rank in (leader, slow):
+        rank.signal(signal.SIGTERM)
+        rank.finish(143)
+    steps = [int(rank.find(r"This rank took (\d+)")[0]) for rank in (leader, slow)]
+    assert states(tmp_path) == [f"tiny_iter_{sum(steps)}.solverstate"]
+
+
+def test_a_frozen_solver_does_not_cost_the_last_snapshot(train, paced, tmp_path):
+    run = train(paced, 2, **ENDLESS)
+    run.wait_for(r"Iteration 50 \(")
+    os.kill(run.family()[1], signal.SIGSTOP)
+    run.signal(signal.SIGTERM)
+    assert "has not stopped in time" in run.finish(143) and len(states(tmp_path)) == 1
+
+
+def test_the_last_test_and_snapshot_outlive_the_leader(ranks, paced, tmp_path):
+    leader, client = ranks(2, paced, env={"TEST_PAUSE": 0.3}, max_iter=300)
+    leader.wait_for("Running the tests of iteration 300")
+    leader.signal(signal.SIGKILL)
+    assert jobs.accuracy(client.finish()) > 0.9 and states(tmp_path) == [
+        "tiny_iter_300.solverstate"
+    ]
+
+
+def test_sigint_cuts_the_last_test_short(train, paced):
+    run = train(paced, env={"TEST_PAUSE": 1}, max_iter=300, test_iter=1000)
+    run.wait_for("Running the tests of iteration 300")
+    run.signal(signal.SIGINT)
+    assert "Test interrupted" in run.finish()
 
 
 def test_a_killed_server_can_be_started_again_at_once(train, paced):

@@ -115,9 +115,9 @@ def test_a_slow_rank_holds_up_nobody(train, paced):
 
 
 def test_a_long_test_holds_up_nobody(train, paced):
-    fields = {"max_iter": 200, "test_interval": 50, "test_iter": 4, "display": 10}
+    fields = {"max_iter": 200, "test_interval": 50, "test_iter": 4, "display": 10, "snapshot": 60}
     options = ("--local", 2, "--peer-timeout", 2)
     output = train(paced, *options, env={"TEST_PAUSE": 1}, **fields).finish()
     assert output.index("Iteration 80 (") < output.index("Iteration 50, Testing")
     assert "No test at iteration 100" in output and "Iteration 200, Testing" in output
-    assert "is gone" not in output
+    assert "No snapshot at iteration 120" in output and "is gone" not in output
