@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import hashlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -145,8 +145,9 @@ class TorchTarget:
 
 
 def _holds_cupy(model: object) -> bool:
-    if isinstance(model, dict):
+    if isinstance(model, Mapping):
         model = list(model.values())
     listed = model if isinstance(model, list | tuple) else [model]
+    listed = [each[1] if isinstance(each, tuple) and len(each) == 2 else each for each in listed]
     cupy = sys.modules.get("cupy")
     return cupy is not None and any(isinstance(each, cupy.ndarray) for each in listed)

@@ -1,5 +1,6 @@
 """The CUDA kernels compile, and compute what the CPU computes."""
 
+import contextlib
 import ctypes
 import logging
 import re
@@ -32,7 +33,8 @@ def compile_with_nvrtc(source, architecture):
         return found.raw
 
     assert not nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), None, 0, None, None)
-    options = [each.encode() for each in (*launcher.OPTIONS, f"--gpu-architecture={architecture}")]
+    added_by_cupy = "-ftz=true", f"--gpu-architecture={architecture}"
+    options = [each.encode() for each in (*launcher.OPTIONS, *added_by_cupy)]
     failed = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * 9)(*options))
     result = None if failed else fetch("CUBIN"), fetch("ProgramLog").rstrip(b"\0").decode()
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
@@ -118,3 +120,36 @@ def test_the_log_says_when_torch_stands_in_for_cupy(monkeypatch, caplog, cupy, l
     with caplog.at_level(logging.INFO, "ibsync"):
         assert launcher.find.__wrapped__(torch.device("cuda:0")) is None
     assert caplog.records[-1].levelno == level and message in caplog.text
+
+
+def test_a_launch_neither_destroys_torchs_stream_nor_changes_cupys(monkeypatch):
+    launched_on, destroyed, current = [], [], []
+
+    class Stream:
+        def __init__(self, ptr):
+            self.ptr = ptr
+
+        @classmethod
+        def from_external(cls, foreign):
+            return cls(foreign.__cuda_stream__()[1])
+
+        def use(self):
+            current[:] = [self]
+
+        def __del__(self):
+            destroyed.append(self.ptr)
+
+    Stream.null = Stream(0)
+    Stream(5).use()
+    module = SimpleNamespace(get_function=lambda _: lambda *_: launched_on.append(current[0].ptr))
+    cuda = SimpleNamespace(
+        Stream=Stream, Device=contextlib.nullcontext, get_current_stream=lambda: current[0]
+    )
+    cupy = SimpleNamespace(cuda=cuda, RawModule=lambda **_: module, __version__="14")
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    launch = launcher.find.__wrapped__(torch.device("cuda:0"))
+    for handle in (7, 0, 7):
+        stream = SimpleNamespace(cuda_stream=handle)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda _, stream=stream: stream)
+        launch("ibsync_exchange", 1, [])
+    assert (launched_on, destroyed, current[0].ptr) == ([7, 0, 7], [], 5)

@@ -57,7 +57,7 @@ def test_cupy_arrays(own_stream):
     def work(index, join):
         with cupy.cuda.Stream(non_blocking=True) if own_stream else cupy.cuda.Stream.null:
             array = cupy.zeros(5_000_001, cupy.float32)
-            with join(array, merge="sum") as sync:
+            with join([("array", array)] if own_stream else array, merge="sum") as sync:
                 for _ in range(20 + index):
                     array += 1
                     sync.step()

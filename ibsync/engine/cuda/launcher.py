@@ -13,7 +13,7 @@ import torch
 log = logging.getLogger("ibsync")
 
 KERNELS = {"exchange.cu": "ibsync_exchange", "update.cu": "ibsync_update"}
-# Without contraction the GPU rounds as the CPU does.
+# Without contraction the GPU rounds as the CPU does. CuPy adds -ftz=true, which flushes denormals.
 OPTIONS = ("--std=c++17", "--fmad=false")
 THREADS = 256
 
@@ -44,11 +44,19 @@ def find(device: torch.device) -> Launch | None:
             log.warning("GPU %d uses torch's operations, as CuPy failed: %s", device.index, error)
         return None
     log.info("GPU %d uses fused kernels, by CuPy %s", device.index, cupy.__version__)
+    # Kept for good: CuPy 14 may destroy a borrowed stream along with its wrapper.
+    borrow = functools.cache(functools.partial(_borrow_stream, cupy.cuda))
 
     def launch(name: str, blocks: int, arguments: Sequence[np.generic]) -> None:
         handle = torch.cuda.current_stream(device).cuda_stream
-        with cupy.cuda.Device(device.index), _borrow_stream(cupy.cuda, handle):
-            kernels[name]((blocks,), (THREADS,), tuple(arguments))
+        with cupy.cuda.Device(device.index):
+            # The end of a stream's `with` block would forget one that the user chose by use().
+            current = cupy.cuda.get_current_stream()
+            borrow(handle).use()
+            try:
+                kernels[name]((blocks,), (THREADS,), tuple(arguments))
+            finally:
+                current.use()
 
     return launch
 
