@@ -33,8 +33,7 @@ class Sampler:
             ) from None
         if self._count <= 0:
             raise InputError(f"The sampler was given {self._count} samples. It needs at least one.")
-        if not isinstance(seed, int | np.integer) or seed < 0:
-            raise InputError(f"The seed is {seed!r}; it must be a whole number, 0 or more.")
+        _check_whole("seed", seed)
         self._find_share, self._shuffle, self._seed, self._even = find_share, shuffle, seed, even
         self._epoch = 0
         self._done = 0  # Of the epoch's indices, if all ranks have come as far as this one.
@@ -46,6 +45,7 @@ class Sampler:
 
     def set_epoch(self, epoch: int) -> None:
         """For loops written for `DistributedSampler`. Others need not call it."""
+        _check_whole("epoch", epoch)
         if epoch != self._epoch:
             self._epoch, self._done = int(epoch), 0
 
@@ -57,10 +57,13 @@ class Sampler:
         random = np.random.default_rng([self._seed, self._epoch])
         order = random.permutation(self._count) if self._shuffle else range(self._count)
         places = self._places(self._done)
-        for place in places:
+        for place in places[:-1]:
             self._done += places.step
             yield int(order[place % self._count])
+        # The epoch ends with its last index, since a loop that counts never asks for one more.
         self._epoch, self._done = self._epoch + 1, 0
+        if places:
+            yield int(order[places[-1] % self._count])
 
     def _places(self, start: int) -> range:
         index, ranks = self._find_share()
@@ -77,3 +80,8 @@ class Sampler:
                 f"{self._count}. For other data, load it with its 'samplers' set to []."
             )
         self._epoch, self._done = state["epoch"], state["done"]
+
+
+def _check_whole(name: str, value: object) -> None:
+    if not isinstance(value, int | np.integer) or value < 0:
+        raise InputError(f"The {name} is {value!r}; it must be a whole number, 0 or more.")

@@ -1,6 +1,7 @@
 """`IBSync` itself, on numpy arrays: joining, stepping, leaving, its state and its sampler."""
 
 import inspect
+import itertools
 import json
 import pickle
 import subprocess
@@ -157,6 +158,17 @@ def test_a_sampler_resumes_on_another_number_of_ranks(load_first):
             return sampler.epoch, list(sampler), list(sampler)
 
     assert run_ranks(2, work) == [(1, rest[rank::2], following[rank::2]) for rank in (0, 1)]
+
+
+def test_a_loop_that_counts_its_samples_gets_every_epoch():
+    with IBSync(zeros()) as sync:
+        sampler = sync.sampler(8)
+        for epoch in range(3):
+            assert sampler.epoch == epoch
+            assert sorted(itertools.islice(sampler, len(sampler))) == list(range(8))
+        for bad in (-1, None):
+            with pytest.raises(InputError, match=f"epoch is {bad}"):
+                sampler.set_epoch(bad)
 
 
 def test_it_takes_every_option_of_the_command_line(tmp_path):
