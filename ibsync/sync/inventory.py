@@ -54,6 +54,11 @@ def list_optimizers(given: object) -> list[Optimizer]:
                 f"The optimizer is a {type(each).__name__}, not one of torch's. Leave it out, and "
                 "call step() after each update."
             )
+        if not hasattr(each, "_optimizer_step_pre_hooks"):
+            raise InputError(
+                f"{type(each).__name__} takes no hooks, as it skips Optimizer.__init__. Give "
+                "IBSync the optimizer that it wraps, or none, and call step() after each update."
+            )
     return [each for each in listed if isinstance(each, Optimizer)]
 
 
@@ -81,7 +86,10 @@ def name_tensors(model: object) -> dict[str, Tensor]:
                 )
             each = torch.utils.dlpack.from_dlpack(each)
         if not isinstance(each, Tensor):
-            raise InputError(f"Give IBSync only tensors: {name} is a {type(each).__name__}.")
+            raise InputError(
+                f"Give IBSync only tensors: {name} is a {type(each).__name__}. Several modules go "
+                "in one nn.ModuleList."
+            )
         named[name] = each
     return named
 
@@ -153,7 +161,8 @@ def _hold(tensors: Mapping[str, Tensor]) -> Iterator[Item]:
 
 
 def _finder(holder: Mapping[str, Any], key: str) -> Callable[[], Any]:
-    return lambda: holder.get(key)
+    # A scripted module's holders have no get().
+    return lambda: holder[key] if key in holder else None  # noqa: SIM401
 
 
 def _without_aliases(items: list[Item]) -> list[Item]:

@@ -8,6 +8,8 @@ from torch.optim import Optimizer
 from ibsync.errors import InputError
 from ibsync.sync.inventory import Item
 
+_SAMPLED_VALUES = 256  # Of each tensor.
+
 
 class StepHooks:
     """Of several optimizers only the last merges: until then a graph may still need the weights."""
@@ -23,7 +25,7 @@ class StepHooks:
         self._groups = self._count_groups()
         self._due = False
         trained = [item.find() for item in items if item.find().requires_grad and not alone]
-        self._first_versions = [(each, each._version) for each in trained]
+        self._first = _FirstWeights(trained) if trained else None
         before, after = map(torch.compiler.disable, (self._before_step, self._after_step))
         self._handles = [each.register_step_pre_hook(before) for each in optimizers]
         self._handles.append(optimizers[-1].register_step_post_hook(after))
@@ -34,18 +36,19 @@ class StepHooks:
 
     def excuse_writes(self) -> None:
         """The tensors' versions have been raised by a merge, not by the user."""
-        self._first_versions = [(each, each._version) for each, _ in self._first_versions]
+        if self._first:
+            self._first = _FirstWeights(self._first.tensors)
 
     def _before_step(self, *_: object) -> None:
         self._due = True
-        if versions := self._first_versions:
-            if all(each._version != version for each, version in versions):
+        if self._first:
+            if self._first.are_overwritten():
                 raise InputError(
                     "All the weights were overwritten between IBSync() and the first step, which "
                     "each rank would hand over as something learnt. Load a checkpoint, or "
                     "initialise the model, before making IBSync."
                 )
-            self._first_versions = []
+            self._first = None
         if self._count_groups() != self._groups:
             self._check_new_groups()
 
@@ -68,3 +71,26 @@ class StepHooks:
                         "model from the start, frozen if need be."
                     )
         self._groups = self._count_groups()
+
+
+class _FirstWeights:
+    """Tells a late load from a method such as SAM, which moves all the weights and then back."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.tensors = tensors
+        self._versions = [each._version for each in tensors]
+        self._values = self._sample()
+
+    def are_overwritten(self) -> bool:
+        if any(
+            each._version == was for each, was in zip(self.tensors, self._versions, strict=True)
+        ):
+            return False
+        rounding = max(1e-4, *(torch.finfo(each.dtype).eps for each in self.tensors))
+        return bool((self._sample() - self._values).norm() > rounding * self._values.norm())
+
+    def _sample(self) -> torch.Tensor:
+        runs = [
+            each.data.as_strided([min(each.numel(), _SAMPLED_VALUES)], [1]) for each in self.tensors
+        ]
+        return torch.cat([each.float() for each in runs])

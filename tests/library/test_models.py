@@ -161,7 +161,7 @@ def test_plain_tensors(device, wrap):
 def test_running_statistics_are_averaged(device):
     def work(index, join):
         norm = nn.BatchNorm1d(2, momentum=1.0, device=device)
-        with join(norm):
+        with join(norm, merge="sum"):  # Which would give weights 10.
             norm(torch.full([4, 2], 10.0 * index, device=device))
             together.wait()
         return norm.running_mean.tolist()
@@ -320,3 +320,32 @@ def test_weights_loaded_too_late_are_refused():
 
     with pytest.raises(InputError, match="Load a checkpoint"):
         run_ranks(1, work)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weights_that_are_moved_and_put_back_are_not_taken_for_a_load(dtype):
+    def work(_, join):
+        optimizer = torch.optim.SGD((model := nn.Linear(30, 30, dtype=dtype)).parameters(), 1)
+        with join(model, optimizer) as sync, torch.no_grad():
+            for each in model.parameters():
+                each.add_(0.03).sub_(0.03)
+            optimizer.step()
+        return sync.steps
+
+    torch.manual_seed(0)
+    assert run_ranks(1, work) == [1]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_beside_a_plain_one():
+    models = [nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)) for _ in range(2)]
+    models[1] = torch.jit.script(models[1])
+
+    def work(index, join):
+        optimizer = torch.optim.SGD((model := models[index]).parameters(), 1)
+        with join(model, optimizer, merge="sum"):
+            model(torch.ones(4, 2)).sum().backward()
+            optimizer.step()
+        return model.state_dict()["1.bias"].tolist()
+
+    assert run_ranks(2, work) == [[-8, -8]] * 2

@@ -12,6 +12,11 @@ def holding(**tensors):
     return nn.Sequential(nn.Linear(2, 2), nn.ParameterDict(tensors))
 
 
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, inner):
+        self.param_groups, self.step = inner.param_groups, inner.step
+
+
 def overlapping():
     memory = torch.zeros(10)
     return holding(low=memory[:6], high=memory[4:])
@@ -31,7 +36,7 @@ def overlapping():
         (nn.ReLU, "no weights"),
         (list, "no weights"),
         (lambda: [torch.zeros(2), torch.arange(3)], "tensor 1 is of int64"),
-        (lambda: [torch.zeros(2), nn.ReLU()], "tensor 1 is a ReLU"),
+        (lambda: [torch.zeros(2), nn.ReLU()], "tensor 1 is a ReLU.*ModuleList"),
         (lambda: nn.Linear, "This type is none of them"),
     ],
 )
@@ -45,6 +50,8 @@ def test_wrong_optimizers_and_sparse_weights_in_both_modes(mode):
     model = nn.Linear(2, 2)
     with pytest.raises(InputError, match="optimizer is a Linear"):
         IBSync(model, model, mode=mode)
+    with pytest.raises(InputError, match="Wrapper takes no hooks"):
+        IBSync(model, Wrapper(torch.optim.SGD(model.parameters(), 1)), mode=mode)
     with pytest.raises(InputError, match=r"1\.graph is sparse"):
         IBSync(holding(graph=torch.eye(3).to_sparse()), mode=mode)
 
