@@ -14,7 +14,7 @@ import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from ibsync import RawChannel
+from ibsync import IBSyncError, RawChannel
 
 ADDERS, DELTAS, PATIENCE_S = 2, 100, 60
 DELTA = struct.Struct("<BId")  # The adder, the delta's number, and its value.
@@ -59,8 +59,11 @@ def main() -> None:
         with RawChannel(args.interface, group=args.group) as channel:
             own(channel) if role == "owner" else add(channel, int(role) - 1)
 
-    with ThreadPoolExecutor(len(roles)) as threads:
-        list(threads.map(play, [args.role] if args.role else roles))
+    try:
+        with ThreadPoolExecutor(len(roles)) as threads:
+            list(threads.map(play, [args.role] if args.role else roles))
+    except IBSyncError as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

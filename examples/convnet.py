@@ -46,6 +46,8 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=60000, help="train on the first so many")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    if args.epochs < 1 or args.samples < BATCH:
+        parser.error(f"It needs at least one epoch, and {BATCH} samples.")
     try:
         train, test = read_split(args.data, "train"), read_split(args.data, "t10k")
     except FileNotFoundError as error:

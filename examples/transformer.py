@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from ibsync import IBSync
 
 BATCH, CONTEXT, WIDTH, WARM_UP = 8, 32, 48, 100
+MIN_TEXT_BYTES = 10_000
 
 
 class Transformer(nn.Module):
@@ -58,7 +59,12 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    text = args.text.read_bytes() if args.text else "".join(topics.values()).encode()
+    try:
+        text = args.text.read_bytes() if args.text else "".join(topics.values()).encode()
+    except OSError as error:
+        parser.error(f"{args.text}: {error.strerror}. Give --text a text file.")
+    if args.epochs < 1 or len(text) < MIN_TEXT_BYTES:
+        parser.error(f"It needs at least one epoch, and {MIN_TEXT_BYTES} bytes of text.")
     train, test, symbols = cut_text(text)
 
     gpu = int(os.environ.get("LOCAL_RANK", 0))

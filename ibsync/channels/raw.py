@@ -1,8 +1,11 @@
 """`RawChannel`: the engine's datagrams, for a protocol of the user's own."""
 
+import contextlib
 import ipaddress
 import logging
+import math
 import os
+import struct
 import time
 from collections import deque
 
@@ -70,16 +73,9 @@ class RawChannel:
         self.close()
 
     def send(self, address: bytes, data: bytes) -> None:
+        address = _as_bytes("An address", address)
         if address not in self._slots:
-            fields = address.split(b"|", 3) if isinstance(address, bytes) else []
-            if len(fields) != 4 or fields[:2] != [_MARK, self._kind]:
-                raise InputError(
-                    f"That is not the address of a RawChannel on {self._kind.decode().upper()}. "
-                    "Give the peer's .address, and the same transport= to both."
-                )
-            route = self._channel.route(fields[2].decode(), fields[3])
-            self._use().set_peer(len(self._slots), route)
-            self._slots[address] = len(self._slots)
+            self._add_peer(address)
         self._send(self._slots[address], data)
 
     def multicast(self, data: bytes) -> None:
@@ -90,6 +86,8 @@ class RawChannel:
 
     def receive(self, timeout_s: float) -> bytes | None:
         """The next datagram, or None if none comes in time."""
+        if not isinstance(timeout_s, int | float) or math.isnan(timeout_s):
+            raise InputError(f"timeout_s is {timeout_s!r}; it must be a number, or math.inf.")
         bare, deadline = self._use(), time.monotonic() + timeout_s
         while True:
             if not self._inbox:
@@ -110,17 +108,39 @@ class RawChannel:
             os.close(self._doorbell_fd)
             self._channel.close()
 
+    def _add_peer(self, address: bytes) -> None:
+        bare = self._use()
+        with contextlib.suppress(ValueError, struct.error):
+            mark, kind, host, rest = address.split(b"|", 3)
+            if (mark, kind) == (_MARK, self._kind):
+                route = self._channel.route(str(ipaddress.ip_address(host.decode())), rest)
+                bare.set_peer(len(self._slots), route)
+                self._slots[address] = len(self._slots)
+                return
+        raise InputError(
+            f"That is not the address of a RawChannel on {self._kind.decode().upper()}. "
+            "Give the peer's .address, and the same transport= to both."
+        )
+
     def _send(self, slot: int, data: bytes) -> None:
-        if (size := memoryview(data).nbytes) > self.max_bytes:
+        data = _as_bytes("A datagram", data)
+        if (size := len(data)) > self.max_bytes:
             raise InputError(f"A datagram holds {self.max_bytes} bytes here, not {size}. Split it.")
         # Only multicasts are signed, to be told from the others' when they come back.
         head = self._head if slot == _native.EVERYONE else _MARK + bytes(_SENDER_BYTES)
-        self._use().send(slot, head + bytes(data))
+        self._use().send(slot, head + data)
 
     def _use(self) -> _native.BareChannel:
         if self._bare is None:
             raise ClosedError("This RawChannel has been closed. Make a new one.")
         return self._bare
+
+
+def _as_bytes(what: str, value: bytes) -> bytes:
+    try:
+        return memoryview(value).tobytes()
+    except TypeError:
+        raise InputError(f"{what} is bytes, not a {type(value).__name__}. Encode it.") from None
 
 
 def _open(settings: NetworkSettings, host: str, port: int) -> OpenChannel:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -47,3 +48,19 @@ def test_the_regression():
 def test_the_raw_channels():
     command = [sys.executable, EXAMPLES / "channels.py", "--group", free_port()]
     assert "The total is 300, by UDP on lo" in Process(command).finish()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("transformer.py --text absent.txt", "absent.txt: No such file"),
+        ("transformer.py --text /dev/null", "bytes of text"),
+        ("convnet.py --epochs 0", "at least one epoch"),
+        ("channels.py no-such", "no interface 'no-such'"),
+    ],
+)
+def test_bad_arguments(monkeypatch, capsys, command, message):
+    monkeypatch.setattr(sys, "argv", command.split())
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(EXAMPLES / sys.argv[0]), run_name="__main__")
+    assert message in capsys.readouterr().err
