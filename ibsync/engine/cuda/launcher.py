@@ -44,7 +44,7 @@ def find(device: torch.device) -> Launch | None:
             log.warning("GPU %d uses torch's operations, as CuPy failed: %s", device.index, error)
         return None
     log.info("GPU %d uses fused kernels, by CuPy %s", device.index, cupy.__version__)
-    # Kept for good: CuPy 14 may destroy a borrowed stream along with its wrapper.
+    # Kept for good: an early from_external() destroyed the stream along with its wrapper.
     borrow = functools.cache(functools.partial(_borrow_stream, cupy.cuda))
 
     def launch(name: str, blocks: int, arguments: Sequence[np.generic]) -> None:
