@@ -54,7 +54,8 @@ def main() -> None:
         parser.error(f"{error.filename} is missing. Install dataset-fashion-mnist, or give --data.")
     train = TensorDataset(*train[: args.samples])
 
-    gpu = int(os.environ.get("LOCAL_RANK", 0))
+    local_ranks = map(os.getenv, ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"))
+    gpu = int(next(filter(None, local_ranks), 0))
     device = torch.device(f"cuda:{gpu}" if gpu < torch.cuda.device_count() else "cpu")
     torch.manual_seed(args.seed)
     model = make_model().to(device, memory_format=torch.channels_last)

@@ -67,7 +67,8 @@ def main() -> None:
         parser.error(f"It needs at least one epoch, and {MIN_TEXT_BYTES} bytes of text.")
     train, test, symbols = cut_text(text)
 
-    gpu = int(os.environ.get("LOCAL_RANK", 0))
+    local_ranks = map(os.getenv, ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"))
+    gpu = int(next(filter(None, local_ranks), 0))
     device = torch.device(f"cuda:{gpu}" if gpu < torch.cuda.device_count() else "cpu")
     torch.manual_seed(args.seed)
     model = Transformer(symbols).to(device)

@@ -2,8 +2,10 @@
 
 import errno
 import importlib
+import re
 import resource
 import struct
+from pathlib import Path
 from typing import Protocol
 
 from ibsync.channels.adapters import Port, choose_ports
@@ -19,11 +21,18 @@ RAISE_MEMLOCK = (
     "`docker run --ulimit memlock=-1`."
 )
 
+_CAP_IPC_LOCK = 14
 _RECEIVE_DEPTHS = (2048, 1024, 512, 256, 128, 64)  # Tried in turn, as locked memory allows.
 _PYVERBS_DEPTH = 256  # Each of its multicast slots is a registration, and it is too slow for more.
 _LARGEST_SLOT_BYTES = 4096 + 64
 _JOIN_TIMEOUT_NS = 10 * 10**9
 _MEMLOCK_SHARES = 4  # The limit is for all of this user's ranks and rails, and their queues too.
+
+
+def _may_lock_freely() -> bool:
+    """CAP_IPC_LOCK, which Kubernetes pods are given in place of a higher limit, lifts it."""
+    found = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
+    return bool(found and int(found[1], 16) >> _CAP_IPC_LOCK & 1)
 
 
 def _locked_bytes(depth: int) -> int:
@@ -117,7 +126,8 @@ class RdmaChannel:
         depths = _RECEIVE_DEPTHS[-1:] if shallow else _RECEIVE_DEPTHS
         for depth in (d for d in depths if library == "verbs" or d <= _PYVERBS_DEPTH):
             needed_bytes = _locked_bytes(depth)
-            if 0 <= limit_bytes < _MEMLOCK_SHARES * needed_bytes and depth > _RECEIVE_DEPTHS[-1]:
+            tight = 0 <= limit_bytes < _MEMLOCK_SHARES * needed_bytes and not _may_lock_freely()
+            if tight and depth > _RECEIVE_DEPTHS[-1]:
                 continue
             try:
                 return Queues(*where, depth, depth // 4), depth

@@ -1,6 +1,9 @@
 """Tell whether a solver or a net can run, and list its layers. Needs no data.
 
 The exit status is 0 if it can run, and 2 if not. Python layers are not run.
+
+examples:
+  ibsync check solvers/resnet50/solver.prototxt
 """
 
 import argparse

@@ -1,4 +1,9 @@
-"""Make LMDBs and mean files, from a published data set or from your own images."""
+"""Make LMDBs and mean files, from a published data set or from your own images.
+
+examples:
+  ibsync data fashion-mnist
+  ibsync data images --help
+"""
 
 import argparse
 import re

@@ -14,10 +14,16 @@ from ibsync.cli.exits import Parser, status_of
 from ibsync.monitor.glog import log_as_caffe
 
 _COMMANDS = ("data", "check", "test", "time", "doctor", "bench", "schedule", "report")
+_EXAMPLES = """\
+examples:
+  ibsync data fashion-mnist                     make the data for solvers/lenet
+  ibsync check solvers/lenet/solver.prototxt    can it run?
+  ibsync doctor                                 is this machine ready for RDMA?"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="ibsync", description="Tools around training. To train, run ib-train.")
+    parser.epilog, parser.formatter_class = _EXAMPLES, argparse.RawDescriptionHelpFormatter
     parser.add_argument("--version", action="version", version=f"ibsync {ibsync.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in _COMMANDS:

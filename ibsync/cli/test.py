@@ -1,4 +1,8 @@
-"""Score a trained net on its test data, as `caffe test` does."""
+"""Score a trained net on its test data, as `caffe test` does.
+
+examples:
+  ibsync test --model solvers/lenet/net.prototxt --weights snapshots/lenet_iter_3200.caffemodel
+"""
 
 import argparse
 

@@ -1,4 +1,8 @@
-"""Time each layer's forward and backward pass, as `caffe time` does."""
+"""Time each layer's forward and backward pass, as `caffe time` does.
+
+examples:
+  ibsync time --model solvers/lenet/net.prototxt --iterations 20
+"""
 
 import argparse
 

@@ -6,6 +6,7 @@ from ibsync.cluster.background import BackgroundLoop
 from ibsync.cluster.place import Place
 from ibsync.monitor.monitor import Monitor
 from ibsync.monitor.sample import Sample, SolverTotals
+from ibsync.sync.advice import StalenessAdvice
 from ibsync.sync.exchange import Context
 from ibsync.sync.job import Job, Model
 from ibsync.sync.merging import Manner
@@ -31,6 +32,8 @@ class AsyncRank:
         self._context: Context | None = None
         self._monitor: Monitor | None = None
         self._last_sample: Sample | None = None
+        braking = settings.merge == "adaptive" and manner.ramp_steps
+        self._advice = StalenessAdvice() if braking else None
         self._termination: Termination | None = None
         self._job = job = Job(place, settings)
         self._loop = BackgroundLoop()
@@ -38,7 +41,7 @@ class AsyncRank:
             self._start(founder=place.server is None)
             self._context = context = target.open(job.buffer, settings, job.check, manner)
             job.count_steps = lambda: context.steps
-            self._monitor = Monitor(self._sample, lambda *_: self.on_sample())
+            self._monitor = Monitor(self._sample, self._on_sample)
             self._hooked = target.hook(lambda: self._use(Context.step, by_hand=False))
             self._termination = None if place.alone else Termination()
         except BaseException:
@@ -124,6 +127,11 @@ class AsyncRank:
         self._job.check()
         with self._target.in_use(by_hand=by_hand):
             call(self._context)
+
+    def _on_sample(self, last: Sample, now: Sample) -> None:
+        if self._advice:
+            self._advice.consider(len(self.ranks), last, now)
+        self.on_sample()
 
     def _sample(self) -> Sample:
         context = self._context

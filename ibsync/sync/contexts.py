@@ -9,7 +9,7 @@ from ibsync.sync.affinity import cores_near_gpu
 from ibsync.sync.device_copy import Part
 from ibsync.sync.device_exchange import DeviceExchange
 from ibsync.sync.exchange import Context, Exchange
-from ibsync.sync.merging import Manner
+from ibsync.sync.merging import LOOK_AHEAD_STEPS, Manner
 from ibsync.sync.settings import Settings
 
 __all__ = ["Context", "cores_near_gpu", "open_exchange", "open_parts"]
@@ -65,8 +65,14 @@ def open_exchange(
     *,
     averaged: Sequence[tuple[int, int]] = (),
     joinable: bool = True,
-    paced: bool = False,
+    adaptive: bool = False,
 ) -> Context:
     """For a solver whose weights are one flat tensor."""
-    manner = Manner(averaged, joinable, threads=torch.get_num_threads(), paced=paced)
+    manner = Manner(
+        averaged,
+        joinable,
+        threads=torch.get_num_threads(),
+        look_ahead=LOOK_AHEAD_STEPS * adaptive,
+        paced=adaptive,
+    )
     return open_parts(buffer, [Part(0, weights.data)], settings, check, manner)

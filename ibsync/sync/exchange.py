@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from ibsync.engine import _native
-from ibsync.sync.merging import RAMP_STEPS, Manner, Merging, Piece, Weights, ramp
+from ibsync.sync.merging import RAMP_STEPS, Manner, Merging, Piece, Weights, brake, ramp
 from ibsync.sync.settings import Settings
 
 __all__ = ["CHECK_INTERVAL_S", "RAMP_STEPS", "Context", "Exchange", "Weights", "ramp"]
@@ -40,11 +40,18 @@ class Context(ABC):
         self._settled_steps = 0
         self._resumed_ns = time.monotonic_ns()
 
+    @property
+    def safe_rate(self) -> float:
+        """The share of the full rate that the present staleness bears."""
+        return brake(max(1, self._buffer.solvers), self._merging.staleness)
+
     def step(self) -> None:
         """Call after each update. A GPU's change may reach the buffer during later steps."""
         computed_ns = time.monotonic_ns() - self._resumed_ns
         self._buffer.step_ns = (3 * self._buffer.step_ns + computed_ns) // 4
-        self.staleness_sum += self._count_unsettled()
+        unsettled = self._count_unsettled()
+        self.staleness_sum += unsettled
+        self._merging.staleness += (unsettled - self._merging.staleness) / 8
         self.steps += 1
         self._step()
         self._resumed_ns = time.monotonic_ns()

@@ -14,7 +14,7 @@ from ibsync.errors import ClosedError, InputError
 from ibsync.monitor.events import FORMAT_VERSION, make_event
 from ibsync.monitor.metrics_file import MetricsFile
 from ibsync.sync.async_rank import AsyncRank
-from ibsync.sync.merging import RAMP_STEPS, Manner
+from ibsync.sync.merging import LOOK_AHEAD_STEPS, RAMP_STEPS, Manner
 from ibsync.sync.sampler import Sampler
 from ibsync.sync.settings import Settings
 from ibsync.sync.targets import find_target
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("ibsync")
 
 _STATE_VERSION = 1
-_LOOK_AHEAD = 2
 _MAX_LOOK_AHEAD = 64
 
 
@@ -67,7 +66,7 @@ class IBSync:
         mode: Literal["async", "sync"] | None = None,
         merge: Literal["adaptive", "mean", "sum"] | None = None,
         ramp_steps: int = RAMP_STEPS,
-        look_ahead: int = _LOOK_AHEAD,
+        look_ahead: int = LOOK_AHEAD_STEPS,
         max_staleness: int | None = None,
         wire: Literal["fp32", "bf16"] | None = None,
         transport: Literal["auto", "verbs", "pyverbs", "udp"] | None = None,

@@ -14,6 +14,10 @@ Weights = NDArray[np.float32]
 Piece = Weights | _native.Segments  # An array stands for the whole buffer.
 
 RAMP_STEPS = 400
+LOOK_AHEAD_STEPS = 2
+# SGD with momentum stays stable while its rate times the age of its gradients is bounded. A rate
+# that suits one solver bears about this age, in steps of the whole job.
+SAFE_LAG_STEPS = 10
 
 _RULES = {"adaptive": _native.Rule.ADAPTIVE, "mean": _native.Rule.MEAN, "sum": _native.Rule.SUM}
 
@@ -21,6 +25,11 @@ _RULES = {"adaptive": _native.Rule.ADAPTIVE, "mean": _native.Rule.MEAN, "sum": _
 def ramp(step: int, solvers: int, ramp_steps: int = RAMP_STEPS) -> float:
     """The share of the full rate at this step of the job: from 1/solvers up to 1."""
     return 1.0 if step >= ramp_steps else 1 / solvers + (1 - 1 / solvers) * step / ramp_steps
+
+
+def brake(solvers: int, staleness: float) -> float:
+    """The most of the full rate that is safe, if each solver has so many steps unsettled."""
+    return min(1.0, SAFE_LAG_STEPS / (solvers * (1 + staleness)))
 
 
 class NonFiniteError(DivergedError):
@@ -36,7 +45,7 @@ class NonFiniteError(DivergedError):
 
 @dataclass(frozen=True)
 class Manner:
-    """How one solver merges. A Caffe solver ramps and looks ahead in its own update instead."""
+    """How one solver merges. A Caffe solver ramps and brakes in its own update instead."""
 
     averaged: Sequence[tuple[int, int]] = ()  # Spans of running statistics.
     joinable: bool = True  # Whether other ranks may yet come.
@@ -53,6 +62,7 @@ class Merging:
 
     def __init__(self, buffer: _native.Buffer, rule: Merge, manner: Manner) -> None:
         self._buffer, self._rule, self._manner = buffer, _RULES[rule], manner
+        self.staleness = 0.0  # Smoothed. Its context keeps it up to date.
         self._merger = _native.Merger(buffer, sorted(manner.averaged))
         # The roster under which this solver, as the job's only one, last took from the buffer.
         self._solo_roster: int | None = None
@@ -77,6 +87,8 @@ class Merging:
         rate, ahead = 1.0, 0
         if rule == _native.Rule.ADAPTIVE and solvers > 1:
             rate = ramp(manner.job_steps(), solvers, manner.ramp_steps)
+            if manner.ramp_steps:
+                rate = min(rate, brake(solvers, self.staleness))
             ahead = manner.look_ahead if training else 0
         for piece in pieces:
             bad = self._merger.merge(

@@ -19,8 +19,9 @@ from ibsync.monitor.events import FORMAT_VERSION, describe_rank, make_event
 from ibsync.monitor.monitor import Monitor
 from ibsync.monitor.outlets import Outlets
 from ibsync.monitor.sample import Sample
-from ibsync.sync.exchange import RAMP_STEPS
+from ibsync.sync.advice import StalenessAdvice
 from ibsync.sync.job import Job, Model
+from ibsync.sync.merging import LOOK_AHEAD_STEPS, RAMP_STEPS, SAFE_LAG_STEPS
 from ibsync.train import cores, worker
 from ibsync.train.coordinator import Coordinator, Schedule
 from ibsync.train.course import Course
@@ -93,6 +94,7 @@ class Rank:
         self._batch_size = 0  # Of one solver.
         self._iteration_size = 0
         self._monitor: Monitor | None = None
+        self._advice = StalenessAdvice()
         self._living: asyncio.Task[int]
         self._signal, self._signalled_at = 0, 0.0
 
@@ -256,8 +258,10 @@ class Rank:
             momentum = self._param.type == "SGD" and self._param.momentum
             log.info(
                 "While N solvers train, N > 1, --merge adaptive ramps the rate from 1/N up to "
-                "iteration %d%s",
-                *(RAMP_STEPS, ", and makes the momentum Nesterov's" if momentum else ""),
+                "iteration %d, holds it below %d / (N x (1 + staleness)), and looks %d steps "
+                "ahead%s",
+                *(RAMP_STEPS, SAFE_LAG_STEPS, LOOK_AHEAD_STEPS),
+                ". It makes the momentum Nesterov's" if momentum else "",
             )
         log.info("Start training")
         if job.rank == 0:
@@ -282,6 +286,8 @@ class Rank:
             if course.leader:
                 iteration = course.leader.coordinator.iteration
                 course.tell_event(make_event("progress", iteration=iteration))
+            if self._request.settings.merge == "adaptive" and not self._lockstep:
+                self._advice.consider(job.buffer.solvers, last, now)
 
     def _stop_monitor(self) -> None:
         if monitor := self._monitor:

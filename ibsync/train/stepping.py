@@ -54,7 +54,7 @@ class AsyncStepper:
             check,
             averaged=solver.statistics,
             joinable=joinable,
-            paced=self._adaptive,
+            adaptive=self._adaptive,
         )
 
     @property
@@ -68,7 +68,7 @@ class AsyncStepper:
     def step(self, iteration: int) -> StepResult:
         solvers = self._buffer.solvers
         if self._adaptive and solvers > 1:
-            scale = ramp(iteration, solvers)
+            scale = min(ramp(iteration, solvers), self._exchange.safe_rate)
             result = self._solver.step(iteration, rate_scale=scale, nesterov=True)
         else:
             result = self._solver.step(iteration)

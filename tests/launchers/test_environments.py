@@ -127,6 +127,12 @@ def test_a_task_that_is_shown_only_its_own_gpus_takes_them_all():
     assert gpus(within_a_task, 4) == ["cuda:1"]
 
 
+@pytest.mark.parametrize("shown", [0, 1, 5])
+def test_one_gpu_that_all_tasks_are_shown_is_used_once(shown):
+    chosen = [gpus(torchrun(rank, 2) | {"CUDA_VISIBLE_DEVICES": str(shown)}, 1) for rank in (0, 1)]
+    assert sorted(chosen) == [["cpu"], ["cuda:0"]]
+
+
 def test_tasks_that_are_shown_overlapping_gpus_are_refused():
     with pytest.raises(InputError, match=r"used twice. Use --gpus-per-task"):
         gpus(srun(1, SLURM_GPUS_ON_NODE=4), 2)
