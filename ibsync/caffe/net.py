@@ -145,6 +145,7 @@ class Net:
     ) -> Pass:
         """Run one batch. `inputs` replace the tops of layers without bottoms, by name."""
         self.context.batch = batch
+        self.context.uploads.clear()
         wanted = self.outputs | {name: self.tops[name] for name in keep}
         kept = set(wanted.values())
         values: dict[Top, Tensor] = {}

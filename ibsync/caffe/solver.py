@@ -23,6 +23,7 @@ from ibsync.caffe.layers.batch_norm import BatchNorm
 from ibsync.caffe.net import Net
 from ibsync.caffe.saveable import require_saveable
 from ibsync.caffe.update import Updater, history_rows
+from ibsync.caffe.verdict import Verdict
 from ibsync.engine import _compute
 from ibsync.errors import DivergedError, InputError
 
@@ -59,6 +60,8 @@ class Solver:
         self._origin = (0, 0)
         """An iteration, and the first batch that it reads."""
         self._share = (0, 1)
+        self._verdict: Verdict | None = None  # Of the last step that was only queued.
+        self.net.context.runs_ahead = torch.device(device).type == "cuda"
         self.net.debug_info |= param.debug_info
         self.net.build(weight_copies=2 + history_rows(param.type))
         self.weights, self.gradients = self.net.weights, self.net.gradients
@@ -100,6 +103,29 @@ class Solver:
         rate = self.apply_update(iteration, rate_scale=rate_scale, nesterov=nesterov)
         return result._replace(rate=rate)
 
+    def queue_step(
+        self, iteration: int, *, rate_scale: float = 1.0, nesterov: bool = False
+    ) -> None:
+        """As `step`, but wait only for the step before, so that a GPU always has work queued.
+
+        Divergence is therefore raised one step late, or by `settle`.
+        """
+        losses, _ = self._backpropagate(iteration, None)
+        finite = self._update(iteration, self.config.rate(iteration) * rate_scale, nesterov)
+        verdict = Verdict(iteration, torch.stack(losses).mean(), finite)
+        self.settle()
+        self._verdict = verdict
+
+    def settle(self) -> None:
+        """Raise if a step that was queued has diverged."""
+        if verdict := self._verdict:
+            self._verdict = None
+            loss, finite = verdict.read()
+            if not math.isfinite(loss):
+                raise self._diverged(verdict.iteration, f"the loss is {loss}")
+            if not finite:
+                raise self._diverged(verdict.iteration, self._first_non_finite())
+
     def compute_gradients(
         self, iteration: int, on_ready: Callable[[int, int], None] | None = None
     ) -> StepResult:
@@ -108,28 +134,40 @@ class Solver:
         `on_ready(start, stop)` hears of ranges of `gradients` that are final, while others are
         still being computed. It hears of none twice, and of some not at all.
         """
-        loss, batches = 0.0, self._batches(iteration)
+        losses, tops = self._backpropagate(iteration, on_ready)
+        self.settle()
+        loss = sum(float(each) / self._param.iter_size for each in losses)
+        return self._result(iteration, loss, tops)
+
+    def _backpropagate(
+        self, iteration: int, on_ready: Callable[[int, int], None] | None
+    ) -> tuple[list[torch.Tensor], dict[str, torch.Tensor]]:
+        losses, batches = [], self._batches(iteration)
         with self.net.computing():
             for batch in batches:
                 result = self.net.forward(batch)
                 listener = on_ready if batch == batches[-1] else None
                 self.net.backward(result.loss, accumulate=batch > batches[0], on_ready=listener)
-                loss += float(result.loss.detach()) / self._param.iter_size
-        return self._result(iteration, loss, result.tops)
+                losses.append(result.loss.detach())
+        return losses, result.tops
 
     def apply_update(
         self, iteration: int, *, rate_scale: float = 1.0, nesterov: bool = False
     ) -> float:
         """Clip, normalise, decay and apply `gradients`. Return the rate that was used."""
         rate = self.config.rate(iteration) * rate_scale
+        if not self._update(iteration, rate, nesterov):
+            raise self._diverged(iteration, self._first_non_finite())
+        return rate
+
+    def _update(self, iteration: int, rate: float, nesterov: bool) -> bool | torch.Tensor:
         with self.net.computing():
             before = self.weights.clone() if self._param.snapshot_diff else None
             native = self.net.context.native
-            if not self._updater.apply(iteration, rate, nesterov=nesterov, native=native):
-                raise self._diverged(iteration, self._first_non_finite())
+            finite = self._updater.apply(iteration, rate, nesterov=nesterov, native=native)
             if before is not None:  # What Caffe saves as `diff` is the update.
                 torch.sub(before, self.weights, out=self.gradients)
-        return rate
+        return finite
 
     def forward(self, iteration: int) -> StepResult:
         """Run Caffe's closing pass: no update, but running statistics do move."""

@@ -56,8 +56,8 @@ class Updater:
         launch = launcher.find(weights.device)
         self._fused = FusedUpdate(launch, self._segments, weights.device) if launch else None
 
-    def apply(self, iteration: int, rate: float, *, nesterov: bool, native: bool) -> bool:
-        """Update weights and history from the gradients. Return whether the weights are finite."""
+    def apply(self, iteration: int, rate: float, *, nesterov: bool, native: bool) -> bool | Tensor:
+        """Update weights and history. Return whether the weights are finite, without waiting."""
         param = self._param
         rule = "Nesterov" if nesterov and param.type == "SGD" else param.type
         if rule == "Adam":
@@ -117,7 +117,7 @@ def update_with_torch(
     weights: Tensor,
     gradients: Tensor,
     history: Tensor,
-) -> bool:
+) -> Tensor:
     momentum, decay, delta = step.momentum, step.square_decay, step.delta
     for start, stop, lr_mult, decay_mult in segments:
         if not lr_mult:
@@ -149,4 +149,4 @@ def update_with_torch(
             first.lerp_(gradient, 1 - momentum)
             second.lerp_(gradient.square(), 1 - decay)
             values.addcdiv_(first, second.sqrt().add_(delta), value=-rate)
-    return bool(weights.isfinite().all())
+    return weights.isfinite().all()

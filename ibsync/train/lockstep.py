@@ -54,7 +54,7 @@ class LockstepStepper:
     def waited_s(self) -> float:
         return 0.0  # No wait is for the staleness bound.
 
-    def step(self, iteration: int) -> StepResult:
+    def step(self, iteration: int, shown: bool) -> StepResult:
         assert self._group and self._averager
         result = self._solver.compute_gradients(iteration, self._averager.ready)
         self._averager.finish()

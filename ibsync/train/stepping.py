@@ -17,7 +17,9 @@ class Stepper(Protocol):
     def staleness_sum(self) -> int: ...
     @property
     def waited_s(self) -> float: ...
-    def step(self, iteration: int) -> StepResult: ...
+
+    def step(self, iteration: int, shown: bool) -> StepResult | None:
+        """Unless its loss is to be `shown`, a GPU's step is only queued, and gives None."""
 
     def refresh(self) -> None:
         """Bring the weights up to date, around a test or a snapshot."""
@@ -65,21 +67,22 @@ class AsyncStepper:
     def waited_s(self) -> float:
         return self._exchange.waited_s
 
-    def step(self, iteration: int) -> StepResult:
-        solvers = self._buffer.solvers
-        if self._adaptive and solvers > 1:
-            scale = min(ramp(iteration, solvers), self._exchange.safe_rate)
-            result = self._solver.step(iteration, rate_scale=scale, nesterov=True)
-        else:
-            result = self._solver.step(iteration)
+    def step(self, iteration: int, shown: bool) -> StepResult | None:
+        solver, solvers = self._solver, self._buffer.solvers
+        adapting = self._adaptive and solvers > 1
+        scale = min(ramp(iteration, solvers), self._exchange.safe_rate) if adapting else 1.0
+        step = solver.queue_step if solver.net.context.runs_ahead and not shown else solver.step
+        result = step(iteration, rate_scale=scale, nesterov=adapting)
         self._exchange.step()
         return result
 
     def refresh(self) -> None:
+        self._solver.settle()
         self._exchange.merge()
         self._exchange.take()
 
     def finish(self) -> None:
+        self._solver.settle()
         self._exchange.merge()
 
     def take_last(self) -> None:

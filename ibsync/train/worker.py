@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import secrets
 import socket
@@ -176,17 +177,20 @@ class Worker:
         while self._inbox.announced:
             self._solver.prefetch(self._inbox.announced.pop(0))
         began = time.monotonic()
+        display = self._param.display
+        to_display = -iteration % display if display else math.inf  # Steps until the next line.
         try:
-            result = self._stepper.step(iteration)
+            result = self._stepper.step(iteration, to_display < self._param.average_loss)
         except ClusterError as error:
             self._inbox.drop_steps()
             self._inbox.send(Broken(str(error)))
             return
         took_s = time.monotonic() - began
         self._step_s = (3 * self._step_s + took_s) / 4 if self._step_s else took_s
-        self._losses.append(result.loss)
-        if self._param.display and iteration % self._param.display == 0 and self._stepper.displays:
-            self._display(iteration, result)
+        if result:
+            self._losses.append(result.loss)
+            if to_display == 0 and self._stepper.displays:
+                self._display(iteration, result)
         self._unreported.append(range(iteration, iteration + 1))
         if len(self._unreported) >= self._inbox.steps_queued():  # In time for the next lease.
             self._report()

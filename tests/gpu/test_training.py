@@ -23,7 +23,9 @@ def build_staged(self, *arguments):
 
     contexts.is_in_host_memory = is_in_host_memory
     os.environ["TRAIN_PAUSE"] = "0.1" if self._index == 2 else "0.002"
-    return build(self, *arguments)
+    built = build(self, *arguments)
+    self._solver.net.context.runs_ahead = self._index != 2
+    return built
 
 Worker.build = build_staged
 sys.exit(main())

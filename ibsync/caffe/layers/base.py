@@ -42,6 +42,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ibsync.caffe import caffe_pb2, files, fillers
@@ -96,6 +97,27 @@ class Context:
     """The shape that `ibsync check` tries for images of which the net tells nothing."""
     native: bool = False
     """Whether the CPU kernels may be used, which torch can neither move, cast nor trace."""
+    runs_ahead: bool = False
+    """Whether the host queues a step before the device has done the last, and so must not wait."""
+    uploads: dict[int, tuple[Tensor, int, NDArray[np.float32]]] = field(default_factory=dict)
+    """Then: this batch's data by its address, with the tensor's version and the host's copy."""
+
+    def upload(self, array: NDArray[np.float32]) -> Tensor:
+        tensor = torch.from_numpy(array)
+        if not self.runs_ahead:
+            return tensor.to(self.device)
+        if self.device.type == "cuda":
+            tensor = tensor.pin_memory().to(self.device, non_blocking=True)
+        self.uploads[tensor.data_ptr()] = tensor, tensor._version, array
+        return tensor
+
+    def host_copy(self, tensor: Tensor) -> NDArray[np.float32] | None:
+        """The values, in some order, of data that no layer has changed."""
+        if self.uploads and (found := self.uploads.get(tensor.data_ptr())):
+            _, version, array = found
+            if (tensor._version, tensor.numel()) == (version, array.size):
+                return array
+        return None
 
 
 class Layer:
@@ -210,6 +232,10 @@ class Layer:
         Fractions are dropped, as in Caffe. Labels equal to `ignore` are returned as they are.
         """
         whole = labels.detach().trunc()
+        if (known := self.context.host_copy(labels)) is not None:
+            known = np.trunc(known)
+            if (((known >= 0) & (known < classes)) | (known == ignore)).all():
+                return whole.long()
         valid = (whole >= 0) & (whole < classes)
         if ignore is not None:
             valid |= whole == ignore

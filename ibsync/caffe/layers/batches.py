@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from google.protobuf.message import Message
 from numpy.typing import NDArray
 from torch import Tensor
@@ -93,7 +92,7 @@ class BatchSource(Layer):
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         with memory.explaining_exhaustion(self.spec.where):
             tops, self._names = self._current_prefetcher().get(self.context.batch)
-        return [torch.from_numpy(top).to(self.context.device) for top in tops]
+        return [self.context.upload(top) for top in tops]
 
     def describe_sample(self, index: int) -> str:
         return self._names[index] if self._names else super().describe_sample(index)

@@ -100,6 +100,6 @@ class DummyData(Source):
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         rng = self.rng()
         return [
-            torch.from_numpy(fillers.fill(filler, shape, rng)).to(self.context.device)
+            self.context.upload(fillers.fill(filler, shape, rng))
             for filler, shape in zip(self._fillers, self.shapes, strict=True)
         ]

@@ -51,7 +51,7 @@ class FusedUpdate:
 
     def run(
         self, rule: str, step: Sequence[float], weights: Tensor, gradients: Tensor, history: Tensor
-    ) -> bool:
+    ) -> bool | Tensor:
         """`step` is the kernel's last seven arguments. Return whether the weights are finite."""
         if not self._blocks:
             return True
@@ -59,7 +59,7 @@ class FusedUpdate:
         with np.errstate(over="ignore"):
             numbers = [np.int32(_RULES.index(rule)), *map(np.float32, step)]
         self._launch("ibsync_update", self._blocks, [*_addresses(self._tiles, *tensors), *numbers])
-        return not self._overflowed.item()
+        return self._overflowed[0] == 0
 
 
 def _cut(rows: NDArray[np.void]) -> tuple[NDArray[np.void], NDArray[np.int64]]:
