@@ -23,6 +23,16 @@ def run(*command, **options):
     return process.output
 
 
+@pytest.fixture(autouse=True)
+def _quick_compiler(tmp_path, monkeypatch):
+    """The tests' own build is the optimised one. These are much quicker without."""
+    compiler = tmp_path / "quick-g++"
+    compiler.write_text('#!/bin/sh\nexec g++ "$@" -O0 -w\n')
+    compiler.chmod(0o755)
+    for name in ("CC", "CXX"):
+        monkeypatch.setenv(name, str(compiler))
+
+
 @pytest.fixture
 def source(tmp_path):
     """The source distribution, unpacked."""

@@ -50,7 +50,7 @@ def message(output):
     ],
 )
 def test_bad_arguments(arguments, words, solver, capsys, monkeypatch):
-    monkeypatch.setattr("ibsync.cli.train.log_as_caffe", lambda tag: None)
+    monkeypatch.setattr("ibsync.cli.train.log_as_caffe", lambda *_: None)
     try:
         status = main(arguments.format(solver=solver, folder=solver.parent).split())
     except SystemExit as stop:

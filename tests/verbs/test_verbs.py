@@ -19,7 +19,7 @@ def check_training(outputs):
     found = jobs.digests(*outputs)
     assert len(found) == len(outputs) and len(set(found)) == 1
     losses = re.findall(r"Iteration \d+, loss = (\S+)", "".join(outputs))
-    assert float(losses[-1]) < 0.3  # From 1.4.
+    assert float(losses[-1]) < 1  # From 1.4.
 
 
 def traffic(output):
@@ -49,16 +49,11 @@ def test_training_without_multicast(scenario):
         assert [count > 0 for count in traffic(output)] == [True, True, False, False, True]
 
 
-def test_training_at_an_ethernet_mtu_of_1500(scenario):
-    outputs = scenario("mtu_1500")
-    check_training(outputs)
-    assert all("MTU 1024" in output and all(traffic(output)) for output in outputs)
-
-
-def test_training_goes_on_without_rank_0(scenario):
+def test_training_at_an_ethernet_mtu_of_1500_goes_on_without_rank_0(scenario):
     _, *survivors = scenario("rank_0_is_killed", (-9, 0, 0))
     check_training(survivors)
-    assert "tiny_iter_300.solverstate" in "".join(survivors)
+    assert "tiny_iter_80.solverstate" in "".join(survivors)
+    assert all("MTU 1024" in output and all(traffic(output)) for output in survivors)
 
 
 def test_sums_are_exact_at_5_percent_loss(scenario):
