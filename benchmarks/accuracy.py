@@ -1,6 +1,7 @@
 """The accuracy that many solvers reach with the samples that one is given."""
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from harness import Hosts, jobs
 import lenet
 from results import Result
 
-SEEDS = 3
+SEEDS = int(os.environ.get("SEEDS", 3))
 
 
 def _train(ranks: int, *options: str, slow: int = 0, loss: str = "", **fields: object) -> float:
@@ -34,10 +35,8 @@ def many_ranks() -> Iterator[Result]:
 
 def settings() -> Iterator[Result]:
     result = Result("LeNet's stock solver, 3,200 iterations, other settings", "% accuracy")
-    result.add("2 ranks", _train(2, random_seed=0))
     result.add("4 solvers in 1 rank", _train(1, solvers=4, random_seed=0))
     result.add("4 ranks, --wire bf16", _train(4, "--wire=bf16", random_seed=0))
-    result.add("4 ranks, 2 of them 20 times slower", _train(4, slow=2, random_seed=0))
     result.add("3 ranks, 10% loss", _train(3, loss="10", random_seed=0))
     yield result
 

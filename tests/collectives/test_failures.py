@@ -1,5 +1,6 @@
 """A dead peer or a mismatched call is an error on every rank, and never a hang."""
 
+import gc
 import signal
 import socket
 import sys
@@ -12,6 +13,7 @@ import pytest
 from collectives.threads import make_seats, run_ranks, start_ranks
 
 from harness import Hosts, Process, free_port
+from harness.processes import wait_until
 from ibsync import ChannelError, ClosedError, ClusterError, InputError
 from ibsync.collectives import address, seat
 from ibsync.collectives.group import Group
@@ -228,16 +230,17 @@ def test_another_version_is_refused():
 
 def test_closing_leaves_nothing_behind():
     def held():
-        return psutil.Process().num_fds(), threading.active_count()
+        return psutil.Process().num_fds(), psutil.Process().num_threads()
 
     def work(group):
         group.all_reduce(ones(10**5))
         return group
 
     run_ranks("aab", work)
+    gc.collect()  # Of what earlier tests have left.
     before = held()
-    groups = run_ranks("aab", work)
-    assert all(now <= then for now, then in zip(held(), before, strict=True))
+    groups = [group for _ in range(5) for group in run_ranks("aab", work)]
+    wait_until(lambda: np.less_equal(held(), before).all(), lambda: f"{before} to {held()}")
     with pytest.raises(ClosedError):
         groups[0].barrier()
 

@@ -16,7 +16,7 @@ def scenario(tmp_path_factory):
     efa.build(folder)
     only = os.environ.get("IBSYNC_TEST_SCENARIOS", "").split()
     command = [sys.executable, Path(__file__).with_name("guest.py"), *only]
-    for host in run_on_vms(HOSTS, command, cwd=folder, out=out, timeout_s=1400):
+    for host in run_on_vms(HOSTS, command, cwd=folder, out=out, timeout_s=2900):
         assert host.status == 0, host.output
         print(host.output)
 

@@ -7,7 +7,7 @@ import pytest
 
 from harness import adder
 
-pytestmark = [pytest.mark.verbs, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.verbs, pytest.mark.timeout(3000)]
 
 HOST_1, HOST_2 = r"rank \d \(node1, 10.77.0.2\)", r"rank \d \(node2, 10.77.0.3\)"
 

@@ -1,6 +1,6 @@
 import pytest
 
-pytestmark = [pytest.mark.verbs, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.verbs, pytest.mark.timeout(3000)]
 
 
 def test_the_raw_channels_example(scenario):

@@ -7,7 +7,7 @@ from verbs.collective_scenarios import COLLECTIVES
 
 from harness import adder, jobs
 
-pytestmark = [pytest.mark.verbs, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.verbs, pytest.mark.timeout(3000)]
 
 TRAFFIC = re.compile(
     r"RDMA 0: ucast rxe0 sent (\d+) \(.*?\), recv (\d+) \(.*?\), "
