@@ -1,7 +1,6 @@
 """The accuracy that many solvers reach with the samples that one is given."""
 
 import contextlib
-import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,9 +8,7 @@ from pathlib import Path
 from harness import Hosts, jobs
 
 import lenet
-from results import Result
-
-SEEDS = int(os.environ.get("SEEDS", 3))
+from results import Result, repeats
 
 
 def _train(ranks: int, *options: str, slow: int = 0, loss: str = "", **fields: object) -> float:
@@ -25,7 +22,7 @@ def _train(ranks: int, *options: str, slow: int = 0, loss: str = "", **fields: o
 
 def many_ranks() -> Iterator[Result]:
     result = Result("LeNet's stock solver, 3,200 iterations in all", "% accuracy")
-    for seed in range(SEEDS):
+    for seed in repeats(3):
         result.add("1 solver", _train(1, random_seed=seed))
         for ranks in (4, 8):
             result.add(f"{ranks} ranks", _train(ranks, random_seed=seed))

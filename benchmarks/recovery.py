@@ -10,17 +10,16 @@ from harness import Hosts, Process, jobs
 from harness.processes import wait_until
 
 import lenet
-from results import Result
+from results import Result, repeats
 
 SCENARIOS = {"undisturbed": [], "a client": [2], "rank 0": [0], "rank 0, then rank 1": [0, 1]}
-SEEDS = 1
 SHOWN = r"Iteration (\d+) \("
 
 
 def recovery() -> Iterator[Result]:
     pause = Result("From the last kill until 60 more iterations are done", "s")
     accuracy = Result("LeNet, 3 hosts, with a kill at iteration 1,500", "% accuracy")
-    for seed in range(SEEDS):
+    for seed in repeats(3):
         for name, victims in SCENARIOS.items():
             with Hosts(3) as hosts, tempfile.TemporaryDirectory() as scratch:
                 fields = {"snapshot_prefix": f"{scratch}/lenet", "snapshot_after_train": "true"}

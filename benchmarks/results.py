@@ -11,6 +11,11 @@ from pathlib import Path
 FORMAT_VERSION = 1
 
 
+def repeats(usual: int) -> range:
+    """The training benchmarks' runs or seeds. REPEATS sets another number."""
+    return range(int(os.environ.get("REPEATS", usual)))
+
+
 @dataclass
 class Result:
     work: str

@@ -11,10 +11,10 @@ from pathlib import Path
 from harness import Hosts, Process
 
 import lenet
-from results import Result
+from results import Result, repeats
 
 TORCH_LENET = Path(__file__).parent / "ranks/torch_lenet.py"
-REPEATS, SEEDS, SECONDS = 3, 5, 4
+SECONDS = 4
 GOAL, TEST_BATCHES, MOST_BATCHES = 0.88, 200, 8000
 NAMES = {
     "ddp": "DDP",
@@ -50,7 +50,7 @@ def throughput() -> Iterator[Result]:
     for title, loss in (("", ""), (", 1% loss", "1"), (", one rank 3 times slower", "")):
         result, slow = Result(f"LeNet, 2 hosts at 1 Gbit/s{title}", "images/s"), "slower" in title
         with Hosts(2, rate="1gbit", loss=loss) as hosts:
-            for _ in range(REPEATS):
+            for _ in repeats(3):
                 result.add("ib-train", _ib_train(hosts, slow=slow))
                 if not title:
                     result.add("ib-train --wire bf16", _ib_train(hosts, "--wire=bf16"))
@@ -62,7 +62,7 @@ def throughput() -> Iterator[Result]:
 def scaling() -> Iterator[Result]:
     result = Result("LeNet, 2 hosts, no cap: images/s over twice one solver's", "%")
     with Hosts(1) as one, Hosts(2) as two:
-        for _ in range(REPEATS):
+        for _ in repeats(3):
             alone = ["ib-train", lenet.SOLVER, 1, "--set=max_iter=600", "--set=test_interval=0"]
             alone.append("--set=snapshot_after_train=false")
             log = one.start(0, alone, env=lenet.ONE_THREAD).finish()
@@ -75,7 +75,7 @@ def scaling() -> Iterator[Result]:
 def time_to_accuracy() -> Iterator[Result]:
     result = Result(f"LeNet, 2 hosts at 1 Gbit/s: time to {GOAL:.0%}", "s")
     with Hosts(2, rate="1gbit", timeout_s=3600) as hosts:
-        for seed in range(SEEDS):
+        for seed in repeats(5):
             result.add("ib-train", _ib_train_to_goal(hosts, seed))
             for system in ("ddp", "post-local"):
                 limits = {"test_batches": TEST_BATCHES, "most_batches": MOST_BATCHES}
