@@ -6,9 +6,10 @@ The rules:
 - The leader proposes each new view, and commits it once every old member in it has accepted.
 - A view needs a quorum: over half of the last agreed members, or exactly half with the lowest
   rank among them. Ranks that said farewell, or whose machine refuses a connection, are not counted.
-- A refusal is believed only until the rank has been silent for the timeout. After that it may have
-  gone on without us before it exited. So ports are tried early: a rank's when it is given up, and
-  those of quiet ranks by whoever would lead without them.
+- A refusal is believed only until some member has been silent for the timeout. After that the rank
+  may have gone on without us, alone or with that member, before it exited.
+- So ports are tried early: a rank's when it is given up, and those of quiet ranks by whoever would
+  lead without them.
 - A leader may die between committing a view and telling everyone. So a new leader also needs a
   quorum of every proposal that it accepted and has not seen committed. No view that includes it
   can have been committed without its acceptance, so it need ask nobody for their history.
@@ -140,7 +141,8 @@ class Membership:
 
     def refused(self, rank: int, now: float) -> None:
         # After a freeze of our own, the others may have finished the job without us and exited.
-        if rank not in self._estranged | self._silent_since.keys() and not self._just_woke(now):
+        rested = not self._just_woke(now) and self._ticked_at >= self._woke_at + self._timeout_s
+        if rested and not (self._estranged | self._silent_since.keys()) & self._known().keys():
             self._uncounted.add(rank)
         self._advance(now)
 

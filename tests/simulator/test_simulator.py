@@ -69,6 +69,18 @@ def test_a_rank_that_went_on_alone_and_then_died_is_not_succeeded_by_the_other_s
     assert (len(lower.membership.view.members), higher.state) == (1, "halted")
 
 
+def test_the_exit_of_a_rank_that_followed_the_other_side_is_not_counted():
+    world = World(Shape(ranks=4, chunks=3), Weather(), Random(0))
+    world.run(SECOND)
+    _, follower, *others = world.running()
+    world.datagrams.cuts.update([(2, 0), (3, 0)])
+    world.run(5800 * MS)
+    assert len(follower.membership.view.members) == 2
+    follower.stop("killed")
+    world.run(20 * SECOND)
+    assert [rank.state for rank in others] == ["halted", "halted"]
+
+
 def test_ranks_killed_behind_a_frozen_leader_are_not_counted():
     world = World(Shape(ranks=5, chunks=8), Weather(), Random(0))
     world.run(SECOND)
