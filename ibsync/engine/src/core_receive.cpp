@@ -22,7 +22,8 @@ void Core::receive(Bytes datagram, Nanoseconds now_ns) {
   Peer& peer = peers_[index];
   if (header.epoch != epoch_) {
     // One of us has yet to learn of the new epoch. The peer cannot answer, but it is alive.
-    peer.answered_ns = now_ns;
+    // A multicast proves nothing: it also reaches ranks that the peer has given up.
+    if (!(header.flags & kMulticast)) peer.answered_ns = now_ns;
     ++counters_.stale;
     return;
   }
