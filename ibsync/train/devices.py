@@ -67,7 +67,7 @@ def choose_devices(
     mine = gpus
     if gpus and not _gpus_are_divided(visible, place, environment):
         mine = gpus[place.local_rank :: place.local_size]
-        if environment.get("CUDA_VISIBLE_DEVICES") in map(str, range(place.local_size)):
+        if environment.get("CUDA_VISIBLE_DEVICES", "") in [str(n) for n in range(place.local_size)]:
             mine = []  # The rank with that number takes it for its own.
     chosen = [f"cuda:{gpu}" for gpu in mine] + ["cpu"] * devices.cpu_solvers
     if not chosen and given:
