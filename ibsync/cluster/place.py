@@ -88,6 +88,17 @@ _LAUNCHERS = (
 )
 
 
+def place_from_keywords(clients: int | None, server: str | None, port: int | None) -> Place:
+    """As `IBSync` and `Group` are given it. With none of the three, it is the launcher's."""
+    if clients is None and server is None:
+        if port is not None:
+            raise InputError("With port=, give clients= on the server and server= on a client.")
+        return place_from_launcher()
+    if port is None:
+        raise InputError("With clients= or server=, give port= too: the same on every rank.")
+    return Place(clients=clients, server=server, port=port)
+
+
 def place_from_launcher(environment: Mapping[str, str] = os.environ) -> Place:
     """Read what torchrun, mpirun or srun has set. With none of them, the rank is alone."""
     present = [each for each in _LAUNCHERS if {each.rank, each.size} <= environment.keys()]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
-from ibsync.cluster.place import Place, place_from_launcher
+from ibsync.cluster.place import Place, place_from_keywords
 from ibsync.collectives.calls import Caller, Request, Runnable
 from ibsync.collectives.meeting import meet
 from ibsync.collectives.moves import Kind
@@ -66,15 +66,7 @@ class Group:
         call_timeout: float | None = None,
     ) -> None:
         settings = GroupSettings.read(locals())
-        if clients is None and server is None:
-            if port is not None:
-                raise InputError("With port=, give clients= on the server and server= on a client.")
-            place = place_from_launcher()
-        elif port is None:
-            raise InputError("With clients= or server=, give port= too: the same on every rank.")
-        else:
-            place = Place(clients=clients, server=server, port=port)
-        self._form(*meet(place, settings, {}))
+        self._form(*meet(place_from_keywords(clients, server, port), settings, {}))
 
     @classmethod
     def _from_seat(cls, seat: Seat, rank: int, addresses: Sequence[bytes]) -> "Group":
@@ -219,10 +211,9 @@ class Group:
 
     def broadcast(self, data: _Data, root: int = 0) -> _Data:
         """Fill `data` with that of rank `root`."""
-        if not isinstance(root, int | np.integer) or not 0 <= root < self._size:
-            raise InputError(f"The root is {root!r}; it must be a rank, 0 to {self._size - 1}.")
+        root = self._checked_root(root)
         operand = Operand(data, read=root == self._rank, written=True)
-        self._call("broadcast", None, operand, operand, operand.flat.size, operator.index(root))
+        self._call("broadcast", None, operand, operand, operand.flat.size, root)
         return data
 
     def barrier(self) -> None:
@@ -265,6 +256,11 @@ class Group:
     def _set_urgent(self, urgent: bool) -> None:
         """A call that overlaps computation sleeps at once, and leaves the core to that."""
         self._seat.native.set_spin(self._spin_ns if urgent else 0)
+
+    def _checked_root(self, root: object) -> int:
+        if not isinstance(root, int | np.integer) or not 0 <= root < self._size:
+            raise InputError(f"The root is {root!r}; it must be a rank, 0 to {self._size - 1}.")
+        return operator.index(root)
 
     def _divisible(self, data: object) -> Operand:
         source = Operand(data, read=True, written=False)

@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
 from ibsync.cluster.options import read_options
-from ibsync.cluster.place import Place, place_from_launcher
+from ibsync.cluster.place import place_from_keywords
 from ibsync.errors import ClosedError, InputError
 from ibsync.monitor.events import FORMAT_VERSION, make_event
 from ibsync.monitor.metrics_file import MetricsFile
@@ -82,7 +82,7 @@ class IBSync:
         metrics: str | os.PathLike[str] | None = None,
     ) -> None:
         settings = Settings.from_options(read_options(locals(), as_flags=False))
-        place = _find_place(clients, server, port)
+        place = place_from_keywords(clients, server, port)
         manner = Manner(
             joinable=not place.alone,
             ramp_steps=_whole("ramp_steps", ramp_steps, 10**9),
@@ -241,16 +241,6 @@ class IBSync:
         self._closed = True
         atexit.unregister(self._leave)
         self._rank.leave(farewell)
-
-
-def _find_place(clients: int | None, server: str | None, port: int | None) -> Place:
-    if clients is None and server is None:
-        if port is not None:
-            raise InputError("With port=, give clients= on the server and server= on a client.")
-        return place_from_launcher()
-    if port is None:
-        raise InputError("With clients= or server=, give port= too: the same on every rank.")
-    return Place(clients=clients, server=server, port=port)
 
 
 def _is_count(value: object) -> bool:

@@ -161,6 +161,24 @@ def test_sizes_that_disagree_are_not_padded_or_cut(message, call):
     run_ranks(2, work)
 
 
+@pytest.mark.parametrize("name", ["Broadcast", "Reduce", "Gather", "Scatter"])
+@pytest.mark.parametrize(
+    ("roots", "message"),
+    [((0, 1), "root 0.*root 1|root 1.*root 0"), ((1, 0), "do not match"), ((2, 2), "0 to 1")],
+)
+def test_ranks_must_agree_on_a_root_that_exists(name, roots, message):
+    def work(group):
+        backend, options = ProcessGroup(group), getattr(dist, f"{name}Options")()
+        options.rootRank = roots[group.rank]
+        roots_list = [sized(2, 2)] * (options.rootRank == group.rank)
+        given = {"Gather": [roots_list, sized(2)], "Scatter": [sized(2), roots_list]}
+        with pytest.raises((InputError, ClusterError), match=message):
+            getattr(backend, name.lower())(*given.get(name, [sized(2)]), options).wait()
+        backend.shutdown()
+
+    run_ranks(2, work)
+
+
 def test_uneven_sizes_that_agree():
     def work(group):
         backend, gathered, part = ProcessGroup(group), sized(1, 2), sized(1 + group.rank)

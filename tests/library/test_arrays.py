@@ -25,10 +25,13 @@ def zeros(count=3000):
     "options", [{}, {"wire": "bf16"}, {"max_staleness": 0}, {"rails": 2, "multicast": "off"}]
 )
 def test_ranks_take_different_numbers_of_steps(options):
+    all_have_looked = threading.Barrier(3, timeout=PATIENCE_S)  # Or one sees another's first steps.
+
     def work(index, join):
         array = zeros(200_001) + 100 * (index + 1)
         with join(array, merge="sum", **options) as sync:
-            assert (array == 100).all() or index  # Others may see rank 0's first steps already.
+            assert (array == 100).all()
+            all_have_looked.wait()
             for _ in range([30, 0, 7][index]):
                 array += 1
                 sync.step()

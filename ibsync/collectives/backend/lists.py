@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, empty_like
 
 from ibsync.collectives.group import Group, Operation
 from ibsync.errors import ClusterError, InputError
@@ -35,10 +35,16 @@ def all_to_all(group: Group, outputs: Sequence[Tensor], given: Sequence[Tensor])
     _unpack(group.all_to_all(_pack(given, int(coming[:, 1].max()))), outputs)
 
 
-def gather(group: Group, outputs: Sequence[Tensor] | None, given: Tensor) -> None:
+def reduce(group: Group, tensor: Tensor, op: Operation, root: int) -> None:
+    group._meet(f"reduce(root {group._checked_root(root)})")
+    group.all_reduce(tensor, op, out=tensor if root == group.rank else empty_like(tensor))
+
+
+def gather(group: Group, outputs: Sequence[Tensor] | None, given: Tensor, root: int) -> None:
     """Only the root has `outputs`."""
     if outputs:
         _require_like(_counts(group, outputs), given)
+    group._meet(f"gather(root {group._checked_root(root)})")
     rows = group.all_gather(given.flatten())
     if outputs:
         _unpack(rows, outputs)

@@ -61,9 +61,8 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     allreduce_coalesced = allreduce
 
     def reduce(self, tensors: _Tensors, opts: Any) -> Work:
-        (tensor,), op = tensors, _operation(opts)
-        out = tensor if opts.rootRank == self._group.rank else torch.empty_like(tensor)
-        return self._start(lambda: self._group.all_reduce(tensor, op, out=out), tensors, opts)
+        (tensor,), op, root = tensors, _operation(opts), opts.rootRank
+        return self._start(lambda: lists.reduce(self._group, tensor, op, root), tensors, opts)
 
     def broadcast(self, tensors: _Tensors, opts: Any = None) -> Work:
         (tensor,), root = tensors, opts.rootRank if opts else 0
@@ -118,8 +117,8 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         return self._start(lambda: lists.all_to_all(self._group, outputs, inputs), [output], opts)
 
     def gather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work:
-        output = outputs[0] if outputs else None
-        return self._start(lambda: lists.gather(self._group, output, inputs[0]), inputs, opts)
+        output, root = outputs[0] if outputs else None, opts.rootRank
+        return self._start(lambda: lists.gather(self._group, output, inputs[0], root), inputs, opts)
 
     def scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any) -> Work:
         given, root = inputs[0] if inputs else None, opts.rootRank
