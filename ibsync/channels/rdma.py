@@ -2,12 +2,10 @@
 
 import errno
 import importlib
-import re
-import resource
 import struct
-from pathlib import Path
 from typing import Protocol
 
+from ibsync.channels import memlock
 from ibsync.channels.adapters import Port, choose_ports
 from ibsync.channels.settings import NetworkSettings, Transport, ipv4_group
 from ibsync.engine import _native
@@ -16,23 +14,11 @@ from ibsync.errors import ChannelError, IBSyncError
 # GID, queue pair, LID, and whether to use a routing header: IBChannel::Route in ib_channel.h.
 ROUTE = struct.Struct("<16sIH?")
 
-RAISE_MEMLOCK = (
-    "Raise it with `ulimit -l unlimited`, memlock in /etc/security/limits.conf, or "
-    "`docker run --ulimit memlock=-1`."
-)
-
-_CAP_IPC_LOCK = 14
 _RECEIVE_DEPTHS = (2048, 1024, 512, 256, 128, 64)  # Tried in turn, as locked memory allows.
 _PYVERBS_DEPTH = 256  # Each of its multicast slots is a registration, and it is too slow for more.
 _LARGEST_SLOT_BYTES = 4096 + 64
 _JOIN_TIMEOUT_NS = 10 * 10**9
 _MEMLOCK_SHARES = 4  # The limit is for all of this user's ranks and rails, and their queues too.
-
-
-def _may_lock_freely() -> bool:
-    """CAP_IPC_LOCK, which Kubernetes pods are given in place of a higher limit, lifts it."""
-    found = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
-    return bool(found and int(found[1], 16) >> _CAP_IPC_LOCK & 1)
 
 
 def _locked_bytes(depth: int) -> int:
@@ -122,24 +108,24 @@ class RdmaChannel:
             from ibsync.channels.pyverbs import PyverbsChannel as Queues  # type: ignore[assignment]
         port, pkey_index = self._port, self._port.pkey_index(self._settings.pkey)
         where = (port.device, port.number, self._gid.index, self._settings.sl, pkey_index)
-        limit_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+        limit_bytes = memlock.limit_bytes()
         depths = _RECEIVE_DEPTHS[-1:] if shallow else _RECEIVE_DEPTHS
         for depth in (d for d in depths if library == "verbs" or d <= _PYVERBS_DEPTH):
             needed_bytes = _locked_bytes(depth)
-            tight = 0 <= limit_bytes < _MEMLOCK_SHARES * needed_bytes and not _may_lock_freely()
+            tight = limit_bytes is not None and limit_bytes < _MEMLOCK_SHARES * needed_bytes
             if tight and depth > _RECEIVE_DEPTHS[-1]:
                 continue
             try:
                 return Queues(*where, depth, depth // 4), depth
             except OSError as error:
-                if error.errno not in (errno.ENOMEM, errno.EPERM) or limit_bytes < 0:
+                if error.errno not in (errno.ENOMEM, errno.EPERM) or limit_bytes is None:
                     raise ChannelError(
                         f"Cannot open {port}: {error.strerror}. Check that its provider is "
                         "installed (ibverbs-providers) and that /dev/infiniband can be used."
                     ) from None
         raise ChannelError(
             f"{port} needs at least {needed_bytes} bytes of locked memory, and the limit is "
-            f"{limit_bytes}. {RAISE_MEMLOCK}"
+            f"{limit_bytes}. {memlock.HOW_TO_RAISE}"
         )
 
     def join(self, group: int) -> None:

@@ -1,13 +1,12 @@
 """A group's RDMA port, and reliable connections on it if it has them."""
 
 import errno
-import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from ibsync.channels import adapters
-from ibsync.channels.rdma import RAISE_MEMLOCK, RdmaChannel, choose_library
+from ibsync.channels import adapters, memlock
+from ibsync.channels.rdma import RdmaChannel, choose_library
 from ibsync.channels.settings import NetworkSettings, OpenChannel
 from ibsync.errors import ChannelError
 
@@ -17,8 +16,8 @@ if TYPE_CHECKING:
 
 def largest_slot_bytes() -> int:
     """A link locks 32 slots, and the limit is for all the links of all this user's ranks."""
-    limit_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    if limit_bytes < 0:
+    limit_bytes = memlock.limit_bytes()
+    if limit_bytes is None:
         return 128 << 10
     return next((size for size in (128 << 10, 16 << 10) if size << 11 <= limit_bytes), 4 << 10)
 
@@ -62,11 +61,11 @@ class RdmaPort:
         try:
             yield
         except OSError as error:
-            limit_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-            if error.errno in (errno.ENOMEM, errno.EPERM) and limit_bytes >= 0:
+            limit_bytes = memlock.limit_bytes()
+            if error.errno in (errno.ENOMEM, errno.EPERM) and limit_bytes is not None:
                 raise ChannelError(
                     f"Each connection on {self} needs {needed_bytes} bytes of locked memory, and "
-                    f"the limit for all of them is {limit_bytes}. {RAISE_MEMLOCK}"
+                    f"the limit for all of them is {limit_bytes}. {memlock.HOW_TO_RAISE}"
                 ) from None
             raise ChannelError(
                 f"Cannot make connections on {self}: {error.strerror}. Check that its provider is "

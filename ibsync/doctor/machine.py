@@ -4,12 +4,11 @@ import ctypes
 import importlib
 import importlib.util
 import re
-import resource
 import runpy
 from collections.abc import Iterator
 from pathlib import Path
 
-from ibsync.channels import adapters, interfaces, rdma
+from ibsync.channels import adapters, interfaces, memlock, rdma
 from ibsync.channels.adapters import read_attribute
 from ibsync.channels.settings import NetworkSettings, Transport
 from ibsync.doctor.findings import Finding
@@ -56,9 +55,9 @@ def _examine_build(has_adapter: bool) -> Finding:
 
 
 def _examine_locked_memory() -> Finding:
-    limit_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    if limit_bytes < 0:
-        return Finding("ok", "locked memory", "There is no limit on locked memory.")
+    limit_bytes = memlock.limit_bytes()
+    if limit_bytes is None:
+        return Finding("ok", "locked memory", "No limit on locked memory binds this process.")
     text = f"Locked memory is limited to {limit_bytes} bytes"
     if limit_bytes >= rdma.AMPLE_MEMLOCK_BYTES:
         return Finding("ok", "locked memory", f"{text}, which is enough.")
@@ -66,7 +65,7 @@ def _examine_locked_memory() -> Finding:
         "warning",
         "locked memory",
         f"{text}. Receive queues of full depth need {rdma.AMPLE_MEMLOCK_BYTES}.",
-        f"{rdma.RAISE_MEMLOCK} Under Slurm, set LimitMEMLOCK=infinity for slurmd and "
+        f"{memlock.HOW_TO_RAISE} Under Slurm, set LimitMEMLOCK=infinity for slurmd and "
         "PropagateResourceLimitsExcept=MEMLOCK.",
     )
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.sysfs import Sysfs
-from ibsync.channels import rdma
+from ibsync.channels import memlock, rdma
 from ibsync.cli.main import main
 from ibsync.doctor import machine, ports
 
@@ -112,7 +112,10 @@ def test_efa_passes_and_its_security_group_is_named(sysfs, doctor, capsys):
 def test_the_usual_8_mib_of_locked_memory_is_too_little(sysfs, doctor, monkeypatch):
     sysfs.roce("mlx5_0", "10.1.0.5/24")
     monkeypatch.setattr(resource, "getrlimit", lambda _: (8 << 20, 8 << 20))
+    monkeypatch.setattr(memlock, "_is_exempt", lambda: False)
     says(doctor(), ["warning locked memory", "8388608 bytes", "ulimit -l"])
+    monkeypatch.setattr(memlock, "_is_exempt", lambda: True)  # As with CAP_IPC_LOCK.
+    assert not any("locked memory" in each for each in doctor())
 
 
 def test_gpus_that_torch_cannot_use(sysfs, doctor, monkeypatch):
