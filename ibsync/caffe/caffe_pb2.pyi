@@ -2978,6 +2978,26 @@ class ResumeState(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class History(_message.Message):
+        """As `SolverState.history`."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        BLOBS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def blobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlobProto]: ...
+        def __init__(
+            self,
+            *,
+            blobs: _abc.Iterable[Global___BlobProto] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["blobs", b"blobs"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSION_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     NEXT_BATCH_FIELD_NUMBER: _builtins.int
@@ -2985,6 +3005,7 @@ class ResumeState(_message.Message):
     CARRIED_FIELD_NUMBER: _builtins.int
     WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
+    OTHER_HISTORIES_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """Raised when an older reader would misread the rest."""
     seed: _builtins.int
@@ -3000,6 +3021,10 @@ class ResumeState(_message.Message):
 
     @_builtins.property
     def carried(self) -> _containers.RepeatedCompositeFieldContainer[Global___ResumeState.Carried]: ...
+    @_builtins.property
+    def other_histories(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Those of the job's other solvers, in order. Each is an encoded History."""
+
     def __init__(
         self,
         *,
@@ -3010,10 +3035,11 @@ class ResumeState(_message.Message):
         carried: _abc.Iterable[Global___ResumeState.Carried] | None = ...,
         weights_digest: _builtins.str | None = ...,
         checksum: _builtins.int | None = ...,
+        other_histories: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "next_batch", b"next_batch", "seed", b"seed", "version", b"version", "weights_digest", b"weights_digest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["carried", b"carried", "checksum", b"checksum", "next_batch", b"next_batch", "next_test_batch", b"next_test_batch", "seed", b"seed", "version", b"version", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["carried", b"carried", "checksum", b"checksum", "next_batch", b"next_batch", "next_test_batch", b"next_test_batch", "other_histories", b"other_histories", "seed", b"seed", "version", b"version", "weights_digest", b"weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

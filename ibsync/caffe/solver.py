@@ -60,6 +60,7 @@ class Solver:
         self._origin = (0, 0)
         """An iteration, and the first batch that it reads."""
         self._share = (0, 1)
+        self._restored_histories: list[bytes] = []  # The other solvers', until the first update.
         self._verdict: Verdict | None = None  # Of the last step that was only queued.
         self.net.context.runs_ahead = torch.device(device).type == "cuda"
         self.net.debug_info |= param.debug_info
@@ -161,6 +162,7 @@ class Solver:
         return rate
 
     def _update(self, iteration: int, rate: float, nesterov: bool) -> bool | torch.Tensor:
+        self._restored_histories = []
         with self.net.computing():
             before = self.weights.clone() if self._param.snapshot_diff else None
             native = self.net.context.native
@@ -209,7 +211,7 @@ class Solver:
     def digest(self) -> str:
         return weights.digest(self.net)
 
-    def snapshot(self, iteration: int) -> snapshot.Paths:
+    def snapshot(self, iteration: int, other_histories: Sequence[bytes] = ()) -> snapshot.Paths:
         """Write the weights, and the state from which `iteration` is the next to run."""
         if not (self.weights.isfinite().all() and self._updater.history.isfinite().all()):
             raise self._diverged(iteration, self._first_non_finite())
@@ -218,6 +220,7 @@ class Solver:
         final = snapshot.paths(self.config.snapshot_prefix, iteration, hdf5=hdf5)
         resume = self._resume_state(iteration)
         resume.weights_digest = self.digest()
+        resume.other_histories.extend(other_histories)
         step = rates.steps_taken(self._param, iteration - 1)
         with snapshot.staging(final) as staged:
             log.info("Snapshotting to %s file %s", kind, final.model)
@@ -236,6 +239,9 @@ class Solver:
         self._set_state(state, str(path))
         if state.resume is None:
             log.info("%s holds no data position, so as in Caffe the data starts anew", path)
+        elif state.resume.other_histories:
+            self._restored_histories = list(state.resume.other_histories)
+            log.info("It holds the histories of %d solvers", 1 + len(self._restored_histories))
         if state.learned_net:
             # The pair may have been moved, and another run may have taken its old place.
             model = path.with_name(Path(state.learned_net).name or path.name)
@@ -258,16 +264,34 @@ class Solver:
     def export_state(self) -> bytes:
         """Return what another solver needs, besides the weights, to go on as this one would."""
         message = SolverState(iter=self._origin[0], ibsync=self._resume_state(self._origin[0]))
+        message.ibsync.other_histories.extend(self._restored_histories)
         if self._updater.history.any():
             for values in self._history():
                 blobproto.encode(values, message.history.add())
         return message.SerializeToString()
 
-    def import_state(self, exported: bytes) -> None:
+    def import_state(self, exported: bytes, number: int = 0) -> None:
+        """Be solver `number` of the job. Saved histories are dealt out to the solvers in turn."""
         name = "The state from another solver"
         state = formats.decode_state(SolverState.FromString(exported), name)
         state.history = state.history or [np.zeros_like(each) for each in self._history()]
+        others = state.resume.other_histories[:] if state.resume else []
+        if turn := number % (1 + len(others)):
+            blobs = ResumeState.History.FromString(others[turn - 1]).blobs
+            state.history = [blobproto.decode(blob, name) for blob in blobs]
         self._set_state(state, name)
+
+    @property
+    def history_bytes(self) -> int:
+        return self._updater.history.nbytes
+
+    def export_history(self) -> bytes:
+        """Return it for another solver's snapshot; or nothing, if it is not finite."""
+        message = ResumeState.History()
+        if self._updater.history.isfinite().all():
+            for values in self._history():
+                blobproto.encode(values, message.blobs.add())
+        return message.SerializeToString()
 
     def _history(self) -> list[blobproto.Array]:
         blobs = self.net.parameters.blobs

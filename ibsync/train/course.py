@@ -16,8 +16,18 @@ from ibsync.sync.job import Job
 from ibsync.train import cores
 from ibsync.train.coordinator import Coordinator, merge_ledgers
 from ibsync.train.crew import Crew, SolverDiedError
+from ibsync.train.histories import HistoryLender
 from ibsync.train.leader import Leader
-from ibsync.train.messages import Broken, Happened, Served, Stepped, Steps, Threads
+from ibsync.train.messages import (
+    Broken,
+    Happened,
+    History,
+    Served,
+    Stepped,
+    Steps,
+    Threads,
+    WantHistories,
+)
 from ibsync.train.spans import Spans
 from ibsync.train.train_pb2 import (
     Ending,
@@ -59,6 +69,7 @@ class Course:
         self._done = Spans()
         self._last_reports: dict[int, Stepped] = {}
         self._pieces: bytearray | None = bytearray()  # None once this rank needs no state.
+        self._lender = HistoryLender(crew, self.tell)
         self._view = View()
         self._threads = 0
 
@@ -97,7 +108,7 @@ class Course:
             if self.leader is None:
                 coordinator = self._make_coordinator(self._job.rank)
                 self.leader = Leader(coordinator, self._crew, self._order, self._show)
-            self.leader.on_view({member.rank for member in view.members})
+            self.leader.on_view(view)
         held = [Lease(solver=index, iterations=each.encode()) for index, each in self._held.items()]
         holdings = Holdings(
             held=held, done=self._done.encode(), ledger=self.ledger, standing=self.standing
@@ -124,6 +135,10 @@ class Course:
                 self.tell_event(event)
             case Broken(reason):
                 self.wish_end(Ending(failure=f"In sync mode every solver is needed. {reason}"))
+            case History():
+                self._lender.take_history(solver, message)
+            case WantHistories() if self.leader:
+                self.leader.fetch_histories((self._job.rank, solver), message)
             case Served(duty, took_s) if self.leader:
                 self.leader.coordinator.take_served(duty, took_s, time.monotonic())
                 self.leader.carry_out()
@@ -197,6 +212,8 @@ class Course:
                 self.standing.ending.CopyFrom(order.ending)
             case "group":
                 self.group = order.group
+            case "history":
+                self._lender.take_request(order.history, self.standing.ready)
             case "dismissal":
                 self.dismissed = True
             case "event":

@@ -7,11 +7,24 @@ import select
 import socket
 import threading
 from collections import deque
+from collections.abc import Callable
 
 import torch
 
 from ibsync.train import messages
-from ibsync.train.messages import Call, Hurry, Logged, Snapshot, Steps, Test, Threads
+from ibsync.train.messages import (
+    Call,
+    GiveHistory,
+    History,
+    Hurry,
+    Logged,
+    OtherHistories,
+    Snapshot,
+    Steps,
+    Test,
+    Threads,
+    WantHistories,
+)
 
 
 class Dismissed(BaseException):
@@ -26,6 +39,8 @@ class Inbox(logging.Handler):
         self.tasks: deque[Steps | Test | Snapshot | Call] = deque()
         self.announced: list[range] = []  # Steps whose batches are yet to be prefetched.
         self.hurrying = False
+        self.export_history: Callable[[], bytes] = bytes
+        self._histories: list[bytes] | None = None
         self._connection = connection
         self._sending = threading.Lock()
         self._readable = select.poll()
@@ -48,24 +63,38 @@ class Inbox(logging.Handler):
     def collect(self, wait: bool = False) -> None:
         """Read all that has come. With `wait`, go on until there is a task."""
         while (wait and not self.tasks) or self._readable.poll(0):
-            size = messages.body_bytes(self._read(messages.HEADER_BYTES))
-            match message := pickle.loads(self._read(size)):
-                case Threads(count):
-                    torch.set_num_threads(count)
-                case Hurry(drop_steps):
-                    self.hurrying = True
-                    if drop_steps:
-                        self.drop_steps()
-                case _:
-                    self.tasks.append(message)
-                    if isinstance(message, Steps):
-                        self.announced.append(message.iterations)
+            self._take_message()
+
+    def fetch_histories(self, wish: WantHistories) -> list[bytes]:
+        self.send(wish)
+        while self._histories is None:
+            self._take_message()
+        histories, self._histories = self._histories, None
+        return histories
 
     def drop_steps(self) -> None:
         self.tasks = deque(task for task in self.tasks if isinstance(task, Call))
 
     def steps_queued(self) -> int:
         return sum(len(task.iterations) for task in self.tasks if isinstance(task, Steps))
+
+    def _take_message(self) -> None:
+        size = messages.body_bytes(self._read(messages.HEADER_BYTES))
+        match message := pickle.loads(self._read(size)):
+            case Threads(count):
+                torch.set_num_threads(count)
+            case Hurry(drop_steps):
+                self.hurrying = True
+                if drop_steps:
+                    self.drop_steps()
+            case GiveHistory():
+                self.send(History(self.export_history()))
+            case OtherHistories(encoded):
+                self._histories = encoded
+            case _:
+                self.tasks.append(message)
+                if isinstance(message, Steps):
+                    self.announced.append(message.iterations)
 
     def _read(self, size: int) -> bytes:
         parts = []

@@ -5,10 +5,13 @@ import json
 import time
 from collections.abc import Callable
 
+from ibsync.cluster.control_pb2 import View
 from ibsync.errors import IBSyncError
 from ibsync.monitor.events import Event
-from ibsync.train.coordinator import Coordinator
+from ibsync.train.coordinator import Coordinator, SolverId
 from ibsync.train.crew import Crew
+from ibsync.train.histories import HistoryCollector
+from ibsync.train.messages import OtherHistories, WantHistories
 from ibsync.train.train_pb2 import Note, Order, StatePiece
 
 # Ranks ask for one piece at a time, so that no link's queue grows with the model.
@@ -28,10 +31,25 @@ class Leader:
         self._state: bytes | None = None
         self._exporting: asyncio.Task[None] | None = None
         self._asked: dict[int, int] = {}  # The offset that each rank waits for.
+        self._solvers: list[SolverId] = []
+        self._histories = HistoryCollector(send)
+        self._collecting: asyncio.Task[None] | None = None
 
-    def on_view(self, ranks: set[int]) -> None:
-        self.coordinator.on_view(ranks)
+    def on_view(self, view: View) -> None:
+        self.coordinator.on_view({member.rank for member in view.members})
+        self._solvers = [(m.rank, index) for m in view.members for index in range(m.solvers)]
         self._asked.clear()
+        self._histories.give_up()
+
+    def fetch_histories(self, chief: SolverId, wish: WantHistories) -> None:
+        async def fetch() -> None:
+            others = [solver for solver in self._solvers if solver != chief]
+            found = await self._histories.collect(others[: wish.most], wish.patience_s)
+            self._crew.solvers[chief[1]].send(OtherHistories(found))
+
+        if self._collecting:  # For a chief that has died since.
+            self._collecting.cancel()
+        self._collecting = asyncio.create_task(fetch())
 
     def take_note(self, rank: int, note: Note) -> None:
         coordinator, now = self.coordinator, time.monotonic()
@@ -48,6 +66,8 @@ class Leader:
                 self.publish(json.loads(note.event))
             case "state_offset":
                 self._asked[rank] = note.state_offset
+            case "history":
+                self._histories.take(rank, note.history)
         self.carry_out()
 
     def tick(self) -> None:

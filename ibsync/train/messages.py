@@ -61,7 +61,30 @@ class Hurry:
     drop_steps: bool
 
 
+@dataclass(frozen=True)
+class GiveHistory:
+    """Send a `History`."""
+
+
+@dataclass(frozen=True)
+class OtherHistories:
+    encoded: list[bytes]
+
+
 # From a solver.
+
+
+@dataclass(frozen=True)
+class History:
+    encoded: bytes
+
+
+@dataclass(frozen=True)
+class WantHistories:
+    """The chief is writing a snapshot, and waits for `OtherHistories`."""
+
+    most: int
+    patience_s: float
 
 
 @dataclass(frozen=True)

@@ -223,10 +223,11 @@ class Rank:
         states = [state] * len(solvers)
         if state is None and len(solvers) > 1:
             states[1:] = [await solvers[0].call("export_state")] * (len(solvers) - 1)
-        joinable, host = not self._place.alone, job.member.host
+        joinable, host, of_rank = not self._place.alone, job.member.host, f"of rank {job.rank}"
+        before = sum(member.solvers for member in job.view.members if member.rank < job.rank)
         calls = [
-            each.call("attach", state, joinable, host, f"solver {each.index} of rank {job.rank}")
-            for each, state in zip(solvers, states, strict=True)
+            solver.call("attach", states[n], before + n, joinable, host, f"solver {n} {of_rank}")
+            for n, solver in enumerate(solvers)
         ]
         addresses = await asyncio.gather(*calls)
         self._iteration_size = self._batch_size

@@ -18,6 +18,10 @@ class Stepper(Protocol):
     @property
     def waited_s(self) -> float: ...
 
+    @property
+    def other_histories(self) -> int:
+        """How many of the job's solvers have a history that differs from this one's."""
+
     def step(self, iteration: int, shown: bool) -> StepResult | None:
         """Unless its loss is to be `shown`, a GPU's step is only queued, and gives None."""
 
@@ -66,6 +70,10 @@ class AsyncStepper:
     @property
     def waited_s(self) -> float:
         return self._exchange.waited_s
+
+    @property
+    def other_histories(self) -> int:
+        return max(0, self._buffer.solvers - 1)
 
     def step(self, iteration: int, shown: bool) -> StepResult | None:
         solver, solvers = self._solver, self._buffer.solvers

@@ -243,6 +243,7 @@ class Note(_message.Message):
     EVENT_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     STATE_OFFSET_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
     event: _builtins.str
     """A line of the metrics file."""
     snapshot: _builtins.bool
@@ -255,6 +256,8 @@ class Note(_message.Message):
     def standing(self) -> Global___Standing: ...
     @_builtins.property
     def progress(self) -> Global___Progress: ...
+    @_builtins.property
+    def history(self) -> Global___HistoryPiece: ...
     def __init__(
         self,
         *,
@@ -264,16 +267,74 @@ class Note(_message.Message):
         event: _builtins.str = ...,
         snapshot: _builtins.bool = ...,
         state_offset: _builtins.int = ...,
+        history: Global___HistoryPiece | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "event", b"event", "holdings", b"holdings", "progress", b"progress", "snapshot", b"snapshot", "standing", b"standing", "state_offset", b"state_offset"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "event", b"event", "history", b"history", "holdings", b"holdings", "progress", b"progress", "snapshot", b"snapshot", "standing", b"standing", "state_offset", b"state_offset"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "event", b"event", "holdings", b"holdings", "progress", b"progress", "snapshot", b"snapshot", "standing", b"standing", "state_offset", b"state_offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "event", b"event", "history", b"history", "holdings", b"holdings", "progress", b"progress", "snapshot", b"snapshot", "standing", b"standing", "state_offset", b"state_offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["holdings", "standing", "progress", "event", "snapshot", "state_offset"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["holdings", "standing", "progress", "event", "snapshot", "state_offset", "history"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
 Global___Note: _TypeAlias = Note  # noqa: Y015
+
+@_typing.final
+class HistoryRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TICKET_FIELD_NUMBER: _builtins.int
+    SOLVER_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    MOST_BYTES_FIELD_NUMBER: _builtins.int
+    ticket: _builtins.int
+    """One for each snapshot."""
+    solver: _builtins.int
+    offset: _builtins.int
+    most_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        ticket: _builtins.int = ...,
+        solver: _builtins.int = ...,
+        offset: _builtins.int = ...,
+        most_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["most_bytes", b"most_bytes", "offset", b"offset", "solver", b"solver", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HistoryRequest: _TypeAlias = HistoryRequest  # noqa: Y015
+
+@_typing.final
+class HistoryPiece(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TICKET_FIELD_NUMBER: _builtins.int
+    SOLVER_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
+    ticket: _builtins.int
+    solver: _builtins.int
+    @_builtins.property
+    def part(self) -> Global___StatePiece:
+        """Of no bytes in all, if the solver cannot give its history."""
+
+    def __init__(
+        self,
+        *,
+        ticket: _builtins.int = ...,
+        solver: _builtins.int = ...,
+        part: Global___StatePiece | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["part", b"part", "solver", b"solver", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HistoryPiece: _TypeAlias = HistoryPiece  # noqa: Y015
 
 @_typing.final
 class StatePiece(_message.Message):
@@ -334,6 +395,7 @@ class Order(_message.Message):
     EVENT_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
     dismissal: _builtins.bool
     """The job goes on, and the rank may leave."""
@@ -349,6 +411,8 @@ class Order(_message.Message):
     @_builtins.property
     def group(self) -> Global___Group: ...
     @_builtins.property
+    def history(self) -> Global___HistoryRequest: ...
+    @_builtins.property
     def done(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]:
         """For the rank that would lead next."""
 
@@ -362,13 +426,14 @@ class Order(_message.Message):
         event: _builtins.str = ...,
         state: Global___StatePiece | None = ...,
         group: Global___Group | None = ...,
+        history: Global___HistoryRequest | None = ...,
         done: _abc.Iterable[Global___Span] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dismissal", b"dismissal", "ending", b"ending", "event", b"event", "group", b"group", "lease", b"lease", "ledger", b"ledger", "state", b"state"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dismissal", b"dismissal", "ending", b"ending", "event", b"event", "group", b"group", "history", b"history", "lease", b"lease", "ledger", b"ledger", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dismissal", b"dismissal", "done", b"done", "ending", b"ending", "event", b"event", "group", b"group", "lease", b"lease", "ledger", b"ledger", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dismissal", b"dismissal", "done", b"done", "ending", b"ending", "event", b"event", "group", b"group", "history", b"history", "lease", b"lease", "ledger", b"ledger", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["lease", "ending", "dismissal", "event", "state", "group"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["lease", "ending", "dismissal", "event", "state", "group", "history"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

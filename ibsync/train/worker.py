@@ -33,11 +33,16 @@ from ibsync.train.messages import (
     Stepped,
     Steps,
     Test,
+    WantHistories,
 )
 from ibsync.train.request import Request
 from ibsync.train.stepping import AsyncStepper, Stepper
 
 log = logging.getLogger("ibsync")
+
+# The most that a snapshot holds of the other solvers' histories.
+_OTHER_HISTORIES_BYTES = 256 << 20
+_SLOW_LINK_BYTES_PER_S = 50e6
 
 
 class _TestCutShort(Exception):
@@ -115,21 +120,25 @@ class Worker:
     def export_state(self) -> bytes:
         return self._solver.export_state()
 
-    def attach(self, state: bytes | None, joinable: bool, host: str, label: str) -> bytes:
+    def attach(
+        self, state: bytes | None, number: int, joinable: bool, host: str, label: str
+    ) -> bytes:
         """Take the job's state, and its weights from the buffer whose descriptors have come.
 
-        In sync mode, return the address by which the other solvers find this one.
+        `number` counts the solvers of all ranks. In sync mode, return the address by which the
+        other solvers find this one.
         """
         _, fds, _, _ = socket.recv_fds(self._fd_slot, 1, 1 + _native.MAX_RAILS)
-        if state is not None:
-            self._solver.import_state(state)
         buffer, settings = _native.Buffer.attach(fds), self._request.settings
+        if state is not None:  # In sync mode all solvers need the same history.
+            self._solver.import_state(state, 0 if settings.mode == "sync" else number)
         if settings.mode == "sync":
             self._stepper = lockstep = LockstepStepper(self._solver, buffer, settings, host, label)
             self._cleanup.callback(lockstep.close)
             return lockstep.address
         self._stepper = AsyncStepper(self._solver, buffer, settings, self._inbox.collect, joinable)
         self._cleanup.callback(self._stepper.close)
+        self._inbox.export_history = self._solver.export_history
         return b""
 
     def meet(self, index: int, addresses: list[bytes], first_iteration: int) -> str:
@@ -250,10 +259,22 @@ class Worker:
 
     def _snapshot(self, iteration: int) -> None:
         prefix = self._request.config.snapshot_prefix
-        paths = self._solver.snapshot(iteration)
+        paths = self._solver.snapshot(iteration, self._fetch_histories())
         self._tell(make_event("snapshot", iteration=iteration, path=str(paths.state)))
         if self._request.keep_snapshots:
             snapshot.prune(prefix, self._request.keep_snapshots)
+
+    def _fetch_histories(self) -> list[bytes]:
+        each_bytes, others = self._solver.history_bytes, self._stepper.other_histories
+        if not (each_bytes and others):
+            return []
+        most = min(others, _OTHER_HISTORIES_BYTES // each_bytes)
+        if most < others:
+            log.info(
+                "The snapshot has room for the histories of %d of %d solvers", most + 1, others + 1
+            )
+        patience_s = 1 + 2 * self._step_s + most * each_bytes / _SLOW_LINK_BYTES_PER_S
+        return self._inbox.fetch_histories(WantHistories(most, patience_s))
 
     def _tell(self, event: Event) -> None:
         self._inbox.send(Happened(event))

@@ -2,13 +2,17 @@
 
 import hashlib
 import json
+import os
 import re
+import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from harness import free_port, jobs
-from ibsync.caffe.caffe_pb2 import NetParameter
+from ibsync.caffe import formats
+from ibsync.caffe.caffe_pb2 import NetParameter, ResumeState
 
 
 def digest_of(caffemodel):
@@ -121,3 +125,38 @@ def test_a_long_test_holds_up_nobody(train, paced):
     assert output.index("Iteration 80 (") < output.index("Iteration 50, Testing")
     assert "No test at iteration 100" in output and "Iteration 200, Testing" in output
     assert "No snapshot at iteration 120" in output and "is gone" not in output
+
+
+def histories_in(state_path):
+    state = formats.read_state(state_path)
+    others = [ResumeState.History.FromString(each) for each in state.resume.other_histories]
+    rows = [state.history, *([blob.data for blob in each.blobs] for each in others)]
+    return [np.concatenate([np.ravel(blob) for blob in row], dtype=np.float32) for row in rows]
+
+
+@pytest.mark.parametrize(("kind", "suffix"), [("BINARYPROTO", ""), ("HDF5", ".h5")])
+def test_a_snapshot_holds_every_solvers_history(train, tmp_path, kind, suffix):
+    solver = jobs.write_job(tmp_path, width=12_000)  # A history comes in two pieces.
+    fields = {"snapshot_format": kind, "max_iter": 60, "snapshot": 40, "base_lr": 1e-4}
+    train(solver, 2, "--local", 2, **fields).finish()
+    last = tmp_path / f"out/tiny_iter_60.solverstate{suffix}"
+    saved = histories_in(last)
+    for histories in (histories_in(tmp_path / f"out/tiny_iter_40.solverstate{suffix}"), saved):
+        assert len({each.tobytes() for each in histories}) == 4
+
+    # A finished job takes no step, so it writes what its solvers were given.
+    train(solver, 2, "--local", 3, "--snapshot", last, **fields).finish()
+    np.testing.assert_array_equal(histories_in(last), [*saved, *saved[:2]])
+
+
+def test_a_snapshot_does_not_wait_for_a_frozen_solver(ranks, paced, tmp_path):
+    server, client, _ = ranks(3, paced, max_iter=10**6, test_interval=0)
+    os.kill(frozen := client.family()[-1], signal.SIGSTOP)
+    server.signal(signal.SIGHUP)
+    server.wait_for("without the histories of 1 late")
+    os.kill(frozen, signal.SIGCONT)
+    server.signal(signal.SIGINT)
+    server.finish(130)
+    written = server.find(r"solver state to binary proto file (\S+)")
+    assert len(written) == 2 and len(histories_in(Path(written[1]))) == 3
+    assert written[0] == written[1] or len(histories_in(Path(written[0]))) == 2

@@ -1,0 +1,105 @@
+"""Brings the other solvers' histories to the chief, for a snapshot in async mode.
+
+A solver hands its history over at its next step's boundary. The chief waits only briefly, and the
+snapshot goes without those that are late.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+
+from ibsync.train.coordinator import SolverId
+from ibsync.train.crew import Crew
+from ibsync.train.messages import GiveHistory, History
+from ibsync.train.train_pb2 import HistoryPiece, HistoryRequest, Note, Order, StatePiece
+
+log = logging.getLogger("ibsync")
+
+_IN_FLIGHT_BYTES = 8 << 20  # From all solvers together.
+
+
+class HistoryCollector:
+    """On the rank that leads."""
+
+    def __init__(self, send: Callable[[int, Order], None]) -> None:
+        self._send = send
+        self._ticket = self._piece_bytes = 0
+        self._coming: dict[SolverId, bytearray] = {}
+        self._whole: dict[SolverId, bytes] = {}
+        self._done = asyncio.Event()
+
+    async def collect(self, solvers: Sequence[SolverId], patience_s: float) -> list[bytes]:
+        """Return, in order, the histories that come in time."""
+        if not solvers:
+            return []
+        self._ticket += 1
+        self._piece_bytes = _IN_FLIGHT_BYTES // len(solvers)
+        self._coming, self._whole = {solver: bytearray() for solver in solvers}, {}
+        self._done.clear()
+        for solver in solvers:
+            self._ask(solver)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._done.wait(), patience_s)
+        whole, self._coming, self._whole = self._whole, {}, {}
+        found = [whole[solver] for solver in solvers if whole.get(solver)]
+        if missing := len(solvers) - len(found):
+            log.info("The snapshot goes without the histories of %d late or dead solvers", missing)
+        return found
+
+    def take(self, rank: int, answer: HistoryPiece) -> None:
+        solver = rank, answer.solver
+        if answer.ticket != self._ticket or solver not in self._coming:
+            return
+        self._coming[solver] += answer.part.piece
+        if len(self._coming[solver]) < answer.part.total_bytes:
+            self._ask(solver)
+            return
+        history = self._coming.pop(solver)
+        self._whole[solver] = bytes(history) if answer.part.total_bytes else b""
+        if not self._coming:
+            self._done.set()
+
+    def give_up(self) -> None:
+        """A change of view has lost what was on its way."""
+        self._done.set()
+
+    def _ask(self, solver: SolverId) -> None:
+        request = HistoryRequest(
+            ticket=self._ticket,
+            solver=solver[1],
+            offset=len(self._coming[solver]),
+            most_bytes=self._piece_bytes,
+        )
+        self._send(solver[0], Order(history=request))
+
+
+class HistoryLender:
+    """On every rank. It answers with nothing for a solver that cannot be asked."""
+
+    def __init__(self, crew: Crew, tell: Callable[[Note], None]) -> None:
+        self._crew, self._tell = crew, tell
+        self._owed: dict[int, HistoryRequest] = {}
+        self._held: dict[int, bytes] = {}
+
+    def take_request(self, request: HistoryRequest, ready: bool) -> None:
+        solver = self._crew.solvers[request.solver]
+        if request.offset:
+            self._answer(request, self._held.pop(solver.index, b""))
+        elif not ready or solver.error or solver.index in self._owed:
+            self._answer(request, b"")
+        else:
+            self._owed[solver.index] = request
+            solver.send(GiveHistory())
+
+    def take_history(self, solver: int, history: History) -> None:
+        self._answer(self._owed.pop(solver), history.encoded)
+
+    def _answer(self, request: HistoryRequest, history: bytes) -> None:
+        stop = request.offset + request.most_bytes
+        if stop < len(history):
+            self._held[request.solver] = history
+        part = StatePiece(total_bytes=len(history), piece=history[request.offset : stop])
+        self._tell(
+            Note(history=HistoryPiece(ticket=request.ticket, solver=request.solver, part=part))
+        )
