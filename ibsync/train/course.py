@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import math
 import time
 from collections.abc import Callable
 
@@ -101,6 +102,7 @@ class Course:
     def on_view(self, view: View) -> None:
         before, self._view = self._view, view
         self._share_cores()
+        self._lender.forget()
         if self._job.is_leader:
             if self._pieces is not None:
                 self.fail(ClusterError("The job's other ranks went before this one had started."))
@@ -171,6 +173,11 @@ class Course:
         except Exception as error:
             self.fail(error)
 
+    def _busy_s(self, solver: int) -> float:
+        if not self.standing.ready:
+            return math.inf
+        return self.step_s(solver) if solver in self.standing.solvers else 0.0
+
     def _share_cores(self) -> None:
         members, mine = self._view.members, self._job.member.cores
         threads = cores.threads_for_each(sum(m.solvers for m in members if m.cores == mine))
@@ -213,7 +220,7 @@ class Course:
             case "group":
                 self.group = order.group
             case "history":
-                self._lender.take_request(order.history, self.standing.ready)
+                self._lender.take_request(order.history, self._busy_s(order.history.solver))
             case "dismissal":
                 self.dismissed = True
             case "event":

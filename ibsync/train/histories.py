@@ -7,11 +7,13 @@ snapshot goes without those that are late.
 import asyncio
 import contextlib
 import logging
+import secrets
 from collections.abc import Callable, Sequence
 
+from ibsync.cluster.deadline import within
 from ibsync.train.coordinator import SolverId
 from ibsync.train.crew import Crew
-from ibsync.train.messages import GiveHistory, History
+from ibsync.train.messages import GiveHistory, History, WantHistories
 from ibsync.train.train_pb2 import HistoryPiece, HistoryRequest, Note, Order, StatePiece
 
 log = logging.getLogger("ibsync")
@@ -24,32 +26,35 @@ class HistoryCollector:
 
     def __init__(self, send: Callable[[int, Order], None]) -> None:
         self._send = send
-        self._ticket = self._piece_bytes = 0
+        self._request = HistoryRequest()
         self._coming: dict[SolverId, bytearray] = {}
         self._whole: dict[SolverId, bytes] = {}
         self._done = asyncio.Event()
 
-    async def collect(self, solvers: Sequence[SolverId], patience_s: float) -> list[bytes]:
+    async def collect(self, solvers: Sequence[SolverId], wish: WantHistories) -> list[bytes]:
         """Return, in order, the histories that come in time."""
         if not solvers:
             return []
-        self._ticket += 1
-        self._piece_bytes = _IN_FLIGHT_BYTES // len(solvers)
+        self._request = HistoryRequest(
+            ticket=secrets.randbits(62),  # Answers to an earlier leader may still come.
+            most_bytes=_IN_FLIGHT_BYTES // len(solvers),
+            slowest_step_s=wish.slowest_step_s,
+        )
         self._coming, self._whole = {solver: bytearray() for solver in solvers}, {}
         self._done.clear()
         for solver in solvers:
             self._ask(solver)
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._done.wait(), patience_s)
+            await within(self._done.wait(), wish.patience_s)
         whole, self._coming, self._whole = self._whole, {}, {}
         found = [whole[solver] for solver in solvers if whole.get(solver)]
         if missing := len(solvers) - len(found):
-            log.info("The snapshot goes without the histories of %d late or dead solvers", missing)
+            log.info("The snapshot goes without the histories of %d slow or dead solvers", missing)
         return found
 
     def take(self, rank: int, answer: HistoryPiece) -> None:
         solver = rank, answer.solver
-        if answer.ticket != self._ticket or solver not in self._coming:
+        if answer.ticket != self._request.ticket or solver not in self._coming:
             return
         self._coming[solver] += answer.part.piece
         if len(self._coming[solver]) < answer.part.total_bytes:
@@ -65,12 +70,8 @@ class HistoryCollector:
         self._done.set()
 
     def _ask(self, solver: SolverId) -> None:
-        request = HistoryRequest(
-            ticket=self._ticket,
-            solver=solver[1],
-            offset=len(self._coming[solver]),
-            most_bytes=self._piece_bytes,
-        )
+        request = HistoryRequest(solver=solver[1], offset=len(self._coming[solver]))
+        request.MergeFrom(self._request)
         self._send(solver[0], Order(history=request))
 
 
@@ -82,11 +83,12 @@ class HistoryLender:
         self._owed: dict[int, HistoryRequest] = {}
         self._held: dict[int, bytes] = {}
 
-    def take_request(self, request: HistoryRequest, ready: bool) -> None:
+    def take_request(self, request: HistoryRequest, busy_s: float) -> None:
+        """`busy_s` is how long the solver may be at its present step."""
         solver = self._crew.solvers[request.solver]
         if request.offset:
             self._answer(request, self._held.pop(solver.index, b""))
-        elif not ready or solver.error or solver.index in self._owed:
+        elif busy_s > request.slowest_step_s or solver.error or solver.index in self._owed:
             self._answer(request, b"")
         else:
             self._owed[solver.index] = request
@@ -94,6 +96,10 @@ class HistoryLender:
 
     def take_history(self, solver: int, history: History) -> None:
         self._answer(self._owed.pop(solver), history.encoded)
+
+    def forget(self) -> None:
+        """In a new view, nobody asks for the rest of a history."""
+        self._held.clear()
 
     def _answer(self, request: HistoryRequest, history: bytes) -> None:
         stop = request.offset + request.most_bytes

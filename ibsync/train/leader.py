@@ -44,7 +44,7 @@ class Leader:
     def fetch_histories(self, chief: SolverId, wish: WantHistories) -> None:
         async def fetch() -> None:
             others = [solver for solver in self._solvers if solver != chief]
-            found = await self._histories.collect(others[: wish.most], wish.patience_s)
+            found = await self._histories.collect(others[: wish.most], wish)
             self._crew.solvers[chief[1]].send(OtherHistories(found))
 
         if self._collecting:  # For a chief that has died since.

@@ -84,6 +84,7 @@ class WantHistories:
     """The chief is writing a snapshot, and waits for `OtherHistories`."""
 
     most: int
+    slowest_step_s: float
     patience_s: float
 
 

@@ -287,11 +287,14 @@ class HistoryRequest(_message.Message):
     SOLVER_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     MOST_BYTES_FIELD_NUMBER: _builtins.int
+    SLOWEST_STEP_S_FIELD_NUMBER: _builtins.int
     ticket: _builtins.int
     """One for each snapshot."""
     solver: _builtins.int
     offset: _builtins.int
     most_bytes: _builtins.int
+    slowest_step_s: _builtins.float
+    """A solver at work on steps longer than this is not waited for."""
     def __init__(
         self,
         *,
@@ -299,10 +302,11 @@ class HistoryRequest(_message.Message):
         solver: _builtins.int = ...,
         offset: _builtins.int = ...,
         most_bytes: _builtins.int = ...,
+        slowest_step_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["most_bytes", b"most_bytes", "offset", b"offset", "solver", b"solver", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["most_bytes", b"most_bytes", "offset", b"offset", "slowest_step_s", b"slowest_step_s", "solver", b"solver", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

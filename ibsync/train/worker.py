@@ -43,6 +43,8 @@ log = logging.getLogger("ibsync")
 # The most that a snapshot holds of the other solvers' histories.
 _OTHER_HISTORIES_BYTES = 256 << 20
 _SLOW_LINK_BYTES_PER_S = 50e6
+_BRIEF_S = 0.25  # A solver with longer steps than this, and than three of the chief's, is slow.
+_FROZEN_S = 2.0  # One that has frozen costs the chief this once.
 
 
 class _TestCutShort(Exception):
@@ -268,13 +270,13 @@ class Worker:
         each_bytes, others = self._solver.history_bytes, self._stepper.other_histories
         if not (each_bytes and others):
             return []
-        most = min(others, _OTHER_HISTORIES_BYTES // each_bytes)
+        most = _OTHER_HISTORIES_BYTES // each_bytes
         if most < others:
-            log.info(
-                "The snapshot has room for the histories of %d of %d solvers", most + 1, others + 1
-            )
-        patience_s = 1 + 2 * self._step_s + most * each_bytes / _SLOW_LINK_BYTES_PER_S
-        return self._inbox.fetch_histories(WantHistories(most, patience_s))
+            log.info("The snapshot has room for the histories of only %d solvers", most + 1)
+        slowest_step_s = max(_BRIEF_S, 3 * self._step_s)
+        wire_s = min(most, others) * each_bytes / _SLOW_LINK_BYTES_PER_S
+        wish = WantHistories(most, slowest_step_s, _FROZEN_S + slowest_step_s + wire_s)
+        return self._inbox.fetch_histories(wish)
 
     def _tell(self, event: Event) -> None:
         self._inbox.send(Happened(event))

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from harness import free_port, jobs
+from harness.processes import wait_until
 from ibsync.caffe import formats
 from ibsync.caffe.caffe_pb2 import NetParameter, ResumeState
 
@@ -137,23 +138,34 @@ def histories_in(state_path):
 @pytest.mark.parametrize(("kind", "suffix"), [("BINARYPROTO", ""), ("HDF5", ".h5")])
 def test_a_snapshot_holds_every_solvers_history(train, tmp_path, kind, suffix):
     solver = jobs.write_job(tmp_path, width=12_000)  # A history comes in two pieces.
-    fields = {"snapshot_format": kind, "max_iter": 60, "snapshot": 40, "base_lr": 1e-4}
+    fields = {"snapshot_format": kind, "max_iter": 60, "base_lr": 1e-4}
     train(solver, 2, "--local", 2, **fields).finish()
     last = tmp_path / f"out/tiny_iter_60.solverstate{suffix}"
     saved = histories_in(last)
-    for histories in (histories_in(tmp_path / f"out/tiny_iter_40.solverstate{suffix}"), saved):
-        assert len({each.tobytes() for each in histories}) == 4
+    assert len({each.tobytes() for each in saved}) == 4
 
     # A finished job takes no step, so it writes what its solvers were given.
     train(solver, 2, "--local", 3, "--snapshot", last, **fields).finish()
     np.testing.assert_array_equal(histories_in(last), [*saved, *saved[:2]])
 
 
+def test_snapshots_pass_over_a_slow_solver_and_a_dead_one(train, paced, tmp_path):
+    port, fields = free_port(), {"max_iter": 10**6, "test_interval": 0, "snapshot": 50}
+    server = train(1, port, paced, 3, **fields)
+    train("127.0.0.1", port, paced, env={"TRAIN_PAUSE": 0.6}, **fields)
+    server.wait_for("without the histories of 1 slow or dead")
+    os.kill(server.family()[2], signal.SIGKILL)
+    server.wait_for("without the histories of 2 slow or dead")
+    state = server.wait_for(r"of 2 slow or dead[\s\S]*?solver state to binary proto file (\S+)")
+    wait_until(Path(state).exists)
+    assert len(histories_in(Path(state))) == 2
+
+
 def test_a_snapshot_does_not_wait_for_a_frozen_solver(ranks, paced, tmp_path):
     server, client, _ = ranks(3, paced, max_iter=10**6, test_interval=0)
     os.kill(frozen := client.family()[-1], signal.SIGSTOP)
     server.signal(signal.SIGHUP)
-    server.wait_for("without the histories of 1 late")
+    server.wait_for("without the histories of 1 slow or dead")
     os.kill(frozen, signal.SIGCONT)
     server.signal(signal.SIGINT)
     server.finish(130)
