@@ -38,7 +38,7 @@ def test_imports_go_one_way(part):
         for path in (PACKAGE / part).rglob("*.py")
         for name in imports_of(path)
         if name.startswith("ibsync.")
-        and name.split(".")[1] not in {part, "errors", "__version__", *MAY_IMPORT[part]}
+        and name.split(".")[1] not in {part, "errors", "machine", "__version__", *MAY_IMPORT[part]}
     ]
     assert not wrong
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from ibsync.errors import IBSyncError, InputError
+from ibsync.machine import memory_limits_bytes
 
 
 def format_bytes(count: float) -> str:
@@ -23,7 +24,7 @@ def capacity_bytes(device: torch.device) -> int:
     """Return the most that this process could ever be given."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_cgroup_limits()]
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *memory_limits_bytes()]
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     return min(limits if address_space < 0 else [*limits, address_space])
 
@@ -52,15 +53,3 @@ def require(needed_bytes: int, device: torch.device, path: Path, largest: str) -
             f"{place} allows {format_bytes(capacity)}. Its largest part is {largest}. Lower "
             "batch_size or the layer's size."
         )
-
-
-def _cgroup_limits() -> Iterator[int]:
-    groups = [Path("/")]
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            group = Path(line.split(":", 2)[2])
-            groups += [group, *group.parents]
-    for group in set(groups):
-        for file in (f"{group}/memory.max", f"/memory{group}/memory.limit_in_bytes"):
-            with contextlib.suppress(OSError, ValueError):
-                yield int(Path(f"/sys/fs/cgroup{file}").read_text())

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from ibsync.errors import ChannelError, ClusterError
+from ibsync.machine import boot_id
 
 # Covers addresses, the bytes on links, and the built-in algorithms with the choice among them.
 VERSION = 1
@@ -59,8 +60,7 @@ class Address:
 def this_machine() -> str:
     """The same for processes that can pass each other memory: one boot, one network namespace."""
     try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot} {Path('/proc/self/ns/net').readlink()}"
+        return f"{boot_id() or secrets.token_hex(16)} {Path('/proc/self/ns/net').readlink()}"
     except OSError:
         return secrets.token_hex(16)
 
