@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Callable
 
 from ibsync.engine import _native
-from ibsync.sync.merging import RAMP_STEPS, Manner, Merging, Piece, Weights, brake, ramp
+from ibsync.sync.merging import Manner, Merging, Piece, Weights, brake, ramp
 from ibsync.sync.settings import Settings
 
-__all__ = ["CHECK_INTERVAL_S", "RAMP_STEPS", "Context", "Exchange", "Weights", "ramp"]
+__all__ = ["CHECK_INTERVAL_S", "Context", "Exchange", "Weights", "ramp"]
 
 CHECK_INTERVAL_S = 0.1
 # A paced solver lets steps share a merge until merging takes no more than this part of its time.
@@ -38,6 +38,7 @@ class Context(ABC):
         self._max_staleness = settings.max_staleness
         self._unsettled: deque[tuple[int, int]] = deque()  # Tickets, and the steps up to each.
         self._settled_steps = 0
+        self._flushed_at: int | None = None  # A count of steps.
         self._resumed_ns = time.monotonic_ns()
 
     @property
@@ -59,6 +60,7 @@ class Context(ABC):
     def flush(self) -> None:
         """Merge, and wait until the change has reached its owners."""
         self._wait(self.merge())
+        self._flushed_at = self.steps
         self._resumed_ns = time.monotonic_ns()
 
     @abstractmethod
@@ -121,7 +123,11 @@ class Exchange(Context):
         if self.steps < self._merge_at and self._count_unsettled() <= self._max_staleness:
             return
         began_ns = time.thread_time_ns()
-        self._unsettled.append((self._merging.merge([self._weights], training=True), self.steps))
+        # A loop that flushes after every step would only have to take its look-ahead back.
+        training = self._flushed_at != self.steps - 1
+        self._unsettled.append(
+            (self._merging.merge([self._weights], training=training), self.steps)
+        )
         if self._paced:
             cost = (time.thread_time_ns() - began_ns) / max(1, self._buffer.step_ns)
             most = min(_HELD_STEPS // max(1, self._buffer.solvers), self._max_staleness - 1)

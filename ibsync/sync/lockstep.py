@@ -87,10 +87,6 @@ class FlatAverager:
         tensors = [gradients[edges[span.stop] : edges[span.start]] for span in spans]
         self._buckets = Buckets(group, tensors, [len(span) for span in spans])
 
-    @property
-    def waited_s(self) -> float:
-        return self._buckets.waited_s
-
     def ready(self, start: int, end: int) -> None:
         """The blobs that start in this range are final. Tell of each once in a step."""
         first, last = (bisect.bisect_left(self._starts, edge) for edge in (start, end))
