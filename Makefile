@@ -1,7 +1,10 @@
 # Each target first sets up .venv with the locked versions, and builds ibsync in place.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-export PATH := $(BIN):$(PATH)
+export PATH := $(BIN):/usr/lib/ccache:$(PATH)
+export CCACHE_NOHASHDIR := 1
+# Modules are compiled at their first import, and hundreds of processes then reuse that.
+unexport PYTHONDONTWRITEBYTECODE
 NATIVE := $(shell find ibsync/engine -name '*.cpp' -o -name '*.h')
 WORKERS ?= 3
 SEED ?= 0
@@ -42,7 +45,7 @@ protos: setup  # Needs protoc 3.21, whose output every protobuf from 4.21 on can
 
 .venv/locked: requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check --requirement $<
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --requirement $<
 	touch $@
 
 .venv/built: .venv/locked pyproject.toml setup.py $(NATIVE)

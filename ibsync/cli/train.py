@@ -1,10 +1,12 @@
 """The `ib-train` command. It imports what is slow to load only once the arguments are good."""
 
 import argparse
+import contextlib
 import dataclasses
+import gc
 import logging
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -117,10 +119,11 @@ def _train(arguments: argparse.Namespace) -> int:
     arguments.live = can_show_footer() and not arguments.no_live
     log_as_caffe(log_tag(place), arguments.live)
     limit_spinning()
-    request = _make_request(arguments, solver, _choose_devices(devices, arguments.gpu), place)
+    with _importing():
+        request = _make_request(arguments, solver, _choose_devices(devices, arguments.gpu), place)
 
-    from ibsync.train.local import run_local
-    from ibsync.train.rank import run_rank
+        from ibsync.train.local import run_local
+        from ibsync.train.rank import run_rank
 
     if (arguments.local or 1) == 1:
         return run_rank(request, place)
@@ -131,6 +134,17 @@ def _train(arguments: argparse.Namespace) -> int:
         return run_rank(dataclasses.replace(request, outlets=outlets), place, on_start)
 
     return run_local(arguments.local, run_local_rank)
+
+
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """torch's objects live for good. Scanning them is slow, and unshares the forks' pages."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _split_words(words: list[str], solver: str | None) -> tuple[list[str], str, str | None]:

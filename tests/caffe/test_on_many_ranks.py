@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import Process, jobs
+from harness import jobs
+from harness.forked import ForkedTrain
 from ibsync.caffe import formats
 
 POLICIES = {
@@ -25,8 +26,8 @@ def test_the_rate_follows_the_jobs_iteration_and_each_test_net_runs(tmp_path, po
     fields, factor = POLICIES[policy]
     settings = jobs.settings(lr_policy=policy, max_iter=200, display=1, **fields)
     settings += jobs.settings(test_iter="16,4", test_interval=200)
-    command = ["ib-train", jobs.write_job(tmp_path), "--local", 2, option, *settings]
-    output = Process(command, cwd=tmp_path, env={"OMP_NUM_THREADS": 1}).finish()
+    command = [jobs.write_job(tmp_path), "--local", 2, option, *settings]
+    output = ForkedTrain(command, cwd=tmp_path, env={"OMP_NUM_THREADS": 1}).finish()
     rates = {int(i): float(rate) for i, rate in re.findall(r"Iteration (\d+), lr = (\S+)", output)}
     assert rates == pytest.approx({i: 0.02 * factor(i) for i in range(200)}, rel=1e-4)
     assert re.findall(r"Iteration 200, Testing net \(#(\d)\)", output) == ["0", "1"]
@@ -38,8 +39,8 @@ def test_statistics_of_solvers_fed_all_0_and_all_10_are_averaged(project):
     project.edit("train_lmdb", "two")
     project.edit("scale: 0.01", "")
     project.insert("BatchNorm")
-    command = ["ib-train", "solver.prototxt", "--local", 2, "--mode=sync"]
-    output = Process(command, cwd=Path.cwd(), env={"OMP_NUM_THREADS": 1}).finish()
+    command = ["solver.prototxt", "--local", 2, "--mode=sync"]
+    output = ForkedTrain(command, cwd=Path.cwd(), env={"OMP_NUM_THREADS": 1}).finish()
     blobs = formats.read_model(Path("out_iter_6.caffemodel"))["batchnorm"]
     assert blobs[0] / blobs[2] == pytest.approx([5], rel=1e-4)
     assert "on a batch of 6" in output

@@ -37,17 +37,21 @@ class Process:
 
     def __init__(self, command, cwd=None, env=None, stdin=subprocess.DEVNULL):
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self.popen = subprocess.Popen(
-            [str(word) for word in command],
+        env = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
+        self.popen = self._start([str(word) for word in command], cwd, env, stdin)
+        self.pid = self.popen.pid
+        started.append(self)
+
+    def _start(self, command, cwd, env, stdin):
+        return subprocess.Popen(
+            command,
             cwd=cwd,
-            env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
+            env=env,
             stdin=stdin,
             stdout=self._log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        self.pid = self.popen.pid
-        started.append(self)
 
     @property
     def output(self):
@@ -89,6 +93,7 @@ class Process:
         (os.killpg if whole_family else os.kill)(self.pid, number)
 
     def end(self):
+        self.popen.kill()
         for pid in self.family():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)

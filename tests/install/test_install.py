@@ -1,5 +1,6 @@
 """Installed outside the checkout, ib-train trains."""
 
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -25,7 +26,9 @@ def run(*command, **options):
 
 @pytest.fixture(autouse=True)
 def _quick_compiler(tmp_path, monkeypatch):
-    """The tests' own build is the optimised one. These are much quicker without."""
+    """ccache, if it made the tests' own build, has these too. Else they go unoptimised."""
+    if Path(shutil.which("g++")).parent.name == "ccache":
+        return
     compiler = tmp_path / "quick-g++"
     compiler.write_text('#!/bin/sh\nexec g++ "$@" -O0 -w\n')
     compiler.chmod(0o755)

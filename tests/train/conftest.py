@@ -1,6 +1,7 @@
 import pytest
 
-from harness import Process, free_port, jobs
+from harness import free_port, jobs
+from harness.forked import ForkedTrain
 
 
 @pytest.fixture
@@ -19,9 +20,8 @@ def train(tmp_path):
     """Starts ib-train. Keywords set solver fields."""
 
     def start(*arguments, env=None, **fields):
-        command = ["ib-train", *arguments, *jobs.settings(**fields)]
         env = {"PYTHONPATH": tmp_path, "OMP_NUM_THREADS": 1, **(env or {})}
-        return Process(command, cwd=tmp_path, env=env)
+        return ForkedTrain([*arguments, *jobs.settings(**fields)], cwd=tmp_path, env=env)
 
     return start
 

@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,6 +15,8 @@ def scenario(tmp_path_factory):
     folder, out = tmp_path_factory.mktemp("job"), tmp_path_factory.mktemp("out")
     jobs.write_job(folder)
     efa.build(folder)
+    # So that the hosts find the bytecode, which they would be slow to make.
+    subprocess.run([sys.executable, "-c", "import ibsync.train.rank, ibsync.cli.train"], check=True)
     only = os.environ.get("IBSYNC_TEST_SCENARIOS", "").split()
     command = [sys.executable, Path(__file__).with_name("guest.py"), *only]
     for host in run_on_vms(HOSTS, command, cwd=folder, out=out, timeout_s=2900):

@@ -4,6 +4,7 @@ One boot serves them all, and torch is imported once, because both take long und
 """
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -137,5 +138,6 @@ if __name__ == "__main__":
     ):
         if scenario.__name__ in sys.argv or len(sys.argv) == 1:
             if scenario in TRAINING:
+                gc.disable()  # As ib-train does for this import.
                 import ibsync.train.rank  # noqa: F401
             run(scenario, 7000 + index)
