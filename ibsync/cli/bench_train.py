@@ -11,12 +11,14 @@ examples:
 
 import argparse
 import dataclasses
+import os
 from collections.abc import Callable
 
 from ibsync.cli.arguments import whole_number
 from ibsync.cli.bench_ranks import add_rank_arguments, run_ranks
 from ibsync.cluster.options import OPTIONS
 from ibsync.cluster.place import MAX_RANKS, Place
+from ibsync.collectives.settings import OPTIONS as GROUP_OPTIONS
 from ibsync.collectives.settings import GroupSettings
 from ibsync.errors import InputError
 from ibsync.train.devices import MAX_SOLVERS
@@ -53,7 +55,10 @@ def run(arguments: argparse.Namespace) -> int:
     from ibsync.collectives.group import Group
 
     settings = GroupSettings.read(vars(arguments), as_flags=True)
-    given = read_options(vars(arguments), as_flags=True)
+    given = read_options(vars(arguments) | {"transport": settings.network.transport}, as_flags=True)
+    for option in GROUP_OPTIONS:  # ib-train has no flags for some of them.
+        if option not in OPTIONS and (text := getattr(arguments, option.name)):
+            os.environ[option.variable] = str(text)
     sweep = train.Sweep(
         model=arguments.model,
         batches=arguments.batch or (),

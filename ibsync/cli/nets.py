@@ -8,12 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ibsync.caffe import openmp
+from ibsync.cli.arguments import whole_number
 from ibsync.errors import InputError
 
 if TYPE_CHECKING:
     from ibsync.caffe.net import Net
 
 log = logging.getLogger("ibsync")
+
+_MAX_INT = 2**31 - 1
+_level, _count = whole_number(-_MAX_INT - 1, _MAX_INT), whole_number(1, _MAX_INT)
 
 
 def add_option(parser: argparse.ArgumentParser, name: str, **settings: Any) -> None:
@@ -65,21 +69,6 @@ def _words(text: str) -> list[str]:
     return [word.strip() for word in text.split(",") if word.strip()]
 
 
-def _whole_number(text: str, lowest: int) -> int:
-    with contextlib.suppress(ValueError):
-        if lowest <= int(text) < 2**31:
-            return int(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {lowest} to {2**31 - 1}")
-
-
-def _level(text: str) -> int:
-    return _whole_number(text, -(2**31))
-
-
-def _count(text: str) -> int:
-    return _whole_number(text, 1)
-
-
 def _gpu(text: str) -> int:
     """Of a list, Caffe takes the first."""
-    return 0 if text == "all" else _whole_number(text.partition(",")[0], 0)
+    return 0 if text == "all" else whole_number(0, _MAX_INT)(text.partition(",")[0])

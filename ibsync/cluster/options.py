@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,14 +76,14 @@ OPTIONS = (
 
 
 def read_options(
-    given: Mapping[str, object], *, as_flags: bool, environment: Mapping[str, str] = os.environ
+    given: Mapping[str, object], *, as_flags: bool, options: Sequence[Option] = OPTIONS
 ) -> dict[str, Any]:
     """Check the options that were given, and fill the rest in from the environment."""
     values = {}
-    for option in OPTIONS:
+    for option in options:
         if given.get(option.name) is not None:
             source = option.flag if as_flags else option.name
             values[option.name] = option.read(given[option.name], source)
-        elif environment.get(option.variable, "").strip():
-            values[option.name] = option.read(environment[option.variable], option.variable)
+        elif os.environ.get(option.variable, "").strip():
+            values[option.name] = option.read(os.environ[option.variable], option.variable)
     return values

@@ -1,12 +1,11 @@
 """A group's options, which are mostly those of `ib-train` and have the same variables."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
 from ibsync.channels.settings import NetworkSettings
 from ibsync.cluster.options import OPTIONS as _TRAINING_OPTIONS
-from ibsync.cluster.options import Option, choice, seconds
+from ibsync.cluster.options import Option, choice, read_options, seconds
 
 # One variable serves both modes of training, so `udp` too means "not RDMA".
 _TRANSPORTS = {"auto": "auto", "verbs": "verbs", "pyverbs": "pyverbs", "tcp": "udp", "udp": "udp"}
@@ -44,13 +43,7 @@ class GroupSettings:
     @classmethod
     def read(cls, given: Mapping[str, object], *, as_flags: bool = False) -> "GroupSettings":
         """Check the options that were given, and fill the rest in from the environment."""
-        values = {}
-        for option in OPTIONS:
-            if given.get(option.name) is not None:
-                source = option.flag if as_flags else option.name
-                values[option.name] = option.read(given[option.name], source)
-            elif os.environ.get(option.variable, "").strip():
-                values[option.name] = option.read(os.environ[option.variable], option.variable)
+        values = read_options(given, as_flags=as_flags, options=OPTIONS)
         names = [each.name for each in fields(NetworkSettings) if each.name in values]
         return cls(NetworkSettings(**{name: values.pop(name) for name in names}), **values)
 

@@ -11,7 +11,8 @@ BENCH = ["ibsync", "bench", "train", "--model=lenet"]
 
 
 def test_a_sweep_beside_ddp():
-    bench = Process([*BENCH, "--local=2", "--batch=8", "--steps=20", "--against=ddp", "--json"])
+    sweep = ["--local=2", "--batch=8", "--steps=20", "--against=ddp"]
+    bench = Process([*BENCH, *sweep, "--transport=tcp", "--shm=off", "--json"])
     report = json.loads(bench.finish().splitlines()[-1])
     rows = {(row["system"], row["ranks"]): row for row in report["results"]}
     assert list(rows) == [("ibsync", 1), ("DDP", 1), ("ibsync", 2), ("DDP", 2)]

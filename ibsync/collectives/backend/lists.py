@@ -54,6 +54,7 @@ def scatter(group: Group, output: Tensor, given: Sequence[Tensor] | None, root: 
     """Only the root has `given`."""
     if given:
         _require_like(_counts(group, given), output)
+    group._meet(f"scatter(root {group._checked_root(root)})")
     rows = _pack(given, output.numel()) if given else output.new_empty(group.size, output.numel())
     _unpack(group.broadcast(rows, root)[group.rank, None], [output])
 
