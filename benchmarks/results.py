@@ -4,6 +4,7 @@ import json
 import os
 import re
 import statistics
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -24,6 +25,7 @@ class Result:
 
     def add(self, contender: str, *values: float) -> None:
         self.samples.setdefault(contender, []).extend(values)
+        print(f"  {contender}: {' '.join(map(_number, values))} {self.unit}", file=sys.stderr)
 
 
 def describe_machine() -> str:
