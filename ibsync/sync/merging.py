@@ -16,8 +16,10 @@ Piece = Weights | _native.Segments  # An array stands for the whole buffer.
 RAMP_STEPS = 400
 LOOK_AHEAD_STEPS = 2
 # SGD with momentum stays stable while its rate times the age of its gradients is bounded. A rate
-# that suits one solver bears about this age, in steps of the whole job.
-SAFE_LAG_STEPS = 10
+# that suits one solver bears about this age, in steps of the whole job...
+SAFE_LAG_STEPS = 8
+# ...beyond what the look-ahead and the removal of overlap make up for.
+FREE_LAG_STEPS = 6
 
 _RULES = {"adaptive": _native.Rule.ADAPTIVE, "mean": _native.Rule.MEAN, "sum": _native.Rule.SUM}
 
@@ -29,7 +31,7 @@ def ramp(step: int, solvers: int, ramp_steps: int = RAMP_STEPS) -> float:
 
 def brake(solvers: int, staleness: float) -> float:
     """The most of the full rate that is safe, if each solver has so many steps unsettled."""
-    return min(1.0, SAFE_LAG_STEPS / (solvers * (1 + staleness)))
+    return SAFE_LAG_STEPS / max(SAFE_LAG_STEPS, solvers * (1 + staleness) - FREE_LAG_STEPS)
 
 
 class NonFiniteError(DivergedError):

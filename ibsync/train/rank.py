@@ -21,7 +21,7 @@ from ibsync.monitor.outlets import Outlets
 from ibsync.monitor.sample import Sample
 from ibsync.sync.advice import StalenessAdvice
 from ibsync.sync.job import Job, Model
-from ibsync.sync.merging import LOOK_AHEAD_STEPS, RAMP_STEPS, SAFE_LAG_STEPS
+from ibsync.sync.merging import FREE_LAG_STEPS, LOOK_AHEAD_STEPS, RAMP_STEPS, SAFE_LAG_STEPS
 from ibsync.train import cores, worker
 from ibsync.train.coordinator import Coordinator, Schedule
 from ibsync.train.course import Course
@@ -259,9 +259,9 @@ class Rank:
             momentum = self._param.type == "SGD" and self._param.momentum
             log.info(
                 "While N solvers train, N > 1, --merge adaptive ramps the rate from 1/N up to "
-                "iteration %d, holds it below %d / (N x (1 + staleness)), and looks %d steps "
-                "ahead%s",
-                *(RAMP_STEPS, SAFE_LAG_STEPS, LOOK_AHEAD_STEPS),
+                "iteration %d, holds it below %d / (N x (1 + staleness) - %d), and looks %d "
+                "steps ahead%s",
+                *(RAMP_STEPS, SAFE_LAG_STEPS, FREE_LAG_STEPS, LOOK_AHEAD_STEPS),
                 ". It makes the momentum Nesterov's" if momentum else "",
             )
         log.info("Start training")

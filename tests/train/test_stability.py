@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from harness import jobs
 
 
@@ -16,5 +18,5 @@ def test_few_solvers_reach_the_full_rate(train, paced):
 
 def test_many_solvers_are_braked_and_the_log_says_so(train, paced):
     output = train(paced, 20, env={"TRAIN_PAUSE": 0.1}, max_iter=801).finish()
-    assert max(rates(output)) == 0.01 and jobs.accuracy(output) > 0.9
+    assert max(rates(output)) == pytest.approx(0.02 * 8 / 14, 1e-4) and jobs.accuracy(output) > 0.9
     assert output.count("Staleness is costing accuracy: with 20 solvers") == 1
