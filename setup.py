@@ -69,4 +69,6 @@ elif verbs == "1":
     sys.exit("IBSYNC_VERBS=1, but verbs cannot be built. Install libibverbs-dev and librdmacm-dev.")
 
 ParallelCompile("IBSYNC_BUILD_JOBS").install()
-setup(ext_modules=[each for each in extensions if each.sources])
+# Each module waits for its slowest file, so the modules are built side by side too.
+options = {"build_ext": {"parallel": 1 if "IBSYNC_BUILD_JOBS" in os.environ else 2}}
+setup(ext_modules=[each for each in extensions if each.sources], options=options)

@@ -14,6 +14,7 @@ NEEDS = {
     "verbs": ("qemu-system-x86_64", "busybox", "cpio", "depmod", "ibv_devices", "apt-get"),
     "launchers": ("mpirun",),
 }
+LONG = {"test_sanitizers", "test_examples", "test_lenet", "test_simulator", "test_install"}
 
 
 def pytest_configure():
@@ -26,8 +27,8 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Each file stays with one worker. So do the verbs tests, which take longest and go first."""
-    items.sort(key=lambda item: not item.get_closest_marker("verbs"))
+    """Each file stays with one worker, and so do the verbs tests. The longest go first."""
+    items.sort(key=lambda item: (not item.get_closest_marker("verbs"), item.path.stem not in LONG))
     for item in items:
         group = "verbs" if item.get_closest_marker("verbs") else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
