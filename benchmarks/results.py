@@ -35,8 +35,8 @@ def describe_machine() -> str:
 
 def table(results: Sequence[Result]) -> str:
     lines = [
-        "| Work | Contender | Median | Least to most | Runs | Over the first |",
-        "|---" * 6 + "|",
+        "| Work | Contender | Median | Mean | Least to most | Samples | Over the first |",
+        "|---" * 7 + "|",
     ]
     for result in results:
         first = statistics.median(next(iter(result.samples.values())))
@@ -46,6 +46,7 @@ def table(results: Sequence[Result]) -> str:
                 "" if index else result.work,
                 contender,
                 f"{_number(median)} {result.unit}",
+                _number(statistics.fmean(values)),
                 f"{_number(min(values))} to {_number(max(values))}",
                 str(len(values)),
                 f"{median / first:.2f}" if index and first else "",

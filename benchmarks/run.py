@@ -1,7 +1,7 @@
 """Runs ibsync and its peers in turns, and writes a table, a JSON file and plots.
 
 The test hosts need root. Beside .ci/packages, the peers need Debian's libopenmpi-dev, and Caffe in
-$IBSYNC_CAFFE (tests/tools/real-caffe installs it). All of it takes about an hour on two cores.
+$IBSYNC_CAFFE (tests/tools/real-caffe installs it). All of it takes about two hours on two cores.
 """
 
 import argparse
@@ -35,6 +35,7 @@ def script(name: str) -> Iterable[Result]:
 
 SCRIPTS = (
     "caffe_step",
+    "net_building",
     "library_step",
     "library_contexts",
     "allreduce",

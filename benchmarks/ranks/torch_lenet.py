@@ -23,7 +23,7 @@ from ibsync import IBSync
 from ibsync.caffe.caffe_pb2 import Datum
 
 NODE, NODES, SERVER = int(os.environ["NODE"]), int(os.environ["NODES"]), "10.78.0.1"
-BATCH, WARM_UP_STEPS, RAMP_BATCHES, LOCAL_PERIOD = 64, 10, 400, 4
+BATCH, WARM_UP_STEPS, RAMP_BATCHES, LOCAL_PERIOD = 64, 10, 400, 16
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,8 @@ class Trainer:
             from torch.distributed.algorithms.model_averaging import averagers
 
             # A throughput run stands for the long phase after the synchronous start.
-            self.synchronous_steps = 0 if settings.seconds else RAMP_BATCHES // NODES
+            periods = 0 if settings.seconds else RAMP_BATCHES // NODES // LOCAL_PERIOD
+            self.synchronous_steps = periods * LOCAL_PERIOD
             self.averager = averagers.PeriodicModelAverager(LOCAL_PERIOD, self.synchronous_steps)
 
     def step(self) -> None:
@@ -94,7 +95,15 @@ class Trainer:
         self.optimizer.step()
         if system == "post-local":
             self.averager.average_parameters(self.net.parameters())
+            if self.steps % LOCAL_PERIOD == 0:  # The averager leaves the weights contiguous.
+                self.net.to(memory_format=torch.channels_last)
         self.steps += 1
+
+    def average(self) -> None:
+        """Before a test, and off the clock."""
+        for weights in self.net.parameters():
+            dist.all_reduce(summed := weights.detach().contiguous())
+            weights.detach().copy_(summed / NODES)
 
 
 def total(value: float) -> float:
@@ -125,13 +134,15 @@ def accuracies(trainer: Trainer) -> Iterator[tuple[float, float]]:
     """Seconds of training, and the accuracy that they gave. The ranks share each test."""
     images, labels = (each.chunk(NODES)[NODE] for each in load("test", 10_000))
     settings, trained_s = trainer.settings, 0.0
-    trainer.step()  # So that each test follows an averaging of PostLocalSGD's.
+    trainer.step()  # Warms up.
     while trainer.steps * NODES < settings.most_batches:
         dist.barrier()
         began = time.perf_counter()
         for _ in range(settings.test_batches // NODES):
             trainer.step()
         trained_s += total(time.perf_counter() - began) / NODES
+        if settings.system == "post-local":
+            trainer.average()
         with torch.no_grad():
             guesses = torch.cat([trainer.net(part).argmax(1) for part in images.split(100)])
         yield trained_s, total((guesses == labels).sum().item()) / 10_000

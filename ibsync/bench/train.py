@@ -112,6 +112,9 @@ class Bench:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             return int(probe.getsockname()[1])
 
+    def _flag(self, name: str) -> str | None:
+        return dict(flag.split("=", 1) for flag in self._flags).get(f"--{name}")
+
     def _steps(self) -> int:
         return self._sweep.steps or train_models.usual_steps(self._sweep.model, bool(self._gpus))
 
@@ -119,7 +122,7 @@ class Bench:
         self, net: Path, port: int, batch: int, ranks: int, solvers: int
     ) -> tuple[float, str]:
         """The rate is taken from the log's events once every solver has warmed up."""
-        lockstep = "--mode=sync" in self._flags
+        lockstep = self._flag("mode") == "sync"
         each_round = 1 if lockstep else ranks * solvers  # Iterations in which all take one step.
         total = (WARM_UP_STEPS + self._steps()) * each_round + 1
         solver, metrics = train_models.write_solver(net, total), net.with_name("metrics")
@@ -148,7 +151,16 @@ class Bench:
         for index in range(solvers):
             device = f"cuda:{self._gpus[index]}" if self._gpus else "cpu"
             rank = self._group.rank * solvers + index
-            words = (net, host, port, rank, size, device, self._steps())
+            words = (
+                net,
+                host,
+                port,
+                rank,
+                size,
+                device,
+                self._steps(),
+                self._flag("wire") or "fp32",
+            )
             commands.append(["ibsync.bench.train_ddp", *map(str, words)])
         took_s = float(re.findall(r"Took (\S+) s", self._run(commands))[0])
         link = "" if size == 1 else "NCCL" if self._gpus else "Gloo"
@@ -158,6 +170,8 @@ class Bench:
         """Run each module's `main`, outside any launcher, and return what they wrote."""
         launchers = ("OMPI_", "PMI", "SLURM_", "RANK", "WORLD_SIZE", "LOCAL_", "TORCHELASTIC_")
         env = {name: text for name, text in os.environ.items() if not name.startswith(launchers)}
+        if interface := self._flag("interface"):
+            env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
         env["OMP_NUM_THREADS"] = str(self.setting.threads)
         with tempfile.TemporaryFile("a+") as output:
             children = []

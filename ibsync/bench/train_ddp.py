@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from ibsync.bench.train import WARM_UP_STEPS
 from ibsync.caffe.module import load_caffe
@@ -14,7 +15,7 @@ from ibsync.cluster.link import format_address
 
 
 def main() -> None:
-    path, host, port, rank, size, device_name, steps = sys.argv[1:]
+    path, host, port, rank, size, device_name, steps, wire = sys.argv[1:]
     device = torch.device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -29,8 +30,10 @@ def main() -> None:
     model = torch.nn.parallel.DistributedDataParallel(
         net, gradient_as_bucket_view=True, broadcast_buffers=False
     )
+    if wire != "fp32":
+        model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     learnt = [each for each in net.parameters() if each.requires_grad]
-    optimizer = torch.optim.SGD(learnt, 1e-4, 0.9, weight_decay=1e-4, foreach=True)
+    optimizer = torch.optim.SGD(learnt, 1e-4, 0.9, weight_decay=1e-4, fused=True)
     images = torch.empty(shape, device=device, memory_format=torch.channels_last)
     labels = torch.empty(shape[0], device=device)
 

@@ -45,6 +45,7 @@ _OTHER_HISTORIES_BYTES = 256 << 20
 _SLOW_LINK_BYTES_PER_S = 50e6
 _BRIEF_S = 0.25  # A solver with longer steps than this, and than three of the chief's, is slow.
 _FROZEN_S = 2.0  # One that has frozen costs the chief this once.
+_LAST_PATIENCE_S = 30.0  # After the last iteration, waiting holds up no training.
 
 
 class _TestCutShort(Exception):
@@ -160,7 +161,7 @@ class Worker:
         param, iteration = self._param, self._stepper.last_iteration(iteration)
         due = param.snapshot and iteration and iteration % param.snapshot == 0
         if stopped or param.snapshot_after_train or due:
-            self._snapshot(iteration)
+            self._snapshot(iteration, _FROZEN_S if stopped else _LAST_PATIENCE_S)
         if stopped:
             return
         if param.display and iteration % param.display == 0:
@@ -259,14 +260,14 @@ class Worker:
             outputs = _plain(result.outputs)
             self._tell(make_event("test", iteration=iteration, net=net, outputs=outputs, **loss))
 
-    def _snapshot(self, iteration: int) -> None:
+    def _snapshot(self, iteration: int, patience_s: float = _FROZEN_S) -> None:
         prefix = self._request.config.snapshot_prefix
-        paths = self._solver.snapshot(iteration, self._fetch_histories())
+        paths = self._solver.snapshot(iteration, self._fetch_histories(patience_s))
         self._tell(make_event("snapshot", iteration=iteration, path=str(paths.state)))
         if self._request.keep_snapshots:
             snapshot.prune(prefix, self._request.keep_snapshots)
 
-    def _fetch_histories(self) -> list[bytes]:
+    def _fetch_histories(self, patience_s: float) -> list[bytes]:
         each_bytes, others = self._solver.history_bytes, self._stepper.other_histories
         if not (each_bytes and others):
             return []
@@ -275,7 +276,7 @@ class Worker:
             log.info("The snapshot has room for the histories of only %d solvers", most + 1)
         slowest_step_s = max(_BRIEF_S, 3 * self._step_s)
         wire_s = min(most, others) * each_bytes / _SLOW_LINK_BYTES_PER_S
-        wish = WantHistories(most, slowest_step_s, _FROZEN_S + slowest_step_s + wire_s)
+        wish = WantHistories(most, slowest_step_s, patience_s + slowest_step_s + wire_s)
         return self._inbox.fetch_histories(wish)
 
     def _tell(self, event: Event) -> None:
