@@ -24,11 +24,8 @@ def run(*command, **options):
     return process.output
 
 
-@pytest.fixture(autouse=True)
-def _quick_compiler(tmp_path, monkeypatch):
-    """ccache, if it made the tests' own build, has these too. Else they go unoptimised."""
-    if Path(shutil.which("g++")).parent.name == "ccache":
-        return
+def compile_quickly(tmp_path, monkeypatch):
+    """The tests' own build is the optimised one. These are much quicker without."""
     compiler = tmp_path / "quick-g++"
     compiler.write_text('#!/bin/sh\nexec g++ "$@" -O0 -w\n')
     compiler.chmod(0o755)
@@ -68,14 +65,17 @@ def check_training(tmp_path):
     assert first == second and jobs.accuracy(output) > 0.9
 
 
-def test_from_a_wheel(source, tmp_path):
+def test_from_a_wheel(source, tmp_path, monkeypatch):
+    if Path(shutil.which("g++")).parent.name != "ccache":  # Which has this very build already.
+        compile_quickly(tmp_path, monkeypatch)
     run(*BUILD, "--wheel", "--outdir", tmp_path, source)
     package = install(tmp_path / "env", next(tmp_path.glob("*.whl")))
     assert (package / "py.typed").exists() and (package / "bench/solvers/vgg16").exists()
     check_training(tmp_path)
 
 
-def test_from_a_git_url_without_the_verbs_headers(source, tmp_path):
+def test_from_a_git_url_without_the_verbs_headers(source, tmp_path, monkeypatch):
+    compile_quickly(tmp_path, monkeypatch)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for words in (["init"], ["add", "."], ["commit", "--message=All"]):
         subprocess.run([*git, *words], cwd=source, check=True, capture_output=True)
