@@ -199,7 +199,7 @@ def test_time_runs_the_backward_pass_of_a_net_without_a_loss(ibsync):
         ("test --model net.prototxt --weights net.prototxt", "not a .caffemodel"),
         ("time --model solver.prototxt", "Give the net file"),
         ("time --model net.prototxt --iterations 0", "number from 1 to"),
-        ("time --model net.prototxt --level 99999999999", "whole number"),
+        ("time --model net.prototxt --level 99999999999", "is not a number from"),
         ("time --model net.prototxt --gpu 99", "There is no GPU 99"),
     ],
 )
