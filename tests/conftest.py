@@ -35,6 +35,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _has_gpu():
+        pytest.skip("needs a CUDA device")
     for marker, programs in NEEDS.items():
         if item.get_closest_marker(marker):
             missing = [name for name in programs if not shutil.which(name)]
@@ -45,6 +47,27 @@ def pytest_runtest_setup(item):
             if missing:
                 give_up = pytest.fail if os.environ.get("IBSYNC_TEST_ALL") else pytest.skip
                 give_up(f"needs {', '.join(missing)}; .ci/run installs all that the tests need")
+
+
+def _has_gpu():
+    import torch
+
+    return torch.cuda.device_count() > 0
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """GPU 0 as a solver has it, but without TF32, whose error would hide ours."""
+    import torch
+
+    from ibsync.caffe.replay import enter_gpu
+
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    device = torch.device("cuda:0")
+    with torch.cuda.stream(torch.cuda.default_stream(device)):
+        enter_gpu(device)
+        yield device
+        torch.cuda.synchronize()
 
 
 def _has_verbs():

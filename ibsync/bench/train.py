@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +20,8 @@ from ibsync.collectives.group import Group
 from ibsync.errors import ClusterError, InputError
 from ibsync.train import cores
 
-WARM_UP_STEPS = 3
+_CPU_WARM_UP_STEPS, _GPU_WARM_UP_STEPS = 3, 20
+_GPU_DISPLAY_STEPS = 20  # A loss that is displayed makes the host wait for the GPU.
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,11 @@ class Row:
 
 
 class Bench:
-    def __init__(self, group: Group, place: Place, sweep: Sweep, flags: Sequence[str]) -> None:
-        self._group, self._place, self._sweep, self._flags = group, place, sweep, flags
+    def __init__(
+        self, group: Group, place: Place, sweep: Sweep, options: Mapping[str, str]
+    ) -> None:
+        """`options` are passed on to ib-train, by their flags."""
+        self._group, self._place, self._sweep, self._options = group, place, sweep, options
         tags = group.all_gather(np.frombuffer(cores.machine_tag(), np.int64).copy()).ravel()
         neighbours = np.flatnonzero(tags == tags[group.rank]).tolist()
         self._gpus: list[int] = []
@@ -68,6 +72,8 @@ class Bench:
                     f"--solvers goes up to {max(sweep.solvers)}, but rank {group.rank} has "
                     f"{len(self._gpus)} GPUs to itself. Lower it, or pass --cpu."
                 )
+        self._steps = sweep.steps or train_models.usual_steps(sweep.model, bool(self._gpus))
+        self._warm_up_steps = _GPU_WARM_UP_STEPS if self._gpus else _CPU_WARM_UP_STEPS
         threads = cores.threads_for_each(len(neighbours) * max(sweep.solvers))
         device = torch.cuda.get_device_name(self._gpus[0]) if self._gpus else "CPU"
         usable = len(os.sched_getaffinity(0))
@@ -112,32 +118,28 @@ class Bench:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             return int(probe.getsockname()[1])
 
-    def _flag(self, name: str) -> str | None:
-        return dict(flag.split("=", 1) for flag in self._flags).get(f"--{name}")
-
-    def _steps(self) -> int:
-        return self._sweep.steps or train_models.usual_steps(self._sweep.model, bool(self._gpus))
-
     def _run_ibsync(
         self, net: Path, port: int, batch: int, ranks: int, solvers: int
     ) -> tuple[float, str]:
         """The rate is taken from the log's events once every solver has warmed up."""
-        lockstep = self._flag("mode") == "sync"
+        lockstep = self._options.get("--mode") == "sync"
         each_round = 1 if lockstep else ranks * solvers  # Iterations in which all take one step.
-        total = (WARM_UP_STEPS + self._steps()) * each_round + 1
-        solver, metrics = train_models.write_solver(net, total), net.with_name("metrics")
+        total = (self._warm_up_steps + self._steps) * each_round + 1
+        display = min(_GPU_DISPLAY_STEPS, self._steps // 4) if self._gpus else 1
+        solver, metrics = train_models.write_solver(net, total, display), net.with_name("metrics")
         first = str(ranks - 1) if self._group.rank == 0 else self._place.server or "127.0.0.1"
         devices = ":".join(map(str, [*self._gpus[:solvers], 0] if self._gpus else [solvers]))
         words = [*([first, str(port)] if ranks > 1 else []), str(solver), devices]
         if ranks > 1 and self._place.loopback_only:
             words.append("--interface=lo")
-        output = self._run([["ibsync.cli.train", *words, f"--metrics={metrics}", *self._flags]])
+        words += [f"{flag}={value}" for flag, value in self._options.items()]
+        output = self._run([["ibsync.cli.train", *words, f"--metrics={metrics}"]])
         if self._group.rank:
             return 1.0, ""
         events = map(json.loads, metrics.read_text().splitlines())
         times_s = [each["time"] for each in events if each["event"] == "train" and "rate" in each]
-        timed = sorted(times_s)[WARM_UP_STEPS * each_round :]
-        images = (len(timed) - 1) * batch * ranks * solvers / each_round
+        timed = sorted(times_s)[self._warm_up_steps * each_round // display :]
+        images = (len(timed) - 1) * display * batch * ranks * solvers / each_round
         link = re.findall(
             r"Gradients are averaged: (.*)" if lockstep else r"Channel 0: (.*)", output
         )
@@ -151,26 +153,18 @@ class Bench:
         for index in range(solvers):
             device = f"cuda:{self._gpus[index]}" if self._gpus else "cpu"
             rank = self._group.rank * solvers + index
-            words = (
-                net,
-                host,
-                port,
-                rank,
-                size,
-                device,
-                self._steps(),
-                self._flag("wire") or "fp32",
-            )
+            wire = self._options.get("--wire", "fp32")
+            words = net, host, port, rank, size, device, self._warm_up_steps, self._steps, wire
             commands.append(["ibsync.bench.train_ddp", *map(str, words)])
         took_s = float(re.findall(r"Took (\S+) s", self._run(commands))[0])
         link = "" if size == 1 else "NCCL" if self._gpus else "Gloo"
-        return self._steps() * batch * size / took_s, link
+        return self._steps * batch * size / took_s, link
 
     def _run(self, commands: list[list[str]]) -> str:
         """Run each module's `main`, outside any launcher, and return what they wrote."""
         launchers = ("OMPI_", "PMI", "SLURM_", "RANK", "WORLD_SIZE", "LOCAL_", "TORCHELASTIC_")
         env = {name: text for name, text in os.environ.items() if not name.startswith(launchers)}
-        if interface := self._flag("interface"):
+        if interface := self._options.get("--interface"):
             env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
         env["OMP_NUM_THREADS"] = str(self.setting.threads)
         with tempfile.TemporaryFile("a+") as output:

@@ -8,14 +8,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-from ibsync.bench.train import WARM_UP_STEPS
 from ibsync.caffe.module import load_caffe
 from ibsync.caffe.netspec import load_net
 from ibsync.cluster.link import format_address
 
 
 def main() -> None:
-    path, host, port, rank, size, device_name, steps, wire = sys.argv[1:]
+    path, host, port, rank, size, device_name, warm_up_steps, steps, wire = sys.argv[1:]
     device = torch.device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -48,6 +47,6 @@ def main() -> None:
             torch.cuda.synchronize()
         return time.perf_counter() - began
 
-    train(WARM_UP_STEPS)
+    train(int(warm_up_steps))
     print(f"Took {train(int(steps))} s", flush=True)
     dist.destroy_process_group()

@@ -28,7 +28,9 @@ def usual_batch(model: str) -> int:
 
 
 def usual_steps(model: str, on_gpu: bool) -> int:
-    return 300 if model == "lenet" else 100 if on_gpu else 30 if model == "resnet20" else 8
+    if on_gpu:
+        return {"lenet": 5000, "resnet20": 1000}.get(model, 200)
+    return {"lenet": 300, "resnet20": 30}.get(model, 8)
 
 
 def write_net(model: str, batch: int, folder: Path) -> Path:
@@ -43,10 +45,10 @@ def write_net(model: str, batch: int, folder: Path) -> Path:
     return path
 
 
-def write_solver(net: Path, iterations: int) -> Path:
+def write_solver(net: Path, iterations: int, display: int) -> Path:
     path = net.with_name("solver.prototxt")
     path.write_text(
         f'net: "{net}" max_iter: {iterations} base_lr: 0.0001 lr_policy: "fixed" momentum: 0.9 '
-        "weight_decay: 0.0001 display: 1 snapshot_after_train: false"
+        f"weight_decay: 0.0001 display: {display} snapshot_after_train: false"
     )
     return path

@@ -1,7 +1,7 @@
 """A layer's array of weights or running statistics."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -63,6 +63,20 @@ class Blob:
         if self.gradient is not None:
             (self.gradient.copy_ if self.gradient_is_stale else self.gradient.add_)(gradient)
             self.gradient_is_stale = False
+
+
+def add_gradients(pairs: Iterable[tuple[Blob, Tensor | None]]) -> None:
+    """As `add_gradient` for each, in a few kernels rather than one for each blob."""
+    first: dict[Tensor, Tensor] = {}
+    for blob, gradient in pairs:
+        if gradient is None or blob.gradient is None:
+            continue
+        if blob.gradient_is_stale and gradient.stride() == blob.gradient.stride():
+            first[blob.gradient], blob.gradient_is_stale = gradient, False
+        else:
+            blob.add_gradient(gradient)
+    if first:
+        torch._foreach_copy_(list(first), list(first.values()))
 
 
 def to_numpy(tensor: Tensor) -> NDArray[np.float32]:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ibsync.caffe import graph, memory
-from ibsync.caffe.blob import Blob, format_shape
+from ibsync.caffe.blob import Blob, add_gradients, format_shape
 from ibsync.caffe.graph import Node, Top
 from ibsync.caffe.layers import create_layer
 from ibsync.caffe.layers.base import Context, MissingFileError
@@ -54,6 +54,8 @@ class Net:
         self.nodes = graph.connect(self.layers)
         self.tops = {top.name: top for node in self.nodes for top in node.tops if top.name}
         """The last top of each name."""
+        self.sources: list[Node] = []
+        """The layers that give data, once it is built."""
         self.outputs = graph.find_outputs(self.nodes)
         self.debug_info = spec.debug_info
         self.weights = self.gradients = torch.empty(0)
@@ -94,6 +96,7 @@ class Net:
         try:
             self.infer_shapes()
             self.require_memory(weight_copies)
+            self.sources = [node for node in self.nodes if not (node.bottoms or node.layer.blobs)]
             with memory.explaining_exhaustion(self.spec.path):
                 if self.context.native:
                     _compute.prefer_huge_pages(2 * self.memory_bytes(weight_copies))
@@ -137,6 +140,17 @@ class Net:
         finally:
             torch.set_flush_denormal(False)
 
+    def read(self, batch: int) -> dict[str, Tensor]:
+        """Run only the layers that give data. `forward` takes the result as its `inputs`."""
+        self._begin(batch)
+        found = (zip(node.tops, node.run([]), strict=False) for node in self.sources)
+        return {top.name: value for pairs in found for top, value in pairs}
+
+    def _begin(self, batch: int) -> None:
+        self.context.batch = batch
+        self.context.uploads.clear()
+        self.context.premises.clear()
+
     def forward(
         self,
         batch: int = 0,
@@ -144,8 +158,8 @@ class Net:
         keep: Collection[str] = (),
     ) -> Pass:
         """Run one batch. `inputs` replace the tops of layers without bottoms, by name."""
-        self.context.batch = batch
-        self.context.uploads.clear()
+        if inputs is None or batch != self.context.batch:
+            self._begin(batch)
         wanted = self.outputs | {name: self.tops[name] for name in keep}
         kept = set(wanted.values())
         values: dict[Top, Tensor] = {}
@@ -206,8 +220,8 @@ class Net:
                 for blob in blobs if on_ready else ():
                     hooks.enter_context(blob.data.register_hook(functools.partial(receive, blob)))
                 found = torch.autograd.grad(loss, [blob.data for blob in blobs], allow_unused=True)
-            for blob, gradient in () if on_ready else zip(blobs, found, strict=True):
-                receive(blob, gradient)
+            if not on_ready:
+                add_gradients(zip(blobs, found, strict=True))
         for blob in blobs:
             if blob.gradient_is_stale and blob.gradient is not None:
                 blob.gradient.zero_()

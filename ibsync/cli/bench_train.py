@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
         cpu=arguments.cpu,
         ddp=bool(arguments.against),
     )
-    flags = [f"{each.flag}={given[each.name]}" for each in OPTIONS if each.name in given]
+    options = {each.flag: str(given[each.name]) for each in OPTIONS if each.name in given}
     description = {f"the benchmark's {name}": str(value) for name, value in vars(sweep).items()}
     by_tcp = dataclasses.replace(settings.network, transport="udp")
 
@@ -80,7 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
                     f"--ranks goes up to {max(sweep.ranks)}, but the benchmark has {group.size}. "
                     "Start it on more machines, or with --local N."
                 )
-            bench = train.Bench(group, place, sweep, flags)
+            bench = train.Bench(group, place, sweep, options)
             if not prints:
                 list(bench.rows())
             elif arguments.json:

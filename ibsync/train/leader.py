@@ -63,7 +63,8 @@ class Leader:
             case "snapshot":
                 coordinator.want_snapshot()
             case "event":
-                self.publish(json.loads(note.event))
+                # The machines' clocks may differ, so all events go by this one's.
+                self.publish(json.loads(note.event) | {"time": round(time.time(), 3)})
             case "state_offset":
                 self._asked[rank] = note.state_offset
             case "history":

@@ -44,15 +44,15 @@ def test_all_cases_are_here():
     assert len(CASES) == 79
 
 
-@pytest.mark.parametrize("native", [True, False], ids=["native", "torch"])
+@pytest.mark.parametrize("way", ["native", "torch", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_case(case, native, tmp_path, monkeypatch):
+def test_case(case, way, tmp_path, monkeypatch, request):
     """The `torch` runs take the paths that a GPU takes."""
     expected = json.loads((case / "expected.json").read_text())
     monkeypatch.chdir(case)
     config = load_solver("solver.prototxt", overrides=[f"snapshot_prefix={tmp_path}/out"])
-    solver = Solver(config, seed=1)
-    solver.net.context.native = native
+    solver = Solver(config, seed=1, device=request.getfixturevalue(way) if way == "gpu" else "cpu")
+    solver.net.context.native = way == "native"
     try:
         start = 0
         if "resume" in expected:

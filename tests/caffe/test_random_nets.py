@@ -34,6 +34,19 @@ def differences(folder):
                 yield f"{folder}: blob {index} of {layer} moved {moved:g}, and is off by {error:g}"
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_gpu_gives_the_cpus_weights(project, gpu, seed):
+    folder = Drawing(str(seed), seed).folder
+    for name, device in (("theirs", "cpu"), ("ours", gpu)):
+        solver = project.solver(path=folder / "solver.prototxt", device=device)
+        weights.save(solver.net, folder / "first")
+        project.train(solver, 0, 4)
+        weights.save(solver.net, folder / name)
+        solver.close()
+    assert not list(differences(folder))
+
+
 @pytest.mark.real_caffe
 def test_four_steps_give_caffes_weights(project, real_caffe, monkeypatch):
     monkeypatch.setenv("GLOG_minloglevel", "2")

@@ -60,6 +60,23 @@ def test_a_ddp_script_ends_as_over_gloo(env, tmp_path):
                 torch.testing.assert_close(ours[rank][name], ours[0][name], rtol=0, atol=0)
 
 
+@pytest.mark.gpu
+def test_a_ddp_script_ends_alike_on_all_ranks_of_a_gpu(env, tmp_path):
+    env |= {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    found = {}
+    for device in ("cpu", "cuda"):
+        command = [sys.executable, HERE / "ddp_script.py", "ibsync"]
+        for rank in [
+            Process(command, tmp_path, {**env, "RANK": n, "DEVICE": device}) for n in (0, 1)
+        ]:
+            rank.finish()
+        found[device] = [torch.load(tmp_path / f"0.{rank}.pt", "cpu") for rank in (0, 1)]
+    for name in ("plain", "uneven", "compressed"):
+        torch.testing.assert_close(*(each[name] for each in found["cuda"]), rtol=0, atol=0)
+    for on_cpu, on_gpu in zip(found["cpu"], found["cuda"], strict=True):
+        torch.testing.assert_close(on_gpu["rest"], on_cpu["rest"], rtol=0, atol=0)
+
+
 @pytest.mark.hosts
 def test_two_machines_train_until_one_is_killed(env):
     with Hosts(2) as hosts:

@@ -148,7 +148,6 @@ def test_a_bad_call_is_refused_and_the_group_goes_on():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_cuda_tensors():
     def work(group):
         values = torch.arange(100003.0, device="cuda")

@@ -41,8 +41,6 @@ def emulated_launch(tmp_path_factory):
 def device(request, monkeypatch, emulated_launch):
     """A device, on which the work is done by torch's operations or by the kernels."""
     kind, way = request.param.split("-")
-    if kind == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     if request.param == "cuda-kernels":
         pytest.importorskip("cupy")
         assert launcher.find(torch.device("cuda:0")), "CuPy is there, but has failed"

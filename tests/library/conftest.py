@@ -9,6 +9,4 @@ def device(request, monkeypatch):
     """`staged` is the CPU, with a GPU's context."""
     if request.param == "staged":
         monkeypatch.setattr(contexts, "is_in_host_memory", lambda _: False)
-    elif request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     return torch.device("cuda:0" if request.param == "cuda" else "cpu")

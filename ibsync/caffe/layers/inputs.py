@@ -1,5 +1,6 @@
 """Layers whose tops come from the caller or from a filler: Input, MemoryData and DummyData."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,6 +8,9 @@ from torch import Tensor
 
 from ibsync.caffe import caffe_pb2, fillers
 from ibsync.caffe.layers.base import MANY, Layer, Shape, format_shape, register
+
+# A GPU makes so many values itself. Fewer are likely labels, which the host wants to check.
+_MANY_VALUES = 1 << 14
 
 
 class Source(Layer):
@@ -99,7 +103,28 @@ class DummyData(Source):
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         rng = self.rng()
-        return [
-            self.context.upload(fillers.fill(filler, shape, rng))
-            for filler, shape in zip(self._fillers, self.shapes, strict=True)
-        ]
+        stream = self.generator() if self.context.device.type == "cuda" else None
+        tops = []
+        for filler, shape in zip(self._fillers, self.shapes, strict=True):
+            top = None
+            if stream is not None and math.prod(shape) >= _MANY_VALUES:
+                top = _fill_on_device(filler, shape, stream)
+            tops.append(
+                self.context.upload(fillers.fill(filler, shape, rng)) if top is None else top
+            )
+        return tops
+
+
+def _fill_on_device(
+    filler: caffe_pb2.FillerParameter, shape: Shape, generator: torch.Generator
+) -> Tensor | None:
+    """As `fillers.fill`, on the generator's device; None if only the host has this filler."""
+    order = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+    values = torch.empty(shape, device=generator.device, memory_format=order)
+    if filler.type == "constant":
+        return values.fill_(filler.value)
+    if filler.type == "uniform":
+        return values.uniform_(filler.min, filler.max, generator=generator)
+    if filler.type == "gaussian" and filler.sparse < 0:
+        return values.normal_(filler.mean, filler.std, generator=generator)
+    return None

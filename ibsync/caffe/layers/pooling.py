@@ -73,6 +73,15 @@ class Pooling(Layer):
         pooled, winners = kernels.max_pool(images, self.window, self.sizes)
         return [pooled, winners.float()] if len(self.param.top) > 1 else [pooled]
 
+    def _torchs_rounding(self, images: Tensor) -> bool | None:
+        """The `ceil_mode` with which torch places the windows as Caffe does, if there is one."""
+        axes = list(zip(images.shape[2:], self.sizes, *self.window, strict=True))
+        if any(2 * pad > kernel or size + 2 * pad < kernel for size, _, kernel, _, pad in axes):
+            return None
+        if any((count - 1) * stride >= size + pad for size, count, _, stride, pad in axes):
+            return None
+        return self.settings.round_mode == PoolingParameter.CEIL
+
     def _padded(self, images: Tensor, value: float) -> Tensor:
         """Pad, or cut, the images to exactly what the windows cover."""
         edges: list[int] = []
@@ -82,8 +91,10 @@ class Pooling(Layer):
         return functional.pad(images, edges, value=value) if any(edges) else images
 
     def _maximum(self, images: Tensor) -> list[Tensor]:
-        padded = self._padded(images, _LOWEST)
         kernel, stride, pad = self.window
+        if len(self.param.top) < 2 and (ceil := self._torchs_rounding(images)) is not None:
+            return [functional.max_pool2d(images, kernel, stride, pad, ceil_mode=ceil)]
+        padded = self._padded(images, _LOWEST)
         if len(self.param.top) < 2:
             return [functional.max_pool2d(padded, kernel, stride)]
         pooled, places = functional.max_pool2d(padded, kernel, stride, return_indices=True)
@@ -92,6 +103,10 @@ class Pooling(Layer):
         return [pooled, winners.to(pooled.dtype)]
 
     def _mean(self, images: Tensor) -> list[Tensor]:
+        if self.window.kernel == images.shape[2:] and not any(self.window.pad):
+            return [images.mean((2, 3), keepdim=True)]
+        if (ceil := self._torchs_rounding(images)) is not None:
+            return [functional.avg_pool2d(images, *self.window, ceil_mode=ceil)]
         padded = self._padded(images, 0)
         means = functional.avg_pool2d(padded, self.window.kernel, self.window.stride)
         # A window's area counts the padding, but not what hangs over beyond it.

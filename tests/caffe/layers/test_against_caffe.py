@@ -89,10 +89,10 @@ def test_layer_gives_caffes_results_in_both_memory_orders(build, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-def test_layers_give_caffes_results_on_a_gpu(build):
-    for name, case in CASES.items():
-        compare(run(build, case, channels_last=True, device="cuda"), RECORDED[name], case)
+@pytest.mark.parametrize("name", CASES)
+def test_layer_gives_caffes_results_on_a_gpu(build, gpu, name):
+    for channels_last in (False, True):
+        compare(run(build, CASES[name], channels_last, gpu), RECORDED[name], CASES[name])
 
 
 @pytest.mark.real_caffe
