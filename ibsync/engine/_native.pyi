@@ -64,6 +64,7 @@ class Merger:
         rate: float = 1.0,
         look_ahead: int = 0,
         threads: int = 1,
+        takes: bool = True,
     ) -> int | None: ...
 
 class Link:

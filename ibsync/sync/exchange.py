@@ -59,7 +59,7 @@ class Context(ABC):
 
     def flush(self) -> None:
         """Merge, and wait until the change has reached its owners."""
-        self._wait(self.merge())
+        self._wait(self._hand_over())
         self._flushed_at = self.steps
         self._resumed_ns = time.monotonic_ns()
 
@@ -75,6 +75,10 @@ class Context(ABC):
         """Let go of threads and memory. The counters can still be read."""
         for name in ("_merging", "_buffer"):
             self.__dict__.pop(name, None)
+
+    def _hand_over(self) -> int:
+        """As `merge`, for a caller who only needs its own change to leave."""
+        return self.merge()
 
     @abstractmethod
     def _step(self) -> None:
@@ -118,6 +122,11 @@ class Exchange(Context):
     def take(self) -> None:
         if not self._merging.solo:
             self._merging.take([self._weights])
+
+    def _hand_over(self) -> int:
+        # While the last step's change is still on its way, that step has taken what there is.
+        has_taken = bool(self._unsettled) and self._unsettled[-1][0] > self._buffer.settled
+        return self._merging.merge([self._weights], training=False, takes=not has_taken)
 
     def _step(self) -> None:
         if self.steps < self._merge_at and self._count_unsettled() <= self._max_staleness:

@@ -79,8 +79,11 @@ class Merging:
         """On its own, it keeps the buffer up to date only for ranks that may join."""
         return self.solo and not self._manner.joinable
 
-    def merge(self, pieces: Iterable[Piece], *, training: bool) -> int:
-        """Return the ticket. Unless `training` goes straight on, leave no look-ahead behind."""
+    def merge(self, pieces: Iterable[Piece], *, training: bool, takes: bool = True) -> int:
+        """Return the ticket. Unless `training` goes straight on, leave no look-ahead behind.
+
+        Without `takes`, weights that have not changed need not be brought up to date.
+        """
         if self.needless:
             return self._merger.ticket
         manner = self._manner
@@ -94,7 +97,13 @@ class Merging:
             ahead = manner.look_ahead if training else 0
         for piece in pieces:
             bad = self._merger.merge(
-                piece, rule, solvers, rate=rate, look_ahead=ahead, threads=manner.threads
+                piece,
+                rule,
+                solvers,
+                rate=rate,
+                look_ahead=ahead,
+                threads=manner.threads,
+                takes=takes,
             )
             if bad is not None:
                 raise NonFiniteError(manner.name_value(bad))

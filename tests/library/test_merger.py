@@ -140,3 +140,17 @@ def test_segments_must_fit_the_buffer():
     for rows in ([(1, FLOATS)], [(10, 10), (15, 10)]):
         with pytest.raises(ValueError, match="in order and inside"):
             merger.take(Segments([(*row, weights.ctypes.data, Format.FLOAT32) for row in rows]))
+
+
+@pytest.mark.parametrize("look_ahead", [0, 2])
+def test_a_merge_that_need_not_take_still_hands_everything_over(look_ahead):
+    zeros, stripe = np.zeros(FLOATS), 64 * 16
+    buffer, [(one, first), (two, second)] = make_solvers(2, zeros, chunk_floats=16)
+    first += 1
+    one.merge(first, Rule.SUM, 2, look_ahead=look_ahead)
+    second += 10
+    two.merge(second, Rule.SUM, 2)
+    first[2 * stripe - 1] += 100
+    one.merge(first, Rule.SUM, 2, takes=False)
+    assert read(buffer).tolist() == [11] * (2 * stripe - 1) + [111] + [11] * (FLOATS - 2 * stripe)
+    assert first[0] == (11 if look_ahead else 1) and first[stripe] == 11

@@ -69,6 +69,7 @@ class Merger::Sweep {
 
   // Returns where a value is not finite, or kNowhere.
   uint64_t merge_stripe(uint64_t begin, uint64_t end) {
+    if (!recipe_.takes && has_nothing(begin, end)) return kNowhere;
     uint64_t bad = kNowhere;
     StripeLock lock(buffer_.stripe_of(begin / buffer_.chunk_floats()));
     for (uint64_t start = begin; start < end && bad == kNowhere; start += kBlockFloats) {
@@ -92,6 +93,20 @@ class Merger::Sweep {
     const float* shared = nullptr;
     float* mine = nullptr;  // The weights themselves if they are float32, or else a copy.
   };
+
+  bool has_nothing(uint64_t begin, uint64_t end) const {
+    for (size_t i = next_segment_; i < segments_.size() && segments_[i].start < end; ++i) {
+      const Segment& segment = segments_[i];
+      const uint64_t from = std::max(begin, segment.start);
+      const uint64_t to = std::min(end, segment.start + segment.count);
+      if (from >= to) continue;
+      const float* weights = static_cast<float*>(segment.weights) + (from - segment.start);
+      if (segment.format != Format::kFloat32) return false;
+      const uint16_t* lead = merger_.lead() ? merger_.lead() + from : nullptr;
+      if (!untouched(weights, merger_.base() + from, lead, to - from)) return false;
+    }
+    return true;
+  }
 
   void cut_block(uint64_t start, uint64_t end) {
     const uint32_t chunk_floats = buffer_.chunk_floats();

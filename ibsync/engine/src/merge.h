@@ -45,6 +45,7 @@ struct Recipe {
   float rate = 1;
   uint32_t look_ahead = 0;  // In merges.
   uint32_t threads = 1;     // At most.
+  bool takes = true;        // If not, stripes with nothing to hand over may be left as they are.
 };
 
 class Merger {

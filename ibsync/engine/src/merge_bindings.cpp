@@ -75,13 +75,13 @@ void bind_merge(py::module_& module) {
       .def(
           "merge",
           [](Merger& self, Weights weights, Rule rule, uint32_t solvers, float rate,
-             uint32_t look_ahead, uint32_t threads) {
-            const Recipe recipe{rule, solvers, rate, look_ahead, threads};
+             uint32_t look_ahead, uint32_t threads, bool takes) {
+            const Recipe recipe{rule, solvers, rate, look_ahead, threads, takes};
             return on_segments(self, weights,
                                [&](const Segments& all) { return self.merge(all, recipe); });
           },
           "weights"_a.noconvert().none(false), "rule"_a, "solvers"_a, py::kw_only(),
-          "rate"_a = 1.0f, "look_ahead"_a = 0, "threads"_a = 1);
+          "rate"_a = 1.0f, "look_ahead"_a = 0, "threads"_a = 1, "takes"_a = true);
 }
 
 }  // namespace ibsync

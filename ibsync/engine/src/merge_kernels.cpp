@@ -12,6 +12,7 @@ namespace {
 
 constexpr size_t kLineFloats = 16;
 constexpr size_t kRunFloats = 4 * kLineFloats;
+constexpr size_t kScanFloats = 4096;
 constexpr float kLargestLead = 1e38f;  // Finite in bfloat16 too.
 
 template <bool kSaturate = true>
@@ -120,6 +121,22 @@ IBSYNC_KERNEL Survey survey(const float* weights, const float* base, const float
                             const uint16_t* lead, size_t count) {
   return lead ? survey_with<true>(weights, base, shared, lead, count)
               : survey_with<false>(weights, base, shared, lead, count);
+}
+
+IBSYNC_KERNEL bool untouched(const float* weights, const float* base, const uint16_t* lead,
+                             size_t count) {
+  for (size_t from = 0; from < count; from += kScanFloats) {
+    const size_t to = std::min(count, from + kScanFloats);
+    unsigned differences = 0;
+#pragma omp simd reduction(| : differences)
+    for (size_t i = from; i < to; ++i) differences |= bits_of(weights[i]) ^ bits_of(base[i]);
+    if (lead) {
+#pragma omp simd reduction(| : differences)
+      for (size_t i = from; i < to; ++i) differences |= lead[i] & 0x7fff;
+    }
+    if (differences) return false;
+  }
+  return true;
 }
 
 IBSYNC_KERNEL void hand_over(float* weights, float* base, const float* shared, uint16_t* lead,

@@ -30,6 +30,10 @@ struct Survey {
 Survey survey(const float* weights, const float* base, const float* shared, const uint16_t* lead,
               size_t count);
 
+// Whether the weights have the base's bits, and there is no lead. It stops at the first run that
+// differs.
+bool untouched(const float* weights, const float* base, const uint16_t* lead, size_t count);
+
 struct Shares {
   float own;              // Of d.
   float ahead;            // Of d: the new lead.
