@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from harness import Hosts, jobs
 
@@ -11,13 +12,17 @@ import lenet
 from results import Result, repeats
 
 
-def _train(ranks: int, *options: str, slow: int = 0, loss: str = "", **fields: object) -> float:
+def _train(ranks: int, *options: str, **settings: Any) -> float:
+    return 100 * jobs.accuracy(_run(ranks, *options, **settings))
+
+
+def _run(ranks: int, *options: str, slow: int = 0, loss: str = "", **fields: Any) -> str:
     with Hosts(ranks, loss=loss, timeout_s=3600) as hosts:
         started = lenet.start(hosts, *options, **{"test_interval": 3200, **fields})
         solvers = [rank.family()[-1] for rank in started[ranks - slow :]]
         with lenet.slowed(solvers, 20, 0.02) if slow else contextlib.nullcontext():
             started[0].popen.wait()
-        return 100 * jobs.accuracy(lenet.finish(started))
+        return lenet.finish(started)
 
 
 def many_ranks() -> Iterator[Result]:
@@ -26,7 +31,9 @@ def many_ranks() -> Iterator[Result]:
         result.add("1 solver", _train(1, random_seed=seed))
         for ranks in (4, 8):
             result.add(f"{ranks} ranks", _train(ranks, random_seed=seed))
-        result.add("8 ranks, 3 of them 20 times slower", _train(8, slow=3, random_seed=seed))
+        for ranks, slow in ((4, 1), (8, 3)):
+            accuracy = _train(ranks, slow=slow, random_seed=seed)
+            result.add(f"{ranks} ranks, {slow} of them 20 times slower", accuracy)
     yield result
 
 
@@ -40,7 +47,9 @@ def settings() -> Iterator[Result]:
 
 def limits() -> Iterator[Result]:
     result = Result("LeNet's stock solver, 3,200 iterations, many solvers", "% accuracy")
-    result.add("4 ranks of 8 solvers", _train(4, solvers=8, random_seed=0))
+    log = _run(4, solvers=8, random_seed=0)
+    advised = "with" if "Staleness is costing accuracy" in log else "without"
+    result.add(f"4 ranks of 8 solvers, {advised} advice in the log", 100 * jobs.accuracy(log))
     yield result
 
     result = Result("ResNet-20 on Fashion-MNIST, 600 iterations of 32", "% accuracy")

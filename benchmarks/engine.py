@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness import Hosts
 
-from results import Result
+from results import Result, repeats
 
 RANKS = Path(__file__).parent / "ranks"
 ENGINE = Path(__file__).parents[1] / "ibsync/engine"
@@ -57,9 +57,12 @@ def link() -> Iterator[Result]:
             for mtu in (1500, 9000):
                 name = f"{count} hosts, MTU {mtu}" + f", {loss}% loss" * bool(loss)
                 with Hosts(count, rate="1gbit", loss=loss, mtu=mtu) as hosts:
-                    for figures in run(hosts, "link", 4 * MIB, multicast="on", max_staleness=99):
-                        payload.add(name, figures["bits"][0] / 1e7)
-                        resent.add(name, 100 * figures["resent"][0])
+                    for _ in repeats(3):
+                        for figures in run(
+                            hosts, "link", 4 * MIB, multicast="on", max_staleness=99
+                        ):
+                            payload.add(name, figures["bits"][0] / 1e7)
+                            resent.add(name, 100 * figures["resent"][0])
     yield from (payload, resent)
 
 
@@ -70,6 +73,24 @@ def bytes_sent() -> Iterator[Result]:
             for figures in run(hosts, "bytes_sent", 4 * MIB, multicast="on", wire=wire):
                 for way, values in figures.items():
                     result.add(f"{way}, {wire}", *values)
+    yield result
+
+
+def unchanged() -> Iterator[Result]:
+    result = Result("Bytes sent in a cycle of a 64 MiB table with rows of 4 KiB, 2 hosts", "models")
+    with Hosts(2) as hosts:
+        for figures in run(hosts, "unchanged", 16 * MIB, merge="sum"):
+            for name, values in figures.items():
+                result.add(name, *values)
+    yield result
+
+
+def rails() -> Iterator[Result]:
+    result = Result("One cycle of 64 MiB on several rails, 2 hosts, MTU 9000", "ms")
+    with Hosts(2) as hosts:
+        for count in 2 * (1, 2, 4):
+            times_s = run(hosts, "engine_only", 16 * MIB, rails=count)[0]["engine"]
+            result.add(f"--rails {count}", *(1000 * each for each in times_s))
     yield result
 
 

@@ -23,12 +23,15 @@ def model() -> Iterator[Result]:
         world = World(shape, Weather(ns_per_byte=NS_PER_BYTE), Random(0))
         world.converge(MS)
         result = Result(f"A simulated cycle of 2 MiB on {ranks} ranks, at 0.4 Gbit/s", "ms")
-        for _ in range(2):
+        for cycle in range(3):
             for rank in world.running():
                 rank.step()
             began_ns = world.clock.now
             world.converge(MS)
-            result.add("simulator", (world.clock.now - began_ns) / MS)
+            # The first finds the windows shut, and the round trips of an idle link.
+            result.add(
+                "simulator" if cycle else "its first cycle", (world.clock.now - began_ns) / MS
+            )
         datagram_bytes = 36 + slots // 8 + 4 * CHUNK_FLOATS
         result.add("model", 1000 * cycle_s(ranks, CHUNKS, datagram_bytes, 1e9 / NS_PER_BYTE))
         yield result

@@ -46,6 +46,8 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Result]]] = {
     "cycle": engine.cycle,
     "link": engine.link,
     "bytes": engine.bytes_sent,
+    "unchanged": engine.unchanged,
+    "rails": engine.rails,
     "core": engine.core,
     "growth": engine.growth,
     "idle": engine.idle,

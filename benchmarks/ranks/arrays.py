@@ -1,5 +1,6 @@
 """One rank of the engine's benchmarks, on a test host: arrays.py WORK FLOATS OPTIONS_AS_JSON."""
 
+import functools
 import json
 import os
 import resource
@@ -29,8 +30,7 @@ def timed(work: Callable[[], object], group: Group) -> float:
 def engine_cycle(array: np.ndarray, sync: IBSync, group: Group) -> float:
     """Every chunk's delta to its owner and its position back, without the merges."""
     rank: Any = sync._rank
-    buffer, (engine,) = rank._job.buffer, rank._job.rails._engines
-    began = 0.0
+    buffer, began = rank._job.buffer, 0.0
 
     def merge() -> None:
         nonlocal began
@@ -40,7 +40,10 @@ def engine_cycle(array: np.ndarray, sync: IBSync, group: Group) -> float:
         began = time.perf_counter()
 
     array += 1
-    engine.stand_still(merge)
+    held = merge
+    for engine in rank._job.rails._engines:
+        held = functools.partial(engine.stand_still, held)
+    held()
     buffer.wait_settled(buffer.tickets, 100 * 10**9)
     took_s = group.all_reduce(np.array([time.perf_counter() - began]), "max")
     return float(took_s[0])
@@ -66,6 +69,26 @@ def cycle(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
     return {name: values[2:] for name, values in figures.items()}
 
 
+def engine_only(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
+    return {"engine": [engine_cycle(array, sync, group) for _ in range(12)][2:]}
+
+
+def unchanged(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
+    """The bytes that a cycle sends, in models, when only some of an embedding's rows change."""
+    table, random, figures = array.reshape(-1, 1024), np.random.default_rng(NODE), {}
+    for share in (1, 0.01, 0):
+        sync.flush()
+        group.barrier()
+        first = sync.stats()
+        for _ in range(5):
+            table[random.permutation(len(table))[: int(share * len(table))]] += 1
+            timed(lambda: (sync.step(), sync.flush()), group)
+        last = sync.stats()
+        sent = sum(last[name] - first[name] for name in ("ucast_sent_bytes", "mcast_sent_bytes"))
+        figures[f"{share:.0%} of the rows change"] = [sent / array.nbytes / 5]
+    return figures
+
+
 def growth(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
     times_s = [whole_cycle(array, sync, group) for _ in range(7)][2:]
     return {"whole": times_s, "peak": [1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]}
@@ -87,11 +110,10 @@ def link(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
         array += 1
         sync.step()
     gain = {name: last[name] - first[name] for name in last}
-    # Of the positions exchanged, those that this rank multicast did not arrive here.
-    chunks = gain["deltas_applied"] + gain["chunks_exchanged"] - gain["mcast_sent"]
+    chunks = gain["deltas_applied"] + gain["positions_taken"]
     return {
         "bits": [8 * chunks * chunk_bytes / (ended - began)],
-        "resent": [gain["resent"] / (gain["ucast_sent"] + gain["mcast_sent"])],
+        "resent": [gain["resent"] / gain["chunks_sent"]],
     }
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn import functional
 
 from ibsync.caffe.module import load_caffe
 from ibsync.caffe.netspec import load_net
@@ -23,9 +24,11 @@ def main() -> None:
     dist.init_process_group(backend, address, rank=int(rank), world_size=int(size))
 
     source, *layers = (layer.param for layer in load_net(Path(path)).layers)
-    losses = [layer.top[0] for layer in layers if layer.type.endswith("Loss")]
+    # Caffe's loss layer would check the labels, and so wait for a GPU in each step.
+    losses = (layer for layer in layers if layer.type == "SoftmaxWithLoss")
+    weights = {layer.bottom[0]: [*layer.loss_weight, 1][0] for layer in losses}
     shape = tuple(source.dummy_data_param.shape[0].dim)
-    net = load_caffe(path, outputs=losses).train().to(device)
+    net = load_caffe(path, outputs=list(weights)).train().to(device)
     model = torch.nn.parallel.DistributedDataParallel(
         net, gradient_as_bucket_view=True, broadcast_buffers=False
     )
@@ -34,14 +37,21 @@ def main() -> None:
     learnt = [each for each in net.parameters() if each.requires_grad]
     optimizer = torch.optim.SGD(learnt, 1e-4, 0.9, weight_decay=1e-4, fused=True)
     images = torch.empty(shape, device=device, memory_format=torch.channels_last)
-    labels = torch.empty(shape[0], device=device)
+    labels = torch.empty(shape[0], dtype=torch.int64, device=device)
 
     def train(count: int) -> float:
         began = time.perf_counter()
         for _ in range(count):
             optimizer.zero_grad()
-            result = model(data=images.uniform_(-1, 1), label=labels.random_(9))
-            torch.autograd.backward(list(result.values()) if len(losses) > 1 else result)
+            result = model(data=images.uniform_(-1, 1))
+            labels.random_(9)
+            scores = result if len(weights) > 1 else dict.fromkeys(weights, result)
+            torch.autograd.backward(
+                [
+                    weights[name] * functional.cross_entropy(each.flatten(1), labels)
+                    for name, each in scores.items()
+                ]
+            )
             optimizer.step()
         if device.type == "cuda":
             torch.cuda.synchronize()

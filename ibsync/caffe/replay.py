@@ -5,6 +5,8 @@ the next is recorded, and from then on replayed. Only the data layers still run 
 batch that the recording does not fit, by its shapes or its labels, runs layer by layer.
 """
 
+import contextlib
+import gc
 import logging
 from collections.abc import Mapping
 
@@ -113,6 +115,10 @@ class Replayer:
             graph.register_generator_state(layer.generator())
         pool = next((other.pool() for other, _ in self._recordings.values()), None)
         stream = torch.cuda.current_stream(context.device)
-        # Other threads go on meanwhile, with merges and with the data.
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+        with contextlib.ExitStack() as stack:
+            if gc.isenabled():  # Freeing another graph would spoil the recording.
+                gc.disable()
+                stack.callback(gc.enable)
+            # Other threads go on meanwhile, with merges and with the data.
+            stack.enter_context(torch.cuda.graph(graph, pool, stream, "thread_local"))
             return graph, self._compute(batch, self._inputs, accumulate)

@@ -75,6 +75,8 @@ def call_the_rest(rank, size):
 
 if __name__ == "__main__":
     torch.set_default_device(os.environ.get("DEVICE"))
+    if os.environ.get("DEVICE") == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream())
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), size, not rank)
     for turn, backend in enumerate(sys.argv[1:]):

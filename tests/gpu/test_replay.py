@@ -19,7 +19,7 @@ LAYERS = """
 layer { name: "norm" type: "BatchNorm" bottom: "hidden" top: "hidden" }
 layer { name: "drop" type: "Dropout" bottom: "hidden" top: "hidden" }
 layer { name: "again" type: "Dropout" bottom: "hidden" top: "hidden" }"""
-COMPUTED_LABELS = 'layer { name: "same" type: "Power" bottom: "label" top: "label" }'
+COMPUTED_LABELS = 'layer { name: "same" type: "AbsVal" bottom: "label" top: "label" }'
 
 
 @pytest.fixture

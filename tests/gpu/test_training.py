@@ -98,7 +98,10 @@ def test_a_loop_with_loss_scaling_whose_step_is_a_cuda_graph():
 @pytest.mark.parametrize("own_stream", [False, True])
 def test_sync_mode_averages_a_gpus_gradients(own_stream):
     def work(index, join):
-        with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        with (
+            torch.cuda.stream(torch.cuda.Stream() if own_stream else None),
+            torch.autograd.set_multithreading_enabled(False),  # The ranks would share its thread.
+        ):
             weights = [torch.zeros(300_000, device="cuda", requires_grad=True) for _ in range(8)]
             optimizer = torch.optim.SGD(weights, 1)
             with join(weights, optimizer, mode="sync"):

@@ -105,7 +105,9 @@ class Pooling(Layer):
     def _mean(self, images: Tensor) -> list[Tensor]:
         if self.window.kernel == images.shape[2:] and not any(self.window.pad):
             return [images.mean((2, 3), keepdim=True)]
-        if (ceil := self._torchs_rounding(images)) is not None:
+        # On a GPU, torch's gradient for padded channels-last images is wrong (its issue 188344).
+        is_sound = images.is_cpu or not any(self.window.pad)
+        if is_sound and (ceil := self._torchs_rounding(images)) is not None:
             return [functional.avg_pool2d(images, *self.window, ceil_mode=ceil)]
         padded = self._padded(images, 0)
         means = functional.avg_pool2d(padded, self.window.kernel, self.window.stride)

@@ -92,6 +92,7 @@ void Core::receive_chunk(Peer& peer, const Header& header, Bytes datagram, Nanos
       return;
     }
     ++counters_.chunks_exchanged;
+    ++counters_.positions_taken;
     if (!replica_.has_in_flight(chunk)) {
       peer.deltas.erase(chunk);  // It was wrongly thought lost, if it is there.
       consider_delta(peer, chunk);

@@ -189,6 +189,7 @@ void Core::emit_chunk(Peer* peer, Kind kind, uint32_t chunk, uint32_t window, Na
   const bool answer_now = header.sequence % std::max(1u, window / 4) == 0;
   header.flags = (peer ? 0 : kMulticast) | (answer_now ? kAnswerNow : 0);
   (peer ? peer->probes : mcast_probes_).note_sent(now_ns);
+  ++counters_.chunks_sent;
   if (kind == Kind::kOffer) ++peer->offers_unconfirmed;
   const Bytes body = kind == Kind::kDelta ? delta_body(chunk) : replica_.position(chunk);
   emit(peer, header, replica_.acks(chunk), body);

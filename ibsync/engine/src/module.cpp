@@ -104,7 +104,8 @@ void bind_status(py::module_& module) {
         py::dict counters("deltas_applied"_a = all.deltas_applied, "lost"_a = all.lost,
                           "chunks_exchanged"_a = all.chunks_exchanged, "resent"_a = all.resent,
                           "repeats"_a = all.repeats, "stale"_a = all.stale,
-                          "rejected"_a = all.rejected);
+                          "rejected"_a = all.rejected, "positions_taken"_a = all.positions_taken,
+                          "chunks_sent"_a = all.chunks_sent);
         for (const auto& [name, traffic] : {std::pair("ucast", all.ucast), {"mcast", all.mcast}}) {
           const std::string prefix = name;
           counters[py::str(prefix + "_sent")] = traffic.sent;
