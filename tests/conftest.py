@@ -1,6 +1,8 @@
+import gc
 import logging
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -22,6 +24,9 @@ def pytest_configure():
     os.environ["PATH"] = os.pathsep.join(folders)
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # The other workers need the cores.
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    # In a shell's background it is ignored, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ["IBSYNC_KEY"] = "the tests' key"  # The user's own file is left alone.
 
 
@@ -32,6 +37,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "verbs" if item.get_closest_marker("verbs") else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection would go through all of torch's objects.
 
 
 def pytest_runtest_setup(item):

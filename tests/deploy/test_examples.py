@@ -14,9 +14,11 @@ MANIFESTS = sorted(set((ROOT / "examples/kubernetes").glob("*.yaml")) - set(ROOT
 KUBERNETES = "1.33"
 
 # Stands in for ssh. It drops the options, enters the worker's test host, and gives it the names.
+# Open MPI's daemons would race to make the same folder in a shared /tmp.
 REMOTE_SHELL = """#!/bin/sh
 while [ "${{1#-}}" != "$1" ]; do shift; done
 host=${{1#*-worker-}}; shift
+export TMPDIR=$(mktemp -d -p {folder})
 exec {enter}${{host%%.*}} sh -c "mount --bind {folder}/hosts /etc/hosts; $*"
 """
 

@@ -76,7 +76,8 @@ class Process:
         """Wait for a tidy end with this status, and return the output."""
         wait_until(lambda: self.popen.poll() is not None, lambda: self.output)
         assert self.popen.returncode == status, f"Status {self.popen.returncode}:\n{self.output}"
-        assert "Traceback" not in self.output, self.output
+        # torchrun logs one of its own when its agents leave their last barrier together.
+        assert not re.search(r"(?<!api\.py:\d{4}\] )Traceback", self.output), self.output
         wait_until(lambda: not self.family(), lambda: f"Left behind: {self.family()}")
         return self.output
 

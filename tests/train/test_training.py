@@ -53,7 +53,8 @@ def test_one_solver_gives_the_same_bits_alone_as_a_server_and_resumed(train, sol
     ids=["four ranks", "four solvers", "two by two"],
 )
 def test_every_iteration_is_done_once(train, solver, tmp_path, arguments, rank_count):
-    output = train(solver, *arguments, display=1, snapshot=200).finish()
+    # With no test on the way, for which a snapshot would have to wait or be left out.
+    output = train(solver, *arguments, display=1, snapshot=200, test_interval=600).finish()
     assert sorted(jobs.iterations_shown(output)) == list(range(600))
     assert jobs.accuracy(output) > 0.95
     assert (
