@@ -51,7 +51,7 @@ def extension(name: str, folder: str, libraries: list[str]) -> Pybind11Extension
         depends=sorted(map(str, ENGINE.rglob("*.h"))),
         include_dirs=[str(ENGINE)],
         libraries=libraries,
-        extra_compile_args=FLAGS,
+        extra_compile_args=[*FLAGS],  # It adds its own to the list.
         cxx_std=20,
     )
 

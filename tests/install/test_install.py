@@ -25,7 +25,9 @@ def run(*command, **options):
 
 
 def compile_quickly(tmp_path, monkeypatch):
-    """The tests' own build is the optimised one. These are much quicker without."""
+    """ccache has this very build already. Without it, an unoptimised one is much quicker."""
+    if Path(shutil.which("g++")).parent.name == "ccache":
+        return
     compiler = tmp_path / "quick-g++"
     compiler.write_text('#!/bin/sh\nexec g++ "$@" -O0 -w\n')
     compiler.chmod(0o755)
@@ -66,8 +68,7 @@ def check_training(tmp_path):
 
 
 def test_from_a_wheel(source, tmp_path, monkeypatch):
-    if Path(shutil.which("g++")).parent.name != "ccache":  # Which has this very build already.
-        compile_quickly(tmp_path, monkeypatch)
+    compile_quickly(tmp_path, monkeypatch)
     run(*BUILD, "--wheel", "--outdir", tmp_path, source)
     package = install(tmp_path / "env", next(tmp_path.glob("*.whl")))
     assert (package / "py.typed").exists() and (package / "bench/solvers/vgg16").exists()
