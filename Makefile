@@ -44,6 +44,8 @@ protos: setup  # Needs protoc 3.21, whose output every protobuf from 4.21 on can
 	done
 
 .venv/locked: requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	  { echo "The locked versions need Python 3.11 or later. Name one: make PYTHON=python3.11"; exit 2; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --requirement $<
 	touch $@

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness import Hosts, jobs
+from harness import Hosts, Process, jobs
 
 import lenet
 from results import Result, repeats
@@ -25,6 +25,12 @@ def _run(ranks: int, *options: str, slow: int = 0, loss: str = "", **fields: Any
         return lenet.finish(started)
 
 
+def _train_local(ranks: int) -> float:
+    fields = jobs.settings(test_interval=3200, random_seed=0, snapshot_after_train="false")
+    job = Process(["ib-train", lenet.SOLVER, f"--local={ranks}", *fields])
+    return 100 * jobs.accuracy(lenet.finish([job]))
+
+
 def many_ranks() -> Iterator[Result]:
     result = Result("LeNet's stock solver, 3,200 iterations in all", "% accuracy")
     for seed in repeats(3):
@@ -39,6 +45,7 @@ def many_ranks() -> Iterator[Result]:
 
 def settings() -> Iterator[Result]:
     result = Result("LeNet's stock solver, 3,200 iterations, other settings", "% accuracy")
+    result.add("--local 4", _train_local(4))
     result.add("4 solvers in 1 rank", _train(1, solvers=4, random_seed=0))
     result.add("4 ranks, --wire bf16", _train(4, "--wire=bf16", random_seed=0))
     result.add("3 ranks, 10% loss", _train(3, loss="10", random_seed=0))

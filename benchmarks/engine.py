@@ -1,6 +1,7 @@
 """The sync engine without training: its cycle, its use of a link, and its cost."""
 
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -29,11 +30,15 @@ def cycle() -> Iterator[Result]:
     result = Result("One cycle of 64 MiB, all changed, 2 hosts, MTU 9000", "ms")
     names = {"engine": "ibsync", "whole": "ibsync with step() and flush()", "gloo": "Gloo"}
     with Hosts(2) as hosts, tempfile.TemporaryDirectory() as scratch:
-        subprocess.run(["mpicc", "-O2", RANKS / "mpi_cycle.c", "-o", f"{scratch}/mpi"], check=True)
+        if mpicc := shutil.which("mpicc"):
+            subprocess.run(
+                [mpicc, "-O2", RANKS / "mpi_cycle.c", "-o", f"{scratch}/mpi"], check=True
+            )
         for _ in range(2):
             for name, times_s in run(hosts, "cycle", 16 * MIB)[0].items():
                 result.add(names[name], *(1000 * each for each in times_s))
-            result.add("Open MPI over TCP", *_mpi_ms(hosts, Path(scratch)))
+            if mpicc:
+                result.add("Open MPI over TCP", *_mpi_ms(hosts, Path(scratch)))
     yield result
 
 

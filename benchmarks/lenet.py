@@ -6,6 +6,7 @@ import re
 import signal
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from harness import Hosts, Process, jobs
 
@@ -46,22 +47,23 @@ def slowed(pids: Sequence[int], factor: float, run_s: float = 0.002) -> Iterator
     """Let these processes run for only 1 / `factor` of the time."""
     done = threading.Event()
 
-    def throttle() -> None:
-        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))  # Or busy cores would skew it.
-        with contextlib.suppress(ProcessLookupError):
-            while not done.wait(run_s):
-                for number, pause_s in (
-                    (signal.SIGSTOP, run_s * (factor - 1)),
-                    (signal.SIGCONT, 0),
-                ):
-                    for pid in pids:
-                        os.kill(pid, number)
-                    done.wait(pause_s)
+    def send(number: int) -> None:
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
 
-    thread = threading.Thread(target=throttle)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    def throttle() -> None:
+        while not done.wait(run_s):
+            send(signal.SIGSTOP)
+            done.wait(run_s * (factor - 1))
+            send(signal.SIGCONT)
+
+    with ThreadPoolExecutor(1) as thread:
+        # Or busy cores would skew it. If this is refused, the benchmark fails.
+        thread.submit(os.sched_setscheduler, 0, os.SCHED_FIFO, os.sched_param(1)).result()
+        throttling = thread.submit(throttle)
+        try:
+            yield
+        finally:
+            done.set()
+            throttling.result()

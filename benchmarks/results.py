@@ -55,16 +55,19 @@ def table(results: Sequence[Result]) -> str:
     return "\n".join(lines)
 
 
+def load(folder: Path) -> dict[str, list[Result]]:
+    path = folder / "results.json"
+    stored = json.loads(path.read_text())["benchmarks"] if path.exists() else {}
+    return {name: [Result(**each) for each in group] for name, group in stored.items()}
+
+
 def save(name: str, results: Sequence[Result], folder: Path) -> None:
     """Add to the folder's results, in place of any earlier ones of this name."""
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / "results.json"
-    stored = json.loads(path.read_text())["benchmarks"] if path.exists() else {}
-    stored[name] = [asdict(result) for result in results]
-    machine = describe_machine()
+    stored, machine = load(folder) | {name: list(results)}, describe_machine()
     whole = {"version": FORMAT_VERSION, "machine": machine, "benchmarks": stored}
-    path.write_text(json.dumps(whole, indent=1))
-    everything = [Result(**each) for group in stored.values() for each in group]
+    (folder / "results.json").write_text(json.dumps(whole, indent=1, default=asdict))
+    everything = [each for group in stored.values() for each in group]
     (folder / "results.md").write_text(f"{machine}\n\n{table(everything)}\n")
     _plot(results, folder / f"{name}.png")
 

@@ -1,13 +1,14 @@
-"""Runs ibsync and its peers in turns, and writes a table, a JSON file and plots.
+"""Runs ibsync and its peers in turns, and writes tables, a JSON file and plots.
 
 The test hosts need root. Beside .ci/packages, the peers need Debian's libopenmpi-dev, and Caffe in
-$IBSYNC_CAFFE (tests/tools/real-caffe installs it). All of it takes about two hours on two cores.
+$IBSYNC_CAFFE (tests/tools/real-caffe installs it). All of it takes one to two hours on two cores.
 """
 
 import argparse
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -24,7 +25,8 @@ import engine  # noqa: E402
 import model  # noqa: E402
 import recovery  # noqa: E402
 import training  # noqa: E402
-from results import Result, save, table  # noqa: E402
+from results import Result, load, save, table  # noqa: E402
+from targets import verdicts  # noqa: E402
 
 
 def script(name: str) -> Iterable[Result]:
@@ -63,6 +65,19 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Result]]] = {
 }
 
 
+def leave_out_absent_peers(names: list[str]) -> list[str]:
+    if "cycle" in names and not shutil.which("mpicc"):
+        print("cycle goes without Open MPI. For that, install Debian's libopenmpi-dev.")
+    absent = {}
+    if not shutil.which("mpirun"):
+        absent["allreduce"] = "install Debian's openmpi-bin"
+    if "IBSYNC_CAFFE" not in os.environ:
+        absent["caffe_step"] = "run tests/tools/real-caffe FOLDER, and set IBSYNC_CAFFE=FOLDER"
+    for name in absent.keys() & set(names):
+        print(f"{name} is left out, as its peer is missing. For that, {absent[name]}.")
+    return [name for name in names if name not in absent]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
@@ -76,8 +91,8 @@ def main() -> int:
     os.chdir(HERE.parent)
     os.environ["IBSYNC_KEY"] = "the benchmarks' key"
     os.environ["PATH"] += f":{Path(sys.executable).parent}:/usr/sbin:/sbin"
-    failed = []
-    for name in arguments.names or BENCHMARKS:
+    names, failed = leave_out_absent_peers(arguments.names or list(BENCHMARKS)), []
+    for name in names:
         print(f"\n{name}", flush=True)
         try:
             results = list(BENCHMARKS[name]())
@@ -90,6 +105,9 @@ def main() -> int:
         finally:
             while processes.started:
                 processes.started.pop().end()
+    if stored := load(folder):
+        (folder / "targets.md").write_text(verdicts(stored) + "\n")
+        print("\n" + verdicts({n: stored[n] for n in names if n in stored and n not in failed}))
     print(f"\nThe results are in {folder}." + f" These failed: {', '.join(failed)}." * bool(failed))
     return int(bool(failed))
 

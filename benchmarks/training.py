@@ -14,7 +14,7 @@ import lenet
 from results import Result, repeats
 
 TORCH_LENET = Path(__file__).parent / "ranks/torch_lenet.py"
-SECONDS = 4
+SECONDS = 6  # Of a peer's run: about as long as ib-train's.
 GOAL, TEST_BATCHES, MOST_BATCHES = 0.88, 200, 8000
 NAMES = {
     "ddp": "DDP",
@@ -49,7 +49,7 @@ def _ib_train(hosts: Hosts, *options: str, slow: bool = False) -> float:
 def throughput() -> Iterator[Result]:
     for title, loss in (("", ""), (", 1% loss", "1"), (", one rank 3 times slower", "")):
         result, slow = Result(f"LeNet, 2 hosts at 1 Gbit/s{title}", "images/s"), "slower" in title
-        with Hosts(2, rate="1gbit", loss=loss) as hosts:
+        with Hosts(2, rate="1gbit", loss=loss, timeout_s=7200) as hosts:
             for _ in repeats(3):
                 result.add("ib-train", _ib_train(hosts, slow=slow))
                 if not title:
@@ -61,7 +61,7 @@ def throughput() -> Iterator[Result]:
 
 def scaling() -> Iterator[Result]:
     result = Result("LeNet, 2 hosts, no cap: images/s over twice one solver's", "%")
-    with Hosts(1) as one, Hosts(2) as two:
+    with Hosts(1, timeout_s=7200) as one, Hosts(2, timeout_s=7200) as two:
         for _ in repeats(3):
             alone = ["ib-train", lenet.SOLVER, 1, "--set=max_iter=600", "--set=test_interval=0"]
             alone.append("--set=snapshot_after_train=false")

@@ -3,10 +3,11 @@
 import functools
 import json
 import os
-import resource
+import re
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -91,7 +92,9 @@ def unchanged(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
 
 def growth(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
     times_s = [whole_cycle(array, sync, group) for _ in range(7)][2:]
-    return {"whole": times_s, "peak": [1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]}
+    # ru_maxrss would count the process that started this one too.
+    (peak_kib,) = re.findall(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    return {"whole": times_s, "peak": [1024 * int(peak_kib)]}
 
 
 def link(array: np.ndarray, sync: IBSync, group: Group) -> Figures:

@@ -28,7 +28,8 @@ def main() -> None:
     losses = (layer for layer in layers if layer.type == "SoftmaxWithLoss")
     weights = {layer.bottom[0]: [*layer.loss_weight, 1][0] for layer in losses}
     shape = tuple(source.dummy_data_param.shape[0].dim)
-    net = load_caffe(path, outputs=list(weights)).train().to(device)
+    net = load_caffe(path, outputs=list(weights)).train()
+    net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     model = torch.nn.parallel.DistributedDataParallel(
         net, gradient_as_bucket_view=True, broadcast_buffers=False
     )

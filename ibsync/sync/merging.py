@@ -89,6 +89,7 @@ class Merging:
         manner = self._manner
         roster, solvers = self._buffer.roster, max(1, self._buffer.solvers)
         rule = _native.Rule.ALONE if roster == self._solo_roster else self._rule
+        takes |= solvers == 1  # The last chance to take what those who have left handed over.
         rate, ahead = 1.0, 0
         if rule == _native.Rule.ADAPTIVE and solvers > 1:
             rate = ramp(manner.job_steps(), solvers, manner.ramp_steps)

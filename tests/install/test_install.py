@@ -4,7 +4,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tarfile
 import venv
 from pathlib import Path
 
@@ -39,8 +38,8 @@ def compile_quickly(tmp_path, monkeypatch):
 def source(tmp_path):
     """The source distribution, unpacked."""
     run(*BUILD, "--sdist", "--outdir", tmp_path, ROOT)
-    with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as archive:
-        archive.extractall(tmp_path / "source", filter="data")
+    (tmp_path / "source").mkdir()
+    run("tar", "-xf", next(tmp_path.glob("*.tar.gz")), "-C", tmp_path / "source")
     return next((tmp_path / "source").iterdir())
 
 

@@ -6,6 +6,7 @@ import torch
 
 from ibsync.engine import _native
 from ibsync.engine._native import Format, Merger, Rule, Segments
+from ibsync.sync.merging import Manner, Merging
 
 FLOATS = 5000
 NARROW = {torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
@@ -154,3 +155,13 @@ def test_a_merge_that_need_not_take_still_hands_everything_over(look_ahead):
     one.merge(first, Rule.SUM, 2, takes=False)
     assert read(buffer).tolist() == [11] * (2 * stripe - 1) + [111] + [11] * (FLOATS - 2 * stripe)
     assert first[0] == (11 if look_ahead else 1) and first[stripe] == 11
+
+
+def test_the_last_solver_takes_what_the_others_left_even_if_it_need_not():
+    buffer, [(other, theirs)] = make_solvers(1, np.zeros(FLOATS))
+    buffer.solvers = 2
+    merging, weights = Merging(buffer, "sum", Manner()), read(buffer)
+    other.merge(theirs + 10, Rule.SUM, 2)
+    buffer.solvers = 1
+    merging.merge([weights], training=False, takes=False)
+    assert merging.solo and set(weights) == {10}

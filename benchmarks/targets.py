@@ -1,0 +1,99 @@
+"""What the figures are meant to be, and whether those of a run are."""
+
+import operator
+import re
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean, median
+from typing import NamedTuple
+
+from results import Result
+
+Results = Sequence[Result]
+_TESTS = {"at least": operator.ge, "at most": operator.le}
+
+
+class Target(NamedTuple):
+    benchmark: str
+    what: str
+    figure: Callable[[Results], float]  # Raises LookupError if a contender did not run.
+    side: str
+    bound: float
+
+
+def _ratio(over: str, under: str, index: int = 0) -> Callable[[Results], float]:
+    return lambda found: median(found[index].samples[over]) / median(found[index].samples[under])
+
+
+def _worst(
+    pick: Callable[..., float], pattern: str = "", index: int = 0
+) -> Callable[[Results], float]:
+    """Of the medians of the contenders whose names match."""
+    return lambda found: pick(
+        median(values) for name, values in found[index].samples.items() if re.search(pattern, name)
+    )
+
+
+def _accuracy_lost(found: Results) -> float:
+    alone, *others = map(fmean, found[0].samples.values())
+    return alone - min(others)
+
+
+def _worst_seed(found: Results) -> float:
+    return min(min(values) for result in found for values in result.samples.values())
+
+
+def _growth(index: int) -> Callable[[Results], float]:
+    return lambda found: _ratio(*reversed(found[index].samples), index)(found)
+
+
+def _share_of_memcpy(found: Results) -> float:
+    return 100 * _worst(min, "ibsync")(found) / median(found[0].samples["memcpy"])
+
+
+_OURS, _WHOLE, _LOSSLESS = "ib-train", "ibsync with step() and flush()", r"MTU \d+$"
+_LEAST = [
+    ("time_to_accuracy", "Speed to 88% over DDP's", _ratio("DDP", _OURS), 1.5),
+    ("time_to_accuracy", "Over PostLocalSGD's", _ratio("PostLocalSGD", _OURS), 1),
+    ("throughput", "Images/s over DDP's", _ratio(_OURS, "DDP"), 1.6),
+    ("throughput", "With 1% loss", _ratio(_OURS, "DDP", 1), 1.6),
+    ("throughput", "With a slow rank", _ratio(_OURS, "DDP", 2), 2.2),
+    ("scaling", "Efficiency, %", _worst(min, _OURS), 85),
+    ("accuracy", "The worst seed, %", _worst_seed, 87.5),
+    ("settings", "The worst setting, %", _worst_seed, 87.5),
+    ("limits", "The worst run, %, which has not diverged", _worst_seed, 50),
+    ("cycle", "Speed over Gloo's", _ratio("Gloo", "ibsync"), 1.5),
+    ("cycle", "Over Open MPI's", _ratio("Open MPI over TCP", "ibsync"), 1),
+    ("cycle", "Over Gloo's, with step() and flush()", _ratio("Gloo", _WHOLE), 1.2),
+    ("link", "The worst case, % of the link", _worst(min, _LOSSLESS), 90),
+    ("link", "With 1% loss", _worst(min, "loss"), 80),
+    ("core", "The worst case, % of memcpy's rate", _share_of_memcpy, 40),
+    ("caffe_step", "LeNet's speed over Caffe's", _ratio("Caffe", "ibsync"), 2.2),
+    ("caffe_step", "Over eager torch's", _ratio("torch, channels-last", "ibsync"), 1),
+]
+_MOST = [
+    ("accuracy", "Points lost against one solver", _accuracy_lost, 1),
+    ("link", "Resent without loss, %", _worst(max, _LOSSLESS, 1), 1),
+    ("bytes", "Models sent", _worst(max, "sent, fp32"), 1.05),
+    ("growth", "Time for each byte, at ten times the size", _growth(0), 1.2),
+    ("growth", "Memory for each byte", _growth(1), 1.2),
+    ("idle", "% of a core", _worst(max), 2),
+]
+TARGETS = [Target(*row[:3], "at least", row[3]) for row in _LEAST]
+TARGETS += [Target(*row[:3], "at most", row[3]) for row in _MOST]
+
+
+def verdicts(results: Mapping[str, Results]) -> str:
+    """A table of the targets of the benchmarks that have run."""
+    lines = ["| Benchmark | Figure | Measured | Target | |", "|---" * 5 + "|"]
+    for name, found in results.items():
+        for target in (each for each in TARGETS if each.benchmark == name):
+            try:
+                figure = target.figure(found)
+            except LookupError:
+                shown, verdict = "", "not measured"
+            else:
+                shown = f"{figure:.4g}"
+                verdict = "met" if _TESTS[target.side](figure, target.bound) else "MISSED"
+            cells = name, target.what, shown, f"{target.side} {target.bound:g}", verdict
+            lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
