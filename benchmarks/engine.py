@@ -61,11 +61,10 @@ def link() -> Iterator[Result]:
         for count in (2, 4):
             for mtu in (1500, 9000):
                 name = f"{count} hosts, MTU {mtu}" + f", {loss}% loss" * bool(loss)
+                floats = 16 * MIB // count  # Ten steps a second then offer twice what it carries.
                 with Hosts(count, rate="1gbit", loss=loss, mtu=mtu) as hosts:
                     for _ in repeats(3):
-                        for figures in run(
-                            hosts, "link", 4 * MIB, multicast="on", max_staleness=99
-                        ):
+                        for figures in run(hosts, "link", floats, multicast="on", max_staleness=99):
                             payload.add(name, figures["bits"][0] / 1e7)
                             resent.add(name, 100 * figures["resent"][0])
     yield from (payload, resent)

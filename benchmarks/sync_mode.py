@@ -80,7 +80,8 @@ def be_a_ddp_rank(rank, steps, folder):
         rates[name] = steps * RANKS * BATCH / (time.perf_counter() - began)
     dist.barrier()
     dist.destroy_process_group()
-    print(json.dumps(rates))
+    print(json.dumps(rates), flush=True)
+    os._exit(0)  # Gloo's threads may abort an interpreter that is shutting down.
 
 
 def main():

@@ -62,7 +62,7 @@ def throughput() -> Iterator[Result]:
 def scaling() -> Iterator[Result]:
     result = Result("LeNet, 2 hosts, no cap: images/s over twice one solver's", "%")
     with Hosts(1, timeout_s=7200) as one, Hosts(2, timeout_s=7200) as two:
-        for _ in repeats(3):
+        for _ in repeats(5):
             alone = ["ib-train", lenet.SOLVER, 1, "--set=max_iter=600", "--set=test_interval=0"]
             alone.append("--set=snapshot_after_train=false")
             log = one.start(0, alone, env=lenet.ONE_THREAD).finish()

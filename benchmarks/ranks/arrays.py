@@ -146,7 +146,8 @@ def main() -> None:
     array = np.zeros(floats, np.float32)
     with Group(port=7001, **PLACE) as group, IBSync(array, port=7000, **PLACE, **options) as sync:
         figures = work(array, sync, group)
-    print(json.dumps(figures))
+    print(json.dumps(figures), flush=True)
+    os._exit(0)  # Gloo's threads may abort an interpreter that is shutting down.
 
 
 main()

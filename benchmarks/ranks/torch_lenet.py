@@ -161,6 +161,7 @@ def main() -> None:
             figure = next(reached, float("inf"))
     print(f"Figure: {figure}", flush=True)
     dist.destroy_process_group()
+    os._exit(0)  # Gloo's threads may abort an interpreter that is shutting down.
 
 
 main()

@@ -1,5 +1,6 @@
 """One process of DDP on the same net, for `bench train --against ddp`."""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -61,3 +62,4 @@ def main() -> None:
     train(int(warm_up_steps))
     print(f"Took {train(int(steps))} s", flush=True)
     dist.destroy_process_group()
+    os._exit(0)  # Gloo's threads may abort an interpreter that is shutting down.

@@ -14,8 +14,8 @@ __all__ = ["CHECK_INTERVAL_S", "Context", "Exchange", "Weights", "ramp"]
 
 CHECK_INTERVAL_S = 0.1
 # A paced solver lets steps share a merge until merging takes no more than this part of its time.
-# The engine's work on a merge is about as much again.
-_MERGING_SHARE = 0.04
+# Over UDP, the engine's work on a merge is two to three times as much again.
+_MERGING_SHARE = 0.02
 # But fresh weights matter more: all of the job's solvers together hold back at most so many steps.
 _HELD_STEPS = 6
 

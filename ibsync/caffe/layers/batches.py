@@ -22,7 +22,7 @@ _PREFETCH_DEPTH = 3
 
 class Batch(NamedTuple):
     tops: list[Array]
-    names: list[str]
+    names: Sequence[str]
     """Of the samples, as in `record 00001734 of train_lmdb`."""
 
 
@@ -68,7 +68,7 @@ class BatchSource(Layer):
             shapes, self.guessed_shapes = guess, True
             self.context.missing.append(error)
         self._shapes = [(self.batch_size, *shape) for shape in shapes]
-        self._names: list[str] = []
+        self._names: Sequence[str] = []
         self._seed = self.context.seed
         self._order = (-1, np.empty(0, np.int64))
         self.prefetcher = Prefetcher(self.load, _PREFETCH_DEPTH)

@@ -1,12 +1,13 @@
 """The Data layer: records of an LMDB or a LevelDB, in the order of their keys."""
 
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
-from ibsync.caffe.caffe_pb2 import DataParameter, Datum
+from ibsync.caffe.caffe_pb2 import DataParameter
 from ibsync.caffe.layers.base import Shape, register
 from ibsync.caffe.layers.batches import Batch, ImageSource
 from ibsync.caffe.readers import datums, images
@@ -37,8 +38,10 @@ class Data(ImageSource):
         self._source = self.settings.source
         self._database = self._open_database(self.find_file(self._source, "source"))
         self.load_mean()
-        datum, name = self._record(0)
-        return [self.transform.shape(datums.to_image(datum, name, self._colors), name), ()]
+        key, value = self._database.read(0)
+        name = datums.name_record(key, self._source)
+        first = datums.to_image(datums.parse(value, name), name, self._colors)
+        return [self.transform.shape(first, name), ()]
 
     def _open_database(self, path: Path) -> Database:
         is_lmdb = path.is_file() or (path / "data.mdb").exists()
@@ -59,18 +62,21 @@ class Data(ImageSource):
         return LevelDb(path)
 
     def load(self, batch: int) -> Batch:
+        assert self._database is not None
+        keys, values = zip(*map(self._database.read, self.positions(batch)), strict=True)
+        names = datums.Names(keys, self._source)
+        decoded, labels = datums.stack(values) or self._decode(values, list(names))
+        tops = [self.transform.apply(decoded, names, self.rng(batch)), np.array(labels, np.float32)]
+        return Batch(tops, names)
+
+    def _decode(
+        self, values: Sequence[bytes], names: Sequence[str]
+    ) -> tuple[list[images.Image], list[int]]:
         assert self.prefetcher is not None
-        records, names = zip(*map(self._record, self.positions(batch)), strict=True)
+        records = list(map(datums.parse, values, names))
         each = self.prefetcher.decoders.map if records[0].encoded else map
         decoded = list(each(datums.to_image, records, names, itertools.repeat(self._colors)))
-        labels = np.array([record.label for record in records], np.float32)
-        return Batch([self.transform.apply(decoded, names, self.rng(batch)), labels], list(names))
-
-    def _record(self, position: int) -> tuple[Datum, str]:
-        assert self._database is not None
-        key, value = self._database.read(position)
-        name = datums.name_record(key, self._source)
-        return datums.parse(value, name), name
+        return decoded, [record.label for record in records]
 
     def close(self) -> None:
         super().close()

@@ -1,18 +1,51 @@
 """The records of Caffe's databases."""
 
 import math
+import operator
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 
 from ibsync.caffe.caffe_pb2 import Datum
 from ibsync.caffe.readers import images
 from ibsync.errors import InputError
 
+_KIND = operator.attrgetter("encoded", "channels", "height", "width")
+
 
 def name_record(key: bytes, database: object) -> str:
     text = key[:200].decode(errors="replace")
     return f"record {text if text.isprintable() else key[:100].hex()} of {database}"
+
+
+class Names(Sequence[str]):
+    """Of a batch's records. Only an error needs one, so none is made before."""
+
+    def __init__(self, keys: Sequence[bytes], database: object) -> None:
+        self._keys, self._database = keys, database
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __getitem__(self, index: Any) -> Any:
+        return name_record(self._keys[index], self._database)
+
+
+def stack(values: Sequence[bytes]) -> tuple[NDArray[np.uint8], list[int]] | None:
+    """The images and labels in one go, if all records are sound, plain bytes of one shape."""
+    try:
+        records = list(map(Datum.FromString, values))
+    except DecodeError:
+        return None
+    contents, kinds = [each.data for each in records], set(map(_KIND, records))
+    encoded, *shape = kinds.pop()
+    if kinds or encoded or min(shape) < 1 or set(map(len, contents)) != {math.prod(shape)}:
+        return None
+    pixels = np.frombuffer(b"".join(contents), np.uint8)
+    return pixels.reshape(-1, *shape), [each.label for each in records]
 
 
 def parse(value: bytes, name: str) -> Datum:

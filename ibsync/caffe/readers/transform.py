@@ -57,12 +57,14 @@ class Transform:
         return (len(image), crop, crop) if crop else image.shape
 
     def apply(
-        self, images: Sequence[Image], names: Sequence[str], rng: np.random.Generator
+        self, images: Sequence[Image] | Image, names: Sequence[str], rng: np.random.Generator
     ) -> Array:
-        """Return the batch, stored channels-last."""
+        """Return the batch, stored channels-last. The images may come as one array."""
         shape = channels, height, width = self.shape(images[0], names[0])
         batch = np.empty((len(images), height, width, channels), np.float32).transpose(0, 3, 1, 2)
-        for image, name in zip(images, names, strict=True):
+        for image, name in (
+            () if isinstance(images, np.ndarray) else zip(images, names, strict=True)
+        ):
             if image.shape != images[0].shape and self.shape(image, name) != shape:
                 raise self._error(
                     f"got {names[0]} of {_size(images[0].shape)} and {name} of "
@@ -73,7 +75,7 @@ class Transform:
             for image, out, draws in zip(images, batch, rng.random((len(images), 3)), strict=True):
                 self._place(image, out, draws)
         else:
-            self._subtract(np.array(images), self.mean, batch)
+            self._subtract(np.asarray(images), self.mean, batch)
         if self.settings.scale != 1:
             batch *= np.float32(self.settings.scale)
         return batch
