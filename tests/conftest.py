@@ -66,17 +66,11 @@ def _has_gpu():
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """GPU 0 as a solver has it, but without TF32, whose error would hide ours."""
+    """GPU 0 without TF32, whose error would hide ours."""
     import torch
 
-    from ibsync.caffe.replay import enter_gpu
-
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    device = torch.device("cuda:0")
-    with torch.cuda.stream(torch.cuda.default_stream(device)):
-        enter_gpu(device)
-        yield device
-        torch.cuda.synchronize()
+    return torch.device("cuda:0")
 
 
 def _has_verbs():

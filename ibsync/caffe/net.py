@@ -54,8 +54,6 @@ class Net:
         self.nodes = graph.connect(self.layers)
         self.tops = {top.name: top for node in self.nodes for top in node.tops if top.name}
         """The last top of each name."""
-        self.sources: list[Node] = []
-        """The layers that give data, once it is built."""
         self.outputs = graph.find_outputs(self.nodes)
         self.debug_info = spec.debug_info
         self.weights = self.gradients = torch.empty(0)
@@ -96,7 +94,6 @@ class Net:
         try:
             self.infer_shapes()
             self.require_memory(weight_copies)
-            self.sources = [node for node in self.nodes if not (node.bottoms or node.layer.blobs)]
             with memory.explaining_exhaustion(self.spec.path):
                 if self.context.native:
                     _compute.prefer_huge_pages(2 * self.memory_bytes(weight_copies))
@@ -140,17 +137,6 @@ class Net:
         finally:
             torch.set_flush_denormal(False)
 
-    def read(self, batch: int) -> dict[str, Tensor]:
-        """Run only the layers that give data. `forward` takes the result as its `inputs`."""
-        self._begin(batch)
-        found = (zip(node.tops, node.run([]), strict=False) for node in self.sources)
-        return {top.name: value for pairs in found for top, value in pairs}
-
-    def _begin(self, batch: int) -> None:
-        self.context.batch = batch
-        self.context.uploads.clear()
-        self.context.premises.clear()
-
     def forward(
         self,
         batch: int = 0,
@@ -158,8 +144,8 @@ class Net:
         keep: Collection[str] = (),
     ) -> Pass:
         """Run one batch. `inputs` replace the tops of layers without bottoms, by name."""
-        if inputs is None or batch != self.context.batch:
-            self._begin(batch)
+        self.context.batch = batch
+        self.context.uploads.clear()
         wanted = self.outputs | {name: self.tops[name] for name in keep}
         kept = set(wanted.values())
         values: dict[Top, Tensor] = {}

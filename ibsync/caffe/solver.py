@@ -21,7 +21,6 @@ from ibsync.caffe.evaluate import Output, TestResult
 from ibsync.caffe.layers.base import Layer
 from ibsync.caffe.layers.batch_norm import BatchNorm
 from ibsync.caffe.net import Net
-from ibsync.caffe.replay import Replayer
 from ibsync.caffe.saveable import require_saveable
 from ibsync.caffe.update import Updater, history_rows
 from ibsync.caffe.verdict import Verdict
@@ -64,7 +63,6 @@ class Solver:
         self._restored_histories: list[bytes] = []  # The other solvers', until the first update.
         self._verdict: Verdict | None = None  # Of the last step that was only queued.
         self.net.context.runs_ahead = torch.device(device).type == "cuda"
-        self.replayer = Replayer(self.net) if self.net.context.runs_ahead else None
         self.net.debug_info |= param.debug_info
         self.net.build(weight_copies=2 + history_rows(param.type))
         self.weights, self.gradients = self.net.weights, self.net.gradients
@@ -148,13 +146,9 @@ class Solver:
         losses, batches = [], self._batches(iteration)
         with self.net.computing():
             for batch in batches:
-                accumulate = batch > batches[0]
-                if self.replayer and not on_ready:
-                    result = self.replayer.run(batch, accumulate=accumulate)
-                else:
-                    result = self.net.forward(batch)
-                    listener = on_ready if batch == batches[-1] else None
-                    self.net.backward(result.loss, accumulate=accumulate, on_ready=listener)
+                result = self.net.forward(batch)
+                listener = on_ready if batch == batches[-1] else None
+                self.net.backward(result.loss, accumulate=batch > batches[0], on_ready=listener)
                 losses.append(result.loss.detach())
         return losses, result.tops
 

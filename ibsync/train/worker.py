@@ -14,7 +14,6 @@ from collections.abc import Sequence
 import torch
 
 from ibsync.caffe import snapshot
-from ibsync.caffe.replay import enter_gpu
 from ibsync.caffe.solver import Output, Solver, StepResult
 from ibsync.engine import _native
 from ibsync.errors import ClusterError, DivergedError, IBSyncError, InputError
@@ -106,7 +105,7 @@ class Worker:
         if self._device.type == "cuda":
             if near := (cores_near_gpu(self._device.index) or set()) & os.sched_getaffinity(0):
                 os.sched_setaffinity(0, near)
-            enter_gpu(self._device)
+            torch.cuda.set_device(self._device)
         seed = self._param.random_seed if self._param.random_seed >= 0 else secrets.randbits(62)
         level = log.level
         log.setLevel(logging.ERROR if self._index else level)  # The first solver says it all.

@@ -64,7 +64,7 @@ def test_ranks_on_a_gpu_outlive_rank_0(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_loop_with_loss_scaling_whose_step_is_a_cuda_graph():
+def test_a_loop_with_loss_scaling_beside_one_whose_step_is_a_cuda_graph():
     model = torch.nn.Linear(4, 1, bias=False, device="cuda")
     torch.nn.init.zeros_(model.weight)
     optimizer, x = torch.optim.SGD(model.parameters(), 1), -torch.ones(4, device="cuda")

@@ -105,7 +105,7 @@ class Power(Activation):
         settings = self.param.power_param
         if settings.scale == 0:
             # 0 ^ 0.5 has no finite slope, but a constant's gradient is 0 whatever its value.
-            return x * 0 + x.new_full((), settings.shift) ** settings.power
+            return x * 0 + x.new_tensor(settings.shift) ** settings.power
         x = _affine(x, settings.scale, settings.shift)
         return x if settings.power == 1 else x**settings.power
 

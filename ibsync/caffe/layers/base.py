@@ -28,8 +28,6 @@ Ground rules:
 - The net applies `loss_weight`, `propagate_down`, `lr_mult` and the sharing of blobs.
 - Random numbers come from `generator()` or `rng()`, so that any solver can run any batch.
 - What must outlive a batch goes, detached, into `state`, which snapshots keep.
-- On a GPU `forward` is recorded once and replayed. If it reads values on the host, or depends on
-  anything but its bottoms, blobs and `generator()`, set `needs_host`.
 - Refuse bad input with `raise self.error("has ...")`.
 """
 
@@ -61,7 +59,6 @@ __all__ = [
     "Layer",
     "LossLayer",
     "MissingFileError",
-    "Premise",
     "Shape",
     "format_shape",
     "register",
@@ -70,7 +67,6 @@ __all__ = [
 MANY = sys.maxsize
 REGISTRY: dict[str, type[Layer]] = {}
 _LayerT = TypeVar("_LayerT", bound="Layer")
-Premise = Callable[[NDArray[np.float32]], bool]
 
 
 def register(*names: str) -> Callable[[type[_LayerT]], type[_LayerT]]:
@@ -105,8 +101,6 @@ class Context:
     """Whether the host queues a step before the device has done the last, and so must not wait."""
     uploads: dict[int, tuple[Tensor, int, NDArray[np.float32]]] = field(default_factory=dict)
     """Then: this batch's data by its address, with the tensor's version and the host's copy."""
-    premises: list[tuple[int, Premise]] = field(default_factory=list)
-    """What the layers have checked in the host's copy of the data at each address."""
 
     def upload(self, array: NDArray[np.float32]) -> Tensor:
         tensor = torch.from_numpy(array)
@@ -138,8 +132,6 @@ class Layer:
     """The top is a new tensor that backward does not read, so the next layer may overwrite it."""
     guessed_shapes: bool = False
     """Under `ibsync check`: the data is absent, and the settings stood in for it."""
-    needs_host: bool = False
-    """`forward` cannot be replayed as a CUDA graph. It may find that out only when it runs."""
 
     def __init__(self, spec: LayerSpec, context: Context) -> None:
         self.spec = spec
@@ -155,12 +147,6 @@ class Layer:
         """What the net last passed to `reshape`."""
         self.may_overwrite = False
         """Nothing else needs the first bottom's values, so `forward` may work in place."""
-        self._generator: torch.Generator | None = None
-
-    @property
-    def draws(self) -> bool:
-        """Whether it has used `generator`."""
-        return self._generator is not None
 
     def configure(self) -> None:
         """Check the settings that depend on no shape and no file."""
@@ -233,12 +219,8 @@ class Layer:
 
     def generator(self) -> torch.Generator:
         """Return torch's random stream for this layer and batch, from its start."""
-        device = self.context.device
-        if self._generator is None or self._generator.device != device:
-            self._generator = torch.Generator(device)
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return self._generator  # It is seeded before each replay.
-        return self._generator.manual_seed(self.derive_seed(self.context.batch))
+        seed = self.derive_seed(self.context.batch)
+        return torch.Generator(self.context.device).manual_seed(seed)
 
     def rng(self, *purpose: int | str) -> np.random.Generator:
         """Return numpy's random stream for this layer and batch, or for another `purpose`."""
@@ -249,16 +231,11 @@ class Layer:
 
         Fractions are dropped, as in Caffe. Labels equal to `ignore` are returned as they are.
         """
-
-        def are_classes(values: NDArray[np.float32]) -> bool:
-            values = np.trunc(values)
-            return bool((((values >= 0) & (values < classes)) | (values == ignore)).all())
-
-        if (known := self.context.host_copy(labels)) is not None and are_classes(known):
-            self.context.premises.append((labels.data_ptr(), are_classes))
-            return labels.detach().long()
-        self.needs_host = True
         whole = labels.detach().trunc()
+        if (known := self.context.host_copy(labels)) is not None:
+            known = np.trunc(known)
+            if (((known >= 0) & (known < classes)) | (known == ignore)).all():
+                return whole.long()
         valid = (whole >= 0) & (whole < classes)
         if ignore is not None:
             valid |= whole == ignore

@@ -85,7 +85,6 @@ class Accuracy(Layer):
         right = (ahead < self.settings.top_k) & counted & ~own.isnan()
         tops = [right.sum() / counted.sum().clamp(min=1)]
         if len(self.param.top) > 1:
-            self.needs_host = True
             hits, totals = (labels[mask].bincount(minlength=classes) for mask in (right, counted))
             tops.append(hits / totals.clamp(min=1))
         return tops

@@ -103,7 +103,7 @@ class DummyData(Source):
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         rng = self.rng()
-        stream = self.generator() if self.context.device.type == "cuda" else None
+        stream = self.generator() if self.context.runs_ahead else None
         tops = []
         for filler, shape in zip(self._fillers, self.shapes, strict=True):
             top = None

@@ -11,7 +11,6 @@ from ibsync.caffe.layers.base import MANY, Layer, Shape, format_shape, register
 
 def _indices(layer: Layer, values: Tensor, count: int, counted: str) -> Tensor:
     """Return values as int64, refusing those out of range. Fractions are dropped, as in Caffe."""
-    layer.needs_host = True
     whole = values.detach().trunc()
     wrong = ~((whole >= 0) & (whole < count))
     if wrong.any():
@@ -89,7 +88,6 @@ class Filter(Layer):
         return shapes
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        self.needs_host = True
         kept = bottoms[-1].reshape(-1).nonzero().reshape(-1)
         return [_rows(bottom, kept) for bottom in bottoms[:-1]]
 

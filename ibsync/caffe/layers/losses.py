@@ -159,8 +159,6 @@ class InfogainLoss(LossLayer):
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         scores, ignore = bottoms[0], self.ignore_label
         classes = scores.shape[self._axis]
-        if self._matrix is not None:
-            self._matrix = self._matrix.to(scores.device)
         matrix = bottoms[2].detach() if self._matrix is None else self._matrix.to(scores)
         labels = self.class_indices(bottoms[1], classes, ignore).reshape(self._outer, self._inner)
         counted = torch.ones_like(labels, dtype=torch.bool) if ignore is None else labels != ignore

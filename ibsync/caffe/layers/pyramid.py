@@ -59,5 +59,4 @@ class SPP(Layer):
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         pooled = [level.forward(bottoms)[0] for level in self._levels]
-        self.needs_host = self._levels[0].draws  # Nothing would seed the levels for a replay.
         return pooled if len(pooled) == 1 else [torch.cat([each.flatten(1) for each in pooled], 1)]

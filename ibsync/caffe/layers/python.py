@@ -107,7 +107,6 @@ class Python(Layer):
         return [blob.shape for blob in self.top]
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        self.needs_host = True
         self._place.go_to(self.context.batch, self.run_user)
         weights = [blob.data for blob in self.blobs]
         return list(_Call.apply(self, *bottoms, *weights))  # type: ignore[no-untyped-call]

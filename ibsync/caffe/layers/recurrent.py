@@ -78,7 +78,6 @@ class Recurrent(Layer):
 
         last = [state.detach().unsqueeze(0) for state in states]
         if not self.settings.expose_hidden:
-            self.needs_host = True
             self.state = dict(zip(self.state_names, last, strict=True))
         return [self.output(torch.stack(hidden)), *last]
 
