@@ -12,6 +12,7 @@ import argparse
 import contextlib
 import functools
 import http.client
+import json
 import os
 import pty
 import re
@@ -115,11 +116,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--iterations", type=int, default=2000)
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
     results: dict[bool, list[tuple[float, float]]] = {False: [], True: []}
     for _ in range(arguments.repeats):
         for watched, runs in results.items():
             runs.append(run(arguments.iterations, watched))
+    if arguments.json:
+        samples = {
+            "all outlets" if watched else "the log only": [100 * share for _, share in runs]
+            for watched, runs in results.items()
+        }
+        work = "The leader's time that watching takes"
+        arguments.json.write_text(json.dumps([{"work": work, "unit": "%", "samples": samples}]))
     for watched, runs in results.items():
         rates, shares = zip(*runs, strict=True)
         print(
