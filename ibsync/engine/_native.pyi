@@ -10,6 +10,7 @@ EVERYONE: int
 MAX_RAILS: int
 BLOCK_FLOATS: int
 
+def limit_lanes(lanes: int) -> None: ...
 def chunk_floats(datagram_bytes: int, slots: int, floats: int) -> int: ...
 
 class Buffer:

@@ -12,6 +12,14 @@ FLOATS = 5000
 NARROW = {torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
 
 
+@pytest.fixture(params=[4, 8, 16], ids="{} lanes".format)
+def lanes(request):
+    """The vectors of an older processor, or this one's widest."""
+    _native.limit_lanes(request.param)
+    yield
+    _native.limit_lanes(16)
+
+
 def make_solvers(count, first, averaged=(), chunk_floats=368):
     buffer = _native.Buffer(len(first), chunk_floats, 1)
     buffer.load(np.array(first, np.float32))
@@ -23,12 +31,16 @@ def read(buffer):
     return values
 
 
+def segments_of(weights, *spans):
+    return Segments([(a, b - a, weights[a:].ctypes.data, Format.FLOAT32) for a, b in spans])
+
+
 def noise(seed, floats=FLOATS):
     return np.random.default_rng(seed).standard_normal(floats, np.float32)
 
 
 @pytest.mark.parametrize("chunk_floats", [16, 368, 1024, 2224])
-def test_the_adaptive_rule_leaves_out_what_others_have_done(chunk_floats):
+def test_the_adaptive_rule_leaves_out_what_others_have_done(lanes, chunk_floats):
     buffer, [(one, first), (two, second)] = make_solvers(2, noise(0), chunk_floats=chunk_floats)
     r = noise(1)
     # Its blocks oppose the others' change, repeat some of it, and repeat more than all of it.
@@ -45,7 +57,7 @@ def test_the_adaptive_rule_leaves_out_what_others_have_done(chunk_floats):
     np.testing.assert_allclose(read(buffer), second, atol=1e-5)
 
 
-def test_a_look_ahead_follows_the_momentum_and_is_taken_back():
+def test_a_look_ahead_follows_the_momentum_and_is_taken_back(lanes):
     buffer, [(merger, weights)] = make_solvers(1, np.zeros(FLOATS))
     for _ in range(3):
         weights += 1
@@ -56,6 +68,32 @@ def test_a_look_ahead_follows_the_momentum_and_is_taken_back():
     np.testing.assert_allclose(weights, 2, atol=0.01)
     merger.merge(weights, Rule.SUM, 2)
     assert (read(buffer) == 2).all() and (weights == 2).all()
+
+
+def test_a_look_ahead_is_taken_back_from_a_block_in_two_parts():
+    buffer, [(merger, weights)] = make_solvers(1, np.zeros(FLOATS))
+    for _ in range(3):
+        weights += 1
+        merger.merge(weights, Rule.SUM, 2, look_ahead=2)
+    for start, end in [(0, 1500), (1500, FLOATS)]:
+        assert read(buffer)[start] > 4
+        merger.merge(segments_of(weights, (start, end)), Rule.SUM, 2)
+    assert (read(buffer) == 3).all() and (weights == 3).all()
+
+
+@pytest.mark.parametrize("chunk_floats", [368, 2224])
+def test_a_model_larger_than_the_caches_adds_exactly(lanes, chunk_floats):
+    floats = 2_200_003
+    spans = [(3, 1030), (1030, 70_001), (70_016, 90_000), (90_007, floats)]
+    buffer, solvers = make_solvers(2, np.zeros(floats), chunk_floats=chunk_floats)
+    expected = np.zeros(floats, np.float32)
+    for turn, (merger, weights) in enumerate(2 * solvers):
+        change = np.random.default_rng(turn).integers(-99, 99, floats)
+        for start, end in spans:
+            weights[start:end] += change[start:end]
+            expected[start:end] += change[start:end]
+        merger.merge(segments_of(weights, *spans), Rule.SUM, 2)
+        assert np.array_equal(weights, expected) and np.array_equal(read(buffer), expected)
 
 
 @pytest.mark.parametrize("rule", [Rule.ADAPTIVE, Rule.MEAN, Rule.SUM])
@@ -108,18 +146,15 @@ def test_threads_and_pieces_give_the_same_bits():
         buffer, solvers = make_solvers(2, np.zeros(floats))
         for turn, (merger, weights) in enumerate(2 * solvers):
             weights += np.resize(noise(turn), floats) + 1
-            rows = [
-                (at, min(piece, floats - at), weights[at:].ctypes.data, Format.FLOAT32)
-                for at in range(0, floats, piece)
-            ]
-            for each in [Segments([row]) for row in rows] if way == "pieces" else [weights]:
+            spans = [(at, min(at + piece, floats)) for at in range(0, floats, piece)]
+            for each in [segments_of(weights, s) for s in spans] if way == "pieces" else [weights]:
                 merger.merge(each, Rule.ADAPTIVE, 2, look_ahead=2, threads=1 + (way == "threads"))
         ends.append(read(buffer))
     assert np.array_equal(ends[0], ends[1]) and np.array_equal(ends[0], ends[2])
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-def test_a_value_that_is_not_finite_is_named_and_kept_back(bad):
+def test_a_value_that_is_not_finite_is_named_and_kept_back(lanes, bad):
     buffer, [(merger, weights)] = make_solvers(1, np.zeros(FLOATS))
     weights += 1
     weights[2345] = bad
@@ -128,7 +163,7 @@ def test_a_value_that_is_not_finite_is_named_and_kept_back(bad):
 
 
 @pytest.mark.parametrize("change", [1e-30, 1e18, 3e38])
-def test_tiny_changes_count_and_huge_ones_saturate(change):
+def test_tiny_changes_count_and_huge_ones_saturate(lanes, change):
     buffer, solvers = make_solvers(2, np.zeros(FLOATS))
     for merger, weights in solvers:
         weights += change

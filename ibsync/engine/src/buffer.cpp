@@ -18,6 +18,9 @@ namespace ibsync {
 namespace {
 
 constexpr size_t kPageBytes = 4096;
+// A solver's weights tend to start just after a page's start, and the processor holds a load back
+// for a recent store to the same place in any page. So the parts start elsewhere.
+constexpr size_t kStaggerBytes = 2688;
 static_assert(sizeof(Buffer::Control) <= kPageBytes);
 
 size_t whole_pages(size_t bytes) { return (bytes + kPageBytes - 1) / kPageBytes * kPageBytes; }
@@ -84,7 +87,7 @@ void Buffer::map(bool create) {
   const size_t stripe_bytes = whole_pages(stripes() * sizeof(Stripe));
   const size_t part_bytes = whole_pages(size_t{chunks()} * chunk_floats_ * sizeof(float));
   part_floats_ = part_bytes / sizeof(float);
-  bytes_ = kPageBytes + stripe_bytes + 3 * part_bytes;
+  bytes_ = kPageBytes + stripe_bytes + kStaggerBytes + 3 * part_bytes;
   if (create) checked(ftruncate(fds_[0], bytes_), "sizing the flat buffer");
   void* memory = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, fds_[0], 0);
   checked(memory == MAP_FAILED ? -1 : 0, "mapping the flat buffer");
@@ -92,7 +95,7 @@ void Buffer::map(bool create) {
   auto* start = static_cast<uint8_t*>(memory);
   control_ = reinterpret_cast<Control*>(start);
   stripes_ = reinterpret_cast<Stripe*>(start + kPageBytes);
-  parts_ = reinterpret_cast<float*>(start + kPageBytes + stripe_bytes);
+  parts_ = reinterpret_cast<float*>(start + kPageBytes + stripe_bytes + kStaggerBytes);
 }
 
 void Buffer::release() {

@@ -4,6 +4,7 @@
 #include <cfloat>
 #include <cstring>
 
+#include "lanes.h"
 #include "simd.h"
 
 namespace ibsync {
@@ -11,11 +12,6 @@ namespace {
 
 typedef float UnalignedFloat __attribute__((aligned(1), may_alias));
 typedef uint16_t UnalignedHalf __attribute__((aligned(1), may_alias));
-
-// Chunks mostly come in order, but shared memory has small pages, and the processor's own
-// prefetching stops at the end of each.
-constexpr size_t kLineFloats = 16;
-constexpr size_t kAheadFloats = 1024;
 
 inline float saturate(float value) {
   value = value < FLT_MAX ? value : FLT_MAX;
@@ -29,8 +25,8 @@ IBSYNC_KERNEL void accumulate(float* __restrict target, const void* __restrict s
   const UnalignedFloat* values = static_cast<const UnalignedFloat*>(source);
   size_t from = 0;
   for (; from + kLineFloats <= count; from += kLineFloats) {
-    __builtin_prefetch(target + from + kAheadFloats);
-    __builtin_prefetch(values + from + kAheadFloats);
+    prefetch(target + from + kAheadFloats);
+    prefetch(values + from + kAheadFloats);
 #pragma omp simd
     for (size_t i = from; i < from + kLineFloats; ++i) target[i] = saturate(target[i] + values[i]);
   }
@@ -41,7 +37,7 @@ IBSYNC_KERNEL void overwrite(float* __restrict target, const void* __restrict so
                              size_t count) {
   const UnalignedFloat* values = static_cast<const UnalignedFloat*>(source);
   for (size_t from = 0; from < count; from += kLineFloats) {
-    __builtin_prefetch(target + from + kAheadFloats);
+    prefetch(target + from + kAheadFloats);
     std::memcpy(target + from, values + from, kLineFloats * sizeof(float));
   }
 }

@@ -9,6 +9,9 @@
 #include <stdexcept>
 #include <system_error>
 #include <thread>
+#include <utility>
+
+#include "lanes.h"
 
 namespace ibsync {
 namespace {
@@ -62,7 +65,7 @@ void keep_positive(float* mine, const float* base, const float* shared, size_t c
 // One thread's way through some of the stripes, in rising order.
 class Merger::Sweep {
  public:
-  Sweep(const Merger& merger, const Segments& segments, const Recipe& recipe)
+  Sweep(Merger& merger, const Segments& segments, const Recipe& recipe)
       : merger_(merger), buffer_(*merger.buffer_), segments_(segments), recipe_(recipe) {
     pieces_.reserve(kBlockFloats);
   }
@@ -71,11 +74,14 @@ class Merger::Sweep {
   uint64_t merge_stripe(uint64_t begin, uint64_t end) {
     if (!recipe_.takes && has_nothing(begin, end)) return kNowhere;
     uint64_t bad = kNowhere;
-    StripeLock lock(buffer_.stripe_of(begin / buffer_.chunk_floats()));
+    Stripe& stripe = buffer_.stripe_of(begin / buffer_.chunk_floats());
+    StripeLock lock(stripe);
     for (uint64_t start = begin; start < end && bad == kNowhere; start += kBlockFloats) {
       bad = merge_block(start, std::min(end, start + kBlockFloats));
     }
     finish_begun_chunk();
+    finish_bypassing();
+    stripe.pending |= std::exchange(finished_, 0);
     return bad;
   }
 
@@ -95,6 +101,9 @@ class Merger::Sweep {
   };
 
   bool has_nothing(uint64_t begin, uint64_t end) const {
+    for (uint64_t start = begin; start < end; start += kBlockFloats) {
+      if (merger_.leads_[start / kBlockFloats]) return false;
+    }
     for (size_t i = next_segment_; i < segments_.size() && segments_[i].start < end; ++i) {
       const Segment& segment = segments_[i];
       const uint64_t from = std::max(begin, segment.start);
@@ -102,8 +111,7 @@ class Merger::Sweep {
       if (from >= to) continue;
       const float* weights = static_cast<float*>(segment.weights) + (from - segment.start);
       if (segment.format != Format::kFloat32) return false;
-      const uint16_t* lead = merger_.lead() ? merger_.lead() + from : nullptr;
-      if (!untouched(weights, merger_.base() + from, lead, to - from)) return false;
+      if (!untouched(weights, merger_.base() + from, to - from)) return false;
     }
     return true;
   }
@@ -138,13 +146,16 @@ class Merger::Sweep {
 
   uint64_t merge_block(uint64_t start, uint64_t end) {
     cut_block(start, end);
+    uint8_t& leads = merger_.leads_[start / kBlockFloats];
     Products sums;
+    uint32_t covered = 0;
     for (Piece& piece : pieces_) {
       const float* base = merger_.base() + piece.start;
       const uint64_t within = piece.start - start;
       piece.mine = load(piece, widened_ + within);
       piece.shared = buffer_.value(piece.chunk, piece.offset, piece.count, shared_ + within);
       const Survey found = survey(piece.mine, base, piece.shared, lead_of(piece), piece.count);
+      covered += piece.count;
       if (!found.finite) {
         uint32_t i = 0;
         while (i + 1 < piece.count && std::isfinite(piece.mine[i] - base[i])) ++i;
@@ -155,12 +166,15 @@ class Merger::Sweep {
       if (!piece.averaged) sums += found.products;
     }
     const Shares shares = choose_shares(recipe_, sums);
+    if (recipe_.look_ahead) leads |= std::ranges::any_of(pieces_, &Piece::changed);
     for (const Piece& piece : pieces_) {
       if (piece.averaged && piece.changed && recipe_.rule != Rule::kAlone) {
         keep_positive(piece.mine, merger_.base() + piece.start, piece.shared, piece.count);
       }
       merge_piece(piece, piece.averaged ? Shares{1.0f / recipe_.solvers, 0, 0} : shares);
     }
+    const bool took_back = !recipe_.look_ahead && recipe_.rule != Rule::kAlone;
+    if (took_back && covered == kBlockFloats) leads = false;
     return kNowhere;
   }
 
@@ -175,7 +189,9 @@ class Merger::Sweep {
   }
 
   uint16_t* lead_of(const Piece& piece) const {
-    return merger_.lead() && !piece.averaged ? merger_.lead() + piece.start : nullptr;
+    return merger_.leads_[piece.start / kBlockFloats] && !piece.averaged
+               ? merger_.lead() + piece.start
+               : nullptr;
   }
 
   void merge_piece(const Piece& piece, Shares shares) {
@@ -200,28 +216,29 @@ class Merger::Sweep {
     pending += piece.offset;
     if (alone) return hand_over_all(piece.mine, base, pending, !fresh, piece.count);
 
-    const bool in_place = piece.segment->format == Format::kFloat32;
-    const float* position = buffer_.position(piece.chunk) + piece.offset + kBlockFloats;
-    const float* in_flight = buffer_.in_flight(piece.chunk) + piece.offset + kBlockFloats;
-    const Upcoming upcoming{in_place ? piece.mine + kBlockFloats : position, position,
-                            stripe.in_flight & Buffer::bit(piece.chunk) ? in_flight : position};
+    const bool bypass = exceeds_caches(buffer_.floats()) && piece.offset % kLineFloats == 0;
+    const Write write = !fresh ? Write::kAdd : bypass ? Write::kBypass : Write::kReplace;
+    const float* position = buffer_.position(piece.chunk) + piece.offset;
+    const float* in_flight = buffer_.in_flight(piece.chunk) + piece.offset;
+    const Parts parts{position, stripe.in_flight & Buffer::bit(piece.chunk) ? in_flight : position};
     shares.moderate = piece.moderate;
-    hand_over(piece.mine, base, piece.shared, lead_of(piece), pending, !fresh, shares, upcoming,
+    hand_over(piece.mine, base, piece.shared, lead_of(piece), pending, write, shares, parts,
               piece.count);
-    if (!in_place) store(*piece.segment, piece.start, base, piece.count);
+    if (piece.segment->format != Format::kFloat32) {
+      store(*piece.segment, piece.start, base, piece.count);
+    }
   }
 
   void finish_begun_chunk() {
     if (!begun_chunk_) return;
     float* pending = buffer_.pending(*begun_chunk_);
     std::fill(pending + begun_floats_, pending + buffer_.chunk_floats(), 0.0f);
-    std::atomic<uint64_t>& flags = buffer_.stripe_of(*begun_chunk_).pending;
-    flags.store(flags | Buffer::bit(*begun_chunk_), std::memory_order_release);
+    finished_ |= Buffer::bit(*begun_chunk_);
     begun_chunk_.reset();
     begun_floats_ = 0;
   }
 
-  const Merger& merger_;
+  Merger& merger_;
   Buffer& buffer_;
   const Segments& segments_;
   const Recipe& recipe_;
@@ -231,6 +248,7 @@ class Merger::Sweep {
   // The chunk whose pending part this merge began, and how much of it has been written.
   std::optional<uint32_t> begun_chunk_;
   uint32_t begun_floats_ = 0;
+  uint64_t finished_ = 0;  // This stripe's chunks that were begun, and have yet to be flagged.
   alignas(64) float shared_[kBlockFloats];
   alignas(64) float widened_[kBlockFloats];
 };
@@ -249,7 +267,8 @@ Merger::Pages Merger::zeroed_pages(size_t bytes) {
 Merger::Merger(std::shared_ptr<Buffer> buffer, std::vector<Span> averaged)
     : buffer_(std::move(buffer)),
       averaged_(std::move(averaged)),
-      base_(zeroed_pages(floats() * sizeof(float))) {
+      base_(zeroed_pages((kStaggerFloats + floats()) * sizeof(float))),
+      leads_(floats() / kBlockFloats + 1) {
   uint64_t last = 0;
   for (const auto& [begin, end] : averaged_) {
     if (begin < last || end < begin || end > floats()) {

@@ -69,6 +69,8 @@ class Merger {
  private:
   class Sweep;
 
+  static constexpr size_t kStaggerFloats = 336;  // As for the buffer's parts.
+
   struct Unmap {
     size_t bytes;
     void operator()(void* pages) const;
@@ -77,13 +79,14 @@ class Merger {
   static Pages zeroed_pages(size_t bytes);
 
   void check(const Segments& segments) const;
-  float* base() const { return static_cast<float*>(base_.get()); }
+  float* base() const { return static_cast<float*>(base_.get()) + kStaggerFloats; }
   uint16_t* lead() const { return static_cast<uint16_t*>(lead_.get()); }
 
   std::shared_ptr<Buffer> buffer_;
   std::vector<Span> averaged_;
   Pages base_;  // The weights as the last merge left them, before any rounding to 16 bits.
   Pages lead_;  // Null until a merge looks ahead.
+  std::vector<uint8_t> leads_;  // For each block, whether it may have one. If not, it is not read.
   uint64_t ticket_ = 0;
 };
 

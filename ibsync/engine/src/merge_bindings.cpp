@@ -5,6 +5,7 @@
 
 #include <variant>
 
+#include "lanes.h"
 #include "merge.h"
 
 namespace py = pybind11;
@@ -42,6 +43,8 @@ auto on_segments(const Merger& merger, Weights& weights, Call call) {
 
 void bind_merge(py::module_& module) {
   module.attr("BLOCK_FLOATS") = kBlockFloats;
+  module.def(
+      "limit_lanes", [](size_t lanes) { most_lanes = lanes; }, "lanes"_a);
 
   py::enum_<Rule>(module, "Rule")
       .value("ADAPTIVE", Rule::kAdaptive)

@@ -2,99 +2,92 @@
 
 #include <algorithm>
 #include <cfloat>
+#include <type_traits>
 
 #include "cuda/narrow.h"
-#include "merge.h"
+#include "lanes.h"
 #include "simd.h"
 
 namespace ibsync {
 namespace {
 
-constexpr size_t kLineFloats = 16;
-constexpr size_t kRunFloats = 4 * kLineFloats;
 constexpr size_t kScanFloats = 4096;
 constexpr float kLargestLead = 1e38f;  // Finite in bfloat16 too.
 
-template <bool kSaturate = true>
 IBSYNC_INLINE float limit(float value, float most = FLT_MAX) {
-  if constexpr (!kSaturate) return value;
   value = value < most ? value : most;
   return value > -most ? value : -most;
 }
 
-template <bool kLeads>
-IBSYNC_INLINE Survey survey_with(const float* weights, const float* base, const float* shared,
-                                 const uint16_t* lead, size_t count) {
-  float dr = 0, rr = 0, dd = 0, dl = 0, ll = 0, lr = 0;
-#pragma omp simd reduction(+ : dr, rr, dd, dl, ll, lr)
-  for (size_t i = 0; i < count; ++i) {
-    const float d = weights[i] - base[i];
-    const float r = shared[i] - base[i];
-    dr += d * r;
-    rr += r * r;
-    dd += d * d;
-    if constexpr (kLeads) {
-      const float l = Bfloat16::widen(lead[i]);
-      dl += d * l;
-      ll += l * l;
-      lr += l * r;
+// These two take whole lines only. They share the prefetching, so that memory is busy during both.
+template <class Lanes, bool kLeads>
+Products multiply_lines(const float* weights, const float* base, const float* shared,
+                        const uint16_t* lead, size_t count) {
+  using Floats = typename Lanes::Floats;
+  Floats dr{}, rr{}, dd{}, dl{}, ll{}, lr{};
+  for (size_t line = 0; line < count; line += kLineFloats) {
+    prefetch(weights + kAheadFloats + line);
+    prefetch(base + kAheadFloats + line);
+    for (size_t i = line; i < line + kLineFloats; i += Lanes::count) {
+      const Floats d = Lanes::at(weights + i) - Lanes::at(base + i);
+      const Floats r = Lanes::at(shared + i) - Lanes::at(base + i);
+      dr += d * r, rr += r * r, dd += d * d;
+      if constexpr (kLeads) {
+        typename Lanes::Words halves;
+        Lanes::load_halves(halves, lead + i);
+        const Floats l = Floats(halves << 16);
+        dl += d * l, ll += l * l, lr += l * r;
+      }
     }
   }
-  const bool moderate = dd + rr + ll < FLT_MAX;
-  if (moderate && dd > 0) return {{dr, rr, dd, dl, ll, lr}, true, true, true};
+  if constexpr (!kLeads) return {Lanes::sum(dr), Lanes::sum(rr), Lanes::sum(dd)};
+  return {Lanes::sum(dr), Lanes::sum(rr), Lanes::sum(dd),
+          Lanes::sum(dl), Lanes::sum(ll), Lanes::sum(lr)};
+}
 
-  // The squares have overflowed or vanished, and tell nothing.
-  int largest = 0;  // The bits of a magnitude, which sort as its value does, with NaN at the top.
+template <class Lanes, bool kLeads, Write kWrite>
+void hand_over_lines(float* weights, float* base, const float* shared, uint16_t* lead,
+                     float* pending, Shares shares, Parts parts, size_t count) {
+  using Floats = typename Lanes::Floats;
+  for (size_t line = 0; line < count; line += kLineFloats) {
+    prefetch(parts.position + kAheadFloats + line);
+    prefetch(parts.in_flight + kAheadFloats + line);
+    if (kWrite != Write::kBypass) prefetch(pending + kAheadFloats + line);
+    if (kLeads) prefetch(lead + kAheadFloats + line);
+    for (size_t i = line; i < line + kLineFloats; i += Lanes::count) {
+      const Floats from = Lanes::at(base + i), others = Lanes::at(shared + i);
+      const Floats d = Lanes::at(weights + i) - from;
+      Floats delta = shares.own * d - shares.overlap * (others - from);
+      if constexpr (kLeads) {
+        // The lead is handed over as it is stored, so that taking it back leaves nothing.
+        typename Lanes::Words last, ahead = typename Lanes::Words(shares.ahead * d) >> 16;
+        Lanes::load_halves(last, lead + i);
+        Lanes::store_halves(lead + i, ahead);
+        delta += Floats(ahead << 16) - Floats(last << 16);
+      }
+      Lanes::at(weights + i) = Lanes::at(base + i) = others + delta;
+      if constexpr (kWrite == Write::kAdd) delta += Lanes::at(pending + i);
+      if constexpr (kWrite == Write::kBypass) {
+        Lanes::bypass_cache(pending + i, delta);
+      } else {
+        Lanes::at(pending + i) = delta;
+      }
+    }
+  }
+}
+
+// The bits of the largest change, which sort as its magnitude does, with NaN at the top. With no
+// change, those of any lead.
+IBSYNC_KERNEL int largest_bits(const float* weights, const float* base, const uint16_t* lead,
+                               size_t count) {
+  int largest = 0;
 #pragma omp simd reduction(max : largest)
   for (size_t i = 0; i < count; ++i) {
     const int size = bits_of(weights[i] - base[i]) & 0x7fffffff;
-    const int lead_size = kLeads ? lead[i] & 0x7fff : 0;
-    const int larger = size > lead_size ? size : lead_size;
-    largest = largest > larger ? largest : larger;
+    largest = largest > size ? largest : size;
   }
-  const bool finite = largest < 0x7f800000;
-  return {{dr, rr, dd, dl, ll, lr}, finite, largest > 0, moderate};
-}
-
-template <bool kLeads, bool kAccumulate, bool kSaturate>
-IBSYNC_INLINE void hand_over_run(float* __restrict weights, float* __restrict base,
-                                 const float* __restrict shared, uint16_t* __restrict lead,
-                                 float* __restrict pending, Shares shares, size_t from,
-                                 size_t count) {
-#pragma omp simd
-  for (size_t i = from; i < from + count; ++i) {
-    const float d = weights[i] - base[i];
-    float delta = shares.own * d - shares.overlap * limit<kSaturate>(shared[i] - base[i]);
-    if constexpr (kLeads) {
-      // The lead is handed over as it is stored, so that taking it back leaves nothing.
-      const unsigned ahead = bits_of(limit<kSaturate>(shares.ahead * d, kLargestLead)) & 0xffff0000;
-      delta += float_of(ahead) - Bfloat16::widen(lead[i]);
-      lead[i] = ahead >> 16;
-    }
-    delta = limit<kSaturate>(delta);
-    weights[i] = base[i] = limit<kSaturate>(shared[i] + delta);
-    pending[i] = kAccumulate ? limit<kSaturate>(pending[i] + delta) : delta;
-  }
-}
-
-template <bool kLeads, bool kAccumulate>
-IBSYNC_INLINE void hand_over_with(float* weights, float* base, const float* shared, uint16_t* lead,
-                                  float* pending, Shares shares, Upcoming upcoming, size_t count) {
-  size_t from = 0;
-  for (; shares.moderate && from + kRunFloats <= count; from += kRunFloats) {
-    for (size_t i = from; i < from + kRunFloats; i += kLineFloats) {
-      __builtin_prefetch(upcoming.weights + i);
-      __builtin_prefetch(upcoming.position + i);
-      __builtin_prefetch(upcoming.in_flight + i);
-      __builtin_prefetch(base + kBlockFloats + i);
-      __builtin_prefetch(pending + kBlockFloats + i);
-      if (kLeads && i % (2 * kLineFloats) == 0) __builtin_prefetch(lead + kBlockFloats + i);
-    }
-    hand_over_run<kLeads, kAccumulate, false>(weights, base, shared, lead, pending, shares, from,
-                                              kRunFloats);
-  }
-  hand_over_run<kLeads, kAccumulate, true>(weights, base, shared, lead, pending, shares, from,
-                                           count - from);
+  for (size_t i = 0; lead && !largest && i < count; ++i) largest = lead[i] & 0x7fff;
+  return largest;
 }
 
 template <class Narrow>
@@ -117,39 +110,66 @@ IBSYNC_INLINE void narrow_with(uint16_t* __restrict weights, const float* values
 
 }  // namespace
 
-IBSYNC_KERNEL Survey survey(const float* weights, const float* base, const float* shared,
-                            const uint16_t* lead, size_t count) {
-  return lead ? survey_with<true>(weights, base, shared, lead, count)
-              : survey_with<false>(weights, base, shared, lead, count);
+Survey survey(const float* weights, const float* base, const float* shared, const uint16_t* lead,
+              size_t count) {
+  const size_t whole = count / kLineFloats * kLineFloats;
+  Products sums = with_widest_lanes([=]<class Lanes>(Lanes) {
+    return lead ? multiply_lines<Lanes, true>(weights, base, shared, lead, whole)
+                : multiply_lines<Lanes, false>(weights, base, shared, lead, whole);
+  });
+  for (size_t i = whole; i < count; ++i) {
+    const float d = weights[i] - base[i], r = shared[i] - base[i];
+    const float l = lead ? Bfloat16::widen(lead[i]) : 0;
+    sums += {d * r, r * r, d * d, d * l, l * l, l * r};
+  }
+  const bool moderate = sums.dd + sums.rr + sums.ll < FLT_MAX;
+  if (moderate && sums.dd > 0) return {sums, true, true, true};
+
+  // The squares have overflowed or vanished, and tell nothing.
+  const int largest = largest_bits(weights, base, lead, count);
+  return {sums, largest<0x7f800000, largest> 0, moderate};
 }
 
-IBSYNC_KERNEL bool untouched(const float* weights, const float* base, const uint16_t* lead,
-                             size_t count) {
+IBSYNC_KERNEL bool untouched(const float* weights, const float* base, size_t count) {
   for (size_t from = 0; from < count; from += kScanFloats) {
     const size_t to = std::min(count, from + kScanFloats);
     unsigned differences = 0;
 #pragma omp simd reduction(| : differences)
     for (size_t i = from; i < to; ++i) differences |= bits_of(weights[i]) ^ bits_of(base[i]);
-    if (lead) {
-#pragma omp simd reduction(| : differences)
-      for (size_t i = from; i < to; ++i) differences |= lead[i] & 0x7fff;
-    }
     if (differences) return false;
   }
   return true;
 }
 
-IBSYNC_KERNEL void hand_over(float* weights, float* base, const float* shared, uint16_t* lead,
-                             float* pending, bool accumulate, Shares shares, Upcoming upcoming,
-                             size_t count) {
-  if (lead && accumulate) {
-    hand_over_with<true, true>(weights, base, shared, lead, pending, shares, upcoming, count);
-  } else if (lead) {
-    hand_over_with<true, false>(weights, base, shared, lead, pending, shares, upcoming, count);
-  } else if (accumulate) {
-    hand_over_with<false, true>(weights, base, shared, lead, pending, shares, upcoming, count);
-  } else {
-    hand_over_with<false, false>(weights, base, shared, lead, pending, shares, upcoming, count);
+void hand_over(float* weights, float* base, const float* shared, uint16_t* lead, float* pending,
+               Write write, Shares shares, Parts parts, size_t count) {
+  const size_t whole = shares.moderate ? count / kLineFloats * kLineFloats : 0;
+  with_widest_lanes([&]<class Lanes>(Lanes) {
+    const auto lines = [&](auto leads) {
+      if (write == Write::kAdd) {
+        hand_over_lines<Lanes, leads(), Write::kAdd>(weights, base, shared, lead, pending, shares,
+                                                     parts, whole);
+      } else if (write == Write::kReplace) {
+        hand_over_lines<Lanes, leads(), Write::kReplace>(weights, base, shared, lead, pending,
+                                                         shares, parts, whole);
+      } else {
+        hand_over_lines<Lanes, leads(), Write::kBypass>(weights, base, shared, lead, pending,
+                                                        shares, parts, whole);
+      }
+    };
+    lead ? lines(std::true_type()) : lines(std::false_type());
+  });
+  for (size_t i = whole; i < count; ++i) {
+    const float d = weights[i] - base[i];
+    float delta = shares.own * d - shares.overlap * limit(shared[i] - base[i]);
+    if (lead) {
+      const uint16_t ahead = bits_of(limit(shares.ahead * d, kLargestLead)) >> 16;
+      delta += Bfloat16::widen(ahead) - Bfloat16::widen(lead[i]);
+      lead[i] = ahead;
+    }
+    delta = limit(delta);
+    weights[i] = base[i] = limit(shared[i] + delta);
+    pending[i] = write == Write::kAdd ? limit(pending[i] + delta) : delta;
   }
 }
 

@@ -30,9 +30,8 @@ struct Survey {
 Survey survey(const float* weights, const float* base, const float* shared, const uint16_t* lead,
               size_t count);
 
-// Whether the weights have the base's bits, and there is no lead. It stops at the first run that
-// differs.
-bool untouched(const float* weights, const float* base, const uint16_t* lead, size_t count);
+// Whether the weights have the base's bits. It stops at the first run that differs.
+bool untouched(const float* weights, const float* base, size_t count);
 
 struct Shares {
   float own;              // Of d.
@@ -41,18 +40,22 @@ struct Shares {
   bool moderate = false;  // As the survey has found. Saturating can then be left out.
 };
 
-// Where the next block lies. It is fetched into the cache while this one is worked on, since the
-// processor's own prefetcher stops at the end of each page.
-struct Upcoming {
-  const float* weights;
+// What `shared` was made of. What follows it there is fetched into the cache meanwhile.
+struct Parts {
   const float* position;
   const float* in_flight;
 };
 
-// Writes delta = own * d + (ahead * d - lead) - overlap * r, then weights = base = shared + delta.
-// With `accumulate` the delta is added to `pending`; otherwise it replaces it.
+enum class Write {
+  kAdd,
+  kReplace,
+  kBypass,  // Replaces without the cache. It needs a line's start, and then `finish_bypassing`.
+};
+
+// Writes delta = own * d + (ahead * d - lead) - overlap * r to `pending`, and then
+// weights = base = shared + delta.
 void hand_over(float* weights, float* base, const float* shared, uint16_t* lead, float* pending,
-               bool accumulate, Shares shares, Upcoming upcoming, size_t count);
+               Write write, Shares shares, Parts parts, size_t count);
 
 // The same with delta = d, but it leaves the weights as they are: base = weights.
 void hand_over_all(const float* weights, float* base, float* pending, bool accumulate,
