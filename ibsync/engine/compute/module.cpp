@@ -182,8 +182,9 @@ using Pad = std::array<int64_t, 2>;
 // `weights` have five axes, of which the groups are the first and the kernel the third and fourth.
 Winograd Describe(int lanes, const Pad& pad, const Floats& images, const Floats& weights,
                   const Floats& bias, const Floats& top) {
-  Require(images.ndim() == 4 && weights.ndim() == 5 && top.ndim() == 4 && weights.size() > 0,
-          "the arrays have the wrong axes");
+  Require(images.ndim() == 4 && weights.ndim() == 5 && top.ndim() == 4 && weights.size() > 0 &&
+              top.size() > 0,
+          "the arrays have the wrong axes, or are empty");
   const int64_t groups = weights.shape(0), kernel = weights.shape(2);
   Require(FindWinogradKernels(lanes, kernel), "there are no such kernels here");
   const Winograd c{images.shape(0),

@@ -94,7 +94,13 @@ IBSYNC_KERNEL void MaxPoolBackward(const Pooling& pooling, const float* __restri
           const auto share = [&](int64_t c) {
             return std::bit_cast<float>(std::bit_cast<int32_t>(pooled[c]) & -(winners[c] == pixel));
           };
-          if (once) {
+          if (once && p.channels >= kLanes) {
+            for (int64_t next = 0; next < p.channels; next += kLanes) {
+              const int64_t c = std::min(next, p.channels - kLanes);  // The last block overlaps.
+#pragma omp simd
+              for (int lane = 0; lane < kLanes; ++lane) values[c + lane] = share(c + lane);
+            }
+          } else if (once) {
             for (int64_t c = 0; c < p.channels; ++c) values[c] = share(c);
           } else {
             for (int64_t c = 0; c < p.channels; ++c) values[c] += share(c);

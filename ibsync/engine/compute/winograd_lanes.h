@@ -67,31 +67,31 @@ template <const auto& kMatrix, bool kTransposed, typename Load, typename Store>
   }
 }
 
-// The rows that a product may write beyond its last.
-constexpr int64_t kSpareRows = 12;
-
-// A matrix for each point, at first all zeros. Rows and matrices lie an odd number of cache lines
-// apart, so that they spread over the cache's sets.
+// A matrix for each point, not cleared. Rows and matrices lie an odd number of half cache lines
+// apart, or of whole ones for wide vectors, so that they spread over the cache's sets.
 struct Spectrum {
   Spectrum(int64_t points, int64_t rows, int64_t length)
       : columns(length),
-        row((length + 15) / 16 * 16 | 16),
-        plane((rows + kSpareRows) * row | 16),
-        storage(points * plane + 16),
-        data(storage.data() + -reinterpret_cast<uintptr_t>(storage.data()) % 64 / 4) {}
+        row((length + kLanes - 1) / kLanes * kLanes | kLanes),
+        plane((rows * row + 15) / 16 * 16 | 16),
+        storage(new float[points * plane + 16]),
+        data(storage.get() + -reinterpret_cast<uintptr_t>(storage.get()) % 64 / 4) {}
 
   const int64_t columns, row, plane;
-  std::vector<float> storage;
+  const std::unique_ptr<float[]> storage;
   float* const data;
 };
 
 template <const auto& kMatrix, typename Load>
 [[gnu::always_inline]] inline void Evaluate(Load load, const Spectrum& to, int64_t row) {
-  Transform<kMatrix, false>(
-      to.columns, load,
-      [start = to.data + row * to.row, plane = to.plane](int i, int64_t c, Vector value, int) {
-        At(start + i * plane + c) = value;
-      });
+  Transform<kMatrix, false>(to.columns, load,
+                            [start = to.data + row * to.row, plane = to.plane](
+                                int i, int64_t c, Vector value, int repeats) {
+                              // Products read whole vectors, and a stray denormal in the last would
+                              // slow them.
+                              if (repeats) At(start + i * plane + c + repeats) = Vector{};
+                              At(start + i * plane + c) = value;
+                            });
 }
 
 template <const auto& kMatrix, typename Store>
@@ -114,10 +114,10 @@ struct Product {
   bool adds;
 };
 
-template <int kVectors>
-inline void MultiplyColumns(const Product p, int64_t column) {
-  constexpr int kRows = kSpareRows / kVectors;
-  for (int64_t first = 0; first < p.rows; first += kRows) {
+// Takes kRows at a time from row `first` on, and what is left over in smaller tiles.
+template <int kVectors, int kRows = 12 / kVectors>
+inline void MultiplyColumns(const Product p, int64_t column, int64_t first = 0) {
+  for (; first + kRows <= p.rows; first += kRows) {
     const float *left = p.left + first * p.left_row, *right = p.right + column;
     Vector sums[kRows][kVectors] = {};
 #pragma GCC unroll 2
@@ -138,11 +138,14 @@ inline void MultiplyColumns(const Product p, int64_t column) {
       }
     }
   }
+  if constexpr (kRows > 1) {
+    if (first < p.rows) MultiplyColumns<kVectors, kRows / 2>(p, column, first);
+  }
 }
 
-// At one point: result = left x right over `tiles` rows of left, or else result += left' x right.
+// At one point: result = left x right or left' x right, over `tiles` rows of left.
 inline void Multiply(int point, int64_t tiles, const Spectrum& left, bool transposed,
-                     const Spectrum& right, const Spectrum& result) {
+                     const Spectrum& right, const Spectrum& result, bool adds = false) {
   const Product p{transposed ? left.columns : tiles,
                   transposed ? tiles : left.columns,
                   left.data + point * left.plane,
@@ -151,7 +154,7 @@ inline void Multiply(int point, int64_t tiles, const Spectrum& left, bool transp
                   right.data + point * right.plane,
                   result.data + point * result.plane,
                   right.row,
-                  transposed};
+                  adds};
   int64_t vectors = (right.columns + kLanes - 1) / kLanes, column = 0;
   if (vectors == 1) return MultiplyColumns<1>(p, 0);
   for (; vectors > 3 || vectors == 2; vectors -= 2, column += 2 * kLanes) {
@@ -205,7 +208,7 @@ class Convolver {
           for (int64_t k = 0; k < c_.outputs; ++k) for_bias[group * c_.outputs + k] += sums[k];
         }
         for (int p = 0; p < kPoints; ++p) {
-          Multiply(p, count, results_, true, patches_, for_filters);
+          Multiply(p, count, results_, true, patches_, for_filters, first > 0);
           if (for_images) Multiply(p, count, results_, false, filters, patches_);
         }
         for (int64_t i = 0; for_images && i < count; ++i) {
@@ -281,7 +284,7 @@ class Convolver {
   const int64_t tiles_ = c_.images * down_ * across_;
   const int64_t filter_floats_ = c_.outputs * kTaps * c_.channels;
   // Few tiles at a time stay in cache, but large filters must be worth reading from memory.
-  const int64_t block_ = c_.outputs * c_.channels > 4096 ? 96 : 48;
+  const int64_t block_ = c_.outputs * c_.channels > 4096 ? 96 : 24;
   const Spectrum patches_{kPoints, block_, c_.channels}, results_{kPoints, block_, c_.outputs};
   const std::vector<float> zeros_ = std::vector<float>(std::max(c_.channels, c_.outputs));
   std::vector<float> waste_ = zeros_;
