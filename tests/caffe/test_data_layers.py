@@ -269,6 +269,18 @@ def test_memory_does_not_grow_with_the_database(project):
         tracemalloc.stop()
 
 
+def test_each_epoch_reads_each_page_once(project, monkeypatch):
+    project.write_lmdb("pages", np.ones((300, 1, 28, 28), np.uint8))
+    with contextlib.closing(LmdbFile(Path("pages"))) as reader:
+        read, offsets = reader._read, []
+        monkeypatch.setattr(reader, "_read", lambda at, size: offsets.append(at) or read(at, size))
+        for epoch in range(2):
+            offsets.clear()
+            for position in range(300):
+                reader.read(300 * epoch + position)
+            assert len(offsets) == len(set(offsets)) > 10
+
+
 @pytest.mark.parametrize("size", [10, 1500, 9000], ids=["small", "medium", "beyond a page"])
 def test_records_can_be_read_in_any_order(project, size):
     rng = np.random.default_rng(size)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ibsync.caffe.caffe_pb2 import DataParameter
+from ibsync.caffe.caffe_pb2 import DataParameter, Datum
 from ibsync.caffe.layers.base import Shape, register
 from ibsync.caffe.layers.batches import Batch, ImageSource
 from ibsync.caffe.readers import datums, images
@@ -40,7 +40,7 @@ class Data(ImageSource):
         self.load_mean()
         key, value = self._database.read(0)
         name = datums.name_record(key, self._source)
-        first = datums.to_image(datums.parse(value, name), name, self._colors)
+        first = self._decode([datums.parse(value, name)], [name])[0]
         return [self.transform.shape(first, name), ()]
 
     def _open_database(self, path: Path) -> Database:
@@ -65,18 +65,17 @@ class Data(ImageSource):
         assert self._database is not None
         keys, values = zip(*map(self._database.read, self.positions(batch)), strict=True)
         names = datums.Names(keys, self._source)
-        decoded, labels = datums.stack(values) or self._decode(values, list(names))
-        tops = [self.transform.apply(decoded, names, self.rng(batch)), np.array(labels, np.float32)]
-        return Batch(tops, names)
+        records = datums.parse_all(values, names)
+        data = self.transform.apply(self._decode(records, names), names, lambda: self.rng(batch))
+        return Batch([data, np.array([each.label for each in records], np.float32)], names)
 
     def _decode(
-        self, values: Sequence[bytes], names: Sequence[str]
-    ) -> tuple[list[images.Image], list[int]]:
-        assert self.prefetcher is not None
-        records = list(map(datums.parse, values, names))
-        each = self.prefetcher.decoders.map if records[0].encoded else map
-        decoded = list(each(datums.to_image, records, names, itertools.repeat(self._colors)))
-        return decoded, [record.label for record in records]
+        self, records: Sequence[Datum], names: Sequence[str]
+    ) -> Sequence[images.Image] | images.Image:
+        if (stacked := datums.stack(records)) is not None:
+            return stacked
+        each = self.prefetcher.decoders.map if self.prefetcher and records[0].encoded else map
+        return list(each(datums.to_image, records, names, itertools.repeat(self._colors)))
 
     def close(self) -> None:
         super().close()

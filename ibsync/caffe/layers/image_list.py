@@ -47,7 +47,7 @@ class ImageData(ImageSource):
         pixels, names, labels = zip(
             *self.prefetcher.decoders.map(self._sample, indices), strict=True
         )
-        data = self.transform.apply(pixels, names, self.rng(batch))
+        data = self.transform.apply(pixels, names, lambda: self.rng(batch))
         return Batch([data, np.array(labels, np.float32)], list(names))
 
     def _sample(self, index: int) -> tuple[images.Image, str, int]:

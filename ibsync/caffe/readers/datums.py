@@ -34,18 +34,23 @@ class Names(Sequence[str]):
         return name_record(self._keys[index], self._database)
 
 
-def stack(values: Sequence[bytes]) -> tuple[NDArray[np.uint8], list[int]] | None:
-    """The images and labels in one go, if all records are sound, plain bytes of one shape."""
-    try:
-        records = list(map(Datum.FromString, values))
-    except DecodeError:
-        return None
-    contents, kinds = [each.data for each in records], set(map(_KIND, records))
+def stack(records: Sequence[Datum]) -> NDArray[np.uint8] | None:
+    """The images in one go, if all records are sound, plain bytes of one shape."""
+    kinds = set(map(_KIND, records))
     encoded, *shape = kinds.pop()
-    if kinds or encoded or min(shape) < 1 or set(map(len, contents)) != {math.prod(shape)}:
+    if kinds or encoded or min(shape) < 1:
         return None
-    pixels = np.frombuffer(b"".join(contents), np.uint8)
-    return pixels.reshape(-1, *shape), [each.label for each in records]
+    contents = [each.data for each in records]
+    if set(map(len, contents)) != {math.prod(shape)}:
+        return None
+    return np.frombuffer(b"".join(contents), np.uint8).reshape(-1, *shape)
+
+
+def parse_all(values: Sequence[bytes], names: Sequence[str]) -> list[Datum]:
+    try:
+        return list(map(Datum.FromString, values))
+    except DecodeError:  # Only now is it worth naming each.
+        return list(map(parse, values, names))
 
 
 def parse(value: bytes, name: str) -> Datum:

@@ -8,7 +8,7 @@ Plain reads also need no lock and no write access, and can skip a page of record
 import bisect
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ibsync.errors import InputError
@@ -31,7 +31,7 @@ Route = tuple[int, ...]
 class LmdbFile:
     _first: int
     """The position of the first record in the leaf at hand."""
-    _offsets: list[int]
+    _offsets: Sequence[int]
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -102,8 +102,9 @@ class LmdbFile:
     def _seek(self, index: int) -> None:
         mark = bisect.bisect(self._bookmarks, index, key=lambda each: each[0]) - 1
         first, route = self._bookmarks[mark]
-        if first <= self._first < index:
-            first = self._first + len(self._offsets)
+        following = self._first + len(self._offsets)
+        if first <= following <= index:
+            first = following
         else:
             self._following = self._leaves(self._root, route)
         # If a page turns out to be damaged, the next call must not go on from here.
@@ -138,9 +139,9 @@ class LmdbFile:
             raise self._damaged("a page's header is wrong")
         return (end - self._header) // 2
 
-    def _node_offsets(self, page: bytes) -> list[int]:
+    def _node_offsets(self, page: bytes) -> Sequence[int]:
         offsets = struct.unpack_from(f"<{self._node_count(page)}H", page, self._header)
-        return [offset + self._base for offset in offsets]
+        return [offset + self._base for offset in offsets] if self._base else offsets
 
     def _page(self, number: int, kind: int, size: int) -> bytes:
         page = self._read(number * self._page_size, size)

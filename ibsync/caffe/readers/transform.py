@@ -57,28 +57,36 @@ class Transform:
         return (len(image), crop, crop) if crop else image.shape
 
     def apply(
-        self, images: Sequence[Image] | Image, names: Sequence[str], rng: np.random.Generator
+        self,
+        images: Sequence[Image] | Image,
+        names: Sequence[str],
+        make_rng: Callable[[], np.random.Generator],
     ) -> Array:
         """Return the batch, stored channels-last. The images may come as one array."""
         shape = channels, height, width = self.shape(images[0], names[0])
         batch = np.empty((len(images), height, width, channels), np.float32).transpose(0, 3, 1, 2)
-        for image, name in (
-            () if isinstance(images, np.ndarray) else zip(images, names, strict=True)
-        ):
+        if not isinstance(images, np.ndarray):
+            self._require_alike(images, names, shape)
+        if self.settings.crop_size or self.settings.mirror:
+            draws = make_rng().random((len(images), 3))
+            for each in zip(images, batch, draws, strict=True):
+                self._place(*each)
+        else:
+            self._subtract(np.asarray(images), self.mean, batch)
+        if self.settings.scale != 1:
+            batch *= np.float32(self.settings.scale)
+        return batch
+
+    def _require_alike(
+        self, images: Sequence[Image], names: Sequence[str], shape: tuple[int, ...]
+    ) -> None:
+        for image, name in zip(images, names, strict=True):
             if image.shape != images[0].shape and self.shape(image, name) != shape:
                 raise self._error(
                     f"got {names[0]} of {_size(images[0].shape)} and {name} of "
                     f"{_size(image.shape)} in one batch. Resize the images, or set crop_size, "
                     "force_color or a batch_size of 1."
                 )
-        if self.settings.crop_size or self.settings.mirror:
-            for image, out, draws in zip(images, batch, rng.random((len(images), 3)), strict=True):
-                self._place(image, out, draws)
-        else:
-            self._subtract(np.asarray(images), self.mean, batch)
-        if self.settings.scale != 1:
-            batch *= np.float32(self.settings.scale)
-        return batch
 
     def _place(self, image: Image, out: Array, draws: Sequence[float]) -> None:
         window = [slice(None)]
