@@ -65,7 +65,7 @@ class Monitor:
             log.warning(
                 "Solvers spent %.0f%% of their time waiting for their changes to be merged. The "
                 "link, or the cores that the engines get, are too slow for this model. Use a "
-                "faster link or larger batches, or raise --max-staleness.",
+                "faster link or larger batches, or raise --max-staleness at some cost in accuracy.",
                 100 * share,
             )
 

@@ -7,7 +7,16 @@ from collections import deque
 from collections.abc import Callable
 
 from ibsync.engine import _native
-from ibsync.sync.merging import Manner, Merging, Piece, Weights, brake, ramp
+from ibsync.sync.merging import (
+    USUAL_STALENESS,
+    Manner,
+    Merging,
+    Piece,
+    Weights,
+    bearable_staleness,
+    brake,
+    ramp,
+)
 from ibsync.sync.settings import Settings
 
 __all__ = ["CHECK_INTERVAL_S", "Context", "Exchange", "Weights", "ramp"]
@@ -35,7 +44,7 @@ class Context(ABC):
         self.staleness_sum = 0  # Over all steps, of the earlier ones still unsettled at each.
         self._buffer, self._check = buffer, check
         self._merging = Merging(buffer, settings.merge, manner)
-        self._max_staleness = settings.max_staleness
+        self._settings = settings
         self._unsettled: deque[tuple[int, int]] = deque()  # Tickets, and the steps up to each.
         self._settled_steps = 0
         self._flushed_at: int | None = None  # A count of steps.
@@ -45,6 +54,14 @@ class Context(ABC):
     def safe_rate(self) -> float:
         """The share of the full rate that the present staleness bears."""
         return brake(max(1, self._buffer.solvers), self._merging.staleness)
+
+    @property
+    def _max_staleness(self) -> int:
+        given = self._settings.max_staleness
+        return self._default_staleness() if given is None else given
+
+    def _default_staleness(self) -> int:
+        return USUAL_STALENESS
 
     def step(self) -> None:
         """Call after each update. A GPU's change may reach the buffer during later steps."""
@@ -122,6 +139,11 @@ class Exchange(Context):
     def take(self) -> None:
         if not self._merging.solo:
             self._merging.take([self._weights])
+
+    def _default_staleness(self) -> int:
+        if self._settings.merge != "adaptive":
+            return USUAL_STALENESS
+        return bearable_staleness(max(1, self._buffer.solvers))
 
     def _hand_over(self) -> int:
         # While the last step's change is still on its way, that step has taken what there is.

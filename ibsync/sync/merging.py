@@ -20,6 +20,9 @@ LOOK_AHEAD_STEPS = 2
 SAFE_LAG_STEPS = 8
 # ...beyond what the look-ahead and the removal of overlap make up for.
 FREE_LAG_STEPS = 6
+# At this age the brake has taken nearly half of the rate.
+_BEARABLE_LAG_STEPS = 20
+USUAL_STALENESS = 4
 
 _RULES = {"adaptive": _native.Rule.ADAPTIVE, "mean": _native.Rule.MEAN, "sum": _native.Rule.SUM}
 
@@ -32,6 +35,11 @@ def ramp(step: int, solvers: int, ramp_steps: int = RAMP_STEPS) -> float:
 def brake(solvers: int, staleness: float) -> float:
     """The most of the full rate that is safe, if each solver has so many steps unsettled."""
     return SAFE_LAG_STEPS / max(SAFE_LAG_STEPS, solvers * (1 + staleness) - FREE_LAG_STEPS)
+
+
+def bearable_staleness(solvers: int) -> int:
+    """The default bound. Beyond it, the steps that a solver gains are lost to the brake."""
+    return min(max(_BEARABLE_LAG_STEPS // solvers - 1, 1), USUAL_STALENESS)
 
 
 class NonFiniteError(DivergedError):

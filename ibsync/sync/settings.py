@@ -13,7 +13,7 @@ Merge = Literal["adaptive", "mean", "sum"]
 class Settings:
     mode: Literal["async", "sync"] = "async"
     merge: Merge = "adaptive"
-    max_staleness: int = 4
+    max_staleness: int | None = None  # By default it depends on the number of solvers.
     join_timeout: float = 300.0
     peer_timeout: float = 10.0
     network: NetworkSettings = field(default_factory=NetworkSettings)

@@ -134,6 +134,33 @@ def test_steps_go_on_while_the_host_is_busy_up_to_the_bound(device, buffer, join
     assert gain(buffer) == {4}
 
 
+@pytest.mark.parametrize(
+    ("kind", "solvers", "settings", "bound"),
+    [
+        (HostExchange, 4, {}, 4),
+        (HostExchange, 5, {}, 3),
+        (HostExchange, 6, {}, 2),
+        (HostExchange, 7, {}, 1),
+        (HostExchange, 1000, {}, 1),
+        (HostExchange, 8, {"max_staleness": 6}, 6),
+        (HostExchange, 2, {"max_staleness": 0}, 0),
+        (HostExchange, 8, {"merge": "mean"}, 4),
+        (DeviceExchange, 8, {}, 4),
+    ],
+)
+def test_the_default_bound_falls_as_solvers_join(buffer, join, kind, solvers, settings, bound):
+    def check():
+        raise ClusterError("held")
+
+    buffer.alone = False  # With no engine, nothing ever settles.
+    context, _ = join(kind, **{"merge": "adaptive"} | settings)
+    buffer.solvers, context._check = solvers, check
+    with pytest.raises(ClusterError, match="held"):
+        for _ in range(10):
+            context.step()
+    assert context.steps == bound + 1
+
+
 def test_it_waits_for_the_network_no_longer_than_the_job_lives(buffer, join):
     def check():
         if buffer.tickets:
