@@ -72,12 +72,11 @@ class Process:
 
         return wait_until(matches, lambda: f"No {pattern} in:\n{self.output}")[0]
 
-    def finish(self, status=0):
+    def finish(self, status=0, traceback="Traceback"):
         """Wait for a tidy end with this status, and return the output."""
         wait_until(lambda: self.popen.poll() is not None, lambda: self.output)
         assert self.popen.returncode == status, f"Status {self.popen.returncode}:\n{self.output}"
-        # torchrun logs one of its own when its agents leave their last barrier together.
-        assert not re.search(r"(?<!api\.py:\d{4}\] )Traceback", self.output), self.output
+        assert not re.search(traceback, self.output), self.output
         wait_until(lambda: not self.family(), lambda: f"Left behind: {self.family()}")
         return self.output
 

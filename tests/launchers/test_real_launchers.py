@@ -61,7 +61,9 @@ def test_torchrun_runs_a_script_across_machines(tmp_path):
             hosts.start(n, [*torchrun, f"--node-rank={n}", tmp_path / "script.py", 10], env=ENV)
             for n in range(2)
         ]
-        check_sums("".join(run.finish() for run in runs), 10)
+        # torchrun logs one of its own when its agents leave their last barrier together.
+        ours = r"(?<!api\.py:\d{4}\] )Traceback"
+        check_sums("".join(run.finish(traceback=ours) for run in runs), 10)
 
 
 def test_the_doctor_under_mpirun_reports_once():
