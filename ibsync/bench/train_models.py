@@ -29,7 +29,7 @@ def usual_batch(model: str) -> int:
 
 def usual_steps(model: str, on_gpu: bool) -> int:
     if on_gpu:
-        return {"lenet": 5000, "resnet20": 1000}.get(model, 200)
+        return {"lenet": 2000, "resnet20": 400}.get(model, 100)
     return {"lenet": 300, "resnet20": 30}.get(model, 8)
 
 

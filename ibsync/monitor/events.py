@@ -25,8 +25,12 @@ RANK_MEASURES = {
 _SLOW_PEER_FACTOR = 3
 
 
+def timestamp() -> float:
+    return round(time.time(), 3)
+
+
 def make_event(kind: str, **fields: object) -> Event:
-    return {"event": kind, "time": round(time.time(), 3), **fields}
+    return {"event": kind, "time": timestamp(), **fields}
 
 
 def describe_rank(rank: int, host: str, batch_size: int, last: Sample, now: Sample) -> Event:

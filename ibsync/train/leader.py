@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ibsync.cluster.control_pb2 import View
 from ibsync.errors import IBSyncError
-from ibsync.monitor.events import Event
+from ibsync.monitor.events import Event, timestamp
 from ibsync.train.coordinator import Coordinator, SolverId
 from ibsync.train.crew import Crew
 from ibsync.train.histories import HistoryCollector
@@ -64,7 +64,7 @@ class Leader:
                 coordinator.want_snapshot()
             case "event":
                 # The machines' clocks may differ, so all events go by this one's.
-                self.publish(json.loads(note.event) | {"time": round(time.time(), 3)})
+                self.publish(json.loads(note.event) | {"time": timestamp()})
             case "state_offset":
                 self._asked[rank] = note.state_offset
             case "history":

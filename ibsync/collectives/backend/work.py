@@ -37,7 +37,7 @@ class Work(dist.Work):
     def get_future(self) -> torch.futures.Future[Any]:
         # Only an exception in a callback becomes an error that torch's C++ side sees.
         # With the devices named, torch orders the callbacks' kernels before those of a waiter.
-        devices = list({each.device for each in self._results if each.is_cuda})
+        devices = {each.device for each in self._results if each.is_cuda}
         ended: torch.futures.Future[None] = torch.futures.Future(devices=[*devices])
         future = ended.then(lambda _: self.result())
         self._call.add_done_callback(lambda _: ended.set_result(None))
