@@ -55,7 +55,9 @@ def be_a_ddp_rank(rank, steps, folder):
     from torch import nn
 
     import ibsync
+    from ibsync.bench import peers
 
+    peers.tune()
     ibsync.register_backend()
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     rates = {}
@@ -81,7 +83,7 @@ def be_a_ddp_rank(rank, steps, folder):
     dist.barrier()
     dist.destroy_process_group()
     print(json.dumps(rates), flush=True)
-    os._exit(0)  # Gloo's threads may abort an interpreter that is shutting down.
+    peers.leave()
 
 
 def main():

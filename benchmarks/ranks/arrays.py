@@ -59,6 +59,9 @@ def cycle(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
     import torch
     import torch.distributed as dist
 
+    from ibsync.bench import peers
+
+    peers.tune()
     dist.init_process_group("gloo", f"tcp://{SERVER}:7002", rank=NODE, world_size=NODES)
     tensor = torch.zeros(array.size)
     figures: Figures = {"engine": [], "whole": [], "gloo": []}

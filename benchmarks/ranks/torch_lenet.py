@@ -1,7 +1,8 @@
 """One rank of LeNet in plain torch, on a test host: torch_lenet.py SETTINGS_AS_JSON.
 
-The peers get their best: channels-last, a fused optimizer, the data in memory as floats, and the
-rate scaled by the ranks and ramped, with Nesterov momentum. Tests stop the clock.
+The peers get their best: channels-last, a fused optimizer, the data in memory as floats, ib-train's
+allocator settings, and the rate scaled by the ranks and ramped, with Nesterov momentum. Tests stop
+the clock.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from ibsync import IBSync
+from ibsync.bench import peers
 from ibsync.caffe.caffe_pb2 import Datum
 
 NODE, NODES, SERVER = int(os.environ["NODE"]), int(os.environ["NODES"]), "10.78.0.1"
@@ -150,6 +152,7 @@ def accuracies(trainer: Trainer) -> Iterator[tuple[float, float]]:
 
 def main() -> None:
     settings = Settings(**json.loads(sys.argv[1]))
+    peers.tune()
     dist.init_process_group("gloo", f"tcp://{SERVER}:7002", rank=NODE, world_size=NODES)
     with contextlib.ExitStack() as stack:
         trainer = Trainer(settings, stack)
@@ -161,7 +164,7 @@ def main() -> None:
             figure = next(reached, float("inf"))
     print(f"Figure: {figure}", flush=True)
     dist.destroy_process_group()
-    os._exit(0)  # Gloo's threads may abort an interpreter that is shutting down.
+    peers.leave()
 
 
 main()

@@ -1,6 +1,5 @@
 """One process of DDP on the same net, for `bench train --against ddp`."""
 
-import os
 import sys
 import time
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn import functional
 
+from ibsync.bench import peers
 from ibsync.caffe.module import load_caffe
 from ibsync.caffe.netspec import load_net
 from ibsync.cluster.link import format_address
@@ -17,6 +17,7 @@ from ibsync.cluster.link import format_address
 
 def main() -> None:
     path, host, port, rank, size, device_name, warm_up_steps, steps, wire = sys.argv[1:]
+    peers.tune()
     device = torch.device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -62,4 +63,4 @@ def main() -> None:
     train(int(warm_up_steps))
     print(f"Took {train(int(steps))} s", flush=True)
     dist.destroy_process_group()
-    os._exit(0)  # Gloo's threads may abort an interpreter that is shutting down.
+    peers.leave()
