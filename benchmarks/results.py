@@ -1,13 +1,15 @@
 """What a benchmark yields, and the table, JSON file and plots made of it."""
 
 import json
+import math
 import os
 import re
 import statistics
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 FORMAT_VERSION = 1
 
@@ -56,20 +58,43 @@ def table(results: Sequence[Result]) -> str:
 
 
 def load(folder: Path) -> dict[str, list[Result]]:
+    """The folder's results, unless they are another machine's."""
     path = folder / "results.json"
-    stored = json.loads(path.read_text())["benchmarks"] if path.exists() else {}
-    return {name: [Result(**each) for each in group] for name, group in stored.items()}
+    whole = json.loads(path.read_text()) if path.exists() else {}
+    stored = whole["benchmarks"] if whole.get("machine") == describe_machine() else {}
+    return {name: list(map(_from_json, group)) for name, group in stored.items()}
 
 
 def save(name: str, results: Sequence[Result], folder: Path) -> None:
     """Add to the folder's results, in place of any earlier ones of this name."""
     folder.mkdir(parents=True, exist_ok=True)
     stored, machine = load(folder) | {name: list(results)}, describe_machine()
+    if not results:
+        del stored[name]
     whole = {"version": FORMAT_VERSION, "machine": machine, "benchmarks": stored}
-    (folder / "results.json").write_text(json.dumps(whole, indent=1, default=asdict))
+    (folder / "results.json").write_text(json.dumps(whole, indent=1, default=_to_json))
     everything = [each for group in stored.values() for each in group]
     (folder / "results.md").write_text(f"{machine}\n\n{table(everything)}\n")
-    _plot(results, folder / f"{name}.png")
+    (plot := folder / f"{name}.png").unlink(missing_ok=True)
+    if results:
+        _plot(results, plot)
+
+
+def _to_json(result: Result) -> dict[str, object]:
+    """A goal that was never reached took an infinite time, for which JSON has only null."""
+    samples = {
+        name: [None if each == math.inf else each for each in values]
+        for name, values in result.samples.items()
+    }
+    return vars(result) | {"samples": samples}
+
+
+def _from_json(stored: dict[str, Any]) -> Result:
+    samples = {
+        name: [math.inf if each is None else each for each in values]
+        for name, values in stored["samples"].items()
+    }
+    return Result(stored["work"], stored["unit"], samples)
 
 
 def _number(value: float) -> str:
@@ -84,7 +109,10 @@ def _plot(results: Sequence[Result], path: Path) -> None:
     panels = figure.subplots(len(results), squeeze=False, height_ratios=heights)[:, 0]
     for panel, result in zip(panels, results, strict=True):
         for row, (contender, values) in enumerate(result.samples.items()):
-            panel.barh(contender, statistics.median(values), color="silver" if row else "C0")
+            median = statistics.median(values)
+            panel.barh(
+                contender, median if median < math.inf else 0, color="silver" if row else "C0"
+            )
             panel.plot(values, [row] * len(values), "k|")
         panel.invert_yaxis()
         panel.set_title(f"{result.work} ({result.unit})", loc="left", fontsize=10)

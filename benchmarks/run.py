@@ -99,15 +99,17 @@ def main() -> int:
         except (AssertionError, OSError, subprocess.CalledProcessError) as error:
             print(f"{name} failed: {error}", file=sys.stderr)
             failed.append(name)
+            save(name, [], folder)  # An earlier run's figures must not pass for this one's.
         else:
             save(name, results, folder)
             print(table(results), flush=True)
         finally:
             while processes.started:
                 processes.started.pop().end()
-    if stored := load(folder):
+    if names:
+        stored = load(folder)
         (folder / "targets.md").write_text(verdicts(stored) + "\n")
-        print("\n" + verdicts({n: stored[n] for n in names if n in stored and n not in failed}))
+        print("\n" + verdicts({name: stored[name] for name in names if name in stored}))
     print(f"\nThe results are in {folder}." + f" These failed: {', '.join(failed)}." * bool(failed))
     return int(bool(failed))
 

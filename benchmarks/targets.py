@@ -1,5 +1,6 @@
 """What the figures are meant to be, and whether those of a run are."""
 
+import math
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -42,6 +43,10 @@ def _worst_seed(found: Results) -> float:
     return min(min(values) for result in found for values in result.samples.values())
 
 
+def _advised(found: Results) -> float:
+    return sum("with advice" in name for name in found[0].samples)
+
+
 def _growth(index: int) -> Callable[[Results], float]:
     return lambda found: _ratio(*reversed(found[index].samples), index)(found)
 
@@ -61,6 +66,7 @@ _LEAST = [
     ("accuracy", "The worst seed, %", _worst_seed, 87.5),
     ("settings", "The worst setting, %", _worst_seed, 87.5),
     ("limits", "The worst run, %, which has not diverged", _worst_seed, 50),
+    ("limits", "Runs of 32 solvers with advice in the log", _advised, 1),
     ("cycle", "Speed over Gloo's", _ratio("Gloo", "ibsync"), 1.5),
     ("cycle", "Over Open MPI's", _ratio("Open MPI over TCP", "ibsync"), 1),
     ("cycle", "Over Gloo's, with step() and flush()", _ratio("Gloo", _WHOLE), 1.2),
@@ -74,6 +80,7 @@ _MOST = [
     ("accuracy", "Points lost against one solver", _accuracy_lost, 1),
     ("link", "Resent without loss, %", _worst(max, _LOSSLESS, 1), 1),
     ("bytes", "Models sent", _worst(max, "sent, fp32"), 1.05),
+    ("unchanged", "Models sent when no row changes", _worst(max, "^0%"), 0.01),
     ("growth", "Time for each byte, at ten times the size", _growth(0), 1.2),
     ("growth", "Memory for each byte", _growth(1), 1.2),
     ("idle", "% of a core", _worst(max), 2),
@@ -89,6 +96,8 @@ def verdicts(results: Mapping[str, Results]) -> str:
         for target in (each for each in TARGETS if each.benchmark == name):
             try:
                 figure = target.figure(found)
+                if figure == math.inf and target.side == "at least":
+                    raise LookupError("The peer never reached the goal.")
             except LookupError:
                 shown, verdict = "", "not measured"
             else:
