@@ -23,7 +23,7 @@ class StalenessAdvice:
             log.warning(
                 "Staleness is costing accuracy: with %d solvers, each %.1f steps ahead of its "
                 "merges, the rate is held at %.0f%% to keep training stable. Train for longer, or "
-                "use a lower max staleness, fewer solvers with larger batches, a faster link, or "
-                "sync mode.",
+                "use %sfewer solvers with larger batches, a faster link, or sync mode.",
                 *(solvers, staleness, 100 * share),
+                "a lower max staleness, " if staleness > 1 else "",
             )

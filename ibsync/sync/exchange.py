@@ -164,5 +164,6 @@ class Exchange(Context):
             most = min(_HELD_STEPS // max(1, self._buffer.solvers), self._max_staleness - 1)
             self._merge_at = self.steps + min(math.ceil(cost / _MERGING_SHARE), most)
         if self._count_unsettled() > self._max_staleness:
-            self._wait(self._unsettled[0][0])
+            while self._count_unsettled() > self._max_staleness:  # The bound may have fallen.
+                self._wait(self._unsettled[0][0])
             self.take()  # Much has come in meanwhile.

@@ -161,6 +161,29 @@ def test_the_default_bound_falls_as_solvers_join(buffer, join, kind, solvers, se
     assert context.steps == bound + 1
 
 
+def test_a_backlog_is_worked_off_when_the_bound_falls(buffer, join):
+    class SlowLink:
+        """Settles only what is waited for."""
+
+        settled = 0
+
+        def __getattr__(self, name):
+            return getattr(buffer, name)
+
+        def wait_settled(self, ticket, _):
+            self.settled = ticket
+            return True
+
+    context, _ = join(HostExchange, merge="adaptive")
+    context._buffer = link = SlowLink()
+    for _ in range(8):
+        context.step()
+    assert buffer.tickets - link.settled == 4
+    buffer.solvers = 8
+    context.step()
+    assert buffer.tickets - link.settled == 1
+
+
 def test_it_waits_for_the_network_no_longer_than_the_job_lives(buffer, join):
     def check():
         if buffer.tickets:

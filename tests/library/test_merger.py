@@ -79,6 +79,9 @@ def test_a_look_ahead_is_taken_back_from_a_block_in_two_parts():
         assert read(buffer)[start] > 4
         merger.merge(segments_of(weights, (start, end)), Rule.SUM, 2)
     assert (read(buffer) == 3).all() and (weights == 3).all()
+    Merger(buffer, []).merge(weights + 1, Rule.SUM, 2)
+    merger.merge(weights, Rule.SUM, 2, takes=False)  # With no lead left, it has nothing to do.
+    assert (read(buffer) == 4).all() and (weights == 3).all()
 
 
 @pytest.mark.parametrize("chunk_floats", [368, 2224])

@@ -174,8 +174,14 @@ class Merger::Sweep {
       merge_piece(piece, piece.averaged ? Shares{1.0f / recipe_.solvers, 0, 0} : shares);
     }
     const bool took_back = !recipe_.look_ahead && recipe_.rule != Rule::kAlone;
-    if (took_back && covered == kBlockFloats) leads = false;
+    if (took_back && leads) leads = covered < kBlockFloats && has_lead(start);
     return kNowhere;
+  }
+
+  bool has_lead(uint64_t start) const {
+    const uint16_t* lead = merger_.lead() + start;
+    const uint64_t count = std::min<uint64_t>(kBlockFloats, buffer_.floats() - start);
+    return std::any_of(lead, lead + count, [](uint16_t half) { return half & 0x7fff; });
   }
 
   float* load(const Piece& piece, float* scratch) const {
