@@ -1,6 +1,7 @@
 """Training speed. Each point of a sweep is a fresh ib-train, or DDP, on the first ranks."""
 
 import json
+import math
 import os
 import re
 import socket
@@ -94,7 +95,7 @@ class Bench:
                     yield Row(system, batch, ranks, solvers, rate, speed_up, efficiency, link)
 
     def _measure(self, system: str, batch: int, ranks: int, solvers: int) -> tuple[float, str]:
-        group, figures, problem = self._group, (1.0, ""), ""
+        group, figures, problem = self._group, (math.nan, ""), ""
         port = int(group.broadcast(np.array([self._choose_port()]))[0])
         if group.rank < ranks:
             with tempfile.TemporaryDirectory(prefix="ibsync-bench-") as scratch:
@@ -135,7 +136,7 @@ class Bench:
         words += [f"{flag}={value}" for flag, value in self._options.items()]
         output = self._run([["ibsync.cli.train", *words, f"--metrics={metrics}"]])
         if self._group.rank:
-            return 1.0, ""
+            return math.nan, ""
         events = map(json.loads, metrics.read_text().splitlines())
         times_s = [each["time"] for each in events if each["event"] == "train" and "rate" in each]
         timed = sorted(times_s)[self._warm_up_steps * each_round // display :]

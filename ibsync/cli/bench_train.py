@@ -12,6 +12,7 @@ examples:
 import argparse
 import dataclasses
 import os
+import sys
 from collections.abc import Callable
 
 from ibsync.cli.arguments import whole_number
@@ -21,6 +22,7 @@ from ibsync.cluster.place import MAX_RANKS, Place
 from ibsync.collectives.settings import OPTIONS as GROUP_OPTIONS
 from ibsync.collectives.settings import GroupSettings
 from ibsync.errors import InputError
+from ibsync.sync.settings import Settings
 from ibsync.train.devices import MAX_SOLVERS
 
 _MODELS = ("vgg16", "inception3", "resnet50", "lenet", "alexnet", "resnet20")
@@ -56,6 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     settings = GroupSettings.read(vars(arguments), as_flags=True)
     given = read_options(vars(arguments) | {"transport": settings.network.transport}, as_flags=True)
+    Settings.from_options(given)  # Refuses now what ib-train would.
     for option in GROUP_OPTIONS:  # ib-train has no flags for some of them.
         if option not in OPTIONS and (text := getattr(arguments, option.name)):
             os.environ[option.variable] = str(text)
@@ -81,7 +84,9 @@ def run(arguments: argparse.Namespace) -> int:
                     "Start it on more machines, or with --local N."
                 )
             bench = train.Bench(group, place, sweep, options)
-            if not prints:
+            if prints and group.rank:
+                print("The server prints the figures.", file=sys.stderr)
+            if group.rank:
                 list(bench.rows())
             elif arguments.json:
                 train_table.print_json(bench.setting, bench.rows())

@@ -60,8 +60,8 @@ def seconds(name: str, lowest: float, help: str) -> Option:
 OPTIONS = (
     choice("mode", "async|sync", "sync averages all gradients in each step (default async)"),
     choice("merge", "adaptive|mean|sum", "how solvers' changes combine (default adaptive)"),
-    _whole("max_staleness", 0, 10**6, "steps that a solver may run unmerged (default: up to 4)"),
-    choice("wire", "fp32|bf16", "the format of this rank's deltas (default fp32)"),
+    _whole("max_staleness", 0, 10**6, "steps a solver may run unmerged (default 4; 1 for many)"),
+    choice("wire", "fp32|bf16", "the format of this rank's deltas in async mode (default fp32)"),
     choice("transport", "auto|verbs|pyverbs|udp", "auto takes RDMA if every rank has it"),
     choice("multicast", "auto|on|off", "auto sends by unicast where multicast does not reach"),
     Option("adapter", "DEV[:PORT],...", "the RDMA ports to use, one for each rail", "", str),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from ibsync.channels.settings import NetworkSettings
+from ibsync.errors import InputError
 
 Merge = Literal["adaptive", "mean", "sum"]
 
@@ -17,6 +18,13 @@ class Settings:
     join_timeout: float = 300.0
     peer_timeout: float = 10.0
     network: NetworkSettings = field(default_factory=NetworkSettings)
+
+    def __post_init__(self) -> None:
+        if self.mode == "sync" and self.network.wire != "fp32":
+            raise InputError(
+                f"The wire format {self.network.wire} is for async mode; sync mode sends gradients "
+                "as they are. Leave out one of the two settings."
+            )
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Settings":

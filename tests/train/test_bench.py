@@ -3,6 +3,7 @@ import json
 import pytest
 
 from harness import Process
+from harness.processes import free_port
 from ibsync.bench import train_models
 from ibsync.caffe.net import Net
 from ibsync.caffe.netspec import load_net
@@ -21,6 +22,18 @@ def test_a_sweep_beside_ddp():
         assert two["efficiency"] == pytest.approx(two["images_per_s"] / 2 / one["images_per_s"])
         assert link in two["link"]
     assert report["threads"] >= 1 and report["ranks_on_machine"] == 2
+
+
+def test_only_the_server_prints_figures():
+    words = [free_port(), "--batch=4", "--steps=4", "--ranks=1", "--interface=lo", "--json"]
+    server, client = (Process([*BENCH, first, *words]) for first in (1, "127.0.0.1"))
+    assert client.finish().splitlines()[-1] == "The server prints the figures."
+    assert "images_per_s" in server.finish() and "images_per_s" not in client.output
+
+
+def test_sync_mode_has_no_bf16():
+    output = Process([*BENCH, "--mode=sync", "--wire=bf16"]).finish(2)
+    assert "The wire format bf16 is for async mode" in output
 
 
 def test_more_ranks_than_were_started():
