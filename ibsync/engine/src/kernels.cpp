@@ -13,6 +13,10 @@ namespace {
 typedef float UnalignedFloat __attribute__((aligned(1), may_alias));
 typedef uint16_t UnalignedHalf __attribute__((aligned(1), may_alias));
 
+// Brings a line that is soon to be written on into the first level. Unlocking the stripe waits for
+// every store that has missed it.
+inline void prepare_write(float* line) { __builtin_prefetch(line + 256, 1, 3); }
+
 inline float saturate(float value) {
   value = value < FLT_MAX ? value : FLT_MAX;
   return value > -FLT_MAX ? value : -FLT_MAX;
@@ -27,6 +31,7 @@ IBSYNC_KERNEL void accumulate(float* __restrict target, const void* __restrict s
   for (; from + kLineFloats <= count; from += kLineFloats) {
     prefetch(target + from + kAheadFloats);
     prefetch(values + from + kAheadFloats);
+    prepare_write(target + from);
 #pragma omp simd
     for (size_t i = from; i < from + kLineFloats; ++i) target[i] = saturate(target[i] + values[i]);
   }
@@ -38,6 +43,7 @@ IBSYNC_KERNEL void overwrite(float* __restrict target, const void* __restrict so
   const UnalignedFloat* values = static_cast<const UnalignedFloat*>(source);
   for (size_t from = 0; from < count; from += kLineFloats) {
     prefetch(target + from + kAheadFloats);
+    prepare_write(target + from);
     std::memcpy(target + from, values + from, kLineFloats * sizeof(float));
   }
 }
