@@ -203,3 +203,12 @@ def test_the_last_solver_takes_what_the_others_left_even_if_it_need_not():
     buffer.solvers = 1
     merging.merge([weights], training=False, takes=False)
     assert merging.solo and set(weights) == {10}
+
+
+@pytest.mark.parametrize("floats", [1, 63, 64, 79, FLOATS])
+def test_a_merge_that_need_not_take_finds_a_lone_change_wherever_it_is(floats):
+    buffer, [(merger, weights)] = make_solvers(1, np.zeros(floats))
+    for place in range(floats):
+        weights[place] += 1
+        merger.merge(weights, Rule.SUM, 2, takes=False)
+        assert read(buffer)[place] == 1

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cfloat>
+#include <cstring>
 #include <type_traits>
 
 #include "cuda/narrow.h"
@@ -11,7 +12,7 @@
 namespace ibsync {
 namespace {
 
-constexpr size_t kScanFloats = 4096;
+constexpr size_t kScanFloats = 1024;
 constexpr float kLargestLead = 1e38f;  // Finite in bfloat16 too.
 
 IBSYNC_INLINE float limit(float value, float most = FLT_MAX) {
@@ -131,14 +132,21 @@ Survey survey(const float* weights, const float* base, const float* shared, cons
 }
 
 IBSYNC_KERNEL bool untouched(const float* weights, const float* base, size_t count) {
-  for (size_t from = 0; from < count; from += kScanFloats) {
-    const size_t to = std::min(count, from + kScanFloats);
+  const size_t quarter = count / 4 / kLineFloats * kLineFloats;
+  const auto differences_at = [=](size_t i) { return bits_of(weights[i]) ^ bits_of(base[i]); };
+  // The processor fetches ahead in each page that is being read, so four places go faster than one.
+  for (size_t from = 0; from < quarter; from += kScanFloats) {
+    const size_t to = std::min(quarter, from + kScanFloats);
     unsigned differences = 0;
 #pragma omp simd reduction(| : differences)
-    for (size_t i = from; i < to; ++i) differences |= bits_of(weights[i]) ^ bits_of(base[i]);
+    for (size_t i = from; i < to; ++i) {
+      differences |= differences_at(i) | differences_at(i + quarter) |
+                     differences_at(i + 2 * quarter) | differences_at(i + 3 * quarter);
+    }
     if (differences) return false;
   }
-  return true;
+  return std::memcmp(weights + 4 * quarter, base + 4 * quarter,
+                     (count - 4 * quarter) * sizeof(float)) == 0;
 }
 
 void hand_over(float* weights, float* base, const float* shared, uint16_t* lead, float* pending,
