@@ -29,6 +29,7 @@ def run(hosts: Hosts, work: str, floats: int, **options: object) -> list[dict[st
 def cycle() -> Iterator[Result]:
     result = Result("One cycle of 64 MiB, all changed, 2 hosts, MTU 9000", "ms")
     names = {"engine": "ibsync", "whole": "ibsync with step() and flush()", "gloo": "Gloo"}
+    names["flush"] = "ibsync with flush() alone"
     with Hosts(2) as hosts, tempfile.TemporaryDirectory() as scratch:
         if mpicc := shutil.which("mpicc"):
             subprocess.run(

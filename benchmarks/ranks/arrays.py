@@ -64,10 +64,12 @@ def cycle(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
     peers.tune()
     dist.init_process_group("gloo", f"tcp://{SERVER}:7002", rank=NODE, world_size=NODES)
     tensor = torch.zeros(array.size)
-    figures: Figures = {"engine": [], "whole": [], "gloo": []}
+    figures: Figures = {"engine": [], "whole": [], "flush": [], "gloo": []}
     for _ in range(12):
         figures["engine"].append(engine_cycle(array, sync, group))
         figures["whole"].append(whole_cycle(array, sync, group))
+        array += 1
+        figures["flush"].append(timed(sync.flush, group))
         tensor.add_(1)
         figures["gloo"].append(timed(lambda: dist.all_reduce(tensor), group))
     return {name: values[2:] for name, values in figures.items()}
