@@ -85,7 +85,9 @@ def describe(first: Sample, last: Sample, now: Sample) -> Iterator[str]:
         yield f"{line}; {rail.adapter} {', '.join(device)}" if device else line
     if any(rail.engine["ucast_sent"] for rail in now.rails):
         staleness, waiting = now.staleness_since(last), now.waiting_share_since(last)
-        yield f"Staleness: {staleness:.2f} steps, waiting {waiting:.0%}"
+        line = f"Staleness: {staleness:.2f} steps, waiting {waiting:.0%}"
+        bound = now.totals.max_staleness
+        yield line if bound is None else f"{line} at the bound of {bound}"
     yield f"Training time: {now.time_s - first.time_s:.1f}"
 
 

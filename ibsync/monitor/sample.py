@@ -24,6 +24,7 @@ class SolverTotals:
     steps: int = 0
     staleness_sum: int = 0
     waited_s: float = 0.0
+    max_staleness: int | None = None  # No sum: the highest bound in force, once one is known.
 
 
 @dataclass(frozen=True)

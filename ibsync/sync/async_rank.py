@@ -136,5 +136,7 @@ class AsyncRank:
     def _sample(self) -> Sample:
         context = self._context
         assert context
-        totals = SolverTotals(1, context.steps, context.staleness_sum, context.waited_s)
+        totals = SolverTotals(
+            1, context.steps, context.staleness_sum, context.waited_s, context.max_staleness
+        )
         return self._job.rails.sample(totals)

@@ -90,7 +90,7 @@ class DeviceExchange(Context):
         if self._round is None or self._round.done():
             self._end_round()
             self._begin_round(training=True)
-        while self._count_unsettled() > self._max_staleness:
+        while self._count_unsettled() > self.max_staleness:
             if self._unsettled:
                 self._wait(self._unsettled[0][0])
                 continue

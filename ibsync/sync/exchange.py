@@ -56,7 +56,7 @@ class Context(ABC):
         return brake(max(1, self._buffer.solvers), self._merging.staleness)
 
     @property
-    def _max_staleness(self) -> int:
+    def max_staleness(self) -> int:
         given = self._settings.max_staleness
         return self._default_staleness() if given is None else given
 
@@ -151,7 +151,7 @@ class Exchange(Context):
         return self._merging.merge([self._weights], training=False, takes=not has_taken)
 
     def _step(self) -> None:
-        if self.steps < self._merge_at and self._count_unsettled() <= self._max_staleness:
+        if self.steps < self._merge_at and self._count_unsettled() <= self.max_staleness:
             return
         began_ns = time.thread_time_ns()
         # A loop that flushes after every step would only have to take its look-ahead back.
@@ -161,9 +161,9 @@ class Exchange(Context):
         )
         if self._paced:
             cost = (time.thread_time_ns() - began_ns) / max(1, self._buffer.step_ns)
-            most = min(_HELD_STEPS // max(1, self._buffer.solvers), self._max_staleness - 1)
+            most = min(_HELD_STEPS // max(1, self._buffer.solvers), self.max_staleness - 1)
             self._merge_at = self.steps + min(math.ceil(cost / _MERGING_SHARE), most)
-        if self._count_unsettled() > self._max_staleness:
-            while self._count_unsettled() > self._max_staleness:  # The bound may have fallen.
+        if self._count_unsettled() > self.max_staleness:
+            while self._count_unsettled() > self.max_staleness:  # The bound may have fallen.
                 self._wait(self._unsettled[0][0])
             self.take()  # Much has come in meanwhile.

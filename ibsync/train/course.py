@@ -191,11 +191,13 @@ class Course:
         self._done.add(done)
         self._held.get(solver, Spans()).remove(done)
         self._last_reports[solver] = report
+        living = (self._last_reports.get(each.index) for each in self._crew.alive)
         self.totals = SolverTotals(
             len(self._crew.alive),
             self.totals.steps + len(done),
             sum(each.staleness_sum for each in self._last_reports.values()),
             sum(each.waited_s for each in self._last_reports.values()),
+            max((each.max_staleness for each in living if each), default=None),
         )
         self.tell(Note(progress=Progress(solver=solver, done=done.encode(), step_s=report.step_s)))
 

@@ -20,7 +20,7 @@ GIVE_UP_SIGNAL = signal.SIGUSR1
 class LockstepStepper:
     """The flat buffer only brings the first weights."""
 
-    staleness_sum = other_histories = 0
+    staleness_sum = max_staleness = other_histories = 0
 
     def __init__(
         self, solver: Solver, buffer: _native.Buffer, settings: Settings, host: str, label: str

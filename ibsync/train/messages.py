@@ -108,6 +108,7 @@ class Stepped:
     step_s: float
     staleness_sum: int  # These two count from the start.
     waited_s: float
+    max_staleness: int
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ class Stepper(Protocol):
     def staleness_sum(self) -> int: ...
     @property
     def waited_s(self) -> float: ...
+    @property
+    def max_staleness(self) -> int: ...
 
     @property
     def other_histories(self) -> int:
@@ -70,6 +72,10 @@ class AsyncStepper:
     @property
     def waited_s(self) -> float:
         return self._exchange.waited_s
+
+    @property
+    def max_staleness(self) -> int:
+        return self._exchange.max_staleness
 
     @property
     def other_histories(self) -> int:

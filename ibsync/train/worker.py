@@ -210,7 +210,8 @@ class Worker:
     def _report(self) -> None:
         done, self._unreported = self._unreported, []
         stepper = self._stepper
-        self._inbox.send(Stepped(done, self._step_s, stepper.staleness_sum, stepper.waited_s))
+        staleness = stepper.staleness_sum, stepper.waited_s, stepper.max_staleness
+        self._inbox.send(Stepped(done, self._step_s, *staleness))
 
     def _display(self, iteration: int, result: StepResult) -> None:
         loss, outputs = self._mean_loss(), _plain(result.outputs)
