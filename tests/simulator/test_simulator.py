@@ -50,6 +50,19 @@ def test_a_job_of_64_ranks_exchanges_each_chunk_once_and_outlives_its_leader():
     assert measure(64, seed=0)["positions sent or received"] == pytest.approx(1024, rel=0.05)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_a_rank_whose_link_is_full_does_not_starve_the_others(seed):
+    """Its feedback queues behind the data that it receives, so all of its paths look slow."""
+    shape = Shape(ranks=4, chunks=1024, chunk_floats=2224, receive_capacity=496)
+    world = World(shape, Weather(ns_per_byte=8), Random(seed))
+    world.converge(MS)
+    for rank in 25 * world.running():
+        rank.step()
+        world.run(world.random.randrange(MS, 21 * MS))
+    received = [rank.status().counters["deltas_applied"] for rank in world.running()]
+    assert min(received) > 0.4 * max(received)
+
+
 def partitioned_pair():
     world = World(Shape(ranks=2, chunks=3), Weather(), Random(0))
     world.run(SECOND)

@@ -7,6 +7,10 @@ constexpr double kMinWindow = 2;
 constexpr double kFirstWindow = 16;
 // Long enough to ride out the time slices of a core that is shared with solvers.
 constexpr Nanoseconds kQueueTarget = 8 * kMillisecond;
+// What a busy window gets back when delay shrinks it, as a part of the floor. It is the same for
+// all, so streams that share a queue come to equal windows. Being less than a floor, it lets the
+// windows on a very slow link fall all the way.
+constexpr double kEvenShare = 0.75;
 
 }  // namespace
 
@@ -64,7 +68,8 @@ void Flow::end_round(const SentLog& log) {
   window_ -= lost_in_round_;
   if (queueing && window_ > limits_.delay_floor) {
     const double fit = double(best_round_trip_ns_ + kQueueTarget) / best_in_round_ns_;
-    window_ = std::max<double>(limits_.delay_floor, window_ * std::max(0.5, fit));
+    const double share = filled_ ? kEvenShare * limits_.delay_floor : 0;
+    window_ = std::max({double(limits_.delay_floor), window_ / 2, window_ * fit + share});
   } else if (filled_) {
     // Growth that speeds up while nothing is lost wins back a large window in a few rounds.
     const double step = std::clamp(window_ / 8, 1.0, 4.0) * (1 + clean_rounds_);
