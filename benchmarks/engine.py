@@ -56,8 +56,8 @@ def _mpi_ms(hosts: Hosts, scratch: Path) -> list[float]:
 
 
 def link() -> Iterator[Result]:
-    payload = Result("Payload that each host receives at 1 Gbit/s", "% of the link")
-    resent = Result("Datagrams resent at 1 Gbit/s", "%")
+    payload = Result("Payload that the worst host receives at 1 Gbit/s", "% of the link")
+    resent = Result("Datagrams that the worst host resends at 1 Gbit/s", "%")
     for loss in ("", "1"):
         for count in (2, 4):
             for mtu in (1500, 9000):
@@ -65,9 +65,9 @@ def link() -> Iterator[Result]:
                 floats = 16 * MIB // count  # Ten steps a second then offer twice what it carries.
                 with Hosts(count, rate="1gbit", loss=loss, mtu=mtu) as hosts:
                     for _ in repeats(3):
-                        for figures in run(hosts, "link", floats, multicast="on", max_staleness=99):
-                            payload.add(name, figures["bits"][0] / 1e7)
-                            resent.add(name, 100 * figures["resent"][0])
+                        ranks = run(hosts, "link", floats, multicast="on", max_staleness=99)
+                        payload.add(name, min(each["bits"][0] for each in ranks) / 1e7)
+                        resent.add(name, 100 * max(each["resent"][0] for each in ranks))
     yield from (payload, resent)
 
 

@@ -10,7 +10,12 @@ from typing import NamedTuple
 from results import Result
 
 Results = Sequence[Result]
-_TESTS = {"at least": operator.ge, "at most": operator.le}
+_TESTS = {
+    "at least": operator.ge,
+    "at most": operator.le,
+    "over": operator.gt,
+    "under": operator.lt,
+}
 
 
 class Target(NamedTuple):
@@ -43,6 +48,10 @@ def _worst_seed(found: Results) -> float:
     return min(min(values) for result in found for values in result.samples.values())
 
 
+def _most_sent(found: Results) -> float:
+    return max(found[0].samples["sent, fp32"])
+
+
 def _advised(found: Results) -> float:
     return sum("with advice" in name for name in found[0].samples)
 
@@ -58,7 +67,6 @@ def _share_of_memcpy(found: Results) -> float:
 _OURS, _WHOLE, _LOSSLESS = "ib-train", "ibsync with step() and flush()", r"MTU \d+$"
 _LEAST = [
     ("time_to_accuracy", "Speed to 88% over DDP's", _ratio("DDP", _OURS), 1.5),
-    ("time_to_accuracy", "Over PostLocalSGD's", _ratio("PostLocalSGD", _OURS), 1),
     ("throughput", "Images/s over DDP's", _ratio(_OURS, "DDP"), 1.6),
     ("throughput", "With 1% loss", _ratio(_OURS, "DDP", 1), 1.6),
     ("throughput", "With a slow rank", _ratio(_OURS, "DDP", 2), 2.2),
@@ -68,25 +76,32 @@ _LEAST = [
     ("limits", "The worst run, %, which has not diverged", _worst_seed, 50),
     ("limits", "Runs of 32 solvers with advice in the log", _advised, 1),
     ("cycle", "Speed over Gloo's", _ratio("Gloo", "ibsync"), 1.5),
-    ("cycle", "Over Open MPI's", _ratio("Open MPI over TCP", "ibsync"), 1),
     ("cycle", "Over Gloo's, with step() and flush()", _ratio("Gloo", _WHOLE), 1.2),
     ("link", "The worst case, % of the link", _worst(min, _LOSSLESS), 90),
     ("link", "With 1% loss", _worst(min, "loss"), 80),
     ("core", "The worst case, % of memcpy's rate", _share_of_memcpy, 40),
     ("caffe_step", "LeNet's speed over Caffe's", _ratio("Caffe", "ibsync"), 2.2),
-    ("caffe_step", "Over eager torch's", _ratio("torch, channels-last", "ibsync"), 1),
 ]
 _MOST = [
     ("accuracy", "Points lost against one solver", _accuracy_lost, 1),
-    ("link", "Resent without loss, %", _worst(max, _LOSSLESS, 1), 1),
-    ("bytes", "Models sent", _worst(max, "sent, fp32"), 1.05),
+    ("bytes", "Models sent by the worst rank", _most_sent, 1.05),
+    ("bytes", "With bf16, over fp32", _ratio("sent, bf16", "sent, fp32"), 0.6),
     ("unchanged", "Models sent when no row changes", _worst(max, "^0%"), 0.01),
     ("growth", "Time for each byte, at ten times the size", _growth(0), 1.2),
     ("growth", "Memory for each byte", _growth(1), 1.2),
     ("idle", "% of a core", _worst(max), 2),
 ]
-TARGETS = [Target(*row[:3], "at least", row[3]) for row in _LEAST]
-TARGETS += [Target(*row[:3], "at most", row[3]) for row in _MOST]
+_OVER = [
+    ("time_to_accuracy", "Speed to 88% over PostLocalSGD's", _ratio("PostLocalSGD", _OURS), 1),
+    ("cycle", "Speed over Open MPI's", _ratio("Open MPI over TCP", "ibsync"), 1),
+    ("caffe_step", "Speed over eager torch's", _ratio("torch, channels-last", "ibsync"), 1),
+]
+_UNDER = [("link", "Resent without loss, %", _worst(max, _LOSSLESS, 1), 1)]
+TARGETS = [
+    Target(*row[:3], side, row[3])
+    for side, rows in zip(_TESTS, (_LEAST, _MOST, _OVER, _UNDER), strict=True)
+    for row in rows
+]
 
 
 def verdicts(results: Mapping[str, Results]) -> str:
@@ -96,7 +111,7 @@ def verdicts(results: Mapping[str, Results]) -> str:
         for target in (each for each in TARGETS if each.benchmark == name):
             try:
                 figure = target.figure(found)
-                if figure == math.inf and target.side == "at least":
+                if figure == math.inf and target.side in ("at least", "over"):
                     raise LookupError("The peer never reached the goal.")
             except LookupError:
                 shown, verdict = "", "not measured"

@@ -126,16 +126,20 @@ def link(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
 
 
 def bytes_sent(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
-    engine_cycle(array, sync, group)
-    group.barrier()
-    first = sync.stats()
-    for _ in range(5):
-        engine_cycle(array, sync, group)
-    gain = {name: (value - first[name]) / array.nbytes / 5 for name, value in sync.stats().items()}
-    return {
-        way: [gain[f"ucast_{way}_bytes"] + gain[f"mcast_{way}_bytes"]]
-        for way in ("sent", "received")
-    }
+    """When all ranks have merged before any sends, and when each sends as soon as it has merged."""
+    figures = {}
+    for suffix, one_cycle in (("", engine_cycle), (" with step() and flush()", whole_cycle)):
+        one_cycle(array, sync, group)
+        group.barrier()
+        first = sync.stats()
+        for _ in range(5):
+            one_cycle(array, sync, group)
+        last = sync.stats()
+        for way in ("sent", "received"):
+            names = f"ucast_{way}_bytes", f"mcast_{way}_bytes"
+            gain = sum(last[name] - first[name] for name in names)
+            figures[way + suffix] = [gain / array.nbytes / 5]
+    return figures
 
 
 def idle(array: np.ndarray, sync: IBSync, group: Group) -> Figures:

@@ -60,7 +60,7 @@ def test_a_rank_whose_link_is_full_does_not_starve_the_others(seed):
         rank.step()
         world.run(world.random.randrange(MS, 21 * MS))
     received = [rank.status().counters["deltas_applied"] for rank in world.running()]
-    assert min(received) > 0.4 * max(received)
+    assert min(received) > 0.5 * max(received)
 
 
 def partitioned_pair():
