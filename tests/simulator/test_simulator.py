@@ -11,7 +11,7 @@ from simulator.scale import measure
 from simulator.world import Shape, World
 
 KIND_AT, VERSION_AT, ACKS_AT = 9, 28, 36
-DELTA, POSITION, OFFER = 1, 2, 3
+DELTA, POSITION, OFFER, FEEDBACK = 1, 2, 3, 5
 
 
 def kind(datagram):
@@ -50,17 +50,41 @@ def test_a_job_of_64_ranks_exchanges_each_chunk_once_and_outlives_its_leader():
     assert measure(64, seed=0)["positions sent or received"] == pytest.approx(1024, rel=0.05)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_a_rank_whose_link_is_full_does_not_starve_the_others(seed):
-    """Its feedback queues behind the data that it receives, so all of its paths look slow."""
-    shape = Shape(ranks=4, chunks=1024, chunk_floats=2224, receive_capacity=496)
-    world = World(shape, Weather(ns_per_byte=8), Random(seed))
+def shares_of_full_links(ranks, multicast, drift):
+    """The payload that each rank receives. Each has its own clock, and its own rate for it."""
+
+    def own_clock(sender, datagram):
+        if kind(datagram) != FEEDBACK:
+            return [datagram]
+        ahead_ns, rate = (sender.rank - 1) * 10**17, 1 + drift * (-1) ** sender.rank
+        return [with_version(datagram, lambda now: (int(now * rate) + ahead_ns) % 2**64)]
+
+    def received():
+        counters = (rank.status().counters for rank in world.running())
+        return [each["deltas_applied"] + each["positions_taken"] for each in counters]
+
+    shape = Shape(ranks, 4096 // ranks, 2224, multicast=multicast, receive_capacity=496)
+    world = World(shape, Weather(ns_per_byte=8), Random(0), own_clock)
     world.converge(MS)
-    for rank in 25 * world.running():
+    first, began_ns = received(), world.clock.now
+    for rank in 100 // ranks * world.running():
         rank.step()
         world.run(world.random.randrange(MS, 21 * MS))
-    received = [rank.status().counters["deltas_applied"] for rank in world.running()]
-    assert min(received) > 0.5 * max(received)
+    room = (world.clock.now - began_ns) / (8 * 4 * shape.chunk_floats)
+    return [(last - before) / room for before, last in zip(first, received(), strict=True)]
+
+
+@pytest.mark.parametrize("drift", [0, 1e-3])
+def test_streams_that_begin_behind_a_queue_do_not_crowd_out_the_multicasts(drift):
+    assert min(shares_of_full_links(4, True, drift)) > 0.93
+
+
+@pytest.mark.parametrize("drift", [0, 1e-3])
+@pytest.mark.parametrize(("ranks", "multicast", "share"), [(2, True, 0.95), (4, False, 0.8)])
+def test_feedback_that_waits_behind_data_does_not_slow_the_other_way(
+    ranks, multicast, share, drift
+):
+    assert min(shares_of_full_links(ranks, multicast, drift)) > share
 
 
 def partitioned_pair():

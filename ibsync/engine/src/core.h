@@ -108,6 +108,7 @@ class Core {
   struct Peer {
     Member member;
     SentLog sent;
+    Path path{};
     Flow flow;
     ArrivalLog ucast_arrivals;
     ArrivalLog mcast_arrivals;

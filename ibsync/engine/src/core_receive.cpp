@@ -112,13 +112,13 @@ void Core::receive_feedback(Peer& peer, const Header& header, Bytes bits, Nanose
     peer.reached = true;
     peer.probes.note_answer();
     const bool was_done = peer.offers_done();
-    peer.flow.judge(peer.sent, header, bits, now_ns, verdict);
+    peer.flow.judge(peer.sent, header, bits, now_ns, peer.path, verdict);
     if (!was_done && peer.offers_done()) peer.probes = ProbeTimer();  // It is waiting to hear so.
   } else if (identity_.multicast) {
     // What was published before now has been noted for this peer as positions to unicast.
     if (!peer.mcast_flow) peer.mcast_flow.emplace(limits_, mcast_sent_.next());
     const uint32_t unconfirmed = peer.mcast_flow->unconfirmed(mcast_sent_);
-    peer.mcast_flow->judge(mcast_sent_, header, bits, now_ns, verdict);
+    peer.mcast_flow->judge(mcast_sent_, header, bits, now_ns, peer.path, verdict);
     peer.mcast_waiting_ns = now_ns;
     if (peer.mcast_flow->unconfirmed(mcast_sent_) < unconfirmed) mcast_probes_.note_answer();
   }

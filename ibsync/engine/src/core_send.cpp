@@ -80,7 +80,7 @@ Nanoseconds Core::send_control(Peer& peer, Nanoseconds now_ns) {
     Header header{};
     header.kind = Kind::kFeedback;
     header.flags = arrivals == &peer.mcast_arrivals ? kMulticast : 0;
-    const Bytes bits = arrivals->write_feedback(header);
+    const Bytes bits = arrivals->write_feedback(header, now_ns);
     emit(&peer, header, nullptr, bits);
   }
   const bool waiting = !peer.reached || peer.flow.unconfirmed(peer.sent) ||

@@ -6,11 +6,18 @@ namespace {
 constexpr double kMinWindow = 2;
 constexpr double kFirstWindow = 16;
 // Long enough to ride out the time slices of a core that is shared with solvers.
-constexpr Nanoseconds kQueueTarget = 8 * kMillisecond;
+constexpr Nanoseconds kQueueTarget = 6 * kMillisecond;
+// Feedback that waits behind data coming the other way says nothing about the way out. Excusing
+// only this much of its wait bounds the queue that drifting clocks can hide.
+constexpr Nanoseconds kMostExcused = 2 * kQueueTarget;
+// How much of the queue's distance from its target a round makes up. A change shows two rounds
+// later, so with more than this the queues of a link's two directions rock between full and empty.
+constexpr double kShrinkGain = 0.5;
+constexpr double kGrowthGain = 0.125;
 // What a busy window gets back when delay shrinks it, as a part of the floor. It is the same for
-// all, so streams that share a queue come to equal windows. Being less than a floor, it lets the
-// windows on a very slow link fall all the way.
-constexpr double kEvenShare = 0.75;
+// all, so streams that share a queue come to equal windows. Being less than kShrinkGain, it lets
+// the windows on a very slow link fall all the way.
+constexpr double kEvenShare = 0.375;
 
 }  // namespace
 
@@ -39,11 +46,22 @@ void ArrivalLog::advance(uint32_t next) {
   if (next_ - probed_ > span()) probed_ = next_ - span();  // Keeps the two comparable.
 }
 
-Bytes ArrivalLog::write_feedback(Header& header) {
+Bytes ArrivalLog::write_feedback(Header& header, Nanoseconds now_ns) {
+  header.version = now_ns;
   header.sequence = next_;
   header.chunk = probed_;
   due_ns_ = kNever;
   return bits_;
+}
+
+Nanoseconds Path::measure_queue(Nanoseconds round_trip_ns, uint64_t return_ns) {
+  best_round_trip_ns_ = std::min(best_round_trip_ns_, round_trip_ns);
+  const Nanoseconds both_ways_ns = round_trip_ns - best_round_trip_ns_;
+  // The feedback cannot have waited for less than nothing, or for more than the whole trip did.
+  // Those bounds find the difference between the clocks, and follow it as it drifts.
+  const auto back_ns = std::clamp<Nanoseconds>(return_ns - best_return_ns_, 0, both_ways_ns);
+  best_return_ns_ = return_ns - back_ns;
+  return both_ways_ns - std::min(back_ns, kMostExcused);
 }
 
 Flow::Flow(Limits limits, uint32_t first)
@@ -52,34 +70,36 @@ Flow::Flow(Limits limits, uint32_t first)
       window_(std::min<double>(kFirstWindow, limits.credit)),
       round_end_(first) {}
 
-void Flow::measure(Nanoseconds round_trip_ns) {
+void Flow::measure(Nanoseconds round_trip_ns, Nanoseconds queue_ns) {
   round_trip_ns_ = round_trip_ns_ ? (7 * round_trip_ns_ + round_trip_ns) / 8 : round_trip_ns;
   best_in_round_ns_ = std::min(best_in_round_ns_, round_trip_ns);
-  best_round_trip_ns_ = std::min(best_round_trip_ns_, round_trip_ns);
+  least_queue_ns_ = std::min(least_queue_ns_, queue_ns);
 }
 
 void Flow::end_round(const SentLog& log) {
-  const bool measured = best_in_round_ns_ != kNever;
-  const Nanoseconds queue_ns = measured ? best_in_round_ns_ - best_round_trip_ns_ : 0;
+  const Nanoseconds queue_ns = least_queue_ns_ == kNever ? 0 : least_queue_ns_;
   const bool queueing = queue_ns > kQueueTarget;
   starting_ &= !queueing && !lost_in_round_;
   clean_rounds_ = queueing || lost_in_round_ ? 0 : clean_rounds_ + filled_;
 
   window_ -= lost_in_round_;
   if (queueing && window_ > limits_.delay_floor) {
-    const double fit = double(best_round_trip_ns_ + kQueueTarget) / best_in_round_ns_;
+    const double excess = double(queue_ns - kQueueTarget) / best_in_round_ns_;
     const double share = filled_ ? kEvenShare * limits_.delay_floor : 0;
-    window_ = std::max({double(limits_.delay_floor), window_ / 2, window_ * fit + share});
+    window_ = std::max<double>(limits_.delay_floor, window_ * (1 - kShrinkGain * excess) + share);
   } else if (filled_) {
     // Growth that speeds up while nothing is lost wins back a large window in a few rounds.
     const double step = std::clamp(window_ / 8, 1.0, 4.0) * (1 + clean_rounds_);
-    window_ += starting_ ? window_ : std::min(step, std::max(1.0, window_ / 4));
+    const double wanted = starting_ ? window_ : std::min(step, window_ / 4);
+    const Nanoseconds round_ns = std::clamp<Nanoseconds>(best_in_round_ns_, 1, 2 * kQueueTarget);
+    const double headroom = double(kQueueTarget - queue_ns) / round_ns;
+    window_ += std::max(1.0, std::min(wanted, window_ * kGrowthGain * headroom));
   }
   window_ = std::min<double>(std::max(window_, kMinWindow), limits_.credit);
 
   round_end_ = log.next();
   lost_in_round_ = 0;
-  best_in_round_ns_ = kNever;
+  best_in_round_ns_ = least_queue_ns_ = kNever;
   filled_ = false;
 }
 

@@ -45,7 +45,7 @@ class ArrivalLog {
 
   void record(const Header& header, Nanoseconds now_ns);
   Nanoseconds feedback_due_ns() const { return due_ns_; }
-  Bytes write_feedback(Header& header);
+  Bytes write_feedback(Header& header, Nanoseconds now_ns);
 
  private:
   uint32_t span() const { return bits_.size() * 8; }
@@ -55,6 +55,19 @@ class ArrivalLog {
   uint32_t next_;
   uint32_t probed_;
   Nanoseconds due_ns_ = kNever;
+};
+
+// How long the way to a peer and back takes without queues. Its streams share this: one that began
+// behind a queue would take that queue for distance, and crowd the others out.
+class Path {
+ public:
+  // How long a datagram waited on its way out. `return_ns` is how long its feedback took, plus the
+  // unknown difference between the two clocks.
+  Nanoseconds measure_queue(Nanoseconds round_trip_ns, uint64_t return_ns);
+
+ private:
+  Nanoseconds best_round_trip_ns_ = kNever;
+  uint64_t best_return_ns_ = 0;
 };
 
 // How far one receiver has confirmed a stream, and the window that the path to it allows.
@@ -81,7 +94,7 @@ class Flow {
 
   // Calls verdict(entry, arrived) for each datagram that the feedback settles.
   template <class Verdict>
-  void judge(const SentLog& log, const Header& feedback, Bytes bits, Nanoseconds now_ns,
+  void judge(const SentLog& log, const Header& feedback, Bytes bits, Nanoseconds now_ns, Path& path,
              Verdict verdict) {
     if (ahead(feedback.sequence, log.next()) > 0) return;
     const SentLog::Entry* newest = nullptr;
@@ -95,7 +108,10 @@ class Flow {
       lost_in_round_ += !arrived;
       verdict(log.at(judged_), arrived);
     }
-    if (newest) measure(now_ns - newest->sent_ns);
+    if (newest) {
+      const Nanoseconds round_trip_ns = now_ns - newest->sent_ns;
+      measure(round_trip_ns, path.measure_queue(round_trip_ns, now_ns - feedback.version));
+    }
     if (ahead(judged_, round_end_) > 0) end_round(log);
   }
 
@@ -108,19 +124,19 @@ class Flow {
  private:
   static constexpr int32_t kReorderTolerance = 4;
 
-  void measure(Nanoseconds round_trip_ns);
+  void measure(Nanoseconds round_trip_ns, Nanoseconds queue_ns);
   void end_round(const SentLog& log);
 
   Limits limits_;
   uint32_t judged_;
   double window_;
   Nanoseconds round_trip_ns_ = 0;  // Smoothed.
-  Nanoseconds best_round_trip_ns_ = kNever;
 
   // The window changes once in each round trip.
   uint32_t round_end_;
   uint32_t lost_in_round_ = 0;
   Nanoseconds best_in_round_ns_ = kNever;
+  Nanoseconds least_queue_ns_ = kNever;
   bool filled_ = false;
   uint32_t clean_rounds_ = 0;
   bool starting_ = true;

@@ -38,6 +38,7 @@ struct [[gnu::packed]] Header {
   uint32_t sequence;  // In probes and feedback: the number after the stream's newest.
   uint32_t chunk;     // In feedback: the sequence of the newest probe.
   uint64_t version;   // In a delta: the version of the position that its sender holds.
+                      // In feedback: its sender's clock, in nanoseconds.
 };
 static_assert(sizeof(Header) == 36);
 
