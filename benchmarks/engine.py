@@ -58,6 +58,7 @@ def _mpi_ms(hosts: Hosts, scratch: Path) -> list[float]:
 def link() -> Iterator[Result]:
     payload = Result("Payload that the worst host receives at 1 Gbit/s", "% of the link")
     resent = Result("Datagrams that the worst host resends at 1 Gbit/s", "%")
+    bare = Result("Payload that the worst host receives from bare UDP", "% of the link")
     for loss in ("", "1"):
         for count in (2, 4):
             for mtu in (1500, 9000):
@@ -68,7 +69,17 @@ def link() -> Iterator[Result]:
                         ranks = run(hosts, "link", floats, multicast="on", max_staleness=99)
                         payload.add(name, min(each["bits"][0] for each in ranks) / 1e7)
                         resent.add(name, 100 * max(each["resent"][0] for each in ranks))
-    yield from (payload, resent)
+                        if loss and (count, mtu) == (4, 1500):
+                            bare.add(name, min(_flood_bits(hosts)) / 1e7)
+    yield from (payload, resent, bare)
+
+
+def _flood_bits(hosts: Hosts) -> list[float]:
+    with tempfile.TemporaryDirectory() as scratch:
+        program = f"{scratch}/udp_flood"
+        subprocess.run(["gcc", "-O2", RANKS / "udp_flood.c", "-o", program], check=True)
+        floods = [hosts.start(host, [program]) for host in range(hosts.count)]
+        return [float(flood.finish()) for flood in floods]
 
 
 def bytes_sent() -> Iterator[Result]:
