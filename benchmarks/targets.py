@@ -49,7 +49,8 @@ def _worst_seed(found: Results) -> float:
 
 
 def _most_sent(found: Results) -> float:
-    return max(found[0].samples["sent, fp32"])
+    samples = found[0].samples
+    return max(samples["sent, fp32"] + samples["sent with step() and flush(), fp32"])
 
 
 def _advised(found: Results) -> float:

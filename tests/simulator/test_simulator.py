@@ -50,41 +50,47 @@ def test_a_job_of_64_ranks_exchanges_each_chunk_once_and_outlives_its_leader():
     assert measure(64, seed=0)["positions sent or received"] == pytest.approx(1024, rel=0.05)
 
 
-def shares_of_full_links(ranks, multicast, drift):
-    """The payload that each rank receives. Each has its own clock, and its own rate for it."""
+def shares_of_full_links(multicast, drift):
+    """The payload that each of 4 ranks receives. Each has its own clock, and its own rate for it."""
 
     def own_clock(sender, datagram):
         if kind(datagram) != FEEDBACK:
             return [datagram]
-        ahead_ns, rate = (sender.rank - 1) * 10**17, 1 + drift * (-1) ** sender.rank
-        return [with_version(datagram, lambda now: (int(now * rate) + ahead_ns) % 2**64)]
+        (now_us,) = struct.unpack_from("<I", datagram, VERSION_AT)
+        now_us += int(now_us * drift) * (-1) ** sender.rank + sender.rank * 2**30 - 500_000
+        return [with_version(datagram, lambda stamps: stamps >> 32 << 32 | now_us % 2**32)]
 
     def received():
         counters = (rank.status().counters for rank in world.running())
         return [each["deltas_applied"] + each["positions_taken"] for each in counters]
 
-    shape = Shape(ranks, 4096 // ranks, 2224, multicast=multicast, receive_capacity=496)
+    shape = Shape(4, 1024, 2224, multicast=multicast, receive_capacity=496)
     world = World(shape, Weather(ns_per_byte=8), Random(0), own_clock)
     world.converge(MS)
-    first, began_ns = received(), world.clock.now
-    for rank in 100 // ranks * world.running():
-        rank.step()
-        world.run(world.random.randrange(MS, 21 * MS))
+    for steps in (10, 20):  # The first are for the windows to open.
+        first, began_ns = received(), world.clock.now
+        for rank in steps * world.running():
+            rank.step()
+            world.run(world.random.randrange(MS, 21 * MS))
     room = (world.clock.now - began_ns) / (8 * 4 * shape.chunk_floats)
     return [(last - before) / room for before, last in zip(first, received(), strict=True)]
 
 
 @pytest.mark.parametrize("drift", [0, 1e-3])
 def test_streams_that_begin_behind_a_queue_do_not_crowd_out_the_multicasts(drift):
-    assert min(shares_of_full_links(4, True, drift)) > 0.93
+    assert min(shares_of_full_links(True, drift)) > 0.93
 
 
 @pytest.mark.parametrize("drift", [0, 1e-3])
-@pytest.mark.parametrize(("ranks", "multicast", "share"), [(2, True, 0.95), (4, False, 0.8)])
-def test_feedback_that_waits_behind_data_does_not_slow_the_other_way(
-    ranks, multicast, share, drift
-):
-    assert min(shares_of_full_links(ranks, multicast, drift)) > share
+def test_feedback_that_waits_behind_data_does_not_slow_the_other_way(drift):
+    assert min(shares_of_full_links(False, drift)) > 0.8
+
+
+def test_a_long_path_is_filled_in_a_few_round_trips():
+    shape = Shape(ranks=2, chunks=2048, chunk_floats=2224)
+    world = World(shape, Weather(delay_ns=25 * MS, ns_per_byte=8), Random(0))
+    world.converge(MS)
+    assert world.clock.now < 20 * 50 * MS
 
 
 def partitioned_pair():

@@ -91,6 +91,7 @@ Nanoseconds Core::send_control(Peer& peer, Nanoseconds now_ns) {
   if (probe_due_ns() <= now_ns) {
     Header header{};
     header.kind = Kind::kProbe;
+    header.version = stamps(now_ns);
     header.sequence = peer.sent.next();
     // Until the peer answers, probes are of full size: that proves the path's MTU.
     emit(&peer, header, nullptr, peer.reached ? Bytes() : Bytes(padding_));
@@ -123,6 +124,7 @@ Nanoseconds Core::send_multicast_probe(Nanoseconds now_ns) {
   if (due_ns() <= now_ns) {
     Header header{};
     header.kind = Kind::kProbe;
+    header.version = stamps(now_ns);
     header.flags = kMulticast;
     header.sequence = mcast_sent_.next();
     emit(nullptr, header, nullptr, all_reached ? Bytes() : Bytes(padding_));

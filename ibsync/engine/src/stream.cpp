@@ -1,5 +1,7 @@
 #include "stream.h"
 
+#include <utility>
+
 namespace ibsync {
 namespace {
 
@@ -25,6 +27,7 @@ void ArrivalLog::record(const Header& header, Nanoseconds now_ns) {
   if (header.kind == Kind::kProbe) {
     advance(header.sequence);
     if (ahead(next_, header.sequence) < int32_t(span())) probed_ = header.sequence;
+    probe_stamp_ = std::bit_cast<Stamps>(header.version).own;
     due_ns_ = now_ns;
     return;
   }
@@ -47,20 +50,28 @@ void ArrivalLog::advance(uint32_t next) {
 }
 
 Bytes ArrivalLog::write_feedback(Header& header, Nanoseconds now_ns) {
-  header.version = now_ns;
+  header.version = stamps(now_ns, std::exchange(probe_stamp_, 0));
   header.sequence = next_;
   header.chunk = probed_;
   due_ns_ = kNever;
   return bits_;
 }
 
-Nanoseconds Path::measure_queue(Nanoseconds round_trip_ns, uint64_t return_ns) {
+void Path::time_probe(const Header& feedback, Nanoseconds now_ns) {
+  const uint32_t echoed = std::bit_cast<Stamps>(feedback.version).echoed;
+  if (echoed) measure_queue(Nanoseconds{1000} * (stamp(now_ns) - echoed), feedback, now_ns);
+}
+
+Nanoseconds Path::measure_queue(Nanoseconds round_trip_ns, const Header& feedback,
+                                Nanoseconds now_ns) {
   best_round_trip_ns_ = std::min(best_round_trip_ns_, round_trip_ns);
   const Nanoseconds both_ways_ns = round_trip_ns - best_round_trip_ns_;
   // The feedback cannot have waited for less than nothing, or for more than the whole trip did.
   // Those bounds find the difference between the clocks, and follow it as it drifts.
-  const auto back_ns = std::clamp<Nanoseconds>(return_ns - best_return_ns_, 0, both_ways_ns);
-  best_return_ns_ = return_ns - back_ns;
+  const uint32_t return_us = stamp(now_ns) - std::bit_cast<Stamps>(feedback.version).own;
+  const auto back_ns = std::clamp<Nanoseconds>(
+      Nanoseconds{1000} * ahead(return_us, best_return_us_), 0, both_ways_ns);
+  best_return_us_ = return_us - back_ns / 1000;
   return both_ways_ns - std::min(back_ns, kMostExcused);
 }
 
@@ -76,7 +87,7 @@ void Flow::measure(Nanoseconds round_trip_ns, Nanoseconds queue_ns) {
   least_queue_ns_ = std::min(least_queue_ns_, queue_ns);
 }
 
-void Flow::end_round(const SentLog& log) {
+void Flow::end_round(const SentLog& log, const Path& path) {
   const Nanoseconds queue_ns = least_queue_ns_ == kNever ? 0 : least_queue_ns_;
   const bool queueing = queue_ns > kQueueTarget;
   starting_ &= !queueing && !lost_in_round_;
@@ -93,7 +104,9 @@ void Flow::end_round(const SentLog& log) {
     const double wanted = starting_ ? window_ : std::min(step, window_ / 4);
     const Nanoseconds round_ns = std::clamp<Nanoseconds>(best_in_round_ns_, 1, 2 * kQueueTarget);
     const double headroom = double(kQueueTarget - queue_ns) / round_ns;
-    window_ += std::max(1.0, std::min(wanted, window_ * kGrowthGain * headroom));
+    // A long path takes many rounds to fill, so it is not held back until a queue shows.
+    const bool clear = !queueing && queue_ns < (path.best_round_trip_ns() - kMillisecond) / 8;
+    window_ += std::max(1.0, clear ? wanted : std::min(wanted, window_ * kGrowthGain * headroom));
   }
   window_ = std::min<double>(std::max(window_, kMinWindow), limits_.credit);
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <vector>
 
 #include "channel.h"
@@ -14,6 +15,11 @@ namespace ibsync {
 
 // Feedback waits this long for more datagrams, unless the sender asks for it at once.
 constexpr Nanoseconds kFeedbackDelay = kMillisecond;
+
+inline uint32_t stamp(Nanoseconds now_ns) { return now_ns / 1000; }
+inline uint64_t stamps(Nanoseconds now_ns, uint32_t echoed = 0) {
+  return std::bit_cast<uint64_t>(Stamps{stamp(now_ns), echoed});
+}
 
 // The sender's memory of a stream's last datagrams. `span` is a power of two.
 class SentLog {
@@ -54,6 +60,7 @@ class ArrivalLog {
   std::vector<uint8_t> bits_;
   uint32_t next_;
   uint32_t probed_;
+  uint32_t probe_stamp_ = 0;
   Nanoseconds due_ns_ = kNever;
 };
 
@@ -61,13 +68,15 @@ class ArrivalLog {
 // behind a queue would take that queue for distance, and crowd the others out.
 class Path {
  public:
-  // How long a datagram waited on its way out. `return_ns` is how long its feedback took, plus the
-  // unknown difference between the two clocks.
-  Nanoseconds measure_queue(Nanoseconds round_trip_ns, uint64_t return_ns);
+  // Probes go before any data, and while there is none, so they find the way clearest.
+  void time_probe(const Header& feedback, Nanoseconds now_ns);
+  // How long a datagram waited on its way out, given the feedback that confirmed it.
+  Nanoseconds measure_queue(Nanoseconds round_trip_ns, const Header& feedback, Nanoseconds now_ns);
+  Nanoseconds best_round_trip_ns() const { return best_round_trip_ns_; }
 
  private:
   Nanoseconds best_round_trip_ns_ = kNever;
-  uint64_t best_return_ns_ = 0;
+  uint32_t best_return_us_ = 0;  // With the unknown difference between the two clocks.
 };
 
 // How far one receiver has confirmed a stream, and the window that the path to it allows.
@@ -97,6 +106,7 @@ class Flow {
   void judge(const SentLog& log, const Header& feedback, Bytes bits, Nanoseconds now_ns, Path& path,
              Verdict verdict) {
     if (ahead(feedback.sequence, log.next()) > 0) return;
+    path.time_probe(feedback, now_ns);
     const SentLog::Entry* newest = nullptr;
     for (; ahead(feedback.sequence, judged_) > 0; ++judged_) {
       const uint32_t place = judged_ & (log.span() - 1);
@@ -110,9 +120,9 @@ class Flow {
     }
     if (newest) {
       const Nanoseconds round_trip_ns = now_ns - newest->sent_ns;
-      measure(round_trip_ns, path.measure_queue(round_trip_ns, now_ns - feedback.version));
+      measure(round_trip_ns, path.measure_queue(round_trip_ns, feedback, now_ns));
     }
-    if (ahead(judged_, round_end_) > 0) end_round(log);
+    if (ahead(judged_, round_end_) > 0) end_round(log, path);
   }
 
   // Gives up on everything unconfirmed, calling lost(entry) for each.
@@ -125,7 +135,7 @@ class Flow {
   static constexpr int32_t kReorderTolerance = 4;
 
   void measure(Nanoseconds round_trip_ns, Nanoseconds queue_ns);
-  void end_round(const SentLog& log);
+  void end_round(const SentLog& log, const Path& path);
 
   Limits limits_;
   uint32_t judged_;

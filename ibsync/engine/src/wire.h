@@ -38,9 +38,15 @@ struct [[gnu::packed]] Header {
   uint32_t sequence;  // In probes and feedback: the number after the stream's newest.
   uint32_t chunk;     // In feedback: the sequence of the newest probe.
   uint64_t version;   // In a delta: the version of the position that its sender holds.
-                      // In feedback: its sender's clock, in nanoseconds.
+                      // In probes and feedback: `Stamps`.
 };
 static_assert(sizeof(Header) == 36);
+
+// Clock readings in microseconds, which wrap around.
+struct Stamps {
+  uint32_t own;     // The sender's.
+  uint32_t echoed;  // In feedback: that of the probe that it answers, or else 0.
+};
 
 // A version is an epoch and a count of changes within it, so later epochs are newer. 0 is "none".
 constexpr int kVersionCountBits = 40;
