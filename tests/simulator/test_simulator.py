@@ -51,7 +51,7 @@ def test_a_job_of_64_ranks_exchanges_each_chunk_once_and_outlives_its_leader():
 
 
 def shares_of_full_links(multicast, drift):
-    """The payload that each of 4 ranks receives. Each has its own clock, and its own rate for it."""
+    """The payload that each of 4 ranks receives. Their clocks differ in setting and in rate."""
 
     def own_clock(sender, datagram):
         if kind(datagram) != FEEDBACK:
