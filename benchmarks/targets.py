@@ -98,11 +98,8 @@ _OVER = [
     ("caffe_step", "Speed over eager torch's", _ratio("torch, channels-last", "ibsync"), 1),
 ]
 _UNDER = [("link", "Resent without loss, %", _worst(max, _LOSSLESS, 1), 1)]
-TARGETS = [
-    Target(*row[:3], side, row[3])
-    for side, rows in zip(_TESTS, (_LEAST, _MOST, _OVER, _UNDER), strict=True)
-    for row in rows
-]
+_ROWS = {"at least": _LEAST, "at most": _MOST, "over": _OVER, "under": _UNDER}
+TARGETS = [Target(*row[:3], side, row[3]) for side, rows in _ROWS.items() for row in rows]
 
 
 def verdicts(results: Mapping[str, Results]) -> str:

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,11 @@ def engine_only(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
     return {"engine": [engine_cycle(array, sync, group) for _ in range(12)][2:]}
 
 
+def bytes_moved(way: str, first: Mapping[str, float], last: Mapping[str, float]) -> float:
+    """Those "sent" or "received" between two calls of stats(), on both channels."""
+    return sum(last[name] - first[name] for name in (f"ucast_{way}_bytes", f"mcast_{way}_bytes"))
+
+
 def unchanged(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
     """The bytes that a cycle sends, in models, when only some of an embedding's rows change."""
     table, random, figures = array.reshape(-1, 1024), np.random.default_rng(NODE), {}
@@ -89,8 +94,7 @@ def unchanged(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
         for _ in range(5):
             table[random.permutation(len(table))[: int(share * len(table))]] += 1
             timed(lambda: (sync.step(), sync.flush()), group)
-        last = sync.stats()
-        sent = sum(last[name] - first[name] for name in ("ucast_sent_bytes", "mcast_sent_bytes"))
+        sent = bytes_moved("sent", first, sync.stats())
         figures[f"{share:.0%} of the rows change"] = [sent / array.nbytes / 5]
     return figures
 
@@ -136,9 +140,7 @@ def bytes_sent(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
             one_cycle(array, sync, group)
         last = sync.stats()
         for way in ("sent", "received"):
-            names = f"ucast_{way}_bytes", f"mcast_{way}_bytes"
-            gain = sum(last[name] - first[name] for name in names)
-            figures[way + suffix] = [gain / array.nbytes / 5]
+            figures[way + suffix] = [bytes_moved(way, first, last) / array.nbytes / 5]
     return figures
 
 
