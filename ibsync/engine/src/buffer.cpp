@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <cmath>
 #include <cstring>
 #include <stdexcept>
 #include <system_error>
@@ -114,6 +115,16 @@ Range Buffer::rail_chunks(uint32_t rail) const {
 
 const float* Buffer::value(uint32_t chunk, uint32_t offset, uint32_t count, float* scratch) const {
   const Stripe& stripe = stripe_of(chunk);
+  if ((stripe.pending_load | stripe.in_flight_load) & bit(chunk)) [[unlikely]] {
+    const auto apply = [&](uint64_t present, uint64_t loads, const float* part) {
+      if (!(present & bit(chunk))) return;
+      (loads & bit(chunk) ? ibsync::assign : accumulate)(scratch, part + offset, count);
+    };
+    std::copy_n(position(chunk) + offset, count, scratch);
+    apply(stripe.in_flight, stripe.in_flight_load, in_flight(chunk));
+    apply(stripe.pending, stripe.pending_load, pending(chunk));
+    return scratch;
+  }
   const float* parts[3] = {position(chunk) + offset};
   int found = 1;
   if (stripe.in_flight & bit(chunk)) parts[found++] = in_flight(chunk) + offset;
@@ -135,6 +146,35 @@ void Buffer::read(float* values, uint64_t start, uint64_t count) const {
 }
 
 void Buffer::load(const float* weights) { std::copy_n(weights, floats_, position(0)); }
+
+uint64_t Buffer::assign(const float* values, uint64_t start, uint64_t count) {
+  if (start > floats_ || count > floats_ - start) throw std::invalid_argument("past the buffer");
+  for (uint64_t done = 0, part; done < count; done += part) {
+    const uint32_t chunk = (start + done) / chunk_floats_, offset = (start + done) % chunk_floats_;
+    part = std::min<uint64_t>(chunk_floats_ - offset, count - done);
+    const auto is_nan = [](float value) { return std::isnan(value); };
+    if (std::all_of(values + done, values + done + part, is_nan)) continue;
+    Stripe& stripe = stripe_of(chunk);
+    StripeLock lock(stripe);
+    if (!(stripe.pending & bit(chunk))) {
+      std::fill_n(pending(chunk), chunk_floats_, NAN);
+    } else if (!(stripe.pending_load & bit(chunk))) {
+      fold_into_load(chunk);
+    }
+    ibsync::assign(pending(chunk) + offset, values + done, part);
+    stripe.pending_load |= bit(chunk);
+    stripe.pending |= bit(chunk);
+  }
+  const uint64_t ticket = ++control_->tickets;
+  announce_change();
+  return ticket;
+}
+
+void Buffer::fold_into_load(uint32_t chunk) {
+  std::vector<float> scratch(chunk_floats_);
+  std::copy_n(value(chunk, 0, chunk_floats_, scratch.data()), chunk_floats_, pending(chunk));
+  stripe_of(chunk).pending_load |= bit(chunk);
+}
 
 void Buffer::announce_change() {
   ++control_->changes;

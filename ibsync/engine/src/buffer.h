@@ -6,6 +6,9 @@
 //   pending    what solvers have handed over since, if anything; only solvers write it
 // Keeping them apart is what lets a position arrive without wiping out local work, and lets the
 // engine send from this memory with no lock and no copy.
+//
+// In place of a delta, either of the last two may be a *load*: values that replace those below
+// them, with NaN where they do not. It travels and is acknowledged as a delta is.
 #pragma once
 
 #include <pthread.h>
@@ -30,6 +33,8 @@ struct alignas(64) Stripe {
   std::atomic<uint64_t> pending;  // Written under the lock; the engine also peeks without it.
   uint64_t in_flight;
   uint64_t side;  // Which of the two delta arrays holds the pending part.
+  uint64_t pending_load;
+  uint64_t in_flight_load;
 };
 
 // Survives the death of its holder. Solvers set a flag only after writing what it stands for, so
@@ -92,6 +97,12 @@ class Buffer {
   void read(float* weights) const { read(weights, 0, floats_); }
   void read(float* values, uint64_t start, uint64_t count) const;
   void load(const float* weights);  // Sets every position, before any engine runs.
+  // Hands over a load, and returns its ticket. The caller's earlier tickets should be settled:
+  // where a delta is still pending, the load takes in the whole chunk as this rank sees it.
+  uint64_t assign(const float* values, uint64_t start, uint64_t count);
+  // Makes the pending part a load of the chunk's whole value, to which deltas can be added. The
+  // stripe is locked.
+  void fold_into_load(uint32_t chunk);
 
   void announce_change();
   void settle(uint32_t rail, uint64_t ticket);

@@ -60,6 +60,8 @@ bool Core::well_formed(const Header& header, const Peer& peer, size_t size) cons
   switch (header.kind) {
     case Kind::kDelta:
       return (whole || halved) && owning_ && owned_.contains(header.chunk) && epoch == epoch_;
+    case Kind::kLoad:
+      return whole && owning_ && owned_.contains(header.chunk) && epoch == epoch_;
     case Kind::kPosition:
       return (whole || bare) && peer.member.owned.contains(header.chunk) && epoch == epoch_;
     case Kind::kOffer:
@@ -78,9 +80,10 @@ void Core::receive_chunk(Peer& peer, const Header& header, Bytes datagram, Nanos
   const Bytes values = datagram.subspan(head_bytes(identity_.slots));
   if (header.kind == Kind::kOffer) {
     replica_.accept_position(chunk, header.version, acks, values.data());
-  } else if (header.kind == Kind::kDelta) {
+  } else if (header.kind == Kind::kDelta || header.kind == Kind::kLoad) {
     if (retired_) return;
-    if (replica_.apply_delta(chunk, &peer - peers_.data(), header.sender, header.version, values)) {
+    if (replica_.apply_delta(chunk, &peer - peers_.data(), header.sender, header.version, values,
+                             header.kind == Kind::kLoad)) {
       ++counters_.deltas_applied;
       agenda_.add_change(chunk, true, now_ns);
     } else {

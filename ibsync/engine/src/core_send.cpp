@@ -213,13 +213,14 @@ void Core::emit_chunk(Peer* peer, Kind kind, uint32_t chunk, uint32_t window, Na
   ++counters_.chunks_sent;
   if (kind == Kind::kOffer) ++peer->offers_unconfirmed;
   Bytes body = kind == Kind::kDelta ? delta_body(chunk) : replica_.position(chunk);
+  if (kind == Kind::kDelta && replica_.has_load_in_flight(chunk)) header.kind = Kind::kLoad;
   if (kind == Kind::kPosition && replica_.receipt_suffices(chunk)) body = {};
   emit(peer, header, replica_.acks(chunk), body);
 }
 
 Bytes Core::delta_body(uint32_t chunk) {
   const Bytes floats = replica_.outgoing_delta(chunk);
-  if (!identity_.bf16) return floats;
+  if (!identity_.bf16 || replica_.has_load_in_flight(chunk)) return floats;
   const size_t count = floats.size() / sizeof(float);
   uint16_t* halves = &halves_.at(halves_used_);
   halves_used_ += count;

@@ -48,6 +48,14 @@ IBSYNC_KERNEL void overwrite(float* __restrict target, const void* __restrict so
   }
 }
 
+IBSYNC_KERNEL void assign(float* __restrict target, const void* __restrict source, size_t count) {
+  const UnalignedFloat* values = static_cast<const UnalignedFloat*>(source);
+#pragma omp simd
+  for (size_t i = 0; i < count; ++i) {
+    target[i] = values[i] == values[i] ? saturate(values[i]) : target[i];
+  }
+}
+
 IBSYNC_KERNEL void accumulate_bf16(float* __restrict target, const void* __restrict source,
                                    size_t count) {
   const UnalignedHalf* halves = static_cast<const UnalignedHalf*>(source);

@@ -12,6 +12,9 @@ void accumulate(float* target, const void* source, size_t count);
 // target = source, for a multiple of 16 floats.
 void overwrite(float* target, const void* source, size_t count);
 
+// target = source, except where the source is NaN.
+void assign(float* target, const void* source, size_t count);
+
 // As accumulate(), from bf16, the upper halves of floats.
 void accumulate_bf16(float* target, const void* source, size_t count);
 

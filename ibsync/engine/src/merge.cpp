@@ -62,6 +62,28 @@ void keep_positive(float* mine, const float* base, const float* shared, size_t c
 
 }  // namespace
 
+std::vector<float> sample(const Segments& segments, uint64_t most) {
+  if (!most) throw std::invalid_argument("a sample needs at least one value");
+  std::vector<float> values;
+  values.reserve(segments.size() * most);
+  for (const Segment& segment : segments) {
+    // An odd stride does not stay in one column of a matrix.
+    const uint64_t stride = (segment.count + most - 1) / most | 1;
+    const uint64_t count = (segment.count + stride - 1) / stride;
+    const size_t first = values.size();
+    values.resize(first + count);
+    for (uint64_t i = 0; i < count; ++i) {
+      if (segment.format == Format::kFloat32) {
+        values[first + i] = static_cast<float*>(segment.weights)[i * stride];
+      } else {
+        widen(&values[first + i], static_cast<uint16_t*>(segment.weights) + i * stride, nullptr,
+              segment.format, 1);
+      }
+    }
+  }
+  return values;
+}
+
 // One thread's way through some of the stripes, in rising order.
 class Merger::Sweep {
  public:
@@ -214,6 +236,7 @@ class Merger::Sweep {
     const Stripe& stripe = buffer_.stripe_of(piece.chunk);
     float* pending = buffer_.pending(piece.chunk);
     const bool fresh = !(stripe.pending & Buffer::bit(piece.chunk));
+    if (stripe.pending_load & Buffer::bit(piece.chunk)) buffer_.fold_into_load(piece.chunk);
     if (fresh) {  // What lies there is left from an older delta.
       std::fill(pending + begun_floats_, pending + piece.offset, 0.0f);
       begun_chunk_ = piece.chunk;
@@ -311,6 +334,29 @@ void Merger::take(const Segments& segments) {
       store(segment, start, values, count);
     }
   }
+}
+
+void Merger::discard_change(const Segments& segments, Span span) {
+  check(segments);
+  for (const Segment& segment : segments) {
+    const uint64_t from = std::max(span.first, segment.start);
+    const uint64_t to = std::min(span.second, segment.start + segment.count);
+    if (from >= to) continue;
+    const uint64_t offset = from - segment.start;
+    if (segment.format == Format::kFloat32) {
+      std::copy_n(static_cast<float*>(segment.weights) + offset, to - from, base() + from);
+    } else {
+      widen(base() + from, static_cast<uint16_t*>(segment.weights) + offset, nullptr,
+            segment.format, to - from);
+    }
+  }
+}
+
+void Merger::discard_lead(Span span) {
+  if (span.first > span.second || span.second > floats()) {
+    throw std::invalid_argument("the span must be inside the buffer");
+  }
+  if (lead_) std::fill(lead() + span.first, lead() + span.second, 0);
 }
 
 std::optional<uint64_t> Merger::merge(const Segments& segments, const Recipe& recipe) {

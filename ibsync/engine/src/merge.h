@@ -39,6 +39,9 @@ struct Segment {
 // In order, and apart. What they leave out is neither handed over nor taken.
 using Segments = std::vector<Segment>;
 
+// At most `most` evenly spaced weights of each segment, one segment after another.
+std::vector<float> sample(const Segments& segments, uint64_t most);
+
 struct Recipe {
   Rule rule;
   uint32_t solvers;
@@ -63,6 +66,13 @@ class Merger {
   // its place in the buffer.
   std::optional<uint64_t> merge(const Segments& segments, const Recipe& recipe);
 
+  // Takes the weights within `span` as they are for the base, so that their change is not handed
+  // over.
+  void discard_change(const Segments& segments, Span span);
+  // Leaves the lead of these values in the buffer for good, as when a load has replaced it.
+  void discard_lead(Span span);
+  float* base() const { return static_cast<float*>(base_.get()) + kStaggerFloats; }
+
   uint64_t floats() const { return buffer_->floats(); }
   uint64_t ticket() const { return ticket_; }  // That of the last merge.
 
@@ -79,7 +89,6 @@ class Merger {
   static Pages zeroed_pages(size_t bytes);
 
   void check(const Segments& segments) const;
-  float* base() const { return static_cast<float*>(base_.get()) + kStaggerFloats; }
   uint16_t* lead() const { return static_cast<uint16_t*>(lead_.get()); }
 
   std::shared_ptr<Buffer> buffer_;

@@ -58,17 +58,39 @@ void bind_merge(py::module_& module) {
       .value("FLOAT16", Format::kFloat16);
 
   using Row = std::tuple<uint64_t, uint64_t, uintptr_t, Format>;
-  py::class_<Table>(module, "Segments").def(py::init([](const std::vector<Row>& rows) {
-    Table table;
-    for (const auto& [start, count, address, format] : rows) {
-      table.segments.push_back({start, count, reinterpret_cast<void*>(address), format});
-    }
-    return table;
-  }));
+  py::class_<Table>(module, "Segments")
+      .def(py::init([](const std::vector<Row>& rows) {
+        Table table;
+        for (const auto& [start, count, address, format] : rows) {
+          table.segments.push_back({start, count, reinterpret_cast<void*>(address), format});
+        }
+        return table;
+      }))
+      .def(
+          "sample",
+          [](const Table& self, uint64_t most) {
+            const std::vector<float> values = sample(self.segments, most);
+            return Floats(values.size(), values.data());
+          },
+          "most"_a);
 
   py::class_<Merger>(module, "Merger")
       .def(py::init<std::shared_ptr<Buffer>, std::vector<Merger::Span>>(), "buffer"_a, "averaged"_a)
       .def_property_readonly("ticket", &Merger::ticket)
+      .def_property_readonly(
+          "base",
+          [](py::object self) {
+            const Merger& merger = self.cast<const Merger&>();
+            return Floats(merger.floats(), merger.base(), self);
+          })
+      .def("discard_lead", &Merger::discard_lead, "span"_a)
+      .def(
+          "discard_change",
+          [](Merger& self, Weights weights, Merger::Span span) {
+            on_segments(self, weights,
+                        [&](const Segments& all) { self.discard_change(all, span); });
+          },
+          "weights"_a.noconvert().none(false), "span"_a)
       .def(
           "take",
           [](Merger& self, Weights weights) {

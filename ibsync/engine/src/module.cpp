@@ -80,6 +80,14 @@ void bind_buffer(py::module_& module) {
             on_floats(part, count, [&](float* values) { self.read(values, start, count); });
           },
           "part"_a.noconvert(), "start"_a)
+      .def(
+          "assign",
+          [](Buffer& self, Floats part, uint64_t start) {
+            const uint64_t count = part.size();
+            return on_floats(part, count,
+                             [&](float* values) { return self.assign(values, start, count); });
+          },
+          "part"_a.noconvert(), "start"_a)
       .def("wait_settled", &Buffer::wait_settled, "ticket"_a, "timeout_ns"_a, WithoutGil());
 }
 

@@ -51,10 +51,12 @@ Bytes Replica::outgoing_delta(uint32_t chunk) {
   if (!has_in_flight(chunk)) {
     Stripe& stripe = buffer_->stripe_of(chunk);
     StripeLock lock(stripe);
+    stripe.in_flight_load |= stripe.pending_load & Buffer::bit(chunk);
     drop_pending(chunk);
     stripe.side ^= Buffer::bit(chunk);
     stripe.in_flight |= Buffer::bit(chunk);
-    if (const uint32_t floats = buffer_->chunk_floats(); !residuals_.empty()) {
+    if (!residuals_.empty() && !has_load_in_flight(chunk)) {
+      const uint32_t floats = buffer_->chunk_floats();
       round_to_bf16(buffer_->in_flight(chunk), &residuals_[index(chunk) * floats], floats);
     }
     state(chunk).in_flight_since = std::exchange(state(chunk).pending_since, kNone);
@@ -102,14 +104,14 @@ void Replica::own(Range owned, uint32_t epoch, size_t peers) {
 }
 
 bool Replica::apply_delta(uint32_t chunk, size_t peer, uint16_t slot, uint64_t held_version,
-                          Bytes values) {
+                          Bytes values, bool is_load) {
   uint64_t& applied_at = applied_at_[(chunk - owned_.begin) * peers_ + peer];
   if (held_version < applied_at || held_version > state(chunk).version) return false;
   by_receipt_[chunk - owned_.begin] = peers_ == 1 && held_version == state(chunk).version;
   applied_at = ++state(chunk).version;
   acks_[index(chunk) * ack_bytes_ + slot / 8] ^= 1 << slot % 8;
   StripeLock lock(buffer_->stripe_of(chunk));
-  const auto add = values.size() == chunk_bytes() ? accumulate : accumulate_bf16;
+  const auto add = is_load ? assign : values.size() == chunk_bytes() ? accumulate : accumulate_bf16;
   add(buffer_->position(chunk), values.data(), buffer_->chunk_floats());
   return true;
 }
@@ -119,24 +121,29 @@ void Replica::apply_pending(uint32_t chunk) {
   ++state(chunk).version;
   by_receipt_[chunk - owned_.begin] = false;
   settle(state(chunk).pending_since);
-  StripeLock lock(buffer_->stripe_of(chunk));
-  accumulate(buffer_->position(chunk), buffer_->pending(chunk), buffer_->chunk_floats());
+  Stripe& stripe = buffer_->stripe_of(chunk);
+  StripeLock lock(stripe);
+  const auto add = stripe.pending_load & Buffer::bit(chunk) ? assign : accumulate;
+  add(buffer_->position(chunk), buffer_->pending(chunk), buffer_->chunk_floats());
   drop_pending(chunk);
 }
 
 void Replica::apply_in_flight(uint32_t chunk) {
   StripeLock lock(buffer_->stripe_of(chunk));
-  accumulate(buffer_->position(chunk), buffer_->in_flight(chunk), buffer_->chunk_floats());
+  const auto add = has_load_in_flight(chunk) ? assign : accumulate;
+  add(buffer_->position(chunk), buffer_->in_flight(chunk), buffer_->chunk_floats());
   drop_in_flight(chunk);
 }
 
 void Replica::drop_pending(uint32_t chunk) {
   buffer_->stripe_of(chunk).pending &= ~Buffer::bit(chunk);
+  buffer_->stripe_of(chunk).pending_load &= ~Buffer::bit(chunk);
   seen_pending_[index(chunk) / kStripeChunks] &= ~Buffer::bit(chunk);
 }
 
 void Replica::drop_in_flight(uint32_t chunk) {
   buffer_->stripe_of(chunk).in_flight &= ~Buffer::bit(chunk);
+  buffer_->stripe_of(chunk).in_flight_load &= ~Buffer::bit(chunk);
   settle(state(chunk).in_flight_since);
 }
 

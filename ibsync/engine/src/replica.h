@@ -46,6 +46,9 @@ class Replica {
 
   // As a sender: the delta in flight, which the pending part becomes if there is none.
   Bytes outgoing_delta(uint32_t chunk);
+  bool has_load_in_flight(uint32_t chunk) const {
+    return buffer_->stripe_of(chunk).in_flight_load & Buffer::bit(chunk);
+  }
   // Takes a position unless it is no newer than the one held. Returns whether it did.
   bool accept_position(uint32_t chunk, uint64_t version, const uint8_t* acks, const void* values);
   // Likewise, for the position that is the one held plus the delta in flight.
@@ -55,7 +58,8 @@ class Replica {
   void own(Range owned, uint32_t epoch, size_t peers);
   // Adds a delta from the peer with this index and slot, unless it is a repeat. One of half the
   // size is in bf16.
-  bool apply_delta(uint32_t chunk, size_t peer, uint16_t slot, uint64_t held_version, Bytes values);
+  bool apply_delta(uint32_t chunk, size_t peer, uint16_t slot, uint64_t held_version, Bytes values,
+                   bool is_load);
   void apply_pending(uint32_t chunk);
   bool receipt_suffices(uint32_t chunk) const { return by_receipt_[chunk - owned_.begin]; }
 

@@ -17,6 +17,7 @@ enum class Kind : uint8_t {
   kOffer,      // A chunk's last known position, to the rank that owns it in a new epoch.
   kProbe,      // Asks for feedback on everything sent so far. Also the heartbeat.
   kFeedback,   // Tells which of a stream's datagrams have arrived.
+  kLoad,       // A delta whose floats replace the chunk's values, except where they are NaN.
 };
 
 enum Flag : uint8_t {
@@ -26,7 +27,7 @@ enum Flag : uint8_t {
   kSawOffered = 8,  // The sender has seen the receiver's kOffered.
 };
 
-// Deltas, positions and offers go on with one acknowledgement bit for each slot, then the floats.
+// Those about a chunk go on with one acknowledgement bit for each slot, then the floats.
 struct [[gnu::packed]] Header {
   uint64_t job;
   uint8_t protocol;
