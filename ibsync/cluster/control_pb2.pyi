@@ -102,6 +102,8 @@ class Envelope(_message.Message):
     ABORT_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
+    RESULT_PIECE_FIELD_NUMBER: _builtins.int
+    RESULT_BYTES_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
     notice: _builtins.str
     """For the applicant's log."""
@@ -111,10 +113,12 @@ class Envelope(_message.Message):
     """The sender has given the receiver up, for this reason."""
     farewell: _builtins.str
     """The sender is leaving for good, for this reason."""
-    finish: _builtins.bytes
-    """The job is over; the leader's last word."""
+    finish: _builtins.bool
+    """The job is over, and every rank has the result."""
     payload: _builtins.bytes
     """For the program that runs on the job."""
+    result_bytes: _builtins.int
+    """How much of the result the sender has."""
     epoch: _builtins.int
     """Reports, summaries and payloads hold for this epoch only."""
     @_builtins.property
@@ -151,6 +155,8 @@ class Envelope(_message.Message):
     def summary(self) -> Global___Summary: ...
     @_builtins.property
     def abort(self) -> Global___Failure: ...
+    @_builtins.property
+    def result_piece(self) -> Global___ResultPiece: ...
     def __init__(
         self,
         *,
@@ -171,15 +177,17 @@ class Envelope(_message.Message):
         report: Global___Report | None = ...,
         summary: Global___Summary | None = ...,
         abort: Global___Failure | None = ...,
-        finish: _builtins.bytes = ...,
+        finish: _builtins.bool = ...,
         payload: _builtins.bytes = ...,
+        result_piece: Global___ResultPiece | None = ...,
+        result_bytes: _builtins.int = ...,
         epoch: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "acceptance", b"acceptance", "admission", b"admission", "application", b"application", "body", b"body", "commit", b"commit", "endpoint", b"endpoint", "expulsion", b"expulsion", "farewell", b"farewell", "finish", b"finish", "greeting", b"greeting", "notice", b"notice", "payload", b"payload", "proposal", b"proposal", "redirect", b"redirect", "refusal", b"refusal", "report", b"report", "summary", b"summary", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "acceptance", b"acceptance", "admission", b"admission", "application", b"application", "body", b"body", "commit", b"commit", "endpoint", b"endpoint", "expulsion", b"expulsion", "farewell", b"farewell", "finish", b"finish", "greeting", b"greeting", "notice", b"notice", "payload", b"payload", "proposal", b"proposal", "redirect", b"redirect", "refusal", b"refusal", "report", b"report", "result_bytes", b"result_bytes", "result_piece", b"result_piece", "summary", b"summary", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "acceptance", b"acceptance", "admission", b"admission", "application", b"application", "body", b"body", "commit", b"commit", "endpoint", b"endpoint", "epoch", b"epoch", "expulsion", b"expulsion", "farewell", b"farewell", "finish", b"finish", "greeting", b"greeting", "notice", b"notice", "payload", b"payload", "proposal", b"proposal", "redirect", b"redirect", "refusal", b"refusal", "report", b"report", "summary", b"summary", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "acceptance", b"acceptance", "admission", b"admission", "application", b"application", "body", b"body", "commit", b"commit", "endpoint", b"endpoint", "epoch", b"epoch", "expulsion", b"expulsion", "farewell", b"farewell", "finish", b"finish", "greeting", b"greeting", "notice", b"notice", "payload", b"payload", "proposal", b"proposal", "redirect", b"redirect", "refusal", b"refusal", "report", b"report", "result_bytes", b"result_bytes", "result_piece", b"result_piece", "summary", b"summary", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["application", "redirect", "notice", "welcome", "endpoint", "admission", "refusal", "greeting", "proposal", "acceptance", "commit", "suspicion", "expulsion", "farewell", "report", "summary", "abort", "finish", "payload"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["application", "redirect", "notice", "welcome", "endpoint", "admission", "refusal", "greeting", "proposal", "acceptance", "commit", "suspicion", "expulsion", "farewell", "report", "summary", "abort", "finish", "payload", "result_piece", "result_bytes"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -636,11 +644,21 @@ class Report(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
     SOLVERS_FIELD_NUMBER: _builtins.int
+    RESUMED_STEPS_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
+    FENCED_FIELD_NUMBER: _builtins.int
     stage: Global___Stage.ValueType
     steps: _builtins.int
     digest: _builtins.bytes
     solvers: _builtins.int
     """That are still alive."""
+    resumed_steps: _builtins.int
+    fenced: _builtins.int
+    """The last load before which all this rank's deltas have settled."""
+    @_builtins.property
+    def load(self) -> Global___Load:
+        """That this rank is waiting to make, or making."""
+
     def __init__(
         self,
         *,
@@ -648,14 +666,92 @@ class Report(_message.Message):
         steps: _builtins.int = ...,
         digest: _builtins.bytes = ...,
         solvers: _builtins.int = ...,
+        resumed_steps: _builtins.int = ...,
+        load: Global___Load | None = ...,
+        fenced: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "solvers", b"solvers", "stage", b"stage", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "fenced", b"fenced", "load", b"load", "resumed_steps", b"resumed_steps", "solvers", b"solvers", "stage", b"stage", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Load(_message.Message):
+    """Tensors whose values a rank replaces. The leader lets one rank do that at a time."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Span(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        START_FIELD_NUMBER: _builtins.int
+        END_FIELD_NUMBER: _builtins.int
+        WHOLE_FIELD_NUMBER: _builtins.int
+        start: _builtins.int
+        """In the flat buffer."""
+        end: _builtins.int
+        whole: _builtins.bool
+        """Or else only some of these values are replaced."""
+        def __init__(
+            self,
+            *,
+            start: _builtins.int = ...,
+            end: _builtins.int = ...,
+            whole: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "start", b"start", "whole", b"whole"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ID_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """The rank in the upper half, and its count of loads in the lower."""
+    @_builtins.property
+    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Load.Span]: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        spans: _abc.Iterable[Global___Load.Span] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "spans", b"spans"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Load: _TypeAlias = Load  # noqa: Y015
+
+@_typing.final
+class ResultPiece(_message.Message):
+    """A part of what the leader tells every rank at the end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OFFSET_FIELD_NUMBER: _builtins.int
+    CONTENT_FIELD_NUMBER: _builtins.int
+    offset: _builtins.int
+    content: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        offset: _builtins.int = ...,
+        content: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "offset", b"offset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResultPiece: _TypeAlias = ResultPiece  # noqa: Y015
 
 @_typing.final
 class Summary(_message.Message):
@@ -664,21 +760,33 @@ class Summary(_message.Message):
     STAGE_FIELD_NUMBER: _builtins.int
     OTHER_STEPS_FIELD_NUMBER: _builtins.int
     SOLVERS_FIELD_NUMBER: _builtins.int
+    RESUMED_STEPS_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
+    LOAD_GRANTED_FIELD_NUMBER: _builtins.int
     stage: Global___Stage.ValueType
     """The lowest of any rank."""
     other_steps: _builtins.int
     """Of every rank there has been, but the receiver."""
     solvers: _builtins.int
+    resumed_steps: _builtins.int
+    """Those that the checkpoint had from which the job started."""
+    load_granted: _builtins.bool
+    """Every rank has fenced it."""
+    @_builtins.property
+    def load(self) -> Global___Load: ...
     def __init__(
         self,
         *,
         stage: Global___Stage.ValueType = ...,
         other_steps: _builtins.int = ...,
         solvers: _builtins.int = ...,
+        resumed_steps: _builtins.int = ...,
+        load: Global___Load | None = ...,
+        load_granted: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["other_steps", b"other_steps", "solvers", b"solvers", "stage", b"stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "load_granted", b"load_granted", "other_steps", b"other_steps", "resumed_steps", b"resumed_steps", "solvers", b"solvers", "stage", b"stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,12 +1,15 @@
 """What `IBSync` is in async mode: a rank with one solver, whose loop is the user's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from ibsync.cluster.background import BackgroundLoop
+from ibsync.cluster.control_pb2 import Load
 from ibsync.cluster.place import Place
 from ibsync.monitor.monitor import Monitor
 from ibsync.monitor.sample import Sample, SolverTotals
 from ibsync.sync.advice import StalenessAdvice
+from ibsync.sync.async_solver import AsyncSolver
 from ibsync.sync.exchange import Context
 from ibsync.sync.job import Job, Model
 from ibsync.sync.merging import Manner
@@ -41,8 +44,16 @@ class AsyncRank:
             self._start(founder=place.server is None)
             self._context = context = target.open(job.buffer, settings, job.check, manner)
             job.count_steps = lambda: context.steps
+            job.loads.watch(context.fence)
             self._monitor = Monitor(self._sample, self._on_sample)
-            self._hooked = target.hook(lambda: self._use(Context.step, by_hand=False))
+            self._solver = AsyncSolver(
+                target,
+                context,
+                job.check,
+                None if place.alone else self._exclusive_load,
+                joined_late=job.joined_late,
+                exact=settings.merge == "sum",
+            )
             self._termination = None if place.alone else Termination()
         except BaseException:
             self.leave("it failed to start.")
@@ -67,16 +78,21 @@ class AsyncRank:
 
     @property
     def steps(self) -> int:
-        return self._job.steps
+        return self._job.resumed_steps + self._job.steps
+
+    def resume(self, steps: int) -> None:
+        """Count from a checkpoint's steps, unless this rank has joined a job that has a count."""
+        if not self._job.joined_late:
+            self._job.resumed_steps = steps
 
     def ready(self) -> bool:
         return self._job.error is None
 
     def step(self) -> None:
-        self._use(lambda context: context.merge() if self._hooked else context.step())
+        self._solver.step()
 
     def flush(self) -> None:
-        self._use(Context.flush)
+        self._solver.by_hand(Context.flush)
 
     def stats(self) -> dict[str, float]:
         sample = self._last_sample or self._sample()
@@ -93,15 +109,20 @@ class AsyncRank:
 
     def close(self) -> None:
         """`leave` must follow, whether this succeeds or not."""
-        self._use(lambda context: context.merge())
-        rest = self._target.export_rest()
+        self._solver.by_hand(lambda context: context.merge())
         self._loop.run(self._job.converge())
-        self._use(lambda context: context.take())
+        self._solver.take_last()
+        if len(self.ranks) == 1:
+            self._loop.run(self._job.conclude())
+            return
+        rest = self._target.export_rest()
 
         async def tell_rest() -> bytes:
             return rest
 
-        self._target.import_rest(self._loop.run(self._job.conclude(tell_rest)))
+        leaders = self._loop.run(self._job.conclude(tell_rest))
+        if not self.is_leader:
+            self._target.import_rest(leaders)
 
     def leave(self, farewell: str) -> None:
         self._target.close()
@@ -120,13 +141,16 @@ class AsyncRank:
                 self._context.close()
             # Those who keep the `IBSync` for its counters are not to keep the memory too.
             del self._target
+            self.__dict__.pop("_solver", None)
             self._job.__dict__.pop("buffer", None)
 
-    def _use(self, call: Callable[[Context], object], *, by_hand: bool = True) -> None:
-        assert self._context
-        self._job.check()
-        with self._target.in_use(by_hand=by_hand):
-            call(self._context)
+    @contextmanager
+    def _exclusive_load(self, spans: Sequence[Load.Span]) -> Iterator[None]:
+        try:
+            self._loop.run(self._job.begin_load(spans))
+            yield
+        finally:
+            self._loop.run(self._job.end_load())
 
     def _on_sample(self, last: Sample, now: Sample) -> None:
         if self._advice:

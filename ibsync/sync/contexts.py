@@ -22,6 +22,8 @@ _FORMATS = {
 
 
 class HostExchange(Exchange):
+    """The context of tensors in host memory."""
+
     def __init__(
         self,
         buffer: _native.Buffer,
@@ -30,10 +32,10 @@ class HostExchange(Exchange):
         check: Callable[[], None],
         manner: Manner,
     ) -> None:
-        self.rebind(parts)
+        self.rebind_parts(parts)
         super().__init__(buffer, self._weights, settings, check, manner)
 
-    def rebind(self, parts: Sequence[Part]) -> None:
+    def rebind_parts(self, parts: Sequence[Part]) -> None:
         """The same weights now lie in other tensors."""
         self._parts = parts  # Keeps their memory alive.
         self._weights = _native.Segments(

@@ -1,70 +1,94 @@
-"""Tensors that cannot be merged. All ranks start with rank 0's, and end with the leader's."""
+"""Tensors that cannot be added up, such as counters and masks, and so are each rank's own.
 
-from collections.abc import Sequence
+The job holds their first values, or those of the last load, at the end of the flat buffer. There
+they lie two bytes to a float, which is exact and finite. A table before them has a stamp for each:
+a number that changes at each load, and a checksum that tells when all of that load has arrived.
+"""
+
+import secrets
+import zlib
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ibsync.sync.inventory import Item, describe
-from ibsync.sync.merging import Weights
+from ibsync.engine import _native
+from ibsync.sync.inventory import Item, Role
+from ibsync.sync.merging import Assignment, Weights
+from ibsync.sync.model_tensors import ModelTensors
+from ibsync.sync.serialization import bytes_of
 
-# Counters are small. What is large is a mask or a frozen layer, and has not changed.
-_MAX_FINAL_BYTES = 1 << 20
+_STAMP_FLOATS = 3
 
 
 class CopiedTensors:
-    """They lie at the end of the flat buffer, two bytes to a float, which is exact and finite."""
+    """The copied tensors' part of the flat buffer, from `start` on."""
 
-    def __init__(self, items: Sequence[Item], start: int) -> None:
-        self._sized = [(item, item.find().nbytes) for item in items]
-        self._small = []
-        self.end, total_bytes = start, 0
-        for item, size in sorted(self._sized, key=lambda pair: pair[1]):
+    def __init__(self, tensors: ModelTensors, start: int) -> None:
+        self.items = [item for item in tensors.items if item.role == Role.COPIED]
+        self._tensors, self._start = tensors, start
+        self._stamps = np.zeros((len(self.items), _STAMP_FLOATS), np.float32)  # As last taken.
+        self.end = start + self._stamps.size
+        for item in self.items:
             item.start = self.end
-            self.end += (size + 1) // 2
-            total_bytes += size
-            if total_bytes <= _MAX_FINAL_BYTES:
-                self._small.append((item, size))
+            self.end += _count_floats(item)
 
-    def write_to(self, flat: Weights) -> None:
-        for item, size in self._sized:
-            words = np.pad(_read(item.find()), (0, size % 2)).view("<u2")
-            flat[item.start : item.start + len(words)] = words
+    def write_first(self, flat: Weights) -> None:
+        for item in self.items:
+            flat[item.start : item.start + _count_floats(item)] = _words(item.tensor)
 
-    def read_from(self, flat: Weights) -> None:
-        for item, size in self._sized:
-            words = flat[item.start : item.start + (size + 1) // 2].astype("<u2")
-            _write(item.find(), words.view(np.uint8)[:size])
+    def differs(self, buffer: _native.Buffer, item: Item) -> bool:
+        """Whether this rank's tensor is not the job's."""
+        changed = item.name in self._tensors.changed_buffers
+        return changed or not np.array_equal(_words(item.tensor), _read(buffer, item))
 
-    def export_small(self) -> bytes:
-        """Each follows a byte that tells whether it still has the form that it started with."""
-        return b"".join(
-            b"\1" + _read(item.find()).tobytes() if _is_intact(item) else bytes(1 + size)
-            for item, size in self._small
-        )
+    def restore(self, buffer: _native.Buffer, items: Iterable[Item]) -> None:
+        for item in items:
+            if self.differs(buffer, item):
+                self._write(item, _read(buffer, item))
 
-    def import_small(self, exported: bytes) -> None:
-        rest = np.frombuffer(exported, np.uint8)
-        for item, size in self._small:
-            if rest[0] and _is_intact(item):
-                _write(item.find(), rest[1 : 1 + size].copy())
-            rest = rest[1 + size :]
+    def assignments(self, item: Item) -> list[Assignment]:
+        """What makes this rank's tensor the job's."""
+        index, words = self.items.index(item), _words(item.tensor)
+        self._stamps[index] = 1 + secrets.randbits(23), *_checksum(words)
+        stamp = Assignment(self._start + index * _STAMP_FLOATS, self._stamps[index].copy(), True)
+        return [Assignment(item.start, words.astype(np.float32), True), stamp]
+
+    def take_loads(self, buffer: _native.Buffer) -> None:
+        stamps = np.empty_like(self._stamps)
+        buffer.read_part(stamps, self._start)
+        if stamps.tobytes() != self._stamps.tobytes():
+            for index in np.flatnonzero((stamps != self._stamps).any(1)):
+                words = _read(buffer, self.items[index])
+                if _checksum(words) == tuple(stamps[index, 1:]):
+                    self._write(self.items[index], words)
+                    self._stamps[index] = stamps[index]
+
+    def _write(self, item: Item, words: NDArray[np.uint16]) -> None:
+        values = torch.empty(item.template.shape, dtype=item.template.dtype, device="cpu")
+        bytes_of(values).numpy()[:] = words.view(np.uint8)[: values.nbytes]
+        self._tensors.overwrite(item.name, values)
 
 
-def _is_intact(item: Item) -> bool:
-    return (tensor := item.find()) is not None and describe(tensor) == item.form
+def fingerprint(tensor: Tensor) -> int:
+    return zlib.crc32(_words(tensor).data)
 
 
-def _read(tensor: Tensor) -> NDArray[np.uint8]:
-    plain = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-    plain.view(tensor.shape).copy_(tensor.data)
-    return plain.view(torch.uint8).numpy()
+def _count_floats(item: Item) -> int:
+    return (item.template.nbytes + 1) // 2
 
 
-def _write(tensor: Tensor, values: NDArray[np.uint8]) -> None:
-    if not np.array_equal(_read(tensor), values):
-        source = torch.from_numpy(values).view(tensor.dtype).view(tensor.shape)
-        once = tuple(slice(None if stride else 1) for stride in tensor.stride())  # If expanded.
-        tensor.data[once].copy_(source[once])
+def _words(tensor: Tensor) -> NDArray[np.uint16]:
+    values = bytes_of(tensor).to("cpu", copy=True).numpy()
+    return np.pad(values, (0, len(values) % 2)).view("<u2")
+
+
+def _read(buffer: _native.Buffer, item: Item) -> NDArray[np.uint16]:
+    buffer.read_part(floats := np.empty(_count_floats(item), np.float32), item.start)
+    return floats.astype("<u2")
+
+
+def _checksum(words: NDArray[np.uint16]) -> tuple[int, int]:
+    return divmod(zlib.crc32(words.data), 1 << 16)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ibsync.engine.cuda import launcher
 from ibsync.engine.cuda.kernels import FusedExchange
+from ibsync.sync.exchange import sample_stride
 
 _RUN_FLOATS = 1 << 23  # Bounds the temporaries of the torch operations.
 
@@ -33,7 +34,22 @@ class DeviceCopy:
 
     def rebind(self, parts: Sequence[Part]) -> None:
         self._parts = parts
+        self._sampled: dict[int, list[Tensor]] = {}  # Views of the parts, by their most values.
         self._fused = FusedExchange(self._launch, parts) if self._launch else None
+
+    def sample(self, most: int) -> Tensor:
+        """At most so many evenly spaced values of each part, as float32."""
+        if most not in self._sampled:
+            self._sampled[most] = [
+                each[:: sample_stride(len(each), most)] for _, each in self._parts
+            ]
+        return torch.cat(self._sampled[most]).float()
+
+    def assign(self, span: slice, values: Tensor) -> None:
+        """Have the next trade leave alone the weights that hold these values. NaN marks others."""
+        values = values.to(self.sent.device)
+        for copy in (self.sent[span], self.arrived[span]):
+            torch.where(values.isnan(), copy, values, out=copy)
 
     def trade(self, *, has_arrived: bool, keep_change: bool = True) -> None:
         """weights = sent = arrived + (weights - sent). With nothing arrived, sent = weights."""

@@ -19,8 +19,8 @@ from ibsync.engine import _native
 from ibsync.errors import InputError
 from ibsync.sync.affinity import cores_near_gpu
 from ibsync.sync.device_copy import DeviceCopy, Part
-from ibsync.sync.exchange import CHECK_INTERVAL_S, Context
-from ibsync.sync.merging import Manner
+from ibsync.sync.exchange import CHECK_INTERVAL_S, Context, Weights, WeightSample
+from ibsync.sync.merging import Assignment, Manner
 from ibsync.sync.settings import Settings
 
 _T = TypeVar("_T")
@@ -49,7 +49,7 @@ class DeviceExchange(Context):
         self._has_arrived = False
         self.take()
 
-    def rebind(self, parts: Sequence[Part]) -> None:
+    def rebind_parts(self, parts: Sequence[Part]) -> None:
         """The same weights now lie in other tensors."""
         self._copy.rebind(parts)
 
@@ -64,7 +64,11 @@ class DeviceExchange(Context):
         self._end_round()
         if self._merging.solo:
             self._land()
-            return
+        else:
+            self._drop_change()
+
+    def _drop_change(self) -> None:
+        self._round, self._round_steps = None, self.steps
         ready = self._ferry.mark()
 
         def fetch() -> None:
@@ -75,18 +79,49 @@ class DeviceExchange(Context):
         self._copy.trade(has_arrived=True, keep_change=False)
         self._has_arrived = False
 
+    def settle(self) -> None:
+        self._end_round()
+        super().settle()
+
+    def assign(self, assignments: Sequence[Assignment]) -> None:
+        for each in assignments:
+            if each.start < len(self._copy.sent):  # What is not merged lies beyond.
+                self._copy.assign(each.span, torch.from_numpy(each.values))
+        super().assign(assignments)
+
+    @property
+    def held_steps(self) -> int:
+        return self.steps - self._round_steps
+
+    def baseline(self, span: slice) -> Weights:
+        return self._copy.sent[span].cpu().numpy()
+
+    def sample(self, most: int) -> WeightSample:
+        self._refuse_capture()
+        values = self._copy.sample(most).to("cpu", non_blocking=True)
+        copied = self._ferry.mark(blocking=False)
+
+        def fetch() -> Weights:
+            copied.synchronize()
+            return values.numpy()
+
+        return fetch
+
     def close(self) -> None:
         self._courier.shutdown()
         for name in ("_copy", "_ferry", "_round"):
             self.__dict__.pop(name, None)
         super().close()
 
-    def _step(self) -> None:
+    def _refuse_capture(self) -> None:
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise InputError(
                 "A CUDA graph cannot hold a merge. Give IBSync no optimizer, and call its step() "
                 "after each replay."
             )
+
+    def _step(self) -> None:
+        self._refuse_capture()
         if self._round is None or self._round.done():
             self._end_round()
             self._begin_round(training=True)
@@ -103,7 +138,7 @@ class DeviceExchange(Context):
                 self._land()
 
     def _begin_round(self, *, training: bool) -> None:
-        self._round_steps = self.steps
+        self._round_steps = steps = self.steps
         if self._merging.needless:
             self._land()
             self._unsettled.append((0, self.steps))
@@ -114,7 +149,7 @@ class DeviceExchange(Context):
 
         def carry() -> int:
             with closing(self._ferry.pieces(ready, to_host=True)) as pieces:
-                return self._merging.merge(pieces, training=training)
+                return self._merging.merge(pieces, training=training, steps=steps)
 
         self._round = self._courier.submit(carry)
 
@@ -160,9 +195,11 @@ class _Ferry:
             for index, slot in enumerate(self._staged)
         ]
 
-    def mark(self) -> Any:
+    def mark(self, *, blocking: bool = True) -> Any:
         """An event that follows all that has been queued on this thread's stream."""
-        event = self._streams.Event(**({"blocking": True} if self._device.type == "cuda" else {}))
+        event = self._streams.Event(
+            **({"blocking": blocking} if self._device.type == "cuda" else {})
+        )
         event.record(self._streams.current_stream(self._device))
         return event
 

@@ -4,14 +4,16 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from ibsync.cluster.control_pb2 import Load
 from ibsync.engine import _native
+from ibsync.errors import DivergedError
 from ibsync.sync.merging import (
     USUAL_STALENESS,
+    Assignment,
     Manner,
     Merging,
-    Piece,
     Weights,
     bearable_staleness,
     brake,
@@ -21,12 +23,20 @@ from ibsync.sync.settings import Settings
 
 __all__ = ["CHECK_INTERVAL_S", "Context", "Exchange", "Weights", "ramp"]
 
+# Some of the weights as they were at one moment. For a GPU's, the call waits until they have come.
+WeightSample = Callable[[], Weights]
+
 CHECK_INTERVAL_S = 0.1
 # A paced solver lets steps share a merge until merging takes no more than this part of its time.
 # Over UDP, the engine's work on a merge is two to three times as much again.
 _MERGING_SHARE = 0.02
 # But fresh weights matter more: all of the job's solvers together hold back at most so many steps.
 _HELD_STEPS = 6
+
+
+def sample_stride(count: int, most: int) -> int:
+    """The distance between the values that a sample has of a tensor, as in `Segments.sample`."""
+    return -(-count // most) | 1
 
 
 class Context(ABC):
@@ -88,6 +98,43 @@ class Context(ABC):
     def take(self) -> None:
         """Give the weights the buffer's values, dropping any change that is not in it."""
 
+    def merge_offline(self) -> None:
+        """Leave finite weights with no look-ahead in them, after the job has failed."""
+        self._check = lambda: None
+        try:
+            self.merge()
+        except DivergedError:
+            self._drop_change()
+
+    @abstractmethod
+    def _drop_change(self) -> None:
+        """As `take`, after a merge that has failed."""
+
+    def fence(self, spans: Sequence[Load.Span]) -> int:
+        """Note a load that is about to be made, and return the last ticket before it."""
+        return self._merging.fence(spans, self.steps)
+
+    def settle(self) -> None:
+        """Wait until all that has been merged has reached its owners."""
+        self._wait(self._buffer.tickets)
+
+    def assign(self, assignments: Sequence[Assignment]) -> None:
+        """Give the job these values, which the weights hold, and wait until their owners have."""
+        self._wait(self._merging.assign(assignments))
+
+    @property
+    def held_steps(self) -> int:
+        """How many steps have been taken since `baseline`."""
+        return 0
+
+    @abstractmethod
+    def baseline(self, span: slice) -> Weights:
+        """The weights as this context last left them, before any rounding to 16 bits."""
+
+    @abstractmethod
+    def sample(self, most: int) -> WeightSample:
+        """At most so many evenly spaced values of each tensor."""
+
     def close(self) -> None:
         """Let go of threads and memory. The counters can still be read."""
         for name in ("_merging", "_buffer"):
@@ -122,7 +169,7 @@ class Exchange(Context):
     def __init__(
         self,
         buffer: _native.Buffer,
-        weights: Piece,
+        weights: _native.Segments,
         settings: Settings,
         check: Callable[[], None],
         manner: Manner,
@@ -134,11 +181,25 @@ class Exchange(Context):
         self.take()
 
     def merge(self) -> int:
-        return self._merging.merge([self._weights], training=False)
+        return self._merging.merge([self._weights], training=False, steps=self.steps)
+
+    def baseline(self, span: slice) -> Weights:
+        return self._merging.base[span]
+
+    def sample(self, most: int) -> WeightSample:
+        values = self._weights.sample(most)
+        return lambda: values
+
+    def rebind(self, weights: _native.Segments) -> None:
+        """The same weights now lie elsewhere."""
+        self._weights = weights
 
     def take(self) -> None:
         if not self._merging.solo:
-            self._merging.take([self._weights])
+            self._drop_change()
+
+    def _drop_change(self) -> None:
+        self._merging.take([self._weights])
 
     def _default_staleness(self) -> int:
         if self._settings.merge != "adaptive":
@@ -148,7 +209,9 @@ class Exchange(Context):
     def _hand_over(self) -> int:
         # While the last step's change is still on its way, that step has taken what there is.
         has_taken = bool(self._unsettled) and self._unsettled[-1][0] > self._buffer.settled
-        return self._merging.merge([self._weights], training=False, takes=not has_taken)
+        return self._merging.merge(
+            [self._weights], training=False, takes=not has_taken, steps=self.steps
+        )
 
     def _step(self) -> None:
         if self.steps < self._merge_at and self._count_unsettled() <= self.max_staleness:
@@ -156,9 +219,8 @@ class Exchange(Context):
         began_ns = time.thread_time_ns()
         # A loop that flushes after every step would only have to take its look-ahead back.
         training = self._flushed_at != self.steps - 1
-        self._unsettled.append(
-            (self._merging.merge([self._weights], training=training), self.steps)
-        )
+        ticket = self._merging.merge([self._weights], training=training, steps=self.steps)
+        self._unsettled.append((ticket, self.steps))
         if self._paced:
             cost = (time.thread_time_ns() - began_ns) / max(1, self._buffer.step_ns)
             most = min(_HELD_STEPS // max(1, self._buffer.solvers), self.max_staleness - 1)

@@ -2,9 +2,8 @@
 
 import enum
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 from ibsync.errors import InputError
 from ibsync.sync.targets import refusal
 
-_MERGEABLE = (torch.float32, torch.bfloat16, torch.float16)
+_MERGEABLE = (torch.float32, torch.bfloat16, torch.float16, torch.complex64, torch.complex32)
 
 
 class Role(enum.IntEnum):
@@ -22,16 +21,22 @@ class Role(enum.IntEnum):
     COPIED = 2  # What cannot be added up, such as counters and masks.
 
 
-@dataclass
+@dataclass(eq=False)
 class Item:
+    """One of the model's tensors, and its place in the flat buffer."""
+
     name: str
-    find: Callable[[], Any]  # A module may put another tensor in the first one's place.
+    tensor: Tensor  # The one that has this name now.
     role: Role
-    form: str = field(init=False)
-    start: int = 0  # In the flat buffer.
+    is_buffer: bool = False
+    form: str = field(init=False)  # At the start.
+    template: Tensor = field(init=False)  # Of that form, with no memory.
+    start: int = 0
+    aliases: dict[str, int] = field(default_factory=dict)  # Those within it, and their offsets.
 
     def __post_init__(self) -> None:
-        self.form = describe(self.find())
+        self.form = describe(self.tensor)
+        self.template = torch.empty_like(self.tensor.data, device="meta")
 
 
 def describe(tensor: Tensor) -> str:
@@ -44,6 +49,12 @@ def is_dense(tensor: Tensor) -> bool:
     """Whether it fills its memory, with no gaps and no repeats."""
     rest = [axis for axis, size in enumerate(tensor.shape) if size <= 1]
     return tensor.data.permute([*_memory_order(tensor), *rest]).is_contiguous()
+
+
+def flatten(tensor: Tensor) -> Tensor:
+    """A dense tensor's memory as a flat tensor of real numbers."""
+    flat: Tensor = tensor.data.as_strided([tensor.numel()], [1])
+    return torch.view_as_real(flat).flatten() if flat.is_complex() else flat
 
 
 def list_optimizers(given: object) -> list[Optimizer]:
@@ -96,8 +107,11 @@ def name_tensors(model: object) -> dict[str, Tensor]:
 
 def take_inventory(
     model: nn.Module | Mapping[str, Tensor], optimizers: Sequence[Optimizer]
-) -> list[Item]:
-    """In the order of the flat buffer, and with tensors that share memory only once."""
+) -> tuple[list[Item], dict[str, Tensor]]:
+    """List the tensors in the order of the flat buffer, with those that share memory only once.
+
+    Also return, by name, those that no module holds.
+    """
     optimized = {
         f"the optimizer's param_groups[{index}][{place}]": each
         for index, group in enumerate(g for optimizer in optimizers for g in optimizer.param_groups)
@@ -105,25 +119,27 @@ def take_inventory(
     }
     trained = {id(each) for each in optimized.values()}
     found = list(_walk(model) if isinstance(model, nn.Module) else _hold(model))
-    own = {id(item.find()) for item in found}
-    found += _hold({name: each for name, each in optimized.items() if id(each) not in own})
+    own = {id(item.tensor) for item in found}
+    loose = {name: each for name, each in optimized.items() if id(each) not in own}
+    found += _hold(loose)
     items = sorted(_without_aliases(found), key=lambda item: item.role)
-    merged = [item for item in items if item.role != Role.COPIED and item.find().numel()]
+    merged = [item for item in items if item.role != Role.COPIED and item.tensor.numel()]
     if not merged:
         raise InputError("IBSync was given no weights. The model, or the list, is empty.")
     if trained and own and not trained & own:
         raise InputError(
             "The optimizer holds none of the model's parameters. Make it from model.parameters(), "
-            "after the model has been moved to its device."
+            "after the model has been moved to its device. If it holds master copies of them, give "
+            "IBSync the list of those in place of the model."
         )
-    device = merged[0].find().device
+    device = merged[0].tensor.device
     for item in merged:
-        if (other := item.find().device) != device:
+        if (other := item.tensor.device) != device:
             raise InputError(
                 f"{merged[0].name} is on {device}, but {item.name} is on {other}. A rank's weights "
                 "must be on one device; start one rank for each GPU."
             )
-    return items
+    return items, loose if isinstance(model, nn.Module) else {**model, **loose}
 
 
 def check_kinds(model: nn.Module) -> None:
@@ -134,50 +150,58 @@ def check_kinds(model: nn.Module) -> None:
         _check_kind(name, parameter)
 
 
-def _walk(model: nn.Module) -> Iterator[Item]:
-    check_kinds(model)
+def plain_prefix(path: str) -> str:
+    """What comes before the names of a module's tensors, without torch.compile's wrapper."""
+    return f"{path}.".replace("_orig_mod.", "").lstrip(".")
+
+
+def walk_state(model: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
+    """Yield the parameters and the dense, persistent buffers, as (name, tensor, is_buffer)."""
     for path, module in model.named_modules():
-        prefix = f"{path}.".replace("_orig_mod.", "").lstrip(".")  # torch.compile's wrapper.
+        prefix = plain_prefix(path)
         for key, parameter in module._parameters.items():
             if parameter is not None:
-                copied = not parameter.requires_grad and not _can_merge(parameter)
-                if not copied:
-                    _check_learnt(prefix + key, parameter)
-                role = Role.COPIED if copied else Role.LEARNT
-                yield Item(prefix + key, _finder(module._parameters, key), role)
+                yield prefix + key, parameter, False
         for key, buffer in module._buffers.items():
             if buffer is None or key in module._non_persistent_buffers_set or _is_sparse(buffer):
                 continue
-            _check_kind(prefix + key, buffer)
-            role = Role.AVERAGED if _can_merge(buffer) else Role.COPIED
-            yield Item(prefix + key, _finder(module._buffers, key), role)
+            yield prefix + key, buffer, True
+
+
+def _walk(model: nn.Module) -> Iterator[Item]:
+    check_kinds(model)
+    for name, tensor, is_buffer in walk_state(model):
+        if is_buffer:
+            _check_kind(name, tensor)
+            yield Item(name, tensor, Role.AVERAGED if _can_merge(tensor) else Role.COPIED, True)
+        elif tensor.requires_grad or _can_merge(tensor):
+            _check_learnt(name, tensor)
+            yield Item(name, tensor, Role.LEARNT)
+        else:
+            yield Item(name, tensor, Role.COPIED)
 
 
 def _hold(tensors: Mapping[str, Tensor]) -> Iterator[Item]:
     for name, tensor in tensors.items():
         _check_kind(name, tensor)
         _check_learnt(name, tensor)
-        yield Item(name, _finder(tensors, name), Role.LEARNT)
-
-
-def _finder(holder: Mapping[str, Any], key: str) -> Callable[[], Any]:
-    # A scripted module's holders have no get().
-    return lambda: holder[key] if key in holder else None  # noqa: SIM401
+        yield Item(name, tensor, Role.LEARNT)
 
 
 def _without_aliases(items: list[Item]) -> list[Item]:
     """Drop each tensor that lies within another, since it moves with that one."""
     extents = []
     for index, item in enumerate(items):
-        if (tensor := item.find()).numel() and is_dense(tensor):
+        if (tensor := item.tensor).numel() and is_dense(tensor):
             begin = tensor.data_ptr()
             extents.append((begin, -(begin + tensor.nbytes), item.role, index))
-    dropped, holder, reach = set(), 0, 0
+    dropped, holder, first, reach = set(), 0, 0, 0
     for begin, minus_end, _, index in sorted(extents):
         if begin >= reach:
-            holder, reach = index, -minus_end
+            holder, first, reach = index, begin, -minus_end
         elif -minus_end <= reach:
             dropped.add(index)
+            items[holder].aliases[items[index].name] = begin - first
         else:
             raise InputError(
                 f"{items[holder].name} and {items[index].name} share a part of their memory. "
@@ -204,8 +228,8 @@ def _check_kind(name: str, tensor: Tensor) -> None:
 def _check_learnt(name: str, tensor: Tensor) -> None:
     if tensor.dtype not in _MERGEABLE:
         raise InputError(
-            f"{name} is of {_dtype(tensor)}, and IBSync trains float32, bfloat16 and float16. "
-            "Convert it to one of those."
+            f"{name} is of {_dtype(tensor)}, and IBSync trains float32, bfloat16, float16 and "
+            "complex64. Convert it to one of those."
         )
     if not is_dense(tensor):
         raise InputError(f"{name} has gaps or repeats in its memory. Make it contiguous().")
@@ -218,7 +242,7 @@ def _can_merge(tensor: Tensor) -> bool:
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    return not tensor.numel() or all(each.isfinite() for each in tensor.data.aminmax())
+    return not tensor.numel() or all(each.isfinite() for each in flatten(tensor).aminmax())
 
 
 def _is_sparse(tensor: Tensor) -> bool:

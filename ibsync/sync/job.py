@@ -8,7 +8,7 @@ import asyncio
 import hashlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -16,7 +16,7 @@ import numpy as np
 
 from ibsync.channels import interfaces
 from ibsync.cluster import control_pb2 as control
-from ibsync.cluster.control_pb2 import Application, Envelope, Member, Report, View
+from ibsync.cluster.control_pb2 import Application, Envelope, Load, Member, Report, View
 from ibsync.cluster.enter import enter
 from ibsync.cluster.key import load_key
 from ibsync.cluster.node import Node
@@ -25,8 +25,10 @@ from ibsync.cluster.rendezvous import from_failure, to_failure
 from ibsync.engine import _native
 from ibsync.errors import ClusterError, IBSyncError
 from ibsync.sync.exchange import Weights
+from ibsync.sync.load_fence import LoadFence
 from ibsync.sync.proof import Proof
 from ibsync.sync.rails import Rails
+from ibsync.sync.result import ResultTransfer
 from ibsync.sync.settings import Settings
 from ibsync.sync.tally import Tally
 
@@ -69,6 +71,8 @@ class Job:
         self.buffer: _native.Buffer
         self.count_steps: Callable[[], int] = lambda: 0  # This rank's.
         self.other_steps = 0
+        self.resumed_steps = 0  # Those of the checkpoint from which the job started.
+        self.loads = LoadFence()
         self.solvers = 0  # This rank's; the owner lowers it if one dies.
         self._place = place
         self._host = interfaces.address_of(name) if (name := settings.network.interface) else ""
@@ -83,7 +87,8 @@ class Job:
         self._stage = self._job_stage = control.STARTING
         self._digest = b""
         self._started = self._converging = self._agreed = False
-        self._last_word: bytes | None = None
+        self._result = ResultTransfer(self._send)
+        self._finished = False
 
     @property
     def leader(self) -> int:
@@ -193,12 +198,26 @@ class Job:
 
         If the leader dies at it, the next one starts it again.
         """
-        await self.until(lambda: self._last_word is not None or self.is_leader)
-        if self._last_word is None:
-            self._last_word = await last_work() if last_work else b""
-            self.check()
-            self._tell_all(Envelope(finish=self._last_word))
-        return self._last_word
+        await self.until(lambda: self._finished or self.is_leader)
+        if not self._finished:
+            self._result.offer(await last_work() if last_work else b"", self.view)
+            await self.until(lambda: self._result.is_delivered)
+            self._finished = True
+            self._tell_all(Envelope(finish=True))
+        return self._result.content
+
+    async def begin_load(self, spans: Sequence[Load.Span]) -> None:
+        """Return when no other rank is loading, and all earlier deltas have reached their owners.
+
+        `end_load` must follow.
+        """
+        self.loads.request(self.rank, spans)
+        self._urgent.set()
+        await self.until(lambda: self.loads.is_granted)
+
+    async def end_load(self) -> None:
+        self.loads.release()
+        self._urgent.set()
 
     async def hand_over(self) -> None:
         """Before leaving a job that goes on: pass on all that only this rank holds."""
@@ -235,7 +254,7 @@ class Job:
         self.rails.close()
 
     def fail(self, error: BaseException) -> None:
-        if self.error is None and self._last_word is None:
+        if self.error is None and not self._finished:
             self.error = error
         if self._node:
             self._node.stop_deciding()
@@ -251,6 +270,7 @@ class Job:
         self._report, self._job_stage = None, control.STARTING
         self._stage = min(self._stage, control.FLUSHED)
         self._urgent.set()
+        self._result.on_view(view)
         if self.program:
             self.program.on_view(view)
         self.notify()
@@ -277,9 +297,11 @@ class Job:
         elif kind == "finish":
             if not self._agreed:
                 self.fail(ClusterError("The job finished just as this rank joined it."))
-            self._last_word = envelope.finish
+            self._finished = True
             if self._node:
                 self._node.stop_deciding()
+        elif kind in ("result_piece", "result_bytes"):
+            self._result.on_message(sender, envelope)
         elif envelope.epoch != self.view.epoch or self.error:
             return
         elif kind == "payload" and self.program:
@@ -292,6 +314,9 @@ class Job:
 
     def _take_summary(self, summary: control.Summary) -> None:
         self.other_steps = max(self.other_steps, summary.other_steps)
+        self.resumed_steps = max(self.resumed_steps, summary.resumed_steps)
+        if self.loads.take_summary(summary):
+            self._urgent.set()
         if self.buffer.solvers != summary.solvers:
             self.buffer.solvers = summary.solvers
         if summary.stage != self._job_stage:
@@ -349,8 +374,15 @@ class Job:
             links = self.rails.links(self.rails.statuses()) if proved else {}
             self._node.tick({rank: link.silent_s for rank, link in links.items()})
         eager = await self._advance_stage()
+        eager |= await self.loads.advance(self.buffer)
         report = Report(
-            stage=self._stage, steps=self.count_steps(), digest=self._digest, solvers=self.solvers
+            stage=self._stage,
+            steps=self.count_steps(),
+            digest=self._digest,
+            solvers=self.solvers,
+            resumed_steps=self.resumed_steps,
+            load=self.loads.wanted,
+            fenced=self.loads.fenced,
         )
         if report != self._report:
             self._report = report

@@ -94,7 +94,6 @@ class IBSync:
         self._metrics = None if metrics is None else MetricsFile(Path(metrics))
         self._pid = os.getpid()
         self._lockstep = settings.mode == "sync"
-        self._steps_before = 0
         self._samplers: list[Sampler] = []
         self._sampler_states: list[dict[str, int]] = []  # Loaded for samplers yet to be made.
         self._closed = False
@@ -153,7 +152,7 @@ class IBSync:
 
         In sync mode one step is a step of all ranks.
         """
-        return self._steps_before + self._rank.steps
+        return self._rank.steps
 
     def ready(self) -> bool:
         """Whether this rank is in a running job: not closed, and not cut off."""
@@ -198,7 +197,10 @@ class IBSync:
         return {"version": _STATE_VERSION, "steps": self.steps, "samplers": samplers}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from one rank's `state_dict`. Call it on every rank, before the first step."""
+        """Go on from one rank's `state_dict`. Call it on every rank, before the first step.
+
+        A rank that has joined a running job keeps that job's step count.
+        """
         self._check()
         if not _is_state(state):
             raise InputError(
@@ -208,7 +210,7 @@ class IBSync:
         for sampler, saved in zip(self._samplers, state["samplers"], strict=False):
             sampler._restore(saved)
         self._sampler_states = list(state["samplers"][len(self._samplers) :])
-        self._steps_before = state["steps"]
+        self._rank.resume(state["steps"])
 
     def close(self) -> None:
         """Hand over the last change, and return when all ranks have closed and hold the same bits.

@@ -1,11 +1,14 @@
 """Which rule a solver's merge follows, and at what rate. engine/src/merge.h has the arithmetic."""
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ibsync.cluster.control_pb2 import Load
 from ibsync.engine import _native
 from ibsync.errors import DivergedError
 from ibsync.sync.settings import Merge
@@ -67,6 +70,18 @@ class Manner:
     name_value: Callable[[int], str] = "Value {} of the weights".format
 
 
+class Assignment(NamedTuple):
+    """Values that a load puts in the buffer. Where they are NaN, the buffer's own stay."""
+
+    start: int
+    values: Weights
+    whole: bool  # Whether there is no NaN.
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + len(self.values))
+
+
 class Merging:
     """Takes the weights in pieces, which it asks for one at a time."""
 
@@ -76,6 +91,13 @@ class Merging:
         self._merger = _native.Merger(buffer, sorted(manner.averaged))
         # The roster under which this solver, as the job's only one, last took from the buffer.
         self._solo_roster: int | None = None
+        self._lock = threading.Lock()  # Held by a merge.
+        self._fences: list[tuple[int, Sequence[Load.Span]]] = []  # After so many steps.
+
+    @property
+    def base(self) -> Weights:
+        """The weights as the last merge left them."""
+        return self._merger.base
 
     @property
     def solo(self) -> bool:
@@ -87,13 +109,53 @@ class Merging:
         """On its own, it keeps the buffer up to date only for ranks that may join."""
         return self.solo and not self._manner.joinable
 
-    def merge(self, pieces: Iterable[Piece], *, training: bool, takes: bool = True) -> int:
-        """Return the ticket. Unless `training` goes straight on, leave no look-ahead behind.
+    def merge(
+        self, pieces: Iterable[Piece], *, training: bool, takes: bool = True, steps: int = 0
+    ) -> int:
+        """Merge weights that hold so many `steps` of this solver, and return the ticket.
 
-        Without `takes`, weights that have not changed need not be brought up to date.
+        Unless `training` goes straight on, leave no look-ahead behind. Without `takes`, weights
+        that have not changed need not be brought up to date.
         """
         if self.needless:
             return self._merger.ticket
+        with self._lock:
+            if self._fences:
+                pieces, takes = self._without_replaced(pieces, steps), True
+            return self._merge(pieces, training, takes)
+
+    def fence(self, spans: Sequence[Load.Span], steps: int) -> int:
+        """Note that a load replaces the first `steps` steps there. Return the last ticket before.
+
+        Any thread may call it.
+        """
+        with self._lock:
+            self._fences.append((steps, spans))
+            return self._buffer.tickets
+
+    def assign(self, assignments: Iterable[Assignment]) -> int:
+        """Hand over loaded values, which are then no change of this solver's. Return the ticket."""
+        ticket = 0
+        for each in assignments:
+            np.copyto(self.base[each.span], each.values, where=each.whole or ~np.isnan(each.values))
+            ticket = self._buffer.assign(each.values, each.start)
+        return ticket
+
+    def _without_replaced(self, pieces: Iterable[Piece], steps: int) -> Iterable[Piece]:
+        """Drop the look-ahead that loads have replaced, and a change that is wholly older."""
+        older = []
+        for fenced_steps, spans in self._fences:
+            for span in spans:
+                self._merger.discard_lead((span.start, span.end))
+                if span.whole and steps <= fenced_steps:
+                    older.append((span.start, span.end))
+        self._fences = [fence for fence in self._fences if steps < fence[0]]
+        for piece in pieces:
+            for bounds in older:
+                self._merger.discard_change(piece, bounds)
+            yield piece
+
+    def _merge(self, pieces: Iterable[Piece], training: bool, takes: bool) -> int:
         manner = self._manner
         roster, solvers = self._buffer.roster, max(1, self._buffer.solvers)
         rule = _native.Rule.ALONE if roster == self._solo_roster else self._rule

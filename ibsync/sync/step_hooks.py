@@ -1,96 +1,78 @@
-"""Makes a step of the user's optimizer end in a merge."""
+"""Hooks a solver into the steps of the user's optimizers."""
 
-from collections.abc import Callable, Sequence
+import math
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
-from ibsync.errors import InputError
-from ibsync.sync.inventory import Item
+from ibsync.sync.targets import StepObserver
 
-_SAMPLED_VALUES = 256  # Of each tensor.
+_STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__  # It runs the hooks.
+_PROBED_VALUES = 16
+_PROBE_STEPS = 16  # The offset, in steps of the probed tensor.
 
 
 class StepHooks:
     """Of several optimizers only the last merges: until then a graph may still need the weights."""
 
-    def __init__(
-        self,
-        optimizers: Sequence[Optimizer],
-        step: Callable[[], None],
-        items: Sequence[Item],
-        alone: bool,
-    ) -> None:
-        self._optimizers, self._step, self._items = optimizers, step, items
-        self._groups = self._count_groups()
-        self._due = False
-        trained = [item.find() for item in items if item.find().requires_grad and not alone]
-        self._first = _FirstWeights(trained) if trained else None
+    def __init__(self, optimizers: Sequence[Optimizer], observer: StepObserver) -> None:
+        self._last, self._observer = optimizers[-1], observer
+        self._stepping: set[Optimizer] = set()
         before, after = map(torch.compiler.disable, (self._before_step, self._after_step))
         self._handles = [each.register_step_pre_hook(before) for each in optimizers]
-        self._handles.append(optimizers[-1].register_step_post_hook(after))
+        self._handles += [each.register_step_post_hook(after) for each in optimizers]
 
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()
 
-    def excuse_writes(self) -> None:
-        """The tensors' versions have been raised by a merge, not by the user."""
-        if self._first:
-            self._first = _FirstWeights(self._first.tensors)
+    def _before_step(
+        self, optimizer: Optimizer, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> None:
+        if _is_inner_step(optimizer):
+            return
+        self._stepping.add(optimizer)
+        has_closure = any(map(callable, [*arguments[1:], *keywords.values()]))
+        self._observer.before_step(has_closure=has_closure)
 
-    def _before_step(self, *_: object) -> None:
-        self._due = True
-        if self._first:
-            if self._first.are_overwritten():
-                raise InputError(
-                    "All the weights were overwritten between IBSync() and the first step, which "
-                    "each rank would hand over as something learnt. Load a checkpoint, or "
-                    "initialise the model, before making IBSync."
-                )
-            self._first = None
-        if self._count_groups() != self._groups:
-            self._check_new_groups()
-
-    def _after_step(self, *_: object) -> None:
-        if self._due:  # A subclass that calls its parent's step may run the hooks twice.
-            self._due = False
-            self._step()
-
-    def _count_groups(self) -> int:
-        return sum(len(optimizer.param_groups) for optimizer in self._optimizers)
-
-    def _check_new_groups(self) -> None:
-        known = {item.find().untyped_storage().data_ptr() for item in self._items}
-        for group in (each for optimizer in self._optimizers for each in optimizer.param_groups):
-            for parameter in group["params"]:
-                if parameter.numel() and parameter.untyped_storage().data_ptr() not in known:
-                    raise InputError(
-                        f"A parameter of shape {tuple(parameter.shape)} was added to the "
-                        "optimizer, but was not in the model when IBSync started. Put it in the "
-                        "model from the start, frozen if need be."
-                    )
-        self._groups = self._count_groups()
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if optimizer in self._stepping and not _is_inner_step(optimizer):
+            self._stepping.remove(optimizer)
+            self._observer.after_step(is_last=optimizer is self._last)
 
 
-class _FirstWeights:
-    """Tells a late load from a method such as SAM, which moves all the weights and then back."""
+def _is_inner_step(optimizer: Optimizer) -> bool:
+    """Whether a subclass has called its parent's step, which may run the hooks as well."""
+    if sum("step" in vars(kind) for kind in type(optimizer).__mro__) <= 2:  # Optimizer has one.
+        return False
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _STEP_WRAPPER)
+    return sum(frame.f_locals["self"] is optimizer for frame in frames) > 1
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.tensors = tensors
-        self._versions = [each._version for each in tensors]
-        self._values = self._sample()
 
-    def are_overwritten(self) -> bool:
-        if any(
-            each._version == was for each, was in zip(self.tensors, self._versions, strict=True)
-        ):
-            return False
-        rounding = max(1e-4, *(torch.finfo(each.dtype).eps for each in self.tensors))
-        return bool((self._sample() - self._values).norm() > rounding * self._values.norm())
+class Probe:
+    """Offsets a few weights for one step, to see whether the step builds on them."""
 
-    def _sample(self) -> torch.Tensor:
-        runs = [
-            each.data.as_strided([min(each.numel(), _SAMPLED_VALUES)], [1]) for each in self.tensors
-        ]
-        return torch.cat([each.float() for each in runs])
+    def __init__(self, values: Tensor, step: float) -> None:
+        probed = _probed(values)
+        self._before = probed.clone()
+        least = 8 * torch.finfo(values.dtype).eps * float(probed.abs().max())
+        self._offset = 2.0 ** math.ceil(math.log2(max(_PROBE_STEPS * step, least)))
+        self._signs = torch.ones_like(probed)
+        self._signs[::2] = -1
+        probed.add_(self._signs, alpha=self._offset)
+
+    def remove(self, values: Tensor) -> bool:
+        """Take the offset away. Return whether the step has wiped all of it out."""
+        probed = _probed(values)
+        moved = (probed - self._before) * self._signs
+        kept = moved > self._offset / 2
+        probed.copy_(torch.where(kept, probed - self._offset * self._signs, self._before))
+        return bool((moved.abs() < self._offset / 4).all())
+
+
+def _probed(values: Tensor) -> Tensor:
+    return values[:: -(-len(values) // _PROBED_VALUES) | 1]

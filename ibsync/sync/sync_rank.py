@@ -22,6 +22,15 @@ class SyncRank(LockstepRank):
             model, optimizer = _as_module_or_array(model, optimizer)
         super().__init__(model, optimizer, place, settings)
 
+    _resumed_steps = 0
+
+    @property
+    def steps(self) -> int:
+        return self._resumed_steps + super().steps
+
+    def resume(self, steps: int) -> None:
+        self._resumed_steps = steps
+
     @property
     def ranks(self) -> list[int]:
         return list(range(self.size))

@@ -1,6 +1,6 @@
 """The leader's sum of what the ranks report: their stage, their steps and their solvers."""
 
-from ibsync.cluster.control_pb2 import HASHED, Report, Summary, View
+from ibsync.cluster.control_pb2 import HASHED, Load, Report, Summary, View
 from ibsync.errors import ClusterError
 
 
@@ -13,11 +13,12 @@ class Tally:
         self._steps_so_far = steps_so_far
         self._departed_steps: int | None = None
         self._sent: dict[int, Summary] = {}
+        self._load_id = 0
 
     def add(self, rank: int, report: Report) -> bool:
         """Return whether the news is more than a count of steps."""
         last, self._reports[rank] = self._reports.get(rank), report
-        return last is None or (last.stage, last.solvers) != (report.stage, report.solvers)
+        return last is None or _urgent_part(last) != _urgent_part(report)
 
     def news(self) -> dict[int, Summary]:
         """The summaries that have changed, by rank. There are none until all have reported."""
@@ -35,10 +36,31 @@ class Tally:
             self._departed_steps = max(0, self._steps_so_far - steps)
         steps += self._departed_steps
         solvers = sum(report.solvers for report in reports)
+        resumed_steps = max(report.resumed_steps for report in reports)
+        load = self._choose_load(reports)
+        granted = all(report.fenced == self._load_id for report in reports)
         summaries = {
-            rank: Summary(stage=stage, other_steps=steps - report.steps, solvers=solvers)
+            rank: Summary(
+                stage=stage,
+                other_steps=steps - report.steps,
+                solvers=solvers,
+                resumed_steps=resumed_steps,
+                load=load,
+                load_granted=granted,
+            )
             for rank, report in self._reports.items()
         }
         changed = {rank: each for rank, each in summaries.items() if self._sent.get(rank) != each}
         self._sent = summaries
         return changed
+
+    def _choose_load(self, reports: list[Report]) -> Load | None:
+        """The load under way, or else the one that comes from the rank with the fewest so far."""
+        wanted = {report.load.id: report.load for report in reports if report.load.id}
+        if self._load_id not in wanted:
+            self._load_id = min(wanted, key=lambda each: (each % (1 << 32), each), default=0)
+        return wanted.get(self._load_id)
+
+
+def _urgent_part(report: Report) -> tuple[int, ...]:
+    return report.stage, report.solvers, report.load.id, report.fenced

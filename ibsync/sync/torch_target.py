@@ -4,144 +4,254 @@ import bisect
 import contextlib
 import dataclasses
 import hashlib
+import itertools
+import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ibsync.engine import _native
 from ibsync.errors import InputError
-from ibsync.sync import inventory
+from ibsync.sync import inventory, load_calls, serialization
 from ibsync.sync.contexts import open_parts
-from ibsync.sync.copied import CopiedTensors
+from ibsync.sync.copied import CopiedTensors, fingerprint
 from ibsync.sync.device_copy import Part
 from ibsync.sync.exchange import Context, Weights
 from ibsync.sync.inventory import Item, Role
-from ibsync.sync.merging import Manner
+from ibsync.sync.merging import Assignment, Manner
+from ibsync.sync.model_tensors import ModelTensors
+from ibsync.sync.overwrite_check import overwrite_error
 from ibsync.sync.settings import Settings
-from ibsync.sync.step_hooks import StepHooks
+from ibsync.sync.step_hooks import Probe, StepHooks
+from ibsync.sync.targets import StepObserver, Target
+from ibsync.sync.weight_copies import WeightCopies
+from ibsync.sync.weight_history import TensorSpan
+
+log = logging.getLogger("ibsync")
 
 _ALIGNMENT = 16  # Each tensor starts on a cache line of the flat buffer.
 
 
-class TorchTarget:
+class TorchTarget(Target):
+    """A module or a set of tensors, and the optimizers that train it."""
+
     def __init__(self, model: object, optimizer: object) -> None:
         self._optimizers = inventory.list_optimizers(optimizer)
+        self.has_optimizer = bool(self._optimizers)
         if isinstance(model, Iterator):
             model = list(model)
         self._cupy = sys.modules["cupy"] if _holds_cupy(model) else None
-        tensors = model if isinstance(model, nn.Module) else inventory.name_tensors(model)
-        items = inventory.take_inventory(tensors, self._optimizers)
-        self._merged = [each for each in items if each.role != Role.COPIED and each.find().numel()]
-        self._device = self._merged[0].find().device
-        end = 0
-        for item in self._merged:
-            item.start = end + -end % _ALIGNMENT
-            end = item.start + item.find().numel()
-        first = next((each.start for each in self._merged if each.role == Role.AVERAGED), end)
+        named = model if isinstance(model, nn.Module) else inventory.name_tensors(model)
+        self._model = ModelTensors(named, self._optimizers)
+        self._parts, self.tensors, end = [], [], 0
+        for item in self._model.merged:
+            item.start, values = end + -end % _ALIGNMENT, inventory.flatten(item.tensor)
+            end, epsilon = item.start + len(values), torch.finfo(values.dtype).eps
+            self._parts.append(Part(item.start, values))
+            span = TensorSpan(item.name, item.start, len(values), epsilon, item.is_buffer)
+            self.tensors.append(span)
+        first = next((each.start for each in self.tensors if each.is_buffer), end)
         self._averaged = [(first, end)]
-        self._copied = CopiedTensors([each for each in items if each.role == Role.COPIED], end)
-        self._has_copied = self._copied.end > end
+        self._copied = CopiedTensors(self._model, end)
         self.floats = self._copied.end
+        items = self._model.items
         order = hashlib.sha256(repr([(each.name, each.role) for each in items]).encode())
         self.description = {item.name: item.form for item in items}
         self.description["the order of the tensors"] = order.hexdigest()[:12]
-        self._hooks: StepHooks | None = None
-        self._parts = self._find_parts()
-        self._alone = False
+        self._stand_ins: dict[str, Tensor] = {}  # For buffers that have changed their form.
+        self._loaded: dict[Item, tuple[int, int]] = {}  # Fingerprints before and after.
+        self._copies: WeightCopies | None = None  # None if no other rank can ever join.
+        self._probe: Probe | None = None
+        self._suspect: tuple[int, float] | None = None
+        self._has_probed = False
+        self._cleanup = contextlib.ExitStack()
 
     def first_weights(self) -> Weights:
         flat = torch.zeros(self.floats, dtype=torch.float32, device="cpu")
         with self._on_callers_stream():
             for start, values in self._parts:
                 flat[start : start + len(values)] = values
-        self._copied.write_to(flat.numpy())
+        self._copied.write_first(flat.numpy())
         return flat.numpy()
 
     def open(
         self, buffer: _native.Buffer, settings: Settings, check: Callable[[], None], manner: Manner
     ) -> Context:
-        self._alone = not manner.joinable
-        if self._has_copied and not self._alone:
-            flat = np.empty(self.floats, np.float32)
-            buffer.read(flat)
-            self._copied.read_from(flat)
-            del flat
+        self._buffer = buffer
+        if manner.joinable:
+            self.restore_unmerged()
+            self._copies = WeightCopies(self._optimizers)
         manner = dataclasses.replace(
             manner,
             averaged=self._averaged,
             threads=torch.get_num_threads(),
             name_value=self._name_value,
         )
-        with self._on_callers_stream():
+        with self._on_callers_stream(), self.moving():
             self._context = open_parts(buffer, self._parts, settings, check, manner)
+        if self._copies:
+            self._copies.note_start()
         return self._context
 
-    def hook(self, step: Callable[[], None]) -> bool:
-        if self._optimizers:
-            self._hooks = StepHooks(self._optimizers, step, self._merged, self._alone)
-        return bool(self._optimizers)
+    def in_use(self) -> contextlib.AbstractContextManager[object]:
+        if self._model.refresh():
+            self._parts = [
+                Part(span.start, self._find_values(item, span))
+                for item, span in zip(self._model.merged, self.tensors, strict=True)
+            ]
+            self._context.rebind_parts(self._parts)
+        return self._on_callers_stream()
 
-    @contextlib.contextmanager
-    def in_use(self, *, by_hand: bool) -> Iterator[None]:
-        # The parts keep the old memory alive, so a new tensor cannot have an old address.
-        for item, part in zip(self._merged, self._parts, strict=True):
-            if (tensor := item.find()) is None or tensor.data_ptr() != part.values.data_ptr():
-                self._parts = self._find_parts()
-                self._context.rebind(self._parts)
-                break
-        with self._on_callers_stream():
-            yield
-        if by_hand and not self._alone:
-            # A graph that has saved the old values must fail, and not give wrong gradients.
-            for item in self._merged:
-                if (tensor := item.find()).requires_grad:
-                    torch.autograd.graph.increment_version(tensor)
-            if self._hooks:
-                self._hooks.excuse_writes()
+    def read(self, tensor: int) -> Weights:
+        return self._parts[tensor].values.to("cpu", torch.float32, copy=True).numpy()
+
+    def moving(self) -> contextlib.AbstractContextManager[None]:
+        return self._copies.following() if self._copies else contextlib.nullcontext()
+
+    def hook(self, observer: StepObserver) -> None:
+        self._observer = observer
+        if self._optimizers:
+            self._cleanup.callback(StepHooks(self._optimizers, observer).remove)
+        if self._copies:
+            load_calls.watch(self._watch_load)
+            self._cleanup.callback(load_calls.unwatch, self._watch_load)
+
+    def after_step(self) -> None:
+        assert self._copies
+        if self._probe and self._suspect:
+            probe, self._probe, (tensor, _) = self._probe, None, self._suspect
+            with self.moving():
+                is_overwritten = probe.remove(self._parts[tensor].values)
+            if is_overwritten:
+                raise overwrite_error(self.tensors[tensor].name)
+        self._copies.after_step()
+
+    def plan_probe(self, tensor: int, step: float) -> None:
+        if not self._has_probed and 0 < step < torch.finfo(torch.float16).max / 256:
+            self._suspect = tensor, step
+
+    def begin_probe(self) -> None:
+        if self._suspect and not self._has_probed:
+            self._has_probed, (tensor, step) = True, self._suspect
+            with self.moving():
+                self._probe = Probe(self._parts[tensor].values, step)
+
+    def invalidate_graphs(self) -> None:
+        if self._copies:
+            for item in self._model.merged:
+                if item.tensor.requires_grad:
+                    torch.autograd.graph.increment_version(item.tensor)
+
+    def collect_unmerged_loads(self) -> list[Assignment]:
+        loaded, self._loaded = self._loaded, {}
+        return [
+            each
+            for item, (before, after) in loaded.items()
+            if before != after and item.name not in self._model.changed_buffers
+            for each in self._copied.assignments(item)
+        ]
+
+    def take_unmerged_loads(self) -> None:
+        if self._copies and self._copied.items:
+            self._copied.take_loads(self._buffer)
+
+    def restore_unmerged(self) -> None:
+        self._copied.restore(self._buffer, self._copied.items)
 
     def export_rest(self) -> bytes:
-        return self._copied.export_small()
+        shared = set()  # What the flat buffer has.
+        for item in self._model.items:
+            if item.role == Role.COPIED:
+                is_shared = not self._copied.differs(self._buffer, item)
+            else:
+                is_shared = item.name not in self._model.changed_buffers
+            shared |= {item.name, *item.aliases} if is_shared else set()
+        tensors = {name: each for name, each in self._model.named.items() if name not in shared}
+        return serialization.pack([tensors, dict(self._export_extra_states())])
 
     def import_rest(self, exported: bytes) -> None:
-        self._copied.import_small(exported)
+        tensors, extra_states = serialization.unpack(exported)
+        self._copied.restore(self._buffer, [i for i in self._copied.items if i.name not in tensors])
+        for name, values in (self._stand_ins | tensors).items():
+            self._model.overwrite(name, values)
+        for path, module in self._model.modules().items():
+            if path in extra_states:
+                module.set_extra_state(serialization.unpack(extra_states[path].numpy().tobytes()))
 
     def close(self) -> None:
-        if self._hooks:
-            self._hooks.remove()
+        self._cleanup.close()
 
-    def _find_parts(self) -> list[Part]:
-        return [Part(item.start, self._flatten(item)) for item in self._merged]
+    def _export_extra_states(self) -> Iterator[tuple[str, Tensor]]:
+        for path, module in self._model.modules().items():
+            if type(module).set_extra_state is not nn.Module.set_extra_state:
+                try:
+                    packed = bytearray(serialization.pack(module.get_extra_state()))
+                except TypeError as error:
+                    log.warning(
+                        "The extra state of %r holds a %s, which cannot be sent without pickle. "
+                        "Each rank keeps its own",
+                        *(path, error),
+                    )
+                else:
+                    yield path, torch.frombuffer(packed, dtype=torch.uint8)
 
-    def _flatten(self, item: Item) -> torch.Tensor:
-        tensor = item.find()
-        was = f"{item.form} on {self._device}"
-        now = "gone" if tensor is None else f"{inventory.describe(tensor)} on {tensor.device}"
-        if now != was or not inventory.is_dense(tensor):
-            raise InputError(
-                f"{item.name} was {was} when IBSync started, and is now "
-                f"{now if now != was else 'not contiguous'}. Move, convert and prune the model "
-                "before or after the with block. A cache should be a buffer with persistent=False."
-            )
-        flat: torch.Tensor = tensor.data.as_strided([tensor.numel()], [1])
-        return flat
+    def _find_values(self, item: Item, span: TensorSpan) -> Tensor:
+        if item.name not in self._model.changed_buffers:
+            return inventory.flatten(item.tensor)
+        if item.name not in self._stand_ins:
+            stand_in = torch.empty_like(item.template, device=self._model.device)
+            inventory.flatten(stand_in).copy_(torch.from_numpy(self._context.baseline(span.span)))
+            self._stand_ins[item.name] = stand_in
+        return inventory.flatten(self._stand_ins[item.name])
+
+    @contextlib.contextmanager
+    def _watch_load(self, module: nn.Module) -> Iterator[None]:
+        """Find the tensors that a call of `load_state_dict` writes, by their versions."""
+        own = set(map(id, self._model.named.values()))
+        given = map(id, itertools.chain(module.parameters(), module.buffers()))
+        if own.isdisjoint(given) or not self._is_usable():
+            yield
+            return
+        versions = {item: _version(item) for item in self._model.items}
+        before = {item: fingerprint(item.tensor) for item in self._copied.items}
+        with self._observer.loading() as written:
+            yield
+            self.in_use()
+            changed = {item for item, version in versions.items() if _version(item) != version}
+            written.update(n for n, item in enumerate(self._model.merged) if item in changed)
+        for item in changed & before.keys():
+            first, _ = self._loaded.get(item, (before[item], 0))
+            self._loaded[item] = first, fingerprint(item.tensor)
+
+    def _is_usable(self) -> bool:
+        """Between steps a model may be converted for a while, as for a test."""
+        try:
+            self.in_use()
+        except InputError:
+            return False
+        return True
 
     def _name_value(self, index: int) -> str:
-        item = self._merged[bisect.bisect([each.start for each in self._merged], index) - 1]
-        return f"A value of {item.name}"
+        tensor = self.tensors[bisect.bisect([each.start for each in self.tensors], index) - 1]
+        return f"A value of {tensor.name}"
 
     def _on_callers_stream(self) -> contextlib.AbstractContextManager[Any]:
         """CuPy has a current stream of its own, which torch does not follow."""
         if not self._cupy:
             return contextlib.nullcontext()
-        with self._cupy.cuda.Device(self._device.index):
+        device = self._model.device
+        with self._cupy.cuda.Device(device.index):
             handle = self._cupy.cuda.get_current_stream().ptr
         if not handle:
-            return torch.cuda.stream(torch.cuda.default_stream(self._device))
-        return torch.cuda.stream(torch.cuda.ExternalStream(handle, self._device))
+            return torch.cuda.stream(torch.cuda.default_stream(device))
+        return torch.cuda.stream(torch.cuda.ExternalStream(handle, device))
+
+
+def _version(item: Item) -> tuple[int, int]:
+    return id(item.tensor), 0 if item.tensor.is_inference() else item.tensor._version
 
 
 def _holds_cupy(model: object) -> bool:

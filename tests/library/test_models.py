@@ -2,6 +2,7 @@
 
 import copy
 import io
+import logging
 import threading
 
 import pytest
@@ -10,7 +11,7 @@ from library.threads import run_ranks, start_ranks
 from torch import nn
 
 from harness.processes import PATIENCE_S, wait_until
-from ibsync import DivergedError, IBSync, InputError
+from ibsync import DivergedError, IBSync
 
 OPTIMIZERS = {
     "SGD": lambda groups: torch.optim.SGD(groups, 0.05, momentum=0.9),
@@ -311,19 +312,10 @@ def test_sync_mode_averages_gradients(as_list):
     assert run_ranks(2, work) == [([[-6, -6]], 1, 2, True), ([[-6, -6]], 1, 2, False)]
 
 
-def test_weights_loaded_too_late_are_refused():
-    def work(_, join):
-        optimizer = torch.optim.SGD((model := nn.Linear(2, 2)).parameters(), 1)
-        with join(model, optimizer):
-            model.load_state_dict(nn.Linear(2, 2).state_dict())
-            optimizer.step()
-
-    with pytest.raises(InputError, match="Load a checkpoint"):
-        run_ranks(1, work)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_weights_that_are_moved_and_put_back_are_not_taken_for_a_load(dtype):
+def test_weights_that_are_moved_and_put_back_are_not_taken_for_a_load(dtype, caplog):
+    caplog.set_level(logging.INFO, "ibsync")
+
     def work(_, join):
         optimizer = torch.optim.SGD((model := nn.Linear(30, 30, dtype=dtype)).parameters(), 1)
         with join(model, optimizer) as sync, torch.no_grad():
@@ -334,6 +326,7 @@ def test_weights_that_are_moved_and_put_back_are_not_taken_for_a_load(dtype):
 
     torch.manual_seed(0)
     assert run_ranks(1, work) == [1]
+    assert "loaded" not in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -26,7 +26,7 @@ def overlapping():
     ("make", "message"),
     [
         (lambda: nn.Linear(2, 2).double(), "weight is of float64"),
-        (lambda: holding(phase=torch.zeros(2, dtype=torch.cfloat)), "1.phase is of complex64"),
+        (lambda: holding(phase=torch.zeros(2, dtype=torch.cdouble)), "1.phase is of complex128"),
         (lambda: holding(graph=torch.eye(3).to_sparse()), "1.graph is sparse"),
         (lambda: holding(slice=torch.zeros(4, 4)[:, :2]), "1.slice has gaps"),
         (lambda: holding(bad=torch.tensor([0, torch.nan])), "1.bad holds values that are not"),

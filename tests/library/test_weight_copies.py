@@ -1,0 +1,223 @@
+"""Optimizers whose state holds the weights, in async mode."""
+
+import threading
+
+import pytest
+import torch
+from library.problems import assert_same, copy_state, loss_of, make_net, train
+from library.threads import run_ranks, start_ranks
+from torch import nn
+from torch.optim import Optimizer
+
+from harness.processes import PATIENCE_S
+from ibsync import InputError
+from ibsync.sync.weight_copies import WeightCopies
+
+
+class Base(Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.05})
+        self.weights = self.param_groups[0]["params"]
+        self.count = 0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.count += 1
+        for index, weight in enumerate(self.weights):
+            self.update(index, weight, -0.05 * weight.grad.float(), self.state[weight])
+
+
+class Masters(Base):
+    def update(self, _, weight, change, state):
+        state["wide"] = state.get("wide", weight.float()) + change
+        weight.copy_(state["wide"])
+
+
+class MastersInAList(Base):
+    """Made at once, from weights that rank 0's will replace."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.wide = [each.detach().float().clone() for each in self.weights]
+
+    def update(self, index, weight, change, _):
+        weight.copy_(self.wide[index].add_(change))
+
+
+class FlatMasters(Base):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.flat = torch.cat([each.detach().float().flatten() for each in self.weights])
+
+    def update(self, index, weight, change, _):
+        part = self.flat.split([each.numel() for each in self.weights])[index]
+        weight.copy_(part.view_as(weight).add_(change))
+
+
+class SlowWeights(Base):
+    def update(self, _, weight, change, state):
+        slow = state.setdefault("slow", weight.clone())
+        weight.add_(change)
+        if self.count % 5 == 0:
+            weight.copy_(slow.lerp_(weight, 0.5))
+
+
+class Interpolated(Base):
+    """As a schedule-free optimizer: the weights lie between an iterate and its average."""
+
+    def update(self, _, weight, change, state):
+        iterate = state.setdefault("z", weight.clone())
+        weight.lerp_(iterate, 1 / self.count).add_(change, alpha=1 - 0.9 * (1 - 1 / self.count))
+        iterate.add_(change)
+
+
+class DualAveraging(Base):
+    def update(self, _, weight, change, state):
+        total = state.setdefault("total", torch.zeros_like(weight)).add_(change)
+        weight.copy_(state.setdefault("origin", weight.clone()) + total)
+
+
+class MastersAroundTheParentsStep(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, 0.05)
+        torch.optim.SGD([torch.ones(1)])  # From now on the parent's step runs the hooks too.
+
+    @torch.no_grad()
+    def step(self):
+        weights = self.param_groups[0]["params"]
+        for each in weights:
+            each.copy_(self.state[each].setdefault("kept", each.clone()))
+        super().step()
+        for each in weights:
+            self.state[each]["kept"].copy_(each)
+
+
+class HiddenMasters(Base):
+    def update(self, _, weight, change, state):
+        state["hidden"] = state.get("hidden", weight.cpu().numpy()) + change.cpu().numpy()
+        weight.copy_(torch.from_numpy(state["hidden"]))
+
+
+def train_in_step(make_optimizer, device, dtype, ranks=2, steps=150):
+    """The ranks keep pace, as on machines of their own. Returns the futures."""
+    together = threading.Barrier(ranks, timeout=PATIENCE_S)
+
+    def work(index, join):
+        net = make_net(index, device).to(dtype)
+        with join(net, optimizer := make_optimizer(net.parameters()), ramp_steps=50):
+            try:
+                train(net, optimizer, steps, index, after_step=together.wait)
+            except InputError:
+                together.abort()
+                raise
+        return net, optimizer
+
+    return start_ranks(ranks, work)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        (Masters, torch.bfloat16),
+        (Masters, torch.float32),
+        (MastersInAList, torch.float16),
+        (FlatMasters, torch.bfloat16),
+        (SlowWeights, torch.float32),
+        (Interpolated, torch.float32),
+        (DualAveraging, torch.float32),
+        (MastersAroundTheParentsStep, torch.float32),
+    ],
+)
+def test_two_ranks_learn_at_least_what_one_does_in_as_many_steps(device, kind, dtype):
+    alone = make_net(0, device).to(dtype)
+    train(alone, kind(alone.parameters()), 150)
+    (net, _), (other, _) = (each.result() for each in train_in_step(kind, device, dtype))
+    assert_same(copy_state(net), copy_state(other))
+    assert loss_of(net) < 1.1 * loss_of(alone)
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "key"),
+    [(Masters, "wide"), (lambda each: torch.optim.ASGD(each, 0.05), "ax")],
+)
+def test_the_copies_end_at_the_jobs_weights(device, make_optimizer, key):
+    for future in train_in_step(make_optimizer, device, torch.float32, steps=20):
+        net, optimizer = future.result()
+        for each in net.parameters():
+            torch.testing.assert_close(optimizer.state[each][key], each)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "SGD",
+        "Adam",
+        "AdamW",
+        "Adamax",
+        "NAdam",
+        "RAdam",
+        "Adagrad",
+        "Adadelta",
+        "Adafactor",
+        "RMSprop",
+        "Rprop",
+        "LBFGS",
+    ],
+)
+@pytest.mark.parametrize("start", ["random", "zeros", "ones"])
+@pytest.mark.parametrize("loss", ["fit", "norm"])
+def test_statistics_of_the_gradients_are_left_alone(name, start, loss):
+    net = make_net() if start == "random" else nn.Sequential(nn.Linear(8, 1))
+    for each in net.parameters() if start != "random" else ():
+        nn.init.constant_(each, start == "ones")
+    options = {"SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.9, "centered": True}}
+    optimizer = getattr(torch.optim, name)(net.parameters(), lr=0.01, **options.get(name, {}))
+    copies = WeightCopies([optimizer])
+    copies.note_start()
+
+    def closure():
+        optimizer.zero_grad()
+        squares = sum(each.square().sum() for each in net.parameters())
+        (value := loss_of(net) if loss == "fit" else squares / 2).backward()
+        return value
+
+    for _ in range(17):
+        optimizer.step(closure)
+        copies.after_step()
+        assert not copies._copies
+
+
+def test_copies_that_cannot_be_found_are_refused_within_the_first_steps(device):
+    errors = [
+        each.exception() for each in train_in_step(HiddenMasters, device, torch.float32, 2, 12)
+    ]
+    refusals = [str(each) for each in errors if isinstance(each, InputError)]
+    assert refusals and all('mode="sync"' in each and "overwrites" in each for each in refusals)
+
+
+def test_copies_in_a_loop_with_no_optimizer_are_refused():
+    together = threading.Barrier(2, timeout=PATIENCE_S)
+
+    def work(index, join):
+        net = make_net()
+        with join(net) as sync:
+            optimizer = Masters(net.parameters())
+            try:
+                train(net, optimizer, 400, index, after_step=lambda: (sync.step(), together.wait()))
+            finally:
+                together.abort()
+
+    assert any(isinstance(each.exception(), InputError) for each in start_ranks(2, work))
+
+
+def test_an_optimizer_that_projects_is_not_refused(device):
+    class Projected(Base):
+        def update(self, _, weight, change, state):
+            weight.add_(change).clamp_(-0.2, 0.2)
+
+    def work(index, join):
+        with join(net := make_net(device=device), optimizer := Projected(net.parameters())):
+            train(net, optimizer, 100, index)
+        return loss_of(net).item()
+
+    assert max(run_ranks(2, work)) < loss_of(make_net()) / 2
