@@ -61,7 +61,8 @@ def _check_net(file: NetFile, say: Say, stages: Sequence[str], level: int) -> No
         state = NetState(phase=phase, level=level, stage=[*file.param.state.stage, *stages])
         spec, added = _select(file, state, may_add_stages=not stages)
         if shown == [layer.index for layer in spec.layers]:
-            say(f"\nPhase {name} has the same layers.")
+            say("")
+            say(f"Phase {name} has the same layers.")
             continue
         title = f"Phase {name}" + f", which needs stages such as {','.join(added)}" * bool(added)
         is_training = phase == caffe_pb2.TRAIN
@@ -72,7 +73,8 @@ def _check_net(file: NetFile, say: Say, stages: Sequence[str], level: int) -> No
             # A net for deployment runs in phase TEST, and programs resize its inputs at will.
             if not (is_training and _is_for_deployment(sources)):
                 raise
-            say(f"\nPhase {name} cannot run with the inputs' sizes as they stand: {error}")
+            say("")
+            say(f"Phase {name} cannot run with the inputs' sizes as they stand: {error}")
         else:
             shown = [layer.index for layer in spec.layers]
 
@@ -109,7 +111,8 @@ def _stage_sets(file: NetFile) -> Iterator[tuple[str, ...]]:
 
 def _describe(spec: NetSpec, title: str, weight_copies: int, say: Say) -> Net:
     outline = Outline(spec)
-    say(f"\n{title}: {spec.name or 'unnamed'}, in {spec.path}")
+    say("")
+    say(f"{title}: {spec.name or 'unnamed'}, in {spec.path}")
     for line in outline.lines(weight_copies):
         say(line)
     for layer in spec.layers:

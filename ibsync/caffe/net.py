@@ -22,6 +22,7 @@ from ibsync.caffe.layers import create_layer
 from ibsync.caffe.layers.base import Context, MissingFileError
 from ibsync.caffe.netspec import NetSpec
 from ibsync.caffe.parameters import Parameters
+from ibsync.caffe.text import printable
 from ibsync.engine import _compute
 
 log = logging.getLogger("ibsync")
@@ -179,7 +180,7 @@ class Net:
                 if self.debug_info:
                     size = float(value.detach().abs().mean())
                     message = "    [Forward] Layer %s, top blob %s data: %g"
-                    log.info(message, node.layer.name, top.name, size)
+                    log.info(message, printable(node.layer.name), printable(top.name), size)
         loss = sum(losses[1:], losses[0]) if losses else self.weights.new_zeros(())
         return Pass(loss, {name: values[top] for name, top in wanted.items()})
 

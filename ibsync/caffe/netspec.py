@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 
 from ibsync.caffe import caffe_pb2, fillers, forks, prototxt, upgrade
 from ibsync.caffe.caffe_pb2 import LayerParameter, NetParameter, NetState, NetStateRule
+from ibsync.caffe.text import printable
 from ibsync.errors import InputError
 
 MAX_LAYERS = 100_000
@@ -24,7 +25,7 @@ class LayerSpec:
 
     @property
     def label(self) -> str:
-        return f'{self.where}: layer "{self.param.name}"'
+        return printable(f'{self.where}: layer "{self.param.name}"')
 
 
 @dataclass(frozen=True)

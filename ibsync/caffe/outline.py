@@ -12,6 +12,7 @@ from ibsync.caffe.blob import Shape
 from ibsync.caffe.graph import Node, Top
 from ibsync.caffe.net import Net
 from ibsync.caffe.netspec import NetSpec
+from ibsync.caffe.text import printable
 from ibsync.errors import InputError
 
 _STAND_INS = ((6, 384, 384), (12, 1024, 1024))  # Channels that groups and slices can divide.
@@ -40,7 +41,7 @@ class Outline:
                 shown = "shared"
             seen.update(spec.name for spec in layer.param.param if spec.name)
             tops = ", ".join(map(_show_top, first.tops, second.tops))
-            rows.append((layer.name, layer.param.type, shown, tops))
+            rows.append((printable(layer.name), layer.param.type, shown, tops))
             counts.append(count)
         widths = [min(max(len(row[column]) for row in rows), 40) for column in range(3)]
         for name, kind, shown, tops in rows:

@@ -7,6 +7,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from ibsync.caffe.caffe_pb2 import LayerParameter, NetParameter, V1LayerParameter
+from ibsync.caffe.text import printable
 from ibsync.errors import InputError
 
 log = logging.getLogger("ibsync")
@@ -106,7 +107,7 @@ def _upgrade_v0(old: V1LayerParameter, at: str) -> None:
             _put(block, name, value)
         elif name != "type":
             message = '%s: layer "%s" sets %s, which has no effect on type "%s", as in Caffe'
-            log.warning(message, at, old.layer.name, field.name, kind)
+            log.warning(message, printable(at), printable(old.layer.name), field.name, kind)
     old.ClearField("layer")
 
 

@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 from ibsync.cli import nets
+from ibsync.cli.exits import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a name's letters.
-    check(arguments.file, print, stages=arguments.stage, level=arguments.level)
-    print(f"\nibsync can run {arguments.file}.")
+    check(arguments.file, say, stages=arguments.stage, level=arguments.level)
+    say("")
+    say(f"ibsync can run {arguments.file}.")
     return 0

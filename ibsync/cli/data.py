@@ -9,6 +9,8 @@ import argparse
 import re
 from pathlib import Path
 
+from ibsync.cli.exits import say
+
 _PUBLISHED = {
     "fashion-mnist": "70,000 gray pictures of clothes, 28 x 28, in ten classes",
     "mnist": "70,000 gray handwritten digits, 28 x 28",
@@ -91,7 +93,7 @@ def run(arguments: argparse.Namespace) -> int:
         from ibsync.caffe.datasets.published import prepare
 
         wrote = prepare(DATASETS[arguments.kind], arguments.output, arguments.source)
-        print(f"{arguments.kind} is {'ready' if wrote else 'already'} in {arguments.output}")
+        say(f"{arguments.kind} is {'ready' if wrote else 'already'} in {arguments.output}")
     return 0
 
 
@@ -107,7 +109,7 @@ def _convert_images(arguments: argparse.Namespace) -> None:
         classes=arguments.classes,
     )
     count = convert(arguments.source, arguments.output, conversion)
-    print(f"Wrote {count:,} record{'s' * (count != 1)} to {arguments.output}")
+    say(f"Wrote {count:,} record{'s' * (count != 1)} to {arguments.output}")
     if arguments.mean:
         _write_mean(arguments.output, arguments.mean)
 
@@ -116,6 +118,6 @@ def _write_mean(database: Path, output: Path) -> None:
     from ibsync.caffe.datasets.mean import write_mean
 
     means = write_mean(database, output)
-    print(f"Wrote {output}")
+    say(f"Wrote {output}")
     if len(means) <= 4:  # More are features, not colours.
         print("By channel:", *(f"mean_value: {mean:.6g}" for mean in means))

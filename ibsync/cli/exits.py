@@ -1,4 +1,4 @@
-"""Turns the way a command ended into one message and an exit status."""
+"""Prints a command's results, and turns the way it ended into one message and an exit status."""
 
 import argparse
 import os
@@ -8,13 +8,22 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ibsync.errors import IBSyncError
+from ibsync.monitor.text import printable
+
+# Their errors list faults, or quote a log. In any other, a line end can only come from a name.
+_MULTI_LINE_ERRORS = ("ibsync schedule", "ibsync bench")
 
 
 class Parser(argparse.ArgumentParser):
     """Answers a bad argument with one line, not with the whole usage."""
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message.rstrip('.')}. See {self.prog} --help.\n")
+        self.exit(2, f"{self.prog}: {printable(message.rstrip('.'))}. See {self.prog} --help.\n")
+
+
+def say(line: str) -> None:
+    """Print one line, whatever the names in it hold."""
+    print(printable(line))
 
 
 def status_of(command: Callable[[], int], program: str) -> int:
@@ -22,7 +31,9 @@ def status_of(command: Callable[[], int], program: str) -> int:
         status = command()
         sys.stdout.flush()
     except IBSyncError as error:
-        print(f"{program}: {error}", file=sys.stderr)
+        text = f"{program}: {error}"
+        lines = text.split("\n") if program in _MULTI_LINE_ERRORS else [text]
+        print("\n".join(map(printable, lines)), file=sys.stderr)
         return error._exit_status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

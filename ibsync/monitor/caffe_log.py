@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 
 from ibsync.monitor.events import Event
+from ibsync.monitor.text import Lines
 
 log = logging.getLogger("ibsync")
 
@@ -20,9 +21,9 @@ class CaffeLog:
         if event["event"] == "start":
             self._last = event["iteration"], time.monotonic()
         elif event["event"] == "train":
-            log.info("%s", "\n".join(self._train_lines(event)))
+            log.info(Lines(self._train_lines(event)))
         elif event["event"] == "test":
-            log.info("%s", "\n".join(_test_lines(event)))
+            log.info(Lines(_test_lines(event)))
 
     def _train_lines(self, event: Event) -> Iterator[str]:
         iteration, now = event["iteration"], time.monotonic()

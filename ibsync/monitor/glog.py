@@ -7,6 +7,8 @@ import sys
 import time
 from collections.abc import Sequence
 
+from ibsync.monitor.text import Lines, printable
+
 _CLEAR_BELOW, _NO_WRAP, _WRAP = "\r\x1b[J", "\x1b[?7l", "\x1b[?7h"
 
 
@@ -21,7 +23,9 @@ class _Formatter(logging.Formatter):
             f"{record.levelname[0]}{stamp}.{int(record.created % 1 * 1e6):06d} "
             f"{record.process:5d} {record.filename}:{record.lineno}] {self._tag}"
         )
-        return "\n".join(prefix + line for line in record.getMessage().splitlines())
+        text = record.getMessage()
+        lines = text.split("\n") if isinstance(record.msg, Lines) else [text]
+        return "\n".join(printable(prefix + line) for line in lines)
 
 
 class _Handler(logging.StreamHandler):  # type: ignore[type-arg]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from ibsync.errors import IBSyncError
 from ibsync.monitor.sample import RailSample, Sample
+from ibsync.monitor.text import Lines
 
 log = logging.getLogger("ibsync")
 
@@ -44,8 +45,8 @@ class Monitor:
                 sample = self._take_sample()
             except IBSyncError:
                 return  # A failed channel is reported by the job.
-            lines = "\n".join(describe(self._first, self._last, sample))
-            log.info("%s", lines, extra={"routine": not stopping})
+            lines = Lines(describe(self._first, self._last, sample))
+            log.info(lines, extra={"routine": not stopping})
             self._advise(sample)
             if self._on_sample and not stopping:
                 self._on_sample(self._last, sample)

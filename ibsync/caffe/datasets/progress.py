@@ -8,11 +8,13 @@ from contextlib import contextmanager
 from rich import progress as columns
 from rich.console import Console
 
+from ibsync.caffe.text import printable
+
 _LINE_INTERVAL_S = 10.0
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -29,7 +31,7 @@ def progress(description: str, total: int | None) -> Iterator[Callable[[int], No
         columns.TimeRemainingColumn(elapsed_when_finished=True),
         console=console,
     ) as bar:
-        task = bar.add_task(description, total=total)
+        task = bar.add_task(printable(description), total=total)
         yield lambda amount: bar.advance(task, amount)
 
 
