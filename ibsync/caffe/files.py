@@ -1,13 +1,21 @@
 """Finding and decoding the files that people write by hand."""
 
-import codecs
+import logging
 import os
 import stat
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+from bs4 import UnicodeDammit
+
+from ibsync.caffe.text import printable
 from ibsync.errors import InputError
+
+# Of a file with no byte-order mark. The last keeps the bytes of any other code page.
+_ENCODINGS = ["utf-8", "cp1252", "latin-1"]
+
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # It complains of an empty file.
 
 
 class MissingFileError(InputError):
@@ -28,8 +36,8 @@ def _spellings(name: str) -> Iterator[str]:
     if not name.isascii():
         # macOS writes an accent as a character of its own, and other systems do not.
         yield from (unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
-        # Nor need a file's name be in the locale's encoding.
-        yield from (os.fsdecode(name.encode(each, "replace")) for each in ("utf-8", "cp1252"))
+        # Caffe opens the bytes that a file holds, whatever the locale.
+        yield from (os.fsdecode(name.encode(each, "replace")) for each in _ENCODINGS)
 
 
 def find(name: str, folder: Path, named_by: str) -> Path:
@@ -51,8 +59,7 @@ def find(name: str, folder: Path, named_by: str) -> Path:
     else:
         tried = dict.fromkeys(str(each.resolve()) for each in (Path(), folder))
         hint = f"It was looked for in {' and in '.join(tried)}."
-    shown = "".join(each if each.isprintable() else repr(each)[1:-1] for each in name)
-    raise MissingFileError(f'{named_by} "{shown}", which does not exist. {hint}')
+    raise MissingFileError(f'{named_by} "{printable(name)}", which does not exist. {hint}')
 
 
 def read_bytes(path: Path, limit_bytes: int) -> bytes:
@@ -73,23 +80,10 @@ def read_bytes(path: Path, limit_bytes: int) -> bytes:
     return content
 
 
-def detect_encoding(start: bytes) -> str:
-    """Return the encoding that a file's first four bytes announce, or else UTF-8."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return "utf-8-sig"
-
-
 def read_text(path: Path, limit_bytes: int) -> str:
     """Return a text file with plain line ends, whichever editor saved it."""
-    content = read_bytes(path, limit_bytes)
-    try:
-        text = content.decode(detect_encoding(content))
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    if "\0" in text:
+    text = UnicodeDammit(read_bytes(path, limit_bytes), user_encodings=_ENCODINGS).unicode_markup
+    if text is None or "\0" in text:
         raise InputError(f"{path} is a binary file, but a text file is needed here.")
     text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
     return text.replace("\n\ufeff", "\n")  # Files that were joined keep their byte-order marks.
