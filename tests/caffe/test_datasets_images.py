@@ -228,7 +228,7 @@ def cut(path):
             'not list the class "dogs"',
         ),
         (lambda: write_lines("c", "a a"), ["photos", "--classes", "c"], "two classes of one name"),
-        (lambda: write_lines("l", " a.png,1"), ["l"], 'l:2: "a.png,1" is not a path, a space'),
+        (lambda: write_lines("l", " a.png,1"), ["l"], 'l:2: "a.png,1" has "," before its label'),
         (lambda: write_lines("l", "a.png\t9999999999"), ["l"], "l:1: .* 32 bits"),
         (lambda: write_lines("l", " "), ["l"], "l lists nothing"),
         (lambda: None, ["list.txt"], 'list.txt:1 lists "cats/a.png", which does not exist'),

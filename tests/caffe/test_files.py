@@ -69,6 +69,18 @@ def test_names_that_are_not_utf_8_are_found_by_their_bytes(project):
     assert project.train(project.solver()) == expected
 
 
+def test_a_list_in_another_code_page_names_files_by_their_bytes(project):
+    use_list(project, "ImageData")
+    expected = project.train(project.solver())
+    folder = "あ写真".encode("shift_jis") + b"\x81\x41"  # Windows-1252 lacks 0x81.
+    Path(os.fsdecode(folder)).mkdir()
+    for label in range(8):
+        Path(f"mes données/été {label}.png").rename(os.fsdecode(b"%s/%d.png" % (folder, label)))
+    lines = [b"%s/%d.png %d\n" % (folder, label, label) for label in range(8)]
+    Path("liste à lire.txt").write_bytes(b"".join(lines))
+    assert project.train(project.solver()) == expected
+
+
 def test_accents_in_a_locale_that_has_none(project):
     use_list(project, "ImageData")
     project.edit('name: "fc"', 'name: "entièrement"')
@@ -98,8 +110,7 @@ def test_paths_start_in_the_working_folder_and_then_beside_the_file(project, mon
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("a.png", ':3: "a.png" is not a path, a space and a whole number'),
-        ("a.png 0.5", ":3: .* whole number"),
+        ("a.png", ':3 lists "a.png", which does not exist'),
         ("a.png 3000000000", ":3: .* 32 bits"),
         ("a.png 0", ':3 lists "a.png", which does not exist'),
         (r"photos\a.png 0", ":3 lists .* backslashes"),

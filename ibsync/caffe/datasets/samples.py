@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from ibsync.caffe.datasets.progress import say
+from ibsync.caffe.readers.labels import ImageList
 from ibsync.caffe.readers.lists import Lines
 from ibsync.errors import InputError
 
@@ -22,13 +23,11 @@ class Sample(NamedTuple):
 
 def from_list(path: Path, root: str = "") -> list[Sample]:
     """Read a list as the ImageData layer does. All its files are found before any is converted."""
-    lines, samples = Lines(path), []
     if os.path.isdir(root):  # noqa: PTH112 (never raises)
         root = f"{root.rstrip('/')}/"
-    for index in range(len(lines)):
-        name, label = lines.labelled(index)
-        samples.append(Sample(name, str(lines.find(name, index, path.parent, root)), label))
-    return samples
+    listed = ImageList(path, path.parent, root)
+    found = map(listed.sample, range(len(listed)))
+    return [Sample(name, str(file), label) for name, file, label in found]
 
 
 def from_folder(folder: Path, classes_file: Path | None = None) -> tuple[list[Sample], list[str]]:

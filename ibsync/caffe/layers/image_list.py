@@ -5,7 +5,7 @@ import numpy as np
 from ibsync.caffe.layers.base import Shape, register
 from ibsync.caffe.layers.batches import Batch, ImageSource
 from ibsync.caffe.readers import images
-from ibsync.caffe.readers.lists import Lines
+from ibsync.caffe.readers.labels import ImageList
 
 
 @register("ImageData")
@@ -28,9 +28,8 @@ class ImageData(ImageSource):
         return [(3 if self.settings.is_color else 1, *size), ()] if all(size) else None
 
     def open(self) -> list[Shape]:
-        self._lines = Lines(self.find_file(self.settings.source, "source"))
-        for index in range(len(self._lines)):
-            self._lines.labelled(index)  # A bad line should show now, not hours from now.
+        source = self.find_file(self.settings.source, "source")
+        self._list = ImageList(source, self.context.folder, self.settings.root_folder)
         self.load_mean()
         image, name, _ = self._sample(0)
         return [self.transform.shape(image, name), ()]
@@ -40,9 +39,9 @@ class ImageData(ImageSource):
         skipped = int(self.rng("skip").integers(max(self.settings.rand_skip, 1)))
         indices = []
         for position in self.positions(batch):
-            epoch, index = divmod(position + skipped, len(self._lines))
+            epoch, index = divmod(position + skipped, len(self._list))
             if self.settings.shuffle:
-                index = int(self.permutation(len(self._lines), epoch)[index])
+                index = int(self.permutation(len(self._list), epoch)[index])
             indices.append(index)
         pixels, names, labels = zip(
             *self.prefetcher.decoders.map(self._sample, indices), strict=True
@@ -51,8 +50,7 @@ class ImageData(ImageSource):
         return Batch([data, np.array(labels, np.float32)], list(names))
 
     def _sample(self, index: int) -> tuple[images.Image, str, int]:
-        settings, (name, label) = self.settings, self._lines.labelled(index)
-        path = self._lines.find(name, index, self.context.folder, settings.root_folder)
+        settings, (_, path, label) = self.settings, self._list.sample(index)
         image = images.read(path, "color" if settings.is_color else "gray")
         if settings.new_height:
             image = images.resize(image, settings.new_height, settings.new_width)

@@ -18,6 +18,7 @@ Image = NDArray[Any]
 Colors = Literal["color", "gray", "stored"]
 
 MAX_FILE_BYTES = 1 << 30
+_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 
 
 @functools.cache
@@ -32,8 +33,9 @@ def _opencv() -> ModuleType:
 def decode(content: bytes, colors: Colors, name: str) -> Image:
     cv2 = _opencv()
     flags = {"color": cv2.IMREAD_COLOR, "gray": cv2.IMREAD_GRAYSCALE, "stored": -1}[colors]
+    whole = _with_end(content)
     try:
-        image = None if _is_cut(content) else cv2.imdecode(np.frombuffer(content, np.uint8), flags)
+        image = None if whole is None else cv2.imdecode(np.frombuffer(whole, np.uint8), flags)
     except cv2.error:
         image = None
     if image is None:
@@ -52,8 +54,20 @@ def resize(image: Image, height: int, width: int) -> Image:
     return np.atleast_3d(resized).transpose(2, 0, 1)
 
 
-def _is_cut(content: bytes) -> bool:
-    """Some versions of the JPEG decoder paint what is missing gray, and PNG's prints a remark."""
-    if content.startswith(b"\xff\xd8"):
-        return b"\xff\xd9" not in content[content.find(b"\xff\xda") :]
-    return content.startswith(b"\x89PNG") and b"IEND" not in content
+def _with_end(content: bytes) -> bytes | None:
+    """Return the file with its end marker, or None if it is cut short by more than that.
+
+    OpenCV cannot be asked: it paints what a JPEG lacks gray, and for a PNG it prints a remark.
+    """
+    if content.startswith(b"\x89PNG") and b"IEND" not in content:
+        return None
+    # An earlier end marker may be a thumbnail's.
+    if content.startswith(_JPEG_START) and content.rfind(_JPEG_END) <= content.rfind(_JPEG_SCAN):
+        import simplejpeg
+
+        content += _JPEG_END
+        try:
+            simplejpeg.decode_jpeg(content, min_height=1, min_width=1, strict=True)
+        except ValueError:
+            return None
+    return content

@@ -10,7 +10,6 @@ from ibsync.caffe import files
 from ibsync.errors import InputError
 
 MAX_BYTES = 2 << 30
-_LABELLED = re.compile(r"(.*\S)\s+([+-]?\d{1,10})(?:\.0*)?")
 
 
 class Lines:
@@ -34,26 +33,25 @@ class Lines:
     def __iter__(self) -> Iterator[str]:
         return map(self.__getitem__, range(len(self)))
 
-    def labelled(self, index: int) -> tuple[str, int]:
-        """Return the path and the label on a line of a list of images."""
-        match = _LABELLED.fullmatch(line := self[index])
-        if not match or not -(2**31) <= int(match[2]) < 2**31:
-            raise InputError(
-                f'{self.where(index)}: "{line[:200]}" is not a path, a space and a whole number '
-                "of 32 bits, as in: cats/1.jpg 0"
-            )
-        return match[1], int(match[2])
-
     def where(self, index: int) -> str:
         """Return `file:line`. Slow, so for errors only."""
         return f"{self.path}:{self._text.count(chr(10), 0, int(self._starts[index])) + 1}"
 
-    def find(self, name: str, index: int, net_folder: Path, root: str = "") -> Path:
+    def search(self, name: str, net_folder: Path, root: str = "") -> Path | None:
         """Return the file that a line names: from the working folder, the list's or the net's."""
-        if len(name) > 2 and name[0] == name[-1] == '"':
-            name = name[1:-1]
+        name = _unquoted(name)
         # Caffe joins the root and the name as they are, so the root may be half a name.
         for joined in dict.fromkeys((root + name, f"{root}/{name}" if root else name)):
             if found := files.search(joined, self.path.parent, net_folder):
                 return found
-        return files.find(root + name, self.path.parent, f"{self.where(index)} lists")
+        return None
+
+    def find(self, name: str, index: int, net_folder: Path, root: str = "") -> Path:
+        """As `search`, but a file that is absent is an error."""
+        return self.search(name, net_folder, root) or files.find(
+            root + _unquoted(name), self.path.parent, f"{self.where(index)} lists"
+        )
+
+
+def _unquoted(name: str) -> str:
+    return name[1:-1] if len(name) > 2 and name[0] == name[-1] == '"' else name
