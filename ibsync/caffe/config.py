@@ -165,7 +165,7 @@ class _Reader:
     def require_one_of(self, field: str, known: Sequence[str]) -> None:
         value = getattr(self.param, field)
         shown = f'"{value}"' if value else "not set"
-        hint = f"Use one of {', '.join(known)}.{forks.suggest(value, known)}"
+        hint = f"Use one of {', '.join(known)}.{forks.suggest_spelling(value, known)}"
         self.require(value in known, field, f"is {shown}. {hint}")
 
     def train_net(self) -> NetSpec:

@@ -1,6 +1,10 @@
-"""Explains names that stock Caffe lacks: a slip of the pen, or a feature of a well-known fork."""
+"""Explains names that stock Caffe lacks: a typo, or a feature of a fork.
+
+No advice here changes what a net computes without saying so.
+"""
 
 import difflib
+import re
 from collections.abc import Sequence
 
 _NAMES = {
@@ -9,34 +13,103 @@ _NAMES = {
     "NVIDIA's NVCaffe": """default_forward_type default_backward_type default_forward_math
         default_backward_math forward_type backward_type forward_math backward_math
         solver_data_type global_grad_scale global_grad_scale_adaptive rampup_interval rampup_lr
-        min_lr larc larc_eta larc_policy scale_bias""",
+        min_lr larc larc_eta larc_policy scale_bias scale_filler use_gpu_transform
+        cudnn_convolution_algo_seeker per_parameter_reduce detectnet_groundtruth_param
+        detectnet_augmentation_param DetectNetTransformation L1Loss""",
     "the SSD fork": """eval_type ap_version show_per_class_result annotated_data_param
         resize_param distort_param expand_param emit_constraint multibox_loss_param norm_param
         permute_param prior_box_param detection_output_param detection_evaluate_param
         AnnotatedData DetectionEvaluate DetectionOutput MultiBoxLoss Normalize Permute PriorBox""",
     "the Fast R-CNN fork": "roi_pooling_param smooth_l1_loss_param ROIPooling SmoothL1Loss",
+    "the R-FCN fork": "psroi_pooling_param box_annotator_ohem_param PSROIPooling BoxAnnotatorOHEM",
+    "the DeepLab fork": "hole interp_param ImageSegData Interp SegAccuracy",
+    "the SegNet fork": "upsample_param sample_weights_test DenseImageData Upsample",
+    "forks for MobileNet": "ConvolutionDepthwise DepthwiseConvolution ReLU6 relu6_param",
+    "forks for ShuffleNet": "ShuffleChannel shuffle_channel_param",
+    "forks for SENet": "Axpy",
+    "forks such as SegNet and PSPNet": "BN bn_param",
     "the HED fork": "ImageLabelmapData",
     "CaffeOnSpark": "source_class cos_data_param CoSData",
 }
 _FORK_OF = {name: fork for fork, names in _NAMES.items() for name in names.split()}
 
+_SAME_RESULT = {
+    "Remove it: it only chooses the speed or the precision, and ibsync computes in float32.": """
+        engine default_forward_type default_backward_type default_forward_math
+        default_backward_math forward_type backward_type forward_math backward_math
+        solver_data_type global_grad_scale global_grad_scale_adaptive use_gpu_transform
+        cudnn_convolution_algo_seeker per_parameter_reduce""",
+    "For the same net, put a Scale layer with bias_term: true right after the BatchNorm, and then "
+    "remove the field. Trained scales and biases are loaded into that layer.": """
+        scale_bias scale_filler""",
+    "For the same net, write dilation in its place.": "hole",
+    'For the same net, use "Convolution", with a group equal to its input channels.': """
+        ConvolutionDepthwise DepthwiseConvolution""",
+    'For the same net, use "Clip", with clip_param { min: 0 max: 6 }.': "ReLU6",
+}
+_ADVICE = {name: advice for advice, names in _SAME_RESULT.items() for name in names.split()}
+
 
 def suggest(name: str, known: Sequence[str]) -> str:
-    """Return a sentence that offers the nearest known name, or nothing if none is near."""
+    """Return a sentence that offers the nearest of the user's own names, if one is near."""
     by_lower = {each.lower(): each for each in known}
     near = difflib.get_close_matches(name[:100].lower(), by_lower, n=1, cutoff=0.75)
     return f' Did you mean "{by_lower[near[0]]}"?' if near else ""
 
 
+def suggest_spelling(name: str, known: Sequence[str]) -> str:
+    """Return a sentence that offers the one of Caffe's names that this is a typo of, if any.
+
+    A near name is not enough: ReLU6, SELU, AdamW and kernel_d each mean something of their own.
+    """
+    typed = _letters(name[:100])
+    meant = [each for each in known if _letters(each) == typed]
+    meant = meant or [each for each in known if _is_typo(typed, _letters(each))]
+    return f' Did you mean "{meant[0]}"?' if len(meant) == 1 else ""
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.lower())
+
+
+def _is_typo(typed: str, word: str) -> bool:
+    """Whether a letter is doubled, dropped or swapped, or is wrong within a long word."""
+    if len(typed) < 3 or re.sub(r"\D", "", typed) != re.sub(r"\D", "", word):
+        return False
+    slips = {f"{word}s"}
+    for at in range(len(word)):
+        before, letter, after = word[:at], word[at], word[at + 1 :]
+        slips |= {before + letter * 2 + after, before + after[:1] + letter + after[1:]}
+        if len(word) > 4:
+            slips.add(before + after)
+        # Variants differ in a first or a last letter, as stride_d does from stride_h.
+        if len(word) > 5 and at > 0 and (after or len(word) > 7):
+            wrong = typed[at : at + 1]
+            slips |= {before + wrong + after, before + wrong + letter + after}
+    return typed in slips
+
+
 def explain_field(name: str, message: str, known: Sequence[str]) -> str:
     problem = f'stock Caffe has no field "{name}" in {message}.'
+    lacking = "so the results would differ without it."
     if name in _FORK_OF:
-        return f"{problem} It comes from {_FORK_OF[name]}; remove it to run without that feature."
-    return problem + (suggest(name, known) or " Remove it, or check which block it belongs in.")
+        advice = _ADVICE.get(name, f"ibsync lacks that feature, {lacking}")
+        return f"{problem} It comes from {_FORK_OF[name]}. {advice}"
+    return problem + (
+        suggest_spelling(name, known)
+        or " Check which block it belongs in. Remove it only if it is a mistake: a fork's field "
+        f"has a meaning there, {lacking}"
+    )
 
 
 def explain_layer(name: str, known: Sequence[str]) -> str:
-    problem = f'has type "{name}", which stock Caffe lacks.' if name else "has no type."
+    if not name:
+        return f"has no type. The types are {', '.join(known)}."
+    problem = f'has type "{name}", which stock Caffe lacks.'
     if name in _FORK_OF:
-        return f"{problem} It comes from {_FORK_OF[name]}; replace it, as with a Python layer."
-    return problem + (suggest(name, known) or f" The types are {', '.join(known)}.")
+        advice = _ADVICE.get(name, "Write it as a Python layer.")
+        return f"{problem} It comes from {_FORK_OF[name]}. {advice}"
+    return problem + (
+        suggest_spelling(name, known)
+        or f" If it is a fork's, write it as a Python layer. The types are {', '.join(known)}."
+    )

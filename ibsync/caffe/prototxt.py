@@ -22,6 +22,7 @@ _TOKEN = re.compile(
     r"""\#[^\n]* | "(?:[^"\\\n]|\\.)*"? | '(?:[^'\\\n]|\\.)*'? | [\w.+-]+ | \n | [^\s]""",
     re.VERBOSE,
 )
+_CEIL_MODE = re.compile(r"ceil_mode(\s*:\s*)(?:(true|True|t|1)|false|False|f|0)\b")
 _UNKNOWN_FIELD = re.compile(r'Message type "caffe\.(\w+)" has no field named "(\w+)"')
 _REPEATED_FIELD = re.compile(r'should not have multiple "(\w+)" fields')
 _UNKNOWN_VALUE = re.compile(r'Enum type "(caffe\.[\w.]+)" has no value named (.*)\.')
@@ -46,7 +47,7 @@ class Source:
 
 def read(path: Path, message: Message) -> Source:
     """Fill `message` from a file. Nothing is skipped: what is not understood is an error."""
-    text = files.read_text(path, MAX_BYTES)
+    text = _rewrite_ceil_mode(files.read_text(path, MAX_BYTES))
     source = Source(path, _locate_fields(path, text))
     _check_one_syntax(source)
     try:
@@ -71,10 +72,11 @@ def explain(error: text_format.ParseError, root: Message) -> str:
         owner, name = match.groups()
         return _explain_unknown_field(owner, name, root.DESCRIPTOR.name)
     if match := _REPEATED_FIELD.search(text):
-        return f'"{match[1]}" is given twice. Keep one.'
+        alias = " (or ceil_mode)" * (match[1] == "round_mode")
+        return f'"{match[1]}"{alias} is given twice. Keep one.'
     if match := _UNKNOWN_VALUE.search(text):
         values = caffe_pb2.DESCRIPTOR.pool.FindEnumTypeByName(match[1]).values_by_name
-        return f"{match[2]} is not a value that stock Caffe has here. Use {', '.join(values)}."
+        return f"{match[2]} is not a value that stock Caffe has here. It has {', '.join(values)}."
     if re.search("[“”‘’]", str(error)):  # noqa: RUF001
         return 'this line has typographic quotes. Use plain ones (").'
     if "codec can't" in text:
@@ -92,6 +94,8 @@ def _explain_unknown_field(owner: str, name: str, root: str) -> str:
         return f'"{name}" is a field of a net, but a solver is needed here. Give the solver file.'
     if owner == root == "NetParameter" and name in fields("SolverParameter"):
         return f'"{name}" is a field of a solver, but a net is needed here. Give the net file.'
+    if name == "ceil_mode":
+        return '"ceil_mode" belongs in a pooling_param, and is true or false.'
     if owner == "LayerParameter" and name in fields("V1LayerParameter"):
         return (
             f'"{name}" belongs to the old "layers" syntax, but this block is a new "layer". '
@@ -100,6 +104,21 @@ def _explain_unknown_field(owner: str, name: str, root: str) -> str:
     if owner == "V1LayerParameter" and name in fields("LayerParameter"):
         return f'"{name}" needs the new "layer" syntax, but this block is an old "layers".'
     return forks.explain_field(name, owner, fields(owner))
+
+
+def _rewrite_ceil_mode(text: str) -> str:
+    """Spell the `ceil_mode` of forks as the `round_mode` that Caffe later got for it."""
+    parts, done, block, previous = [], 0, "", ""
+    for token in _TOKEN.finditer(text if "ceil_mode" in text else ""):
+        if token[0] in ("{", "<", "}", ">"):
+            block = previous if token[0] in "{<" else ""
+        elif block == "pooling_param" and (match := _CEIL_MODE.match(text, token.start())):
+            parts += [text[done : match.start()], "round_mode", match[1]]
+            parts.append("CEIL" if match[2] else "FLOOR")
+            done = match.end()
+        if token[0][0] not in "#\n:":
+            previous = token[0]
+    return "".join([*parts, text[done:]])
 
 
 def _locate_fields(path: Path, text: str) -> dict[Route, int]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from ibsync.caffe.blob import Blob, format_shape, to_numpy
 from ibsync.caffe.blobproto import Array
 from ibsync.caffe.layers.base import Layer
 from ibsync.caffe.net import Net
+from ibsync.caffe.text import printable
 from ibsync.errors import InputError
 
 log = logging.getLogger("ibsync")
@@ -44,6 +45,8 @@ def load(net: Net, paths: Sequence[Path], tested: Sequence[Net] = ()) -> list[st
     unused: dict[str, None] = {}
     for path in paths:
         model = formats.read_model(path)
+        for each in (net, *tested):
+            _split_batch_norms(each, model, path)
         assignments = _match(layers, owner, model, path)
         for blob, values in assignments:
             blob.assign(values)
@@ -54,15 +57,37 @@ def load(net: Net, paths: Sequence[Path], tested: Sequence[Net] = ()) -> list[st
     fresh = [
         layer.name for layer in layers if any(owner[blob] not in filled for blob in layer.blobs)
     ]
-    shown = ", ".join(map(str, paths))
-    log.info("Layers copied from %s: %s", shown, ", ".join(copied) or "none")
+    shown = _listed(map(str, paths))
+    log.info("Layers copied from %s: %s", shown, _listed(copied) or "none")
     if fresh:
-        log.info("Layers that start fresh, from their fillers: %s", ", ".join(fresh))
+        log.info("Layers that start fresh, from their fillers: %s", _listed(fresh))
     if unused:
-        log.info("Layers of %s that are unused: %s", shown, ", ".join(unused))
+        log.info("Layers of %s that are unused: %s", shown, _listed(unused))
     if not copied:
         log.warning("No layer was copied from %s, as none has the name of a layer here", shown)
     return fresh
+
+
+def _listed(names: Iterable[str]) -> str:
+    return printable(", ".join(names))
+
+
+def _split_batch_norms(net: Net, model: dict[str, dict[int, Array]], path: Path) -> None:
+    """Move the scales and biases of NVCaffe's BatchNorm layers to the Scale layers after them."""
+    for node in net.nodes:
+        stored = model.get(node.layer.name, {})
+        if node.layer.param.type != "BatchNorm" or stored.keys() != set(range(5)):
+            continue
+        if stored[2].size != 1:  # The order of an older NVCaffe.
+            continue
+        readers = [reader.layer for reader in node.tops[0].readers]
+        kinds = [(each.param.type, len(each.blobs), each.name in model) for each in readers]
+        if kinds != [("Scale", 2, False)]:
+            raise node.layer.error(
+                f"has a scale and a bias of its own in {path}, as in NVCaffe. Put a new Scale "
+                "layer with bias_term: true right after it, and they are loaded into that."
+            )
+        model[readers[0].name] = {0: stored.pop(3), 1: stored.pop(4)}
 
 
 def _match(
