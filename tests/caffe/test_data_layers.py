@@ -1,6 +1,7 @@
 """The data layers: against real Caffe where it is not random, and statistically where it is."""
 
 import contextlib
+import errno
 import itertools
 import math
 import shutil
@@ -191,6 +192,22 @@ def test_solvers_write_an_hdf5_output_each(project):
     for solver in solvers:
         solver.close()
     for name, labels in (("out.h5", [0, 1, 2, 6, 7, 0]), ("out.h5.1", [3, 4, 5])):
+        with h5py.File(name) as file:
+            assert file["label"][()].ravel().tolist() == labels
+
+
+def test_without_locks_no_hdf5_output_is_written_twice(project, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    output = 'bottom: "data" bottom: "label" hdf5_output_param { file_name: "out.h5" }'
+    project.edit(
+        'layer { name: "fc"', f'layer {{ type: "HDF5Output" {output} }} layer {{ name: "fc"'
+    )
+    for iteration, solver in enumerate([project.solver(), project.solver()]):
+        solver.step(iteration)
+    for name, labels in (("out.h5", [0, 1, 2]), ("out.h5.1", [3, 4, 5])):
         with h5py.File(name) as file:
             assert file["label"][()].ravel().tolist() == labels
 

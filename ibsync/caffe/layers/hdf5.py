@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,8 +18,6 @@ from ibsync.caffe.layers.batches import Batch, BatchSource
 from ibsync.caffe.readers.lists import Lines
 from ibsync.errors import InputError
 
-log = logging.getLogger("ibsync")
-
 
 @register("HDF5Data")
 class HDF5Data(BatchSource):
@@ -33,7 +30,10 @@ class HDF5Data(BatchSource):
         self.settings = self.param.hdf5_data_param
         self.require_source(self.settings.source, self.settings.batch_size)
         if self.param.HasField("transform_param"):
-            raise self.error("has a transform_param, which HDF5Data does not apply. Remove it.")
+            raise self.error(
+                "has a transform_param, which HDF5Data does not apply. Transform the values in "
+                "the files, and then remove it."
+            )
 
     def open(self) -> list[Shape]:
         source = self.find_file(self.settings.source, "source")
@@ -179,16 +179,22 @@ class HDF5Output(Layer):
 
 
 def _claim_file(name: str) -> BinaryIO:
-    """Lock the first of `name`, `name.1`, ... that no other solver has locked."""
+    """Lock the first of `name`, `name.1`, ... that no other solver has locked.
+
+    On a file system without locks, take the first that does not exist yet.
+    """
     number = 0
     while True:
-        file = Path(f"{name}.{number}" if number else name).open("ab")  # noqa: SIM115
+        path = Path(f"{name}.{number}" if number else name)
+        try:
+            file, is_new = path.open("xb"), True
+        except FileExistsError:
+            file, is_new = path.open("ab"), False
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-            number += 1
-            continue
-        except OSError:
-            log.warning("%s cannot be locked here, so only one solver must write it", name)
-        return file
+            return file
+        except OSError as error:
+            if is_new and not isinstance(error, BlockingIOError):
+                return file
+        file.close()
+        number += 1

@@ -1,6 +1,8 @@
 """Finding and running users' classes. Their numbers are compared with Caffe's elsewhere."""
 
+import itertools
 import textwrap
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -85,14 +87,16 @@ def test_a_data_layer_gives_each_solver_and_a_resumed_one_the_batches_asked_for(
     assert draw(simple("Python", MINE, seed=5), range(18)) != alone
 
 
-def test_a_data_layer_too_slow_for_that_says_so_and_draws_anew(
+def test_a_slow_data_layer_repeats_no_batch_and_tells_why_it_takes_long(
     simple, write_class, monkeypatch, logged
 ):
     write_class(SHUFFLES)
-    monkeypatch.setattr("ibsync.caffe.layers.python_place.SKIP_SHARE", 0)
-    drawn = [draw(simple("Python", MINE), [start, start + 1]) for start in (10**12, 2 * 10**12)]
-    assert drawn[0] != drawn[1]
-    assert logged.text.count("may repeat data unless it shuffles") == 2
+    alone = draw(simple("Python", MINE), range(40))
+    clock = SimpleNamespace(monotonic=itertools.count(step=100).__next__)
+    monkeypatch.setattr("ibsync.caffe.layers.python_place.time", clock)
+    for batches in (range(0, 40, 2), range(31, 40, 2)):
+        assert draw(simple("Python", MINE), batches) == [alone[batch] for batch in batches]
+    assert "has been run through 30 of the 31 batches before" in logged.text
 
 
 def test_other_layers_draw_other_numbers_on_each_solver(simple, write_class):
