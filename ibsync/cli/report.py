@@ -1,4 +1,4 @@
-"""Write one self-contained HTML page from the files of ib-train --metrics.
+"""Write one self-contained HTML page from the files of ib-train --metrics or IBSync(metrics=).
 
 It shows loss and accuracy by iteration and by time, each rank's throughput and
 traffic, and the ranks that joined or went. Several runs stand side by side.
@@ -12,6 +12,7 @@ import argparse
 import os
 from pathlib import Path
 
+from ibsync.cli.exits import say
 from ibsync.errors import InputError
 
 
@@ -41,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         output.write_text(make_page(runs), encoding="utf-8", errors="replace")
     except OSError as error:
         raise InputError(f"{output} cannot be written: {error.strerror}.") from None
-    print(f"Wrote {output}: {len(runs)} run{'s' * (len(runs) > 1)}.")
+    say(f"Wrote {output}: {len(runs)} run{'s' * (len(runs) > 1)}.")
     return 0
 
 

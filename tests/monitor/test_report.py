@@ -3,10 +3,13 @@
 import gzip
 import json
 from html.parser import HTMLParser
+from pathlib import Path
 
+import numpy as np
 import pytest
 from monitor import made_up
 
+from ibsync import IBSync
 from ibsync.cli.main import main
 from ibsync.monitor.events import make_event
 from ibsync.monitor.report.runs import read_runs
@@ -128,3 +131,42 @@ def test_refusals(tmp_path, capsys, content, output, words):
         (tmp_path / "run.jsonl").write_text(content)
     assert main(["report", str(tmp_path / "run.jsonl"), "-o", str(tmp_path / output)]) == 2
     assert words in capsys.readouterr().err
+
+
+def page_of(path, folder):
+    assert main(["report", str(path), "-o", str(folder / "page.html")]) == 0
+    return Page((folder / "page.html").read_text())
+
+
+def test_the_file_that_the_library_writes(tmp_path):
+    for steps in (7, 3):
+        with IBSync(np.zeros(4, "f"), metrics=tmp_path / "run.jsonl") as sync:
+            for _ in range(steps):
+                sync.step()
+    runs = read_runs(tmp_path / "run.jsonl", "run")
+    assert [run.last["job_steps"] for run in runs] == [7, 3]
+    assert {"run #1", "run #2", "7"} <= set(page_of(tmp_path / "run.jsonl", tmp_path).texts)
+
+
+def test_the_file_that_the_library_of_release_0_1_wrote(tmp_path):
+    """Two ranks took 250 steps each in async mode, and then 10 in sync mode."""
+    path = Path(__file__).parent / "data/library-0.1.jsonl"
+    first, second = read_runs(path, "run")
+    assert (first.mode, second.mode, second.last["job_steps"]) == ("async", "sync", 10)
+    assert [point.value for point in first.series["job_steps"].points] == [189, 386, 500]
+    assert first.series["steps_per_s"].points[0].value == pytest.approx((386 - 189) / 2.001, 1e-3)
+    assert {"500", "250", "Steps/s of all ranks", "MB/s sent"} <= set(page_of(path, tmp_path).texts)
+
+
+def test_a_new_leader_goes_on_with_the_librarys_run(read):
+    def stats(rank, job_steps, steps):
+        counts = {"ranks": 2, "staleness": 0, "waited_s": 0, "cycles": 1}
+        return make_event("stats", version=1, rank=rank, job_steps=job_steps, steps=steps, **counts)
+
+    (run,) = read(text_of(stats(0, 10, 8), stats(1, 20, 5), stats(1, 50, 35)))
+    assert curve(run.series["steps_per_s"]) == [(50, 2, 30)]
+
+
+def test_a_terminals_escape_does_not_reach_the_page(tmp_path):
+    (tmp_path / "run.jsonl").write_text(text_of(made_up.start(name="a\x1b[2J")))
+    assert r"a\x1b[2J" in page_of(tmp_path / "run.jsonl", tmp_path).texts

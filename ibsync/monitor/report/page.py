@@ -7,7 +7,10 @@ import jinja2
 from markupsafe import Markup
 
 from ibsync.monitor.report.charts import Line, colour, draw
-from ibsync.monitor.report.runs import Run, Series
+from ibsync.monitor.report.counters import LibraryRun
+from ibsync.monitor.report.runs import Run
+from ibsync.monitor.report.series import Series
+from ibsync.monitor.text import printable
 from ibsync.monitor.units import format_count, format_duration
 
 _MOST_TEST_OUTPUTS = 6
@@ -21,6 +24,12 @@ _RANK_CHARTS = {
     "waiting": ("Waiting, %", 100),
     "packet_loss": ("Packets lost, %", 100),
 }
+_LIBRARY_CHARTS = {
+    "job_steps": ("Steps of all ranks", 1),
+    "steps_per_s": ("Steps/s of all ranks", 1),
+    "ranks": ("Ranks", 1),
+    **_RANK_CHARTS,
+}
 
 
 class _Chart(NamedTuple):
@@ -28,10 +37,13 @@ class _Chart(NamedTuple):
     svg: Markup
 
 
-def make_page(runs: Sequence[Run]) -> str:
+def make_page(all_runs: Sequence[Run | LibraryRun]) -> str:
+    runs = [run for run in all_runs if isinstance(run, Run)]
+    library_runs = [run for run in all_runs if isinstance(run, LibraryRun)]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("ibsync.monitor.report", "."),
         autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
         trim_blocks=True,
         lstrip_blocks=True,
     )
@@ -46,7 +58,10 @@ def make_page(runs: Sequence[Run]) -> str:
     for name in outputs:
         curves += _curves(f"Test {name}", [run.tests.get(name, Series()) for run in runs])
     return environment.get_template("page.html").render(
+        labels=[run.label for run in all_runs],
         runs=runs,
+        library_runs=library_runs,
+        library_charts=list(_library_charts(library_runs)),
         outputs=outputs,
         outputs_left_out=len(names) - len(outputs),
         curves=curves,
@@ -77,6 +92,17 @@ def _rank_charts(run: Run) -> Iterator[_Chart]:
         ]
         if any(y for line in lines for _, y in line.points):
             yield _Chart(title, Markup(draw(lines, unit, marks, from_zero=True)))
+
+
+def _library_charts(runs: Sequence[LibraryRun]) -> Iterator[_Chart]:
+    unit, unit_s = _time_unit(max((run.time_s for run in runs), default=0))
+    for measure, (title, scale) in _LIBRARY_CHARTS.items():
+        lines = [
+            Line([(p.time_s / unit_s, p.value * scale) for p in points], colour(index))
+            for index, points in enumerate(run.series[measure].points for run in runs)
+        ]
+        if any(y for line in lines for _, y in line.points):
+            yield _Chart(title, Markup(draw(lines, unit, from_zero=True)))
 
 
 def _time_unit(longest_s: float) -> tuple[str, int]:

@@ -4,62 +4,21 @@ import gzip
 import io
 import json
 import logging
-import math
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from ibsync.errors import InputError
 from ibsync.monitor.events import FORMAT_VERSION, RANK_MEASURES, Event, named_outputs
+from ibsync.monitor.report.counters import LibraryRun
+from ibsync.monitor.report.series import Series, finite
 
 log = logging.getLogger("ibsync")
 
-_MOST_POINTS = 512
 _LONGEST_LINE = 1 << 24
-
-
-class Point(NamedTuple):
-    iteration: float
-    time_s: float
-    value: float
-    weight: int = 1  # How many it is the mean of.
-
-
-class Series:
-    """When it grows too long, neighbours are averaged."""
-
-    def __init__(self) -> None:
-        self.points: list[Point] = []
-        self.last: float | None = None
-        self._stride = 1
-
-    @property
-    def mean(self) -> float | None:
-        return _merge(self.points).value if self.points else None
-
-    def add(self, iteration: float, time_s: float, value: float | None) -> None:
-        if value is None or not math.isfinite(value):
-            return
-        self.last, point = value, Point(iteration, time_s, value)
-        if self.points and self.points[-1].weight < self._stride:
-            point = _merge([self.points.pop(), point])
-        self.points.append(point)
-        if len(self.points) > _MOST_POINTS:
-            self.points = [_merge(self.points[i : i + 2]) for i in range(0, len(self.points), 2)]
-            self._stride *= 2
-
-    def rewind(self, iteration: int) -> None:
-        self.points = [point for point in self.points if point.iteration <= iteration]
-        self.last = self.points[-1].value if self.points else None
-
-
-def _merge(points: Sequence[Point]) -> Point:
-    weight = sum(point.weight for point in points)
-    iteration, time_s, value = (sum(p[i] * p.weight for p in points) / weight for i in range(3))
-    return Point(iteration, time_s, value, weight)
 
 
 class Change(NamedTuple):
@@ -88,8 +47,8 @@ class Run:
     _zero_s: float | None = None
 
     def take(self, event: Event) -> None:
-        kind, time = event["event"], _number(event["time"])
-        iteration = int(_number(event.get("iteration", self.iteration)))
+        kind, time = event["event"], finite(event["time"])
+        iteration = int(finite(event.get("iteration", self.iteration)))
         if self._zero_s is None or kind == "start":
             self._zero_s = time - self.time_s
         now_s = max(0.0, time - self._zero_s)  # Machines' clocks differ a little.
@@ -102,7 +61,7 @@ class Run:
                 net = f" (net #{event['net']})" if event["net"] else ""
                 self.tests[name + net].add(iteration, now_s, value)
         elif kind == "rank":
-            rank, values = int(event["rank"]), {n: _number(event[n]) for n in RANK_MEASURES}
+            rank, values = int(event["rank"]), {n: finite(event[n]) for n in RANK_MEASURES}
             self.hosts[rank] = str(event["host"])
             series = self.ranks.setdefault(rank, defaultdict(Series))
             for name, value in values.items():
@@ -111,7 +70,7 @@ class Run:
             who = int(event["rank"]), str(event["host"]), str(event.get("reason", ""))
             self.changes.append(Change(now_s, iteration, kind, *who))
         elif kind == "end":
-            self.end = {**event, "images_per_s": _number(event["images_per_s"])}
+            self.end = {**event, "images_per_s": finite(event["images_per_s"])}
         self.iteration, self.time_s = max(self.iteration, iteration), max(self.time_s, now_s)
 
     def _take_start(self, event: Event, iteration: int) -> None:
@@ -119,16 +78,20 @@ class Run:
             self.changes.append(Change(self.time_s, iteration, "resume"))
             for series in (self.loss, *self.tests.values()):
                 series.rewind(iteration)
-        self.start = {**event, "max_iter": int(_number(event["max_iter"]))}
+        self.start = {**event, "max_iter": int(finite(event["max_iter"]))}
         self.end, self.iteration = {}, iteration
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.start or self.loss.points or self.tests or self.ranks)
 
     def is_resumed_by(self, start: Event) -> bool:
         return bool(start.get("iteration")) and start.get("name") == self.start.get("name")
 
 
-def read_runs(path: Path, label: str) -> list[Run]:
+def read_runs(path: Path, label: str) -> list[Run | LibraryRun]:
     """A file has several runs if a job that started afresh has appended to it."""
-    runs: list[Run] = []
+    runs: list[Run | LibraryRun] = []
     broken: list[int] = []
     for number, line in enumerate(_lines(path), 1):
         try:
@@ -138,10 +101,10 @@ def read_runs(path: Path, label: str) -> list[Run]:
             raise
         except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
             broken.append(number)
-    runs = [run for run in runs if run.start or run.loss.points or run.tests or run.ranks]
     if not runs:
         raise InputError(
-            f"{path} holds no event of a job. Give a file that ib-train --metrics has written."
+            f"{path} holds no event of a job. Give a file that ib-train --metrics or "
+            "IBSync(metrics=) has written."
         )
     if broken:
         more = f", and {len(broken) - 1} more" if broken[1:] else ""
@@ -151,16 +114,25 @@ def read_runs(path: Path, label: str) -> list[Run]:
     return runs
 
 
-def _take(event: Event, runs: list[Run], path: Path, label: str) -> None:
-    starting = event["event"] == "start"
-    if starting and event["version"] > FORMAT_VERSION:
+def _take(event: Event, runs: list[Run | LibraryRun], path: Path, label: str) -> None:
+    kind = event["event"]
+    if kind in ("start", "stats") and event["version"] > FORMAT_VERSION:
         raise InputError(
             f"{path} is in format {event['version']}, and this ibsync reads up to "
             f"{FORMAT_VERSION}. Upgrade it."
         )
-    if not runs or (starting and not runs[-1].is_resumed_by(event)):
-        runs.append(Run(label))
-    runs[-1].take(event)
+    last = runs[-1] if runs else None
+    run: Run | LibraryRun
+    if kind == "stats":
+        library = last if isinstance(last, LibraryRun) and last.is_continued_by(event) else None
+        run = library or LibraryRun(label)
+    elif isinstance(last, Run) and (kind != "start" or last.is_resumed_by(event)):
+        run = last
+    else:
+        run = Run(label)
+    run.take(event)
+    if run is not last and (isinstance(run, LibraryRun) or not run.is_empty):
+        runs.append(run)
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -174,9 +146,3 @@ def _lines(path: Path) -> Iterator[str]:
         raise InputError(
             f"{path} cannot be read: {getattr(error, 'strerror', 0) or error}."
         ) from None
-
-
-def _number(value: float) -> float:
-    if not math.isfinite(value):
-        raise ValueError
-    return value
