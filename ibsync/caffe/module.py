@@ -1,5 +1,6 @@
 """A Caffe net as a `torch.nn.Module`."""
 
+import contextlib
 import dataclasses
 import os
 import warnings
@@ -9,17 +10,19 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ibsync.caffe import forks
+from ibsync.caffe import forks, tracing
 from ibsync.caffe import weights as weight_files
 from ibsync.caffe.blob import Blob, Shape
 from ibsync.caffe.caffe_pb2 import LayerParameter
 from ibsync.caffe.net import Net
 from ibsync.caffe.netspec import LayerSpec, NetSpec, load_net
+from ibsync.caffe.text import printable, printable_errors
 from ibsync.errors import InputError
 
 _NOT_PREDICTIONS = ("Accuracy", "HDF5Output", "Silence")
 
 
+@printable_errors()
 def load_caffe(
     prototxt: str | os.PathLike[str],
     caffemodel: str | os.PathLike[str] | None = None,
@@ -52,7 +55,7 @@ def load_caffe(
     net.build(weight_copies=1)
     if caffemodel is not None and (fresh := weight_files.load(net, [Path(caffemodel)])):
         message = f"{caffemodel} has no weights for {', '.join(fresh)}: they are the fillers'."
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(printable(message), stacklevel=2)
     return CaffeModule(net, names).eval()
 
 
@@ -81,6 +84,13 @@ class CaffeModule(nn.Module):
         self._bind()
 
     def forward(self, *positional: Tensor, **named: Tensor) -> Tensor | dict[str, Tensor]:
+        recording = tracing.traced(self._net) if tracing.is_tracing() else contextlib.nullcontext()
+        with printable_errors(), recording:
+            return self._run(positional, named)
+
+    def _run(
+        self, positional: Sequence[Tensor], named: dict[str, Tensor]
+    ) -> Tensor | dict[str, Tensor]:
         given = dict(zip(self.inputs, positional, strict=False)) | named
         if len(positional) + len(named) != len(self.inputs) or given.keys() != set(self.inputs):
             raise InputError(
@@ -88,13 +98,13 @@ class CaffeModule(nn.Module):
             )
         self._bind()
         context = self._net.context
-        inputs = {name: torch.as_tensor(value) for name, value in given.items()}
+        inputs = {name: _as_tensor(value) for name, value in given.items()}
         like = self._places[0][0].data if self._places else [*inputs.values(), torch.empty(0)][0]
         # To Caffe's layers, labels and indices are floating-point numbers too.
         dtype = like.dtype if like.is_floating_point() else torch.float32
         inputs = {n: x if x.is_floating_point() else x.to(dtype) for n, x in inputs.items()}
         context.device = like.device
-        if self.training:
+        if self.training and not context.tracing:
             context.seed = _draw_seed()
         for layer in self._net.layers:
             layer.training = self.training
@@ -134,6 +144,11 @@ class _Blobs(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(str(tuple(self[index].shape)) for index in range(self._count))
+
+
+def _as_tensor(value: object) -> Tensor:
+    """A trace takes what `torch.as_tensor` returns for a constant."""
+    return value if isinstance(value, Tensor) else torch.as_tensor(value)
 
 
 def _own_tensor(blob: Blob) -> Tensor:

@@ -109,6 +109,9 @@ class ArgMax(Layer):
         if count == 1:
             values, places = backwards.max(axis, keepdim=True)
         else:
-            ordered = backwards.sort(dim=axis, descending=True, stable=True)
+            if self.context.tracing:  # ONNX's sort is stable, but has no such option.
+                ordered = backwards.sort(axis, descending=True)
+            else:
+                ordered = backwards.sort(dim=axis, descending=True, stable=True)
             values, places = (each.narrow(axis, 0, count) for each in ordered)
         return values, (self._choices - 1 - places).to(x.dtype)

@@ -26,6 +26,7 @@ Ground rules:
 - Strides are arbitrary (images are mostly channels-last): use `reshape`, not `view`.
 - Leave bottoms unmodified unless `may_overwrite` is set. In-place layers only rebind a name.
 - The net applies `loss_weight`, `propagate_down`, `lr_mult` and the sharing of blobs.
+- While `context.tracing`, use only plain torch functions, and take sizes from `shape`, not `len`.
 - Random numbers come from `generator()` or `rng()`, so that any solver can run any batch.
 - What must outlive a batch goes, detached, into `state`, which snapshots keep.
 - Refuse bad input with `raise self.error("has ...")`.
@@ -97,6 +98,8 @@ class Context:
     """The shape that `ibsync check` tries for images of which the net tells nothing."""
     native: bool = False
     """Whether the CPU kernels may be used, which torch can neither move, cast nor trace."""
+    tracing: bool = False
+    """Whether torch records this pass. Sizes may then be symbols, and values cannot be read."""
     runs_ahead: bool = False
     """Whether the host queues a step before the device has done the last, and so must not wait."""
     uploads: dict[int, tuple[Tensor, int, NDArray[np.float32]]] = field(default_factory=dict)
@@ -217,8 +220,10 @@ class Layer:
         key = (self.context.seed, self.training, self.name, self.spec.index, purpose)
         return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8], "little") >> 1
 
-    def generator(self) -> torch.Generator:
-        """Return torch's random stream for this layer and batch, from its start."""
+    def generator(self) -> torch.Generator | None:
+        """Return torch's random stream for this layer and batch. A trace uses the default one."""
+        if self.context.tracing:
+            return None
         seed = self.derive_seed(self.context.batch)
         return torch.Generator(self.context.device).manual_seed(seed)
 
@@ -231,6 +236,8 @@ class Layer:
 
         Fractions are dropped, as in Caffe. Labels equal to `ignore` are returned as they are.
         """
+        if self.context.tracing:
+            return labels.long()
         whole = labels.detach().trunc()
         if (known := self.context.host_copy(labels)) is not None:
             known = np.trunc(known)

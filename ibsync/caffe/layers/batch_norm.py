@@ -47,6 +47,8 @@ class BatchNorm(Layer):
         if self.uses_sums:
             factor = torch.where(count == 0, 0, 1 / count)
             mean, variance = means * factor, variances * factor
+            if self.context.tracing:  # ONNX knows only this form.
+                return torch.batch_norm(bottom, scale, bias, mean, variance, False, 0, eps, False)
             return torch.native_batch_norm(bottom, scale, bias, mean, variance, False, 0, eps)[0]
         # With a momentum of 1, torch leaves this batch's mean and unbiased variance here.
         mean, variance = torch.zeros_like(means), torch.zeros_like(means)

@@ -47,7 +47,7 @@ class SoftmaxWithLoss(LossLayer):
         )
         # Caffe caps each loss at 87.3365, but not its gradient. Through `.data`, so does this.
         losses.data.clamp_(max=-_LOG_OF_SMALLEST_FLOAT)
-        valid = len(labels) if ignore is None else (labels != ignore).sum()
+        valid = labels.shape[0] if ignore is None else (labels != ignore).sum()
         tops = [losses.sum() / self.normalizer(outer, inner, valid)]
         if len(self.param.top) > 1:
             chances = logs.detach().exp().reshape(outer, inner, classes).transpose(1, 2)

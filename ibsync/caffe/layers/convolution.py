@@ -68,8 +68,8 @@ class Windowed(Layer):
         sizes = [
             stride * (size - 1) + reach - 2 * pad
             if transposed
-            else math.trunc((size + 2 * pad - reach) / stride) + 1
-            for size, reach, stride, pad in axes
+            else (size + 2 * pad + overhang - reach) // stride + (1 if overhang < stride else 0)
+            for (size, reach, stride, pad), overhang in zip(axes, self.overhang, strict=True)
         ]
         if min(sizes, default=1) < 1:
             raise self.error(
@@ -148,7 +148,7 @@ class Convolution(Windowed):
             self.add_blob((settings.num_output,), settings.bias_filler)
 
     def reshape(self, bottoms: Sequence[Shape]) -> list[Shape]:
-        if len(set(bottoms)) > 1:
+        if any(each != bottoms[0] for each in bottoms[1:]):
             raise self.error(
                 f"needs equal bottoms, not {' and '.join(map(format_shape, bottoms))}."
             )
@@ -168,7 +168,7 @@ class Convolution(Windowed):
 
     def suits_lanes(self, images: Tensor) -> bool:
         """Tell whether the native kernel applies, and beats torch's: see convolution.h."""
-        lanes, count = kernels.LANES, len(images)
+        lanes, count = kernels.LANES, images.shape[0]
         if not (self.context.native and lanes and self._axis == 1 and self.dilation == [1, 1]):
             return False
         groups = -(-count // lanes)
@@ -203,6 +203,8 @@ class Convolution(Windowed):
     def _suits_torch(self, bottom: Tensor) -> bool:
         if not 1 <= len(self.kernel) <= 3 or any(self.overhang):
             return False
+        if self.context.tracing:  # Its images are not made channels-last.
+            return True
         # Two faults of oneDNN 3.12 with channels-last images. With a strided kernel of one pixel
         # and few channels it writes beyond its scratch memory (oneDNN's issue 6035), and a strided
         # kernel that fits once into a row can give wrong values.
@@ -217,7 +219,7 @@ class Convolution(Windowed):
         apart &= samples.is_cpu
         if apart and not self.transposed:
             samples = self.padded(samples)
-        if len(self.kernel) == 2:
+        if len(self.kernel) == 2 and not self.context.tracing:
             samples = samples.contiguous(memory_format=torch.channels_last)
         zeros = [0] * len(self.kernel)
         geometry = self.stride, zeros if apart else self.pad, self.dilation
@@ -228,9 +230,9 @@ class Convolution(Windowed):
 
     def _convolve_by_columns(self, samples: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Slower than torch's convolution, but for any number of axes."""
-        count, outputs = len(samples), self.settings.num_output
+        count, outputs = samples.shape[0], self.settings.num_output
         sizes = self._top[self._axis + 1 :]
-        matrices = weight.reshape(self.groups, len(weight) // self.groups, -1)
+        matrices = weight.reshape(self.groups, weight.shape[0] // self.groups, -1)
         if self.transposed:
             grouped = samples.reshape(count, self.groups, self.channels // self.groups, -1)
             columns = (matrices.mT @ grouped).reshape(count, outputs, -1, *samples.shape[2:])

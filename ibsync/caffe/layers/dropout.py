@@ -25,6 +25,8 @@ class Dropout(Layer):
         x = bottoms[0]
         if not self.training or self._ratio == 0:
             return [x]
+        if self.context.tracing:
+            return [torch.dropout(x, self._ratio, train=True)]
         # The mask is drawn in x's own memory order, so that the product is one straight pass.
         mask = torch.empty_like(x, requires_grad=False)
         flat = mask.as_strided((mask.numel(),), (1,))

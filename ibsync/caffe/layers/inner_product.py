@@ -49,7 +49,7 @@ class InnerProduct(Layer):
         else:
             arguments = rows, weight.data, bias, weight, transpose
             top = _LinearIntoFlat.apply(*arguments)  # type: ignore[no-untyped-call]
-        return [top if top.shape == self._top_shape else top.reshape(self._top_shape)]
+        return [top if len(self._top_shape) == 2 else top.reshape(self._top_shape)]
 
 
 class _LinearIntoFlat(torch.autograd.Function):

@@ -11,6 +11,8 @@ from ibsync.caffe.layers.base import MANY, Layer, Shape, format_shape, register
 
 def _indices(layer: Layer, values: Tensor, count: int, counted: str) -> Tensor:
     """Return values as int64, refusing those out of range. Fractions are dropped, as in Caffe."""
+    if layer.context.tracing:
+        return values.long()
     whole = values.detach().trunc()
     wrong = ~((whole >= 0) & (whole < count))
     if wrong.any():
@@ -108,4 +110,4 @@ class BatchReindex(Layer):
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         x, indices = bottoms
-        return [_rows(x, _indices(self, indices, len(x), "the size of the batch"))]
+        return [_rows(x, _indices(self, indices, x.shape[0], "the size of the batch"))]

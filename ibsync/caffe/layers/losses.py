@@ -61,7 +61,7 @@ class SigmoidCrossEntropyLoss(PairedLoss):
         x, target = bottoms[0], bottoms[1].detach().reshape(bottoms[0].shape)
         counted = None
         if self.ignore_label is not None:
-            counted = (target.trunc() != self.ignore_label).to(x.dtype)
+            counted = (target.long() != self.ignore_label).to(x.dtype)
         total = functional.binary_cross_entropy_with_logits(x, target, counted, reduction="sum")
         valid = x.numel() if counted is None else counted.sum()
         inner, default = math.prod(x.shape[1:]), caffe_pb2.LossParameter.BATCH_SIZE
@@ -85,7 +85,9 @@ class ContrastiveLoss(PairedLoss):
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         (a, b, flags), settings = bottoms, self.param.contrastive_loss_param
-        squared = (a - b.reshape(a.shape)).square().reshape(len(a), math.prod(a.shape[1:])).sum(1)
+        squared = (
+            (a - b.reshape(a.shape)).square().reshape(a.shape[0], math.prod(a.shape[1:])).sum(1)
+        )
         if settings.legacy_version:
             apart = (settings.margin - squared).relu()
         else:
@@ -93,7 +95,7 @@ class ContrastiveLoss(PairedLoss):
             shortfall = (settings.margin - distance).relu()
             # Caffe's 1e-4 keeps the gradient finite for a pair that coincides.
             apart = _with_slope(shortfall.square(), squared, -shortfall / (distance + 1e-4))
-        similar = flags.detach().reshape(-1).trunc() != 0
+        similar = flags.detach().reshape(-1).abs() >= 1
         return [torch.where(similar, squared, apart).sum() / (2 * _batch_size(a))]
 
 

@@ -34,13 +34,10 @@ class LRN(Layer):
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         x, settings, size = bottoms[0], self.settings, self.settings.local_size
         if settings.norm_region == caffe_pb2.LRNParameter.ACROSS_CHANNELS:
-            is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-            if is_traced or type(x) is not Tensor:  # The net is being exported.
-                return [
-                    functional.local_response_norm(
-                        x, size, settings.alpha, settings.beta, settings.k
-                    )
-                ]
+            if self.context.tracing or type(x) is not Tensor:
+                squares = functional.pad((x * x).flatten(2).unsqueeze(1), [0, 0, *[size // 2] * 2])
+                mean = functional.avg_pool2d(squares, (size, 1), stride=1).reshape_as(x)
+                return [x * (settings.k + settings.alpha * mean) ** -settings.beta]
             constants = size, settings.alpha / size, settings.beta, settings.k
             return [_AcrossChannels.apply(x, *constants)]  # type: ignore[no-untyped-call]
         # Padded beforehand, since torch's pooling refuses a window larger than the image.
@@ -106,6 +103,9 @@ class MVN(Layer):
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         x, settings = bottoms[0].reshape(self._top_shape), self.param.mvn_param
+        if settings.normalize_variance and self.context.tracing:
+            y = x - x.mean(self._axes, keepdim=True)
+            return [y / ((y * y).mean(self._axes, keepdim=True).sqrt() + settings.eps)]
         if settings.normalize_variance:
             return [_Standardise.apply(x, self._axes, settings.eps)]  # type: ignore[no-untyped-call]
         return [x - x.mean(self._axes, keepdim=True)]
@@ -137,6 +137,7 @@ class Softmax(Layer):
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         x = bottoms[0]
-        if self._axis == 1 and x.stride(1) == 1:  # torch would copy it to channels-first.
+        if self._axis == 1 and not self.context.tracing and x.stride(1) == 1:
+            # torch would copy it to channels-first.
             return [x.movedim(1, -1).softmax(-1).movedim(-1, 1)]
         return [x.softmax(self._axis)]

@@ -53,7 +53,8 @@ class Pooling(Layer):
         for size, kernel, stride, pad in zip(shape[2:], *self.window, strict=True):
             rounding = stride - 1 if self.settings.round_mode == PoolingParameter.CEIL else 0
             count = (size + 2 * pad - kernel + rounding) // stride + 1
-            sizes.append(count - (any(self.window.pad) and (count - 1) * stride >= size + pad))
+            is_outside = any(self.window.pad) and (count - 1) * stride >= size + pad
+            sizes.append(count - 1 if is_outside else count)
         if min(sizes) < 1:
             raise self.error(
                 f"has a kernel of {format_shape(self.window.kernel)}, too large for a bottom of "
@@ -66,6 +67,9 @@ class Pooling(Layer):
         images, method = bottoms[0], self.settings.pool
         if method == PoolingParameter.STOCHASTIC:
             return [self._stochastic(images)]
+        if self.context.tracing and self.settings.global_pooling and len(self.param.top) < 2:
+            is_max = method == PoolingParameter.MAX
+            return [(images.amax if is_max else images.mean)((2, 3), keepdim=True)]
         if not self.context.native:
             return self._maximum(images) if method == PoolingParameter.MAX else self._mean(images)
         if method == PoolingParameter.AVE:
@@ -103,7 +107,8 @@ class Pooling(Layer):
         return [pooled, winners.to(pooled.dtype)]
 
     def _mean(self, images: Tensor) -> list[Tensor]:
-        if self.window.kernel == images.shape[2:] and not any(self.window.pad):
+        is_global = not self.context.tracing and self.window.kernel == images.shape[2:]
+        if is_global and not any(self.window.pad):
             return [images.mean((2, 3), keepdim=True)]
         # On a GPU, torch's gradient for padded channels-last images is wrong (its issue 188344).
         is_sound = images.is_cpu or not any(self.window.pad)

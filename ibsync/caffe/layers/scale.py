@@ -68,7 +68,7 @@ class Scale(Broadcast):
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         x, scale = bottoms[0], self.array(bottoms)
         bias = self._bias.data if self._bias else None
-        if self.per_channel and x.dim() > 2 and x.numel():
+        if self.per_channel and x.dim() > 2 and not self.context.tracing and x.numel():
             # Batch normalisation with mean 0 and variance 1 is this layer in one fused kernel.
             mean, variance = torch.zeros_like(scale), torch.ones_like(scale)
             return [torch.native_batch_norm(x, scale, bias, mean, variance, False, 0, 0)[0]]

@@ -36,6 +36,8 @@ class Concat(Layer):
         return [_resized(first, axis, sum(shape[axis] for shape in bottoms))]
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        if self.context.tracing:
+            return [torch.cat(list(bottoms), self._axis)]
         return [_join(bottoms, self._axis)]
 
 
@@ -203,6 +205,8 @@ class Tile(Layer):
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         x, axis, tiles = bottoms[0], self._axis, self.param.tile_param.tiles
+        if self.context.tracing:
+            return [x.repeat(_resized((1,) * x.dim(), axis, tiles))]
         if x.shape[axis] == 1:  # The usual use, as a broadcast, needs no copy.
             return [x.expand(_resized(tuple(x.shape), axis, tiles))]
         order = sorted(range(x.dim()), key=x.stride, reverse=True)  # The top is stored as x is.
