@@ -2,10 +2,14 @@
 
 import contextlib
 import dataclasses
+import inspect
+import keyword
 import os
+import types
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -59,8 +63,36 @@ def load_caffe(
     return CaffeModule(net, names).eval()
 
 
+class _Forward:
+    """Gives each module a `forward` whose signature lists the inputs of its own net.
+
+    torch's exporters match `dynamic_shapes` and `dynamic_axes` against that signature.
+    """
+
+    def __get__(self, module: "CaffeModule | None", _: type) -> Callable[..., Any]:
+        if module is None:
+            return CaffeModule._forward
+
+        def forward(self: CaffeModule, /, *positional: Tensor, **named: Tensor) -> Any:
+            return self._forward(*positional, **named)
+
+        names = ["self", *module.inputs]
+        if len(set(names)) < len(names) or not all(map(_is_argument_name, names)):
+            names[1:] = (f"input_{index}" for index in range(len(module.inputs)))
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+        vars(forward)["__signature__"] = signature
+        return types.MethodType(forward, module)
+
+
+def _is_argument_name(name: str) -> bool:
+    return name.isidentifier() and not keyword.iskeyword(name)
+
+
 class CaffeModule(nn.Module):
     """Takes `inputs` by position or by name. Returns a tensor, or a dict of several `outputs`."""
+
+    forward = _Forward()
 
     def __init__(self, net: Net, outputs: Sequence[str]) -> None:
         super().__init__()
@@ -83,7 +115,7 @@ class CaffeModule(nn.Module):
         net.weights = torch.empty(0)
         self._bind()
 
-    def forward(self, *positional: Tensor, **named: Tensor) -> Tensor | dict[str, Tensor]:
+    def _forward(self, /, *positional: Tensor, **named: Tensor) -> Tensor | dict[str, Tensor]:
         recording = tracing.traced(self._net) if tracing.is_tracing() else contextlib.nullcontext()
         with printable_errors(), recording:
             return self._run(positional, named)

@@ -11,7 +11,12 @@ import torch
 
 from ibsync.caffe.module import load_caffe
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning",
+    "ignore::FutureWarning",
+    "ignore:Constant folding",
+    "ignore:.*dynamic_axes",
+)
 
 CASES = runpy.run_path(str(Path(__file__).with_name("layer_reference") / "cases.py"))["CASES"]
 FIRST_OF_KIND = {case.kind: case for case in reversed(CASES.values()) if case.bottoms}
@@ -52,7 +57,7 @@ def trace(model, inputs, dynamic):
 
 def shapes(inputs, dynamic):
     batch = torch.export.Dim("batch")
-    return (tuple({0: batch} if dynamic else None for _ in inputs),)
+    return tuple({0: batch} if dynamic else None for _ in inputs)
 
 
 def export(model, inputs, dynamic):
@@ -86,7 +91,7 @@ def onnx_by_export(model, inputs, dynamic):
         model,
         inputs,
         input_names=names,
-        dynamic_shapes=shapes(inputs, dynamic),
+        dynamic_axes={name: {0: "batch"} for name in names if dynamic},
         dynamo=True,
         verbose=False,
     )
@@ -96,7 +101,10 @@ def onnx_by_export(model, inputs, dynamic):
 @pytest.fixture
 def model(tmp_path):
     (tmp_path / "net.prototxt").write_text(NET)
-    return load_caffe(tmp_path / "net.prototxt")
+    model = load_caffe(tmp_path / "net.prototxt")
+    for statistic in model.buffers():
+        statistic.uniform_(0.5, 1)
+    return model
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
@@ -107,6 +115,21 @@ def test_a_fresh_net_is_converted_and_stays_usable(model, convert):
     for batch in (1, 2, 5):
         images = torch.rand(batch, 3, 13, 13)
         torch.testing.assert_close(converted(images), copy.deepcopy(model)(images))
+
+
+def test_an_input_is_exported_by_its_name(model):
+    shapes = {"data": {0: torch.export.Dim("batch")}}
+    example, images = torch.rand(2, 3, 13, 13), torch.rand(5, 3, 13, 13)
+    program = torch.export.export(model, (), {"data": example}, dynamic_shapes=shapes, strict=False)
+    torch.testing.assert_close(program.module()(data=images), model(images))
+
+
+@pytest.mark.parametrize("name", ["in", "self", "data/1"])
+def test_an_input_may_have_any_name(tmp_path, name):
+    (tmp_path / "net.prototxt").write_text(NET.replace('"data"', f'"{name}"'))
+    model, images = load_caffe(tmp_path / "net.prototxt"), torch.rand(2, 3, 13, 13)
+    expected = model.forward(**{name: images})
+    torch.testing.assert_close(export(model, (images,), dynamic=True)(images), expected)
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")  # That its runs differ.
