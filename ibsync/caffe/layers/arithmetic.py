@@ -109,7 +109,8 @@ class ArgMax(Layer):
         if count == 1:
             values, places = backwards.max(axis, keepdim=True)
         else:
-            if self.context.tracing:  # ONNX's sort is stable, but has no such option.
+            if self.context.tracing and torch.onnx.is_in_onnx_export():
+                # ONNX's sort is always stable, and has no such option.
                 ordered = backwards.sort(axis, descending=True)
             else:
                 ordered = backwards.sort(dim=axis, descending=True, stable=True)

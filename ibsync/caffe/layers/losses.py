@@ -62,7 +62,11 @@ class SigmoidCrossEntropyLoss(PairedLoss):
         counted = None
         if self.ignore_label is not None:
             counted = (target.long() != self.ignore_label).to(x.dtype)
-        total = functional.binary_cross_entropy_with_logits(x, target, counted, reduction="sum")
+        if self.context.tracing:  # In ONNX, torch's function overflows on large logits.
+            losses = (x + x.abs()) / 2 - x * target + (-x.abs()).exp().log1p()
+            total = (losses if counted is None else losses * counted).sum()
+        else:
+            total = functional.binary_cross_entropy_with_logits(x, target, counted, reduction="sum")
         valid = x.numel() if counted is None else counted.sum()
         inner, default = math.prod(x.shape[1:]), caffe_pb2.LossParameter.BATCH_SIZE
         return [total / self.normalizer(_batch_size(x), inner, valid, default)]

@@ -19,8 +19,9 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 CASES = runpy.run_path(str(Path(__file__).with_name("layer_reference") / "cases.py"))["CASES"]
-FIRST_OF_KIND = {case.kind: case for case in reversed(CASES.values()) if case.bottoms}
-del FIRST_OF_KIND["Python"]
+CHOSEN = {case.kind: case for case in reversed(CASES.values()) if case.bottoms}
+del CHOSEN["Python"]  # That leaves the first case of each other type.
+CHOSEN |= {"ties": CASES["ArgMax-b72935b7"], "large": CASES["SigmoidCrossEntropyLoss-f8f323a1"]}
 NET = """input: "data" input_shape { dim: [1, 3, 13, 13] }
 layer { name: "conv" type: "Convolution" bottom: "data" top: "a" convolution_param {
         num_output: 4 kernel_size: 3 pad: 1 stride: 2 weight_filler { type: "xavier" } } }
@@ -141,12 +142,12 @@ def test_dropout_stays_random(model, convert):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("kind", FIRST_OF_KIND)
+@pytest.mark.parametrize("kind", CHOSEN)
 def test_each_type_of_layer_is_converted(kind, tmp_path):
-    case = FIRST_OF_KIND[kind]
+    case = CHOSEN[kind]
     model = load(case, tmp_path)
     example, other = (tuple(map(torch.tensor, case.inputs(number))) for number in (0, 1))
-    has_batch = kind not in ("LSTM", "RNN")
+    has_batch = case.kind not in ("LSTM", "RNN")
     dynamic = has_batch and {len(each) for each in example} == {max(len(example[0]), 2)}
     if dynamic:
         other = tuple(torch.cat([each, each[:1]]) for each in other)
