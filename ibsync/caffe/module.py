@@ -1,25 +1,32 @@
 """A Caffe net as a `torch.nn.Module`."""
 
+import contextlib
 import dataclasses
+import inspect
+import keyword
 import os
+import types
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ibsync.caffe import forks
+from ibsync.caffe import forks, tracing
 from ibsync.caffe import weights as weight_files
 from ibsync.caffe.blob import Blob, Shape
 from ibsync.caffe.caffe_pb2 import LayerParameter
 from ibsync.caffe.net import Net
 from ibsync.caffe.netspec import LayerSpec, NetSpec, load_net
+from ibsync.caffe.text import printable, printable_errors
 from ibsync.errors import InputError
 
 _NOT_PREDICTIONS = ("Accuracy", "HDF5Output", "Silence")
 
 
+@printable_errors()
 def load_caffe(
     prototxt: str | os.PathLike[str],
     caffemodel: str | os.PathLike[str] | None = None,
@@ -52,12 +59,40 @@ def load_caffe(
     net.build(weight_copies=1)
     if caffemodel is not None and (fresh := weight_files.load(net, [Path(caffemodel)])):
         message = f"{caffemodel} has no weights for {', '.join(fresh)}: they are the fillers'."
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(printable(message), stacklevel=2)
     return CaffeModule(net, names).eval()
+
+
+class _Forward:
+    """Gives each module a `forward` whose signature lists the inputs of its own net.
+
+    torch's exporters match `dynamic_shapes` and `dynamic_axes` against that signature.
+    """
+
+    def __get__(self, module: "CaffeModule | None", _: type) -> Callable[..., Any]:
+        if module is None:
+            return CaffeModule._forward
+
+        def forward(self: CaffeModule, /, *positional: Tensor, **named: Tensor) -> Any:
+            return self._forward(*positional, **named)
+
+        names = ["self", *module.inputs]
+        if len(set(names)) < len(names) or not all(map(_is_argument_name, names)):
+            names[1:] = (f"input_{index}" for index in range(len(module.inputs)))
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+        vars(forward)["__signature__"] = signature
+        return types.MethodType(forward, module)
+
+
+def _is_argument_name(name: str) -> bool:
+    return name.isidentifier() and not keyword.iskeyword(name)
 
 
 class CaffeModule(nn.Module):
     """Takes `inputs` by position or by name. Returns a tensor, or a dict of several `outputs`."""
+
+    forward = _Forward()
 
     def __init__(self, net: Net, outputs: Sequence[str]) -> None:
         super().__init__()
@@ -80,7 +115,14 @@ class CaffeModule(nn.Module):
         net.weights = torch.empty(0)
         self._bind()
 
-    def forward(self, *positional: Tensor, **named: Tensor) -> Tensor | dict[str, Tensor]:
+    def _forward(self, /, *positional: Tensor, **named: Tensor) -> Tensor | dict[str, Tensor]:
+        recording = tracing.traced(self._net) if tracing.is_tracing() else contextlib.nullcontext()
+        with printable_errors(), recording:
+            return self._run(positional, named)
+
+    def _run(
+        self, positional: Sequence[Tensor], named: dict[str, Tensor]
+    ) -> Tensor | dict[str, Tensor]:
         given = dict(zip(self.inputs, positional, strict=False)) | named
         if len(positional) + len(named) != len(self.inputs) or given.keys() != set(self.inputs):
             raise InputError(
@@ -88,13 +130,13 @@ class CaffeModule(nn.Module):
             )
         self._bind()
         context = self._net.context
-        inputs = {name: torch.as_tensor(value) for name, value in given.items()}
+        inputs = {name: _as_tensor(value) for name, value in given.items()}
         like = self._places[0][0].data if self._places else [*inputs.values(), torch.empty(0)][0]
         # To Caffe's layers, labels and indices are floating-point numbers too.
         dtype = like.dtype if like.is_floating_point() else torch.float32
         inputs = {n: x if x.is_floating_point() else x.to(dtype) for n, x in inputs.items()}
         context.device = like.device
-        if self.training:
+        if self.training and not context.tracing:
             context.seed = _draw_seed()
         for layer in self._net.layers:
             layer.training = self.training
@@ -134,6 +176,11 @@ class _Blobs(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(str(tuple(self[index].shape)) for index in range(self._count))
+
+
+def _as_tensor(value: object) -> Tensor:
+    """A trace takes what `torch.as_tensor` returns for a constant."""
+    return value if isinstance(value, Tensor) else torch.as_tensor(value)
 
 
 def _own_tensor(blob: Blob) -> Tensor:
