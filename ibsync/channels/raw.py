@@ -9,6 +9,7 @@ import struct
 import time
 from collections import deque
 
+from ibsync import forks
 from ibsync.channels import adapters, interfaces, rdma
 from ibsync.channels.settings import NetworkSettings, OpenChannel, Transport
 from ibsync.channels.udp import UdpChannel
@@ -54,10 +55,13 @@ class RawChannel:
         except ChannelError as error:
             channel.close()
             raise ChannelError(f"There is no multicast here: {error}. Leave group= out.") from None
-        self._bare: _native.BareChannel | None = _native.BareChannel(channel.native(_SLOT))
+        self._bare = _native.BareChannel(channel.native(_SLOT))
         self._kind = b"udp" if isinstance(channel, UdpChannel) else b"rdma"
         self._head = _MARK + os.urandom(_SENDER_BYTES)
-        self._doorbell_fd = os.eventfd(0)  # A channel's wait needs one. Nobody rings it.
+        with forks.blocked():  # A channel's wait needs a doorbell. Nobody rings it.
+            self._doorbell_fd = forks.close_on_fork(os.eventfd(0))
+        self._closed = ""
+        forks.disown_in_child(self, RawChannel._disown)
         self._in_group = bool(group)
         self._slots: dict[bytes, int] = {}
         self._inbox: deque[bytes] = deque()
@@ -103,8 +107,9 @@ class RawChannel:
             bare.wait(self._doorbell_fd, round(min(left_s, _TURN_S) * 1e9))
 
     def close(self) -> None:
-        if self._bare:
-            self._bare = None
+        if not self._closed:
+            self._closed = "This RawChannel has been closed. Make a new one."
+            del self._bare
             os.close(self._doorbell_fd)
             self._channel.close()
 
@@ -131,9 +136,12 @@ class RawChannel:
         self._use().send(slot, head + data)
 
     def _use(self) -> _native.BareChannel:
-        if self._bare is None:
-            raise ClosedError("This RawChannel has been closed. Make a new one.")
+        if self._closed:
+            raise ClosedError(self._closed)
         return self._bare
+
+    def _disown(self) -> None:
+        self._closed = "A RawChannel cannot be used after a fork. Make one in this process."
 
 
 def _as_bytes(what: str, value: bytes) -> bytes:

@@ -5,6 +5,7 @@ import importlib
 import struct
 from typing import Protocol
 
+from ibsync import forks
 from ibsync.channels import memlock
 from ibsync.channels.adapters import Port, choose_ports
 from ibsync.channels.settings import NetworkSettings, Transport, ipv4_group
@@ -90,6 +91,7 @@ class RdmaChannel:
         self._settings = settings
         self._gid = port.choose_gid(settings.gid_index, host)
         self._queues, self.receive_capacity = self._open(library, shallow)
+        forks.disown_in_child(self)
         self.name = port.device if port.number == 1 else str(port)
         self.datagram_bytes = self._queues.mtu_bytes
         self.address = ROUTE.pack(self._gid.value.packed, self._queues.qp_number, port.lid, False)
@@ -116,7 +118,8 @@ class RdmaChannel:
             if tight and depth > _RECEIVE_DEPTHS[-1]:
                 continue
             try:
-                return Queues(*where, depth, depth // 4), depth
+                with forks.marking_verbs():
+                    return Queues(*where, depth, depth // 4), depth
             except OSError as error:
                 if error.errno not in (errno.ENOMEM, errno.EPERM) or limit_bytes is None:
                     raise ChannelError(
@@ -136,7 +139,8 @@ class RdmaChannel:
             kind = "IPoIB interface" if self._port.is_infiniband else "interface"
             raise ChannelError(f"{self._port} has no {kind} with an IPv4 address to join from")
         try:
-            self._queues.join(local_ip, ipv4_group(group), _JOIN_TIMEOUT_NS)
+            with forks.marking_verbs():
+                self._queues.join(local_ip, ipv4_group(group), _JOIN_TIMEOUT_NS)
         except OSError as error:
             raise ChannelError(
                 f"joining a group on {self._port} failed ({error.strerror})"

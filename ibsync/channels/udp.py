@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import psutil
 
+from ibsync import forks
 from ibsync.channels import interfaces
 from ibsync.channels.settings import ipv4_group
 from ibsync.engine import _native
@@ -42,7 +43,7 @@ class UdpChannel:
         self.receive_capacity = buffer_bytes // charge_bytes
 
     def _open_socket(self) -> socket.socket:
-        opened = socket.socket(self._family, socket.SOCK_DGRAM)
+        opened = forks.Socket(self._family, socket.SOCK_DGRAM)
         for plain, forced in (
             (socket.SO_RCVBUF, _SO_RCVBUFFORCE),
             (socket.SO_SNDBUF, _SO_SNDBUFFORCE),

@@ -7,7 +7,7 @@ import time
 
 from ibsync.cluster.control_pb2 import Application, Envelope
 from ibsync.cluster.deadline import within
-from ibsync.cluster.door import Door, listen, turn_away
+from ibsync.cluster.door import Door, turn_away
 from ibsync.cluster.key import Key
 from ibsync.cluster.link import (
     Link,
@@ -124,9 +124,8 @@ class Applying:
         """Listen on the job's port if it is free here, so that later ranks can find this one."""
         host = self._place.bind_host
         try:
-            listener = listen(self._place.port, host)
+            door = Door.on_port(self._place.port, host, self._key)
         except ClusterError:
-            listener = listen(0, host)
-        door = Door(listener, self._key)
+            door = Door.on_port(0, host, self._key)
         await door.open()
         return door

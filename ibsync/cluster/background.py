@@ -1,16 +1,31 @@
 """Runs a job on a thread of its own, for a caller whose loop knows nothing of asyncio."""
 
 import asyncio
+import selectors
+import socket
 import threading
 from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
+
+from ibsync import forks
 
 _T = TypeVar("_T")
 
 
 class BackgroundLoop:
     def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
+        with forks.blocked():
+            selector = selectors.EpollSelector()
+            self._loop = asyncio.SelectorEventLoop(selector)
+            forks.close_on_fork(selector.fileno())
+            # asyncio has no public name for the pair of sockets that wakes a loop.
+            for each in vars(self._loop).values():
+                if isinstance(each, socket.socket):
+                    forks.close_on_fork(each.fileno())
+        # asyncio would import it on first use, and that import breaks another thread's fork.
+        self._loop.set_default_executor(ThreadPoolExecutor(thread_name_prefix="ibsync-control"))
+        forks.disown_in_child(self)
         self._thread = threading.Thread(
             target=self._loop.run_forever, name="ibsync-control", daemon=True
         )

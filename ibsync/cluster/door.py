@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Callable
 
+from ibsync import forks
 from ibsync.cluster.control_pb2 import Envelope, Failure
 from ibsync.cluster.deadline import within
 from ibsync.cluster.key import Key
@@ -22,7 +23,10 @@ Handler = Callable[[Link, Envelope], None]
 
 
 def listen(port: int, host: str | None = None) -> socket.socket:
-    """Listen on `host`, or on every address of both families."""
+    """Listen on `host`, or on every address of both families.
+
+    A forked child inherits the socket, until a `Door` has taken it over.
+    """
     try:
         if host is None and socket.has_dualstack_ipv6():
             return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
@@ -49,13 +53,18 @@ class Door:
     def __init__(self, listener: socket.socket, key: Key) -> None:
         self.port: int = listener.getsockname()[1]
         self.last_refusal = ""
-        self._listener = listener
+        self._listener = forks.Socket(fileno=listener.detach())
         self._key = key
         self._handler: Handler | None = None
         self._waiting: list[tuple[Link, Envelope]] = []
         self._callers: list[Link] = []
         self._server: asyncio.Server | None = None
         self._warned_at = -_WARNING_INTERVAL_S
+
+    @classmethod
+    def on_port(cls, port: int, host: str | None, key: Key) -> "Door":
+        with forks.blocked():
+            return cls(listen(port, host), key)
 
     async def open(self) -> None:
         self._server = await asyncio.start_server(self._answer, sock=self._listener, backlog=1024)

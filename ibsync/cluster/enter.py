@@ -4,7 +4,7 @@ import logging
 
 from ibsync.cluster.apply import Applying
 from ibsync.cluster.control_pb2 import Application
-from ibsync.cluster.door import Door, listen
+from ibsync.cluster.door import Door
 from ibsync.cluster.key import Key
 from ibsync.cluster.place import Place
 from ibsync.cluster.rendezvous import Entry, Fabric, Founding
@@ -22,7 +22,10 @@ async def enter(
     if place.clients is None:
         log.info("Waiting for other boxes")
         return await Applying(place, key, application, timeout_s).run(fabric)
-    door = Door(place.listener or listen(place.port, place.bind_host), key)
+    if place.listener:
+        door = Door(place.listener, key)
+    else:
+        door = Door.on_port(place.port, place.bind_host, key)
     try:
         await door.open()
         application.port = door.port

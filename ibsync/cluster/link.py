@@ -6,10 +6,11 @@ import ipaddress
 import os
 import secrets
 import socket
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
+from ibsync import forks
 from ibsync.cluster.control_pb2 import Envelope, Handshake
 from ibsync.cluster.deadline import within
 from ibsync.cluster.key import Key
@@ -133,10 +134,8 @@ async def dial(host: str, port: int, key: Key, timeout_s: float) -> Link:
     found.sort(key=lambda entry: entry[0] != socket.AF_INET)
     errors: list[OSError] = []
     for family, _, _, _, address in found:
-        numeric = socket.getnameinfo(address, socket.NI_NUMERICHOST)[0]
         try:
-            opening = asyncio.open_connection(numeric, port, family=family)
-            link = Link(*await within(opening, timeout_s))
+            link = await within(_connect(family, address), timeout_s)
         except asyncio.TimeoutError:
             errors.append(TimeoutError("no answer"))
         except OSError as error:
@@ -149,6 +148,18 @@ async def dial(host: str, port: int, key: Key, timeout_s: float) -> Link:
                 raise
             return link
     raise errors[0]
+
+
+async def _connect(family: int, address: tuple[Any, ...]) -> Link:
+    # asyncio turns Nagle's algorithm off only where the protocol is named.
+    connection = forks.Socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        connection.setblocking(False)
+        await asyncio.get_running_loop().sock_connect(connection, address)
+        return Link(*await asyncio.open_connection(sock=connection))
+    except BaseException:
+        connection.close()
+        raise
 
 
 def describe_os_error(error: OSError) -> str:

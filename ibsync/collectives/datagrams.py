@@ -28,7 +28,3 @@ class DatagramLinks:
         self._courier.stop()
         del self._courier
         self._channel.close()
-
-    def disown(self) -> None:
-        """In a forked child, which has neither the thread nor a right to the queue pairs."""
-        self._courier.disown()

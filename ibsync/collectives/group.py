@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
+from ibsync import forks
 from ibsync.cluster.place import Place, place_from_keywords
 from ibsync.collectives.calls import Caller, Request, Runnable
 from ibsync.collectives.meeting import meet
@@ -92,6 +93,7 @@ class Group:
             seat.close()
             raise
         _open_groups.add(self)
+        forks.disown_in_child(self, Group._disown)
         kernels = [each.machine.split()[0] for each in seat.roster.addresses]
         crowded = kernels.count(kernels[rank]) > (os.cpu_count() or 1)
         self._spin_ns = _CROWDED_SPIN_NS if crowded else _SPIN_NS
@@ -240,6 +242,10 @@ class Group:
         if not self._closed:
             self._seat.native.abort(f"{self._seat.roster.names[self._rank]} {what}")
 
+    def _disown(self) -> None:
+        self._lock = threading.Lock()
+        self._closed = "A group cannot be used after a fork. Use it in its own process."
+
     def _meet(self, purpose: str) -> None:
         """A barrier that goes by this name in the error, if ranks disagree."""
         self._guarded(self._caller.meet, purpose)
@@ -342,14 +348,3 @@ def _unwrap(schedule: object, kind: Kind, ranks: int) -> Runnable:
 def _close_open_groups() -> None:
     for group in list(_open_groups):
         group.close()
-
-
-def _disown_open_groups() -> None:
-    while _open_groups:
-        group = _open_groups.pop()
-        group._lock = threading.Lock()
-        group._closed = "A group cannot be used after a fork. Use it in its own process."
-        group._seat.disown()
-
-
-os.register_at_fork(after_in_child=_disown_open_groups)

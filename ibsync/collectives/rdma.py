@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from ibsync import forks
 from ibsync.channels import adapters, memlock
 from ibsync.channels.rdma import RdmaChannel, choose_library
 from ibsync.channels.settings import NetworkSettings, OpenChannel
@@ -59,7 +60,8 @@ class RdmaPort:
     @contextmanager
     def _explaining(self, needed_bytes: int) -> Iterator[None]:
         try:
-            yield
+            with forks.marking_verbs():
+                yield
         except OSError as error:
             limit_bytes = memlock.limit_bytes()
             if error.errno in (errno.ENOMEM, errno.EPERM) and limit_bytes is not None:

@@ -14,10 +14,11 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
+from ibsync import forks
 from ibsync.channels import adapters
 from ibsync.cluster.background import BackgroundLoop
 from ibsync.cluster.control_pb2 import Envelope
-from ibsync.cluster.door import Door, listen
+from ibsync.cluster.door import Door
 from ibsync.cluster.key import load_key
 from ibsync.cluster.link import Link, LinkError, describe_os_error, dial, is_loopback
 from ibsync.collectives import shm
@@ -49,8 +50,9 @@ class Seat:
         self.rdma: RdmaPort | None = None
         self._datagrams: DatagramLinks | None = None
         self._key = load_key()
+        forks.disown_in_child(self)
         no_verbs = self._open_rdma(host)
-        self._door = Door(listen(0, host if is_loopback(host) else None), self._key)
+        self._door = Door.on_port(0, host if is_loopback(host) else None, self._key)
         self._loop = BackgroundLoop()
         self._loop.run(self._door.open())
         self._calls: defaultdict[tuple[int, str], asyncio.Future[_Call]] = defaultdict(
@@ -108,12 +110,6 @@ class Seat:
             if self._datagrams:
                 self._datagrams.close()
             self.rdma = None
-
-    def disown(self) -> None:
-        """Let go of everything in a forked child, with no effect on its parent."""
-        self.native.disown()
-        if self._datagrams:
-            self._datagrams.disown()
 
     async def _close(self) -> None:
         self._door.close()

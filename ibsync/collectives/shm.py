@@ -9,6 +9,7 @@ import secrets
 import socket
 from contextlib import ExitStack
 
+from ibsync import forks
 from ibsync.engine._collective import ShmLink
 
 _TOKEN_BYTES = 16
@@ -20,7 +21,7 @@ class Inbox:
     def __init__(self) -> None:
         name = secrets.token_hex(16)
         self._token = secrets.token_bytes(_TOKEN_BYTES)
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self._socket = forks.Socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._socket.bind(f"\0ibsync-{name}")
         self.offer = f"{name} {self._token.hex()}"
 
@@ -42,12 +43,16 @@ class Inbox:
 
 def answer(offer: str) -> ShmLink:
     name, token = offer.split()
-    with ExitStack() as undo, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-        undo.callback(os.close, memory := os.memfd_create("ibsync-link"))
+    with (
+        forks.blocked(),
+        ExitStack() as undo,
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender,
+    ):
+        undo.callback(os.close, memory := forks.close_on_fork(os.memfd_create("ibsync-link")))
         os.ftruncate(memory, ShmLink.memory_bytes())
         bells = []
         for _ in range(2):
-            bells.append(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+            bells.append(forks.close_on_fork(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)))
             undo.callback(os.close, bells[-1])
         sender.setblocking(False)
         sender.connect(f"\0ibsync-{name}")

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from torch._C._distributed_c10d import Store
 
+from ibsync import forks
 from ibsync.channels.interfaces import address_of
 from ibsync.cluster.link import is_loopback
 from ibsync.collectives.address import this_machine
@@ -61,7 +62,7 @@ def _route_to(store: Store) -> tuple[str, str]:
     with suppress(OSError):
         found = socket.getaddrinfo(host or socket.gethostname(), 1, type=socket.SOCK_DGRAM)
         family, kind, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
-        with socket.socket(family, kind) as probe:
+        with forks.Socket(family, kind) as probe:
             probe.connect(address)  # This sends nothing.
             return probe.getsockname()[0], str(address[0]) if host else _LOOPBACK
     return _LOOPBACK, _LOOPBACK

@@ -5,6 +5,7 @@
 
 #include <atomic>
 
+#include "close_on_fork.h"
 #include "link.h"
 
 namespace ibsync::collective {
@@ -30,7 +31,7 @@ class Bell {
 
  private:
   std::atomic<uint32_t> sleeping_ = 0;
-  const Descriptor fd_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+  const Descriptor fd_{close_on_fork(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))};
 };
 
 }  // namespace ibsync::collective

@@ -27,7 +27,6 @@ class Communicator {
   void abort(const std::string& reason);
   void check();  // Throws if the group is known to have failed.
   void close();
-  void disown() { watch_->disown(); }
 
   // How long a call polls before it sleeps.
   std::atomic<Nanoseconds> spin_ns = 0;

@@ -81,8 +81,7 @@ PYBIND11_MODULE(_collective, module) {
   py::class_<Courier>(module, "Courier")
       .def(py::init<std::shared_ptr<Channel>, uint64_t, int, Nanoseconds>())
       .def("open_link", &Courier::open_link)
-      .def("stop", &Courier::stop, released)
-      .def("disown", [](py::object self) { self.release(); });  // As for a Communicator.
+      .def("stop", &Courier::stop, released);
   py::class_<Flood>(module, "Flood")
       .def(py::init<std::shared_ptr<Channel>, const std::string&, uint32_t>())
       .def("send", &Flood::send, released)
@@ -98,7 +97,5 @@ PYBIND11_MODULE(_collective, module) {
       .def("set_spin", [](Communicator& self, Nanoseconds spin_ns) { self.spin_ns = spin_ns; })
       .def("abort", &Communicator::abort)
       .def("check", &Communicator::check)
-      .def("close", &Communicator::close, released)
-      // The watch's thread does not exist in a forked child, so the object must never be destroyed.
-      .def("disown", [](py::object self) { self.release().cast<Communicator&>().disown(); });
+      .def("close", &Communicator::close, released);
 }

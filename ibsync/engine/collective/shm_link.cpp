@@ -38,6 +38,7 @@ ShmLink::ShmLink(int memory_fd, int own_bell_fd, int peer_bell_fd, int side)
   const Descriptor memory(memory_fd);
   void* mapping = mmap(nullptr, memory_bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
   if (mapping == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+  madvise(mapping, memory_bytes(), MADV_DONTFORK);
   rings_ = static_cast<Ring*>(mapping);
   out_ = &rings_[side != 0];
   in_ = &rings_[side == 0];

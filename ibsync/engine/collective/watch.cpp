@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <vector>
 
+#include "close_on_fork.h"
 #include "helper_thread.h"
 
 namespace ibsync::collective {
@@ -19,7 +20,8 @@ constexpr size_t kMaxBodyBytes = 1000;
 }  // namespace
 
 Watch::Watch(Nanoseconds peer_timeout_ns)
-    : peer_timeout_ns_(peer_timeout_ns), bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+    : peer_timeout_ns_(peer_timeout_ns),
+      bell_(close_on_fork(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))) {
   thread_ = start_helper_thread("ibsync-watch", [this] { keep_watch(); });
 }
 
@@ -66,10 +68,6 @@ bool Watch::has_left(const std::string& name) {
 void Watch::say_farewell(uint64_t calls_made) {
   const std::lock_guard lock(mutex_);
   tell_all(kFarewell, std::to_string(calls_made));
-}
-
-void Watch::disown() {
-  for (Peer& peer : peers_) peer.socket = Descriptor();
 }
 
 void Watch::record(const std::string& reason) {

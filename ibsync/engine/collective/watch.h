@@ -33,8 +33,6 @@ class Watch {
   std::optional<std::string> absent_from(uint64_t call);
   bool has_left(const std::string& name);  // It has closed the group, and needs nothing more.
   void say_farewell(uint64_t calls_made);
-  // In a forked child: lets go of the sockets, so that the parent's death still closes them.
-  void disown();
 
  private:
   enum Kind : uint8_t { kBeat = 1, kFarewell, kFailure };

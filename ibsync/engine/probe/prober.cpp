@@ -7,6 +7,8 @@
 #include <cstring>
 #include <system_error>
 
+#include "close_on_fork.h"
+
 namespace ibsync {
 namespace {
 
@@ -18,7 +20,10 @@ constexpr Nanoseconds kPatience = 2 * kSecond;
 }  // namespace
 
 Prober::Prober(std::shared_ptr<Channel> channel, uint64_t job, uint16_t slot)
-    : channel_(std::move(channel)), job_(job), slot_(slot), doorbell_fd_(eventfd(0, EFD_CLOEXEC)) {
+    : channel_(std::move(channel)),
+      job_(job),
+      slot_(slot),
+      doorbell_fd_(close_on_fork(eventfd(0, EFD_CLOEXEC))) {
   if (doorbell_fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
 }
 
