@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 
+from ibsync import forks
 from ibsync.collectives.group import Group
+from ibsync.collectives.operands import in_background
 
 
 class Overlap:
@@ -22,6 +24,8 @@ class Overlap:
         self._thread_id: int | None = None
         self._last: Future[None] | None = None  # Ends after the last call's callbacks.
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._forked = False
+        forks.disown_in_child(self, Overlap._disown)
 
     @property
     def idle(self) -> bool:
@@ -32,7 +36,7 @@ class Overlap:
         devices = {tensor.device for tensor in tensors if tensor.is_cuda}
         events = {device: torch.cuda.current_stream(device).record_event() for device in devices}
         call: Future[None] = Future()
-        if self._in_callback():
+        if self._in_callback() or self._forked:
             self._complete(call, work, events)
             return call
         if self.idle:
@@ -52,7 +56,12 @@ class Overlap:
             last.exception()
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        if not self._forked:
+            self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _disown(self) -> None:
+        """A forked child has no thread, so calls run at once, and the group refuses them."""
+        self._forked, self._last = True, None
 
     def _in_callback(self) -> bool:
         return threading.get_ident() == self._thread_id
@@ -61,6 +70,7 @@ class Overlap:
         self, call: Future[None], work: Callable[[], None], events: dict[torch.device, Any]
     ) -> None:
         self._thread_id = threading.get_ident()
+        in_background.set(True)
         try:
             self._run(work, events)
         except BaseException as error:

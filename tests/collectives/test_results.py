@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ from collectives import battery
 from collectives.threads import run_ranks
 
 from harness import run_on_hosts
-from ibsync import InputError
+from ibsync import Group, InputError
+from ibsync.collectives.overlap import Overlap
 
 
 @pytest.mark.parametrize("shm", ["on", "off"])
@@ -155,3 +157,51 @@ def test_cuda_tensors():
         assert torch.equal(group.all_gather(values), torch.stack([values, values]))
 
     run_ranks(2, work)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_tensor_can_still_grow_after_a_call(background):
+    def work(group):
+        tensor, overlap = torch.ones(3), Overlap(group)
+        if background:
+            overlap.start(lambda: group.all_reduce(tensor), [tensor]).result()
+        else:
+            group.all_reduce(tensor)
+        overlap.close()
+        return tensor.resize_(1000)[:3].tolist()
+
+    assert run_ranks(2, work) == [[2, 2, 2]] * 2
+
+
+@pytest.mark.parametrize("floats", [3, 300_000])
+def test_a_tensor_that_is_resized_during_a_call_keeps_its_memory_valid(floats, monkeypatch):
+    flattened, resized, call = threading.Event(), threading.Event(), Group._call
+
+    def call_late(group, *arguments):
+        flattened.set()
+        resized.wait()
+        call(group, *arguments)
+
+    def work(group):
+        tensor, overlap = torch.ones(floats), Overlap(group)
+        started = overlap.start(lambda: group.all_reduce(tensor), [tensor])
+        flattened.wait()
+        with pytest.raises((RuntimeError, InputError), match=r"not resizable|resized during"):
+            try:
+                tensor.resize_(2 * floats)
+            finally:
+                resized.set()
+            started.result()
+        overlap.drain()
+        overlap.close()
+
+    monkeypatch.setattr(Group, "_call", call_late)
+    run_ranks(1, work)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_tensor_whose_storage_was_freed_is_refused(step):
+    tensor = torch.ones(1000)[::step]
+    tensor.untyped_storage().resize_(0)
+    with Group() as group, pytest.raises(InputError, match="has been freed"):
+        group.all_reduce(tensor)
