@@ -6,7 +6,6 @@ solvers make the same calls, and a repeated run gives the same bits.
 
 import bisect
 import functools
-import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 
@@ -38,7 +37,6 @@ class Buckets:
     """Averages each bucket in place once all its parts are ready, and those before it are."""
 
     def __init__(self, group: Group, buckets: Sequence[torch.Tensor], parts: Sequence[int]) -> None:
-        self.waited_s = 0.0
         self._group, self._buckets, self._parts = group, buckets, parts
         self._overlap = Overlap(group)
         self._missing = list(parts)
@@ -53,14 +51,12 @@ class Buckets:
 
     def finish(self) -> None:
         """Take all parts to be ready, and return when every bucket holds the mean."""
-        began = time.monotonic()
         started, self._started, self._missing = self._started, [], list(self._parts)
         self._overlap.drain()
         for each in started:
             each.result()
         for bucket in self._buckets[len(started) :]:
             self._average(bucket)
-        self.waited_s += time.monotonic() - began
 
     def close(self) -> None:
         self._overlap.close()

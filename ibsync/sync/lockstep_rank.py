@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ibsync.cluster.place import Place
 from ibsync.collectives.group import Group, Operation
+from ibsync.collectives.operands import check_storage, view_as_numpy
 from ibsync.collectives.settings import GroupSettings
 from ibsync.errors import DivergedError, InputError
 from ibsync.sync.settings import Settings
@@ -64,7 +66,7 @@ class LockstepRank:
         return {"steps": self.steps, "staleness": 0.0, "waited_s": self._trained.waited_s}
 
     def close(self) -> None:
-        """Return when all ranks have closed and hold the same bits."""
+        """Return when all ranks have closed and hold the same bits. Raises if they did not."""
         try:
             self._group._meet("IBSync.close()")
             self._trained.flush()
@@ -83,30 +85,32 @@ class LockstepRank:
 
 def _wrap(model: Any, optimizer: Any, settings: Settings) -> _Trained:
     if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+        from ibsync.sync.inventory import list_optimizers
         from ibsync.sync.lockstep_model import LockstepModel
 
         if settings.merge == "sum":
             raise InputError("Sync mode averages a model's gradients. Leave merge= out.")
-        if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-            raise InputError(f"The optimizer is a {type(optimizer).__name__}, not one of torch's.")
-        return LockstepModel(model, optimizer)
+        return LockstepModel(model, list_optimizers(optimizer))
     if optimizer is not None:
         raise InputError("An optimizer goes with a torch.nn.Module. With an array, call step().")
     return _LockstepArray(model, "sum" if settings.merge == "sum" else "mean")
 
 
 class _LockstepArray:
-    """Each step combines the ranks' changes since the last."""
+    """Combines the ranks' changes to an array or a tensor in each step."""
 
-    def __init__(self, array: object, operation: Operation) -> None:
-        target = ArrayTarget(array)
+    def __init__(self, array: Any, operation: Operation) -> None:
+        self._array = array
+        target = ArrayTarget(self._as_numpy())
+        self._form = self._describe()
         self.description = {**target.description, "--merge": operation}
         self.steps, self.waited_s = 0, 0.0
-        self._weights, self._operation = target.weights, operation
+        self._operation = operation
 
     def start(self, group: Group) -> None:
         self._group = group
-        self._base = group.broadcast(self._weights).copy()
+        weights = self._find_weights()
+        weights[...] = self._base = group.broadcast(weights.copy())
         self._next = np.empty_like(self._base)
 
     def step(self) -> None:
@@ -114,20 +118,42 @@ class _LockstepArray:
         self.steps += 1
 
     def flush(self) -> None:
+        weights = self._find_weights()
         with np.errstate(all="ignore"):
-            change = np.subtract(self._weights, self._base, out=self._next)
+            change = np.subtract(weights, self._base, out=self._next)
             began = time.monotonic()
             self._group.all_reduce(change, self._operation)
             self.waited_s += time.monotonic() - began
             self._next += self._base
         if not np.isfinite(self._next).all():
-            self._weights[...] = self._base
+            weights[...] = self._base
             raise DivergedError(
                 f"Step {self.steps} gave values that are not finite, on some rank. The array is "
                 "back at the last step's values on all. Lower the learning rate, or check the data."
             )
         self._base, self._next = self._next, self._base
-        self._weights[...] = self._base
+        weights[...] = self._base
 
     def close(self) -> None:
         pass
+
+    def _find_weights(self) -> NDArray[np.float32]:
+        """Return a flat view of the memory that the array has now."""
+        if (form := self._describe()) != self._form:
+            raise InputError(
+                f"The array was {self._form} when IBSync started, and is now {form}. Change it "
+                "before making IBSync."
+            )
+        return np.asarray(self._as_numpy()).ravel(order="K")
+
+    def _as_numpy(self) -> Any:
+        if not ((torch := sys.modules.get("torch")) and isinstance(self._array, torch.Tensor)):
+            return self._array
+        check_storage(self._array, "The tensor")
+        return view_as_numpy(self._array.detach())
+
+    def _describe(self) -> str:
+        array = self._array
+        if isinstance(array, np.ndarray):
+            return f"{array.shape} of {array.dtype}, strides {array.strides}"
+        return f"{tuple(array.shape)} of {array.dtype} on {array.device}, strides {array.stride()}"

@@ -1,4 +1,4 @@
-"""Fits sync mode's rank to all that `IBSync` takes and tells."""
+"""Implements `IBSync` in sync mode."""
 
 import sys
 from collections.abc import Callable
@@ -44,15 +44,9 @@ def _as_module_or_array(model: object, optimizer: object) -> tuple[object, objec
         module._parameters.update({str(index): each for index, each in enumerate(tensors)})  # type: ignore[misc]
     inventory.check_kinds(module)
     if any(each.requires_grad for each in tensors) or module is model:
-        # One step is counted for each step of the last; the others' parameters must be seen too.
-        others = [p for each in optimizers[:-1] for g in each.param_groups for p in g["params"]]
-        if not {id(each) for each in others} <= {id(each) for each in module.parameters()}:
-            raise InputError(
-                "In sync mode, several optimizers may hold only the model's parameters."
-            )
-        return module, optimizers[-1] if optimizers else None
+        return module, optimizers
     if len(tensors) == 1 and tensors[0].is_cpu and tensors[0].dtype == torch.float32:
-        return tensors[0].numpy(), optimizer
+        return tensors[0], optimizer
     raise InputError(
         "Sync mode averages the gradients of tensors that require them, or the changes of one "
         "float32 tensor or array on the CPU. For other tensors use Group.all_reduce, or async mode."

@@ -1,0 +1,144 @@
+"""Finds the tensors that a model and its optimizers have now, for sync mode."""
+
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ibsync.collectives.operands import check_storage, span
+from ibsync.errors import InputError
+
+
+class ModelTensors:
+    """The parameters, buffers and modules by name, as the last `scan` found them.
+
+    User code may add, replace, resize or convert a tensor at any time, so scan before each use.
+    """
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self.optimizers = optimizers
+        self.modules: dict[str, nn.Module] = {}  # By the prefix of their tensors' names.
+        self.parameters: dict[str, Tensor] = {}  # Tied ones once, and the optimizers' own too.
+        self.buffers: dict[str, Tensor] = {}
+        self.forms: dict[str, str] = {}  # Of the parameters.
+        self.forms_crc = 0
+        self.generation = 0  # Rises when a parameter comes or goes, or gets other memory.
+        self._model = model
+        self._signatures: dict[str, tuple[object, ...]] = {}
+        self.scan()
+
+    def scan(self) -> None:
+        self.modules = {f"{path}." if path else "": m for path, m in self._model.named_modules()}
+        first: dict[int, tuple[str, Tensor]] = {}
+        for name, parameter in self._walk_parameters():
+            first.setdefault(id(parameter), (name, parameter))
+        self.parameters = dict(first.values())
+        self.buffers = {
+            prefix + key: buffer
+            for prefix, module in self.modules.items()
+            for key, buffer in module._buffers.items()
+            if buffer is not None and not nn.parameter.is_lazy(buffer)
+        }
+        signatures = {name: _signature(name, each) for name, each in self.parameters.items()}
+        if list(signatures.items()) != list(self._signatures.items()):
+            self.forms = {name: describe(name, each) for name, each in self.parameters.items()}
+            self.forms_crc = crc(self.forms)
+            self._signatures = signatures
+            self.generation += 1
+
+    def is_persistent(self, name: str) -> bool:
+        """Whether this buffer belongs in `state_dict()`."""
+        module, key = self._holder(name)
+        return module is not None and key not in module._non_persistent_buffers_set
+
+    def set_buffer(self, name: str, value: Tensor | None) -> None:
+        """Write to the buffer, or put `value` in its place if their forms differ."""
+        module, key = self._holder(name)
+        old = self.buffers.get(name)
+        if module is None or value is old:
+            return
+        if value is not None and old is not None and _can_hold(old, value):
+            overwrite(old, value)
+        else:
+            like = old if old is not None else next(iter(self.parameters.values()), value)
+            module._buffers[key] = None if value is None else value.to(like.device)  # type: ignore[union-attr]
+
+    def _holder(self, name: str) -> tuple[nn.Module | None, str]:
+        path, dot, key = name.rpartition(".")
+        return self.modules.get(path + dot), key
+
+    def _walk_parameters(self) -> Iterator[tuple[str, Any]]:
+        known = set()
+        for prefix, module in self.modules.items():
+            for key, parameter in module._parameters.items():
+                known.add(id(parameter))
+                if _has_values(parameter):
+                    yield prefix + key, parameter
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        for index, group in enumerate(groups):
+            for place, parameter in enumerate(group["params"]):
+                if id(parameter) not in known and _has_values(parameter):
+                    yield f"param_groups[{index}][{place}]", parameter
+
+
+def describe(name: str, tensor: Tensor) -> str:
+    """Return a tensor's shape, dtype and layout. Raises if its values cannot be read."""
+    _check_dense(name, tensor)
+    if tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise InputError(
+            f"{name} is sharded, wrapped or on the meta device. Sync mode needs plain tensors, "
+            "and all of the model on each rank."
+        )
+    check_storage(tensor, name)
+    return f"{tuple(tensor.shape)} of {tensor.dtype}, strides {dense_strides(tensor)}"
+
+
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """Return the strides of a copy with no gaps or overlaps, which torch gives a gradient too."""
+    return torch.empty_like(tensor, device="meta").stride()
+
+
+def has_repeats(tensor: Tensor) -> bool:
+    """Whether elements share their memory, as after `expand`, so that it cannot be written."""
+    return 0 in tensor.stride() and span(tensor) < tensor.numel()
+
+
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    """Copy without raising the tensor's version, which a graph that is still alive would mind."""
+    if has_repeats(tensor):
+        tensor.data = value.to(tensor.device)
+    elif value is not tensor:
+        with torch.inference_mode():
+            tensor.data.copy_(value)
+
+
+def crc(value: object) -> int:
+    return zlib.crc32(json.dumps(value).encode())
+
+
+def _has_values(tensor: Tensor | None) -> bool:
+    return tensor is not None and not nn.parameter.is_lazy(tensor)
+
+
+def _can_hold(tensor: Tensor, value: Tensor) -> bool:
+    return (tensor.shape, tensor.dtype) == (value.shape, value.dtype)
+
+
+def _check_dense(name: str, tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise InputError(
+            f"{name} is sparse, quantized or nested, and sync mode needs plain tensors. Convert "
+            "it, or keep it in an attribute that is neither a parameter nor a buffer."
+        )
+
+
+def _signature(name: str, tensor: Tensor) -> tuple[object, ...]:
+    try:
+        return id(tensor), tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    except RuntimeError:
+        describe(name, tensor)  # It knows the cause.
+        raise

@@ -1,0 +1,346 @@
+"""In sync mode a load reaches every rank, and after `close` all of `state_dict()` agrees."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from library.threads import run_ranks, start_ranks
+from torch import nn
+
+from ibsync import ClusterError
+from ibsync.sync import lockstep_values, lockstep_writes
+
+X = torch.randn(12, 4, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
+
+
+def net(seed=0, norm=False):
+    layers = nn.Linear(4, 40), nn.BatchNorm1d(40) if norm else nn.Identity(), nn.Linear(40, 4)
+    model, generator = nn.Sequential(*layers).double(), torch.Generator().manual_seed(seed)
+    for each in model.state_dict().values():
+        each.copy_(torch.rand(each.shape, generator=generator) / 4 if each.ndim else seed)
+    return model
+
+
+def sgd(model, rate=0.02):
+    return torch.optim.SGD(model.parameters(), rate, momentum=0.9)
+
+
+def train(model, optimizer, x, steps=2):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (model(x) - x.flip(1)).square().mean().backward()
+        optimizer.step()
+
+
+def assert_same(one, other, **tolerances):
+    exact = {} if tolerances else {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(one.state_dict(), other.state_dict(), **exact, **tolerances)
+
+
+def load(model, saved):
+    model.load_state_dict(saved.state_dict())
+
+
+def load_through_data(model, saved):
+    for own, theirs in zip(model.state_dict().values(), saved.state_dict().values(), strict=True):
+        own.data.copy_(theirs)
+
+
+def load_by_new_memory(model, saved):
+    for own, theirs in zip(model.parameters(), saved.parameters(), strict=True):
+        own.data = theirs.detach().clone()
+    model[1].load_state_dict(saved[1].state_dict())
+
+
+def load_a_layer(model, saved):
+    model[2].load_state_dict(saved[2].state_dict())
+
+
+def clamp(model):
+    with torch.no_grad():
+        for each in model.parameters():
+            each.clamp_(-0.24, 0.24)
+
+
+@pytest.mark.parametrize("loaders", [{0}, {2}, {0, 1, 2}], ids=str)
+@pytest.mark.parametrize("how", [load, load_through_data, load_by_new_memory])
+def test_a_load_at_the_end(how, loaders):
+    def work(rank, join):
+        optimizer = sgd(model := net(norm=True))
+        with join(model, optimizer):
+            train(model, optimizer, X[rank::3])
+            model(X[rank::3])  # The running statistics change on every rank.
+            if rank in loaders:
+                how(model, net(7, norm=True))
+        assert_same(model, net(7, norm=True))
+
+    run_ranks(3, work, mode="sync")
+
+
+@pytest.mark.parametrize("loaders", [{0}, {1}, {0, 1}], ids=str)
+@pytest.mark.parametrize("how", [load, load_through_data, load_a_layer])
+@pytest.mark.parametrize("clamped", [False, True])
+def test_a_load_in_mid_run(how, loaders, clamped):
+    """All ranks have the same data, so that it does not matter whose gradients count."""
+
+    def loop(model, optimizer, loads):
+        for step in range(4):
+            train(model, optimizer, X, 1)
+            if clamped:
+                clamp(model)
+            if step == 1 and loads:
+                how(model, net(7))
+        return model
+
+    def work(rank, join):
+        optimizer = sgd(model := net())
+        with join(model, optimizer):
+            return loop(model, optimizer, rank in loaders)
+
+    alone = loop(model := net(), sgd(model), True)
+    for model in run_ranks(2, work, mode="sync"):
+        assert_same(model, alone)
+
+
+def test_the_leader_alone_rolls_back_from_a_blow_up_with_its_optimizer():
+    def loop(model, optimizer, loads):
+        train(model, optimizer, X)
+        saved = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+        optimizer.param_groups[0]["lr"] = 1e150
+        train(model, optimizer, X, 1)
+        if loads:
+            model.load_state_dict(saved[0])
+            optimizer.load_state_dict(saved[1])
+        train(model, optimizer, X)
+        return model
+
+    def work(rank, join):
+        optimizer = torch.optim.Adam((model := net()).parameters())
+        with join(model, optimizer):
+            return loop(model, optimizer, rank == 0)
+
+    alone = loop(model := net(), torch.optim.Adam(model.parameters()), True)
+    for model in run_ranks(2, work, mode="sync"):
+        assert_same(model, alone)
+
+
+def test_ranks_load_different_things():
+    def work(rank, join):
+        optimizer = sgd(model := net(norm=True))
+        with join(model, optimizer) as sync:
+            load(model, net(5 + rank, norm=True))
+            sync.flush()
+            assert_same(model, net(5, norm=True))
+            model[2 * rank].load_state_dict(net(8)[2 * rank].state_dict())
+            sync.flush()
+            assert_same(model[::2], net(8)[::2])
+            if rank:
+                model[1].running_var.fill_(3)
+        assert model[1].running_var.unique().tolist() == [3]
+
+    run_ranks(2, work, mode="sync")
+
+
+def test_a_load_with_no_optimizer():
+    def loop(model, step, loads):
+        for index in range(3):
+            train(model, torch.optim.SGD(model.parameters(), 0.02), X, 1)
+            step()
+            if index == 0 and loads:
+                load(model, net(7))
+        return model
+
+    def work(rank, join):
+        with join(model := net()) as sync:
+            return loop(model, sync.step, rank == 1)
+
+    for model in run_ranks(2, work, mode="sync"):
+        assert_same(model, loop(net(), lambda: None, True))
+
+
+def test_rank_0s_optimizer_state_is_the_jobs():
+    def work(rank, join):
+        optimizer = sgd(model := net())
+        train(model, optimizer, X, 0 if rank else 2)
+        with join(model, optimizer):
+            train(model, optimizer, X)
+        return model
+
+    train(alone := net(), sgd(alone), X, 4)
+    assert_same(run_ranks(2, work, mode="sync")[1], alone)
+
+
+@pytest.mark.parametrize("swappers", [{0}, {0, 1}], ids=str)
+def test_a_clamp_and_a_swap_send_no_weights(swappers, monkeypatch):
+    def loop(model, optimizer, x, swaps):
+        for _ in range(4):
+            train(model, optimizer, x, 1)
+            clamp(model)
+            if swaps:
+                own = copy.deepcopy(model)
+                load(model, net(7))
+                model(X)
+                load(model, own)
+        return model
+
+    def work(rank, join):
+        optimizer = sgd(model := net())
+        with join(model, optimizer):
+            return loop(model, optimizer, X[rank::2], rank in swappers)
+
+    sent, spread = [], lockstep_writes.spread
+    monkeypatch.setattr(lockstep_writes, "spread", lambda *given: sent.append(spread(*given)))
+    alone = loop(model := net(), sgd(model), X, False)
+    assert_same(run_ranks(2, work, mode="sync")[1], alone, rtol=1e-12, atol=1e-12)
+    assert not any(sent)
+
+
+def test_a_plain_step_reads_no_whole_tensor(monkeypatch):
+    def work(rank, join):
+        optimizer = sgd(model := net(norm=True))
+        with join(model, optimizer):
+            train(model, optimizer, X[rank::2], 5)
+
+    monkeypatch.setattr(lockstep_writes, "checksum", None)
+    monkeypatch.setattr(lockstep_writes, "spread", None)
+    run_ranks(2, work, mode="sync")
+
+
+def test_noise_that_each_rank_adds_and_takes_back_is_no_load():
+    def work(rank, join):
+        model = nn.Linear(1, 16, bias=False)
+        nn.init.ones_(model.weight)
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        with join(model, optimizer):
+            model.weight.data += 1 + 2 * rank
+            (model.weight.square().sum() / 2).backward()
+            model.weight.data -= 1 + 2 * rank
+            optimizer.step()
+        return model.weight.unique().tolist()
+
+    assert run_ranks(2, work, mode="sync") == [[1 - 0.5 * (2 + 4) / 2]] * 2
+
+
+@pytest.mark.parametrize("gap", [1e-3, np.nan])
+def test_close_catches_one_weight_that_differs(gap):
+    models = [net(), net()]
+
+    def work(rank, join):
+        optimizer = sgd(model := models[rank])
+        sync = join(model, optimizer)
+        train(model, optimizer, X[rank::2])
+        model[2].weight.data[0, 1] += gap if rank else 0
+        with pytest.raises(ClusterError, match=r"after step 2: 2\.weight on rank 1 is up to"):
+            sync.close()
+
+    run_ranks(2, work, mode="sync")
+    assert_same(*models)
+
+
+def test_rounding_is_evened_out():
+    def work(rank, join):
+        optimizer = sgd(model := net(), 0.02 * (1 + 1e-12 * rank))
+        with join(model, optimizer):
+            train(model, optimizer, X[rank::2])
+        return model
+
+    assert_same(*run_ranks(2, work, mode="sync"))
+
+
+def test_ranks_with_different_rates_are_stopped_long_before_the_end():
+    def work(rank, join):
+        optimizer = sgd(model := net(), 0.01 / (1 + rank))
+        with pytest.raises(ClusterError, match="after step 100"), join(model, optimizer):
+            train(model, optimizer, X[rank::2], 1000)
+
+    run_ranks(2, work, mode="sync")
+
+
+class WithState(nn.Linear):
+    def get_extra_state(self):
+        return self.state
+
+    def set_extra_state(self, state):
+        self.state = state
+
+
+def test_all_of_the_state_dict_agrees():
+    def work(rank, join):
+        model = WithState(1, 1)
+        model.state = None
+        model.register_buffer("counts", torch.zeros(300_000, dtype=torch.int64))
+        model.register_buffer("queue", torch.zeros(0))
+        model.register_buffer("low", torch.tensor(torch.inf))
+        model.register_buffer("late", None)
+        model.register_buffer("places", torch.arange(3).expand(2, 3))
+        model.register_buffer("cache", torch.zeros(1), persistent=False)
+        with join(model):
+            model.counts += 1 + rank
+            model.queue.resize_(2 * rank).fill_(4)
+            model.low.fill_(-1 if rank else torch.inf)
+            model.late = torch.ones(2) if rank else None
+            model.cache = torch.zeros(5 + rank)
+            model.state = {
+                "seen": (rank, None, b"\xff", 0.5, np.float32(rank)),
+                7: [torch.full([2], rank, dtype=torch.bfloat16), np.arange(2) + rank],
+            }
+        assert len(model.cache) == 5 + rank
+        return model
+
+    first, second = run_ranks(2, work, mode="sync")
+    assert repr(first.state_dict()) == repr(second.state_dict())
+    assert second.counts.unique().tolist() == [1]
+    assert (first.queue.tolist(), first.low.item(), first.late.tolist()) == ([4, 4], -1, [1, 1])
+    assert second.state["seen"][0] == 0
+
+
+def test_extra_state_that_needs_pickle_stays(caplog):
+    def work(rank, join):
+        model = WithState(1, 1)
+        model.state = range(rank)
+        join(model).close()
+        return model.state
+
+    assert run_ranks(2, work, mode="sync") == [range(0), range(1)]
+    assert "_extra_state holds objects that only pickle can send" in caplog.text
+
+
+def test_a_death_in_a_line_search_leaves_the_last_steps_weights():
+    def work(rank, join):
+        model, calls = net(), []
+        optimizer = torch.optim.LBFGS(model.parameters(), line_search_fn="strong_wolfe")
+
+        def closure():
+            calls.append(None)
+            if rank and len(calls) == 3:
+                raise MemoryError
+            optimizer.zero_grad()
+            (loss := model(X).square().mean()).backward()
+            return loss
+
+        with pytest.raises(ClusterError), join(model, optimizer):
+            optimizer.step(closure)
+        return model
+
+    assert_same(start_ranks(2, work, mode="sync")[0].result(), net())
+
+
+def test_a_death_while_a_load_arrives_leaves_the_last_steps_weights(monkeypatch):
+    models, bytes_of = [net(), net()], lockstep_values._bytes_of
+
+    def die_at_the_last_layer(tensor):
+        if tensor is models[1][2].bias:
+            raise MemoryError
+        return bytes_of(tensor)
+
+    def work(rank, join):
+        with pytest.raises(ClusterError), join(models[rank]):
+            if rank:
+                load(models[rank], net(7))
+
+    monkeypatch.setattr(lockstep_values, "_bytes_of", die_at_the_last_layer)
+    survivor, dead = start_ranks(2, work, mode="sync")
+    survivor.result()
+    assert isinstance(dead.exception(), MemoryError)
+    assert_same(models[0], net())
