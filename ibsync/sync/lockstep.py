@@ -39,6 +39,9 @@ class Buckets:
     def __init__(self, group: Group, buckets: Sequence[torch.Tensor], parts: Sequence[int]) -> None:
         self._group, self._buckets, self._parts = group, buckets, parts
         self._overlap = Overlap(group)
+        for bucket in buckets:
+            if bucket.is_cpu:  # This fixes its storage's size, so background calls need no copy.
+                bucket.detach().view(torch.uint8).numpy()
         self._missing = list(parts)
         self._started: list[Future[None]] = []
 

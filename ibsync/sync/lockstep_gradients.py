@@ -229,7 +229,7 @@ class _Layout:
                 f"{self._names[index]} has a sparse gradient, which sync mode cannot average. "
                 "Make its layer with sparse=False."
             )
-        elif (gradient.shape, gradient.is_complex()) != (view.shape, view.is_complex()):
+        elif gradient.shape != view.shape:
             raise InputError(
                 f"{self._names[index]} has changed since its gradient was computed. Change a "
                 "parameter before the forward pass, and set its .grad to None."
@@ -237,9 +237,9 @@ class _Layout:
         elif not self.weight:
             view.zero_()
         elif self.weight == 1:
-            view.copy_(gradient.detach())
+            view.copy_(gradient.data)
         else:
-            view.copy_(gradient.detach()).mul_(self.weight)
+            view.copy_(gradient.data).mul_(self.weight)
 
 
 def _hook_addition(holder: nn.Module, _name: str, added: Tensor | nn.Module | None) -> None:

@@ -43,7 +43,7 @@ class _Status(NamedTuple):
     passes: int  # Backward passes since the last step or closure.
     forms_crc: int
     wanted_crc: int  # Of the names whose gradients it wants averaged; 0 for none.
-    replaced: int  # How much of the model has been loaded since the last step.
+    replaced: int  # How much of the model has been loaded; -1 if it brings no gradients.
     writes_crc: int
     has_loss: bool
     loss: float
@@ -187,8 +187,13 @@ class LockstepModel:
         self._scan()
         writes = self._writes.find()
         statuses = self._meet(point, stepped, writes_crc=writes.crc)
+        # With neither an optimizer nor a backward pass, each rank has made an update of its own.
+        by_hand = point == _Point.STEP and not self._optimizers
+        are_updates = by_hand and not any(each.passes for each in statuses)
         differ = len({each.writes_crc for each in statuses}) > 1
-        self._sent_weights = differ and lockstep_writes.spread(self._group, self._tensors, writes)
+        self._sent_weights = differ and lockstep_writes.spread(
+            self._group, self._tensors, writes, are_updates=are_updates
+        )
         if point != _Point.FLUSH and self.steps and not self.steps % _COMPARE_INTERVAL_STEPS:
             lockstep_state.compare_weights(
                 self._group, self._tensors, lockstep_writes.checksum, self.steps
@@ -220,7 +225,7 @@ class LockstepModel:
     ) -> list[_Status]:
         """Return all ranks' statuses. Raises unless they can go on together."""
         wanted_crc = 1 + crc(wanted) if wanted else 0
-        replaced = self._writes.count_replaced() if wanted else 0
+        replaced = self._writes.count_replaced() if wanted else -1
         own = _Status(
             *(point, self._passes, self._tensors.forms_crc, wanted_crc, replaced, writes_crc),
             *(loss is not None, loss or 0.0),
@@ -243,7 +248,7 @@ class LockstepModel:
         # After a load on some ranks, the others' gradients are of weights that are about to go.
         # But what is written before every step, such as noise, is no load.
         most = max(each.replaced for each in statuses)
-        counted = [self._sent_weights or each.replaced == most for each in statuses]
+        counted = [self._sent_weights or each.replaced in (most, -1) for each in statuses]
         return wanted, counted[self._group.rank] * len(counted) / sum(counted)
 
     def _scan(self) -> None:

@@ -24,7 +24,8 @@ log = logging.getLogger("ibsync")
 _Key = TypeVar("_Key")
 
 _AVERAGED = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-# Unlike processors round an optimizer's step differently. Both are shares of the largest weight.
+# Different processors round an optimizer's step differently. Both limits are shares of the model's
+# largest weight, as a tensor that is passing through zero keeps the errors of its earlier values.
 _ROUNDING, _ROUNDING_EPSILONS = 1e-5, 16
 
 
@@ -36,6 +37,7 @@ class Sources:
     buffers: dict[str, int] = field(default_factory=dict)
     extra_states: dict[str, int] = field(default_factory=dict)  # By the module's prefix.
     optimizers: dict[int, int] = field(default_factory=dict)
+    averaged: list[str] = field(default_factory=list)  # Parameters that take all ranks' mean.
 
     def take_rest_from(self, group: Group, tensors: ModelTensors, rank: int) -> None:
         """Add all that `state_dict()` holds besides the parameters."""
@@ -62,6 +64,7 @@ class Sources:
         for name in self.buffers.keys() & tensors.buffers.keys():
             describe(name, tensors.buffers[name])
         parameters = _fetch(group, self.parameters, tensors.parameters.__getitem__)
+        parameters |= {name: _average(group, tensors.parameters[name]) for name in self.averaged}
         buffers = _fetch(group, self.buffers, tensors.buffers.get)
         extra_states = _fetch(group, self.extra_states, lambda key: modules[key].get_extra_state())
         states = _fetch(group, self.optimizers, lambda index: optimizers[index].state_dict())
@@ -126,7 +129,9 @@ def compare_weights(
     if not names:
         return
     values = _fetch(group, dict.fromkeys(names, 0), parameters.__getitem__)
-    gaps = {name: _gap(parameters[name], value) for name, value in values.items()}
+    trained = [each.detach() for each in parameters.values() if _is_inexact(each) and each.numel()]
+    largest = max((float(each.abs().nan_to_num(0, 0).max()) for each in trained), default=0.0)
+    gaps = {name: _gap(parameters[name], value, largest) for name, value in values.items()}
     everyone = gather(group, {name: gap for name, gap in gaps.items() if gap})
     for name, value in values.items():
         overwrite(parameters[name], value)
@@ -157,20 +162,28 @@ def _fetch(
     return fetched
 
 
-def _average(group: Group, buffer: Tensor) -> Tensor:
-    """Return the mean. Equal values keep their bits, and a finite one wins over an infinity."""
+def _average(group: Group, tensor: Tensor) -> Tensor:
+    """Return the mean. Equal values keep their bits.
+
+    Unless it is trained, a finite value wins over the infinity of an observer that saw no data.
+    """
     low, high, mean = (
-        group.all_reduce(buffer.detach().clone(), op) for op in ("min", "max", "mean")
+        group.all_reduce(tensor.detach().clone(), op) for op in ("min", "max", "mean")
     )
-    mean = torch.where(mean.isfinite(), mean, torch.where(low.isfinite(), low, high))
+    if not tensor.requires_grad:
+        mean = torch.where(mean.isfinite(), mean, torch.where(low.isfinite(), low, high))
     return torch.where(low == high, low, mean)
 
 
-def _gap(own: Tensor, other: Tensor) -> float:
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _gap(own: Tensor, other: Tensor, largest_weight: float) -> float:
     """Return the largest difference, or 0 if rounding explains it."""
     own = own.detach().cpu()
-    if not (own.is_floating_point() or own.is_complex()):
+    if not _is_inexact(own):
         return float((own.long() - other.long()).abs().max())
     share = max(_ROUNDING, _ROUNDING_EPSILONS * torch.finfo(own.dtype).eps)
     gap = float(torch.where(own == other, 0, own - other).abs().nan_to_num(math.inf).max())
-    return gap if gap > share * float(other.abs().nan_to_num(0, 0).max()) else 0.0
+    return gap if gap > share * largest_weight else 0.0

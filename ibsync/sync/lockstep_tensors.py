@@ -1,9 +1,9 @@
 """Finds the tensors that a model and its optimizers have now, for sync mode."""
 
 import json
+import operator
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -28,23 +28,23 @@ class ModelTensors:
         self.forms_crc = 0
         self.generation = 0  # Rises when a parameter comes or goes, or gets other memory.
         self._model = model
-        self._signatures: dict[str, tuple[object, ...]] = {}
+        self._members: list[object] = []  # As `_list_members` gave them for the names above.
+        self._signatures: list[tuple[object, ...]] = []
+        self._find_names()
         self.scan()
 
     def scan(self) -> None:
-        self.modules = {f"{path}." if path else "": m for path, m in self._model.named_modules()}
-        first: dict[int, tuple[str, Tensor]] = {}
-        for name, parameter in self._walk_parameters():
-            first.setdefault(id(parameter), (name, parameter))
-        self.parameters = dict(first.values())
-        self.buffers = {
-            prefix + key: buffer
-            for prefix, module in self.modules.items()
-            for key, buffer in module._buffers.items()
-            if buffer is not None and not nn.parameter.is_lazy(buffer)
-        }
-        signatures = {name: _signature(name, each) for name, each in self.parameters.items()}
-        if list(signatures.items()) != list(self._signatures.items()):
+        members = self._list_members()
+        if len(members) != len(self._members) or any(map(operator.is_not, members, self._members)):
+            self._find_names()
+        try:
+            signatures: list[tuple[object, ...]] = [
+                (name, id(each), each.data_ptr(), each.shape, each.stride(), each.dtype)
+                for name, each in self.parameters.items()
+            ]
+        except RuntimeError:  # `describe` names the cause.
+            signatures = [()]
+        if signatures != self._signatures:
             self.forms = {name: describe(name, each) for name, each in self.parameters.items()}
             self.forms_crc = crc(self.forms)
             self._signatures = signatures
@@ -71,23 +71,48 @@ class ModelTensors:
         path, dot, key = name.rpartition(".")
         return self.modules.get(path + dot), key
 
-    def _walk_parameters(self) -> Iterator[tuple[str, Any]]:
-        known = set()
+    def _list_members(self) -> list[object]:
+        """Return all that the known modules and the optimizers hold, which is quick."""
+        members: list[object] = []
+        for module in self.modules.values():
+            for holder in (module._modules, module._parameters, module._buffers):
+                if holder:
+                    members += holder.keys()
+                    members += holder.values()
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                members += group["params"]
+        return members
+
+    def _find_names(self) -> None:
+        self.modules = {f"{path}." if path else "": m for path, m in self._model.named_modules()}
+        first: dict[int, tuple[str, Tensor]] = {}
+        buffers = []
         for prefix, module in self.modules.items():
             for key, parameter in module._parameters.items():
-                known.add(id(parameter))
-                if _has_values(parameter):
-                    yield prefix + key, parameter
+                if parameter is not None:
+                    first.setdefault(id(parameter), (prefix + key, parameter))
+            buffers += [(prefix + key, b) for key, b in module._buffers.items() if b is not None]
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         for index, group in enumerate(groups):
             for place, parameter in enumerate(group["params"]):
-                if id(parameter) not in known and _has_values(parameter):
-                    yield f"param_groups[{index}][{place}]", parameter
+                first.setdefault(id(parameter), (f"param_groups[{index}][{place}]", parameter))
+        self.parameters, self.buffers = (
+            {name: each for name, each in named if not nn.parameter.is_lazy(each)}
+            for named in (first.values(), buffers)
+        )
+        # A lazy tensor gets its values in place, so the names must be found again until it has.
+        has_lazy = len(self.parameters) + len(self.buffers) < len(first) + len(buffers)
+        self._members = [] if has_lazy else self._list_members()
 
 
 def describe(name: str, tensor: Tensor) -> str:
     """Return a tensor's shape, dtype and layout. Raises if its values cannot be read."""
-    _check_dense(name, tensor)
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise InputError(
+            f"{name} is sparse, quantized or nested, and sync mode needs plain tensors. Convert "
+            "it, or keep it in an attribute that is neither a parameter nor a buffer."
+        )
     if tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise InputError(
             f"{name} is sharded, wrapped or on the meta device. Sync mode needs plain tensors, "
@@ -120,25 +145,5 @@ def crc(value: object) -> int:
     return zlib.crc32(json.dumps(value).encode())
 
 
-def _has_values(tensor: Tensor | None) -> bool:
-    return tensor is not None and not nn.parameter.is_lazy(tensor)
-
-
 def _can_hold(tensor: Tensor, value: Tensor) -> bool:
     return (tensor.shape, tensor.dtype) == (value.shape, value.dtype)
-
-
-def _check_dense(name: str, tensor: Tensor) -> None:
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise InputError(
-            f"{name} is sparse, quantized or nested, and sync mode needs plain tensors. Convert "
-            "it, or keep it in an attribute that is neither a parameter nor a buffer."
-        )
-
-
-def _signature(name: str, tensor: Tensor) -> tuple[object, ...]:
-    try:
-        return id(tensor), tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-    except RuntimeError:
-        describe(name, tensor)  # It knows the cause.
-        raise

@@ -94,11 +94,11 @@ class WriteTracker:
         return np.add.reduceat(differ, self._sampler.starts)
 
 
-def spread(group: Group, tensors: ModelTensors, own: Writes) -> bool:
+def spread(group: Group, tensors: ModelTensors, own: Writes, *, are_updates: bool) -> bool:
     """Give every rank what any has written. Return whether parameters had to be sent.
 
     Where ranks wrote different values, the one that changed most wins, and of equals the lowest.
-    So a load wins over a clamp. Nothing is changed until all has arrived.
+    So a load wins over a clamp. With `are_updates`, what all of them wrote is averaged instead.
     """
     writes = [Writes(*each) for each in lockstep_values.gather(group, own)]
     order = sorted(
@@ -106,15 +106,17 @@ def spread(group: Group, tensors: ModelTensors, own: Writes) -> bool:
         key=lambda rank: (-writes[rank].changed_samples, -sum(writes[rank].parameters.values())),
     )
     sources = lockstep_state.Sources()
-    names = sorted({name for each in writes for name in each.parameters})
-    sums = [own.checksums.get(name) or checksum(tensors.parameters[name]) for name in names]
-    for name, found in zip(names, group.all_gather(np.array(sums, np.int64)).T, strict=True):
-        unwritten = {found[rank] for rank in order if name not in writes[rank].parameters}
-        writers = [rank for rank in order if found[rank] not in unwritten]
-        if writers and len(set(found)) > 1:
+    written = {name for each in writes for name in each.parameters}
+    for name, sums in _find_differing(group, tensors, written, own).items():
+        unwritten = {sums[rank] for rank in order if name not in writes[rank].parameters}
+        if are_updates and not unwritten and tensors.parameters[name].is_floating_point():
+            sources.averaged.append(name)
+        elif writers := [rank for rank in order if sums[rank] not in unwritten]:
             sources.parameters[name] = writers[0]
-    if sources.parameters:  # Buffers and extra state go with the weights that they were saved with.
+    if sources.parameters:  # The same load may have written more, in ways that do not show.
         loader = next(rank for rank in order if rank in sources.parameters.values())
+        unnoticed = _find_differing(group, tensors, tensors.parameters.keys() - written, own)
+        sources.parameters |= dict.fromkeys(unnoticed, loader)
         sources.take_rest_from(group, tensors, loader)
     for name in sorted({name for each in writes for name in each.buffers}):
         counts = [each.buffers.get(name, 0) for each in writes]
@@ -125,7 +127,17 @@ def spread(group: Group, tensors: ModelTensors, own: Writes) -> bool:
         if len(set(digests)) > 1:
             sources.optimizers[index] = next(rank for rank in order if digests[rank])
     sources.apply(group, tensors)
-    return bool(sources.parameters)
+    return bool(sources.parameters or sources.averaged)
+
+
+def _find_differing(
+    group: Group, tensors: ModelTensors, among: set[str], own: Writes
+) -> dict[str, list[int]]:
+    """Return the ranks' checksums of each parameter that is not the same on all."""
+    names = sorted(among)
+    sums = [own.checksums.get(name) or checksum(tensors.parameters[name]) for name in names]
+    columns = group.all_gather(np.array(sums, np.int64)).T.tolist()
+    return {name: each for name, each in zip(names, columns, strict=True) if len(set(each)) > 1}
 
 
 def checksum(tensor: Tensor) -> int:
@@ -185,7 +197,10 @@ def _versions(named: dict[str, Tensor]) -> dict[str, tuple[Tensor, int]]:
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # One that was made in inference mode has none.
+        return 0
 
 
 def _count_writes(before: dict[str, tuple[Tensor, int]], now: dict[str, Tensor]) -> dict[str, int]:

@@ -43,7 +43,12 @@ def _as_module_or_array(model: object, optimizer: object) -> tuple[object, objec
         module, tensors = torch.nn.Module(), list(inventory.name_tensors(model).values())
         module._parameters.update({str(index): each for index, each in enumerate(tensors)})  # type: ignore[misc]
     inventory.check_kinds(module)
-    if any(each.requires_grad for each in tensors) or module is model:
+    if not all(each.is_leaf for each in tensors):
+        raise InputError(
+            "A tensor that was computed from others gets no gradient. Give IBSync the tensors "
+            "that it was computed from."
+        )
+    if module is model or optimizers or any(each.requires_grad for each in tensors):
         return module, optimizers
     if len(tensors) == 1 and tensors[0].is_cpu and tensors[0].dtype == torch.float32:
         return tensors[0], optimizer

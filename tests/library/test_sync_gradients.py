@@ -205,6 +205,12 @@ def normalised(model, optimizer):
     optimizer.add_param_group({"params": model[0].parametrizations.parameters()})
 
 
+@changing
+def shortened(model, _):
+    del model[1]
+    model.append(nn.Tanh()).insert(1, nn.Sigmoid())
+
+
 def line_search(join, batches):
     model = mlp()
     optimizer = torch.optim.LBFGS(model.parameters(), max_iter=4, line_search_fn="strong_wolfe")
@@ -237,6 +243,7 @@ def line_search(join, batches):
         narrowed,
         pruned,
         normalised,
+        shortened,
         line_search,
     ],
 )
@@ -260,6 +267,19 @@ def test_a_layer_that_one_rank_has_frozen_and_a_rank_with_no_backward_pass():
         return model.weight.grad.item(), model.bias.grad.item()
 
     assert run_ranks(3, work, mode="sync") == [(2, pytest.approx(1 / 3))] * 3
+
+
+def test_a_new_lazy_layer_with_each_ranks_own_first_weights():
+    def work(rank, join):
+        optimizer = sgd(model := mlp())
+        with join(model, optimizer):
+            model.append(nn.LazyLinear(4, dtype=torch.float64))
+            optimizer.add_param_group({"params": model[-1].parameters()})
+            optimizer.step()
+            update(model, optimizer, X[0, rank::2])
+            return copy.deepcopy(model.state_dict())
+
+    torch.testing.assert_close(*run_ranks(2, work, mode="sync"), rtol=0, atol=0)
 
 
 def test_an_extra_backward_pass_on_one_rank_is_an_error_on_all():

@@ -159,6 +159,38 @@ def test_a_load_with_no_optimizer():
         assert_same(model, loop(net(), lambda: None, True))
 
 
+def test_a_load_through_data_that_changes_little_of_one_tensor():
+    saved = net()
+    saved[2].bias.data += 1
+    saved[2].weight.data[0, 1] += 1
+
+    def work(rank, join):
+        with join(model := net()):
+            if rank:
+                load_through_data(model, saved)
+        assert_same(model, saved)
+
+    run_ranks(2, work, mode="sync")
+
+
+def test_updates_with_no_backward_pass_are_averaged():
+    def loop(model, step, x):
+        weights = list(model.parameters())
+        for _ in range(3):
+            gradients = torch.autograd.grad(model(x).square().mean(), weights)
+            for each, gradient in zip(weights, gradients, strict=True):
+                each.data -= 0.02 * gradient
+            step()
+        return model
+
+    def work(rank, join):
+        with join(model := net()) as sync:
+            return loop(model, sync.step, X[rank::2])
+
+    together = run_ranks(2, work, mode="sync")[1]
+    assert_same(together, loop(net(), lambda: None, X), rtol=1e-12, atol=1e-12)
+
+
 def test_rank_0s_optimizer_state_is_the_jobs():
     def work(rank, join):
         optimizer = sgd(model := net())
@@ -190,7 +222,7 @@ def test_a_clamp_and_a_swap_send_no_weights(swappers, monkeypatch):
             return loop(model, optimizer, X[rank::2], rank in swappers)
 
     sent, spread = [], lockstep_writes.spread
-    monkeypatch.setattr(lockstep_writes, "spread", lambda *given: sent.append(spread(*given)))
+    monkeypatch.setattr(lockstep_writes, "spread", lambda *a, **k: sent.append(spread(*a, **k)))
     alone = loop(model := net(), sgd(model), X, False)
     assert_same(run_ranks(2, work, mode="sync")[1], alone, rtol=1e-12, atol=1e-12)
     assert not any(sent)
@@ -240,9 +272,14 @@ def test_close_catches_one_weight_that_differs(gap):
 
 def test_rounding_is_evened_out():
     def work(rank, join):
-        optimizer = sgd(model := net(), 0.02 * (1 + 1e-12 * rank))
+        model = nn.Linear(1, 1)
+        nn.init.ones_(model.weight)
+        nn.init.constant_(model.bias, 0.5)
+        optimizer = torch.optim.SGD(model.parameters(), 0.5 + 1e-7 * rank)
         with join(model, optimizer):
-            train(model, optimizer, X[rank::2])
+            model(torch.zeros(1)).backward()
+            optimizer.step()
+            assert bool(model.bias) == bool(rank)  # All that is left of it is rounding.
         return model
 
     assert_same(*run_ranks(2, work, mode="sync"))
