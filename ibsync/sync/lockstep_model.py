@@ -94,14 +94,12 @@ class LockstepModel:
 
     def flush(self) -> None:
         """Make all of `state_dict()` agree, and raise if the weights had drifted apart."""
-        self._settle(_Point.FLUSH)
-        try:
-            unsent = lockstep_state.merge_rest(self._group, self._tensors)
-            lockstep_state.compare_weights(
-                self._group, self._tensors, lockstep_values.digest, self.steps
-            )
-        finally:
-            self._reset_writes()
+        group, tensors = self._group, self._tensors
+        with tensors.without_replaced():
+            self._settle(_Point.FLUSH)
+            unsent = lockstep_state.merge_rest(group, tensors)
+            lockstep_state.compare_weights(group, tensors, lockstep_values.digest, self.steps)
+        self._reset_writes()
         for prefix in sorted(set(unsent) - self._unsent):
             log.warning(
                 "%s_extra_state holds objects that only pickle can send, so each rank keeps its "

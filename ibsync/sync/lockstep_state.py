@@ -116,6 +116,7 @@ def merge_rest(group: Group, tensors: ModelTensors) -> list[str]:
     sources.apply(group, tensors)
     for name, mean in means.items():
         tensors.set_buffer(name, mean)
+    _take_custom_entries(group, tensors)
     return unsent
 
 
@@ -144,6 +145,24 @@ def compare_weights(
                 "numbers, seed. Change weights under torch.no_grad(), and not through .data."
             )
     log.debug("%s differed between ranks by rounding. All now hold rank 0's", ", ".join(names))
+
+
+def _take_custom_entries(group: Group, tensors: ModelTensors) -> None:
+    """Take rank 0's value of what modules add to `state_dict()`, such as a quantized scale."""
+    model, plain = tensors.modules[""], nn.Module._save_to_state_dict
+    custom = any(type(each)._save_to_state_dict is not plain for each in tensors.modules.values())
+    state = model.state_dict(keep_vars=True) if custom else {}
+    known = set(map(id, [*tensors.parameters.values(), *tensors.buffers.values()]))
+    digests = gather(group, {key: digest(v) for key, v in state.items() if id(v) not in known})
+    keys = [
+        key
+        for key, found in digests[0].items()
+        if found and any(each.get(key, found) != found for each in digests)
+    ]
+    fetched = _fetch(group, dict.fromkeys(keys, 0), state.__getitem__)
+    if differing := {key: fetched[key] for key in fetched.keys() & state.keys()}:
+        state.update(differing)
+        model.load_state_dict(state)
 
 
 def _fetch(

@@ -3,7 +3,8 @@
 import json
 import operator
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +31,8 @@ class ModelTensors:
         self._model = model
         self._members: list[object] = []  # As `_list_members` gave them for the names above.
         self._signatures: list[tuple[object, ...]] = []
+        self._were_the_models: set[int] = set()  # The ids of the optimizers' parameters that were.
+        self._without_replaced = False
         self._find_names()
         self.scan()
 
@@ -49,6 +52,15 @@ class ModelTensors:
             self.forms_crc = crc(self.forms)
             self._signatures = signatures
             self.generation += 1
+
+    @contextmanager
+    def without_replaced(self) -> Iterator[None]:
+        """Leave out parameters that only an optimizer still holds, as after `assign=True`."""
+        self._without_replaced, self._members = True, []
+        try:
+            yield
+        finally:
+            self._without_replaced, self._members = False, []
 
     def is_persistent(self, name: str) -> bool:
         """Whether this buffer belongs in `state_dict()`."""
@@ -94,12 +106,18 @@ class ModelTensors:
                     first.setdefault(id(parameter), (prefix + key, parameter))
             buffers += [(prefix + key, b) for key, b in module._buffers.items() if b is not None]
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        for index, group in enumerate(groups):
-            for place, parameter in enumerate(group["params"]):
-                first.setdefault(id(parameter), (f"param_groups[{index}][{place}]", parameter))
+        optimized = {
+            id(parameter): (f"param_groups[{index}][{place}]", parameter)
+            for index, group in enumerate(groups)
+            for place, parameter in enumerate(group["params"])
+        }
+        self._were_the_models = (self._were_the_models | first.keys()) & optimized.keys()
+        for identity, named in optimized.items():
+            if not (self._without_replaced and identity in self._were_the_models):
+                first.setdefault(identity, named)
         self.parameters, self.buffers = (
-            {name: each for name, each in named if not nn.parameter.is_lazy(each)}
-            for named in (first.values(), buffers)
+            {name: each for name, each in pairs if not nn.parameter.is_lazy(each)}
+            for pairs in (first.values(), buffers)
         )
         # A lazy tensor gets its values in place, so the names must be found again until it has.
         has_lazy = len(self.parameters) + len(self.buffers) < len(first) + len(buffers)

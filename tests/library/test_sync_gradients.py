@@ -332,6 +332,23 @@ def test_quantization_aware_training(version):
     assert loss(one, X.flatten(0, 1).float()) < 0.2 < 1 < loss(first, X.flatten(0, 1).float())
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_that_is_quantized_inside_the_block():
+    first = nn.Sequential(quantization.QuantStub(), linear(4, 4, 0).float())
+    first.qconfig = quantization.get_default_qat_qconfig("x86")
+    quantization.prepare_qat(first, inplace=True)
+
+    def work(rank, join):
+        optimizer = sgd(model := copy.deepcopy(first))
+        with join(model, optimizer):
+            update(model, optimizer, X[rank].float())
+            quantization.convert(model.eval(), inplace=True)
+        return model[1].scale, model(X[0].float()).dequantize().tolist()
+
+    one, other = run_ranks(2, work, mode="sync")
+    assert one == other
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -53,6 +53,10 @@ def load_by_new_memory(model, saved):
     model[1].load_state_dict(saved[1].state_dict())
 
 
+def load_by_assignment(model, saved):
+    model.load_state_dict(saved.state_dict(), assign=True)
+
+
 def load_a_layer(model, saved):
     model[2].load_state_dict(saved[2].state_dict())
 
@@ -64,7 +68,7 @@ def clamp(model):
 
 
 @pytest.mark.parametrize("loaders", [{0}, {2}, {0, 1, 2}], ids=str)
-@pytest.mark.parametrize("how", [load, load_through_data, load_by_new_memory])
+@pytest.mark.parametrize("how", [load, load_through_data, load_by_new_memory, load_by_assignment])
 def test_a_load_at_the_end(how, loaders):
     def work(rank, join):
         optimizer = sgd(model := net(norm=True))
