@@ -14,6 +14,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from ibsync import forks
 from ibsync.channels import interfaces
 from ibsync.cluster import control_pb2 as control
 from ibsync.cluster.control_pb2 import Application, Envelope, Member, Report, View
@@ -23,7 +24,7 @@ from ibsync.cluster.node import Node
 from ibsync.cluster.place import Place
 from ibsync.cluster.rendezvous import from_failure, to_failure
 from ibsync.engine import _native
-from ibsync.errors import ClusterError, IBSyncError
+from ibsync.errors import ClosedError, ClusterError, IBSyncError
 from ibsync.sync.exchange import Weights
 from ibsync.sync.proof import Proof
 from ibsync.sync.rails import Rails
@@ -83,6 +84,7 @@ class Job:
         self._stage = self._job_stage = control.STARTING
         self._digest = b""
         self._started = self._converging = self._agreed = False
+        forks.disown_in_child(self, Job._disown)
         self._last_word: bytes | None = None
 
     @property
@@ -169,6 +171,9 @@ class Job:
         """Raise if the job has failed. Safe on any thread."""
         if self.error:
             raise self.error
+
+    def _disown(self) -> None:
+        self.error = ClosedError("An IBSync cannot be used after a fork. Make one in this process.")
 
     def refuse_joiners(self, reason: str) -> None:
         if self._node:

@@ -190,6 +190,8 @@ class IBSync:
 
     def stats(self) -> dict[str, float]:
         """This rank's counters, from the start. They can still be read after `close`."""
+        if not self._closed:
+            self._check()  # A forked child lacks the engines' memory.
         return self._rank.stats()
 
     def state_dict(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@
 #include <stdexcept>
 #include <system_error>
 
+#include "close_on_fork.h"
 #include "kernels.h"
 
 namespace ibsync {
@@ -44,9 +45,9 @@ Buffer::Buffer(uint64_t floats, uint32_t chunk_floats, uint32_t rails)
   }
   try {
     // Unlike a file in /dev/shm, a memfd has no size limit and leaves nothing behind.
-    fds_.push_back(checked(memfd_create("ibsync", MFD_CLOEXEC), "memfd_create"));
+    fds_.push_back(checked(close_on_fork(memfd_create("ibsync", MFD_CLOEXEC)), "memfd_create"));
     while (fds_.size() <= rails) {
-      fds_.push_back(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd"));
+      fds_.push_back(checked(close_on_fork(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)), "eventfd"));
     }
     map(true);
   } catch (...) {
@@ -92,6 +93,8 @@ void Buffer::map(bool create) {
   void* memory = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, fds_[0], 0);
   checked(memory == MAP_FAILED ? -1 : 0, "mapping the flat buffer");
   madvise(memory, bytes_, MADV_HUGEPAGE);
+  madvise(memory, bytes_, MADV_DONTFORK);  // A child would keep it allocated after the job.
+  mapped_by_ = getpid();
   auto* start = static_cast<uint8_t*>(memory);
   control_ = reinterpret_cast<Control*>(start);
   stripes_ = reinterpret_cast<Stripe*>(start + kPageBytes);
@@ -99,7 +102,7 @@ void Buffer::map(bool create) {
 }
 
 void Buffer::release() {
-  if (control_) munmap(control_, bytes_);
+  if (control_ && getpid() == mapped_by_) munmap(control_, bytes_);
   for (int fd : fds_) close(fd);
 }
 

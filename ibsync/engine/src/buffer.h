@@ -112,6 +112,7 @@ class Buffer {
   uint32_t chunk_floats_ = 0;
   size_t part_floats_ = 0;
   size_t bytes_ = 0;
+  int mapped_by_ = 0;  // The process. A forked child has no mapping.
   Control* control_ = nullptr;
   Stripe* stripes_ = nullptr;
   float* parts_ = nullptr;
