@@ -16,7 +16,7 @@ from ibsync.cluster.deadline import within
 from ibsync.cluster.key import Key
 
 # Covers the control messages and the datagrams alike.
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 MAX_MESSAGE_BYTES = 16 << 20
 HANDSHAKE_TIMEOUT_S = 20.0
 
