@@ -483,6 +483,7 @@ class SolverState(_message.Message):
     HISTORY_FIELD_NUMBER: _builtins.int
     CURRENT_STEP_FIELD_NUMBER: _builtins.int
     IBSYNC_FIELD_NUMBER: _builtins.int
+    IBSYNC_ORDER_FIELD_NUMBER: _builtins.int
     iter: _builtins.int
     learned_net: _builtins.str
     current_step: _builtins.int
@@ -492,6 +493,10 @@ class SolverState(_message.Message):
     def ibsync(self) -> Global___ResumeState:
         """ibsync's own addition, which Caffe skips as an unknown field."""
 
+    @_builtins.property
+    def ibsync_order(self) -> Global___SnapshotOrder:
+        """A copy of `ibsync.order`, as the file's last bytes."""
+
     def __init__(
         self,
         *,
@@ -500,10 +505,11 @@ class SolverState(_message.Message):
         history: _abc.Iterable[Global___BlobProto] | None = ...,
         current_step: _builtins.int | None = ...,
         ibsync: Global___ResumeState | None = ...,
+        ibsync_order: Global___SnapshotOrder | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["current_step", b"current_step", "ibsync", b"ibsync", "iter", b"iter", "learned_net", b"learned_net"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["current_step", b"current_step", "ibsync", b"ibsync", "ibsync_order", b"ibsync_order", "iter", b"iter", "learned_net", b"learned_net"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["current_step", b"current_step", "history", b"history", "ibsync", b"ibsync", "iter", b"iter", "learned_net", b"learned_net"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["current_step", b"current_step", "history", b"history", "ibsync", b"ibsync", "ibsync_order", b"ibsync_order", "iter", b"iter", "learned_net", b"learned_net"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -3006,6 +3012,7 @@ class ResumeState(_message.Message):
     WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
     OTHER_HISTORIES_FIELD_NUMBER: _builtins.int
+    ORDER_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """Raised when an older reader would misread the rest."""
     seed: _builtins.int
@@ -3025,6 +3032,10 @@ class ResumeState(_message.Message):
     def other_histories(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Those of the job's other solvers, in order. Each is an encoded History."""
 
+    @_builtins.property
+    def order(self) -> Global___SnapshotOrder:
+        """Must stay the highest number, as it is read from the encoded message's end."""
+
     def __init__(
         self,
         *,
@@ -3036,11 +3047,57 @@ class ResumeState(_message.Message):
         weights_digest: _builtins.str | None = ...,
         checksum: _builtins.int | None = ...,
         other_histories: _abc.Iterable[_builtins.bytes] | None = ...,
+        order: Global___SnapshotOrder | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "next_batch", b"next_batch", "seed", b"seed", "version", b"version", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "next_batch", b"next_batch", "order", b"order", "seed", b"seed", "version", b"version", "weights_digest", b"weights_digest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["carried", b"carried", "checksum", b"checksum", "next_batch", b"next_batch", "next_test_batch", b"next_test_batch", "other_histories", b"other_histories", "seed", b"seed", "version", b"version", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["carried", b"carried", "checksum", b"checksum", "next_batch", b"next_batch", "next_test_batch", b"next_test_batch", "order", b"order", "other_histories", b"other_histories", "seed", b"seed", "version", b"version", "weights_digest", b"weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ResumeState: _TypeAlias = ResumeState  # noqa: Y015
+
+@_typing.final
+class SnapshotOrder(_message.Message):
+    """Which of two snapshots is the later; see snapshot_order.py. Every field is always set, so that
+    the message has one size.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    RUN_NUMBER_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    EMERGENCY_FIELD_NUMBER: _builtins.int
+    SOLVER_FIELD_NUMBER: _builtins.int
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    UNORDERED_BELOW_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.int
+    run_number: _builtins.int
+    epoch: _builtins.int
+    """Of the writer's last view of the job."""
+    emergency: _builtins.bool
+    solver: _builtins.int
+    """The writer's index in its rank. When a writer dies, one with a higher index takes over."""
+    sequence: _builtins.int
+    """Counts the writer's snapshots."""
+    unordered_below: _builtins.int
+    """When the run began, the snapshots that store no order were all below this iteration."""
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.int | None = ...,
+        run_number: _builtins.int | None = ...,
+        epoch: _builtins.int | None = ...,
+        emergency: _builtins.bool | None = ...,
+        solver: _builtins.int | None = ...,
+        sequence: _builtins.int | None = ...,
+        unordered_below: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["emergency", b"emergency", "epoch", b"epoch", "run_id", b"run_id", "run_number", b"run_number", "sequence", b"sequence", "solver", b"solver", "unordered_below", b"unordered_below"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["emergency", b"emergency", "epoch", b"epoch", "run_id", b"run_id", "run_number", b"run_number", "sequence", b"sequence", "solver", b"solver", "unordered_below", b"unordered_below"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SnapshotOrder: _TypeAlias = SnapshotOrder  # noqa: Y015

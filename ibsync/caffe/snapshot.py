@@ -8,6 +8,7 @@ came between the two renames, `mend` does the second.
 import contextlib
 import os
 import re
+import secrets
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,8 @@ from typing import NamedTuple
 
 import psutil
 
+from ibsync.caffe import snapshot_order
+from ibsync.caffe.snapshot_order import Run
 from ibsync.errors import IBSyncError, InputError
 
 _STAGED = re.compile(r"\.(.*_iter_\d+\.(?:caffemodel|solverstate)(?:\.h5)?)\.(\d{1,9})")
@@ -25,9 +28,32 @@ class Paths(NamedTuple):
     state: Path
 
 
+class _Found(NamedTuple):
+    paths: Paths
+    iteration: int
+    is_emergency: bool
+
+
 def paths(prefix: str, iteration: int, *, hdf5: bool = False) -> Paths:
     stem, suffix = f"{prefix}_iter_{iteration}", ".h5" if hdf5 else ""
     return Paths(Path(f"{stem}.caffemodel{suffix}"), Path(f"{stem}.solverstate{suffix}"))
+
+
+def emergency_prefix(prefix: str, rank: int) -> str:
+    """Return the prefix of what a failing rank writes, which replaces no other rank's files."""
+    return f"{prefix}_emergency_rank{rank}"
+
+
+def begin_run(prefix: str, run_id: int | None = None, least_number: int = 1) -> Run:
+    """Number a run above the others in this folder. Give the id of one that has begun elsewhere."""
+    run = Run(secrets.randbits(63) if run_id is None else run_id, least_number, 0)
+    with contextlib.suppress(OSError):  # Only rank 0 has to be able to use the folder.
+        for state, found in _list(prefix).items():
+            if (order := snapshot_order.read(state)) is None:
+                run.unordered_below = max(run.unordered_below, found.iteration + 1)
+            elif order.run_id != run.id:
+                run.number = max(run.number, order.run_number + 1)
+    return run
 
 
 def check_writable(prefix: str) -> None:
@@ -47,10 +73,10 @@ def check_writable(prefix: str) -> None:
 
 
 def find_latest(prefix: str) -> Path | None:
-    """Return the state of the highest iteration that also has its weights."""
+    """Return the latest state that also has its weights."""
     mend(Path(f"{prefix}_iter_").parent)
-    found = _pairs(prefix)
-    return found[-1].state if found else None
+    found = _list_in_order(prefix)
+    return found[-1].paths.state if found else None
 
 
 def mend(folder: Path) -> None:
@@ -62,14 +88,14 @@ def mend(folder: Path) -> None:
                 state.replace(folder / name)
 
 
-def prune(prefix: str, keep: int) -> None:
-    """Delete all but the `keep` pairs that were written last, and never the very last.
-
-    Not those of the highest iterations: these may be left from an earlier, longer run.
-    """
-    pairs = sorted(_pairs(prefix), key=lambda pair: pair.state.stat().st_mtime_ns)
-    for pair in pairs[: -max(keep, 1)]:
-        for path in reversed(pair):
+def prune(prefix: str, keep: int, written: Paths | None = None) -> None:
+    """Delete what is earlier than the last `keep` regular snapshots, but never `written`."""
+    found = _list_in_order(prefix)
+    regular = [index for index, each in enumerate(found) if not each.is_emergency]
+    if len(regular) < keep:
+        return
+    for each in found[: regular[-keep]]:
+        for path in reversed(each.paths) if each.paths != written else ():
             try:
                 path.unlink(missing_ok=True)
             except OSError as error:
@@ -77,7 +103,7 @@ def prune(prefix: str, keep: int) -> None:
 
 
 @contextlib.contextmanager
-def staging(final: Paths) -> Iterator[Paths]:
+def staging(final: Paths, run: Run) -> Iterator[Paths]:
     """Yield two temporary paths. If both get written, they durably become the final ones."""
     staged = Paths(*(path.with_name(f".{path.name}.{os.getpid()}") for path in final))
     try:
@@ -86,6 +112,12 @@ def staging(final: Paths) -> Iterator[Paths]:
         yield staged
         for path in staged:
             _sync(path)
+        other = snapshot_order.read(final.state)
+        if other is not None and other.run_id == run.id and other.epoch > run.epoch:
+            raise IBSyncError(
+                f"The snapshot {final.model} is not written, as the job has gone on without this "
+                "rank and has written its own."
+            )
         staged.model.replace(final.model)
         with contextlib.suppress(FileNotFoundError):  # Another job in this folder ran `mend`.
             staged.state.replace(final.state)
@@ -128,15 +160,25 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _pairs(prefix: str) -> list[Paths]:
-    """Return the whole pairs, by iteration."""
+def _list_in_order(prefix: str) -> list[_Found]:
+    found = _list(prefix)
+    iterations = {state: each.iteration for state, each in found.items()}
+    return [found[state] for state in snapshot_order.sort(iterations)]
+
+
+def _list(prefix: str) -> dict[Path, _Found]:
+    """Return the whole pairs, by their states."""
     start = Path(f"{prefix}_iter_")
-    pattern = re.compile(rf"{re.escape(start.name)}(0|[1-9]\d*)\.solverstate(\.h5)?")
-    found = []
+    stem = re.escape(start.name.removesuffix("_iter_"))
+    pattern = re.compile(
+        rf"{stem}(_emergency_rank\d+)?_iter_(0|[1-9]\d{{0,9}})\.solverstate(\.h5)?"
+    )
+    found = {}
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         for path in start.parent.iterdir():
             if match := pattern.fullmatch(path.name):
-                pair = paths(prefix, int(match[1]), hdf5=bool(match[2]))
-                if all(each.is_file() and each.stat().st_size for each in pair):
-                    found.append((int(match[1]), pair))
-    return [pair for _, pair in sorted(found)]
+                pair = paths(prefix + (match[1] or ""), int(match[2]), hdf5=bool(match[3]))
+                with contextlib.suppress(FileNotFoundError):  # Another rank may be pruning.
+                    if all(each.is_file() and each.stat().st_size for each in pair):
+                        found[pair.state] = _Found(pair, int(match[2]), bool(match[1]))
+    return found

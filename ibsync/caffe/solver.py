@@ -13,7 +13,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ibsync.caffe import blobproto, evaluate, files, formats, memory, rates, snapshot, weights
+from ibsync.caffe import (
+    blobproto,
+    evaluate,
+    files,
+    formats,
+    memory,
+    rates,
+    snapshot,
+    snapshot_order,
+    weights,
+)
 from ibsync.caffe.blob import format_shape, to_numpy
 from ibsync.caffe.caffe_pb2 import ResumeState, SolverParameter, SolverState
 from ibsync.caffe.config import SolverConfig
@@ -38,6 +48,16 @@ class StepResult(NamedTuple):
     rate: float
 
 
+class _AgreeingUpdater(Updater):
+    """An update rule whose clipping factor can be agreed on with other solvers."""
+
+    agree: Callable[[float], float] | None = None
+
+    def _clipping(self) -> float:
+        factor = super()._clipping()
+        return self.agree(factor) if self.agree else factor
+
+
 class Solver:
     """`seed` is the same for all solvers of a job; `index` is this one's number in it."""
 
@@ -60,6 +80,8 @@ class Solver:
         self._origin = (0, 0)
         """An iteration, and the first batch that it reads."""
         self._share = (0, 1)
+        self.run: snapshot_order.Run | None = None
+        """The run that its snapshots belong to. If none is set, the first snapshot begins one."""
         self._restored_histories: list[bytes] = []  # The other solvers', until the first update.
         self._verdict: Verdict | None = None  # Of the last step that was only queued.
         self.net.context.runs_ahead = torch.device(device).type == "cuda"
@@ -71,7 +93,7 @@ class Solver:
         """The start and stop of each range of `weights` that is a running statistic."""
         self.batch_size = param.iter_size * self.net.batch_size
         with memory.explaining_exhaustion(config.train_net.path):
-            self._updater = Updater(param, blobs, self.weights, self.gradients)
+            self._updater = _AgreeingUpdater(param, blobs, self.weights, self.gradients)
         try:
             require_saveable(config, self.net)
         except InputError:
@@ -91,6 +113,11 @@ class Solver:
         if first_iteration is not None:
             self._origin = (first_iteration, self._first_batch(first_iteration))
         self._share = (index, count)
+
+    def share_clipping(self, agree: Callable[[float], float]) -> None:
+        """Pass each clipping factor through `agree`. Its last bits depend on CPU and threads."""
+        if self._param.clip_gradients >= 0:
+            self._updater.agree = agree
 
     def prefetch(self, iterations: Sequence[int]) -> None:
         """Announce iterations that will be run, in order, after those already announced."""
@@ -211,23 +238,30 @@ class Solver:
     def digest(self) -> str:
         return weights.digest(self.net)
 
-    def snapshot(self, iteration: int, other_histories: Sequence[bytes] = ()) -> snapshot.Paths:
+    def snapshot(
+        self, iteration: int, other_histories: Sequence[bytes] = (), *, emergency_prefix: str = ""
+    ) -> snapshot.Paths:
         """Write the weights, and the state from which `iteration` is the next to run."""
         if not (self.weights.isfinite().all() and self._updater.history.isfinite().all()):
             raise self._diverged(iteration, self._first_non_finite())
         hdf5 = self._param.snapshot_format == SolverParameter.HDF5
         kind = "HDF5" if hdf5 else "binary proto"
-        final = snapshot.paths(self.config.snapshot_prefix, iteration, hdf5=hdf5)
+        prefix = self.config.snapshot_prefix
+        final = snapshot.paths(emergency_prefix or prefix, iteration, hdf5=hdf5)
+        self.run = self.run or snapshot.begin_run(prefix)
         resume = self._resume_state(iteration)
+        resume.order.CopyFrom(self.run.next_order(self.index, emergency=bool(emergency_prefix)))
         resume.weights_digest = self.digest()
         resume.other_histories.extend(other_histories)
         step = rates.steps_taken(self._param, iteration - 1)
-        with snapshot.staging(final) as staged:
+        with snapshot.staging(final, self.run) as staged:
             log.info("Snapshotting to %s file %s", kind, final.model)
             weights.save(self.net, staged.model, hdf5=hdf5, with_diff=self._param.snapshot_diff)
             log.info("Snapshotting solver state to %s file %s", kind, final.state)
             state = formats.State(iteration, str(final.model), self._history(), step, resume)
             formats.write_state(staged.state, state, hdf5=hdf5)
+            if not hdf5:
+                snapshot_order.append(staged.state, resume.order)
         return final
 
     def restore(self, path: str | Path) -> int:
@@ -261,9 +295,14 @@ class Solver:
                 )
         return state.iteration
 
+    def export_position(self) -> bytes:
+        """Return the seed and the data's position, as a state with no history."""
+        iteration = self._origin[0]
+        return SolverState(iter=iteration, ibsync=self._resume_state(iteration)).SerializeToString()
+
     def export_state(self) -> bytes:
         """Return what another solver needs, besides the weights, to go on as this one would."""
-        message = SolverState(iter=self._origin[0], ibsync=self._resume_state(self._origin[0]))
+        message = SolverState.FromString(self.export_position())
         message.ibsync.other_histories.extend(self._restored_histories)
         if self._updater.history.any():
             for values in self._history():

@@ -5,6 +5,8 @@ It does no I/O: it takes the ranks' notes and the time, and lists orders. The ru
 - Each iteration is leased to one solver, and given out again if that solver goes before it is done.
 - A test or a snapshot is queued for the leader's first solver, the chief, when the leases reach its
   iteration. So one solver alone does everything in Caffe's order.
+- A solver that hangs while another is responsive is killed. If all hang, as when the data's disk
+  is away, the job waits.
 - In a new view nothing is leased until every rank has said what it holds.
 """
 
@@ -24,6 +26,9 @@ _LEASES_PER_S = 1000
 _MAX_LEASE = 1000
 # A scheduler's SIGTERM reaches all machines within this time.
 LEAVING_GRACE_S = 2.0
+# A solver has this long, and three steps, to stop. Schedulers commonly allow 30 s after SIGTERM.
+STOPPING_S = 10.0
+_STOPPING_HANG_GRACE_S = 2.0
 _NOTABLE_WAIT_S = 30.0
 _BRIEFING_INTERVAL_S = 1.0
 
@@ -36,6 +41,7 @@ class Schedule:
     test_interval: int = 0
     snapshot_interval: int = 0
     min_ranks: int = 1
+    hang_grace_s: float = math.inf  # From a report that a solver hangs to its kill.
 
 
 @dataclass
@@ -65,6 +71,7 @@ class Coordinator:
         self._duties: list[Test | Snapshot] = []  # That the chief has not finished.
         self._leaving_since: dict[int, float] = {}
         self._dismissed: set[int] = set()
+        self._hung_since: dict[SolverId, float] = {}
         self._testing_s = 0.0  # Of tests that no step has followed yet.
         self._begun = False
         self._clock = self._progress_at = self._briefed_at = now
@@ -81,6 +88,7 @@ class Coordinator:
 
     def on_view(self, ranks: set[int]) -> None:
         self._ranks, self.standings, self._holders, self._dismissed = ranks, {}, {}, set()
+        self._hung_since = {}
         self._leaving_since = {r: at for r, at in self._leaving_since.items() if r in ranks}
 
     def take_holdings(self, rank: int, holdings: Holdings, now: float) -> None:
@@ -118,6 +126,7 @@ class Coordinator:
         if holder := self._holders.get((rank, progress.solver)):
             holder.held.remove(progress.done)
             holder.step_s = progress.step_s
+        self.ledger.done_count = max(self.ledger.done_count, self.iteration)
         self.ledger.done_below = self._done.first().stop if self._done.first().start == 0 else 0
         if self._running() and not self._end_if_done():
             self._lease((rank, progress.solver))
@@ -144,6 +153,7 @@ class Coordinator:
             self._assign(Snapshot(self._frontier))
 
     def tick(self, now: float) -> None:
+        self._kill_hung_solvers(now)
         if not self.informed or self.ending is not None:
             return
         self._judge_members(now)
@@ -191,6 +201,20 @@ class Coordinator:
                 if now > since + LEAVING_GRACE_S and rank not in self._dismissed:
                     self._dismissed.add(rank)
                     self._order(rank, Order(dismissal=True))
+
+    def _kill_hung_solvers(self, now: float) -> None:
+        running, standings = self.ending is None, self.standings
+        hung = [(rank, index) for rank, each in standings.items() for index in each.hung]
+        if not any(
+            each.responsive and not (each.leaving and running) for each in standings.values()
+        ):
+            hung = []
+        self._hung_since = {solver: self._hung_since.get(solver, now) for solver in hung}
+        grace_s = self._schedule.hang_grace_s if running else _STOPPING_HANG_GRACE_S
+        for (rank, index), since in self._hung_since.items():
+            if now > since + grace_s:
+                self._hung_since[rank, index] = now
+                self._order(rank, Order(kill=index))
 
     def _end_if_done(self) -> bool:
         if self.ledger.done_below >= self._schedule.max_iter and not self._duties:

@@ -16,13 +16,15 @@ from ibsync.monitor.sample import SolverTotals
 from ibsync.sync.job import Job
 from ibsync.train import cores
 from ibsync.train.coordinator import Coordinator, merge_ledgers
-from ibsync.train.crew import Crew, SolverDiedError
+from ibsync.train.crew import Crew, SolverDiedError, SolverProcess
 from ibsync.train.histories import HistoryLender
 from ibsync.train.leader import Leader
 from ibsync.train.messages import (
     Broken,
+    Epoch,
     Happened,
     History,
+    OtherHistories,
     Served,
     Stepped,
     Steps,
@@ -55,13 +57,18 @@ class Course:
         outlets: Outlets,
         caffe_log: CaffeLog,
         make_coordinator: Callable[[int], Coordinator],
+        hang_s: float,
     ) -> None:
+        """A solver is reported as hung once its heartbeat is `hang_s` overdue."""
         self.ledger = Ledger()
         self.standing = Standing(watching=outlets.watching)
         self.leader: Leader | None = None  # On the rank that leads.
         self.state: bytes | None = None  # The solver state, once all of it has come.
         self.ending: Ending | None = None  # As the leader has ordered it.
         self.dismissed = False
+        self.hang_s = hang_s
+        self.stuck: set[int] = set()  # Solvers that have not stopped in time.
+        self.killed_last_solver = False  # On the leader's order, so another solver lives.
         self.group: Group | None = None  # In sync mode.
         self.totals = SolverTotals(len(crew.solvers))
         self._job, self._crew, self._outlets, self._caffe_log = job, crew, outlets, caffe_log
@@ -73,10 +80,27 @@ class Course:
         self._lender = HistoryLender(crew, self.tell)
         self._view = View()
         self._threads = 0
+        self._uncounted = 0  # This rank's steps since the leader's count last came.
+        self._detached = False
 
     def found(self, ledger: Ledger) -> None:
         """On rank 0, before the job starts."""
         self.ledger, self._pieces = ledger, None
+
+    @property
+    def iteration(self) -> int:
+        """How many iterations this rank knows to have been done."""
+        ledger = self.ledger
+        return max(ledger.done_count + self._uncounted, ledger.done_below + len(self._done))
+
+    def detach(self) -> None:
+        """Stop following or leading the job. The solvers' last steps are still counted."""
+        if self.leader:
+            self._take_count(self.leader.coordinator.iteration)
+            self.leader.close()
+        self.leader, self._detached = None, True
+        self._job.program = None
+        del self.standing.solvers[:]
 
     def step_s(self, solver: int) -> float:
         """How long this solver's last steps took."""
@@ -96,11 +120,12 @@ class Course:
     def tell(self, note: Note) -> None:
         if self.leader:
             self.leader.take_note(self._job.rank, note)
-        elif self._view.members:
+        elif self._view.members and not self._detached:
             self._job.send(self._job.leader, note.SerializeToString())
 
     def on_view(self, view: View) -> None:
         before, self._view = self._view, view
+        self._crew.tell_all(Epoch(view.epoch))
         self._share_cores()
         self._lender.forget()
         if self._job.is_leader:
@@ -141,15 +166,22 @@ class Course:
                 self._lender.take_history(solver, message)
             case WantHistories() if self.leader:
                 self.leader.fetch_histories((self._job.rank, solver), message)
+            case WantHistories():
+                self._crew.solvers[solver].send(OtherHistories([]))
             case Served(duty, took_s) if self.leader:
                 self.leader.coordinator.take_served(duty, took_s, time.monotonic())
                 self.leader.carry_out()
 
     def on_solver_death(self, solver: int, error: SolverDiedError) -> None:
+        if self._detached:
+            log.warning("%s", error)
+            return
         if not self._crew.alive or not self.standing.ready:
             self.fail(error)
             return
-        if self.group:
+        if self.group and self.ending is not None:
+            log.warning("%s", error)
+        elif self.group:
             self.on_solver_message(solver, Broken(str(error)))
         else:
             log.warning("%s The others take over its iterations", error)
@@ -167,11 +199,35 @@ class Course:
     async def tick_forever(self) -> None:
         try:
             while self._job.error is None:
+                if self.standing.ready:
+                    self._report_hung_solvers()
                 if self.leader:
                     self.leader.tick()
                 await asyncio.sleep(0.1)
         except Exception as error:
             self.fail(error)
+
+    def _is_hung(self, solver: SolverProcess) -> bool:
+        return solver.index in self.stuck or solver.heartbeat.overdue_s > self.hang_s
+
+    def _report_hung_solvers(self) -> None:
+        standing, alive = self.standing, self._crew.alive
+        hung = [solver.index for solver in alive if self._is_hung(solver)]
+        if (hung, len(hung) < len(alive)) != (standing.hung, standing.responsive):
+            for index in sorted(set(hung) - set(standing.hung) - self.stuck):
+                pid = self._crew.solvers[index].pid
+                log.warning("Solver %d (process %d) seems to hang", index, pid)
+            standing.hung[:], standing.responsive = hung, len(hung) < len(alive)
+            self.tell_standing()
+
+    def _kill_if_hung(self, solver: SolverProcess) -> None:
+        if solver.error is None and self._is_hung(solver):
+            self.killed_last_solver = len(self._crew.alive) == 1
+            solver.kill("has not stopped in time" if solver.index in self.stuck else "hung")
+
+    def _take_count(self, done_count: int) -> None:
+        if done_count > self.ledger.done_count:
+            self.ledger.done_count, self._uncounted = done_count, 0
 
     def _busy_s(self, solver: int) -> float:
         if not self.standing.ready:
@@ -189,6 +245,7 @@ class Course:
     def _take_steps(self, solver: int, report: Stepped) -> None:
         done = Spans(report.iterations)
         self._done.add(done)
+        self._uncounted += len(done)
         self._held.get(solver, Spans()).remove(done)
         self._last_reports[solver] = report
         living = (self._last_reports.get(each.index) for each in self._crew.alive)
@@ -208,6 +265,7 @@ class Course:
             self._take_order(order)
 
     def _take_order(self, order: Order) -> None:
+        self._take_count(order.ledger.done_count)
         merge_ledgers(self.ledger, order.ledger)
         self._done.add(order.done)
         self._done.remove([range(self.ledger.done_below)])
@@ -223,6 +281,8 @@ class Course:
                 self.group = order.group
             case "history":
                 self._lender.take_request(order.history, self._busy_s(order.history.solver))
+            case "kill":
+                self._kill_if_hung(self._crew.solvers[order.kill])
             case "dismissal":
                 self.dismissed = True
             case "event":

@@ -15,14 +15,16 @@ from typing import Any, Protocol
 
 from ibsync.errors import IBSyncError
 from ibsync.train import messages, processes
+from ibsync.train.heartbeat import Heartbeat
 from ibsync.train.messages import Answer, Call, Failed, Logged
 
 log = logging.getLogger("ibsync")
 
 _EXIT_PATIENCE_S = 3.0
 
-# Is given a solver's index, its end of the socket pair, and where the buffer's descriptors come.
-Serve = Callable[[int, socket.socket, socket.socket], int]
+# Is given a solver's index, its end of the socket pair, where the buffer's descriptors come, and
+# its heartbeat.
+Serve = Callable[[int, socket.socket, socket.socket, Heartbeat], int]
 
 
 class SolverDiedError(IBSyncError):
@@ -36,13 +38,21 @@ class Observer(Protocol):
 
 
 class SolverProcess:
-    def __init__(self, index: int, pid: int, connection: socket.socket, fd_slot: socket.socket):
-        self.index, self.pid = index, pid
+    def __init__(
+        self,
+        index: int,
+        pid: int,
+        connection: socket.socket,
+        fd_slot: socket.socket,
+        heartbeat: Heartbeat,
+    ):
+        self.index, self.pid, self.heartbeat = index, pid, heartbeat
         self.connection, self.fd_slot = connection, fd_slot
         self.error: IBSyncError | None = None  # Why it is no longer there.
         self._writer: asyncio.StreamWriter | None = None
         self._answers: deque[asyncio.Future[Any]] = deque()
         self._wait_status: int | None = None
+        self._killed_because = ""
 
     @property
     def owes_answer(self) -> bool:
@@ -66,7 +76,7 @@ class SolverProcess:
 
     async def listen(self, reader: asyncio.StreamReader, observer: Observer) -> None:
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
-            while self.error is None:
+            while True:
                 size = messages.body_bytes(await reader.readexactly(messages.HEADER_BYTES))
                 match message := pickle.loads(await reader.readexactly(size)):
                     case Answer(value):
@@ -74,15 +84,18 @@ class SolverProcess:
                             answer.set_result(value)
                     case Logged(record):
                         log.handle(logging.makeLogRecord(record))
-                    case Failed(error):
-                        self.error = error
+                    case Failed(error, answers_call):
                         observer.fail(error)
+                        if answers_call and not (answer := self._answers.popleft()).done():
+                            answer.set_exception(error)
                     case _:
                         observer.on_solver_message(self.index, message)
-        if self.error is None:
-            how = processes.describe_exit(await self.reap())
-            self.error = SolverDiedError(f"Solver {self.index} (process {self.pid}) {how}.")
-            observer.on_solver_death(self.index, self.error)
+        wait_status = await self.reap()
+        how = f"{self._killed_because}, so ibsync killed it"
+        if wait_status is not None and not self._killed_because:
+            how = processes.describe_exit(wait_status)
+        self.error = SolverDiedError(f"Solver {self.index} (process {self.pid}) {how}.")
+        observer.on_solver_death(self.index, self.error)
         for answer in self._answers:
             if not answer.done():
                 answer.set_exception(self.error)
@@ -91,6 +104,12 @@ class SolverProcess:
         if self._wait_status is None:  # After that its id may be another process's.
             os.kill(self.pid, number)
 
+    def kill(self, because: str) -> None:
+        """Kill it, and count it as dead even if it is stuck in the kernel."""
+        self._killed_because = self._killed_because or because
+        self.signal(signal.SIGKILL)
+        self.dismiss()
+
     def dismiss(self) -> None:
         if self._writer:
             self._writer.transport.abort()
@@ -98,7 +117,8 @@ class SolverProcess:
             self.connection.close()
         self.fd_slot.close()
 
-    async def reap(self) -> int:
+    async def reap(self) -> int | None:
+        """Return its wait status, or None if not even SIGKILL ends it."""
         deadline = time.monotonic() + _EXIT_PATIENCE_S
         while self._wait_status is None:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
@@ -106,7 +126,10 @@ class SolverProcess:
                 self._wait_status = status
                 break
             if time.monotonic() > deadline:
-                self.signal(signal.SIGKILL)
+                if self._killed_because:
+                    break
+                self.kill("did not exit")
+                deadline += _EXIT_PATIENCE_S
             await asyncio.sleep(0.005)
         return self._wait_status
 
@@ -118,20 +141,23 @@ class Crew:
         self._listeners: list[asyncio.Task[None]] = []
         ours = list(not_inherited)
 
-        def live(index: int, connection: socket.socket, fd_slot: socket.socket) -> int:
+        def live(
+            index: int, connection: socket.socket, fd_slot: socket.socket, heartbeat: Heartbeat
+        ) -> int:
             for each in ours:
                 each.close()
-            return serve(index, connection, fd_slot)
+            return serve(index, connection, fd_slot, heartbeat)
 
         for index in range(count):
             connection, their_connection = socket.socketpair()
             fd_slot, their_fd_slot = socket.socketpair()
             ours += [connection, fd_slot]
+            heartbeat = Heartbeat()
             with their_connection, their_fd_slot:
                 pid = processes.fork(
-                    functools.partial(live, index, their_connection, their_fd_slot)
+                    functools.partial(live, index, their_connection, their_fd_slot, heartbeat)
                 )
-            self.solvers.append(SolverProcess(index, pid, connection, fd_slot))
+            self.solvers.append(SolverProcess(index, pid, connection, fd_slot, heartbeat))
 
     @property
     def alive(self) -> list[SolverProcess]:

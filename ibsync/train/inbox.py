@@ -12,8 +12,10 @@ from collections.abc import Callable
 import torch
 
 from ibsync.train import messages
+from ibsync.train.heartbeat import Heartbeat
 from ibsync.train.messages import (
     Call,
+    Epoch,
     GiveHistory,
     History,
     Hurry,
@@ -26,6 +28,8 @@ from ibsync.train.messages import (
     WantHistories,
 )
 
+_IDLE_BEAT_MS = 500
+
 
 class Dismissed(BaseException):
     """The rank has closed its end."""
@@ -34,11 +38,13 @@ class Dismissed(BaseException):
 class Inbox(logging.Handler):
     """Also the process's log handler: the rank writes all lines, so that they stay in order."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, heartbeat: Heartbeat) -> None:
         super().__init__()
         self.tasks: deque[Steps | Test | Snapshot | Call] = deque()
         self.announced: list[range] = []  # Steps whose batches are yet to be prefetched.
         self.hurrying = False
+        self.epoch = 0
+        self.heartbeat = heartbeat
         self.export_history: Callable[[], bytes] = bytes
         self._histories: list[bytes] | None = None
         self._connection = connection
@@ -61,9 +67,14 @@ class Inbox(logging.Handler):
         self.send(Logged({**fields, "name": "ibsync", "msg": record.getMessage()}))
 
     def collect(self, wait: bool = False) -> None:
-        """Read all that has come. With `wait`, go on until there is a task."""
-        while (wait and not self.tasks) or self._readable.poll(0):
-            self._take_message()
+        """Beat, and read all that has come. With `wait`, go on until there is a task."""
+        while True:
+            self.heartbeat.beat()
+            idle = wait and not self.tasks
+            if self._readable.poll(_IDLE_BEAT_MS if idle else 0):
+                self._take_message()
+            elif not idle:
+                return
 
     def fetch_histories(self, wish: WantHistories) -> list[bytes]:
         self.send(wish)
@@ -83,6 +94,8 @@ class Inbox(logging.Handler):
         match message := pickle.loads(self._read(size)):
             case Threads(count):
                 torch.set_num_threads(count)
+            case Epoch(number):
+                self.epoch = number
             case Hurry(drop_steps):
                 self.hurrying = True
                 if drop_steps:

@@ -41,6 +41,11 @@ class Leader:
         self._asked.clear()
         self._histories.give_up()
 
+    def close(self) -> None:
+        """Stop waiting for other ranks. A chief that waits for histories gets those that came."""
+        self._asked.clear()
+        self._histories.give_up()
+
     def fetch_histories(self, chief: SolverId, wish: WantHistories) -> None:
         async def fetch() -> None:
             others = [solver for solver in self._solvers if solver != chief]

@@ -1,5 +1,6 @@
 """A solver's steps in sync mode: all take each step together, on the mean of their gradients."""
 
+import math
 import signal
 
 import numpy as np
@@ -12,6 +13,7 @@ from ibsync.collectives.settings import GroupSettings
 from ibsync.engine import _native
 from ibsync.sync.lockstep import FlatAverager
 from ibsync.sync.settings import Settings
+from ibsync.train.heartbeat import Heartbeat
 
 # From the rank, to a solver that may be waiting for others which will never come.
 GIVE_UP_SIGNAL = signal.SIGUSR1
@@ -23,13 +25,19 @@ class LockstepStepper:
     staleness_sum = max_staleness = other_histories = 0
 
     def __init__(
-        self, solver: Solver, buffer: _native.Buffer, settings: Settings, host: str, label: str
+        self,
+        solver: Solver,
+        buffer: _native.Buffer,
+        settings: Settings,
+        host: str,
+        label: str,
+        heartbeat: Heartbeat,
     ) -> None:
         first = np.empty(buffer.floats, np.float32)
         buffer.read(first)
         solver.weights.copy_(torch.from_numpy(first))
         self.displays = False
-        self._solver = solver
+        self._solver, self._heartbeat = solver, heartbeat
         timeouts_s = settings.join_timeout, settings.peer_timeout
         self._seat = Seat(host, GroupSettings.for_training(settings.network, *timeouts_s), label)
         self.address = self._seat.address
@@ -46,6 +54,7 @@ class LockstepStepper:
         spans = [(blob.offset, blob.offset + blob.size) for blob in learnt]
         self._averager = FlatAverager(self._group, solver.gradients, spans)
         solver.share_data(index, len(addresses))
+        solver.share_clipping(self._smallest_of_all)
         self.displays = index == 0  # As in Caffe.
         self._next_iteration = first_iteration
         return self._group.transport
@@ -57,12 +66,14 @@ class LockstepStepper:
     def step(self, iteration: int, shown: bool) -> StepResult:
         assert self._group and self._averager
         result = self._solver.compute_gradients(iteration, self._averager.ready)
-        self._averager.finish()
-        if parts := [self._solver.weights[start:stop] for start, stop in self._solver.statistics]:
-            joined = torch.cat(parts)
-            self._group.all_reduce(joined, "mean")
-            torch.split_with_sizes_copy(joined, [len(part) for part in parts], out=parts)
-        rate = self._solver.apply_update(iteration)
+        parts = [self._solver.weights[start:stop] for start, stop in self._solver.statistics]
+        with self._heartbeat.allowing(math.inf):  # One that waits for another is not the hung one.
+            self._averager.finish()
+            if parts:
+                joined = torch.cat(parts)
+                self._group.all_reduce(joined, "mean")
+                torch.split_with_sizes_copy(joined, [len(part) for part in parts], out=parts)
+            rate = self._solver.apply_update(iteration)
         self._next_iteration = iteration + 1
         return result._replace(rate=rate)
 
@@ -79,6 +90,12 @@ class LockstepStepper:
         if self._averager:
             self._averager.close()
         (self._group or self._seat).close()
+
+    def _smallest_of_all(self, value: float) -> float:
+        assert self._group
+        values = np.array([value])
+        self._group.all_reduce(values, "min")
+        return float(values[0])
 
     def _give_up(self) -> None:
         if self._group:

@@ -3,8 +3,8 @@
 The chief stands for them all: what is leased to it is leased to each, and what it has done is done.
 """
 
-from ibsync.train.coordinator import Coordinator, Schedule, SolverId
-from ibsync.train.messages import Hurry
+from ibsync.train.coordinator import STOPPING_S, Coordinator, Schedule, SolverId
+from ibsync.train.messages import Hurry, Snapshot
 from ibsync.train.spans import Spans
 from ibsync.train.train_pb2 import Ending, Group, Lease, Order, Progress
 
@@ -14,6 +14,7 @@ class LockstepCoordinator(Coordinator):
         super().__init__(schedule, rank, now)
         self._introduced = False
         self._wish: Ending | None = None  # To stop, once all have done what they hold.
+        self._wished_at: float | None = None
 
     def on_view(self, ranks: set[int]) -> None:
         if self._ranks or self._rank:
@@ -29,6 +30,16 @@ class LockstepCoordinator(Coordinator):
                 self._order(rank, Order(group=group))
                 group.first_index += len(self.standings[rank].addresses)
         super().tick(now)
+        if self._wish is not None and self.ending is None:
+            self._end_if_stuck(now)
+
+    def _end_if_stuck(self, now: float) -> None:
+        """End without the leased steps if a solver holds them up, so as to write a snapshot."""
+        self._wished_at = self._wished_at or now
+        step_s = self._holders[chief].step_s if (chief := self._chief()) in self._holders else 0.0
+        waited_s = now - max(self._wished_at, self._progress_at)
+        if waited_s > STOPPING_S + 3 * step_s and not self._owes(Snapshot):
+            self._end(Ending(failure="A solver did not finish its step when the job was to stop."))
 
     def _count(self, rank: int, progress: Progress) -> None:
         if (rank, progress.solver) == (self._rank, 0):

@@ -55,6 +55,13 @@ class Threads:
 
 
 @dataclass(frozen=True)
+class Epoch:
+    """The rank has installed a view with this number."""
+
+    number: int
+
+
+@dataclass(frozen=True)
 class Hurry:
     """The job is stopping: skip tests, and with `drop_steps` all other work that is queued."""
 
@@ -136,4 +143,7 @@ class Broken:
 
 @dataclass(frozen=True)
 class Failed:
+    """A task has raised. From now on the solver only answers calls."""
+
     error: IBSyncError
+    answers_call: bool

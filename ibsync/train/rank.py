@@ -6,14 +6,16 @@ import functools
 import logging
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import torch
 
 from ibsync.caffe import snapshot
 from ibsync.caffe.caffe_pb2 import SolverParameter
+from ibsync.caffe.snapshot_order import Run
 from ibsync.cluster.place import Place
-from ibsync.errors import ClusterError, IBSyncError, InputError
+from ibsync.errors import ChannelError, ClusterError, DivergedError, IBSyncError, InputError
 from ibsync.monitor.caffe_log import CaffeLog
 from ibsync.monitor.events import FORMAT_VERSION, describe_rank, make_event
 from ibsync.monitor.monitor import Monitor
@@ -25,20 +27,22 @@ from ibsync.sync.merging import FREE_LAG_STEPS, LOOK_AHEAD_STEPS, RAMP_STEPS, SA
 from ibsync.train import cores, worker
 from ibsync.train.coordinator import Coordinator, Schedule
 from ibsync.train.course import Course
-from ibsync.train.crew import Crew
+from ibsync.train.crew import Crew, SolverDiedError
 from ibsync.train.devices import choose_devices
-from ibsync.train.lockstep import GIVE_UP_SIGNAL
 from ibsync.train.lockstep_coordinator import LockstepCoordinator
 from ibsync.train.messages import Built, Hurry, Threads
 from ibsync.train.processes import JOB_SIGNALS
 from ibsync.train.request import Request
-from ibsync.train.train_pb2 import Ending, Ledger, Note, Outcome
+from ibsync.train.shutdown import Shutdown
+from ibsync.train.train_pb2 import Ending, Ledger, Note, Outcome, Standing
 
 log = logging.getLogger("ibsync")
 
 # A terminal and a launcher may each pass the same Ctrl-C on.
 _SAME_SIGNAL_S = 1.0
-_STUCK_S = 10.0  # Schedulers commonly allow 30 s between SIGTERM and SIGKILL.
+# A solver is reported as hung after this many peer timeouts, and killed after as many again. In
+# sync mode that ends the job.
+_HANG_TIMEOUTS = {"async": 3, "sync": 30}
 
 
 def run_rank(request: Request, place: Place, on_start: Callable[[], None] = lambda: None) -> int:
@@ -49,7 +53,7 @@ def run_rank(request: Request, place: Place, on_start: Callable[[], None] = lamb
     log.info("Solvers: %s", ", ".join(f"{index} on {name}" for index, name in enumerate(devices)))
     crew = Crew(
         len(devices),
-        lambda index, *sockets: worker.serve(request, devices[index], index, *sockets),
+        lambda index, *links: worker.serve(request, devices, index, *links),
         [place.listener] if place.listener else [],
     )
     return asyncio.run(_run(request, place, crew, on_start))
@@ -88,9 +92,15 @@ class Rank:
         self._request, self._param = request, request.config.param
         self._place, self._crew, self._job, self._on_start = place, crew, job, on_start
         caffe_log = CaffeLog(self._param.display)
-        self._course = job.program = Course(job, crew, outlets, caffe_log, self._make_coordinator)
+        self._hang_s = _HANG_TIMEOUTS[request.settings.mode] * request.settings.peer_timeout
+        self._course = Course(job, crew, outlets, caffe_log, self._make_coordinator, self._hang_s)
+        job.program = self._course
         job.count_steps = lambda: self._course.totals.steps
         self._lockstep = request.settings.mode == "sync"
+        # A solver that is alone for good merges nothing, so only it has the weights.
+        self._alone = place.alone and len(crew.solvers) == 1
+        self._snapshot_run: Run
+        self._shutdown: Shutdown
         self._batch_size = 0  # Of one solver.
         self._iteration_size = 0
         self._monitor: Monitor | None = None
@@ -125,7 +135,7 @@ class Rank:
     def _make_coordinator(self, rank: int) -> Coordinator:
         param, request = self._param, self._request
         tests = param.test_interval if request.config.test_nets else 0
-        schedule = Schedule(param.max_iter, tests, param.snapshot, request.min_ranks)
+        schedule = Schedule(param.max_iter, tests, param.snapshot, request.min_ranks, self._hang_s)
         kind = LockstepCoordinator if self._lockstep else Coordinator
         return kind(schedule, rank, time.monotonic())
 
@@ -156,30 +166,60 @@ class Rank:
             self._job.notify()
 
     async def _live(self) -> int:
-        job, course = self._job, self._course
         await self._start()
+        try:
+            ended = await self._train()
+        except DivergedError:
+            raise  # A resumed run would start from the weights that led there.
+        except Exception as error:
+            self._stop_monitor()
+            saved = await self._shutdown.leave_and_save(error)
+            if saved is None or not isinstance(error, IBSyncError):
+                raise
+            raise type(error)(f"{error} {self._describe_saved(error, saved)}") from None
+        if ended is None:
+            log.info("This rank has handed over its work, and the job goes on")
+            return 128 + signal.SIGTERM
+        return _report_outcome(*ended)
+
+    async def _train(self) -> tuple[Outcome, str] | None:
+        """Return the job's outcome and the weights' digest, or None if this rank has left."""
+        job, course = self._job, self._course
         await job.until(lambda: course.ending is not None or course.standing.leaving)
-        await job.guard(self._finish_solvers())
+        await job.guard(self._shutdown.finish_solvers())
         log.info("This rank took %d of the job's steps", course.totals.steps)
         await job.until(lambda: course.ending is not None or course.dismissed)
         if course.ending is None:
             await job.hand_over()
-            log.info("This rank has handed over its work, and the job goes on")
-            return 128 + signal.SIGTERM
+            job.check()
+            return None
+        if self._lockstep and not course.ending.failure:
+            await job.guard(self._report_digests())
         await job.converge()
         self._stop_monitor()
         digest = await job.guard(self._crew.call_first("digest"))
         outcome = Outcome.FromString(await job.conclude(lambda: self._close_run(digest)))
-        stopped = outcome.ending != Ending()
-        log.info("Optimization %s", "stopped early." if stopped else "Done.")
-        log.info("Throughput: %.1f images/s", outcome.images_per_s)
-        if outcome.ending.failure:
-            raise ClusterError(
-                f"{outcome.ending.failure} A snapshot has been written; "
-                "resume with --snapshot latest."
-            )
-        log.info("Weights digest: %s", digest)
-        return 128 + outcome.ending.signal if stopped else 0
+        return outcome, digest
+
+    def _describe_saved(self, error: IBSyncError, state: Path) -> str:
+        """Name the emergency snapshot. Batch scripts requeue a job that says how to resume."""
+        words = f"This rank's weights are saved in {state}."
+        interrupted = (
+            isinstance(error, ClusterError | ChannelError) and self._course.ending != Ending()
+        )
+        if (
+            interrupted
+            and state.parent == snapshot.paths(self._request.config.snapshot_prefix, 0).state.parent
+        ):
+            words += " Unless other ranks go on, resume with --snapshot latest."
+        return words
+
+    async def _report_digests(self) -> None:
+        """Tell the leader each solver's final digest. Sync mode's weights are not in the buffer."""
+        for solver in self._crew.alive:
+            with contextlib.suppress(SolverDiedError):
+                self._course.standing.digests[solver.index] = await solver.call("digest")
+        self._course.tell_standing()
 
     async def _start(self) -> None:
         job, course, crew = self._job, self._course, self._crew
@@ -210,9 +250,18 @@ class Rank:
         if founder:
             first = built.first_iteration
             next_test = first if first or param.test_initialization else 1
-            self._course.found(
-                Ledger(first=first, done_below=first, next_test=next_test, next_snapshot=first + 1)
+            run = await asyncio.to_thread(snapshot.begin_run, request.config.snapshot_prefix)
+            self._snapshot_run = run
+            ledger = Ledger(
+                first=first,
+                done_below=first,
+                done_count=first,
+                next_test=next_test,
+                next_snapshot=first + 1,
+                run_id=run.id,
+                run_number=run.number,
             )
+            self._course.found(ledger)
         description = request.config.describe()
         description |= {f"the shape of {name}": shape for name, shape in built.blobs.items()}
         description["--min-ranks"] = str(request.min_ranks)
@@ -223,13 +272,24 @@ class Rank:
         states = [state] * len(solvers)
         if state is None and len(solvers) > 1:
             states[1:] = [await solvers[0].call("export_state")] * (len(solvers) - 1)
-        joinable, host, of_rank = not self._place.alone, job.member.host, f"of rank {job.rank}"
+        if state is not None:  # Its folder may be another than rank 0's.
+            prefix, ledger = self._request.config.snapshot_prefix, course.ledger
+            self._snapshot_run = await asyncio.to_thread(
+                snapshot.begin_run, prefix, ledger.run_id, ledger.run_number
+            )
+        run = self._snapshot_run
+        joinable, host, of_rank = not self._alone, job.member.host, f"of rank {job.rank}"
         before = sum(member.solvers for member in job.view.members if member.rank < job.rank)
         calls = [
-            solver.call("attach", states[n], before + n, joinable, host, f"solver {n} {of_rank}")
+            solver.call(
+                "attach", states[n], run, before + n, joinable, host, f"solver {n} {of_rank}"
+            )
             for n, solver in enumerate(solvers)
         ]
         addresses = await asyncio.gather(*calls)
+        buffer_is_current = not (self._alone or self._lockstep)
+        position = await solvers[0].call("export_position") if buffer_is_current else None
+        self._shutdown = Shutdown(self._request, job, course, self._crew, run, position)
         self._iteration_size = self._batch_size
         if self._lockstep:
             course.standing.addresses.extend(addresses)
@@ -254,7 +314,7 @@ class Rank:
             *(solvers, "s" * (solvers > 1), "all" if self._lockstep else "any"),
             self._iteration_size,
         )
-        may_ramp = not self._lockstep and not (self._place.alone and solvers == 1)
+        may_ramp = not (self._lockstep or self._alone)
         if settings.merge == "adaptive" and may_ramp:
             momentum = self._param.type == "SGD" and self._param.momentum
             log.info(
@@ -295,44 +355,14 @@ class Rank:
             self._monitor = None
             monitor.stop()
 
-    async def _finish_solvers(self) -> None:
-        course, crew = self._course, self._crew
-        if course.ending != Ending():
-            crew.tell_all(Hurry(drop_steps=True))
-        if self._lockstep and course.ending and course.ending.failure:
-            crew.signal_all(GIVE_UP_SIGNAL)
-        del course.standing.solvers[:]
-        alive = 0
-        watchdog = asyncio.create_task(self._end_stuck_solvers())
-        try:
-            while alive != len(crew.alive):  # One that died in mid-merge has told no engine of it.
-                alive = len(crew.alive)
-                await crew.call_all("finish")
-        finally:
-            watchdog.cancel()
-        if course.leader:
-            course.leader.coordinator.on_chief_lost()
-        course.tell_standing()
-
-    async def _end_stuck_solvers(self) -> None:
-        """One that hangs must not cost the job its last snapshot, if another can write that."""
-        crew = self._crew
-        slowest_s = max((self._course.step_s(each.index) for each in crew.alive), default=0)
-        await asyncio.sleep(_STUCK_S + 3 * slowest_s)
-        stuck = [solver for solver in crew.alive if solver.owes_answer]
-        needed = len(stuck) == len(crew.alive) and len(self._job.view.members) == 1
-        for solver in stuck:
-            if needed or self._lockstep:
-                log.warning("Waiting for solver %d (process %d) to stop", solver.index, solver.pid)
-            else:
-                log.warning("Solver %d has not stopped in time, and is killed", solver.index)
-                solver.signal(signal.SIGKILL)
-
     async def _close_run(self, digest: str) -> bytes:
         job, course = self._job, self._course
         assert course.leader and course.ending is not None
         coordinator = course.leader.coordinator
         await job.until(lambda: coordinator.informed)
+        if error := _compare_digests(coordinator.standings):
+            job.abort(error)
+            raise error
         iteration, ledger = coordinator.iteration, coordinator.ledger
         await job.guard(self._crew.call_first("close_run", iteration, course.ending != Ending()))
         images = (iteration - ledger.first) * self._iteration_size
@@ -341,3 +371,32 @@ class Rank:
         course.tell_event(event)
         outcome = Outcome(ending=course.ending, images_per_s=rate)
         return outcome.SerializeToString()
+
+
+def _compare_digests(standings: Mapping[int, Standing]) -> ClusterError | None:
+    """Return an error that names two solvers whose final weights differ, if there are such."""
+    names: dict[str, str] = {}
+    for rank in sorted(standings):
+        for index, digest in sorted(standings[rank].digests.items()):
+            names.setdefault(digest, f"solver {index} of rank {rank}")
+    if len(names) <= 1:
+        return None
+    first, second, *_ = names.values()
+    return ClusterError(
+        f"The solvers ended with different weights: {second} differs from {first}. Suspect a "
+        "layer that changes its own blobs, faulty memory or a network that corrupts data; "
+        "otherwise this is a bug in ibsync."
+    )
+
+
+def _report_outcome(outcome: Outcome, digest: str) -> int:
+    """Log how the job ended, and return the exit status."""
+    stopped = outcome.ending != Ending()
+    log.info("Optimization %s", "stopped early." if stopped else "Done.")
+    log.info("Throughput: %.1f images/s", outcome.images_per_s)
+    if outcome.ending.failure:
+        raise ClusterError(
+            f"{outcome.ending.failure} A snapshot has been written; resume with --snapshot latest."
+        )
+    log.info("Weights digest: %s", digest)
+    return 128 + outcome.ending.signal if stopped else 0

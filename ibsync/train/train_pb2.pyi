@@ -54,6 +54,9 @@ class Ledger(_message.Message):
     NEXT_SNAPSHOT_FIELD_NUMBER: _builtins.int
     TRAINING_S_FIELD_NUMBER: _builtins.int
     TESTING_S_FIELD_NUMBER: _builtins.int
+    DONE_COUNT_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    RUN_NUMBER_FIELD_NUMBER: _builtins.int
     first: _builtins.int
     """The iteration at which this run began."""
     done_below: _builtins.int
@@ -63,6 +66,11 @@ class Ledger(_message.Message):
     training_s: _builtins.float
     testing_s: _builtins.float
     """Of which the job as a whole lost this much to tests."""
+    done_count: _builtins.int
+    """With those above the first gap."""
+    run_id: _builtins.int
+    """These two order the run's snapshots."""
+    run_number: _builtins.int
     def __init__(
         self,
         *,
@@ -72,10 +80,13 @@ class Ledger(_message.Message):
         next_snapshot: _builtins.int = ...,
         training_s: _builtins.float = ...,
         testing_s: _builtins.float = ...,
+        done_count: _builtins.int = ...,
+        run_id: _builtins.int = ...,
+        run_number: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["done_below", b"done_below", "first", b"first", "next_snapshot", b"next_snapshot", "next_test", b"next_test", "testing_s", b"testing_s", "training_s", b"training_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done_below", b"done_below", "done_count", b"done_count", "first", b"first", "next_snapshot", b"next_snapshot", "next_test", b"next_test", "run_id", b"run_id", "run_number", b"run_number", "testing_s", b"testing_s", "training_s", b"training_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -142,17 +153,42 @@ Global___Holdings: _TypeAlias = Holdings  # noqa: Y015
 class Standing(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class DigestsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     READY_FIELD_NUMBER: _builtins.int
     SOLVERS_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
     ENDING_FIELD_NUMBER: _builtins.int
     WATCHING_FIELD_NUMBER: _builtins.int
     ADDRESSES_FIELD_NUMBER: _builtins.int
+    HUNG_FIELD_NUMBER: _builtins.int
+    RESPONSIVE_FIELD_NUMBER: _builtins.int
+    DIGESTS_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     """It has the job's weights and solver state."""
     leaving: _builtins.bool
     watching: _builtins.bool
     """It wants the job's events."""
+    responsive: _builtins.bool
+    """It has a solver that is not hung."""
     @_builtins.property
     def solvers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Those that take leases."""
@@ -165,6 +201,14 @@ class Standing(_message.Message):
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """In sync mode: of its solvers, for their group."""
 
+    @_builtins.property
+    def hung(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Solvers whose heartbeat is overdue."""
+
+    @_builtins.property
+    def digests(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
+        """In sync mode: of each solver's final weights."""
+
     def __init__(
         self,
         *,
@@ -174,10 +218,13 @@ class Standing(_message.Message):
         ending: Global___Ending | None = ...,
         watching: _builtins.bool = ...,
         addresses: _abc.Iterable[_builtins.bytes] | None = ...,
+        hung: _abc.Iterable[_builtins.int] | None = ...,
+        responsive: _builtins.bool = ...,
+        digests: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "ending", b"ending", "leaving", b"leaving", "ready", b"ready", "solvers", b"solvers", "watching", b"watching"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "digests", b"digests", "ending", b"ending", "hung", b"hung", "leaving", b"leaving", "ready", b"ready", "responsive", b"responsive", "solvers", b"solvers", "watching", b"watching"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -400,10 +447,13 @@ class Order(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
     HISTORY_FIELD_NUMBER: _builtins.int
+    KILL_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
     dismissal: _builtins.bool
     """The job goes on, and the rank may leave."""
     event: _builtins.str
+    kill: _builtins.int
+    """A hung solver."""
     @_builtins.property
     def ledger(self) -> Global___Ledger: ...
     @_builtins.property
@@ -431,13 +481,14 @@ class Order(_message.Message):
         state: Global___StatePiece | None = ...,
         group: Global___Group | None = ...,
         history: Global___HistoryRequest | None = ...,
+        kill: _builtins.int = ...,
         done: _abc.Iterable[Global___Span] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dismissal", b"dismissal", "ending", b"ending", "event", b"event", "group", b"group", "history", b"history", "lease", b"lease", "ledger", b"ledger", "state", b"state"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dismissal", b"dismissal", "ending", b"ending", "event", b"event", "group", b"group", "history", b"history", "kill", b"kill", "lease", b"lease", "ledger", b"ledger", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dismissal", b"dismissal", "done", b"done", "ending", b"ending", "event", b"event", "group", b"group", "history", b"history", "lease", b"lease", "ledger", b"ledger", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dismissal", b"dismissal", "done", b"done", "ending", b"ending", "event", b"event", "group", b"group", "history", b"history", "kill", b"kill", "lease", b"lease", "ledger", b"ledger", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["lease", "ending", "dismissal", "event", "state", "group", "history"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["lease", "ending", "dismissal", "event", "state", "group", "history", "kill"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

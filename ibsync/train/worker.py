@@ -8,17 +8,22 @@ import secrets
 import socket
 import statistics
 import time
+import traceback
 from collections import deque
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
 from ibsync.caffe import snapshot
+from ibsync.caffe.snapshot_order import Run
 from ibsync.caffe.solver import Output, Solver, StepResult
 from ibsync.engine import _native
 from ibsync.errors import ClusterError, DivergedError, IBSyncError, InputError
 from ibsync.monitor.events import Event, make_event
 from ibsync.sync.contexts import cores_near_gpu
+from ibsync.train import emergency
+from ibsync.train.heartbeat import SLOWDOWN, Heartbeat
 from ibsync.train.inbox import Dismissed, Inbox
 from ibsync.train.lockstep import LockstepStepper
 from ibsync.train.messages import (
@@ -46,6 +51,9 @@ _SLOW_LINK_BYTES_PER_S = 50e6
 _BRIEF_S = 0.25  # A solver with longer steps than this, and than three of the chief's, is slow.
 _FROZEN_S = 2.0  # One that has frozen costs the chief this once.
 _LAST_PATIENCE_S = 30.0  # After the last iteration, waiting holds up no training.
+# Work that has never been timed may take this many peer timeouts before its solver counts as hung.
+_UNTIMED_TIMEOUTS = 30
+_SLOW_DISK_BYTES_PER_S = 1e6
 
 
 class _TestCutShort(Exception):
@@ -53,17 +61,18 @@ class _TestCutShort(Exception):
 
 
 def serve(
-    request: Request, device: str, index: int, connection: socket.socket, fd_slot: socket.socket
+    request: Request,
+    devices: Sequence[str],
+    index: int,
+    connection: socket.socket,
+    fd_slot: socket.socket,
+    heartbeat: Heartbeat,
 ) -> int:
     """The whole life of a solver's process."""
-    inbox = Inbox(connection)
+    inbox = Inbox(connection, heartbeat)
     log.handlers = [inbox]
     with contextlib.suppress(Dismissed):
-        try:
-            Worker(request, device, index, inbox, fd_slot).run()
-        except IBSyncError as error:
-            inbox.send(Failed(error))
-            return 1
+        Worker(request, devices, index, inbox, fd_slot).run()
     return 0
 
 
@@ -71,10 +80,16 @@ class Worker:
     """The public methods after `run` are those that the rank may `Call`."""
 
     def __init__(
-        self, request: Request, device: str, index: int, inbox: Inbox, fd_slot: socket.socket
+        self,
+        request: Request,
+        devices: Sequence[str],
+        index: int,
+        inbox: Inbox,
+        fd_slot: socket.socket,
     ) -> None:
         self._request, self._param = request, request.config.param
-        self._device, self._index = torch.device(device), index
+        self._device, self._index = torch.device(devices[index]), index
+        self._has_siblings = len(devices) > 1
         self._inbox, self._fd_slot = inbox, fd_slot
         self._solver: Solver
         self._stepper: Stepper
@@ -82,23 +97,28 @@ class Worker:
         self._losses: deque[float] = deque(maxlen=self._param.average_loss)
         self._unreported: list[range] = []
         self._step_s = 0.0
+        self._untimed_s = _UNTIMED_TIMEOUTS * request.settings.peer_timeout
+        self._test_batch_s = 0.0  # The longest of the last whole test.
+        self._failed = self._wrote_last_snapshot = False
 
     def run(self) -> None:
+        """Do tasks until dismissed. A failure leaves the weights here, for a snapshot."""
         with self._cleanup:
             while True:
                 self._inbox.collect()
                 if self._unreported and not self._step_is_next():
                     self._report()
                 self._inbox.collect(wait=True)
-                match task := self._inbox.tasks.popleft():
-                    case Steps(iterations):
-                        if len(iterations) > 1:
-                            self._inbox.tasks.appendleft(Steps(iterations[1:]))
-                        self._step(iterations[0])
-                    case Test() | Snapshot():
-                        self._serve_duty(task)
-                    case Call(method, arguments):
-                        self._inbox.send(Answer(getattr(self, method)(*arguments)))
+                task = self._inbox.tasks.popleft()
+                try:
+                    self._do(task)
+                except IBSyncError as error:
+                    self._fail(error, task)
+                except Exception as error:
+                    if self._has_siblings:
+                        raise  # They go on without it.
+                    traceback.print_exc()
+                    self._fail(IBSyncError(f"Solver {self._index} raised {error!r}."), task)
 
     def build(self, founder: bool) -> Built:
         """The `founder` gives the job its first weights and state."""
@@ -123,8 +143,11 @@ class Worker:
     def export_state(self) -> bytes:
         return self._solver.export_state()
 
+    def export_position(self) -> bytes:
+        return self._solver.export_position()
+
     def attach(
-        self, state: bytes | None, number: int, joinable: bool, host: str, label: str
+        self, state: bytes | None, run: Run, number: int, joinable: bool, host: str, label: str
     ) -> bytes:
         """Take the job's state, and its weights from the buffer whose descriptors have come.
 
@@ -133,10 +156,13 @@ class Worker:
         """
         _, fds, _, _ = socket.recv_fds(self._fd_slot, 1, 1 + _native.MAX_RAILS)
         buffer, settings = _native.Buffer.attach(fds), self._request.settings
+        self._solver.run = run
         if state is not None:  # In sync mode all solvers need the same history.
             self._solver.import_state(state, 0 if settings.mode == "sync" else number)
         if settings.mode == "sync":
-            self._stepper = lockstep = LockstepStepper(self._solver, buffer, settings, host, label)
+            self._stepper = lockstep = LockstepStepper(
+                self._solver, buffer, settings, host, label, self._inbox.heartbeat
+            )
             self._cleanup.callback(lockstep.close)
             return lockstep.address
         self._stepper = AsyncStepper(self._solver, buffer, settings, self._inbox.collect, joinable)
@@ -161,7 +187,7 @@ class Worker:
         param, iteration = self._param, self._stepper.last_iteration(iteration)
         due = param.snapshot and iteration and iteration % param.snapshot == 0
         if stopped or param.snapshot_after_train or due:
-            self._snapshot(iteration, _FROZEN_S if stopped else _LAST_PATIENCE_S)
+            self._snapshot(iteration, _FROZEN_S if stopped else _LAST_PATIENCE_S, last=True)
         if stopped:
             return
         if param.display and iteration % param.display == 0:
@@ -169,6 +195,37 @@ class Worker:
             self._tell(make_event("train", iteration=iteration, loss=self._mean_loss()))
         if param.test_interval and iteration % param.test_interval == 0:
             self._test(iteration)
+
+    def write_emergency_snapshot(self, iteration: int, rank: int) -> Path | None:
+        """Call after `finish`. Return the state's path, or None if all has been saved already."""
+        if self._wrote_last_snapshot:
+            return None
+        self._stepper.take_last()
+        self._note_epoch()
+        return emergency.write(self._solver, self._stepper.last_iteration(iteration), rank)
+
+    def _do(self, task: Steps | Test | Snapshot | Call) -> None:
+        match task:
+            case Call(method, arguments):
+                with self._inbox.heartbeat.allowing(self._untimed_s):
+                    self._inbox.send(Answer(getattr(self, method)(*arguments)))
+            case _ if self._failed:
+                pass
+            case Steps(iterations):
+                if len(iterations) > 1:
+                    self._inbox.tasks.appendleft(Steps(iterations[1:]))
+                with self._inbox.heartbeat.allowing(SLOWDOWN * self._step_s or self._untimed_s):
+                    self._step(iterations[0])
+            case Test() | Snapshot():
+                self._serve_duty(task)
+
+    def _fail(self, error: IBSyncError, task: object) -> None:
+        self._failed = True
+        self._inbox.send(Failed(error, answers_call=isinstance(task, Call)))
+
+    def _note_epoch(self) -> None:
+        assert self._solver.run
+        self._solver.run.epoch = self._inbox.epoch
 
     def _load_start(self) -> int:
         request = self._request
@@ -239,7 +296,15 @@ class Worker:
         self._inbox.send(Served(duty, time.monotonic() - began))
 
     def _test(self, iteration: int) -> None:
+        with self._inbox.heartbeat.allowing(SLOWDOWN * self._test_batch_s or self._untimed_s):
+            self._run_test(iteration)
+
+    def _run_test(self, iteration: int) -> None:
+        heeded_at, longest_s = time.monotonic(), 0.0
+
         def heed_rank() -> None:
+            nonlocal heeded_at, longest_s
+            longest_s, heeded_at = max(longest_s, time.monotonic() - heeded_at), time.monotonic()
             self._inbox.collect()
             if self._inbox.hurrying:
                 raise _TestCutShort
@@ -256,17 +321,24 @@ class Worker:
         except _TestCutShort:
             log.info("Test interrupted.")
             return
+        self._test_batch_s = max(longest_s, time.monotonic() - heeded_at)
         for net, result in enumerate(results):
             loss = {"loss": result.loss} if self._param.test_compute_loss else {}
             outputs = _plain(result.outputs)
             self._tell(make_event("test", iteration=iteration, net=net, outputs=outputs, **loss))
 
-    def _snapshot(self, iteration: int, patience_s: float = _FROZEN_S) -> None:
-        prefix = self._request.config.snapshot_prefix
-        paths = self._solver.snapshot(iteration, self._fetch_histories(patience_s))
-        self._tell(make_event("snapshot", iteration=iteration, path=str(paths.state)))
-        if self._request.keep_snapshots:
-            snapshot.prune(prefix, self._request.keep_snapshots)
+    def _snapshot(self, iteration: int, patience_s: float = _FROZEN_S, last: bool = False) -> None:
+        solver, heartbeat = self._solver, self._inbox.heartbeat
+        with heartbeat.allowing(self._untimed_s + patience_s):
+            histories = self._fetch_histories(patience_s)
+            size_bytes = solver.weights.nbytes + solver.history_bytes + sum(map(len, histories))
+            self._note_epoch()
+            with heartbeat.allowing(size_bytes / _SLOW_DISK_BYTES_PER_S):
+                paths = solver.snapshot(iteration, histories)
+            self._wrote_last_snapshot = last
+            self._tell(make_event("snapshot", iteration=iteration, path=str(paths.state)))
+            if keep := self._request.keep_snapshots:
+                snapshot.prune(self._request.config.snapshot_prefix, keep, paths)
 
     def _fetch_histories(self, patience_s: float) -> list[bytes]:
         each_bytes, others = self._solver.history_bytes, self._stepper.other_histories

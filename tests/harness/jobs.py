@@ -83,3 +83,39 @@ def accuracy(*outputs):
 
 def iterations_shown(*outputs):
     return [int(each) for each in re.findall(r"Iteration (\d+) \(", "".join(outputs))]
+
+
+# In training, at its $FAULT_AT-th batch, it runs the statement $FAULT. With $FAULT_ONCE, only
+# in the first process that gets there.
+FAULTY = """layer { name: "fault" type: "Python" bottom: "hidden" top: "hidden"
+  python_param { module: "fault" layer: "Fault" } }"""
+FAULT = """
+import os, time
+import caffe, pace
+
+class Fault(pace.Pace):
+    calls = 0
+    def setup(self, bottom, top):
+        self.blobs.add_blob(1)
+    def forward(self, bottom, top):
+        self.calls += self.phase == caffe.TRAIN
+        if self.calls == int(os.environ.get("FAULT_AT", -1)):
+            if "FAULT_ONCE" in os.environ:
+                try: os.mkdir("fault-taken")
+                except FileExistsError: return
+            print("Fault in process", os.getpid(), flush=True)
+            exec(os.environ["FAULT"])
+"""
+
+
+def write_faulty_job(folder):
+    """A paced job whose solvers go wrong as the environment says: see `FAULTY`."""
+    (Path(folder) / "fault.py").write_text(FAULT)
+    return write_job(folder, paced=True, middle=FAULTY)
+
+
+def emergency_snapshot(output):
+    """Return the state that a failed rank names, and its iteration."""
+    found = re.search(r"weights are saved in (\S+_iter_(\d+)\.solverstate)", output)
+    assert found, output
+    return Path(found[1]), int(found[2])

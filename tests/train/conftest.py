@@ -16,11 +16,16 @@ def paced(tmp_path):
 
 
 @pytest.fixture
+def faulty(tmp_path):
+    return jobs.write_faulty_job(tmp_path)
+
+
+@pytest.fixture
 def train(tmp_path):
     """Starts ib-train. Keywords set solver fields."""
 
     def start(*arguments, env=None, **fields):
-        env = {"PYTHONPATH": tmp_path, "OMP_NUM_THREADS": 1, **(env or {})}
+        env = {"PYTHONPATH": tmp_path, "OMP_NUM_THREADS": 1, "TMPDIR": tmp_path, **(env or {})}
         return ForkedTrain([*arguments, *jobs.settings(**fields)], cwd=tmp_path, env=env)
 
     return start

@@ -128,6 +128,7 @@ def test_a_frozen_solver_does_not_cost_the_last_snapshot(train, paced, tmp_path)
     os.kill(run.family()[1], signal.SIGSTOP)
     run.signal(signal.SIGTERM)
     assert "has not stopped in time" in run.finish(143) and len(states(tmp_path)) == 1
+    assert "memory" not in run.output
 
 
 def test_the_last_test_and_snapshot_outlive_the_leader(ranks, paced, tmp_path):
@@ -207,5 +208,9 @@ def test_a_full_disk_leaves_the_last_good_snapshot(train, paced, tmp_path):
         assert len(list((tmp_path / "out").iterdir())) == 4
         resumed = train(paced, "--snapshot", "out/tiny_iter_20.solverstate", snapshot_prefix="new")
         assert jobs.accuracy(resumed.finish()) > 0.95
+        state, iteration = jobs.emergency_snapshot(output)
+        assert iteration == 40 and state.parent.parent == tmp_path  # In $TMPDIR.
+        rescued = train(paced, "--snapshot", state, snapshot_prefix="new", env={"TRAIN_PAUSE": 0})
+        assert jobs.digests(rescued.finish()) == jobs.digests(resumed.output)
     finally:
         subprocess.run(["umount", "-l", tmp_path / "out"], check=True)

@@ -1,11 +1,12 @@
 """`--mode sync`: N solvers are one solver with N times the batch."""
 
+import re
 import signal
 
 import numpy as np
 import pytest
 
-from harness import jobs
+from harness import Process, free_port, jobs
 from ibsync.caffe.config import load_solver
 from ibsync.caffe.solver import Solver
 
@@ -63,3 +64,26 @@ def test_a_death_ends_the_job_with_a_snapshot(ranks, train, paced, tmp_path, vic
     job.pop(victim).signal(signal.SIGKILL)
     assert "is needed" in job[0].finish(1)
     assert len(list(tmp_path.glob("out/*.solverstate"))) == 1
+
+
+CHANGE_A_WEIGHT = {"FAULT": "self.blobs[0].data[0] += 1", "FAULT_AT": 5, "FAULT_ONCE": 1}
+
+
+@pytest.mark.parametrize("layout", [("--local", 2), (2,)], ids=["two ranks", "one rank"])
+def test_different_final_weights_are_caught(train, faulty, tmp_path, layout):
+    output = train(faulty, *layout, *SYNC, max_iter=10, env=CHANGE_A_WEIGHT).finish(1)
+    assert re.search(r"different weights: solver \d of rank \d differs from solver 0 of", output)
+    assert "Optimization Done" not in output and "--snapshot latest" not in output
+    assert jobs.emergency_snapshot(output)[1] == 10
+    assert not list(tmp_path.glob("out/tiny_iter_*"))
+
+
+def test_clipping_gives_the_same_bits_whatever_the_threads(train, tmp_path):
+    solver, port = jobs.write_job(tmp_path, width=4000), free_port()
+    options = (port, solver, *SYNC, *jobs.settings(max_iter=20, clip_gradients=0.01))
+    job = [
+        Process(["ib-train", first, *options], env={"OMP_NUM_THREADS": threads})
+        for first, threads in ((1, 1), ("127.0.0.1", 2))
+    ]
+    first, second = jobs.digests(*(rank.finish() for rank in job))
+    assert first == second

@@ -1,0 +1,126 @@
+"""Stops a rank's solvers, at the job's end or after a failure, without losing their weights."""
+
+import asyncio
+import logging
+import signal
+from pathlib import Path
+
+from ibsync.caffe.snapshot_order import Run
+from ibsync.errors import IBSyncError
+from ibsync.sync.job import Job
+from ibsync.train import emergency
+from ibsync.train.coordinator import STOPPING_S
+from ibsync.train.course import Course
+from ibsync.train.crew import Crew, SolverProcess
+from ibsync.train.lockstep import GIVE_UP_SIGNAL
+from ibsync.train.messages import Hurry
+from ibsync.train.request import Request
+from ibsync.train.train_pb2 import Ending
+
+log = logging.getLogger("ibsync")
+
+
+class Shutdown:
+    def __init__(
+        self,
+        request: Request,
+        job: Job,
+        course: Course,
+        crew: Crew,
+        run: Run,
+        position: bytes | None,
+    ) -> None:
+        """`position` is from `Solver.export_position`; None if the buffer is not kept current."""
+        self._request, self._job, self._course, self._crew = request, job, course, crew
+        self._run, self._position = run, position
+        self._lockstep = request.settings.mode == "sync"
+
+    async def finish_solvers(self) -> None:
+        """Have the solvers hand over their last changes, as the job ends or this rank leaves."""
+        course, crew = self._course, self._crew
+        if course.ending != Ending():
+            crew.tell_all(Hurry(drop_steps=True))
+        if self._lockstep and course.ending and course.ending.failure:
+            crew.signal_all(GIVE_UP_SIGNAL)
+        del course.standing.solvers[:]
+        alive = 0
+        watchdog = asyncio.create_task(self._kill_stuck_solvers(can_ask_leader=True))
+        try:
+            while alive != len(crew.alive):  # One that died in mid-merge has told no engine of it.
+                alive = len(crew.alive)
+                await crew.call_all("finish")
+        finally:
+            watchdog.cancel()
+            course.stuck.clear()
+        if course.leader:
+            course.leader.coordinator.on_chief_lost()
+        course.tell_standing()
+
+    async def leave_and_save(self, error: Exception) -> Path | None:
+        """Leave the job after a failure, and write an emergency snapshot.
+
+        Return its state's path, or None if there is nothing to save or it cannot be written.
+        """
+        job, course, crew = self._job, self._course, self._crew
+        job.fail(error)
+        course.detach()
+        crew.tell_all(Hurry(drop_steps=True))
+        if self._lockstep:
+            crew.signal_all(GIVE_UP_SIGNAL)
+        await job.close(f"it failed: {error}")
+        job.buffer.alone = True  # Ends the solvers' waits at the staleness bound.
+        if course.killed_last_solver:
+            return None
+        watchdog = asyncio.create_task(self._kill_stuck_solvers(can_ask_leader=False))
+        solvers = crew.alive
+        try:
+            calls = [solver.call("finish") for solver in solvers]
+            answers = await asyncio.gather(*calls, return_exceptions=True)
+        finally:
+            watchdog.cancel()
+        iteration = min(course.iteration, self._request.config.param.max_iter)
+        if iteration <= course.ledger.first:
+            return None
+        stopped = [each for each, answer in zip(solvers, answers, strict=True) if answer is None]
+        return await self._save(stopped, iteration)
+
+    async def _save(self, solvers: list[SolverProcess], iteration: int) -> Path | None:
+        job, config = self._job, self._request.config
+        for solver in solvers:
+            try:
+                state: Path | None = await solver.call(
+                    "write_emergency_snapshot", iteration, job.rank
+                )
+                return state
+            except IBSyncError as error:
+                log.error("%s", error)
+        if self._position is None:
+            return None
+        log.info("No solver can write a snapshot, so this one holds no history")
+        self._run.epoch = job.view.epoch
+        # The write blocks the loop, which could then not act on a SIGINT.
+        asyncio.get_running_loop().remove_signal_handler(signal.SIGINT)
+        try:
+            return emergency.write_from_buffer(
+                config, job.buffer, self._position, self._run, iteration, job.rank
+            )
+        except IBSyncError as error:
+            log.error("%s", error)
+            return None
+
+    async def _kill_stuck_solvers(self, can_ask_leader: bool) -> None:
+        """Kill solvers that do not stop in time, unless the weights would die with them."""
+        course, crew = self._course, self._crew
+        slowest_s = max((course.step_s(each.index) for each in crew.alive), default=0)
+        await asyncio.sleep(STOPPING_S + 3 * slowest_s)
+        stuck = [solver for solver in crew.alive if solver.owes_answer]
+        if len(stuck) == len(crew.alive) and self._position is None:
+            for solver in stuck:
+                log.warning("Waiting for solver %d (process %d) to stop", solver.index, solver.pid)
+            if can_ask_leader:  # It knows whether another rank has the weights.
+                course.stuck.update(solver.index for solver in stuck)
+                return
+            await asyncio.sleep(course.hang_s)
+        for solver in stuck:
+            if solver.owes_answer:
+                solver.kill("has not stopped in time")

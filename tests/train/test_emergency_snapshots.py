@@ -1,0 +1,153 @@
+"""A rank that fails, or loses the job, saves its weights first."""
+
+import os
+import signal
+
+import pytest
+
+from harness import Hosts, free_port, jobs
+
+ENDLESS = {"max_iter": 10**8, "test_interval": 0, "display": 10}
+QUICK = ("--peer-timeout", 2)
+RESUME = "resume with --snapshot latest"
+
+
+@pytest.fixture
+def resume(train):
+    """Resumes `latest` with no further step. Returns the log, after a test of the weights."""
+
+    def run(solver, state, iteration):
+        fields = {"max_iter": iteration, "test_interval": iteration, "snapshot_after_train": False}
+        output = train(solver, "--snapshot", "latest", **fields).finish()
+        assert f"Restoring previous solver status from {state}" in output
+        assert jobs.accuracy(output) > 0.95
+        return output
+
+    return run
+
+
+def start_on_hosts(hosts, solver, *options, envs=None):
+    job = []
+    for host in range(hosts.count):
+        command = ["ib-train", hosts.address(0) if host else hosts.count - 1, 7000, solver]
+        env = {"PYTHONPATH": solver.parent, "OMP_NUM_THREADS": 1, **(envs[host] if envs else {})}
+        job.append(hosts.start(host, [*command, *QUICK, *options], env=env))
+    return job
+
+
+@pytest.mark.hosts
+def test_an_outage_of_all(paced, resume):
+    with Hosts(3) as hosts:
+        job = start_on_hosts(hosts, paced, *jobs.settings(snapshot=250, **ENDLESS))
+        job[0].wait_for(r"Iteration 300 \(")
+        for host in range(3):
+            hosts.drop(host, 'iifname "eth0"')
+        outputs = [rank.finish(1) for rank in job]
+    assert all("Too few ranks" in output and RESUME in output for output in outputs)
+    saved = [jobs.emergency_snapshot(output) for output in outputs]
+    assert len({state for state, _ in saved}) == 3
+    state, iteration = max(saved, key=lambda each: (each[1], each[0]))
+    assert iteration >= len(jobs.iterations_shown(outputs[0])) * 10 - 60
+    resume(paced, state, iteration)
+
+
+@pytest.mark.hosts
+def test_the_side_that_went_on_is_resumed_though_the_other_got_further(paced, resume, tmp_path):
+    options = ("--max-staleness=1000", "--keep-snapshots=1", *jobs.settings(snapshot=50, **ENDLESS))
+    slow = {"TRAIN_PAUSE": 0.2}
+    with Hosts(3) as hosts:
+        cut_off, *others = start_on_hosts(hosts, paced, *options, envs=[{}, slow, slow])
+        cut_off.wait_for(r"Iteration 300 \(")
+        hosts.drop(0, 'iifname "eth0"')
+        for host in (1, 2):
+            hosts.drop(host, f"ip saddr {hosts.address(0)}")
+        others[0].wait_for("now leads the job")
+        others[0].signal(signal.SIGINT)
+        went_on = "".join(rank.finish(130) for rank in others)
+        _, further = jobs.emergency_snapshot(cut_off.finish(1))
+    steps = [rank.find(r"state to .*_iter_(\d+)") for rank in others]
+    iteration = int(max(steps, key=len)[-1])
+    assert further > iteration
+    output = resume(paced, tmp_path / f"out/tiny_iter_{iteration}.solverstate", iteration)
+    assert jobs.digests(output)[0] == jobs.digests(went_on)[0]
+
+
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [(4, ("--min-ranks", 2)), (2, ("--mode", "sync"))],
+    ids=["three of four", "rank 0 in sync mode"],
+)
+def test_the_other_ranks_fall_silent(ranks, paced, resume, count, options):
+    *silent, last = ranks(count, paced, *QUICK, *options, **ENDLESS)
+    silent[0].wait_for(r"Iteration 300 \(")
+    for rank in silent:
+        rank.signal(signal.SIGSTOP, whole_family=True)
+    assert RESUME in last.finish(1)
+    state, iteration = jobs.emergency_snapshot(last.output)
+    assert iteration > 100
+    resume(paced, state, iteration)
+
+
+def test_a_rank_that_wakes_after_the_job_displaces_nothing(ranks, paced, resume, tmp_path):
+    server, client = ranks(2, paced, *QUICK, "--keep-snapshots", 1, snapshot=100)
+    server.wait_for(r"Iteration 100 \(")
+    client.signal(signal.SIGSTOP, whole_family=True)
+    server.finish()
+    client.signal(signal.SIGCONT, whole_family=True)
+    assert jobs.emergency_snapshot(client.finish(1))[0].exists()
+    resume(paced, tmp_path / "out/tiny_iter_600.solverstate", 600)
+
+
+FAULTS = {
+    "bad input": ("1 / 0", 2),
+    "an unforeseen exception": ("import ibsync.caffe.solver as s; s.Solver.apply_update = 0", 1),
+}
+
+
+@pytest.mark.parametrize("mode", ["async", "sync"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_failed_step_costs_no_earlier_one(train, faulty, fault, mode):
+    statement, status = FAULTS[fault]
+    options, quick = (faulty, "--mode", mode, "--snapshot", "latest"), {"TRAIN_PAUSE": 0}
+    failed = train(*options, max_iter=60, env={"FAULT": statement, "FAULT_AT": 41, **quick})
+    assert RESUME not in failed.finish(status, traceback="another exception")
+    assert jobs.emergency_snapshot(failed.output)[1] == 40
+    resumed = train(*options, max_iter=60, env=quick).finish()
+    unbroken = train(*options, max_iter=60, snapshot_prefix="unbroken", env=quick).finish()
+    assert jobs.digests(resumed) == jobs.digests(unbroken)
+
+
+def test_a_fault_on_every_rank(ranks, faulty, resume):
+    job = ranks(2, faulty, env={"FAULT": "1 / 0", "FAULT_AT": 150}, **ENDLESS)
+    saved = [jobs.emergency_snapshot(rank.finish(2)) for rank in job]
+    resume(faulty, *max(saved, key=lambda each: (each[1], each[0])))
+
+
+def test_the_buffer_is_saved_when_all_solvers_are_killed(train, paced, resume):
+    run = train(paced, 2, **ENDLESS)
+    run.wait_for(r"Iteration 300 \(")
+    for solver in run.family()[1:]:
+        os.kill(solver, signal.SIGKILL)
+    state, iteration = jobs.emergency_snapshot(run.finish(1))
+    assert iteration > 200
+    assert "holds no data position" not in resume(paced, state, iteration)
+
+
+def test_snapshots_dated_ahead_do_not_outlive_newer_ones(train, solver, tmp_path):
+    train(solver, max_iter=40, snapshot=20).finish()
+    for path in tmp_path.glob("out/*"):
+        os.utime(path, (path.stat().st_mtime + 3600,) * 2)
+    train(solver, "--keep-snapshots", 2, max_iter=15, snapshot=5).finish()
+    assert {path.stem for path in tmp_path.glob("out/*")} == {"tiny_iter_10", "tiny_iter_15"}
+
+
+def test_a_new_leaders_snapshots_come_after_those_on_its_own_disk(train, paced, tmp_path):
+    for _ in range(2):
+        train(paced, max_iter=1, snapshot_prefix="other/tiny").finish()
+    port, options = free_port(), (paced, "--keep-snapshots", 1)
+    server = train(1, port, *options)
+    client = train("127.0.0.1", port, *options, snapshot_prefix="other/tiny")
+    server.wait_for(r"Iteration 50 \(")
+    server.signal(signal.SIGKILL)
+    client.finish()
+    assert {path.stem for path in tmp_path.glob("other/*")} == {"tiny_iter_600"}

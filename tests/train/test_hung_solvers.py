@@ -1,0 +1,82 @@
+"""A solver that hangs is killed, if another can do its iterations or write the snapshot."""
+
+import os
+import signal
+
+import pytest
+
+from harness import free_port, jobs
+from ibsync.train.coordinator import Coordinator, Schedule
+from ibsync.train.train_pb2 import Holdings, Standing
+
+HANG = {"FAULT": "time.sleep(10**6)", "FAULT_AT": 20}
+QUICK = ("--peer-timeout", 1)
+
+
+def states(folder):
+    return {path.stem for path in folder.glob("out/*.solverstate")}
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["the one that snapshots", "another"])
+def test_a_frozen_solvers_iterations_are_done_by_its_sibling(train, paced, tmp_path, index):
+    run = train(paced, 2, *QUICK, snapshot=200, display=1, test_interval=600)
+    run.wait_for(r"Iteration 50 \(")
+    os.kill(run.family()[1 + index], signal.SIGSTOP)
+    output = run.finish()
+    assert "hung, so ibsync killed it" in output and "memory" not in output
+    assert set(jobs.iterations_shown(output)) == set(range(600))
+    assert states(tmp_path) >= {"tiny_iter_400", "tiny_iter_600"}
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["rank 0", "a client"])
+def test_a_rank_whose_only_solver_hangs_leaves(train, faulty, tmp_path, victim):
+    port = free_port()
+    job = [
+        train(first, port, faulty, "--peer-timeout", 2, env=HANG if rank == victim else {})
+        for rank, first in enumerate([1, "127.0.0.1"])
+    ]
+    assert "hung, so ibsync killed it" in job.pop(victim).finish(1)
+    assert jobs.accuracy(job[0].finish()) > 0.95 and states(tmp_path) == {"tiny_iter_600"}
+
+
+def test_a_signal_saves_the_weights_when_all_solvers_hang(train, faulty):
+    run = train(faulty, 2, env=HANG)
+    run.wait_for("Fault in process", 2)
+    run.signal(signal.SIGTERM)
+    assert jobs.emergency_snapshot(run.finish(1))[1] > 0
+
+
+@pytest.mark.parametrize("how", ["frozen", "in its layer"])
+def test_a_hung_solver_does_not_cost_sync_mode_its_snapshot(train, faulty, tmp_path, how):
+    port, options = free_port(), (faulty, "--mode", "sync", "--peer-timeout", 2)
+    server, client = train(1, port, *options, env=HANG), train("127.0.0.1", port, *options)
+    solver = int(server.wait_for(r"Fault in process (\d+)"))
+    if how == "frozen":
+        os.kill(solver, signal.SIGSTOP)
+    else:
+        client.signal(signal.SIGTERM)
+    assert "so ibsync killed it" in server.finish(1)
+    assert "A snapshot has been written" in client.finish(1)
+    assert states(tmp_path) == {"tiny_iter_19"}
+
+
+def test_solvers_that_hang_together_are_waited_for():
+    coordinator = Coordinator(Schedule(max_iter=100, hang_grace_s=30), rank=0, now=0)
+    coordinator.on_view({0, 1})
+
+    def standing(hung):
+        return Standing(ready=True, solvers=[0], hung=[0] * hung, responsive=not hung)
+
+    def killed_by(now):
+        coordinator.tick(now)
+        orders = [each for each in coordinator.outbox if isinstance(each, tuple)]
+        return [rank for rank, order in orders if order.HasField("kill")]
+
+    for rank in (0, 1):
+        coordinator.take_holdings(rank, Holdings(standing=standing(hung=False)), now=0)
+    coordinator.take_standing(0, standing(hung=True), now=30)
+    coordinator.take_standing(1, standing(hung=True), now=50)
+    assert killed_by(1000) == []
+    coordinator.take_standing(1, standing(hung=False), now=1000)
+    assert killed_by(1029) == []
+    assert killed_by(1031) == [0]
