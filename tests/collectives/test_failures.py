@@ -20,11 +20,12 @@ from ibsync.collectives.group import Group
 from ibsync.collectives.settings import GroupSettings
 
 LOOP = """
-import os, sys, time
+import os, signal, sys, time
 import numpy as np
 from ibsync import ClusterError
 from ibsync.collectives.group import Group
 
+signal.signal(signal.SIGUSR1, lambda _, frame: print("in", frame.f_code.co_name, flush=True))
 place = {"clients": int(sys.argv[1])} if sys.argv[1].isdecimal() else {"server": sys.argv[1]}
 try:
     with Group(**place, port=int(sys.argv[2])) as group:
@@ -74,7 +75,8 @@ def test_a_stopped_rank_is_named_by_all():
 def test_ctrl_c_ends_a_wait():
     first, second = start_loops(2, IBSYNC_PEER_TIMEOUT=3600)
     second.signal(signal.SIGSTOP)
-    time.sleep(0.2)
+    wait_until(lambda: psutil.Process(second.pid).status() == psutil.STATUS_STOPPED)
+    wait_until(lambda: first.signal(signal.SIGUSR1) or first.find("in _on_stall"))
     first.signal(signal.SIGINT)
     first.finish(130)
     second.signal(signal.SIGCONT)

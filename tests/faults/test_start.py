@@ -1,10 +1,12 @@
 """Faults while a job starts, on test hosts."""
 
+import os
 import signal
 
 import pytest
 
 from harness import Hosts, adder
+from harness.processes import wait_until
 
 pytestmark = pytest.mark.hosts
 
@@ -13,6 +15,18 @@ def start(hosts, host, **keywords):
     place = {"server": hosts.address(0)} if host else {"clients": hosts.count - 1}
     options = {"steps": 20, "port": 7000, "peer_timeout": 3, **place, **keywords}
     return hosts.start(host, adder.command(host, **options))
+
+
+def start_until_the_weights_spread(hosts, stalled, **keywords):
+    """Return the ranks once the `stalled` hosts have a part of the weights, and can get no more."""
+    for host in stalled:
+        hosts.drop(host, "meta l4proto udp meta length > 1000 quota over 2 mbytes counter")
+    ranks = [
+        start(hosts, host, floats=2 * 10**6, steps=1, **keywords) for host in range(hosts.count)
+    ]
+    wait_until(lambda: all(map(hosts.dropped, stalled)), lambda: ranks[0].output)
+    assert not any(rank.find("Adding as") for rank in ranks)
+    return ranks
 
 
 def finish_whole(*ranks):
@@ -47,25 +61,25 @@ def test_a_client_that_freezes_while_waiting_is_named():
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_server_lost_before_its_weights_have_spread_ends_the_job(number):
-    with Hosts(3, rate="20mbit") as hosts:
-        server, *clients = (start(hosts, host, floats=10**7, peer_timeout=2) for host in range(3))
-        server.wait_for("Channel 0")
+    with Hosts(3) as hosts:
+        server, *clients = start_until_the_weights_spread(hosts, [1, 2], peer_timeout=2)
         server.signal(number)
+        os.waitid(os.P_PID, server.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+        hosts.mend(1), hosts.mend(2)
         for client in clients:
             assert any(words in client.finish(1) for words in ("lost its weights", "rank 0 on"))
 
 
 def test_a_client_killed_while_the_weights_spread_is_left_out():
-    with Hosts(3, rate="50mbit") as hosts:
-        ranks = [start(hosts, host, floats=2 * 10**6, steps=1) for host in range(3)]
-        ranks[2].wait_for("Channel 0")
+    with Hosts(3) as hosts:
+        ranks = start_until_the_weights_spread(hosts, [2])
         ranks[2].signal(signal.SIGKILL)
         finish_whole(*ranks[:2])
 
 
 def test_a_client_frozen_while_the_weights_spread_is_left_out():
-    with Hosts(2, rate="20mbit") as hosts:
-        server, client = (start(hosts, host, floats=10**7, steps=1) for host in range(2))
+    with Hosts(2) as hosts:
+        server, client = start_until_the_weights_spread(hosts, [1])
         server.wait_for("Positions go by")
         client.signal(signal.SIGSTOP)
         server.wait_for("Rank 1 on .* is gone: it was silent")

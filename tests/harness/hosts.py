@@ -49,6 +49,12 @@ class Hosts:
         chain = f"chain arrival {{ type filter hook prerouting priority 0; {body}}}; "
         self.run(host, "nft", "-f", "-", stdin=f"table inet cut {{ {chain}}}\n")
 
+    def dropped(self, host):
+        """How many packets the rules that end in `counter` have dropped."""
+        command = [*self.enter(host), "nft", "list", "table", "inet", "cut"]
+        listed = subprocess.check_output(command, text=True)
+        return sum(map(int, re.findall(r"counter packets (\d+)", listed)))
+
     def mend(self, host):
         self.run(host, "nft", "delete", "table", "inet", "cut")
 
