@@ -46,8 +46,7 @@ def train(port, *options):
     from ibsync.cli.train import main
 
     first = SERVER if NODE else str(NODES - 1)
-    short = ["--set=max_iter=40", "--set=display=10", "--set=base_lr=0.1", "--set=average_loss=3"]
-    return main([first, str(port), "solver.prototxt", "1", *short, *options])
+    return main([first, str(port), "solver.prototxt", "1", "--set=max_iter=150", *options])
 
 
 def add(port, **keywords):
@@ -98,9 +97,9 @@ def rank_0_is_killed(port):
     """Also at an Ethernet MTU of 1500, which it leaves so: it is the last scenario."""
     shell("ip link set eth0 mtu 1500")
     if NODE == 0:
-        watch = f"until grep -q 'Iteration 10 (' {log_path('rank_0_is_killed')}; do sleep 0.2; done"
+        watch = f"until grep -q 'Iteration 50 (' {log_path('rank_0_is_killed')}; do sleep 0.2; done"
         subprocess.Popen(f"{watch}; kill -9 {os.getpid()}", shell=True)
-    return train(port, "--transport=verbs", "--multicast=on", "--set=max_iter=80")
+    return train(port, "--transport=verbs", "--multicast=on", "--set=max_iter=300")
 
 
 SUMS = [sums_with_loss, sums_on_two_rails, sums_beside_forks, little_locked_memory]

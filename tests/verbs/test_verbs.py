@@ -19,7 +19,7 @@ def check_training(outputs):
     found = jobs.digests(*outputs)
     assert len(found) == len(outputs) and len(set(found)) == 1
     losses = re.findall(r"Iteration \d+, loss = (\S+)", "".join(outputs))
-    assert float(losses[-1]) < 1  # From 1.4.
+    assert float(losses[-1]) < 0.3  # From 1.4.
 
 
 def traffic(output):
@@ -52,7 +52,7 @@ def test_training_without_multicast(scenario):
 def test_training_at_an_ethernet_mtu_of_1500_goes_on_without_rank_0(scenario):
     _, *survivors = scenario("rank_0_is_killed", (-9, 0, 0))
     check_training(survivors)
-    assert "tiny_iter_80.solverstate" in "".join(survivors)
+    assert "tiny_iter_300.solverstate" in "".join(survivors)
     assert all("MTU 1024" in output and all(traffic(output)) for output in survivors)
 
 
