@@ -4,9 +4,10 @@ Iteration i reads batch i, and draws its random numbers from the seed and i alon
 of a job can run any iteration, and a resumed run repeats the unbroken one.
 """
 
+import contextlib
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,6 +81,8 @@ class Solver:
         self._origin = (0, 0)
         """An iteration, and the first batch that it reads."""
         self._share = (0, 1)
+        self.interruptible = False
+        """True during a pass through a net, when an exception leaves the weights whole."""
         self.run: snapshot_order.Run | None = None
         """The run that its snapshots belong to. If none is set, the first snapshot begins one."""
         self._restored_histories: list[bytes] = []  # The other solvers', until the first update.
@@ -171,7 +174,7 @@ class Solver:
         self, iteration: int, on_ready: Callable[[int, int], None] | None
     ) -> tuple[list[torch.Tensor], dict[str, torch.Tensor]]:
         losses, batches = [], self._batches(iteration)
-        with self.net.computing():
+        with self.net.computing(), self._passing():
             for batch in batches:
                 result = self.net.forward(batch)
                 listener = on_ready if batch == batches[-1] else None
@@ -218,10 +221,16 @@ class Solver:
         self.prepare_tests()
         plan = zip(self._next_test_batch, self._param.test_iter, strict=False)
         ranges = [range(start, start + count) for start, count in plan]
-        results = [
-            evaluate.average(net, evaluate.run_batches(net, batches, before_batch))
-            for net, batches in zip(self._test_nets, ranges, strict=True)
-        ]
+
+        def between_batches() -> None:
+            with self._passing(False):
+                before_batch()
+
+        with self._passing():
+            results = [
+                evaluate.average(net, evaluate.run_batches(net, batches, between_batches))
+                for net, batches in zip(self._test_nets, ranges, strict=True)
+            ]
         self._next_test_batch = [batches.stop for batches in ranges]
         return results
 
@@ -331,6 +340,14 @@ class Solver:
             for values in self._history():
                 blobproto.encode(values, message.blobs.add())
         return message.SerializeToString()
+
+    @contextlib.contextmanager
+    def _passing(self, interruptible: bool = True) -> Iterator[None]:
+        before, self.interruptible = self.interruptible, interruptible
+        try:
+            yield
+        finally:
+            self.interruptible = before
 
     def _history(self) -> list[blobproto.Array]:
         blobs = self.net.parameters.blobs

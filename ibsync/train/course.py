@@ -213,7 +213,9 @@ class Course:
     def _report_hung_solvers(self) -> None:
         standing, alive = self.standing, self._crew.alive
         hung = [solver.index for solver in alive if self._is_hung(solver)]
-        if (hung, len(hung) < len(alive)) != (standing.hung, standing.responsive):
+        # Beside a stopped process, the others may only be waiting for a lock that it holds.
+        hung = [index for index in hung if self._crew.solvers[index].is_stopped] or hung
+        if (hung, len(hung) < len(alive)) != (list(standing.hung), standing.responsive):
             for index in sorted(set(hung) - set(standing.hung) - self.stuck):
                 pid = self._crew.solvers[index].pid
                 log.warning("Solver %d (process %d) seems to hang", index, pid)

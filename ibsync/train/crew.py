@@ -13,6 +13,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import psutil
+
 from ibsync.errors import IBSyncError
 from ibsync.train import messages, processes
 from ibsync.train.heartbeat import Heartbeat
@@ -57,6 +59,14 @@ class SolverProcess:
     @property
     def owes_answer(self) -> bool:
         return bool(self._answers)
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether a signal or a debugger has stopped its process."""
+        with contextlib.suppress(psutil.Error):
+            status = psutil.Process(self.pid).status()
+            return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        return False
 
     def send(self, message: object) -> None:
         if self._writer and not self._writer.is_closing():

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from ibsync.errors import IBSyncError
 
 JOB_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+# From a rank to a solver that is to stop, and is stuck in a step or a test.
+INTERRUPT_SIGNAL = signal.SIGUSR2
 
 _PR_SET_PDEATHSIG = 1
 

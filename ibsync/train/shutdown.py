@@ -14,6 +14,7 @@ from ibsync.train.course import Course
 from ibsync.train.crew import Crew, SolverProcess
 from ibsync.train.lockstep import GIVE_UP_SIGNAL
 from ibsync.train.messages import Hurry
+from ibsync.train.processes import INTERRUPT_SIGNAL
 from ibsync.train.request import Request
 from ibsync.train.train_pb2 import Ending
 
@@ -109,7 +110,7 @@ class Shutdown:
             return None
 
     async def _kill_stuck_solvers(self, can_ask_leader: bool) -> None:
-        """Kill solvers that do not stop in time, unless the weights would die with them."""
+        """Kill solvers that do not stop in time. Interrupt them if they alone have the weights."""
         course, crew = self._course, self._crew
         slowest_s = max((course.step_s(each.index) for each in crew.alive), default=0)
         await asyncio.sleep(STOPPING_S + 3 * slowest_s)
@@ -117,6 +118,7 @@ class Shutdown:
         if len(stuck) == len(crew.alive) and self._position is None:
             for solver in stuck:
                 log.warning("Waiting for solver %d (process %d) to stop", solver.index, solver.pid)
+                solver.signal(INTERRUPT_SIGNAL)
             if can_ask_leader:  # It knows whether another rank has the weights.
                 course.stuck.update(solver.index for solver in stuck)
                 return

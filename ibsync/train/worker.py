@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import secrets
+import signal
 import socket
 import statistics
 import time
@@ -40,6 +41,7 @@ from ibsync.train.messages import (
     Test,
     WantHistories,
 )
+from ibsync.train.processes import INTERRUPT_SIGNAL
 from ibsync.train.request import Request
 from ibsync.train.stepping import AsyncStepper, Stepper
 
@@ -58,6 +60,10 @@ _SLOW_DISK_BYTES_PER_S = 1e6
 
 class _TestCutShort(Exception):
     pass
+
+
+class _Interrupted(BaseException):
+    """Abandons a step or a test. It is no `Exception`, so that layers do not catch it."""
 
 
 def serve(
@@ -112,6 +118,9 @@ class Worker:
                 task = self._inbox.tasks.popleft()
                 try:
                     self._do(task)
+                except _Interrupted:
+                    log.warning("Solver %d has abandoned its step or test", self._index)
+                    self._inbox.drop_steps()
                 except IBSyncError as error:
                     self._fail(error, task)
                 except Exception as error:
@@ -157,6 +166,7 @@ class Worker:
         _, fds, _, _ = socket.recv_fds(self._fd_slot, 1, 1 + _native.MAX_RAILS)
         buffer, settings = _native.Buffer.attach(fds), self._request.settings
         self._solver.run = run
+        signal.signal(INTERRUPT_SIGNAL, lambda *_: self._interrupt())
         if state is not None:  # In sync mode all solvers need the same history.
             self._solver.import_state(state, 0 if settings.mode == "sync" else number)
         if settings.mode == "sync":
@@ -222,6 +232,10 @@ class Worker:
     def _fail(self, error: IBSyncError, task: object) -> None:
         self._failed = True
         self._inbox.send(Failed(error, answers_call=isinstance(task, Call)))
+
+    def _interrupt(self) -> None:
+        if self._solver.interruptible:
+            raise _Interrupted
 
     def _note_epoch(self) -> None:
         assert self._solver.run

@@ -46,6 +46,30 @@ def test_a_signal_saves_the_weights_when_all_solvers_hang(train, faulty):
     assert jobs.emergency_snapshot(run.finish(1))[1] > 0
 
 
+def test_a_signal_interrupts_the_only_solver(train, faulty, tmp_path):
+    run = train(faulty, env=HANG)
+    run.wait_for("Fault in process")
+    run.signal(signal.SIGTERM)
+    stopped = run.finish(143)
+    assert states(tmp_path) == {"tiny_iter_19"}
+    assert jobs.digests(stopped) == jobs.digests(train(faulty, max_iter=19).finish())
+
+
+FREEZE_WITH_A_LOCK = """
+import fcntl, signal
+with open("lock", "a") as lock:
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    if not os.path.exists("frozen"):
+        os.mkdir("frozen")
+        os.kill(os.getpid(), signal.SIGSTOP)
+"""
+
+
+def test_a_solver_that_freezes_with_a_lock_is_killed_and_not_the_one_that_waits(train, faulty):
+    output = train(faulty, 2, *QUICK, env={**HANG, "FAULT": FREEZE_WITH_A_LOCK}).finish()
+    assert output.count("so ibsync killed it") == 1 and jobs.accuracy(output) > 0.95
+
+
 @pytest.mark.parametrize("how", ["frozen", "in its layer"])
 def test_a_hung_solver_does_not_cost_sync_mode_its_snapshot(train, faulty, tmp_path, how):
     port, options = free_port(), (faulty, "--mode", "sync", "--peer-timeout", 2)
@@ -55,7 +79,7 @@ def test_a_hung_solver_does_not_cost_sync_mode_its_snapshot(train, faulty, tmp_p
         os.kill(solver, signal.SIGSTOP)
     else:
         client.signal(signal.SIGTERM)
-    assert "so ibsync killed it" in server.finish(1)
+    assert ("so ibsync killed it" if how == "frozen" else "abandoned its step") in server.finish(1)
     assert "A snapshot has been written" in client.finish(1)
     assert states(tmp_path) == {"tiny_iter_19"}
 
