@@ -1,20 +1,13 @@
 // A small job for the native tests: each rank adds 1 to its own lane of the weights in each step.
 #pragma once
 
-#include <cstdio>
-#include <cstdlib>
 #include <vector>
 
+#include "require.h"
 #include "src/core.h"
 #include "src/merge.h"
 
 namespace ibsync {
-
-inline void require(bool holds, const char* text) {
-  if (holds) return;
-  std::fprintf(stderr, "%s\n", text);
-  std::exit(1);
-}
 
 inline Identity identity_of(uint16_t slot, uint32_t chunk_floats, bool multicast, bool bf16) {
   return {7,     slot,      100u + slot, 32, Core::head_bytes(32) + 4 * chunk_floats,

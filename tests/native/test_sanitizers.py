@@ -12,13 +12,20 @@ ENGINE = HERE.parents[1] / "ibsync" / "engine"
 FLAGS = ["-std=c++20", "-O1", "-g1", "-fopenmp-simd", "-D_GLIBCXX_ASSERTIONS", f"-I{ENGINE}"]
 
 
-def build(folder, sanitizers, *programs):
-    flags = [*FLAGS, f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
-    engine = [each for each in ENGINE.glob("src/*.cpp") if "pybind11" not in each.read_text()]
-    subprocess.run(["g++", *flags, "-c", *engine], cwd=folder, check=True)
+def build(folder, sanitizers, parts, *programs):
+    """Link each program with these folders of the engine, less their Python bindings."""
+    compiler = ["g++", *FLAGS, f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
+
+    def compile_one(source):
+        target = folder / f"{source.parent.name}-{source.stem}.o"
+        subprocess.run([*compiler, "-c", source, "-o", target], check=True)
+        return target
+
+    sources = [each for part in parts for each in ENGINE.glob(f"{part}/*.cpp")]
+    engine = [compile_one(each) for each in sources if "pybind11" not in each.read_text()]
     for name in programs:
-        sources = [HERE / f"{name}.cpp", *folder.glob("*.o")]
-        subprocess.run(["g++", *flags, *sources, "-o", folder / name], check=True)
+        objects = [compile_one(HERE / f"{name}.cpp"), *engine]
+        subprocess.run([*compiler, *objects, "-o", folder / name], check=True)
     return folder
 
 
@@ -32,7 +39,14 @@ def run(*command):
 @pytest.fixture(scope="module")
 def checked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("address")
-    return build(folder, "address,undefined", "delays", "fuzz", "threads")
+    programs = "delays", "fuzz", "threads", "collectives", "compute"
+    return build(folder, "address,undefined", ["src", "collective", "compute"], *programs)
+
+
+@pytest.fixture(scope="module")
+def raced(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("thread")
+    return build(folder, "thread", ["src", "collective"], "threads", "collectives")
 
 
 def test_damaged_datagrams_stay_inside_memory(checked):
@@ -53,5 +67,17 @@ def test_engines_and_solvers_under_the_address_and_undefined_behaviour_sanitizer
     assert run(checked / "threads") == "exact\n"
 
 
-def test_engines_and_solvers_under_the_thread_sanitizer(tmp_path):
-    assert run(build(tmp_path, "thread", "threads") / "threads") == "exact\n"
+def test_engines_and_solvers_under_the_thread_sanitizer(raced):
+    assert run(raced / "threads") == "exact\n"
+
+
+def test_collectives_under_the_address_and_undefined_behaviour_sanitizers(checked):
+    assert run(checked / "collectives") == "exact\n"
+
+
+def test_collectives_under_the_thread_sanitizer(raced):
+    assert run(raced / "collectives") == "exact\n"
+
+
+def test_compute_kernels_under_the_address_and_undefined_behaviour_sanitizers(checked):
+    assert run(checked / "compute") == "sound\n"

@@ -1,11 +1,8 @@
 // Engines on two rails and two solvers in each of three ranks, all as threads of one process, so
 // that the thread sanitizer sees them all. The epoch changes while they train over loopback.
-#include <arpa/inet.h>
-#include <unistd.h>
-
 #include "job.h"
+#include "loopback.h"
 #include "src/engine.h"
-#include "src/udp.h"
 
 using namespace ibsync;
 
@@ -13,18 +10,6 @@ namespace {
 
 constexpr uint32_t kRanks = 3, kRails = 2, kSolvers = 2, kSteps = 60, kChunkFloats = 64;
 constexpr uint64_t kFloats = 20'011;
-
-std::shared_ptr<Channel> open_channel(uint16_t slot, std::string& address) {
-  const int fd = socket(AF_INET, SOCK_DGRAM, 0);
-  sockaddr_in name{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
-  socklen_t bytes = sizeof name;
-  auto* plain = reinterpret_cast<sockaddr*>(&name);
-  require(!bind(fd, plain, bytes) && !getsockname(fd, plain, &bytes), "no socket");
-  address = "127.0.0.1 " + std::to_string(ntohs(name.sin_port));
-  const auto channel = std::make_shared<UdpChannel>(fd, -1, "", slot);
-  close(fd);
-  return channel;
-}
 
 }  // namespace
 
