@@ -1,5 +1,6 @@
 """The stock LeNet solver on Fashion-MNIST, from the README's commands."""
 
+import signal
 from pathlib import Path
 
 import pytest
@@ -43,3 +44,12 @@ def check(ranks, folder):
 def test_two_hosts(folder):
     with Hosts(2, timeout_s=900) as hosts:
         check(start(hosts, folder), folder)
+
+
+@pytest.mark.hosts
+def test_three_hosts_at_10_percent_loss_outlive_rank_0(folder):
+    with Hosts(3, loss=10, timeout_s=900) as hosts:
+        leader, *others = start(hosts, folder)
+        leader.wait_for(r"Iteration 500 \(")
+        leader.signal(signal.SIGKILL)
+        check(others, folder)
