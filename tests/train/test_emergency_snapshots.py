@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from harness import Hosts, free_port, jobs
+from ibsync.caffe import snapshot
 
 ENDLESS = {"max_iter": 10**8, "test_interval": 0, "display": 10}
 QUICK = ("--peer-timeout", 2)
@@ -119,8 +120,10 @@ def test_a_failed_step_costs_no_earlier_one(train, faulty, fault, mode):
 
 def test_a_fault_on_every_rank(ranks, faulty, resume):
     job = ranks(2, faulty, env={"FAULT": "1 / 0", "FAULT_AT": 150}, **ENDLESS)
-    saved = [jobs.emergency_snapshot(rank.finish(2)) for rank in job]
-    resume(faulty, *max(saved, key=lambda each: (each[1], each[0])))
+    saved = dict(jobs.emergency_snapshot(rank.finish(2)) for rank in job)
+    assert len(saved) == 2 and min(saved.values()) >= 149
+    state = snapshot.find_latest(f"{faulty.parent}/out/tiny")
+    resume(faulty, state, saved[state])
 
 
 def test_the_buffer_is_saved_when_all_solvers_are_killed(train, paced, resume):
