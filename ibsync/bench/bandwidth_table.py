@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 
 from ibsync.bench.bandwidth import Table
+from ibsync.text import say
 
 _JSON_VERSION = 1
 _RULE = "-" * 87
@@ -25,17 +26,18 @@ def print_tables(tables: Iterable[Table], in_gbits: bool) -> None:
             _RULE,
             _ROW.format("#bytes", "#iterations", *names),
         ]
-        print("\n".join(head), flush=True)
+        for line in head:
+            say(line)
         lost = 0.0
         for row in table.rows:
             rates = row.peak_bytes_per_s, row.average_bytes_per_s
             shown = [f"{rate / unit_bytes:.2f}" for rate in rates]
             message_rate = f"{row.messages_per_s / 1e6:.6f}"
-            print(_ROW.format(row.bytes, row.iterations, *shown, message_rate), flush=True)
+            say(_ROW.format(row.bytes, row.iterations, *shown, message_rate))
             lost = max(lost, row.lost)
-        print(_RULE)
+        say(_RULE)
         if lost:
-            print(f" Up to {lost * 100:.3g}% of datagrams were lost. The rates leave those out.")
+            say(f" Up to {lost * 100:.3g}% of datagrams were lost. The rates leave those out.")
 
 
 def print_json(tables: Iterable[Table]) -> None:

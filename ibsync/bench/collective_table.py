@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ibsync.bench.collective import Result, Row, Sweep
+from ibsync.text import say
 
 _JSON_VERSION = 1
 _LEFT = "{:>11}  {:>12}  {:>8}  {:>6}  {:>6}"
@@ -37,16 +38,18 @@ def print_table(title: Title, rows: Iterable[Row]) -> list[Row]:
         _LEFT.format("size", "count", "type", "redop", "root") + 2 * names,
         _LEFT.format("(B)", "(elements)", "", "", "") + 2 * units,
     ]
-    print("\n".join(f"#{line}".rstrip() for line in head), flush=True)
+    for line in head:
+        say(f"#{line}".rstrip())
     shown = []
     for row in rows:
         left = _LEFT.format(row.size, row.count, row.type, row.redop, row.root)
-        print(f" {left}{_side(row.out_of_place)}{_side(row.in_place)}", flush=True)
+        say(f" {left}{_side(row.out_of_place)}{_side(row.in_place)}")
         shown.append(row)
     wrong = sum(row.wrong for row in shown)
     verdict = "FAILED" if wrong else "OK" if sweep.checks else "NOT CHECKED"
-    print(f"# Out of bounds values : {wrong} {verdict}")
-    print(f"# Avg bus bandwidth : {_mean_busbw(shown):g}\n#")
+    say(f"# Out of bounds values : {wrong} {verdict}")
+    say(f"# Avg bus bandwidth : {_mean_busbw(shown):g}")
+    say("#")
     return shown
 
 

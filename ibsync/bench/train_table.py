@@ -5,22 +5,22 @@ from collections.abc import Iterable
 from dataclasses import asdict
 
 from ibsync.bench.train import Row, Setting
+from ibsync.text import say
 
 _FORMAT_VERSION = 1
 
 
 def print_table(setting: Setting, rows: Iterable[Row]) -> None:
-    print(f"# {setting.model} on synthetic data; device: {setting.device}")
-    print(
+    say(f"# {setting.model} on synthetic data; device: {setting.device}")
+    say(
         f"# Rank 0's machine: cores {setting.cores}, ranks {setting.ranks_on_machine}, "
         f"threads for each solver {setting.threads}"
     )
-    print("system  batch  ranks  solvers    images/s  speed-up  efficiency  link", flush=True)
+    say("system  batch  ranks  solvers    images/s  speed-up  efficiency  link")
     for row in rows:
-        print(
+        say(
             f"{row.system:6} {row.batch:6} {row.ranks:6} {row.solvers:8} {row.images_per_s:11.1f} "
-            f"{row.speed_up:9.2f} {row.efficiency:11.0%}  {row.link or '-'}",
-            flush=True,
+            f"{row.speed_up:9.2f} {row.efficiency:11.0%}  {row.link or '-'}"
         )
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from bs4 import UnicodeDammit
 
-from ibsync.caffe.text import printable
 from ibsync.errors import InputError
+from ibsync.text import printable
 
 # Of a file with no byte-order mark. The last keeps the bytes of any other code page.
 _ENCODINGS = ["utf-8", "cp1252", "latin-1"]

@@ -20,8 +20,8 @@ from ibsync.caffe.blob import Blob, Shape
 from ibsync.caffe.caffe_pb2 import LayerParameter
 from ibsync.caffe.net import Net
 from ibsync.caffe.netspec import LayerSpec, NetSpec, load_net
-from ibsync.caffe.text import printable, printable_errors
 from ibsync.errors import InputError
+from ibsync.text import printable, printable_errors
 
 _NOT_PREDICTIONS = ("Accuracy", "HDF5Output", "Silence")
 

@@ -22,8 +22,8 @@ from ibsync.caffe.layers import create_layer
 from ibsync.caffe.layers.base import Context, MissingFileError
 from ibsync.caffe.netspec import NetSpec
 from ibsync.caffe.parameters import Parameters
-from ibsync.caffe.text import printable
 from ibsync.engine import _compute
+from ibsync.text import printable
 
 log = logging.getLogger("ibsync")
 

@@ -9,8 +9,8 @@ from google.protobuf.message import Message
 
 from ibsync.caffe import caffe_pb2, fillers, forks, prototxt, upgrade
 from ibsync.caffe.caffe_pb2 import LayerParameter, NetParameter, NetState, NetStateRule
-from ibsync.caffe.text import printable
 from ibsync.errors import InputError
+from ibsync.text import printable
 
 MAX_LAYERS = 100_000
 

@@ -12,8 +12,8 @@ from ibsync.caffe.blob import Shape
 from ibsync.caffe.graph import Node, Top
 from ibsync.caffe.net import Net
 from ibsync.caffe.netspec import NetSpec
-from ibsync.caffe.text import printable
 from ibsync.errors import InputError
+from ibsync.text import printable
 
 _STAND_INS = ((6, 384, 384), (12, 1024, 1024))  # Channels that groups and slices can divide.
 _UNKNOWN = "?"

@@ -7,8 +7,8 @@ from typing import Any
 from google.protobuf.message import Message
 
 from ibsync.caffe.caffe_pb2 import LayerParameter, NetParameter, V1LayerParameter
-from ibsync.caffe.text import printable
 from ibsync.errors import InputError
+from ibsync.text import printable
 
 log = logging.getLogger("ibsync")
 

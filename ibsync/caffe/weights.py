@@ -12,8 +12,8 @@ from ibsync.caffe.blob import Blob, format_shape, to_numpy
 from ibsync.caffe.blobproto import Array
 from ibsync.caffe.layers.base import Layer
 from ibsync.caffe.net import Net
-from ibsync.caffe.text import printable
 from ibsync.errors import InputError
+from ibsync.text import printable
 
 log = logging.getLogger("ibsync")
 

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from ibsync.cli import nets
-from ibsync.cli.exits import say
+from ibsync.text import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ import argparse
 import re
 from pathlib import Path
 
-from ibsync.cli.exits import say
+from ibsync.text import say
 
 _PUBLISHED = {
     "fashion-mnist": "70,000 gray pictures of clothes, 28 x 28, in ten classes",

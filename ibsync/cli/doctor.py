@@ -20,6 +20,7 @@ from ibsync.cli.arguments import find_place, log_tag
 from ibsync.cluster.options import OPTIONS, read_options
 from ibsync.errors import InputError
 from ibsync.monitor.glog import log_as_caffe
+from ibsync.text import say
 
 _TRAINING_ONLY = ("mode", "merge", "max_staleness", "wire", "rails")
 
@@ -58,5 +59,6 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(report.to_json()))
     else:
         width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-        print("\n".join(report.lines(width)))
+        for line in report.lines(width):
+            say(line)
     return 1 if report.count("problem") else 0

@@ -1,4 +1,4 @@
-"""Prints a command's results, and turns the way it ended into one message and an exit status."""
+"""Turns the way a command ended into one message and an exit status."""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ibsync.errors import IBSyncError
-from ibsync.monitor.text import printable
+from ibsync.text import printable
 
 # Their errors list faults, or quote a log. In any other, a line end can only come from a name.
 _MULTI_LINE_ERRORS = ("ibsync schedule", "ibsync bench")
@@ -21,11 +21,6 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {printable(message.rstrip('.'))}. See {self.prog} --help.\n")
 
 
-def say(line: str) -> None:
-    """Print one line, whatever the names in it hold."""
-    print(printable(line))
-
-
 def status_of(command: Callable[[], int], program: str) -> int:
     try:
         status = command()
@@ -33,7 +28,7 @@ def status_of(command: Callable[[], int], program: str) -> int:
     except IBSyncError as error:
         text = f"{program}: {error}"
         lines = text.split("\n") if program in _MULTI_LINE_ERRORS else [text]
-        print("\n".join(map(printable, lines)), file=sys.stderr)
+        print("\n".join(printable(line, keep_tabs=True) for line in lines), file=sys.stderr)
         return error._exit_status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

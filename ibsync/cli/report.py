@@ -12,8 +12,8 @@ import argparse
 import os
 from pathlib import Path
 
-from ibsync.cli.exits import say
 from ibsync.errors import InputError
+from ibsync.text import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

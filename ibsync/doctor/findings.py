@@ -60,7 +60,8 @@ class Report:
             yield from _link_table(self.links)
         counts = {level: self.count(level) for level in ("problem", "warning")}
         totals = [f"{n or 'no'} {level}{'s' * (n != 1)}" for level, n in counts.items()]
-        yield f"\nFound {' and '.join(totals)}."
+        yield ""
+        yield f"Found {' and '.join(totals)}."
 
 
 def _wrap(head: str, text: str, width: int | None) -> list[str]:

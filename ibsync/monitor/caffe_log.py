@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from ibsync.monitor.events import Event
-from ibsync.monitor.text import Lines
+from ibsync.monitor.glog import Lines
 
 log = logging.getLogger("ibsync")
 

@@ -5,11 +5,21 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from ibsync.monitor.text import Lines, printable
+from ibsync.text import printable
 
 _CLEAR_BELOW, _NO_WRAP, _WRAP = "\r\x1b[J", "\x1b[?7l", "\x1b[?7h"
+
+
+class Lines:
+    """A log message of several lines. In any other message, a line end is shown as an escape."""
+
+    def __init__(self, lines: Iterable[str]) -> None:
+        self._text = "\n".join(printable(line, keep_tabs=True) for line in lines)
+
+    def __str__(self) -> str:
+        return self._text
 
 
 class _Formatter(logging.Formatter):
@@ -25,7 +35,7 @@ class _Formatter(logging.Formatter):
         )
         text = record.getMessage()
         lines = text.split("\n") if isinstance(record.msg, Lines) else [text]
-        return "\n".join(printable(prefix + line) for line in lines)
+        return "\n".join(printable(prefix + line, keep_tabs=True) for line in lines)
 
 
 class _Handler(logging.StreamHandler):  # type: ignore[type-arg]

@@ -13,6 +13,7 @@ from ibsync.monitor.events import Event
 from ibsync.monitor.glog import set_footer
 from ibsync.monitor.state import JobState
 from ibsync.monitor.units import format_count, format_duration
+from ibsync.text import printable
 
 _REDRAWN_AT = ("start", "progress", "join", "leave")
 _OTHER_LINES = 5
@@ -102,5 +103,4 @@ def _rank_table(state: JobState, shown: list[int], with_hosts: bool) -> Table:
 
 def _plain(text: str) -> Text:
     """A name from the user's files is neither markup nor a command to the terminal."""
-    printable = "".join(each if each.isprintable() else "?" for each in text)
-    return Text(printable, no_wrap=True, overflow="ellipsis")
+    return Text(printable(text), no_wrap=True, overflow="ellipsis")

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 
 from ibsync.errors import IBSyncError
+from ibsync.monitor.glog import Lines
 from ibsync.monitor.sample import RailSample, Sample
-from ibsync.monitor.text import Lines
 
 log = logging.getLogger("ibsync")
 

@@ -115,7 +115,7 @@ def test_a_large_job_fits_a_small_terminal_and_its_slow_rank_shows():
 
 
 def test_names_are_neither_markup_nor_commands_to_the_terminal():
-    assert "[/red]?[2J?x" in screen(job({}, name="[/red]\x1b[2J\nx"))[1]
+    assert r"[/red]\x1b[2J\nx" in screen(job({}, name="[/red]\x1b[2J\nx"))[1]
 
 
 def feed(outlets, leading=True):

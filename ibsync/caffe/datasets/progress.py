@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rich import progress as columns
 from rich.console import Console
 
-from ibsync.caffe.text import printable
+from ibsync.text import printable
 
 _LINE_INTERVAL_S = 10.0
 

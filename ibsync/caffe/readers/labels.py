@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 from ibsync.caffe.readers.lists import Lines
-from ibsync.caffe.text import printable
 from ibsync.errors import InputError
+from ibsync.text import printable
 
 log = logging.getLogger("ibsync")
 

@@ -10,8 +10,8 @@ from ibsync.monitor.report.charts import Line, colour, draw
 from ibsync.monitor.report.counters import LibraryRun
 from ibsync.monitor.report.runs import Run
 from ibsync.monitor.report.series import Series
-from ibsync.monitor.text import printable
 from ibsync.monitor.units import format_count, format_duration
+from ibsync.text import printable
 
 _MOST_TEST_OUTPUTS = 6
 _MOST_MARKS = 100
