@@ -51,5 +51,6 @@ protos: setup  # Needs protoc 3.21, whose output every protobuf from 4.21 on can
 	touch $@
 
 .venv/built: .venv/locked pyproject.toml setup.py $(NATIVE)
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps --editable .
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-build-isolation \
+	  --constraint requirements-dev.txt --editable '.[all]'
 	touch $@

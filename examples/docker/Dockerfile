@@ -21,7 +21,7 @@ COPY pyproject.toml setup.py README.md /src/
 COPY ibsync /src/ibsync
 COPY solvers /src/solvers
 RUN IBSYNC_VERBS=1 PIP_CONSTRAINT=/src/requirements-dev.txt \
-    /opt/ibsync/bin/pip install --no-cache-dir /src
+    /opt/ibsync/bin/pip install --no-cache-dir '/src[all]'
 
 FROM debian:12.11-slim
 ARG DEBIAN_FRONTEND=noninteractive

@@ -12,6 +12,7 @@ import argparse
 import os
 from pathlib import Path
 
+from ibsync import extras
 from ibsync.errors import InputError
 from ibsync.text import say
 
@@ -29,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    extras.require("report", "The report")
+
     from ibsync.monitor.report.runs import read_runs
 
     paths, output = arguments.metrics, arguments.output

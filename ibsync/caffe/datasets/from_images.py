@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import cv2
 import numpy as np
 
+from ibsync import extras
 from ibsync.caffe import files
 from ibsync.caffe.caffe_pb2 import Datum
 from ibsync.caffe.datasets import samples
@@ -41,6 +41,7 @@ class Conversion:
 
 def convert(source: Path, output: Path, conversion: Conversion) -> int:
     """Write the images of a folder or a list to a new LMDB. Return how many there are."""
+    extras.require("images", "Converting images")
     taken = InputError(f"{output} exists already. Remove it, or choose another name.")
     if os.path.lexists(output):
         raise taken
@@ -108,10 +109,10 @@ def _encode(image: images.Image, original: bytes, encoding: str, path: str) -> b
     if fits and _decodes_to(original, image):
         return original
     wanted = own if encoding == "same" else encoding
-    done, encoded = cv2.imencode(f".{wanted}", image.transpose(1, 2, 0))
-    if not done:
+    encoded = images.encode(image, wanted)
+    if encoded is None:
         raise InputError(f"{path} cannot be stored as {wanted}. Make it smaller with --resize.")
-    return encoded.tobytes()
+    return encoded
 
 
 def _decodes_to(content: bytes, image: images.Image) -> bool:

@@ -8,13 +8,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ibsync.caffe import files
 from ibsync.caffe.caffe_pb2 import BlobProto
 from ibsync.caffe.datasets.progress import progress
 from ibsync.caffe.datasets.staging import staging_folder
 from ibsync.caffe.readers import datums
-from ibsync.caffe.readers.leveldb import LevelDb
-from ibsync.caffe.readers.lmdb_file import LmdbFile
+from ibsync.caffe.readers.database import open_database
 from ibsync.errors import InputError
 
 
@@ -61,8 +59,7 @@ def _mean(database: Path) -> NDArray[np.float64]:
 
 
 def _records(path: Path) -> Iterator[tuple[bytes, bytes]]:
-    reader = LevelDb(path) if files.search(str(path / "CURRENT")) else LmdbFile(path)
-    with contextlib.closing(reader):
+    with contextlib.closing(open_database(path)) as reader:
         yield (first := reader.read(0))
         # The readers wrap around, and no key comes twice.
         following = map(reader.read, itertools.count(1))

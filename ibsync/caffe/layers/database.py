@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
@@ -11,12 +10,9 @@ from ibsync.caffe.caffe_pb2 import DataParameter, Datum
 from ibsync.caffe.layers.base import Shape, register
 from ibsync.caffe.layers.batches import Batch, ImageSource
 from ibsync.caffe.readers import datums, images
+from ibsync.caffe.readers.database import Database
+from ibsync.caffe.readers.leveldb import LevelDb
 from ibsync.caffe.readers.lmdb_file import LmdbFile
-
-
-class Database(Protocol):
-    def read(self, position: int) -> tuple[bytes, bytes]: ...
-    def close(self) -> None: ...
 
 
 @register("Data")
@@ -55,11 +51,7 @@ class Data(ImageSource):
                 f"has backend {DataParameter.DB.Name(self.settings.backend)}, but {path} is not "
                 f"one. Set backend: {found}."
             )
-        if is_lmdb:
-            return LmdbFile(path)
-        from ibsync.caffe.readers.leveldb import LevelDb
-
-        return LevelDb(path)
+        return LmdbFile(path) if is_lmdb else LevelDb(path)
 
     def load(self, batch: int) -> Batch:
         assert self._database is not None

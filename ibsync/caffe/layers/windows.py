@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ibsync import extras
 from ibsync.caffe.blobproto import Array
 from ibsync.caffe.layers.base import Shape, format_shape, register
 from ibsync.caffe.layers.batches import Batch, ImageSource
@@ -45,6 +46,8 @@ class WindowData(ImageSource):
 
     def open(self) -> list[Shape]:
         self._lines = Lines(self.find_file(self.settings.source, "source"))
+        if not self.context.shapes_only:  # No image is read before the first batch.
+            extras.require("images", self.spec.label)
         self._windows = self._read_windows()
         for kind, windows, count in zip(("back", "fore"), self._windows, self._counts, strict=True):
             if count and not len(windows):

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from ibsync import extras
 from ibsync.caffe import files
 from ibsync.errors import InputError
 
@@ -31,6 +32,7 @@ def _opencv() -> ModuleType:
 
 
 def decode(content: bytes, colors: Colors, name: str) -> Image:
+    extras.require("images", f"Decoding {name}")
     cv2 = _opencv()
     flags = {"color": cv2.IMREAD_COLOR, "gray": cv2.IMREAD_GRAYSCALE, "stored": -1}[colors]
     whole = _with_end(content)
@@ -52,6 +54,12 @@ def read(path: Path, colors: Colors) -> Image:
 def resize(image: Image, height: int, width: int) -> Image:
     resized = _opencv().resize(image.transpose(1, 2, 0), (width, height))
     return np.atleast_3d(resized).transpose(2, 0, 1)
+
+
+def encode(image: Image, suffix: str) -> bytes | None:
+    """Return the image as a file of this format, or None if the format cannot hold it."""
+    done, encoded = _opencv().imencode(f".{suffix}", image.transpose(1, 2, 0))
+    return encoded.tobytes() if done else None
 
 
 def _with_end(content: bytes) -> bytes | None:
