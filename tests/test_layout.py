@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "ibsync"
+SHARED = {"errors", "extras", "machine", "text", "__version__"}
 NETWORK = {"engine", "channels", "cluster"}
 MAY_IMPORT = {
     "engine": set(),
@@ -38,7 +39,7 @@ def test_imports_go_one_way(part):
         for path in (PACKAGE / part).rglob("*.py")
         for name in imports_of(path)
         if name.startswith("ibsync.")
-        and name.split(".")[1] not in {part, "errors", "machine", "__version__", *MAY_IMPORT[part]}
+        and name.split(".")[1] not in {part, *SHARED, *MAY_IMPORT[part]}
     ]
     assert not wrong
 
