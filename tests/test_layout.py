@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "ibsync"
-SHARED = {"errors", "forks", "machine", "__version__"}
+SHARED = {"errors", "extras", "forks", "machine", "text", "__version__"}
 NETWORK = {"engine", "channels", "cluster"}
 MAY_IMPORT = {
     "engine": set(),
