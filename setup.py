@@ -47,7 +47,7 @@ def verbs_can_be_built() -> bool:
 def extension(name: str, folder: str, libraries: list[str]) -> Pybind11Extension:
     return Pybind11Extension(
         f"ibsync.engine.{name}",
-        sorted(map(str, (ENGINE / folder).glob("*.cpp"))),
+        sorted(map(str, ENGINE.glob(f"{folder}/*.cpp"))),
         depends=sorted(map(str, ENGINE.rglob("*.h"))),
         include_dirs=[str(ENGINE)],
         libraries=libraries,
@@ -56,7 +56,7 @@ def extension(name: str, folder: str, libraries: list[str]) -> Pybind11Extension
     )
 
 
-extensions = [extension("_native", "src", []), extension("_compute", "compute", [])]
+extensions = [extension("_native", "async/*", []), extension("_compute", "compute", [])]
 extensions.append(extension("_collective", "collective", []))
 extensions.append(extension("_probe", "probe", []))
 

@@ -20,7 +20,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from ibsync.caffe import openmp
+from ibsync.caffe.ops import openmp
 
 CALLERS_ENV = dict(os.environ)
 openmp.limit_spinning()  # As ib-train does, before torch is loaded.
@@ -30,10 +30,11 @@ import torch
 from google.protobuf import text_format
 from torch import nn
 
-from ibsync.caffe import blobproto, caffe_pb2
-from ibsync.caffe.config import load_solver
+from ibsync.caffe import caffe_pb2
 from ibsync.caffe.datasets.database import write_lmdb
-from ibsync.caffe.solver import Solver
+from ibsync.caffe.formats import blobproto
+from ibsync.caffe.formats.config import load_solver
+from ibsync.caffe.solver.solver import Solver
 
 from results import Result, table
 

@@ -107,7 +107,7 @@ def rails() -> Iterator[Result]:
 
 def core() -> Iterator[Result]:
     result = Result("Payload through two cores on one thread, in memory, 256 MiB", "GB/s")
-    sources = [each for each in ENGINE.glob("src/*.cpp") if "pybind11" not in each.read_text()]
+    sources = [each for each in ENGINE.glob("async/*/*.cpp") if "pybind11" not in each.read_text()]
     flags = ["-std=c++20", "-O3", "-fopenmp-simd", "-ffp-contract=off", f"-I{ENGINE}"]
     with tempfile.TemporaryDirectory() as scratch:
         program = f"{scratch}/core_rate"

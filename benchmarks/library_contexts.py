@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 
 from ibsync.engine import _native
-from ibsync.sync.device_exchange import PIECE_FLOATS
-from ibsync.sync.merging import Manner, Merging
+from ibsync.sync.merge.policy import Manner, Merging
+from ibsync.sync.tensors.device_context import PIECE_FLOATS
 
 VGG16_FLOATS = 138_357_544
 ROUNDS = 3

@@ -32,7 +32,7 @@ def train_with_clocks(arguments: list[str]) -> int:
     """ib-train, in which each rank says at the end how much CPU time watching took."""
     from ibsync.cli.train import main
     from ibsync.monitor.caffe_log import CaffeLog
-    from ibsync.monitor.outlets import Outlets
+    from ibsync.monitor.sinks import Outlets
     from ibsync.train.rank import Rank
 
     spent_s: list[float] = []

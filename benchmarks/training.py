@@ -109,8 +109,8 @@ def _ib_train_to_goal(hosts: Hosts, seed: int) -> float:
 
 
 def _test(state: str) -> float:
-    from ibsync.caffe.config import load_solver
-    from ibsync.caffe.solver import Solver
+    from ibsync.caffe.formats.config import load_solver
+    from ibsync.caffe.solver.solver import Solver
 
     with contextlib.closing(Solver(load_solver(lenet.SOLVER), seed=0)) as solver:
         solver.restore(Path(state))

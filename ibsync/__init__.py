@@ -18,13 +18,13 @@ from ibsync.errors import (
 )
 
 if TYPE_CHECKING:
-    from ibsync.caffe.module import load_caffe
+    from ibsync.caffe.net.module import load_caffe
     from ibsync.channels.raw import RawChannel
     from ibsync.collectives.backend import register_backend
     from ibsync.collectives.group import Group
     from ibsync.collectives.schedule import Schedule
-    from ibsync.sync.library import IBSync
-    from ibsync.sync.sampler import Sampler
+    from ibsync.library.interface import IBSync
+    from ibsync.library.sampler import Sampler
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,13 +44,13 @@ __all__ = [
 ]
 
 _LAZY = {
-    "load_caffe": "ibsync.caffe.module",
+    "load_caffe": "ibsync.caffe.net.module",
     "Group": "ibsync.collectives.group",
     "Schedule": "ibsync.collectives.schedule",
     "register_backend": "ibsync.collectives.backend",
-    "IBSync": "ibsync.sync.library",
+    "IBSync": "ibsync.library.interface",
     "RawChannel": "ibsync.channels.raw",
-    "Sampler": "ibsync.sync.sampler",
+    "Sampler": "ibsync.library.sampler",
 }
 
 if not TYPE_CHECKING:

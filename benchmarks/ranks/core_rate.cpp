@@ -3,8 +3,8 @@
 #include <cstdio>
 #include <cstring>
 
-#include "src/core.h"
-#include "src/merge.h"
+#include "async/protocol/core.h"
+#include "async/buffer/merge.h"
 
 using namespace ibsync;
 

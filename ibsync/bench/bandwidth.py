@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from ibsync.channels import adapters
-from ibsync.channels.settings import OpenChannel
+from ibsync.channels.channel import OpenChannel
 from ibsync.channels.udp import UdpChannel
-from ibsync.cluster.place import Place
 from ibsync.collectives.group import Group
-from ibsync.collectives.rdma import RdmaPort
-from ibsync.collectives.settings import GroupSettings
+from ibsync.collectives.transport.rdma import RdmaPort
+from ibsync.config.group_settings import GroupSettings
+from ibsync.config.launch import Place
 from ibsync.engine._collective import Flood
 from ibsync.errors import ChannelError
 

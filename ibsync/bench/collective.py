@@ -13,10 +13,10 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from ibsync.cluster.place import Place
 from ibsync.collectives.group import Group
-from ibsync.collectives.moves import Kind
+from ibsync.collectives.ir.moves import Kind
 from ibsync.collectives.schedule import Schedule
+from ibsync.config.launch import Place
 from ibsync.errors import InputError
 
 _TYPES = {"half": "float16", "float": "float32", "double": "float64"}

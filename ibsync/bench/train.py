@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 from ibsync.bench import train_models
-from ibsync.cluster.place import Place
 from ibsync.collectives.group import Group
+from ibsync.config.launch import Place
 from ibsync.errors import ClusterError, InputError
 from ibsync.train import cores
 
@@ -183,6 +183,6 @@ class Bench:
 
 
 _CHILD = (
-    "import sys; from ibsync.train.processes import die_with_parent; die_with_parent({parent}); "
+    "import sys; from ibsync.train.worker.processes import die_with_parent; die_with_parent({parent}); "
     "from {module} import main; sys.exit(main())"
 )

@@ -10,9 +10,9 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn import functional
 
 from ibsync.bench import peers
-from ibsync.caffe.module import load_caffe
-from ibsync.caffe.netspec import load_net
-from ibsync.cluster.link import format_address
+from ibsync.caffe.formats.netspec import load_net
+from ibsync.caffe.net.module import load_caffe
+from ibsync.cluster.tcp.connection import format_address
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ibsync.channels import interfaces
-from ibsync.channels.settings import NetworkSettings
+from ibsync.config.settings import NetworkSettings
 from ibsync.errors import ChannelError, InputError
 
 SYSFS = Path("/sys/class")

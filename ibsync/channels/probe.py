@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from ibsync.channels.settings import OpenChannel
+from ibsync.channels.channel import OpenChannel
 from ibsync.engine._native import EVERYONE
 from ibsync.engine._probe import Heard, Measurement, Prober
 from ibsync.errors import ChannelError

@@ -11,8 +11,9 @@ from collections import deque
 
 from ibsync import forks
 from ibsync.channels import adapters, interfaces, rdma
-from ibsync.channels.settings import NetworkSettings, OpenChannel, Transport
+from ibsync.channels.channel import OpenChannel
 from ibsync.channels.udp import UdpChannel
+from ibsync.config.settings import NetworkSettings, Transport
 from ibsync.engine import _native
 from ibsync.errors import ChannelError, ClosedError, InputError
 

@@ -8,7 +8,8 @@ from typing import Protocol
 from ibsync import forks
 from ibsync.channels import memlock
 from ibsync.channels.adapters import Port, choose_ports
-from ibsync.channels.settings import NetworkSettings, Transport, ipv4_group
+from ibsync.channels.channel import ipv4_group
+from ibsync.config.settings import NetworkSettings, Transport
 from ibsync.engine import _native
 from ibsync.errors import ChannelError, IBSyncError
 

@@ -8,7 +8,7 @@ import psutil
 
 from ibsync import forks
 from ibsync.channels import interfaces
-from ibsync.channels.settings import ipv4_group
+from ibsync.channels.channel import ipv4_group
 from ibsync.engine import _native
 from ibsync.errors import ChannelError
 

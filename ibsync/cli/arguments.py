@@ -4,7 +4,7 @@ import argparse
 import re
 from collections.abc import Callable, Sequence
 
-from ibsync.cluster.place import Place, place_from_launcher
+from ibsync.config.launch import Place, place_from_launcher
 from ibsync.errors import InputError
 
 

@@ -14,8 +14,8 @@ import dataclasses
 
 from ibsync.cli.arguments import whole_number
 from ibsync.cli.bench_ranks import add_rank_arguments, run_ranks, size_in_bytes
-from ibsync.cluster.place import Place
-from ibsync.collectives.settings import GroupSettings
+from ibsync.config.group_settings import GroupSettings
+from ibsync.config.launch import Place
 from ibsync.errors import InputError
 
 _SWEEP = tuple(2 << power for power in range(23))

@@ -13,9 +13,9 @@ import argparse
 from ibsync.cli.arguments import whole_number
 from ibsync.cli.bench_ranks import add_rank_arguments, run_ranks, size_in_bytes
 from ibsync.cli.schedule import read_program
-from ibsync.cluster.place import MAX_RANKS, Place
-from ibsync.collectives.moves import Kind
-from ibsync.collectives.settings import GroupSettings
+from ibsync.collectives.ir.moves import Kind
+from ibsync.config.group_settings import GroupSettings
+from ibsync.config.launch import MAX_RANKS, Place
 from ibsync.errors import InputError
 
 _KINDS: dict[str, Kind] = {

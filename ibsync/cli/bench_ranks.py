@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 from ibsync.cli.arguments import find_place, whole_number
 from ibsync.cli.exits import status_of
-from ibsync.cluster.place import Place
-from ibsync.collectives.settings import OPTIONS
+from ibsync.config.group_settings import OPTIONS
+from ibsync.config.launch import Place
 from ibsync.errors import ClusterError, InputError
 
 # Is given its place and whether it is to print, and returns an exit status.
@@ -43,8 +43,8 @@ def add_rank_arguments(parser: argparse.ArgumentParser, aliases: dict[str, list[
 
 def run_ranks(arguments: argparse.Namespace, work: Work, ranks_each: int = 1) -> int:
     """Each process that the user or a launcher has started stands for `ranks_each` ranks."""
-    from ibsync.train import processes
     from ibsync.train.local import run_local
+    from ibsync.train.worker import processes
 
     if len(arguments.address) not in (0, 2):
         raise InputError("Give <nclients | server host> <port>, or --local N, or use a launcher.")

@@ -17,13 +17,13 @@ from collections.abc import Callable
 
 from ibsync.cli.arguments import whole_number
 from ibsync.cli.bench_ranks import add_rank_arguments, run_ranks
-from ibsync.cluster.options import OPTIONS
-from ibsync.cluster.place import MAX_RANKS, Place
-from ibsync.collectives.settings import OPTIONS as GROUP_OPTIONS
-from ibsync.collectives.settings import GroupSettings
+from ibsync.config.devices import MAX_SOLVERS
+from ibsync.config.group_settings import OPTIONS as GROUP_OPTIONS
+from ibsync.config.group_settings import GroupSettings
+from ibsync.config.launch import MAX_RANKS, Place
+from ibsync.config.options import OPTIONS
+from ibsync.config.settings import Settings
 from ibsync.errors import InputError
-from ibsync.sync.settings import Settings
-from ibsync.train.devices import MAX_SOLVERS
 
 _MODELS = ("vgg16", "inception3", "resnet50", "lenet", "alexnet", "resnet20")
 _TRAINING_OPTIONS = [
@@ -53,8 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from ibsync.bench import train, train_table
-    from ibsync.cluster.options import read_options
     from ibsync.collectives.group import Group
+    from ibsync.config.options import read_options
 
     settings = GroupSettings.read(vars(arguments), as_flags=True)
     given = read_options(vars(arguments) | {"transport": settings.network.transport}, as_flags=True)

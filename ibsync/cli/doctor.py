@@ -17,7 +17,7 @@ import shutil
 import sys
 
 from ibsync.cli.arguments import find_place, log_tag
-from ibsync.cluster.options import OPTIONS, read_options
+from ibsync.config.options import OPTIONS, read_options
 from ibsync.errors import InputError
 from ibsync.monitor.glog import log_as_caffe
 from ibsync.text import say
@@ -40,10 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import asyncio
 
+    from ibsync.config.settings import Settings
     from ibsync.doctor.findings import Report
     from ibsync.doctor.machine import examine_machine
     from ibsync.doctor.survey import survey
-    from ibsync.sync.settings import Settings
 
     if len(arguments.address) not in (0, 2):
         raise InputError("Give both <nclients | server host> and <port>, or neither.")

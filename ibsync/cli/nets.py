@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ibsync.caffe import openmp
+from ibsync.caffe.ops import openmp
 from ibsync.cli.arguments import whole_number
 from ibsync.errors import InputError
 
 if TYPE_CHECKING:
-    from ibsync.caffe.net import Net
+    from ibsync.caffe.net.net import Net
 
 log = logging.getLogger("ibsync")
 
@@ -43,15 +43,15 @@ def add_run_options(parser: argparse.ArgumentParser, *, needs_weights: bool) -> 
 @contextlib.contextmanager
 def open_net(arguments: argparse.Namespace, *, train: bool, backward: bool) -> Iterator["Net"]:
     """Yield the net that the options of `add_run_options` describe, with its weights."""
-    from ibsync.caffe.netspec import load_net
+    from ibsync.caffe.formats.netspec import load_net
 
     spec = load_net(arguments.model, train=train, stages=arguments.stage, level=arguments.level)
 
     openmp.limit_spinning()
     import torch
 
-    from ibsync.caffe import weights
-    from ibsync.caffe.net import Net
+    from ibsync.caffe.net import weights
+    from ibsync.caffe.net.net import Net
 
     paths = weights.find([arguments.weights], Path()) if arguments.weights is not None else []
     gpu = arguments.gpu

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with nets.open_net(arguments, train=False, backward=False) as net:
-        from ibsync.caffe.evaluate import log_scores
+        from ibsync.caffe.net.evaluate import log_scores
 
         log_scores(net, arguments.iterations)
     return 0

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with nets.open_net(arguments, train=arguments.phase == "TRAIN", backward=True) as net:
-        from ibsync.caffe.timing import log_times
+        from ibsync.caffe.tools.timing import log_times
 
         log_times(net, arguments.iterations)
     return 0

@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import ibsync
-from ibsync.caffe.openmp import limit_spinning
+from ibsync.caffe.ops.openmp import limit_spinning
 from ibsync.cli.arguments import find_place, log_tag, whole_number
 from ibsync.cli.exits import Parser, status_of
-from ibsync.cluster.options import OPTIONS, read_options
-from ibsync.cluster.place import MAX_RANKS, Place
+from ibsync.config.devices import Devices, parse_devices, parse_gpu_flag
+from ibsync.config.launch import MAX_RANKS, Place
+from ibsync.config.options import OPTIONS, read_options
 from ibsync.errors import InputError
 from ibsync.monitor.glog import can_show_footer, log_as_caffe
-from ibsync.train.devices import Devices, parse_devices, parse_gpu_flag
 
 if TYPE_CHECKING:
-    from ibsync.train.request import Request
+    from ibsync.train.protocol.request import Request
 
 log = logging.getLogger("ibsync")
 
@@ -175,10 +175,10 @@ def _choose_devices(listed: str | None, gpu: str | None) -> Devices | None:
 def _make_request(
     arguments: argparse.Namespace, solver: str, devices: Devices | None, place: Place
 ) -> "Request":
-    from ibsync.caffe.config import load_solver
-    from ibsync.monitor.outlets import OutletSettings
-    from ibsync.sync.settings import Settings
-    from ibsync.train.request import Request
+    from ibsync.caffe.formats.config import load_solver
+    from ibsync.config.settings import Settings
+    from ibsync.monitor.sinks import OutletSettings
+    from ibsync.train.protocol.request import Request
 
     settings = Settings.from_options(read_options(vars(arguments), as_flags=True))
     latest = arguments.snapshot == "latest"

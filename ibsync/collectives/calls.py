@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ibsync.collectives import algorithms
-from ibsync.collectives.moves import Collective, Kind, Move
+from ibsync.collectives.ir import algorithms
+from ibsync.collectives.ir.moves import Collective, Kind, Move
+from ibsync.collectives.ir.plan import Plan, make_plan
 from ibsync.collectives.operands import arithmetic
-from ibsync.collectives.plan import Plan, make_plan
-from ibsync.collectives.seat import Seat
+from ibsync.collectives.transport.connector import Seat
 from ibsync.engine import _collective
 from ibsync.errors import ClusterError
 

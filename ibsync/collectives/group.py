@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 
 from ibsync import forks
-from ibsync.cluster.place import Place, place_from_keywords
 from ibsync.collectives.calls import Caller, Request, Runnable
-from ibsync.collectives.meeting import meet
-from ibsync.collectives.moves import Kind
+from ibsync.collectives.formation import meet
+from ibsync.collectives.ir.moves import Kind
 from ibsync.collectives.operands import Operand
-from ibsync.collectives.seat import Seat
-from ibsync.collectives.settings import GroupSettings
+from ibsync.collectives.transport.connector import Seat
+from ibsync.config.group_settings import GroupSettings
+from ibsync.config.launch import Place, place_from_keywords
 from ibsync.engine._collective import GroupFailure
 from ibsync.errors import ClosedError, ClusterError, IBSyncError, InputError
 

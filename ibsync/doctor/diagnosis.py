@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ibsync.channels.adapters import EFA_RULE
-from ibsync.channels.settings import Multicast
+from ibsync.config.settings import Multicast
 from ibsync.doctor.findings import Finding, Level, LinkResult
 
 _MOST_NAMED = 4

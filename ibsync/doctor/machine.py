@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ibsync.channels import adapters, interfaces, memlock, rdma
 from ibsync.channels.adapters import read_attribute
-from ibsync.channels.settings import NetworkSettings, Transport
+from ibsync.config.settings import NetworkSettings, Transport
 from ibsync.doctor.findings import Finding
 from ibsync.doctor.ports import examine_ports, from_error
 from ibsync.errors import ChannelError

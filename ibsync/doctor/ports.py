@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ibsync.channels import adapters, rdma
 from ibsync.channels.adapters import Port, read_attribute
-from ibsync.channels.settings import NetworkSettings
+from ibsync.config.settings import NetworkSettings
 from ibsync.doctor.findings import Finding, Level
 from ibsync.errors import IBSyncError
 

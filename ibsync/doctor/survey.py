@@ -13,19 +13,19 @@ from dataclasses import asdict
 from typing import Any
 
 from ibsync.channels import interfaces, pairing, rdma
+from ibsync.channels.channel import OpenChannel, group_of
 from ibsync.channels.probe import SMALL_BYTES, Probe
-from ibsync.channels.settings import NetworkSettings, OpenChannel, group_of
 from ibsync.channels.udp import UdpChannel
 from ibsync.cluster.control_pb2 import Ability, Application, Endpoint, Member, Plan
-from ibsync.cluster.enter import enter
-from ibsync.cluster.key import load_key
-from ibsync.cluster.place import Place
-from ibsync.cluster.rendezvous import Entry
-from ibsync.cluster.star import Star
+from ibsync.cluster.rendezvous.enter import enter
+from ibsync.cluster.rendezvous.server import Entry
+from ibsync.cluster.rendezvous.star import Star
+from ibsync.cluster.tcp.key import load_key
+from ibsync.config.launch import Place
+from ibsync.config.settings import NetworkSettings, Settings
 from ibsync.doctor.diagnosis import End, Machine, diagnose
 from ibsync.doctor.findings import Finding, LinkResult, Report
 from ibsync.errors import ChannelError, IBSyncError
-from ibsync.sync.settings import Settings
 
 log = logging.getLogger("ibsync")
 

@@ -10,10 +10,10 @@ import logging
 import secrets
 from collections.abc import Callable, Sequence
 
-from ibsync.cluster.deadline import within
-from ibsync.train.coordinator import SolverId
-from ibsync.train.crew import Crew
-from ibsync.train.messages import GiveHistory, History, WantHistories
+from ibsync.cluster.event_loop import within
+from ibsync.train.pool import Crew
+from ibsync.train.protocol.messages import GiveHistory, History, WantHistories
+from ibsync.train.scheduler.coordinator import SolverId
 from ibsync.train.train_pb2 import HistoryPiece, HistoryRequest, Note, Order, StatePiece
 
 log = logging.getLogger("ibsync")

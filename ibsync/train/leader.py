@@ -8,10 +8,10 @@ from collections.abc import Callable
 from ibsync.cluster.control_pb2 import View
 from ibsync.errors import IBSyncError
 from ibsync.monitor.events import Event, timestamp
-from ibsync.train.coordinator import Coordinator, SolverId
-from ibsync.train.crew import Crew
 from ibsync.train.histories import HistoryCollector
-from ibsync.train.messages import OtherHistories, WantHistories
+from ibsync.train.pool import Crew
+from ibsync.train.protocol.messages import OtherHistories, WantHistories
+from ibsync.train.scheduler.coordinator import Coordinator, SolverId
 from ibsync.train.train_pb2 import Note, Order, StatePiece
 
 # Ranks ask for one piece at a time, so that no link's queue grows with the model.

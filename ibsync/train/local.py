@@ -11,10 +11,10 @@ import signal
 import socket
 from collections.abc import Callable
 
-from ibsync.cluster.door import listen
-from ibsync.cluster.place import Place
+from ibsync.cluster.tcp.listener import listen
+from ibsync.config.launch import Place
 from ibsync.errors import IBSyncError
-from ibsync.train import processes
+from ibsync.train.worker import processes
 
 # Is given the rank's place and what to call once it trains, and returns its exit status.
 RunRank = Callable[[Place, Callable[[], None]], int]

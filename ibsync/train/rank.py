@@ -11,30 +11,31 @@ from pathlib import Path
 
 import torch
 
-from ibsync.caffe import snapshot
 from ibsync.caffe.caffe_pb2 import SolverParameter
-from ibsync.caffe.snapshot_order import Run
-from ibsync.cluster.place import Place
+from ibsync.caffe.solver import snapshot
+from ibsync.caffe.solver.snapshot_order import Run
+from ibsync.config.devices import choose_devices
+from ibsync.config.launch import Place
 from ibsync.errors import ChannelError, ClusterError, DivergedError, IBSyncError, InputError
 from ibsync.monitor.caffe_log import CaffeLog
 from ibsync.monitor.events import FORMAT_VERSION, describe_rank, make_event
 from ibsync.monitor.monitor import Monitor
-from ibsync.monitor.outlets import Outlets
 from ibsync.monitor.sample import Sample
-from ibsync.sync.advice import StalenessAdvice
-from ibsync.sync.job import Job, Model
-from ibsync.sync.merging import FREE_LAG_STEPS, LOOK_AHEAD_STEPS, RAMP_STEPS, SAFE_LAG_STEPS
-from ibsync.train import cores, worker
-from ibsync.train.coordinator import Coordinator, Schedule
-from ibsync.train.course import Course
-from ibsync.train.crew import Crew, SolverDiedError
-from ibsync.train.devices import choose_devices
-from ibsync.train.lockstep_coordinator import LockstepCoordinator
-from ibsync.train.messages import Built, Hurry, Threads
-from ibsync.train.processes import JOB_SIGNALS
-from ibsync.train.request import Request
+from ibsync.monitor.sinks import Outlets
+from ibsync.sync.job.job import Job, Model
+from ibsync.sync.merge.advice import StalenessAdvice
+from ibsync.sync.merge.policy import FREE_LAG_STEPS, LOOK_AHEAD_STEPS, RAMP_STEPS, SAFE_LAG_STEPS
+from ibsync.train import cores
+from ibsync.train.agent import Course
+from ibsync.train.pool import Crew, SolverDiedError
+from ibsync.train.protocol.messages import Built, Hurry, Threads
+from ibsync.train.protocol.request import Request
+from ibsync.train.scheduler.coordinator import Coordinator, Schedule
+from ibsync.train.scheduler.sync_coordinator import LockstepCoordinator
 from ibsync.train.shutdown import Shutdown
 from ibsync.train.train_pb2 import Ending, Ledger, Note, Outcome, Standing
+from ibsync.train.worker import worker
+from ibsync.train.worker.processes import JOB_SIGNALS
 
 log = logging.getLogger("ibsync")
 

@@ -5,18 +5,18 @@ import logging
 import signal
 from pathlib import Path
 
-from ibsync.caffe.snapshot_order import Run
+from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.errors import IBSyncError
-from ibsync.sync.job import Job
-from ibsync.train import emergency
-from ibsync.train.coordinator import STOPPING_S
-from ibsync.train.course import Course
-from ibsync.train.crew import Crew, SolverProcess
-from ibsync.train.lockstep import GIVE_UP_SIGNAL
-from ibsync.train.messages import Hurry
-from ibsync.train.processes import INTERRUPT_SIGNAL
-from ibsync.train.request import Request
+from ibsync.sync.job.job import Job
+from ibsync.train.agent import Course
+from ibsync.train.pool import Crew, SolverProcess
+from ibsync.train.protocol.messages import Hurry
+from ibsync.train.protocol.request import Request
+from ibsync.train.scheduler.coordinator import STOPPING_S
 from ibsync.train.train_pb2 import Ending
+from ibsync.train.worker import emergency
+from ibsync.train.worker.processes import INTERRUPT_SIGNAL
+from ibsync.train.worker.sync_stepping import GIVE_UP_SIGNAL
 
 log = logging.getLogger("ibsync")
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from ibsync.caffe.caffe_pb2 import Datum
-from ibsync.caffe.config import load_solver
-from ibsync.caffe.solver import Solver
+from ibsync.caffe.formats.config import load_solver
+from ibsync.caffe.solver.solver import Solver
 
 NET = """name: "small"
 layer { name: "data" type: "Data" top: "data" top: "label"

@@ -7,8 +7,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from ibsync.caffe.net import Net
-from ibsync.caffe.netspec import load_net
+from ibsync.caffe.formats.netspec import load_net
+from ibsync.caffe.net.net import Net
 from ibsync.errors import InputError
 
 # These read no top in their backward pass, so Caffe is right if the next layer overwrites it.

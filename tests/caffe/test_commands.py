@@ -72,7 +72,7 @@ def test_check_refuses_a_net_that_cannot_run(project, ibsync, has_data, old, new
 
 
 def test_check_refuses_a_solver_whose_snapshots_would_fail(project, ibsync, monkeypatch):
-    monkeypatch.setattr("ibsync.caffe.memory.capacity_bytes", lambda _: 64 << 30)
+    monkeypatch.setattr("ibsync.caffe.ops.memory.capacity_bytes", lambda _: 64 << 30)
     project.edit("num_output: 8", "num_output: 5000000")
     assert "Set snapshot_format: HDF5" in ibsync("check solver.prototxt", 2)
     project.edit("snapshot: 3", "snapshot: 3 snapshot_format: HDF5", "solver.prototxt")

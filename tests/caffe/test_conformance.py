@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from ibsync.caffe.config import load_solver
-from ibsync.caffe.solver import Solver
+from ibsync.caffe.formats.config import load_solver
+from ibsync.caffe.solver.solver import Solver
 
 FOLDER = Path(__file__).parent / "conformance"
 check = SimpleNamespace(**runpy.run_path(str(FOLDER / "check.py")))

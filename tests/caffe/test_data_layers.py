@@ -18,8 +18,8 @@ import pytest
 
 from ibsync.caffe.caffe_pb2 import Datum
 from ibsync.caffe.datasets.mean import save_mean
-from ibsync.caffe.net import Net
-from ibsync.caffe.netspec import load_net
+from ibsync.caffe.formats.netspec import load_net
+from ibsync.caffe.net.net import Net
 from ibsync.caffe.readers import images
 from ibsync.caffe.readers.lmdb_file import LmdbFile
 from ibsync.errors import InputError

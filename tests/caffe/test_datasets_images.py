@@ -10,10 +10,10 @@ import lmdb
 import numpy as np
 import pytest
 
-from ibsync.caffe import blobproto
 from ibsync.caffe.caffe_pb2 import Datum
 from ibsync.caffe.datasets import database
 from ibsync.caffe.datasets.database import write_lmdb
+from ibsync.caffe.formats import blobproto
 from ibsync.cli import data
 from ibsync.errors import InputError
 

@@ -22,9 +22,9 @@ import lmdb
 import numpy as np
 import pytest
 
-from ibsync.caffe import blobproto
 from ibsync.caffe.caffe_pb2 import Datum
 from ibsync.caffe.datasets import catalog, fetch, published
+from ibsync.caffe.formats import blobproto
 from ibsync.cli import data
 from ibsync.errors import IBSyncError, InputError
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from harness import Process
-from ibsync.caffe import netspec, prototxt
-from ibsync.caffe.config import load_solver
+from ibsync.caffe.formats import netspec, prototxt
+from ibsync.caffe.formats.config import load_solver
 from ibsync.errors import IBSyncError, InputError
 
 SAVED = {
@@ -173,7 +173,7 @@ def test_a_net_too_large_for_memory(project, old, new):
 
 
 def test_memory_that_runs_out_despite_the_estimate(project, monkeypatch):
-    monkeypatch.setattr("ibsync.caffe.memory.capacity_bytes", lambda _: 2**80)
+    monkeypatch.setattr("ibsync.caffe.ops.memory.capacity_bytes", lambda _: 2**80)
     beyond_any_address_space = f"input_shape {{ dim: {[2**20, 2**20, 2**19]} }}"
     Path("net.prototxt").write_text(f'input: "x" {beyond_any_address_space}')
     with pytest.raises(IBSyncError, match="ran out of memory"):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from google.protobuf import text_format
 
-from ibsync.caffe import fillers, formats
 from ibsync.caffe.caffe_pb2 import FillerParameter
+from ibsync.caffe.formats import fillers, saved_files
 
 SHAPE = (200, 12, 3, 3)
 FANS = {"FAN_IN": 108, "FAN_OUT": 1800, "AVERAGE": 954}
@@ -66,7 +66,7 @@ def test_caffe_draws_alike(project, real_caffe):
     Path("net.prototxt").write_text("\n".join(lines))
     project.edit("max_iter: 6\nsnapshot: 3", "max_iter: 0 random_seed: 1", "solver.prototxt")
     real_caffe("caffe", "train", "-solver", "solver.prototxt")
-    drawn = formats.read_model(Path("out_iter_0.caffemodel"))
+    drawn = saved_files.read_model(Path("out_iter_0.caffemodel"))
     for index, (text, _) in enumerate(kernels):
         theirs = drawn[str(index)][0]
         ours = fill(text, theirs.shape)

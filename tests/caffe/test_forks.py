@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from ibsync.caffe import blobproto, formats
 from ibsync.caffe.caffe_pb2 import BlobProto, NetParameter, SolverState
-from ibsync.caffe.module import load_caffe
+from ibsync.caffe.formats import blobproto, saved_files
+from ibsync.caffe.net.module import load_caffe
 from ibsync.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -40,7 +40,7 @@ def test_nvcaffes_values_are_read_from_weights_means_and_states(kind, dtype):
     assert load(product, (1, 4), y=[blob])(torch.tensor([[1.0, 10, 100, 1000]])) == 4321
     Path("mean").write_bytes(blob.SerializeToString())
     Path("state").write_bytes(SolverState(iter=5, history=[blob]).SerializeToString())
-    for values in (blobproto.read(Path("mean")), *formats.read_state(Path("state")).history):
+    for values in (blobproto.read(Path("mean")), *saved_files.read_state(Path("state")).history):
         np.testing.assert_array_equal(values, np.float32([[1, 2, 3, 4]]), strict=True)
 
 

@@ -6,8 +6,8 @@ import cv2
 import numpy as np
 import pytest
 
-from ibsync.caffe.net import Net
-from ibsync.caffe.netspec import load_net
+from ibsync.caffe.formats.netspec import load_net
+from ibsync.caffe.net.net import Net
 from ibsync.caffe.readers import images
 from ibsync.cli.main import main
 from ibsync.errors import InputError

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from ibsync.caffe import kernels, threads, winograd
-from ibsync.caffe.net import Net
-from ibsync.caffe.netspec import load_net
+from ibsync.caffe.formats.netspec import load_net
+from ibsync.caffe.net.net import Net
+from ibsync.caffe.ops import kernels, threads, winograd
 from ibsync.engine import _compute
 
 FILLERS = 'weight_filler { type: "gaussian" std: 0.3 } bias_filler { type: "gaussian" }'

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from ibsync.caffe.module import load_caffe
+from ibsync.caffe.net.module import load_caffe
 from ibsync.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("trained")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from harness import Process
-from ibsync.caffe.module import load_caffe
+from ibsync.caffe.net.module import load_caffe
 from ibsync.cli.main import main
 from ibsync.errors import InputError
 

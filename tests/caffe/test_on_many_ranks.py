@@ -9,7 +9,7 @@ import pytest
 
 from harness import jobs
 from harness.forked import ForkedTrain
-from ibsync.caffe import formats
+from ibsync.caffe.formats import saved_files
 
 POLICIES = {
     "multistep": ({"gamma": 0.5, "stepvalue": "50,130"}, lambda i: 0.5 ** ((i >= 50) + (i >= 130))),
@@ -41,6 +41,6 @@ def test_statistics_of_solvers_fed_all_0_and_all_10_are_averaged(project):
     project.insert("BatchNorm")
     command = ["solver.prototxt", "--local", 2, "--mode=sync"]
     output = ForkedTrain(command, cwd=Path.cwd(), env={"OMP_NUM_THREADS": 1}).finish()
-    blobs = formats.read_model(Path("out_iter_6.caffemodel"))["batchnorm"]
+    blobs = saved_files.read_model(Path("out_iter_6.caffemodel"))["batchnorm"]
     assert blobs[0] / blobs[2] == pytest.approx([5], rel=1e-4)
     assert "on a batch of 6" in output

@@ -13,11 +13,11 @@ import pytest
 import torch
 
 from ibsync.caffe.caffe_pb2 import DataParameter
-from ibsync.caffe.checking import check
-from ibsync.caffe.config import load_solver
 from ibsync.caffe.datasets.mean import save_mean
-from ibsync.caffe.netspec import load_net
-from ibsync.caffe.solver import Solver
+from ibsync.caffe.formats.config import load_solver
+from ibsync.caffe.formats.netspec import load_net
+from ibsync.caffe.solver.solver import Solver
+from ibsync.caffe.tools.checking import check
 from ibsync.errors import InputError
 
 FOLDER = Path(__file__).resolve().parents[3] / "shared/caffe/public-files"
@@ -52,7 +52,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("name", STOCK)
 def test_check_accepts_a_stock_file(project, monkeypatch, name):
-    monkeypatch.setattr("ibsync.caffe.memory.capacity_bytes", lambda _: 8 << 30)
+    monkeypatch.setattr("ibsync.caffe.ops.memory.capacity_bytes", lambda _: 8 << 30)
     lines = []
     check(FOLDER / name, lines.append)
     assert any(re.match(r"\d+ layers, ", line) for line in lines)

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ibsync.caffe import formats, weights
+from ibsync.caffe.formats import saved_files
+from ibsync.caffe.net import weights
 
 Drawing = runpy.run_path(str(Path(__file__).with_name("random_nets.py")))["Drawing"]
 SEEDS = range(*map(int, os.environ.get("IBSYNC_RANDOM_NETS", "0:60").split(":")))
@@ -24,7 +25,7 @@ for folder in sys.argv[1:]:
 
 def differences(folder):
     """Yield the blobs that are further from Caffe's than a hundredth of the way they have come."""
-    first, ours, theirs = (formats.read_model(folder / x) for x in ("first", "ours", "theirs"))
+    first, ours, theirs = (saved_files.read_model(folder / x) for x in ("first", "ours", "theirs"))
     assert ours.keys() == theirs.keys()
     for layer, blobs in theirs.items():
         for index, values in blobs.items():

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from ibsync.caffe.caffe_pb2 import Datum
-from ibsync.caffe.config import load_solver
 from ibsync.caffe.datasets.database import write_lmdb
 from ibsync.caffe.datasets.mean import save_mean
-from ibsync.caffe.net import Net
-from ibsync.caffe.solver import Solver
+from ibsync.caffe.formats.config import load_solver
+from ibsync.caffe.net.net import Net
+from ibsync.caffe.solver.solver import Solver
 
 ROOT = Path(__file__).parents[2]
 # Learnt values, without BatchNorm's statistics. The last three are torchvision's counts too.

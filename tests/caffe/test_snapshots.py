@@ -9,8 +9,9 @@ import h5py
 import numpy as np
 import pytest
 
-from ibsync.caffe import blobproto, formats, snapshot
 from ibsync.caffe.caffe_pb2 import NetParameter, SolverState, V1LayerParameter
+from ibsync.caffe.formats import blobproto, saved_files
+from ibsync.caffe.solver import snapshot
 from ibsync.errors import IBSyncError, InputError
 
 both_formats = pytest.mark.parametrize("form", ["BINARYPROTO", "HDF5"])
@@ -92,7 +93,7 @@ def test_a_recurrent_state_resumes_exactly(project, form):
 
 
 def assert_same_weights(ours, theirs):
-    ours, theirs = formats.read_model(Path(ours)), formats.read_model(Path(theirs))
+    ours, theirs = saved_files.read_model(Path(ours)), saved_files.read_model(Path(theirs))
     assert ours.keys() == theirs.keys()
     for name, blobs in theirs.items():
         assert ours[name].keys() == blobs.keys()
@@ -271,9 +272,9 @@ def write_emergency(solver, iteration, rank):
 
 def write_as_caffe(solver, iteration):
     path = solver.snapshot(iteration).state
-    state = formats.read_state(path)
+    state = saved_files.read_state(path)
     state.resume = None
-    formats.write_state(path, state, hdf5=path.suffix == ".h5")
+    saved_files.write_state(path, state, hdf5=path.suffix == ".h5")
 
 
 @both_formats

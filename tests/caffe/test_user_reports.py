@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 import torch
 
-from ibsync.caffe import formats, snapshot
-from ibsync.caffe.config import load_solver
 from ibsync.caffe.datasets.mean import save_mean
+from ibsync.caffe.formats import saved_files
+from ibsync.caffe.formats.config import load_solver
+from ibsync.caffe.solver import snapshot
 from ibsync.errors import DivergedError, IBSyncError, InputError
 
 DATA = """type: "Data" top: "data" top: "label"
@@ -152,7 +153,7 @@ def test_a_full_disk_costs_no_earlier_snapshot(project, monkeypatch, setting, it
     good = solver.snapshot(3)
     before = {path: path.read_bytes() for path in Path().iterdir() if path.is_file()}
     project.train(solver, 3, 6)
-    monkeypatch.setattr(formats, "write_state", fill_up)
+    monkeypatch.setattr(saved_files, "write_state", fill_up)
     with pytest.raises(IBSyncError, match=f"out_iter_{iteration}.caffemodel.*No space left"):
         solver.snapshot(iteration)
     assert {path: path.read_bytes() for path in Path().iterdir() if path.is_file()} == before
@@ -198,7 +199,7 @@ def test_divergence_stops_training_before_any_snapshot_holds_it(project, kind, n
     with pytest.raises(DivergedError):
         solver.snapshot(7)
     for path in Path().glob("*.caffemodel"):
-        assert all(np.isfinite(x).all() for x in formats.read_model(path)["fc"].values())
+        assert all(np.isfinite(x).all() for x in saved_files.read_model(path)["fc"].values())
     assert not list(Path().glob("*iter_7*"))
 
 

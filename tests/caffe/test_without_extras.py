@@ -7,7 +7,7 @@ import cv2
 import pytest
 
 from harness import Process, free_port
-from ibsync.caffe.module import load_caffe
+from ibsync.caffe.net.module import load_caffe
 from ibsync.cli.main import main
 from ibsync.errors import InputError
 

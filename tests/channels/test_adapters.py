@@ -7,7 +7,7 @@ import pytest
 from harness.sysfs import Sysfs
 from ibsync import ChannelError, InputError
 from ibsync.channels import adapters
-from ibsync.channels.settings import NetworkSettings
+from ibsync.config.settings import NetworkSettings
 
 GIDS = [
     ("fe80::1", "IB/RoCE v1", "eth1"),

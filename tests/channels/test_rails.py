@@ -3,7 +3,7 @@
 import pytest
 
 from ibsync.channels.pairing import ANY_NETWORK, assign_ports, common_networks
-from ibsync.sync.trial import decide
+from ibsync.sync.engines.rail_selection import decide
 
 HEARD = (None, 4096)
 

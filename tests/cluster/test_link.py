@@ -4,10 +4,10 @@ import socket
 
 import pytest
 
-from ibsync.cluster import link as link_module
 from ibsync.cluster.control_pb2 import Envelope, Handshake, Member, View
-from ibsync.cluster.key import Key
-from ibsync.cluster.link import Link, LinkError
+from ibsync.cluster.tcp import connection as link_module
+from ibsync.cluster.tcp.connection import Link, LinkError
+from ibsync.cluster.tcp.key import Key
 from ibsync.engine import _native
 
 KEY = Key(b"secret", "the test")

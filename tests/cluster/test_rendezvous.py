@@ -8,7 +8,7 @@ import pytest
 
 from harness import free_port
 from ibsync import ClusterError, IBSync, InputError
-from ibsync.cluster.key import load_key
+from ibsync.cluster.tcp.key import load_key
 
 
 @pytest.mark.parametrize("server", ["localhost", "127.0.0.1", "::1"])

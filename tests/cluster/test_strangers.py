@@ -12,9 +12,9 @@ import pytest
 from harness.processes import wait_until
 from ibsync import ClusterError, IBSync
 from ibsync.cluster.control_pb2 import Ability, Application, Endpoint, Envelope, Greeting, View
-from ibsync.cluster.deadline import within
-from ibsync.cluster.key import load_key
-from ibsync.cluster.link import LinkError, dial
+from ibsync.cluster.event_loop import within
+from ibsync.cluster.tcp.connection import LinkError, dial
+from ibsync.cluster.tcp.key import load_key
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from collectives import battery
 from collectives.threads import run_ranks, start_ranks
 
 from ibsync.channels.udp import UdpChannel
-from ibsync.collectives import seat
+from ibsync.collectives.transport import connector
 from ibsync.engine import _native
 
 
@@ -60,7 +60,7 @@ def fabric(monkeypatch):
 
     def use(open_channel):
         port = type("Port", (), {"has_rc": False, "open_channel": lambda _: open_channel()})
-        monkeypatch.setattr(seat, "RdmaPort", lambda *_: port())
+        monkeypatch.setattr(connector, "RdmaPort", lambda *_: port())
 
     return use
 

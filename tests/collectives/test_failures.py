@@ -15,9 +15,9 @@ from collectives.threads import make_seats, run_ranks, start_ranks
 from harness import Hosts, Process, free_port
 from harness.processes import wait_until
 from ibsync import ChannelError, ClosedError, ClusterError, InputError
-from ibsync.collectives import address, seat
 from ibsync.collectives.group import Group
-from ibsync.collectives.settings import GroupSettings
+from ibsync.collectives.transport import connector, peer_table
+from ibsync.config.group_settings import GroupSettings
 
 LOOP = """
 import os, signal, sys, time
@@ -193,7 +193,7 @@ def test_a_rank_with_another_key_gets_no_link(monkeypatch):
 
 def test_stray_connections_disturb_nothing():
     def work(group):
-        port = address.Address.decode(group._seat.address).port
+        port = peer_table.Address.decode(group._seat.address).port
         with (
             socket.create_connection(("127.0.0.1", port)),
             socket.create_connection(("127.0.0.1", port)) as talkative,
@@ -205,7 +205,7 @@ def test_stray_connections_disturb_nothing():
 
 
 def test_verbs_is_never_dropped_silently(caplog):
-    if seat.adapters.all_ports():
+    if connector.adapters.all_ports():
         pytest.skip("this machine has an RDMA device")
     futures = start_ranks("ab", lambda group: None, transport="verbs")
     for future in futures:
@@ -217,8 +217,8 @@ def test_an_unused_adapter_is_warned_of(monkeypatch, caplog):
     def refuse(*_):
         raise ChannelError("Its port is down.")
 
-    monkeypatch.setattr(seat.adapters, "all_ports", lambda: ["one"])
-    monkeypatch.setattr(seat, "RdmaPort", refuse)
+    monkeypatch.setattr(connector.adapters, "all_ports", lambda: ["one"])
+    monkeypatch.setattr(connector, "RdmaPort", refuse)
     assert run_ranks("ab", lambda group: group.transport, transport="auto") == ["TCP", "TCP"]
     assert "RDMA device unused and go by TCP" in caplog.text
     assert "Its port is down." in caplog.text

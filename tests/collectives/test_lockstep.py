@@ -13,10 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from harness import free_port
 from harness.processes import wait_until
 from ibsync import ClusterError, DivergedError, InputError
-from ibsync.cluster.place import Place
-from ibsync.sync import lockstep
-from ibsync.sync.lockstep_rank import LockstepRank
-from ibsync.sync.settings import Settings
+from ibsync.config.launch import Place
+from ibsync.config.settings import Settings
+from ibsync.library.sync_mode.rank import LockstepRank
+from ibsync.sync.allreduce import buckets
 
 BATCH, STEPS = 4, 5
 OPTIMIZERS = {
@@ -29,7 +29,7 @@ OPTIMIZERS = {
 
 @pytest.fixture(autouse=True)
 def _small_buckets(monkeypatch):
-    monkeypatch.setattr(lockstep, "_MIN_BUCKET_BYTES", 64)
+    monkeypatch.setattr(buckets, "_MIN_BUCKET_BYTES", 64)
 
 
 def in_step(ranks, work):
@@ -253,7 +253,7 @@ def test_a_flat_tensor_is_averaged_in_buckets_as_it_becomes_ready():
 
     def work(group):
         gradients = torch.zeros(320)
-        averager = lockstep.FlatAverager(group, gradients, blobs)
+        averager = buckets.FlatAverager(group, gradients, blobs)
         for told in (blobs[::-1], blobs[:: 1 if group.rank else -1], blobs[group.rank :: 2]):
             gradients[:] = torch.arange(320) * (1 + 2 * group.rank)
             for start, end in told:

@@ -3,16 +3,16 @@
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-from ibsync.collectives import seat
 from ibsync.collectives.group import Group
-from ibsync.collectives.settings import GroupSettings
+from ibsync.collectives.transport import connector
+from ibsync.config.group_settings import GroupSettings
 
 
 def make_seats(machines, **options):
     """`machines` names each rank's machine; ranks on different ones talk by TCP."""
     settings = GroupSettings.read({"transport": "tcp", "peer_timeout": 60, **options})
-    with mock.patch.object(seat, "this_machine", side_effect=list(map(str, machines))):
-        return [seat.Seat("127.0.0.1", settings) for _ in machines]
+    with mock.patch.object(connector, "this_machine", side_effect=list(map(str, machines))):
+        return [connector.Seat("127.0.0.1", settings) for _ in machines]
 
 
 def start_ranks(machines, work, **options):

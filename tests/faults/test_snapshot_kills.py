@@ -11,8 +11,8 @@ from harness import Process, jobs
 WRITER = """
 import itertools, os, shutil, signal, sys
 from ibsync.caffe import snapshot
-from ibsync.caffe.config import load_solver
-from ibsync.caffe.solver import Solver
+from ibsync.caffe.formats.config import load_solver
+from ibsync.caffe.solver.solver import Solver
 
 config = load_solver(sys.argv[1], overrides=[f"snapshot_format={sys.argv[2]}"])
 solver, folder = Solver(config, seed=1), os.path.dirname(config.snapshot_prefix)

@@ -13,13 +13,13 @@ from gpu.lazy_streams import LazyStreams
 
 from harness.processes import PATIENCE_S, wait_until
 from ibsync import ClusterError, DivergedError
+from ibsync.config.settings import Settings
 from ibsync.engine import _native
-from ibsync.sync import affinity, device_exchange
-from ibsync.sync.contexts import HostExchange
-from ibsync.sync.device_copy import DeviceCopy, Part
-from ibsync.sync.device_exchange import DeviceExchange
-from ibsync.sync.merging import Manner, Merging
-from ibsync.sync.settings import Settings
+from ibsync.sync.merge.policy import Manner, Merging
+from ibsync.sync.tensors import affinity, device_context
+from ibsync.sync.tensors.contexts import HostExchange
+from ibsync.sync.tensors.device_context import DeviceExchange
+from ibsync.sync.tensors.device_copy import DeviceCopy, Part
 
 FLOATS = 15_001
 FIRST = torch.arange(FLOATS, dtype=torch.float32)
@@ -27,7 +27,7 @@ FIRST = torch.arange(FLOATS, dtype=torch.float32)
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(device_exchange, "PIECE_FLOATS", 2048)
+    monkeypatch.setattr(device_context, "PIECE_FLOATS", 2048)
 
 
 @pytest.fixture
@@ -222,7 +222,7 @@ def test_a_value_that_is_not_finite_stays_on_the_device(device, buffer, join):
 
 def test_the_streams_are_ordered_and_the_training_thread_waits_for_none(buffer, join, monkeypatch):
     streams, trade = LazyStreams(), DeviceCopy.trade
-    monkeypatch.setattr(device_exchange, "streams_of", lambda _: streams)
+    monkeypatch.setattr(device_context, "streams_of", lambda _: streams)
     monkeypatch.setattr(
         DeviceCopy,
         "trade",

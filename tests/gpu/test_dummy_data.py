@@ -5,8 +5,8 @@ import contextlib
 import pytest
 import torch
 
-from ibsync.caffe.net import Net
-from ibsync.caffe.netspec import load_net
+from ibsync.caffe.formats.netspec import load_net
+from ibsync.caffe.net.net import Net
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ibsync.caffe.update import Segment, Step, history_rows, update_natively
+from ibsync.caffe.solver.update import Segment, Step, history_rows, update_natively
 from ibsync.engine.cuda import launcher
 from ibsync.engine.cuda.kernels import FusedUpdate
-from ibsync.sync.device_copy import DeviceCopy, Part
+from ibsync.sync.tensors.device_copy import DeviceCopy, Part
 
 WITH_KERNELS = ["cpu-kernels", pytest.param("cuda-kernels", marks=pytest.mark.gpu)]
 

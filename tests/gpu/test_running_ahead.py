@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness import jobs
 from ibsync import DivergedError, InputError
-from ibsync.caffe.config import load_solver
-from ibsync.caffe.solver import Solver
+from ibsync.caffe.formats.config import load_solver
+from ibsync.caffe.solver.solver import Solver
 
 LAYERS = """
 layer { name: "norm" type: "BatchNorm" bottom: "hidden" top: "hidden" }

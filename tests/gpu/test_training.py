@@ -14,7 +14,7 @@ STAGED = """
 import os, sys
 from ibsync.cli.train import main
 from ibsync.sync import contexts
-from ibsync.train.worker import Worker
+from ibsync.train.worker.worker import Worker
 
 build = Worker.build
 def build_staged(self, *arguments):

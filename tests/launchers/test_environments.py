@@ -3,8 +3,8 @@
 import pytest
 
 from ibsync import InputError
-from ibsync.cluster.place import first_slurm_host, place_from_launcher
-from ibsync.train.devices import choose_devices
+from ibsync.config.devices import choose_devices
+from ibsync.config.launch import first_slurm_host, place_from_launcher
 
 
 def torchrun(rank, size=4, local=4, **more):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ibsync.sync import contexts
+from ibsync.sync.tensors import contexts
 
 
 @pytest.fixture(params=["host", "staged", pytest.param("cuda", marks=pytest.mark.gpu)])

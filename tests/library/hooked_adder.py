@@ -12,7 +12,7 @@ import torch
 import torch._dynamo
 
 from ibsync import IBSync
-from ibsync.sync import contexts
+from ibsync.sync.tensors import contexts
 
 
 def add(lane):

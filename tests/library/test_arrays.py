@@ -14,7 +14,7 @@ from library.threads import run_ranks, start_ranks
 
 from harness.processes import PATIENCE_S, wait_until
 from ibsync import ClosedError, DivergedError, IBSync, InputError
-from ibsync.cluster.options import OPTIONS
+from ibsync.config.options import OPTIONS
 
 
 def zeros(count=3000):

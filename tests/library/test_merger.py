@@ -6,7 +6,7 @@ import torch
 
 from ibsync.engine import _native
 from ibsync.engine._native import Format, Merger, Rule, Segments
-from ibsync.sync.merging import Manner, Merging
+from ibsync.sync.merge.policy import Manner, Merging
 
 FLOATS = 5000
 NARROW = {torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}

@@ -12,7 +12,7 @@ from torch.ao import quantization
 from torch.nn.utils import parametrizations, prune
 
 from ibsync import ClusterError, DivergedError, InputError
-from ibsync.sync import lockstep
+from ibsync.sync.allreduce import buckets
 
 RANKS, STEPS = 3, 6
 X = torch.randn(STEPS, 12, 4, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
@@ -20,7 +20,7 @@ X = torch.randn(STEPS, 12, 4, generator=torch.Generator().manual_seed(1), dtype=
 
 @pytest.fixture(autouse=True)
 def _small_buckets(monkeypatch):
-    monkeypatch.setattr(lockstep, "_MIN_BUCKET_BYTES", 64)
+    monkeypatch.setattr(buckets, "_MIN_BUCKET_BYTES", 64)
 
 
 def linear(inputs, outputs, seed):

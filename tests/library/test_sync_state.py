@@ -9,7 +9,7 @@ from library.threads import run_ranks, start_ranks
 from torch import nn
 
 from ibsync import ClusterError
-from ibsync.sync import lockstep_values, lockstep_writes
+from ibsync.library.sync_mode import collective_values, write_tracker
 
 X = torch.randn(12, 4, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
 
@@ -225,8 +225,8 @@ def test_a_clamp_and_a_swap_send_no_weights(swappers, monkeypatch):
         with join(model, optimizer):
             return loop(model, optimizer, X[rank::2], rank in swappers)
 
-    sent, spread = [], lockstep_writes.spread
-    monkeypatch.setattr(lockstep_writes, "spread", lambda *a, **k: sent.append(spread(*a, **k)))
+    sent, spread = [], write_tracker.spread
+    monkeypatch.setattr(write_tracker, "spread", lambda *a, **k: sent.append(spread(*a, **k)))
     alone = loop(model := net(), sgd(model), X, False)
     assert_same(run_ranks(2, work, mode="sync")[1], alone, rtol=1e-12, atol=1e-12)
     assert not any(sent)
@@ -238,8 +238,8 @@ def test_a_plain_step_reads_no_whole_tensor(monkeypatch):
         with join(model, optimizer):
             train(model, optimizer, X[rank::2], 5)
 
-    monkeypatch.setattr(lockstep_writes, "checksum", None)
-    monkeypatch.setattr(lockstep_writes, "spread", None)
+    monkeypatch.setattr(write_tracker, "checksum", None)
+    monkeypatch.setattr(write_tracker, "spread", None)
     run_ranks(2, work, mode="sync")
 
 
@@ -368,7 +368,7 @@ def test_a_death_in_a_line_search_leaves_the_last_steps_weights():
 
 
 def test_a_death_while_a_load_arrives_leaves_the_last_steps_weights(monkeypatch):
-    models, bytes_of = [net(), net()], lockstep_values._bytes_of
+    models, bytes_of = [net(), net()], collective_values._bytes_of
 
     def die_at_the_last_layer(tensor):
         if tensor is models[1][2].bias:
@@ -380,7 +380,7 @@ def test_a_death_while_a_load_arrives_leaves_the_last_steps_weights(monkeypatch)
             if rank:
                 load(models[rank], net(7))
 
-    monkeypatch.setattr(lockstep_values, "_bytes_of", die_at_the_last_layer)
+    monkeypatch.setattr(collective_values, "_bytes_of", die_at_the_last_layer)
     survivor, dead = start_ranks(2, work, mode="sync")
     survivor.result()
     assert isinstance(dead.exception(), MemoryError)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from harness.processes import PATIENCE_S
 from ibsync import InputError
-from ibsync.sync.weight_copies import WeightCopies
+from ibsync.library.async_mode.weight_copies import WeightCopies
 
 
 class Base(Optimizer):

@@ -18,8 +18,8 @@ from harness import free_port
 from ibsync import InputError
 from ibsync.monitor.events import describe_rank, make_event
 from ibsync.monitor.live import render
-from ibsync.monitor.outlets import Outlets, OutletSettings
 from ibsync.monitor.sample import Sample, SolverTotals
+from ibsync.monitor.sinks import Outlets, OutletSettings
 from ibsync.monitor.state import JobState
 
 WAITING = {"waiting": 0.6, "images_per_s": 400.0}

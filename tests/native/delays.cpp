@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "job.h"
-#include "src/engine.h"
+#include "async/io/engine.h"
 
 using namespace ibsync;
 

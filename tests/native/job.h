@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "require.h"
-#include "src/core.h"
-#include "src/merge.h"
+#include "async/protocol/core.h"
+#include "async/buffer/merge.h"
 
 namespace ibsync {
 

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "require.h"
-#include "src/udp.h"
+#include "async/io/udp.h"
 
 namespace ibsync {
 

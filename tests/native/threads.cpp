@@ -2,7 +2,7 @@
 // that the thread sanitizer sees them all. The epoch changes while they train over loopback.
 #include "job.h"
 #include "loopback.h"
-#include "src/engine.h"
+#include "async/io/engine.h"
 
 using namespace ibsync;
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ibsync.cluster import membership
 from ibsync.cluster.control_pb2 import Envelope
+from ibsync.cluster.membership import protocol
 from ibsync.engine import _native
-from ibsync.sync.rails import make_epoch
+from ibsync.sync.engines.rails import make_epoch
 from simulator.network import MS, SECOND, Connection
 
 LANES = 16  # Rank r adds 1 to every element whose index is r modulo this, in each step.
@@ -45,7 +45,7 @@ class Rank:
         if self.rank == 0:
             self.buffer.load(world.first_weights)
         self.core = _native.Core(self.buffer, 0, identity)
-        self.membership = membership.Membership(self.rank, view, shape.timeout_s, self._now_s())
+        self.membership = protocol.Membership(self.rank, view, shape.timeout_s, self._now_s())
         self._install(view)
         world.clock.after(world.random.random() * shape.tick_ns, self._tick)
 
@@ -143,20 +143,20 @@ class Rank:
         event(*arguments, self._now_s())
         while self.membership.actions and self.state == "running":
             match self.membership.actions.pop(0):
-                case membership.Send(member, envelope):
+                case protocol.Send(member, envelope):
                     self.link_to(self.world.ranks[member.rank, member.incarnation]).send(
                         self, envelope
                     )
-                case membership.Disconnect(rank, envelope):
+                case protocol.Disconnect(rank, envelope):
                     if rank in self.links:
                         self.links[rank].send(self, envelope)
                     self._disconnect(rank)
-                case membership.Probe(member):
+                case protocol.Probe(member):
                     other = self.world.ranks[member.rank, member.incarnation]
-                    self._probe(other, self._now_s() + membership.PROBE_S)
-                case membership.Install(view):
+                    self._probe(other, self._now_s() + protocol.PROBE_S)
+                case protocol.Install(view):
                     self._install(view)
-                case membership.Halt(reason):
+                case protocol.Halt(reason):
                     self.world.note(f"{self} halts: {reason}")
                     self.stop("halted", "it was cut off from the other ranks.")
 

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from ibsync.cluster import membership
+from ibsync.cluster.membership import protocol
 from simulator.chaos import Chaos
 from simulator.checker import Violation
 from simulator.network import MS, SECOND, Weather
@@ -175,5 +175,5 @@ def test_the_checker_catches_a_broken_protocol(tamper, words):
 
 
 def test_the_checker_catches_a_membership_without_quorums(monkeypatch):
-    monkeypatch.setattr(membership, "has_quorum", lambda *_: True)
+    monkeypatch.setattr(protocol, "has_quorum", lambda *_: True)
     assert any("two sides went on" in each or "two views" in each for each in verdicts())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ibsync.cluster.control_pb2 import Member, View
-from ibsync.cluster.membership import VERDICT_S
+from ibsync.cluster.membership.protocol import VERDICT_S
 from simulator.checker import Checker, require
 from simulator.network import MS, SECOND, Clock, Datagrams
 from simulator.rank import Rank

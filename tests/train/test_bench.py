@@ -5,8 +5,8 @@ import pytest
 from harness import Process
 from harness.processes import free_port
 from ibsync.bench import train_models
-from ibsync.caffe.net import Net
-from ibsync.caffe.netspec import load_net
+from ibsync.caffe.formats.netspec import load_net
+from ibsync.caffe.net.net import Net
 
 BENCH = ["ibsync", "bench", "train", "--model=lenet"]
 

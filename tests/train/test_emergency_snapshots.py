@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from harness import Hosts, free_port, jobs
-from ibsync.caffe import snapshot
+from ibsync.caffe.solver import snapshot
 
 ENDLESS = {"max_iter": 10**8, "test_interval": 0, "display": 10}
 QUICK = ("--peer-timeout", 2)
@@ -101,7 +101,10 @@ def test_a_rank_that_wakes_after_the_job_displaces_nothing(ranks, paced, resume,
 
 FAULTS = {
     "bad input": ("1 / 0", 2),
-    "an unforeseen exception": ("import ibsync.caffe.solver as s; s.Solver.apply_update = 0", 1),
+    "an unforeseen exception": (
+        "import ibsync.caffe.solver.solver as s; s.Solver.apply_update = 0",
+        1,
+    ),
 }
 
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from harness import free_port, jobs
-from ibsync.train.coordinator import Coordinator, Schedule
+from ibsync.train.scheduler.coordinator import Coordinator, Schedule
 from ibsync.train.train_pb2 import Holdings, Standing
 
 HANG = {"FAULT": "time.sleep(10**6)", "FAULT_AT": 20}

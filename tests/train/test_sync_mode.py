@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from harness import Process, free_port, jobs
-from ibsync.caffe.config import load_solver
-from ibsync.caffe.solver import Solver
+from ibsync.caffe.formats.config import load_solver
+from ibsync.caffe.solver.solver import Solver
 
 SYNC = ("--mode", "sync")
 TYPES = [

@@ -12,8 +12,8 @@ import pytest
 
 from harness import free_port, jobs
 from harness.processes import wait_until
-from ibsync.caffe import formats
 from ibsync.caffe.caffe_pb2 import NetParameter, ResumeState
+from ibsync.caffe.formats import saved_files
 
 
 def digest_of(caffemodel):
@@ -130,7 +130,7 @@ def test_a_long_test_holds_up_nobody(train, paced):
 
 
 def histories_in(state_path):
-    state = formats.read_state(state_path)
+    state = saved_files.read_state(state_path)
     others = [ResumeState.History.FromString(each) for each in state.resume.other_histories]
     rows = [state.history, *([blob.data for blob in each.blobs] for each in others)]
     return [np.concatenate([np.ravel(blob) for blob in row], dtype=np.float32) for row in rows]

@@ -14,8 +14,8 @@ from harness import efa
 from ibsync import ClusterError
 from ibsync.cli.main import main
 from ibsync.collectives.group import Group
-from ibsync.collectives.seat import Seat
-from ibsync.collectives.settings import GroupSettings
+from ibsync.collectives.transport.connector import Seat
+from ibsync.config.group_settings import GroupSettings
 
 DATAGRAMS = "verbs (datagrams, made reliable)"
 NODE, NODES = int(os.environ.get("NODE", 0)), int(os.environ.get("NODES", 1))

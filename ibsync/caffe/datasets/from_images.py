@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from ibsync import extras
-from ibsync.caffe import files
 from ibsync.caffe.caffe_pb2 import Datum
 from ibsync.caffe.datasets import samples
 from ibsync.caffe.datasets.database import write_lmdb
 from ibsync.caffe.datasets.progress import say
 from ibsync.caffe.datasets.samples import Sample
 from ibsync.caffe.datasets.staging import publish, staging_folder
+from ibsync.caffe.formats import files
 from ibsync.caffe.readers import images
 from ibsync.errors import InputError
 

@@ -4,9 +4,9 @@ import functools
 import importlib
 import pkgutil
 
-from ibsync.caffe import forks
+from ibsync.caffe.formats import forks
+from ibsync.caffe.formats.netspec import LayerSpec
 from ibsync.caffe.layers.base import REGISTRY, Context, Layer
-from ibsync.caffe.netspec import LayerSpec
 from ibsync.errors import InputError
 
 

@@ -46,10 +46,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ibsync.caffe import caffe_pb2, files, fillers
-from ibsync.caffe.blob import Blob, Shape, format_shape
-from ibsync.caffe.files import MissingFileError
-from ibsync.caffe.netspec import LayerSpec
+from ibsync.caffe import caffe_pb2
+from ibsync.caffe.formats import files, fillers
+from ibsync.caffe.formats.files import MissingFileError
+from ibsync.caffe.formats.netspec import LayerSpec
+from ibsync.caffe.ops.blob import Blob, Shape, format_shape
 from ibsync.errors import InputError
 
 __all__ = [

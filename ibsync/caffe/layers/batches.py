@@ -10,9 +10,9 @@ from google.protobuf.message import Message
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ibsync.caffe import memory
-from ibsync.caffe.blobproto import Array
+from ibsync.caffe.formats.blobproto import Array
 from ibsync.caffe.layers.base import Layer, MissingFileError, Shape
+from ibsync.caffe.ops import memory
 from ibsync.caffe.readers.prefetch import Prefetcher
 from ibsync.caffe.readers.transform import Transform
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ibsync.caffe import kernels, winograd
 from ibsync.caffe.layers.base import MANY, Layer, Shape, format_shape, register
+from ibsync.caffe.ops import kernels, winograd
 
 # Beyond so many values in an image and its maps, a group of them no longer stays in cache.
 _MAX_VALUES_IN_LANES = 40_000

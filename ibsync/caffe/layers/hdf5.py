@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ibsync.caffe import files
-from ibsync.caffe.blob import to_numpy
-from ibsync.caffe.blobproto import Array
+from ibsync.caffe.formats import files
+from ibsync.caffe.formats.blobproto import Array
 from ibsync.caffe.layers.base import MANY, Layer, Shape, format_shape, register
 from ibsync.caffe.layers.batches import Batch, BatchSource
+from ibsync.caffe.ops.blob import to_numpy
 from ibsync.caffe.readers.lists import Lines
 from ibsync.errors import InputError
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ibsync.caffe import caffe_pb2, fillers
+from ibsync.caffe import caffe_pb2
+from ibsync.caffe.formats import fillers
 from ibsync.caffe.layers.base import MANY, Layer, Shape, format_shape, register
 
 # A GPU makes so many values itself. Fewer are likely labels, which the host wants to check.

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ibsync.caffe import blobproto, caffe_pb2
+from ibsync.caffe import caffe_pb2
+from ibsync.caffe.formats import blobproto
 from ibsync.caffe.layers.base import LossLayer, Shape, format_shape, register
 
 # Caffe takes the logarithm of no smaller probability.

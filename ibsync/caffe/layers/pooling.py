@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ibsync.caffe import kernels
 from ibsync.caffe.caffe_pb2 import PoolingParameter
 from ibsync.caffe.layers.base import Layer, Shape, format_shape, register
+from ibsync.caffe.ops import kernels
 
 _LOWEST = torch.finfo(torch.float32).min
 

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from ibsync.caffe import blobproto, caffe_pb2
+from ibsync.caffe import caffe_pb2
+from ibsync.caffe.formats import blobproto
 
 Array = NDArray[np.float32]
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ibsync.caffe import blobproto
-from ibsync.caffe.blob import to_numpy
+from ibsync.caffe.formats import blobproto
 from ibsync.caffe.layers import pycaffe
 from ibsync.caffe.layers.base import MANY, Layer, MissingFileError, Shape, register
 from ibsync.caffe.layers.python_place import Place
+from ibsync.caffe.ops.blob import to_numpy
 
 
 @register("Python")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibsync import extras
-from ibsync.caffe.blobproto import Array
+from ibsync.caffe.formats.blobproto import Array
 from ibsync.caffe.layers.base import Shape, format_shape, register
 from ibsync.caffe.layers.batches import Batch, ImageSource
 from ibsync.caffe.readers import images

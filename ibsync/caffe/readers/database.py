@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Protocol
 
-from ibsync.caffe import files
+from ibsync.caffe.formats import files
 from ibsync.caffe.readers.leveldb import LevelDb
 from ibsync.caffe.readers.lmdb_file import LmdbFile
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibsync import extras
-from ibsync.caffe import files
+from ibsync.caffe.formats import files
 from ibsync.errors import InputError
 
 Image = NDArray[Any]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ibsync.caffe import files
+from ibsync.caffe.formats import files
 from ibsync.errors import InputError
 
 MAX_BYTES = 2 << 30

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ibsync.caffe import blobproto
-from ibsync.caffe.blobproto import Array
 from ibsync.caffe.caffe_pb2 import TransformationParameter
+from ibsync.caffe.formats import blobproto
+from ibsync.caffe.formats.blobproto import Array
 from ibsync.caffe.readers.images import Image
 from ibsync.errors import InputError
 

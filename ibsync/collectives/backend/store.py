@@ -9,11 +9,11 @@ from torch._C._distributed_c10d import Store
 
 from ibsync import forks
 from ibsync.channels.interfaces import address_of
-from ibsync.cluster.link import is_loopback
-from ibsync.collectives.address import this_machine
+from ibsync.cluster.tcp.connection import is_loopback
 from ibsync.collectives.group import Group
-from ibsync.collectives.seat import Seat
-from ibsync.collectives.settings import GroupSettings
+from ibsync.collectives.transport.connector import Seat
+from ibsync.collectives.transport.peer_table import this_machine
+from ibsync.config.group_settings import GroupSettings
 from ibsync.errors import ClusterError
 
 _LOOPBACK = "127.0.0.1"

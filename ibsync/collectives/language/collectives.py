@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ibsync.collectives import moves
+from ibsync.collectives.ir import moves
 from ibsync.errors import InputError
 
 if TYPE_CHECKING:

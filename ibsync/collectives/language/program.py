@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from ibsync.collectives import moves
+from ibsync.collectives.ir import moves
+from ibsync.collectives.ir.moves import Move, Slot
 from ibsync.collectives.language.collectives import Buffer, Chunk, Collective
-from ibsync.collectives.moves import Move, Slot
 from ibsync.collectives.schedule import xml_out
 from ibsync.collectives.schedule.checked import Schedule
 from ibsync.collectives.schedule.checker import Verdict

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from ibsync.collectives.algorithms import Algorithm
+from ibsync.collectives.ir.algorithms import Algorithm
 from ibsync.collectives.language import AllReduce, Buffer, MSCCLProgram, chunk
 from ibsync.collectives.schedule.lower import Transfer, lower
 from ibsync.collectives.schedule.program import Program

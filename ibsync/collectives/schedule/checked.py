@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ibsync.collectives.moves import Kind
+from ibsync.collectives.ir.moves import Kind
 from ibsync.collectives.schedule import xml_in, xml_out
 from ibsync.collectives.schedule.checker import Verdict, check
 from ibsync.collectives.schedule.program import Program

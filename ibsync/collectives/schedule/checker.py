@@ -5,8 +5,8 @@ import functools
 import hashlib
 from dataclasses import dataclass
 
-from ibsync.collectives.hazards import rounds
-from ibsync.collectives.moves import Collective, Move
+from ibsync.collectives.ir.hazards import rounds
+from ibsync.collectives.ir.moves import Collective, Move
 from ibsync.collectives.schedule.outcome import find_outcome
 from ibsync.collectives.schedule.program import EFFECTS, Program
 from ibsync.collectives.schedule.trace import trace

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ibsync.collectives.moves import Slot
+from ibsync.collectives.ir.moves import Slot
 from ibsync.collectives.schedule.checker import Verdict
 
 LEGEND = "o sends, > and < receive, + adds what it receives; = copies and * adds within a rank."

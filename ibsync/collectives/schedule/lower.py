@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ibsync.collectives.hazards import Hazards, rounds
-from ibsync.collectives.moves import INPUT, OUTPUT, SCRATCH, Slot
+from ibsync.collectives.ir.hazards import Hazards, rounds
+from ibsync.collectives.ir.moves import INPUT, OUTPUT, SCRATCH, Slot
 from ibsync.collectives.schedule.program import Block, Step
 
 _NOWHERE = (INPUT, -1), (OUTPUT, -1)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ibsync.collectives.moves import INPUT, OUTPUT, Collective, Move, Slot
+from ibsync.collectives.ir.moves import INPUT, OUTPUT, Collective, Move, Slot
 
 _MAX_RANKS_SHOWN = 8
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ibsync.collectives.moves import Collective
+from ibsync.collectives.ir.moves import Collective
 
 
 class Effect(NamedTuple):

@@ -7,8 +7,8 @@ order gives the same result, so checking this one checks all. A send never waits
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
-from ibsync.collectives.hazards import Hazards
-from ibsync.collectives.moves import Collective, Move, Slot
+from ibsync.collectives.ir.hazards import Hazards
+from ibsync.collectives.ir.moves import Collective, Move, Slot
 from ibsync.collectives.schedule.program import EFFECTS, Block, Program, Step
 
 _Route = tuple[int, int, int]  # Sender, receiver, channel.

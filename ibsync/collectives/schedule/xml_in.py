@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from xml.parsers import expat
 
-from ibsync.cluster.place import MAX_RANKS
-from ibsync.collectives.moves import INPUT, OUTPUT, SCRATCH, Collective, Kind
+from ibsync.collectives.ir.moves import INPUT, OUTPUT, SCRATCH, Collective, Kind
 from ibsync.collectives.schedule.program import EFFECTS, Block, Program, Step
+from ibsync.config.launch import MAX_RANKS
 from ibsync.errors import InputError
 
 MAX_FILE_BYTES = 16 << 20

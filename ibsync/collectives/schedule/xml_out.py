@@ -3,7 +3,7 @@
 from collections import Counter
 from xml.etree import ElementTree
 
-from ibsync.collectives.moves import INPUT, OUTPUT, SCRATCH
+from ibsync.collectives.ir.moves import INPUT, OUTPUT, SCRATCH
 from ibsync.collectives.schedule.program import EFFECTS, Block, Program
 from ibsync.collectives.schedule.xml_in import KINDS
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ibsync.cluster.place import MAX_RANKS
+from ibsync.config.launch import MAX_RANKS
 from ibsync.errors import InputError
 
 __all__ = ["Topology"]

@@ -1,4 +1,4 @@
-// One rank's part in a collective, in chunks, whatever their size. collectives/plan.py makes it.
+// One rank's part in a collective, in chunks, whatever their size. collectives/ir/plan.py makes it.
 //
 // The steps of all ranks come from one list, in which each transfer is a single entry. Each link
 // carries its transfers in the order of that list, and a step waits only for earlier entries. So

@@ -1,7 +1,7 @@
 import pytest
 
-from ibsync.caffe.net import Net
-from ibsync.caffe.netspec import load_net
+from ibsync.caffe.formats.netspec import load_net
+from ibsync.caffe.net.net import Net
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 import torch
 
-from ibsync.caffe.module import load_caffe
+from ibsync.caffe.net.module import load_caffe
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning",

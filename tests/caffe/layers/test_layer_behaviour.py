@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from ibsync.caffe import blobproto, caffe_pb2
+from ibsync.caffe import caffe_pb2
+from ibsync.caffe.formats import blobproto
 from ibsync.caffe.layers import layer_types
 
 

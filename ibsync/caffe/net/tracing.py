@@ -1,0 +1,39 @@
+"""Lets torch record a net's forward pass, for `jit.trace`, `export` and ONNX.
+
+Sizes are then symbols or tensors, and the layers keep what they work out from them. None of that
+may outlast the recording.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from ibsync.caffe.net.net import Net
+
+
+def is_tracing() -> bool:
+    """Tell whether this pass is being recorded. Under `torch.compile` it is not: layers run."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return torch.jit.is_tracing() or torch.compiler.is_compiling()  # type: ignore[attr-defined, no-untyped-call]
+
+
+@contextlib.contextmanager
+def traced(net: Net) -> Iterator[None]:
+    """Surrounds a recorded pass. It starts with no recurrent state, and changes no attribute."""
+    blobs = [blob for layer in net.layers for blob in layer.blobs]
+    saved = [(each, vars(each).copy()) for each in (net.context, *net.nodes, *net.layers, *blobs)]
+    net.context.tracing = True
+    for layer in net.layers:
+        layer.bottom_shapes, layer.state = None, {}
+    try:
+        with warnings.catch_warnings():
+            # Each check of a shape would warn that the trace does not repeat it.
+            warnings.filterwarnings("ignore", "Converting a tensor to a Python boolean")
+            yield
+    finally:
+        for each, attributes in saved:
+            vars(each).clear()
+            vars(each).update(attributes)

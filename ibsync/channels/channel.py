@@ -1,0 +1,40 @@
+"""What every kind of open channel offers, and the multicast groups that channels join."""
+
+import zlib
+from typing import Protocol
+
+from ibsync.engine._native import Channel
+
+
+class OpenChannel(Protocol):
+    """One rail's pair of channels: unicast, and multicast once a group is joined."""
+
+    name: str  # The adapter or the interface.
+    description: str
+    address: bytes  # For other ranks' `route`.
+    datagram_bytes: int
+    receive_capacity: int
+
+    def join(self, group: int) -> None:
+        """Join the multicast group with this number, or raise ChannelError."""
+
+    def route(self, host: str, address: bytes) -> bytes:
+        """Turn another rank's host and `address` into what the native channel takes."""
+
+    def native(self, slot: int) -> Channel:
+        """Hand the channel over, for an engine to drive."""
+
+    def counters(self) -> dict[str, int]:
+        """The device's own counters."""
+
+    def close(self) -> None: ...
+
+
+def group_of(job: int, rail: int) -> int:
+    """A rail's multicast group. Hashed, since its address would give the job's tag away."""
+    return zlib.crc32(job.to_bytes(8, "little")) + rail
+
+
+def ipv4_group(group: int) -> str:
+    """An address in 239.192.0.0/14, which RFC 2365 sets aside for use within an organisation."""
+    return f"239.{192 + (group >> 16) % 4}.{(group >> 8) % 256}.{group % 256}"

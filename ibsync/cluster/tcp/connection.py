@@ -1,0 +1,195 @@
+"""A TCP connection between two ranks: framed protobuf messages, after both have proved the key."""
+
+import asyncio
+import hmac
+import ipaddress
+import os
+import secrets
+import socket
+from typing import Any, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from ibsync import forks
+from ibsync.cluster.control_pb2 import Envelope, Handshake
+from ibsync.cluster.event_loop import within
+from ibsync.cluster.tcp.key import Key
+
+# Covers the control messages and the datagrams alike.
+PROTOCOL_VERSION = 3
+MAX_MESSAGE_BYTES = 16 << 20
+HANDSHAKE_TIMEOUT_S = 20.0
+
+_MAGIC = "ibsync"
+_MAX_HANDSHAKE_BYTES = 256
+_MAX_BACKLOG_BYTES = 4 * MAX_MESSAGE_BYTES
+
+_M = TypeVar("_M", bound=Message)
+
+
+class LinkError(Exception):
+    """The connection is no longer of use. The text says why, as the end of a sentence."""
+
+
+class StrangerError(LinkError):
+    """The other end is not a rank that this one can work with, and trying again will not help."""
+
+
+class Link:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self.local_host = _plain_host(writer.get_extra_info("sockname"))
+        self.remote_host = _plain_host(writer.get_extra_info("peername"))
+
+    def send(self, message: Message) -> None:
+        """Queue a message. A failure shows in `receive`."""
+        if self._writer.transport.get_write_buffer_size() > _MAX_BACKLOG_BYTES:
+            self._writer.transport.abort()
+        if not self._writer.is_closing():
+            body = message.SerializeToString()
+            self._writer.write(len(body).to_bytes(4, "big") + body)
+
+    async def receive(self) -> Envelope:
+        return await self._read(Envelope(), MAX_MESSAGE_BYTES)
+
+    def close(self) -> None:
+        """Close, once what was queued has been sent."""
+        self._writer.close()
+
+    def detach(self) -> socket.socket:
+        """Give up the socket, for a caller that knows nothing more has been sent on it yet."""
+        detached: socket.socket = self._writer.get_extra_info("socket").dup()
+        self._writer.transport.abort()
+        return detached
+
+    def keep_alive(self, timeout_s: float) -> None:
+        """Have the kernel notice a machine that has gone, with no help from Python."""
+        if self._writer.is_closing():
+            return
+        connection = self._writer.get_extra_info("socket")
+        interval_s = min(max(1, round(timeout_s / 4)), 3600)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval_s)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval_s)
+        limit_ms = min(round(timeout_s * 1000), 2**31 - 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit_ms)
+
+    async def prove_as_caller(self, key: Key) -> None:
+        challenge = await self._read_handshake()
+        nonce = secrets.token_bytes(32)
+        self._send_handshake(nonce, _proof(key, b"caller", challenge.nonce, nonce))
+        _check_version(challenge)
+        answer = await self._read_handshake()
+        if not hmac.compare_digest(answer.proof, _proof(key, b"listener", challenge.nonce, nonce)):
+            raise StrangerError(f"it has a different key. {key.advice}")
+
+    async def prove_as_listener(self, key: Key) -> None:
+        nonce = secrets.token_bytes(32)
+        self._send_handshake(nonce, b"")
+        answer = await self._read_handshake()
+        _check_version(answer)
+        if not hmac.compare_digest(answer.proof, _proof(key, b"caller", nonce, answer.nonce)):
+            self._send_handshake(b"", b"")
+            raise StrangerError(f"it has a different key. {key.advice}")
+        self._send_handshake(b"", _proof(key, b"listener", nonce, answer.nonce))
+
+    def _send_handshake(self, nonce: bytes, proof: bytes) -> None:
+        self.send(Handshake(magic=_MAGIC, protocol=PROTOCOL_VERSION, nonce=nonce, proof=proof))
+
+    async def _read_handshake(self) -> Handshake:
+        reading = self._read(Handshake(), _MAX_HANDSHAKE_BYTES)
+        try:
+            handshake = await within(reading, HANDSHAKE_TIMEOUT_S)
+        except asyncio.TimeoutError:
+            raise LinkError("it says nothing on its connection.") from None
+        if handshake.magic != _MAGIC:
+            raise StrangerError("it does not speak ibsync's protocol.")
+        return handshake
+
+    async def _read(self, message: _M, limit_bytes: int) -> _M:
+        size = None
+        try:
+            size = int.from_bytes(await self._reader.readexactly(4), "big")
+            if size > limit_bytes:
+                raise StrangerError("it does not speak ibsync's protocol.")
+            message.ParseFromString(await self._reader.readexactly(size))
+        except asyncio.IncompleteReadError as error:
+            cut = size is not None or error.partial
+            raise LinkError(
+                "its connection was cut in mid-message." if cut else "it closed its connection."
+            ) from None
+        except OSError as error:
+            raise LinkError(f"its connection failed ({describe_os_error(error)}).") from None
+        except DecodeError:
+            raise StrangerError("it does not speak ibsync's protocol.") from None
+        return message
+
+
+async def dial(host: str, port: int, key: Key, timeout_s: float) -> Link:
+    """Connect and prove the key. Raises OSError or LinkError."""
+    loop = asyncio.get_running_loop()
+    found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    # All ranks must end up in one address family, so a name that has both means IPv4.
+    found.sort(key=lambda entry: entry[0] != socket.AF_INET)
+    errors: list[OSError] = []
+    for family, _, _, _, address in found:
+        try:
+            link = await within(_connect(family, address), timeout_s)
+        except asyncio.TimeoutError:
+            errors.append(TimeoutError("no answer"))
+        except OSError as error:
+            errors.append(error)
+        else:
+            try:
+                await link.prove_as_caller(key)
+            except BaseException:
+                link.close()
+                raise
+            return link
+    raise errors[0]
+
+
+async def _connect(family: int, address: tuple[Any, ...]) -> Link:
+    # asyncio turns Nagle's algorithm off only where the protocol is named.
+    connection = forks.Socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        connection.setblocking(False)
+        await asyncio.get_running_loop().sock_connect(connection, address)
+        return Link(*await asyncio.open_connection(sock=connection))
+    except BaseException:
+        connection.close()
+        raise
+
+
+def describe_os_error(error: OSError) -> str:
+    """The cause alone, without the call and the address that asyncio wraps around it."""
+    if error.errno and error.errno > 0:
+        return os.strerror(error.errno)
+    return error.strerror or str(error)
+
+
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(host).is_loopback
+
+
+def format_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _plain_host(name: tuple[str, int] | None) -> str:
+    """An IPv4 peer of a dual-stack socket is shown as IPv4. A dead socket has no name."""
+    host = name[0] if name else "0.0.0.0"
+    return host.removeprefix("::ffff:") if "." in host else host
+
+
+def _proof(key: Key, role: bytes, listener_nonce: bytes, caller_nonce: bytes) -> bytes:
+    return hmac.digest(key.secret, role + listener_nonce + caller_nonce, "sha256")
+
+
+def _check_version(handshake: Handshake) -> None:
+    if handshake.protocol != PROTOCOL_VERSION:
+        raise StrangerError(
+            f"it speaks protocol version {handshake.protocol}, and this rank {PROTOCOL_VERSION}. "
+            "Install the same ibsync on every machine."
+        )

@@ -1,0 +1,220 @@
+"""A process's place in a group: its port, and the making of links to the peers that it needs.
+
+Links are made on first use, so a rank of a large group has only a few. The higher rank of a pair
+calls the lower, and both prove the key before anything else is said.
+"""
+
+import asyncio
+import functools
+import json
+import logging
+import socket
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing, suppress
+from typing import Any
+
+from ibsync import forks
+from ibsync.channels import adapters
+from ibsync.cluster.control_pb2 import Envelope
+from ibsync.cluster.event_loop import BackgroundLoop
+from ibsync.cluster.tcp.connection import Link, LinkError, describe_os_error, dial, is_loopback
+from ibsync.cluster.tcp.key import load_key
+from ibsync.cluster.tcp.listener import Door
+from ibsync.collectives.transport import shm
+from ibsync.collectives.transport.peer_table import Address, Roster, this_machine
+from ibsync.collectives.transport.rdma import DatagramLinks, RdmaPort, largest_slot_bytes
+from ibsync.config.group_settings import GroupSettings
+from ibsync.engine import _collective
+from ibsync.errors import ChannelError, ClusterError, InputError
+
+log = logging.getLogger("ibsync")
+
+_CHECK_INTERVAL_S = 0.1
+_PROBE_INTERVAL_S = 1.0
+_GO = b"!"
+
+_Call = tuple[Link, str]  # A proven caller, and its offer.
+
+
+class Seat:
+    """Gather every process's `address`, and give them all to `Group._from_seat` in each.
+
+    `host` is an address of this machine that the others can reach. Errors call the process
+    `label`, or else "rank N on HOST".
+    """
+
+    def __init__(self, host: str, settings: GroupSettings, label: str = "") -> None:
+        self.settings = settings
+        self.rdma: RdmaPort | None = None
+        self._datagrams: DatagramLinks | None = None
+        self._key = load_key()
+        forks.disown_in_child(self)
+        no_verbs = self._open_rdma(host)
+        self._door = Door.on_port(0, host if is_loopback(host) else None, self._key)
+        self._loop = BackgroundLoop()
+        self._loop.run(self._door.open())
+        self._calls: defaultdict[tuple[int, str], asyncio.Future[_Call]] = defaultdict(
+            asyncio.Future
+        )
+        self._linked: set[int] = set()
+        self._closed = False
+        self.address = Address(
+            host=host,
+            port=self._door.port,
+            label=label,
+            machine=this_machine(),
+            shm=settings.shm == "on",
+            peer_timeout=settings.peer_timeout,
+            transport=settings.network.transport,
+            no_verbs=no_verbs,
+            has_adapter=bool(adapters.all_ports()),
+            has_rc=bool(self.rdma and self.rdma.has_rc),
+            slot_bytes=largest_slot_bytes(),
+        ).encode()
+
+    def _open_rdma(self, host: str) -> str:
+        """Return why verbs cannot be used, if so."""
+        if self.settings.network.transport == "udp":
+            return "It was told to use TCP."
+        try:
+            self.rdma = RdmaPort(self.settings.network, host)
+        except ChannelError as error:
+            return str(error)
+        return ""
+
+    def take(self, rank: int, addresses: Sequence[bytes]) -> None:
+        if not 0 <= rank < len(addresses) or addresses[rank] != self.address:
+            raise InputError(f"Address {rank} of the {len(addresses)} given is not this process's.")
+        self.rank = rank
+        self.roster = Roster(addresses)
+        if self.roster.warning and rank == 0:
+            log.warning("%s", self.roster.warning)
+        timeout_ns = round(self.roster.peer_timeout * 1e9)
+        self.native = _collective.Communicator(rank, self.roster.names, timeout_ns)
+        if self.roster.network == "datagrams":
+            assert self.rdma
+            self._datagrams = DatagramLinks(self.rdma.open_channel(), self.roster, rank)
+
+    def connect(self, peers: Collection[int]) -> None:
+        """Each of these peers must call this too, and name this rank."""
+        if missing := set(peers) - self._linked:
+            self._loop.run(self._connect_all(missing))
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._loop.run(self._close())
+            self._loop.close()
+            if self._datagrams:
+                self._datagrams.close()
+            self.rdma = None
+
+    async def _close(self) -> None:
+        self._door.close()
+        for call in self._calls.values():
+            if call.done() and not call.cancelled():
+                call.result()[0].close()
+
+    async def _connect_all(self, peers: Collection[int]) -> None:
+        self._door.serve(self._note_caller)
+        waiting = {asyncio.create_task(self._connect(peer)): peer for peer in peers}
+        try:
+            for _ in range(round(self.settings.join_timeout / _CHECK_INTERVAL_S)):
+                done, _pending = await asyncio.wait(waiting, timeout=_CHECK_INTERVAL_S)
+                for task in done:
+                    task.result()
+                    self._linked.add(waiting.pop(task))
+                if not waiting:
+                    return
+                self.native.check()
+            raise ClusterError(
+                f"{self.roster.names[min(waiting.values())]} did not connect within "
+                f"{self.settings.join_timeout:g} s. Raise --join-timeout if it is slow to start."
+            )
+        finally:
+            for task in waiting:
+                task.cancel()
+            await asyncio.gather(*waiting, return_exceptions=True)
+
+    async def _connect(self, peer: int) -> None:
+        try:
+            link, control = await self._make_link(peer)
+        except (LinkError, OSError) as error:
+            cause = f"{describe_os_error(error)}." if isinstance(error, OSError) else error
+            names, port = self.roster.names, self.roster.addresses[peer].port
+            raise ClusterError(
+                f"{names[self.rank]} cannot connect to {names[peer]} (port {port}): {cause} "
+                "Either it has ended, or a firewall is in the way: ranks use ports that the "
+                "system chooses."
+            ) from None
+        self.native.add_link(peer, link, control.detach())
+
+    async def _make_link(self, peer: int) -> tuple[_collective.Link, socket.socket]:
+        medium = self.roster.medium(self.rank, peer)
+        meet = self._call if peer < self.rank else self._answer
+        if medium == "tcp":
+            data, _ = await meet(peer, "data", "", lambda offer: None)
+            link = _collective.TcpLink(data.detach())
+            return link, (await meet(peer, "control", "", lambda offer: None))[0]
+        if medium == "rc":
+            assert self.rdma
+            queue = self.rdma.open_link(self.roster.slot_bytes)
+            end, offer = queue.connection, queue.connection.address.hex()
+            control, _ = await meet(peer, "control", offer, lambda o: end.connect(bytes.fromhex(o)))
+            return queue, control
+        if medium == "datagrams":
+            assert self._datagrams
+            accept = functools.partial(self._datagrams.open_link, peer)
+            control, made = await meet(peer, "control", self._datagrams.offer, accept)
+        elif peer > self.rank:
+            control, made = await meet(peer, "control", "", shm.answer)
+        else:
+            with closing(shm.Inbox()) as inbox:
+                control, made = await meet(peer, "control", inbox.offer, lambda _: inbox.take())
+        return made, control
+
+    # The two sides of a meeting. Each tells its offer, and has given the other's to `accept` by the
+    # time that either returns. The last byte comes after both have stopped reading messages, so
+    # nothing that is meant for the native code can be read too early.
+
+    async def _call(
+        self, peer: int, purpose: str, offer: str, accept: Callable[[str], Any]
+    ) -> tuple[socket.socket, Any]:
+        address = self.roster.addresses[peer]
+        link = await dial(address.host, address.port, self._key, self.roster.peer_timeout)
+        with closing(link):
+            hello = [self.roster.tag, self.rank, purpose, offer]
+            link.send(Envelope(payload=json.dumps(hello).encode()))
+            accepted = accept((await link.receive()).payload.decode())
+            connection = link.detach()
+        connection.send(_GO)
+        return connection, accepted
+
+    async def _answer(
+        self, peer: int, purpose: str, offer: str, accept: Callable[[str], Any]
+    ) -> tuple[socket.socket, Any]:
+        call, address = self._calls[peer, purpose], self.roster.addresses[peer]
+        while not (await asyncio.wait([call], timeout=_PROBE_INTERVAL_S))[0]:
+            # If it has died, no link is there yet to say so.
+            (await dial(address.host, address.port, self._key, self.roster.peer_timeout)).close()
+        link, theirs = self._calls.pop((peer, purpose)).result()
+        with closing(link):
+            accepted = accept(theirs)
+            link.send(Envelope(payload=offer.encode()))
+            connection = link.detach()
+        try:
+            if await asyncio.get_running_loop().sock_recv(connection, 1) != _GO:
+                raise LinkError("it closed its connection.")
+        except BaseException:
+            connection.close()
+            raise
+        return connection, accepted
+
+    def _note_caller(self, link: Link, first: Envelope) -> None:
+        with suppress(ValueError, TypeError, asyncio.InvalidStateError):
+            tag, peer, purpose, offer = json.loads(first.payload)
+            if tag == self.roster.tag:
+                self._calls[peer, purpose].set_result((link, offer))
+                return
+        link.close()

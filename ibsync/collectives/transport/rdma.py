@@ -1,0 +1,102 @@
+"""A group's RDMA port, and reliable connections on it if it has them."""
+
+import errno
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from ibsync import forks
+from ibsync.channels import adapters, memlock
+from ibsync.channels.channel import OpenChannel
+from ibsync.channels.rdma import RdmaChannel, choose_library
+from ibsync.collectives.transport.peer_table import Roster
+from ibsync.config.settings import NetworkSettings
+from ibsync.engine import _collective
+from ibsync.errors import ChannelError
+
+if TYPE_CHECKING:
+    from ibsync.engine._collective_verbs import RcLink, Writer
+
+
+def largest_slot_bytes() -> int:
+    """A link locks 32 slots, and the limit is for all the links of all this user's ranks."""
+    limit_bytes = memlock.limit_bytes()
+    if limit_bytes is None:
+        return 128 << 10
+    return next((size for size in (128 << 10, 16 << 10) if size << 11 <= limit_bytes), 4 << 10)
+
+
+class RdmaPort:
+    """Without `has_rc`, as on EFA or through pyverbs, it carries only datagrams."""
+
+    def __init__(self, settings: NetworkSettings, host: str) -> None:
+        self._settings, self._host = settings, host
+        self._port = port = adapters.choose_ports(settings, host)[0]
+        gid = port.choose_gid(settings.gid_index, host)
+        self.has_rc = False
+        if choose_library(settings.transport) == "verbs" and not port.is_efa:
+            from ibsync.engine._collective_verbs import Port
+
+            pkey_index = port.pkey_index(settings.pkey)
+            with self._explaining(4096):
+                self._device = Port(port.device, port.number, gid.index, settings.sl, pkey_index)
+                self.has_rc = self._device.has_reliable_connections()
+
+    def __str__(self) -> str:
+        return str(self._port)
+
+    def open_link(self, slot_bytes: int) -> "RcLink":
+        from ibsync.engine._collective_verbs import RcLink
+
+        with self._explaining(RcLink.memory_bytes(slot_bytes)):
+            return RcLink(self._device, slot_bytes)
+
+    def open_writer(self, largest_bytes: int, depth: int) -> "Writer":
+        from ibsync.engine._collective_verbs import Writer
+
+        with self._explaining(largest_bytes):
+            return Writer(self._device, largest_bytes, depth)
+
+    def open_channel(self) -> OpenChannel:
+        return RdmaChannel(self._port, self._settings, self._host)
+
+    @contextmanager
+    def _explaining(self, needed_bytes: int) -> Iterator[None]:
+        try:
+            with forks.marking_verbs():
+                yield
+        except OSError as error:
+            limit_bytes = memlock.limit_bytes()
+            if error.errno in (errno.ENOMEM, errno.EPERM) and limit_bytes is not None:
+                raise ChannelError(
+                    f"Each connection on {self} needs {needed_bytes} bytes of locked memory, and "
+                    f"the limit for all of them is {limit_bytes}. {memlock.HOW_TO_RAISE}"
+                ) from None
+            raise ChannelError(
+                f"Cannot make connections on {self}: {error.strerror}. Check that its provider is "
+                "installed (ibverbs-providers) and that /dev/infiniband can be used."
+            ) from None
+
+
+class DatagramLinks:
+    """Takes the channel over. Two ranks link by each giving the other's `offer` to `open_link`."""
+
+    def __init__(self, channel: OpenChannel, roster: Roster, rank: int) -> None:
+        self._channel, self._roster = channel, roster
+        tag, patience_ns = int(roster.tag[:16], 16), round(roster.peer_timeout * 1e9)
+        self._courier = _collective.Courier(channel.native(0), tag, rank, patience_ns)
+        self.offer = json.dumps(
+            [channel.address.hex(), channel.datagram_bytes, channel.receive_capacity]
+        )
+
+    def open_link(self, peer: int, offer: str) -> _collective.Link:
+        address, datagram_bytes, capacity = json.loads(offer)
+        route = self._channel.route(self._roster.addresses[peer].host, bytes.fromhex(address))
+        datagram_bytes = min(datagram_bytes, self._channel.datagram_bytes)
+        return self._courier.open_link(peer, route, datagram_bytes, capacity)
+
+    def close(self) -> None:
+        self._courier.stop()
+        del self._courier
+        self._channel.close()

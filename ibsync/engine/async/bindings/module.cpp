@@ -1,0 +1,202 @@
+// The Python face of the engine. _native.pyi has the signatures.
+#include <pybind11/functional.h>
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "async/io/engine.h"
+#include "async/bindings/python_channel.h"
+#include "async/io/udp.h"
+
+namespace py = pybind11;
+using namespace ibsync;
+using namespace py::literals;
+
+namespace ibsync {
+void bind_merge(py::module_& module);  // In merge_bindings.cpp.
+void bind_raw(py::module_& module);    // In raw_bindings.cpp.
+}  // namespace ibsync
+
+namespace {
+
+using Floats = py::array_t<float, py::array::c_style>;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Runs call(values) without the GIL, on an array that must have `count` floats.
+template <class Call>
+auto on_floats(Floats& array, uint64_t count, Call call) {
+  if (uint64_t(array.size()) != count) throw std::invalid_argument("the array has another size");
+  float* values = array.mutable_data();
+  py::gil_scoped_release released;
+  return call(values);
+}
+
+void bind_buffer(py::module_& module) {
+  py::class_<Buffer, std::shared_ptr<Buffer>>(module, "Buffer")
+      .def(py::init<uint64_t, uint32_t, uint32_t>(), "floats"_a, "chunk_floats"_a, "rails"_a)
+      .def_static("attach", [](std::vector<int> fds) { return std::make_shared<Buffer>(fds); })
+      .def_property_readonly("fds", &Buffer::fds)
+      .def_property_readonly("floats", &Buffer::floats)
+      .def_property_readonly("tickets", [](Buffer& self) { return self.control().tickets.load(); })
+      .def_property_readonly("settled", &Buffer::settled)
+      .def_property(
+          "solvers", [](Buffer& self) { return self.control().solvers.load(); },
+          [](Buffer& self, uint32_t solvers) {
+            self.control().solvers = solvers;
+            ++self.control().roster;
+          })
+      .def_property_readonly("roster", [](Buffer& self) { return self.control().roster.load(); })
+      .def_property(
+          "step_ns", [](Buffer& self) { return self.control().step_ns.load(); },
+          [](Buffer& self, Nanoseconds step_ns) { self.control().step_ns = step_ns; })
+      .def_property(
+          "alone", [](Buffer& self) { return self.control().alone.load(); },
+          [](Buffer& self, bool alone) {
+            self.control().alone = alone;
+            self.announce_change();
+            self.wake_sleepers();
+          })
+      .def("rail_chunks",
+           [](Buffer& self, uint32_t rail) {
+             const Range range = self.rail_chunks(rail);
+             return std::pair(range.begin, range.end);
+           })
+      .def(
+          "load",
+          [](Buffer& self, Floats weights) {
+            on_floats(weights, self.floats(), [&](float* values) { self.load(values); });
+          },
+          "weights"_a.noconvert())
+      .def(
+          "read",
+          [](Buffer& self, Floats weights) {
+            on_floats(weights, self.floats(), [&](float* values) { self.read(values); });
+          },
+          "weights"_a.noconvert())
+      .def(
+          "read_part",
+          [](Buffer& self, Floats part, uint64_t start) {
+            const uint64_t count = part.size();
+            on_floats(part, count, [&](float* values) { self.read(values, start, count); });
+          },
+          "part"_a.noconvert(), "start"_a)
+      .def(
+          "assign",
+          [](Buffer& self, Floats part, uint64_t start) {
+            const uint64_t count = part.size();
+            return on_floats(part, count,
+                             [&](float* values) { return self.assign(values, start, count); });
+          },
+          "part"_a.noconvert(), "start"_a)
+      .def("wait_settled", &Buffer::wait_settled, "ticket"_a, "timeout_ns"_a, WithoutGil());
+}
+
+void bind_status(py::module_& module) {
+  py::class_<Link>(module, "Link")
+      .def_readonly("slot", &Link::slot)
+      .def_readonly("heard", &Link::heard)
+      .def_readonly("reached", &Link::reached)
+      .def_readonly("multicast", &Link::multicast)
+      .def_readonly("silent_ns", &Link::silent_ns)
+      .def_readonly("round_trip_ns", &Link::round_trip_ns)
+      .def_readonly("window", &Link::window);
+
+  py::class_<Status>(module, "Status")
+      .def_readonly("epoch", &Status::epoch)
+      .def_readonly("has_weights", &Status::has_weights)
+      .def_readonly("drained", &Status::drained)
+      .def_readonly("chunks", &Status::chunks)
+      .def_readonly("links", &Status::links)
+      .def_property_readonly("counters", [](const Status& self) {
+        const Counters& all = self.counters;
+        py::dict counters("deltas_applied"_a = all.deltas_applied, "lost"_a = all.lost,
+                          "chunks_exchanged"_a = all.chunks_exchanged, "resent"_a = all.resent,
+                          "repeats"_a = all.repeats, "stale"_a = all.stale,
+                          "rejected"_a = all.rejected, "positions_taken"_a = all.positions_taken,
+                          "chunks_sent"_a = all.chunks_sent);
+        for (const auto& [name, traffic] : {std::pair("ucast", all.ucast), {"mcast", all.mcast}}) {
+          const std::string prefix = name;
+          counters[py::str(prefix + "_sent")] = traffic.sent;
+          counters[py::str(prefix + "_sent_bytes")] = traffic.sent_bytes;
+          counters[py::str(prefix + "_received")] = traffic.received;
+          counters[py::str(prefix + "_received_bytes")] = traffic.received_bytes;
+        }
+        return counters;
+      });
+}
+
+void bind_core(py::module_& module) {
+  py::class_<Identity>(module, "Identity")
+      .def(py::init<uint64_t, uint16_t, uint32_t, uint32_t, uint32_t, bool, bool, bool>(), "job"_a,
+           "slot"_a, "incarnation"_a, "slots"_a, "datagram_bytes"_a, "seeded"_a, "multicast"_a,
+           "bf16"_a = false);
+
+  using Row = std::tuple<uint16_t, uint32_t, uint32_t, uint32_t>;
+  py::class_<Epoch>(module, "Epoch")
+      .def(py::init([](uint32_t number, const std::vector<Row>& rows, uint32_t receive_capacity,
+                       uint32_t first_sequence) {
+             Epoch epoch{number, {}, receive_capacity, first_sequence};
+             for (const auto& [slot, incarnation, begin, end] : rows) {
+               epoch.members.push_back({slot, incarnation, {begin, end}});
+             }
+             return epoch;
+           }),
+           "number"_a, "members"_a, "receive_capacity"_a, "first_sequence"_a = 0);
+
+  py::class_<Core>(module, "Core")
+      .def(py::init<std::shared_ptr<Buffer>, uint32_t, Identity>(), "buffer"_a, "rail"_a,
+           "identity"_a)
+      .def("begin_epoch", &Core::begin_epoch)
+      .def("retire", &Core::retire)
+      .def("status", &Core::status)
+      .def("receive",
+           [](Core& self, std::string_view datagram, Nanoseconds now_ns) {
+             self.receive({reinterpret_cast<const uint8_t*>(datagram.data()), datagram.size()},
+                          now_ns);
+           })
+      .def("poll", [](Core& self, Nanoseconds now_ns) {
+        const Nanoseconds deadline_ns = self.poll(now_ns);
+        return py::make_tuple(PythonChannel::to_python(self.outbox()), deadline_ns);
+      });
+}
+
+void bind_engine(py::module_& module) {
+  py::class_<Channel, std::shared_ptr<Channel>>(module, "Channel");
+  py::class_<UdpChannel, Channel, std::shared_ptr<UdpChannel>>(module, "UdpChannel")
+      .def(py::init<int, int, const std::string&, uint16_t>(), "ucast_fd"_a, "mcast_fd"_a,
+           "group"_a, "slot"_a);
+  py::class_<PythonChannel, Channel, std::shared_ptr<PythonChannel>>(module, "PythonChannel")
+      .def(py::init<py::object>());
+
+  // The thread may be waiting for the GIL, so whoever waits for the thread lets go of it.
+  py::class_<Engine>(module, "Engine", py::release_gil_before_calling_cpp_dtor())
+      .def(py::init<std::shared_ptr<Buffer>, uint32_t, Identity, std::shared_ptr<Channel>>(),
+           "buffer"_a, "rail"_a, "identity"_a, "channel"_a)
+      .def("begin_epoch", &Engine::begin_epoch, WithoutGil())
+      .def("retire", &Engine::retire, WithoutGil())
+      .def("stand_still", &Engine::stand_still, WithoutGil())
+      .def("status", &Engine::status, WithoutGil())
+      .def("stop", &Engine::stop, WithoutGil());
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  module.attr("PROTOCOL_VERSION") = kProtocolVersion;
+  module.attr("EVERYONE") = kEveryone;
+  module.attr("MAX_RAILS") = kMaxRails;
+  module.def(
+      "chunk_floats",
+      [](int64_t datagram_bytes, uint32_t slots, int64_t floats) {
+        const int64_t fitting = (datagram_bytes - Core::head_bytes(slots)) / int(sizeof(float));
+        const int64_t needed = std::max<int64_t>(floats, 1) + kChunkAlignFloats - 1;
+        return std::clamp<int64_t>(fitting, 0, needed) / kChunkAlignFloats * kChunkAlignFloats;
+      },
+      "datagram_bytes"_a, "slots"_a, "floats"_a);
+  bind_buffer(module);
+  bind_merge(module);
+  bind_status(module);
+  bind_core(module);
+  bind_engine(module);
+  bind_raw(module);
+}

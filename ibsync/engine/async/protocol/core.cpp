@@ -1,0 +1,134 @@
+#include "async/protocol/core.h"
+
+#include <stdexcept>
+
+namespace ibsync {
+namespace {
+
+constexpr uint32_t kMaxCredit = 2048;
+constexpr uint32_t kBurstBytes = 65000;  // What one offloaded UDP send can carry.
+constexpr uint32_t kMaxBurst = 64;
+constexpr uint32_t kDelayFloorBytes = 256 << 10;  // For all the streams towards one rank.
+constexpr Nanoseconds kHeartbeat = 200 * kMillisecond;
+
+}  // namespace
+
+Core::Core(std::shared_ptr<Buffer> buffer, uint32_t rail, Identity identity)
+    : identity_(identity),
+      replica_(std::move(buffer), rail, identity.slot, identity.slots, identity.seeded,
+               identity.bf16),
+      chunk_datagram_bytes_(head_bytes(identity.slots) + replica_.chunk_bytes()),
+      burst_(std::clamp(kBurstBytes / chunk_datagram_bytes_, 1u, kMaxBurst)),
+      padding_(chunk_datagram_bytes_ - sizeof(Header)) {
+  if (chunk_datagram_bytes_ > identity.datagram_bytes) {
+    throw std::invalid_argument("a chunk does not fit in a datagram");
+  }
+}
+
+void Core::begin_epoch(const Epoch& epoch, Nanoseconds now_ns) {
+  if (epoch.number <= epoch_ || epoch.number > kMaxEpoch) {
+    throw std::invalid_argument("epochs must rise");
+  }
+  std::vector<bool> taken(identity_.slots);
+  const Member* self = nullptr;
+  uint32_t covered = replica_.range().begin;
+  for (const Member& member : epoch.members) {
+    if (member.slot >= identity_.slots || taken[member.slot] || member.owned.begin != covered ||
+        member.owned.end < covered) {
+      throw std::invalid_argument("the ownership table has a bad entry");
+    }
+    taken[member.slot] = true;
+    covered = member.owned.end;
+    if (member.slot == identity_.slot) self = &member;
+  }
+  if (!self || covered != replica_.range().end) {
+    throw std::invalid_argument("the ownership table leaves out this rank or a chunk");
+  }
+
+  // A quarter of a receiver's room is left for feedback and probes. A rank counts itself among
+  // the senders, since its multicasts come back to it.
+  const uint32_t ranks = epoch.members.size();
+  const uint32_t feedback_bits = std::bit_floor(identity_.datagram_bytes - sizeof(Header)) * 8;
+  const uint32_t credit =
+      std::clamp(epoch.receive_capacity / 4 * 3 / ranks, 2u, std::min(kMaxCredit, feedback_bits));
+  const uint32_t span = std::max(8u, std::bit_ceil(credit));
+  limits_ = {credit, std::max(4u, kDelayFloorBytes / chunk_datagram_bytes_ / ranks)};
+
+  epoch_ = epoch.number;
+  epoch_began_ns_ = now_ns;
+  heartbeat_ns_ = std::max(kHeartbeat, ranks * kMillisecond);
+  owned_ = self->owned;
+  owning_ = false;
+  agenda_ = Agenda(owned_, ranks - 1);
+  mcast_sent_ = SentLog(span, epoch.first_sequence);
+  mcast_probes_ = ProbeTimer();
+  peer_of_slot_.assign(identity_.slots, -1);
+  peers_.clear();
+  for (const Member& member : epoch.members) {
+    if (&member == self) {
+      next_peer_ = peers_.size();  // Each rank starts with another, so that none is swamped.
+      continue;
+    }
+    peer_of_slot_[member.slot] = peers_.size();
+    const ArrivalLog arrivals(span, epoch.first_sequence);
+    peers_.push_back({.member = member,
+                      .sent = SentLog(span, epoch.first_sequence),
+                      .flow = Flow(limits_, epoch.first_sequence),
+                      .ucast_arrivals = arrivals,
+                      .mcast_arrivals = arrivals,
+                      .offers = ChunkSet(member.owned),
+                      .deltas = ChunkSet(member.owned),
+                      .positions = ChunkSet(owned_),
+                      .answered_ns = now_ns});
+    for (uint32_t chunk = member.owned.begin; chunk < member.owned.end; ++chunk) {
+      if (replica_.version(chunk)) peers_.back().offers.insert(chunk);
+    }
+  }
+  outbox_.clear();
+  const size_t most_datagrams = 3 * peers_.size() + 1 + (2 * kBurstsPerPoll + 1) * burst_;
+  if (identity_.bf16) halves_.resize((kBurstsPerPoll + 1) * burst_ * replica_.chunk_bytes() / 4);
+  heads_.resize(most_datagrams * head_bytes(identity_.slots));
+}
+
+Core::Peer& Core::owner_of(uint32_t chunk) {
+  return *std::partition_point(peers_.begin(), peers_.end(),
+                               [&](const Peer& peer) { return peer.member.owned.end <= chunk; });
+}
+
+void Core::consider_delta(Peer& owner, uint32_t chunk) {
+  if (is_current(chunk) && replica_.has_pending(chunk) && !replica_.has_in_flight(chunk)) {
+    owner.deltas.insert(chunk);
+  }
+}
+
+void Core::take_ownership_if_offered() {
+  for (const Peer& peer : peers_) {
+    if (!peer.has_offered) return;
+  }
+  // If every rank that held a chunk has gone, zeros must not pass for its position.
+  for (uint32_t chunk = owned_.begin; chunk < owned_.end; ++chunk) {
+    if (!replica_.version(chunk)) return;
+  }
+  replica_.own(owned_, epoch_, peers_.size());
+  owning_ = true;
+  for (uint32_t chunk = owned_.begin; chunk < owned_.end; ++chunk) agenda_.add_ready(chunk);
+}
+
+Status Core::status(Nanoseconds now_ns) const {
+  Status status{.epoch = epoch_,
+                .has_weights = replica_.has_weights(),
+                .drained = owning_ && (peers_.empty() || agenda_.empty()),
+                .chunks = replica_.range().size(),
+                .counters = counters_,
+                .links = {}};
+  for (const Peer& peer : peers_) {
+    status.drained &= peer.positions.empty() && !peer.flow.unconfirmed(peer.sent) &&
+                      !(peer.mcast_flow && peer.mcast_flow->unconfirmed(mcast_sent_));
+    status.links.push_back({peer.member.slot, peer.heard, peer.reached, peer.mcast_flow.has_value(),
+                            now_ns - peer.answered_ns, peer.flow.round_trip_ns(),
+                            peer.flow.window()});
+  }
+  return status;
+}
+
+}  // namespace ibsync

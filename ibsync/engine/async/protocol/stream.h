@@ -1,0 +1,178 @@
+// Loss detection and flow control for a numbered stream of datagrams.
+//
+// A stream retransmits nothing. It only tells its sender, for each datagram and each receiver,
+// "arrived" or "lost", and how many more may be on their way. "Lost" may be wrong; "arrived" never.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <vector>
+
+#include "channel.h"
+#include "async/protocol/wire.h"
+
+namespace ibsync {
+
+// Feedback waits this long for more datagrams, unless the sender asks for it at once.
+constexpr Nanoseconds kFeedbackDelay = kMillisecond;
+
+inline uint32_t stamp(Nanoseconds now_ns) { return now_ns / 1000; }
+inline uint64_t stamps(Nanoseconds now_ns, uint32_t echoed = 0) {
+  return std::bit_cast<uint64_t>(Stamps{stamp(now_ns), echoed});
+}
+
+// The sender's memory of a stream's last datagrams. `span` is a power of two.
+class SentLog {
+ public:
+  struct Entry {
+    Nanoseconds sent_ns;
+    uint32_t chunk;
+    Kind kind;
+  };
+
+  explicit SentLog(uint32_t span = 1, uint32_t first = 0) : entries_(span), next_(first) {}
+  uint32_t next() const { return next_; }
+  uint32_t span() const { return entries_.size(); }
+  const Entry& at(uint32_t sequence) const { return entries_[sequence & (span() - 1)]; }
+  uint32_t append(Entry entry) {
+    entries_[next_ & (span() - 1)] = entry;
+    return next_++;
+  }
+
+ private:
+  std::vector<Entry> entries_;
+  uint32_t next_;
+};
+
+// The receiver's memory of the same: a ring of bits, which is also the body of its feedback.
+class ArrivalLog {
+ public:
+  ArrivalLog(uint32_t span, uint32_t first) : bits_(span / 8), next_(first), probed_(first) {}
+
+  void record(const Header& header, Nanoseconds now_ns);
+  Nanoseconds feedback_due_ns() const { return due_ns_; }
+  Bytes write_feedback(Header& header, Nanoseconds now_ns);
+
+ private:
+  uint32_t span() const { return bits_.size() * 8; }
+  void advance(uint32_t next);
+
+  std::vector<uint8_t> bits_;
+  uint32_t next_;
+  uint32_t probed_;
+  uint32_t probe_stamp_ = 0;
+  Nanoseconds due_ns_ = kNever;
+};
+
+// How long the way to a peer and back takes without queues. Its streams share this: one that began
+// behind a queue would take that queue for distance, and crowd the others out.
+class Path {
+ public:
+  // Probes go before any data, and while there is none, so they find the way clearest.
+  void time_probe(const Header& feedback, Nanoseconds now_ns);
+  // How long a datagram waited on its way out, given the feedback that confirmed it.
+  Nanoseconds measure_queue(Nanoseconds round_trip_ns, const Header& feedback, Nanoseconds now_ns);
+  Nanoseconds best_round_trip_ns() const { return best_round_trip_ns_; }
+
+ private:
+  Nanoseconds best_round_trip_ns_ = kNever;
+  uint32_t best_return_us_ = 0;  // With the unknown difference between the two clocks.
+};
+
+// How far one receiver has confirmed a stream, and the window that the path to it allows.
+//
+// The receiver's buffers bound the window. Below that bound, queueing delay shrinks it, which
+// finds a slow link before its queue overflows. Each loss takes just one datagram from it, so a
+// shallow queue is found too, but random loss does not cripple it as halving would.
+class Flow {
+ public:
+  struct Limits {
+    uint32_t credit;       // The most that the receiver has room for.
+    uint32_t delay_floor;  // Delay alone, which may be a busy core's, shrinks it no further.
+  };
+
+  Flow(Limits limits, uint32_t first);
+
+  uint32_t unconfirmed(const SentLog& log) const { return log.next() - judged_; }
+  uint32_t window() const { return window_; }
+  uint32_t room(const SentLog& log) const {
+    return window() - std::min(window(), unconfirmed(log));
+  }
+  Nanoseconds round_trip_ns() const { return round_trip_ns_; }
+  void note_sent(const SentLog& log) { filled_ |= unconfirmed(log) * 2 >= window(); }
+
+  // Calls verdict(entry, arrived) for each datagram that the feedback settles.
+  template <class Verdict>
+  void judge(const SentLog& log, const Header& feedback, Bytes bits, Nanoseconds now_ns, Path& path,
+             Verdict verdict) {
+    if (ahead(feedback.sequence, log.next()) > 0) return;
+    path.time_probe(feedback, now_ns);
+    const SentLog::Entry* newest = nullptr;
+    for (; ahead(feedback.sequence, judged_) > 0; ++judged_) {
+      const uint32_t place = judged_ & (log.span() - 1);
+      const bool arrived = bits[place / 8] >> place % 8 & 1;
+      const bool overdue = ahead(feedback.chunk, judged_) > 0 ||
+                           ahead(feedback.sequence, judged_) > kReorderTolerance;
+      if (!arrived && !overdue) break;
+      if (arrived) newest = &log.at(judged_);
+      lost_in_round_ += !arrived;
+      verdict(log.at(judged_), arrived);
+    }
+    if (newest) {
+      const Nanoseconds round_trip_ns = now_ns - newest->sent_ns;
+      measure(round_trip_ns, path.measure_queue(round_trip_ns, feedback, now_ns));
+    }
+    if (ahead(judged_, round_end_) > 0) end_round(log, path);
+  }
+
+  // Gives up on everything unconfirmed, calling lost(entry) for each.
+  template <class Lost>
+  void abandon(const SentLog& log, Lost lost) {
+    for (; judged_ != log.next(); ++judged_) lost(log.at(judged_));
+  }
+
+ private:
+  static constexpr int32_t kReorderTolerance = 4;
+
+  void measure(Nanoseconds round_trip_ns, Nanoseconds queue_ns);
+  void end_round(const SentLog& log, const Path& path);
+
+  Limits limits_;
+  uint32_t judged_;
+  double window_;
+  Nanoseconds round_trip_ns_ = 0;  // Smoothed.
+
+  // The window changes once in each round trip.
+  uint32_t round_end_;
+  uint32_t lost_in_round_ = 0;
+  Nanoseconds best_in_round_ns_ = kNever;
+  Nanoseconds least_queue_ns_ = kNever;
+  bool filled_ = false;
+  uint32_t clean_rounds_ = 0;
+  bool starting_ = true;
+};
+
+// When to ask for feedback that has not come. Probes are small and no data is sent again on a
+// timeout, so they can be eager: a receiver that was merely descheduled costs nothing.
+class ProbeTimer {
+ public:
+  void note_sent(Nanoseconds now_ns) { last_ns_ = now_ns; }
+  void note_probe(Nanoseconds now_ns) {
+    last_ns_ = now_ns;
+    backoff_ = std::min(backoff_ + 1, 24);
+  }
+  void note_answer() { backoff_ = 0; }
+
+  // An idle stream is probed every `longest_ns`; so is a silent one, in the end.
+  Nanoseconds due_ns(bool waiting, Nanoseconds round_trip_ns, Nanoseconds longest_ns) const {
+    const Nanoseconds patience_ns = std::min(round_trip_ns + 2 * kFeedbackDelay, longest_ns);
+    // On a lossy link the first few silences say nothing about the receiver.
+    return last_ns_ + (waiting ? std::min(patience_ns << backoff_ / 2, longest_ns) : longest_ns);
+  }
+
+ private:
+  Nanoseconds last_ns_ = -3600 * kSecond;
+  int backoff_ = 0;
+};
+
+}  // namespace ibsync

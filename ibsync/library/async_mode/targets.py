@@ -1,0 +1,170 @@
+"""What `IBSync` keeps in step: an array here, and tensors in `torch_target`."""
+
+import sys
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+import numpy as np
+
+from ibsync.config.settings import Settings
+from ibsync.engine import _native
+from ibsync.errors import InputError
+from ibsync.library.async_mode.weight_history import TensorSpan
+from ibsync.sync.merge.context import Context, Exchange, Weights
+from ibsync.sync.merge.policy import Assignment, Manner
+
+
+class StepObserver(Protocol):
+    """Is told what the user's loop does to a target."""
+
+    def before_step(self, *, has_closure: bool) -> None: ...
+    def after_step(self, *, is_last: bool) -> None: ...
+    def loading(self) -> AbstractContextManager[set[int]]:
+        """Goes around `load_state_dict`. Add to the set the tensors that it has written."""
+
+
+class Target:
+    """Weights of the user's. The methods that are not abstract do nothing for a bare array."""
+
+    floats: int
+    description: Mapping[str, str]  # Ranks whose descriptions differ do not start.
+    tensors: Sequence[TensorSpan]  # Those that are merged.
+    has_optimizer = False
+
+    @abstractmethod
+    def first_weights(self) -> Weights: ...
+
+    @abstractmethod
+    def open(
+        self, buffer: _native.Buffer, settings: Settings, check: Callable[[], None], manner: Manner
+    ) -> Context:
+        """Take the job's weights."""
+
+    @abstractmethod
+    def in_use(self) -> AbstractContextManager[object]:
+        """Goes around each use of the context, and first finds where the weights lie now."""
+
+    @abstractmethod
+    def read(self, tensor: int) -> Weights:
+        """A copy of a tensor's values, in the order of the flat buffer."""
+
+    def moving(self) -> AbstractContextManager[None]:
+        """Goes around all that changes the weights, so that an optimizer's copies follow."""
+        return nullcontext()
+
+    def hook(self, observer: StepObserver) -> None:
+        """Tell the observer of steps and loads from now on."""
+
+    def after_step(self) -> None:
+        """Look at what an optimizer's step has done."""
+
+    def plan_probe(self, tensor: int, step: float) -> None:
+        """Have a later step show whether it overwrites this tensor, whose steps are so large."""
+
+    def begin_probe(self) -> None:
+        """Call just before a step."""
+
+    def invalidate_graphs(self) -> None:
+        """Make an autograd graph fail that has saved the weights, which have changed since."""
+
+    def collect_unmerged_loads(self) -> list[Assignment]:
+        """What has been loaded into tensors that are not merged, since the last call."""
+        return []
+
+    def take_unmerged_loads(self) -> None:
+        """Take what other ranks have loaded into those."""
+
+    def restore_unmerged(self) -> None:
+        """Give those the job's values."""
+
+    def export_rest(self) -> bytes:
+        """What is not merged, but is to be the leader's on all ranks at the end."""
+        return b""
+
+    def import_rest(self, exported: bytes) -> None:
+        """Take the leader's `export_rest`."""
+
+    def close(self) -> None:
+        """Remove the hooks."""
+
+
+def find_target(model: object, optimizer: object) -> Target:
+    if isinstance(model, np.ndarray):
+        if optimizer is not None:
+            raise InputError("An optimizer goes with torch's tensors. With an array, call step().")
+        return ArrayTarget(model)
+    if "torch" not in sys.modules and "cupy" not in sys.modules:
+        raise refusal(model)
+    from ibsync.library.async_mode.torch_target import TorchTarget
+
+    return TorchTarget(model, optimizer)
+
+
+def refusal(model: object) -> InputError:
+    return InputError(
+        "IBSync takes a torch module, a tensor, a list of tensors, a CuPy array or a float32 numpy "
+        f"array. This {type(model).__name__} is none of them."
+    )
+
+
+class ArrayTarget(Target):
+    """A numpy array, which is used in place."""
+
+    def __init__(self, array: object) -> None:
+        if not isinstance(array, np.ndarray):
+            raise refusal(array)
+        if array.dtype != np.float32:
+            raise InputError(
+                f"The array is of {array.dtype}, and IBSync needs float32. "
+                "Convert it with array.astype(numpy.float32), and train that one."
+            )
+        if not (array.flags.writeable and array.flags.aligned and array.flags.forc):
+            raise InputError(
+                "IBSync changes the array in place, so it must be writeable and contiguous. "
+                "Train array.copy() instead."
+            )
+        if not array.size:
+            raise InputError("IBSync was given no weights. The array is empty.")
+        if not np.isfinite(array).all():
+            raise InputError("The array holds values that are not finite. Initialise all of it.")
+        self.weights = np.asarray(array).ravel(order="K")
+        self.floats = array.size
+        self.tensors = [TensorSpan("the array", 0, array.size, float(np.finfo(np.float32).eps))]
+        self._array, self._address = array, self.weights.ctypes.data
+        order = "" if array.flags.c_contiguous else " in Fortran order"
+        self.description = {"the array's shape": f"{array.shape}{order}"}
+
+    def first_weights(self) -> Weights:
+        return self.weights
+
+    def open(
+        self, buffer: _native.Buffer, settings: Settings, check: Callable[[], None], manner: Manner
+    ) -> Context:
+        self._context = Exchange(buffer, self._segments(), settings, check, manner)
+        return self._context
+
+    def in_use(self) -> AbstractContextManager[object]:
+        if self.refresh():
+            self._context.rebind(self._segments())
+        return nullcontext()
+
+    def read(self, tensor: int) -> Weights:
+        return self.weights.copy()
+
+    def refresh(self) -> bool:
+        """Return whether `weights` has moved, as `resize(refcheck=False)` may move it."""
+        array = self._array
+        if array.size != self.floats or array.dtype != np.float32 or not array.flags.forc:
+            raise InputError(
+                f"The array had {self.floats} values of float32 when IBSync started, and now has "
+                f"{array.size} of {array.dtype}. Resize it before or after the with block."
+            )
+        address, self._address = self._address, array.__array_interface__["data"][0]
+        if address != self._address:
+            self.weights = np.asarray(array).ravel(order="K")
+        return bool(address != self._address)
+
+    def _segments(self) -> _native.Segments:
+        return _native.Segments([(0, self.floats, self._address, _native.Format.FLOAT32)])

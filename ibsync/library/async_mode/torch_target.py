@@ -1,0 +1,264 @@
+"""A torch model as `IBSync` keeps it in step. Its tensors stay where they are, and as they are."""
+
+import bisect
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import logging
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ibsync.config.settings import Settings
+from ibsync.engine import _native
+from ibsync.errors import InputError
+from ibsync.library.async_mode import load_calls
+from ibsync.library.async_mode.copied import CopiedTensors, fingerprint
+from ibsync.library.async_mode.model_tensors import ModelTensors
+from ibsync.library.async_mode.overwrite_check import overwrite_error
+from ibsync.library.async_mode.step_hooks import Probe, StepHooks
+from ibsync.library.async_mode.targets import StepObserver, Target
+from ibsync.library.async_mode.weight_copies import WeightCopies
+from ibsync.library.async_mode.weight_history import TensorSpan
+from ibsync.library.model import inventory, serialization
+from ibsync.library.model.inventory import Item, Role
+from ibsync.sync.merge.context import Context, Weights
+from ibsync.sync.merge.policy import Assignment, Manner
+from ibsync.sync.tensors.contexts import open_parts
+from ibsync.sync.tensors.device_copy import Part
+
+log = logging.getLogger("ibsync")
+
+_ALIGNMENT = 16  # Each tensor starts on a cache line of the flat buffer.
+
+
+class TorchTarget(Target):
+    """A module or a set of tensors, and the optimizers that train it."""
+
+    def __init__(self, model: object, optimizer: object) -> None:
+        self._optimizers = inventory.list_optimizers(optimizer)
+        self.has_optimizer = bool(self._optimizers)
+        if isinstance(model, Iterator):
+            model = list(model)
+        self._cupy = sys.modules["cupy"] if _holds_cupy(model) else None
+        named = model if isinstance(model, nn.Module) else inventory.name_tensors(model)
+        self._model = ModelTensors(named, self._optimizers)
+        self._parts, self.tensors, end = [], [], 0
+        for item in self._model.merged:
+            item.start, values = end + -end % _ALIGNMENT, inventory.flatten(item.tensor)
+            end, epsilon = item.start + len(values), torch.finfo(values.dtype).eps
+            self._parts.append(Part(item.start, values))
+            span = TensorSpan(item.name, item.start, len(values), epsilon, item.is_buffer)
+            self.tensors.append(span)
+        first = next((each.start for each in self.tensors if each.is_buffer), end)
+        self._averaged = [(first, end)]
+        self._copied = CopiedTensors(self._model, end)
+        self.floats = self._copied.end
+        items = self._model.items
+        order = hashlib.sha256(repr([(each.name, each.role) for each in items]).encode())
+        self.description = {item.name: item.form for item in items}
+        self.description["the order of the tensors"] = order.hexdigest()[:12]
+        self._stand_ins: dict[str, Tensor] = {}  # For buffers that have changed their form.
+        self._loaded: dict[Item, tuple[int, int]] = {}  # Fingerprints before and after.
+        self._copies: WeightCopies | None = None  # None if no other rank can ever join.
+        self._probe: Probe | None = None
+        self._suspect: tuple[int, float] | None = None
+        self._has_probed = False
+        self._cleanup = contextlib.ExitStack()
+
+    def first_weights(self) -> Weights:
+        flat = torch.zeros(self.floats, dtype=torch.float32, device="cpu")
+        with self._on_callers_stream():
+            for start, values in self._parts:
+                flat[start : start + len(values)] = values
+        self._copied.write_first(flat.numpy())
+        return flat.numpy()
+
+    def open(
+        self, buffer: _native.Buffer, settings: Settings, check: Callable[[], None], manner: Manner
+    ) -> Context:
+        self._buffer = buffer
+        if manner.joinable:
+            self.restore_unmerged()
+            self._copies = WeightCopies(self._optimizers)
+        manner = dataclasses.replace(
+            manner,
+            averaged=self._averaged,
+            threads=torch.get_num_threads(),
+            name_value=self._name_value,
+        )
+        with self._on_callers_stream(), self.moving():
+            self._context = open_parts(buffer, self._parts, settings, check, manner)
+        if self._copies:
+            self._copies.note_start()
+        return self._context
+
+    def in_use(self) -> contextlib.AbstractContextManager[object]:
+        if self._model.refresh():
+            self._parts = [
+                Part(span.start, self._find_values(item, span))
+                for item, span in zip(self._model.merged, self.tensors, strict=True)
+            ]
+            self._context.rebind_parts(self._parts)
+        return self._on_callers_stream()
+
+    def read(self, tensor: int) -> Weights:
+        return self._parts[tensor].values.to("cpu", torch.float32, copy=True).numpy()
+
+    def moving(self) -> contextlib.AbstractContextManager[None]:
+        return self._copies.following() if self._copies else contextlib.nullcontext()
+
+    def hook(self, observer: StepObserver) -> None:
+        self._observer = observer
+        if self._optimizers:
+            self._cleanup.callback(StepHooks(self._optimizers, observer).remove)
+        if self._copies:
+            load_calls.watch(self._watch_load)
+            self._cleanup.callback(load_calls.unwatch, self._watch_load)
+
+    def after_step(self) -> None:
+        assert self._copies
+        if self._probe and self._suspect:
+            probe, self._probe, (tensor, _) = self._probe, None, self._suspect
+            with self.moving():
+                is_overwritten = probe.remove(self._parts[tensor].values)
+            if is_overwritten:
+                raise overwrite_error(self.tensors[tensor].name)
+        self._copies.after_step()
+
+    def plan_probe(self, tensor: int, step: float) -> None:
+        if not self._has_probed and 0 < step < torch.finfo(torch.float16).max / 256:
+            self._suspect = tensor, step
+
+    def begin_probe(self) -> None:
+        if self._suspect and not self._has_probed:
+            self._has_probed, (tensor, step) = True, self._suspect
+            with self.moving():
+                self._probe = Probe(self._parts[tensor].values, step)
+
+    def invalidate_graphs(self) -> None:
+        if self._copies:
+            for item in self._model.merged:
+                if item.tensor.requires_grad:
+                    torch.autograd.graph.increment_version(item.tensor)
+
+    def collect_unmerged_loads(self) -> list[Assignment]:
+        loaded, self._loaded = self._loaded, {}
+        return [
+            each
+            for item, (before, after) in loaded.items()
+            if before != after and item.name not in self._model.changed_buffers
+            for each in self._copied.assignments(item)
+        ]
+
+    def take_unmerged_loads(self) -> None:
+        if self._copies and self._copied.items:
+            self._copied.take_loads(self._buffer)
+
+    def restore_unmerged(self) -> None:
+        self._copied.restore(self._buffer, self._copied.items)
+
+    def export_rest(self) -> bytes:
+        shared = set()  # What the flat buffer has.
+        for item in self._model.items:
+            if item.role == Role.COPIED:
+                is_shared = not self._copied.differs(self._buffer, item)
+            else:
+                is_shared = item.name not in self._model.changed_buffers
+            shared |= {item.name, *item.aliases} if is_shared else set()
+        tensors = {name: each for name, each in self._model.named.items() if name not in shared}
+        return serialization.pack([tensors, dict(self._export_extra_states())])
+
+    def import_rest(self, exported: bytes) -> None:
+        tensors, extra_states = serialization.unpack(exported)
+        self._copied.restore(self._buffer, [i for i in self._copied.items if i.name not in tensors])
+        for name, values in (self._stand_ins | tensors).items():
+            self._model.overwrite(name, values)
+        for path, module in self._model.modules().items():
+            if path in extra_states:
+                module.set_extra_state(serialization.unpack(extra_states[path].numpy().tobytes()))
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _export_extra_states(self) -> Iterator[tuple[str, Tensor]]:
+        for path, module in self._model.modules().items():
+            if type(module).set_extra_state is not nn.Module.set_extra_state:
+                try:
+                    packed = bytearray(serialization.pack(module.get_extra_state()))
+                except TypeError as error:
+                    log.warning(
+                        "The extra state of %r holds a %s, which cannot be sent without pickle. "
+                        "Each rank keeps its own",
+                        *(path, error),
+                    )
+                else:
+                    yield path, torch.frombuffer(packed, dtype=torch.uint8)
+
+    def _find_values(self, item: Item, span: TensorSpan) -> Tensor:
+        if item.name not in self._model.changed_buffers:
+            return inventory.flatten(item.tensor)
+        if item.name not in self._stand_ins:
+            stand_in = torch.empty_like(item.template, device=self._model.device)
+            inventory.flatten(stand_in).copy_(torch.from_numpy(self._context.baseline(span.span)))
+            self._stand_ins[item.name] = stand_in
+        return inventory.flatten(self._stand_ins[item.name])
+
+    @contextlib.contextmanager
+    def _watch_load(self, module: nn.Module) -> Iterator[None]:
+        """Find the tensors that a call of `load_state_dict` writes, by their versions."""
+        own = set(map(id, self._model.named.values()))
+        given = map(id, itertools.chain(module.parameters(), module.buffers()))
+        if own.isdisjoint(given) or not self._is_usable():
+            yield
+            return
+        versions = {item: _version(item) for item in self._model.items}
+        before = {item: fingerprint(item.tensor) for item in self._copied.items}
+        with self._observer.loading() as written:
+            yield
+            self.in_use()
+            changed = {item for item, version in versions.items() if _version(item) != version}
+            written.update(n for n, item in enumerate(self._model.merged) if item in changed)
+        for item in changed & before.keys():
+            first, _ = self._loaded.get(item, (before[item], 0))
+            self._loaded[item] = first, fingerprint(item.tensor)
+
+    def _is_usable(self) -> bool:
+        """Between steps a model may be converted for a while, as for a test."""
+        try:
+            self.in_use()
+        except InputError:
+            return False
+        return True
+
+    def _name_value(self, index: int) -> str:
+        tensor = self.tensors[bisect.bisect([each.start for each in self.tensors], index) - 1]
+        return f"A value of {tensor.name}"
+
+    def _on_callers_stream(self) -> contextlib.AbstractContextManager[Any]:
+        """CuPy has a current stream of its own, which torch does not follow."""
+        if not self._cupy:
+            return contextlib.nullcontext()
+        device = self._model.device
+        with self._cupy.cuda.Device(device.index):
+            handle = self._cupy.cuda.get_current_stream().ptr
+        if not handle:
+            return torch.cuda.stream(torch.cuda.default_stream(device))
+        return torch.cuda.stream(torch.cuda.ExternalStream(handle, device))
+
+
+def _version(item: Item) -> tuple[int, int]:
+    return id(item.tensor), 0 if item.tensor.is_inference() else item.tensor._version
+
+
+def _holds_cupy(model: object) -> bool:
+    if isinstance(model, Mapping):
+        model = list(model.values())
+    listed = model if isinstance(model, list | tuple) else [model]
+    listed = [each[1] if isinstance(each, tuple) and len(each) == 2 else each for each in listed]
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and any(isinstance(each, cupy.ndarray) for each in listed)

@@ -1,0 +1,103 @@
+"""Tells apart, on a sample of the weights, what steps, merges and writes between them changed."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ibsync.sync.merge.context import Weights, WeightSample, sample_stride
+
+_SAMPLED_VALUES = 4096  # Of the model, but no fewer than this of each tensor that has them:
+_LEAST_VALUES = 32
+_MOST_PENDING = 8
+
+
+@dataclass(frozen=True)
+class TensorSpan:
+    """A merged tensor's place in the flat buffer."""
+
+    name: str
+    start: int
+    count: int
+    epsilon: float  # Of its dtype.
+    is_buffer: bool = False
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.count)
+
+
+class Movement:
+    """A sum of differences between samples. A GPU's are waited for only when it is read."""
+
+    def __init__(self) -> None:
+        self._pending: list[tuple[WeightSample, WeightSample]] = []
+        self._total: Weights | None = None
+
+    def add(self, before: WeightSample, after: WeightSample) -> None:
+        if len(self._pending) == _MOST_PENDING:
+            self.read()
+        self._pending.append((before, after))
+
+    def read(self) -> Weights | None:
+        """None if nothing has moved."""
+        while self._pending:
+            before, after = (each() for each in self._pending.pop())
+            if before.tobytes() != after.tobytes():
+                with np.errstate(all="ignore"):
+                    moved = after - before
+                    self._total = moved if self._total is None else self._total + moved
+        return self._total
+
+
+class WeightHistory:
+    """The sampled movement since the last merge, by its cause."""
+
+    def __init__(
+        self, tensors: Sequence[TensorSpan], sample: Callable[[int], WeightSample]
+    ) -> None:
+        self.tensors = tensors
+        most = max(_LEAST_VALUES, _SAMPLED_VALUES // len(tensors))
+        self.take_sample = functools.partial(sample, most)
+        self.counts = np.array([-(-t.count // sample_stride(t.count, most)) for t in tensors])
+        self._offsets = self.counts.cumsum() - self.counts
+        self.written, self.stepped = Movement(), Movement()
+        self.last_step = Movement()  # What `stepped` was at the last merge that followed a step.
+        self.last_merge = Movement()
+        self.after_merge = self.after_write = self._latest = self.take_sample()
+
+    def mark_writes(self) -> None:
+        """User code has run since the last mark."""
+        self._mark(self.written)
+        self.after_write = self._latest
+
+    def mark_step(self) -> None:
+        """An optimizer has taken a step since the last mark."""
+        self._mark(self.stepped)
+
+    def mark_merge(self, *, after_step: bool) -> None:
+        self.last_merge = Movement()
+        self._mark(self.last_merge)
+        self.after_merge = self._latest
+        if after_step:
+            self.last_step = self.stepped
+        self.written, self.stepped = Movement(), Movement()
+
+    def sum_each(self, values: Weights) -> Weights:
+        """Add up a sample's values for each tensor."""
+        return np.add.reduceat(values, self._offsets)
+
+    def norm_each(self, values: Weights | None) -> Weights:
+        if values is None:
+            return np.zeros(len(self.tensors), np.float32)
+        return np.sqrt(self.sum_each(values * values))
+
+    def largest(self, values: Weights | None, tensor: int) -> float:
+        if values is None:
+            return 0.0
+        return float(np.abs(values[self._offsets[tensor] :][: self.counts[tensor]]).max())
+
+    def _mark(self, movement: Movement) -> None:
+        before, self._latest = self._latest, self.take_sample()
+        movement.add(before, self._latest)

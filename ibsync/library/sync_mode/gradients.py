@@ -1,0 +1,253 @@
+"""Averages a model's gradients over the ranks, in each backward pass."""
+
+import functools
+import itertools
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ibsync.collectives.group import Group
+from ibsync.errors import InputError
+from ibsync.library.sync_mode.tensors import ModelTensors, dense_strides, has_repeats
+from ibsync.sync.allreduce.buckets import Buckets, split_into_buckets
+
+# The names of the parameters to average, and this rank's weight in the mean.
+Selection = tuple[Sequence[str], float]
+
+_MAX_LAYOUTS = 2  # A GAN takes turns between two. Each costs the memory of its gradients.
+
+_active: set["Gradients"] = set()
+
+
+class Gradients:
+    """Hooks every parameter, also a frozen one, and averages those that `select` names.
+
+    `select` is called when the first gradient of a backward pass arrives.
+    """
+
+    def __init__(
+        self, group: Group, tensors: ModelTensors, select: Callable[[], Selection]
+    ) -> None:
+        self.waited_s = 0.0
+        self._group, self._tensors, self._select = group, tensors, select
+        self._hooks: dict[int, tuple[Tensor, list[RemovableHandle]]] = {}  # By id, as below.
+        self._averaged: dict[int, weakref.ref[Tensor]] = {}  # Since the parameter's last step.
+        self._suspects: set[int] = set()  # Their bucket's sum was not finite.
+        self._layouts: dict[object, _Layout] = {}  # The one used last comes last.
+        self._generation = 0
+        self._open: _Layout | None = None
+        self._callback: Callable[[], object] = lambda: None  # A weak reference to autograd's.
+        self.update_hooks()
+        _active.add(self)
+
+    def update_hooks(self) -> None:
+        """Follow the last scan of the model."""
+        if self._generation != self._tensors.generation:
+            self._generation = self._tensors.generation
+            parameters = self._tensors.parameters.values()
+            self._unhook(self._hooks.keys() - set(map(id, parameters)))
+            self._hook(parameters)
+
+    def average(self, selection: Selection) -> None:
+        """Average gradients outside a backward pass."""
+        self._begin(selection)
+        self.finish()
+
+    def finish(self) -> None:
+        """End the averaging that is under way, if any, and put the means into the gradients."""
+        layout, self._open = self._open, None
+        if layout is None:
+            return
+        began = time.monotonic()
+        layout.reduce()
+        self.waited_s += time.monotonic() - began
+        layout.store()
+        self._suspects = self._suspects - layout.index_of.keys() | layout.find_suspects()
+        for key, parameter in zip(layout.index_of, layout.parameters, strict=True):
+            if parameter.grad is not None:
+                self._averaged[key] = weakref.ref(parameter.grad)
+
+    def drop_failed_pass(self) -> None:
+        """If a backward pass has raised, end its calls, and leave the gradients as they are."""
+        if self._open and self._callback() is None:
+            layout, self._open = self._open, None
+            layout.reduce()
+
+    def find_unaveraged(self, parameters: Iterable[Tensor]) -> set[int]:
+        """Return the ids of those whose gradient no backward pass has averaged: it was assigned."""
+        return {
+            id(each)
+            for each in parameters
+            if each.grad is not None
+            and (id(each) not in self._averaged or self._averaged[id(each)]() is not each.grad)
+        }
+
+    def find_non_finite(self, parameters: Iterable[Tensor]) -> Tensor | None:
+        suspects = (each for each in parameters if id(each) in self._suspects)
+        return next(
+            (p for p in suspects if p.grad is not None and not p.grad.isfinite().all()), None
+        )
+
+    def mark_used(self, parameters: Iterable[Tensor]) -> None:
+        """Note that a step has used these parameters' gradients."""
+        for each in parameters:
+            self._averaged.pop(id(each), None)
+
+    def close(self) -> None:
+        _active.discard(self)
+        self._unhook(list(self._hooks))
+        while self._layouts:
+            self._layouts.popitem()[1].close()
+
+    def _hook(self, parameters: Iterable[Tensor]) -> None:
+        for each in parameters:
+            if id(each) in self._hooks or nn.parameter.is_lazy(each) or each.is_inference():
+                continue
+            if each.is_floating_point() or each.is_complex():
+                # torch hooks only a tensor that requires a gradient, and the hooks then stay.
+                trainable, each.requires_grad = each.requires_grad, True
+                before = each.register_hook(functools.partial(self._before_gradient, id(each)))
+                after = each.register_post_accumulate_grad_hook(self._after_gradient)
+                each.requires_grad = trainable
+                self._hooks[id(each)] = each, [before, after]
+
+    def _unhook(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            for handle in self._hooks.pop(key)[1]:
+                handle.remove()
+
+    def _before_gradient(self, key: int, _: Tensor) -> None:
+        self.drop_failed_pass()
+        if self._open and key in self._open.taken:  # A nested pass adds to what is on its way.
+            self.finish()
+
+    def _after_gradient(self, parameter: Tensor) -> None:
+        if self._open is None:
+            self._begin(self._select())
+            callback = functools.partial(self.finish)
+            self._callback = weakref.ref(callback)
+            torch.autograd.Variable._execution_engine.queue_callback(callback)
+        assert self._open
+        self._open.add(parameter)
+
+    def _begin(self, selection: Selection) -> None:
+        names, weight = selection
+        named = {name: self._tensors.parameters[name] for name in names}
+        key = self._tensors.forms_crc, *((id(each), each.device) for each in named.values())
+        layout = self._layouts.pop(key, None)
+        if len(self._layouts) == _MAX_LAYOUTS:
+            self._layouts.pop(next(iter(self._layouts))).close()
+        self._open = self._layouts[key] = layout or _Layout(self._group, named)
+        self._open.weight = weight
+
+
+class _Layout:
+    """The buckets for one set of parameters. Gradients are copied in, and their means back.
+
+    A bucket ends with a mark for each parameter, which is 0 if no rank has a gradient for it.
+    """
+
+    def __init__(self, group: Group, named: Mapping[str, Tensor]) -> None:
+        self.weight = 1.0
+        self.parameters = list(named.values())[::-1]  # As their gradients tend to come.
+        self.index_of = {id(each): index for index, each in enumerate(self.parameters)}
+        self.taken: set[int] = set()
+        self._names = list(named)[::-1]
+        self._views: list[Tensor] = []
+        self._marks: list[Tensor] = []
+        self._all_marks: list[Tensor] = []  # Of each bucket.
+        self._bucket_of: list[int] = []
+        self._tensors: list[Tensor] = []
+        parts = []
+        for _, alike in itertools.groupby(self.parameters, lambda each: (each.dtype, each.device)):
+            run = list(alike)
+            for span in split_into_buckets([each.numel() * each.element_size() for each in run]):
+                self._add_bucket(run[span.start : span.stop])
+                parts.append(len(span))
+        self._buckets = Buckets(group, self._tensors, parts)
+
+    def add(self, parameter: Tensor) -> None:
+        """Take a gradient that is final, and start its bucket if it was the last."""
+        if (index := self.index_of.get(id(parameter))) is not None:
+            self._take(index)
+            self._buckets.part_ready(self._bucket_of[index])
+
+    def reduce(self) -> None:
+        """Take the other gradients, and return when the buckets hold the means."""
+        for key, index in self.index_of.items():
+            if key not in self.taken:
+                self._take(index)
+        self.taken.clear()
+        self._buckets.finish()
+
+    def store(self) -> None:
+        for parameter, view, mark in zip(self.parameters, self._views, self._marks, strict=True):
+            gradient = parameter.grad
+            if gradient is not None and not has_repeats(gradient):
+                gradient.data.copy_(view)
+            elif mark.item():
+                parameter.grad = view.clone()
+
+    def find_suspects(self) -> set[int]:
+        """Return the ids of the parameters in buckets whose sum is not finite."""
+        wide = [torch.promote_types(each.dtype, torch.float32) for each in self._tensors]
+        sums = [each.sum(dtype=to) for each, to in zip(self._tensors, wide, strict=True)]
+        finite = [bool(each.isfinite()) for each in sums]
+        return {key for key, index in self.index_of.items() if not finite[self._bucket_of[index]]}
+
+    def close(self) -> None:
+        self._buckets.close()
+
+    def _add_bucket(self, parameters: Sequence[Tensor]) -> None:
+        count = sum(each.numel() for each in parameters)
+        bucket = parameters[0].detach().new_empty(count + len(parameters))
+        start = 0
+        for place, parameter in enumerate(parameters):
+            self._views.append(bucket.as_strided(parameter.shape, dense_strides(parameter), start))
+            self._marks.append(bucket[count + place])
+            self._bucket_of.append(len(self._tensors))
+            start += parameter.numel()
+        self._tensors.append(bucket)
+        self._all_marks.append(bucket[count:])
+
+    def _take(self, index: int) -> None:
+        if not self.taken:
+            for marks in self._all_marks:
+                marks.fill_(1)
+        parameter, view = self.parameters[index], self._views[index]
+        self.taken.add(id(parameter))
+        gradient = parameter.grad
+        if gradient is None:
+            view.zero_()
+            self._marks[index].zero_()
+        elif gradient.layout != torch.strided:
+            raise InputError(
+                f"{self._names[index]} has a sparse gradient, which sync mode cannot average. "
+                "Make its layer with sparse=False."
+            )
+        elif gradient.shape != view.shape:
+            raise InputError(
+                f"{self._names[index]} has changed since its gradient was computed. Change a "
+                "parameter before the forward pass, and set its .grad to None."
+            )
+        elif not self.weight:
+            view.zero_()
+        elif self.weight == 1:
+            view.copy_(gradient.data)
+        else:
+            view.copy_(gradient.data).mul_(self.weight)
+
+
+def _hook_addition(holder: nn.Module, _name: str, added: Tensor | nn.Module | None) -> None:
+    """Hook what joins a model at once: its next backward pass may reach no older parameter."""
+    for gradients in list(_active):
+        if added is not None and id(holder) in map(id, gradients._tensors.modules.values()):
+            gradients._hook(added.parameters() if isinstance(added, nn.Module) else [added])
+
+
+nn.modules.module.register_module_parameter_registration_hook(_hook_addition)
+nn.modules.module.register_module_module_registration_hook(_hook_addition)

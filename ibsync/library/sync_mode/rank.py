@@ -1,0 +1,214 @@
+"""What `IBSync` is in sync mode: a member of a group, in step with all the others."""
+
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibsync.collectives.group import Group, Operation
+from ibsync.collectives.operands import check_storage, view_as_numpy
+from ibsync.config.group_settings import GroupSettings
+from ibsync.config.launch import Place
+from ibsync.config.settings import Settings
+from ibsync.errors import DivergedError, InputError
+from ibsync.library.async_mode.targets import ArrayTarget, refusal
+
+
+class _Trained(Protocol):
+    steps: int
+
+    @property
+    def description(self) -> Mapping[str, str]: ...
+    @property
+    def waited_s(self) -> float: ...
+    def start(self, group: Group) -> None: ...
+    def step(self) -> None: ...
+    def flush(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class LockstepRank:
+    """No rank can join later or be done without: the death of one is an error on all."""
+
+    def __init__(self, model: Any, optimizer: Any, place: Place, settings: Settings) -> None:
+        self._trained = trained = _wrap(model, optimizer, settings)
+        timeouts = settings.join_timeout, settings.peer_timeout
+        description = {"--mode": "sync", **trained.description}
+        self._group = group = Group._from_place(
+            place, GroupSettings.for_training(settings.network, *timeouts), description
+        )
+        self.rank, self.size = group.rank, group.size
+        try:
+            trained.start(group)
+        except BaseException:
+            self.leave("it failed to start.")
+            raise
+
+    @property
+    def steps(self) -> int:
+        """One step is a step of all ranks."""
+        return self._trained.steps
+
+    def ready(self) -> bool:
+        return self._group._is_sound()
+
+    def step(self) -> None:
+        self._trained.step()
+
+    def flush(self) -> None:
+        """Every rank must call this at the same point."""
+        self._trained.flush()
+
+    def stats(self) -> dict[str, float]:
+        return {"steps": self.steps, "staleness": 0.0, "waited_s": self._trained.waited_s}
+
+    def close(self) -> None:
+        """Return when all ranks have closed and hold the same bits. Raises if they did not."""
+        try:
+            self._group._meet("IBSync.close()")
+            self._trained.flush()
+        except BaseException:
+            self.leave("it could not finish.")
+            raise
+        self._trained.close()
+        self._group.close()
+
+    def leave(self, farewell: str) -> None:
+        """Go at once. After `close` this does nothing."""
+        self._group._abort(f"has left: {farewell.rstrip('.')}")
+        self._trained.close()
+        self._group.close()
+
+
+def _wrap(model: Any, optimizer: Any, settings: Settings) -> _Trained:
+    if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+        from ibsync.library.model.inventory import list_optimizers
+        from ibsync.library.sync_mode.model import LockstepModel
+
+        if settings.merge == "sum":
+            raise InputError("Sync mode averages a model's gradients. Leave merge= out.")
+        return LockstepModel(model, list_optimizers(optimizer))
+    if optimizer is not None:
+        raise InputError("An optimizer goes with a torch.nn.Module. With an array, call step().")
+    return _LockstepArray(model, "sum" if settings.merge == "sum" else "mean")
+
+
+class _LockstepArray:
+    """Combines the ranks' changes to an array or a tensor in each step."""
+
+    def __init__(self, array: Any, operation: Operation) -> None:
+        self._array = array
+        target = ArrayTarget(self._as_numpy())
+        self._form = self._describe()
+        self.description = {**target.description, "--merge": operation}
+        self.steps, self.waited_s = 0, 0.0
+        self._operation = operation
+
+    def start(self, group: Group) -> None:
+        self._group = group
+        weights = self._find_weights()
+        weights[...] = self._base = group.broadcast(weights.copy())
+        self._next = np.empty_like(self._base)
+
+    def step(self) -> None:
+        self.flush()
+        self.steps += 1
+
+    def flush(self) -> None:
+        weights = self._find_weights()
+        with np.errstate(all="ignore"):
+            change = np.subtract(weights, self._base, out=self._next)
+            began = time.monotonic()
+            self._group.all_reduce(change, self._operation)
+            self.waited_s += time.monotonic() - began
+            self._next += self._base
+        if not np.isfinite(self._next).all():
+            weights[...] = self._base
+            raise DivergedError(
+                f"Step {self.steps} gave values that are not finite, on some rank. The array is "
+                "back at the last step's values on all. Lower the learning rate, or check the data."
+            )
+        self._base, self._next = self._next, self._base
+        weights[...] = self._base
+
+    def close(self) -> None:
+        pass
+
+    def _find_weights(self) -> NDArray[np.float32]:
+        """Return a flat view of the memory that the array has now."""
+        if (form := self._describe()) != self._form:
+            raise InputError(
+                f"The array was {self._form} when IBSync started, and is now {form}. Change it "
+                "before making IBSync."
+            )
+        return np.asarray(self._as_numpy()).ravel(order="K")
+
+    def _as_numpy(self) -> Any:
+        if not ((torch := sys.modules.get("torch")) and isinstance(self._array, torch.Tensor)):
+            return self._array
+        check_storage(self._array, "The tensor")
+        return view_as_numpy(self._array.detach())
+
+    def _describe(self) -> str:
+        array = self._array
+        if isinstance(array, np.ndarray):
+            return f"{array.shape} of {array.dtype}, strides {array.strides}"
+        return f"{tuple(array.shape)} of {array.dtype} on {array.device}, strides {array.stride()}"
+
+
+class SyncRank(LockstepRank):
+    on_sample: Callable[[], None]  # Never called, as there are no engines to watch.
+
+    def __init__(self, model: object, optimizer: object, place: Place, settings: Settings) -> None:
+        if not isinstance(model, np.ndarray):
+            if "torch" not in sys.modules:
+                raise refusal(model)
+            model, optimizer = _as_module_or_array(model, optimizer)
+        super().__init__(model, optimizer, place, settings)
+
+    _resumed_steps = 0
+
+    @property
+    def steps(self) -> int:
+        return self._resumed_steps + super().steps
+
+    def resume(self, steps: int) -> None:
+        self._resumed_steps = steps
+
+    @property
+    def ranks(self) -> list[int]:
+        return list(range(self.size))
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+
+def _as_module_or_array(model: object, optimizer: object) -> tuple[object, object]:
+    import torch
+
+    from ibsync.library.model import inventory
+
+    optimizers = inventory.list_optimizers(optimizer)
+    if isinstance(model, torch.nn.Module):
+        module, tensors = model, []
+    else:
+        module, tensors = torch.nn.Module(), list(inventory.name_tensors(model).values())
+        module._parameters.update({str(index): each for index, each in enumerate(tensors)})  # type: ignore[misc]
+    inventory.check_kinds(module)
+    if not all(each.is_leaf for each in tensors):
+        raise InputError(
+            "A tensor that was computed from others gets no gradient. Give IBSync the tensors "
+            "that it was computed from."
+        )
+    if module is model or optimizers or any(each.requires_grad for each in tensors):
+        return module, optimizers
+    if len(tensors) == 1 and tensors[0].is_cpu and tensors[0].dtype == torch.float32:
+        return tensors[0], optimizer
+    raise InputError(
+        "Sync mode averages the gradients of tensors that require them, or the changes of one "
+        "float32 tensor or array on the CPU. For other tensors use Group.all_reduce, or async mode."
+    )

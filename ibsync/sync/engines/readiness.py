@@ -1,0 +1,92 @@
+"""Decides whether a rank may start: its links are proved and it holds the job's weights."""
+
+import logging
+import time
+
+from ibsync.channels.adapters import EFA_RULE
+from ibsync.cluster.control_pb2 import View
+from ibsync.config.settings import Settings
+from ibsync.errors import ChannelError, ClusterError
+from ibsync.sync.engines.rails import PeerLink, Rails
+
+log = logging.getLogger("ibsync")
+
+# Multicast that comes up later is still used; this only bounds the wait before saying so.
+_MULTICAST_WAIT_S = 1.0
+
+
+class Proof:
+    def __init__(self, rails: Rails, settings: Settings) -> None:
+        self._rails = rails
+        self._settings = settings
+        self._reached_at: float | None = None
+        self._taken, self._taken_at = 0, time.monotonic()
+
+    def holds(self, view: View) -> bool:
+        """Raise once it is clear that it never will."""
+        statuses = self._rails.statuses()
+        links = self._rails.links(statuses)
+        hosts = {member.rank: member.host for member in view.members}
+        timeout_s, now = self._settings.peer_timeout, time.monotonic()
+        for rank, link in links.items():
+            if link.silent_s > timeout_s:
+                raise ChannelError(self._describe_silence(f"rank {rank} on {hosts[rank]}", link))
+        if not all(link.reached for link in links.values()):
+            return False
+        self._reached_at = self._reached_at or now
+
+        if not all(status.has_weights for status in statuses):
+            taken = sum(status.counters["chunks_exchanged"] for status in statuses)
+            if taken > self._taken:
+                self._taken, self._taken_at = taken, now
+            # Rank 0 always has them. Without it, nobody may.
+            if 0 not in hosts and (not links or now > self._taken_at + 6 * timeout_s):
+                raise ClusterError("The job lost its weights before they had reached this rank.")
+            return False
+
+        missed = [rank for rank, link in links.items() if not link.multicast]
+        insisting = self._settings.network.multicast == "on"
+        if missed and not self._rails.no_multicast:
+            if now < self._reached_at + (timeout_s if insisting else _MULTICAST_WAIT_S):
+                return False
+            if insisting:
+                raise ChannelError(
+                    f"--multicast is on, but multicast does not reach {_name(missed)}. Let the "
+                    "switches and firewalls pass it, or use --multicast auto."
+                )
+        if links:
+            self._log_multicast(missed)
+        return True
+
+    def _log_multicast(self, missed: list[int]) -> None:
+        if self._rails.no_multicast:
+            log.info("Positions go by unicast: %s", self._rails.no_multicast)
+        elif missed:
+            log.info(
+                "Positions go by unicast to %s, which multicast has not reached", _name(missed)
+            )
+        else:
+            log.info("Positions go by multicast, which reaches every rank")
+
+    def _describe_silence(self, peer: str, link: PeerLink) -> str:
+        channel = self._rails.channels[0]
+        problem = (
+            f"Datagrams sent through {channel.name} do not reach {peer}, though TCP does "
+            f"(no answer for {self._settings.peer_timeout:g} s). "
+        )
+        if link.heard:
+            return problem + "Its own arrive here, so check its firewall and the MTU on the way."
+        if self._rails.over_efa:
+            return problem + EFA_RULE
+        if self._rails.over_rdma:
+            return (
+                problem
+                + "Check the fabric, its MTU, --gid-index and --pkey, or use --transport udp."
+            )
+        return problem + "Let UDP through the firewalls, and check the MTU and --interface."
+
+
+def _name(ranks: list[int]) -> str:
+    if len(ranks) > 8:
+        return f"{len(ranks)} ranks"
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"

@@ -1,0 +1,231 @@
+"""One solver's dealings with its rank's flat buffer, from any process that maps it."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from ibsync.cluster.control_pb2 import Load
+from ibsync.config.settings import Settings
+from ibsync.engine import _native
+from ibsync.errors import DivergedError
+from ibsync.sync.merge.policy import (
+    USUAL_STALENESS,
+    Assignment,
+    Manner,
+    Merging,
+    Weights,
+    bearable_staleness,
+    brake,
+    ramp,
+)
+
+__all__ = ["CHECK_INTERVAL_S", "Context", "Exchange", "Weights", "ramp"]
+
+# Some of the weights as they were at one moment. For a GPU's, the call waits until they have come.
+WeightSample = Callable[[], Weights]
+
+CHECK_INTERVAL_S = 0.1
+# A paced solver lets steps share a merge until merging takes no more than this part of its time.
+# Over UDP, the engine's work on a merge is two to three times as much again.
+_MERGING_SHARE = 0.02
+# But fresh weights matter more: all of the job's solvers together hold back at most so many steps.
+_HELD_STEPS = 6
+
+
+def sample_stride(count: int, most: int) -> int:
+    """The distance between the values that a sample has of a tensor, as in `Segments.sample`."""
+    return -(-count // most) | 1
+
+
+class Context(ABC):
+    """A solver's weights, wherever they lie, joined to the buffer. One thread makes the calls.
+
+    A new context overwrites the weights with the job's. It calls `check`, which may raise, while
+    it waits.
+    """
+
+    def __init__(
+        self, buffer: _native.Buffer, settings: Settings, check: Callable[[], None], manner: Manner
+    ) -> None:
+        self.steps = 0
+        self.waited_s = 0.0  # At the staleness bound.
+        self.staleness_sum = 0  # Over all steps, of the earlier ones still unsettled at each.
+        self._buffer, self._check = buffer, check
+        self._merging = Merging(buffer, settings.merge, manner)
+        self._settings = settings
+        self._unsettled: deque[tuple[int, int]] = deque()  # Tickets, and the steps up to each.
+        self._settled_steps = 0
+        self._flushed_at: int | None = None  # A count of steps.
+        self._resumed_ns = time.monotonic_ns()
+
+    @property
+    def safe_rate(self) -> float:
+        """The share of the full rate that the present staleness bears."""
+        return brake(max(1, self._buffer.solvers), self._merging.staleness)
+
+    @property
+    def max_staleness(self) -> int:
+        given = self._settings.max_staleness
+        return self._default_staleness() if given is None else given
+
+    def _default_staleness(self) -> int:
+        return USUAL_STALENESS
+
+    def step(self) -> None:
+        """Call after each update. A GPU's change may reach the buffer during later steps."""
+        computed_ns = time.monotonic_ns() - self._resumed_ns
+        self._buffer.step_ns = (3 * self._buffer.step_ns + computed_ns) // 4
+        unsettled = self._count_unsettled()
+        self.staleness_sum += unsettled
+        self._merging.staleness += (unsettled - self._merging.staleness) / 8
+        self.steps += 1
+        self._step()
+        self._resumed_ns = time.monotonic_ns()
+
+    def flush(self) -> None:
+        """Merge, and wait until the change has reached its owners."""
+        self._wait(self._hand_over())
+        self._flushed_at = self.steps
+        self._resumed_ns = time.monotonic_ns()
+
+    @abstractmethod
+    def merge(self) -> int:
+        """Put all of the solver's change in the buffer, and return the merge's ticket."""
+
+    @abstractmethod
+    def take(self) -> None:
+        """Give the weights the buffer's values, dropping any change that is not in it."""
+
+    def merge_offline(self) -> None:
+        """Leave finite weights with no look-ahead in them, after the job has failed."""
+        self._check = lambda: None
+        try:
+            self.merge()
+        except DivergedError:
+            self._drop_change()
+
+    @abstractmethod
+    def _drop_change(self) -> None:
+        """As `take`, after a merge that has failed."""
+
+    def fence(self, spans: Sequence[Load.Span]) -> int:
+        """Note a load that is about to be made, and return the last ticket before it."""
+        return self._merging.fence(spans, self.steps)
+
+    def settle(self) -> None:
+        """Wait until all that has been merged has reached its owners."""
+        self._wait(self._buffer.tickets)
+
+    def assign(self, assignments: Sequence[Assignment]) -> None:
+        """Give the job these values, which the weights hold, and wait until their owners have."""
+        self._wait(self._merging.assign(assignments))
+
+    @property
+    def held_steps(self) -> int:
+        """How many steps have been taken since `baseline`."""
+        return 0
+
+    @abstractmethod
+    def baseline(self, span: slice) -> Weights:
+        """The weights as this context last left them, before any rounding to 16 bits."""
+
+    @abstractmethod
+    def sample(self, most: int) -> WeightSample:
+        """At most so many evenly spaced values of each tensor."""
+
+    def close(self) -> None:
+        """Let go of threads and memory. The counters can still be read."""
+        for name in ("_merging", "_buffer"):
+            self.__dict__.pop(name, None)
+
+    def _hand_over(self) -> int:
+        """As `merge`, for a caller who only needs its own change to leave."""
+        return self.merge()
+
+    @abstractmethod
+    def _step(self) -> None:
+        """Return once at most `max_staleness` steps are unsettled."""
+
+    def _count_unsettled(self) -> int:
+        settled = self._buffer.settled
+        while self._unsettled and self._unsettled[0][0] <= settled:
+            self._settled_steps = self._unsettled.popleft()[1]
+        return self.steps - self._settled_steps
+
+    def _wait(self, ticket: int) -> None:
+        while self._buffer.settled < ticket:
+            began = time.monotonic()
+            settled = self._buffer.wait_settled(ticket, int(CHECK_INTERVAL_S * 1e9))
+            self.waited_s += time.monotonic() - began
+            if not settled:
+                self._check()
+
+
+class Exchange(Context):
+    """For weights in host memory, which it merges where they lie."""
+
+    def __init__(
+        self,
+        buffer: _native.Buffer,
+        weights: _native.Segments,
+        settings: Settings,
+        check: Callable[[], None],
+        manner: Manner,
+    ) -> None:
+        super().__init__(buffer, settings, check, manner)
+        self._weights = weights
+        self._paced = manner.paced
+        self._merge_at = 0  # A count of steps.
+        self.take()
+
+    def merge(self) -> int:
+        return self._merging.merge([self._weights], training=False, steps=self.steps)
+
+    def baseline(self, span: slice) -> Weights:
+        return self._merging.base[span]
+
+    def sample(self, most: int) -> WeightSample:
+        values = self._weights.sample(most)
+        return lambda: values
+
+    def rebind(self, weights: _native.Segments) -> None:
+        """The same weights now lie elsewhere."""
+        self._weights = weights
+
+    def take(self) -> None:
+        if not self._merging.solo:
+            self._drop_change()
+
+    def _drop_change(self) -> None:
+        self._merging.take([self._weights])
+
+    def _default_staleness(self) -> int:
+        if self._settings.merge != "adaptive":
+            return USUAL_STALENESS
+        return bearable_staleness(max(1, self._buffer.solvers))
+
+    def _hand_over(self) -> int:
+        # While the last step's change is still on its way, that step has taken what there is.
+        has_taken = bool(self._unsettled) and self._unsettled[-1][0] > self._buffer.settled
+        return self._merging.merge(
+            [self._weights], training=False, takes=not has_taken, steps=self.steps
+        )
+
+    def _step(self) -> None:
+        if self.steps < self._merge_at and self._count_unsettled() <= self.max_staleness:
+            return
+        began_ns = time.thread_time_ns()
+        # A loop that flushes after every step would only have to take its look-ahead back.
+        training = self._flushed_at != self.steps - 1
+        ticket = self._merging.merge([self._weights], training=training, steps=self.steps)
+        self._unsettled.append((ticket, self.steps))
+        if self._paced:
+            cost = (time.thread_time_ns() - began_ns) / max(1, self._buffer.step_ns)
+            most = min(_HELD_STEPS // max(1, self._buffer.solvers), self.max_staleness - 1)
+            self._merge_at = self.steps + min(math.ceil(cost / _MERGING_SHARE), most)
+        if self._count_unsettled() > self.max_staleness:
+            while self._count_unsettled() > self.max_staleness:  # The bound may have fallen.
+                self._wait(self._unsettled[0][0])
+            self.take()  # Much has come in meanwhile.

@@ -1,0 +1,188 @@
+"""Which rule a solver's merge follows, and at what rate. The engine's merge.h does the sums."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibsync.cluster.control_pb2 import Load
+from ibsync.config.settings import Merge
+from ibsync.engine import _native
+from ibsync.errors import DivergedError
+
+Weights = NDArray[np.float32]
+Piece = Weights | _native.Segments  # An array stands for the whole buffer.
+
+RAMP_STEPS = 400
+LOOK_AHEAD_STEPS = 2
+# SGD with momentum stays stable while its rate times the age of its gradients is bounded. A rate
+# that suits one solver bears about this age, in steps of the whole job...
+SAFE_LAG_STEPS = 8
+# ...beyond what the look-ahead and the removal of overlap make up for.
+FREE_LAG_STEPS = 6
+# At this age the brake has taken nearly half of the rate.
+_BEARABLE_LAG_STEPS = 20
+USUAL_STALENESS = 4
+
+_RULES = {"adaptive": _native.Rule.ADAPTIVE, "mean": _native.Rule.MEAN, "sum": _native.Rule.SUM}
+
+
+def ramp(step: int, solvers: int, ramp_steps: int = RAMP_STEPS) -> float:
+    """The share of the full rate at this step of the job: from 1/solvers up to 1."""
+    return 1.0 if step >= ramp_steps else 1 / solvers + (1 - 1 / solvers) * step / ramp_steps
+
+
+def brake(solvers: int, staleness: float) -> float:
+    """The most of the full rate that is safe, if each solver has so many steps unsettled."""
+    return SAFE_LAG_STEPS / max(SAFE_LAG_STEPS, solvers * (1 + staleness) - FREE_LAG_STEPS)
+
+
+def bearable_staleness(solvers: int) -> int:
+    """The default bound. Beyond it, the steps that a solver gains are lost to the brake."""
+    return min(max(_BEARABLE_LAG_STEPS // solvers - 1, 1), USUAL_STALENESS)
+
+
+class NonFiniteError(DivergedError):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"{what}, or its change, is not finite; it was kept from the other solvers. "
+            "Lower the learning rate, or clip the gradients."
+        )
+
+    def __reduce__(self) -> tuple[type[DivergedError], tuple[object, ...]]:
+        return DivergedError, self.args
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How one solver merges. A Caffe solver ramps and brakes in its own update instead."""
+
+    averaged: Sequence[tuple[int, int]] = ()  # Spans of running statistics.
+    joinable: bool = True  # Whether other ranks may yet come.
+    ramp_steps: int = 0
+    job_steps: Callable[[], int] = lambda: 0
+    look_ahead: int = 0
+    threads: int = 1
+    paced: bool = False  # Whether quick steps may share a merge.
+    name_value: Callable[[int], str] = "Value {} of the weights".format
+
+
+class Assignment(NamedTuple):
+    """Values that a load puts in the buffer. Where they are NaN, the buffer's own stay."""
+
+    start: int
+    values: Weights
+    whole: bool  # Whether there is no NaN.
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + len(self.values))
+
+
+class Merging:
+    """Takes the weights in pieces, which it asks for one at a time."""
+
+    def __init__(self, buffer: _native.Buffer, rule: Merge, manner: Manner) -> None:
+        self._buffer, self._rule, self._manner = buffer, _RULES[rule], manner
+        self.staleness = 0.0  # Smoothed. Its context keeps it up to date.
+        self._merger = _native.Merger(buffer, sorted(manner.averaged))
+        # The roster under which this solver, as the job's only one, last took from the buffer.
+        self._solo_roster: int | None = None
+        self._lock = threading.Lock()  # Held by a merge.
+        self._fences: list[tuple[int, Sequence[Load.Span]]] = []  # After so many steps.
+
+    @property
+    def base(self) -> Weights:
+        """The weights as the last merge left them."""
+        return self._merger.base
+
+    @property
+    def solo(self) -> bool:
+        """A solver on its own has nothing to take, and computes what it would without ibsync."""
+        return self._buffer.roster == self._solo_roster
+
+    @property
+    def needless(self) -> bool:
+        """On its own, it keeps the buffer up to date only for ranks that may join."""
+        return self.solo and not self._manner.joinable
+
+    def merge(
+        self, pieces: Iterable[Piece], *, training: bool, takes: bool = True, steps: int = 0
+    ) -> int:
+        """Merge weights that hold so many `steps` of this solver, and return the ticket.
+
+        Unless `training` goes straight on, leave no look-ahead behind. Without `takes`, weights
+        that have not changed need not be brought up to date.
+        """
+        if self.needless:
+            return self._merger.ticket
+        with self._lock:
+            if self._fences:
+                pieces, takes = self._without_replaced(pieces, steps), True
+            return self._merge(pieces, training, takes)
+
+    def fence(self, spans: Sequence[Load.Span], steps: int) -> int:
+        """Note that a load replaces the first `steps` steps there. Return the last ticket before.
+
+        Any thread may call it.
+        """
+        with self._lock:
+            self._fences.append((steps, spans))
+            return self._buffer.tickets
+
+    def assign(self, assignments: Iterable[Assignment]) -> int:
+        """Hand over loaded values, which are then no change of this solver's. Return the ticket."""
+        ticket = 0
+        for each in assignments:
+            np.copyto(self.base[each.span], each.values, where=each.whole or ~np.isnan(each.values))
+            ticket = self._buffer.assign(each.values, each.start)
+        return ticket
+
+    def _without_replaced(self, pieces: Iterable[Piece], steps: int) -> Iterable[Piece]:
+        """Drop the look-ahead that loads have replaced, and a change that is wholly older."""
+        older = []
+        for fenced_steps, spans in self._fences:
+            for span in spans:
+                self._merger.discard_lead((span.start, span.end))
+                if span.whole and steps <= fenced_steps:
+                    older.append((span.start, span.end))
+        self._fences = [fence for fence in self._fences if steps < fence[0]]
+        for piece in pieces:
+            for bounds in older:
+                self._merger.discard_change(piece, bounds)
+            yield piece
+
+    def _merge(self, pieces: Iterable[Piece], training: bool, takes: bool) -> int:
+        manner = self._manner
+        roster, solvers = self._buffer.roster, max(1, self._buffer.solvers)
+        rule = _native.Rule.ALONE if roster == self._solo_roster else self._rule
+        takes |= solvers == 1  # The last chance to take what those who have left handed over.
+        rate, ahead = 1.0, 0
+        if rule == _native.Rule.ADAPTIVE and solvers > 1:
+            rate = ramp(manner.job_steps(), solvers, manner.ramp_steps)
+            if manner.ramp_steps:
+                rate = min(rate, brake(solvers, self.staleness))
+            ahead = manner.look_ahead if training else 0
+        for piece in pieces:
+            bad = self._merger.merge(
+                piece,
+                rule,
+                solvers,
+                rate=rate,
+                look_ahead=ahead,
+                threads=manner.threads,
+                takes=takes,
+            )
+            if bad is not None:
+                raise NonFiniteError(manner.name_value(bad))
+        self._solo_roster = roster if solvers == 1 else None
+        return self._merger.ticket
+
+    def take(self, pieces: Iterable[Piece]) -> None:
+        roster, solvers = self._buffer.roster, self._buffer.solvers
+        for piece in pieces:
+            self._merger.take(piece)
+        self._solo_roster = roster if solvers == 1 else None

@@ -1,0 +1,80 @@
+"""Joins a solver's tensors, on the CPU or on a GPU, to its rank's buffer."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ibsync.config.settings import Settings
+from ibsync.engine import _native
+from ibsync.sync.merge.context import Context, Exchange
+from ibsync.sync.merge.policy import LOOK_AHEAD_STEPS, Manner
+from ibsync.sync.tensors.affinity import cores_near_gpu
+from ibsync.sync.tensors.device_context import DeviceExchange
+from ibsync.sync.tensors.device_copy import Part
+
+__all__ = ["Context", "cores_near_gpu", "open_exchange", "open_parts"]
+
+_FORMATS = {
+    torch.float32: _native.Format.FLOAT32,
+    torch.bfloat16: _native.Format.BFLOAT16,
+    torch.float16: _native.Format.FLOAT16,
+}
+
+
+class HostExchange(Exchange):
+    """The context of tensors in host memory."""
+
+    def __init__(
+        self,
+        buffer: _native.Buffer,
+        parts: Sequence[Part],
+        settings: Settings,
+        check: Callable[[], None],
+        manner: Manner,
+    ) -> None:
+        self.rebind_parts(parts)
+        super().__init__(buffer, self._weights, settings, check, manner)
+
+    def rebind_parts(self, parts: Sequence[Part]) -> None:
+        """The same weights now lie in other tensors."""
+        self._parts = parts  # Keeps their memory alive.
+        self._weights = _native.Segments(
+            [(start, len(each), each.data_ptr(), _FORMATS[each.dtype]) for start, each in parts]
+        )
+
+
+def is_in_host_memory(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def open_parts(
+    buffer: _native.Buffer,
+    parts: Sequence[Part],
+    settings: Settings,
+    check: Callable[[], None],
+    manner: Manner,
+) -> HostExchange | DeviceExchange:
+    """The parts are in order, and on one device."""
+    kind = HostExchange if is_in_host_memory(parts[0].values) else DeviceExchange
+    return kind(buffer, parts, settings, check, manner)
+
+
+def open_exchange(
+    buffer: _native.Buffer,
+    weights: torch.Tensor,
+    settings: Settings,
+    check: Callable[[], None],
+    *,
+    averaged: Sequence[tuple[int, int]] = (),
+    joinable: bool = True,
+    adaptive: bool = False,
+) -> Context:
+    """For a solver whose weights are one flat tensor."""
+    manner = Manner(
+        averaged,
+        joinable,
+        threads=torch.get_num_threads(),
+        look_ahead=LOOK_AHEAD_STEPS * adaptive,
+        paced=adaptive,
+    )
+    return open_parts(buffer, [Part(0, weights.data)], settings, check, manner)

@@ -1,0 +1,149 @@
+"""What a rank and its solver processes tell each other, over a socket pair of their own."""
+
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+from ibsync.errors import IBSyncError
+from ibsync.monitor.events import Event
+from ibsync.sync.merge.context import Weights
+
+HEADER_BYTES = 8
+
+
+def pack(message: object) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(body).to_bytes(HEADER_BYTES, "little") + body
+
+
+def body_bytes(header: bytes) -> int:
+    return int.from_bytes(header, "little")
+
+
+# To a solver. It takes these up in order...
+
+
+@dataclass(frozen=True)
+class Steps:
+    iterations: range
+
+
+@dataclass(frozen=True)
+class Test:
+    iteration: int
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    iteration: int
+
+
+@dataclass(frozen=True)
+class Call:
+    """Run a method of the worker, and send an `Answer`."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+
+# ...and these at its next step or test batch.
+
+
+@dataclass(frozen=True)
+class Threads:
+    count: int
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """The rank has installed a view with this number."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Hurry:
+    """The job is stopping: skip tests, and with `drop_steps` all other work that is queued."""
+
+    drop_steps: bool
+
+
+@dataclass(frozen=True)
+class GiveHistory:
+    """Send a `History`."""
+
+
+@dataclass(frozen=True)
+class OtherHistories:
+    encoded: list[bytes]
+
+
+# From a solver.
+
+
+@dataclass(frozen=True)
+class History:
+    encoded: bytes
+
+
+@dataclass(frozen=True)
+class WantHistories:
+    """The chief is writing a snapshot, and waits for `OtherHistories`."""
+
+    most: int
+    slowest_step_s: float
+    patience_s: float
+
+
+@dataclass(frozen=True)
+class Answer:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Built:
+    floats: int
+    blobs: dict[str, str]
+    batch_size: int
+    first_iteration: int
+    weights: Weights | None  # From the solver that gives the job its first.
+
+
+@dataclass(frozen=True)
+class Stepped:
+    iterations: list[range]
+    step_s: float
+    staleness_sum: int  # These two count from the start.
+    waited_s: float
+    max_staleness: int
+
+
+@dataclass(frozen=True)
+class Served:
+    duty: Test | Snapshot
+    took_s: float
+
+
+@dataclass(frozen=True)
+class Happened:
+    event: Event
+
+
+@dataclass(frozen=True)
+class Logged:
+    record: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Broken:
+    """In sync mode: the solvers' group has lost one, and this one can take no more steps."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A task has raised. From now on the solver only answers calls."""
+
+    error: IBSyncError
+    answers_call: bool

@@ -1,0 +1,24 @@
+"""What the user asked `ib-train` to do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ibsync.caffe.formats.config import SolverConfig
+from ibsync.config.devices import Devices
+from ibsync.config.settings import Settings
+from ibsync.monitor.sinks import OutletSettings
+
+
+@dataclass(frozen=True)
+class Request:
+    config: SolverConfig
+    settings: Settings
+    signal_effects: Mapping[int, str]  # Of SIGINT and SIGHUP: stop, snapshot or none.
+    devices: Devices | None = None
+    weights: tuple[str, ...] = ()  # Rank 0 reads these, or else `snapshot`.
+    snapshot: Path | None = None
+    resume_latest: bool = False
+    keep_snapshots: int | None = None
+    min_ranks: int = 1
+    outlets: OutletSettings = field(default_factory=OutletSettings)

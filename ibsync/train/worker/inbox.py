@@ -1,0 +1,122 @@
+"""A solver process's end of its socket pair."""
+
+import logging
+import os
+import pickle
+import select
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+
+import torch
+
+from ibsync.train.protocol import messages
+from ibsync.train.protocol.heartbeat import Heartbeat
+from ibsync.train.protocol.messages import (
+    Call,
+    Epoch,
+    GiveHistory,
+    History,
+    Hurry,
+    Logged,
+    OtherHistories,
+    Snapshot,
+    Steps,
+    Test,
+    Threads,
+    WantHistories,
+)
+
+_IDLE_BEAT_MS = 500
+
+
+class Dismissed(BaseException):
+    """The rank has closed its end."""
+
+
+class Inbox(logging.Handler):
+    """Also the process's log handler: the rank writes all lines, so that they stay in order."""
+
+    def __init__(self, connection: socket.socket, heartbeat: Heartbeat) -> None:
+        super().__init__()
+        self.tasks: deque[Steps | Test | Snapshot | Call] = deque()
+        self.announced: list[range] = []  # Steps whose batches are yet to be prefetched.
+        self.hurrying = False
+        self.epoch = 0
+        self.heartbeat = heartbeat
+        self.export_history: Callable[[], bytes] = bytes
+        self._histories: list[bytes] | None = None
+        self._connection = connection
+        self._sending = threading.Lock()
+        self._readable = select.poll()
+        self._readable.register(connection, select.POLLIN)
+        # A Python layer's own processes must not hide this one's death from the rank.
+        os.register_at_fork(after_in_child=connection.close)
+
+    def send(self, message: object) -> None:
+        try:
+            with self._sending:
+                self._connection.sendall(messages.pack(message))
+        except OSError:
+            raise Dismissed from None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        kept = ("levelno", "levelname", "filename", "lineno", "created", "process")
+        fields = {name: getattr(record, name) for name in kept}
+        self.send(Logged({**fields, "name": "ibsync", "msg": record.getMessage()}))
+
+    def collect(self, wait: bool = False) -> None:
+        """Beat, and read all that has come. With `wait`, go on until there is a task."""
+        while True:
+            self.heartbeat.beat()
+            idle = wait and not self.tasks
+            if self._readable.poll(_IDLE_BEAT_MS if idle else 0):
+                self._take_message()
+            elif not idle:
+                return
+
+    def fetch_histories(self, wish: WantHistories) -> list[bytes]:
+        self.send(wish)
+        while self._histories is None:
+            self._take_message()
+        histories, self._histories = self._histories, None
+        return histories
+
+    def drop_steps(self) -> None:
+        self.tasks = deque(task for task in self.tasks if isinstance(task, Call))
+
+    def steps_queued(self) -> int:
+        return sum(len(task.iterations) for task in self.tasks if isinstance(task, Steps))
+
+    def _take_message(self) -> None:
+        size = messages.body_bytes(self._read(messages.HEADER_BYTES))
+        match message := pickle.loads(self._read(size)):
+            case Threads(count):
+                torch.set_num_threads(count)
+            case Epoch(number):
+                self.epoch = number
+            case Hurry(drop_steps):
+                self.hurrying = True
+                if drop_steps:
+                    self.drop_steps()
+            case GiveHistory():
+                self.send(History(self.export_history()))
+            case OtherHistories(encoded):
+                self._histories = encoded
+            case _:
+                self.tasks.append(message)
+                if isinstance(message, Steps):
+                    self.announced.append(message.iterations)
+
+    def _read(self, size: int) -> bytes:
+        parts = []
+        while size:
+            try:
+                parts.append(self._connection.recv(size, socket.MSG_WAITALL))
+            except OSError:
+                raise Dismissed from None
+            if not parts[-1]:
+                raise Dismissed
+            size -= len(parts[-1])
+        return b"".join(parts)

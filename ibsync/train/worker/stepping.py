@@ -1,0 +1,109 @@
+"""How one solver's steps reach the others."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from ibsync.caffe.solver.solver import Solver, StepResult
+from ibsync.config.settings import Settings
+from ibsync.engine import _native
+from ibsync.sync.merge.context import ramp
+from ibsync.sync.tensors.contexts import open_exchange
+
+
+class Stepper(Protocol):
+    displays: bool  # Whether this solver's losses go to the log.
+
+    @property
+    def staleness_sum(self) -> int: ...
+    @property
+    def waited_s(self) -> float: ...
+    @property
+    def max_staleness(self) -> int: ...
+
+    @property
+    def other_histories(self) -> int:
+        """How many of the job's solvers have a history that differs from this one's."""
+
+    def step(self, iteration: int, shown: bool) -> StepResult | None:
+        """Unless its loss is to be `shown`, a GPU's step is only queued, and gives None."""
+
+    def refresh(self) -> None:
+        """Bring the weights up to date, around a test or a snapshot."""
+
+    def finish(self) -> None:
+        """Hand over all that this solver has learnt."""
+
+    def take_last(self) -> None:
+        """Take the weights on which the ranks have agreed."""
+
+    def last_iteration(self, counted: int) -> int:
+        """How far this solver's weights have come, given the leader's count."""
+
+    def close(self) -> None: ...
+
+
+class AsyncStepper:
+    displays = True
+
+    def __init__(
+        self,
+        solver: Solver,
+        buffer: _native.Buffer,
+        settings: Settings,
+        check: Callable[[], None],
+        joinable: bool,
+    ) -> None:
+        self._solver, self._buffer = solver, buffer
+        self._adaptive = settings.merge == "adaptive"
+        self._exchange = open_exchange(
+            buffer,
+            solver.weights,
+            settings,
+            check,
+            averaged=solver.statistics,
+            joinable=joinable,
+            adaptive=self._adaptive,
+        )
+
+    @property
+    def staleness_sum(self) -> int:
+        return self._exchange.staleness_sum
+
+    @property
+    def waited_s(self) -> float:
+        return self._exchange.waited_s
+
+    @property
+    def max_staleness(self) -> int:
+        return self._exchange.max_staleness
+
+    @property
+    def other_histories(self) -> int:
+        return max(0, self._buffer.solvers - 1)
+
+    def step(self, iteration: int, shown: bool) -> StepResult | None:
+        solver, solvers = self._solver, self._buffer.solvers
+        adapting = self._adaptive and solvers > 1
+        scale = min(ramp(iteration, solvers), self._exchange.safe_rate) if adapting else 1.0
+        step = solver.queue_step if solver.net.context.runs_ahead and not shown else solver.step
+        result = step(iteration, rate_scale=scale, nesterov=adapting)
+        self._exchange.step()
+        return result
+
+    def refresh(self) -> None:
+        self._solver.settle()
+        self._exchange.merge()
+        self._exchange.take()
+
+    def finish(self) -> None:
+        self._solver.settle()
+        self._exchange.merge()
+
+    def take_last(self) -> None:
+        self._exchange.take()
+
+    def last_iteration(self, counted: int) -> int:
+        return counted
+
+    def close(self) -> None:
+        self._exchange.close()

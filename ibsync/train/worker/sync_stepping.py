@@ -1,0 +1,102 @@
+"""A solver's steps in sync mode: all take each step together, on the mean of their gradients."""
+
+import math
+import signal
+
+import numpy as np
+import torch
+
+from ibsync.caffe.solver.solver import Solver, StepResult
+from ibsync.collectives.group import Group
+from ibsync.collectives.transport.connector import Seat
+from ibsync.config.group_settings import GroupSettings
+from ibsync.config.settings import Settings
+from ibsync.engine import _native
+from ibsync.sync.allreduce.buckets import FlatAverager
+from ibsync.train.protocol.heartbeat import Heartbeat
+
+# From the rank, to a solver that may be waiting for others which will never come.
+GIVE_UP_SIGNAL = signal.SIGUSR1
+
+
+class LockstepStepper:
+    """The flat buffer only brings the first weights."""
+
+    staleness_sum = max_staleness = other_histories = 0
+
+    def __init__(
+        self,
+        solver: Solver,
+        buffer: _native.Buffer,
+        settings: Settings,
+        host: str,
+        label: str,
+        heartbeat: Heartbeat,
+    ) -> None:
+        first = np.empty(buffer.floats, np.float32)
+        buffer.read(first)
+        solver.weights.copy_(torch.from_numpy(first))
+        self.displays = False
+        self._solver, self._heartbeat = solver, heartbeat
+        timeouts_s = settings.join_timeout, settings.peer_timeout
+        self._seat = Seat(host, GroupSettings.for_training(settings.network, *timeouts_s), label)
+        self.address = self._seat.address
+        self._group: Group | None = None
+        self._averager: FlatAverager | None = None
+        self._next_iteration = 0
+        signal.signal(GIVE_UP_SIGNAL, lambda *_: self._give_up())
+
+    def meet(self, index: int, addresses: list[bytes], first_iteration: int) -> str:
+        """Connect to all other solvers, and return how."""
+        solver = self._solver
+        self._group = Group._from_seat(self._seat, index, addresses)
+        learnt = [blob for blob in solver.net.parameters.blobs if blob.lr_mult]
+        spans = [(blob.offset, blob.offset + blob.size) for blob in learnt]
+        self._averager = FlatAverager(self._group, solver.gradients, spans)
+        solver.share_data(index, len(addresses))
+        solver.share_clipping(self._smallest_of_all)
+        self.displays = index == 0  # As in Caffe.
+        self._next_iteration = first_iteration
+        return self._group.transport
+
+    @property
+    def waited_s(self) -> float:
+        return 0.0  # No wait is for the staleness bound.
+
+    def step(self, iteration: int, shown: bool) -> StepResult:
+        assert self._group and self._averager
+        result = self._solver.compute_gradients(iteration, self._averager.ready)
+        parts = [self._solver.weights[start:stop] for start, stop in self._solver.statistics]
+        with self._heartbeat.allowing(math.inf):  # One that waits for another is not the hung one.
+            self._averager.finish()
+            if parts:
+                joined = torch.cat(parts)
+                self._group.all_reduce(joined, "mean")
+                torch.split_with_sizes_copy(joined, [len(part) for part in parts], out=parts)
+            rate = self._solver.apply_update(iteration)
+        self._next_iteration = iteration + 1
+        return result._replace(rate=rate)
+
+    def refresh(self) -> None:
+        pass
+
+    finish = take_last = refresh
+
+    def last_iteration(self, counted: int) -> int:
+        """After a failure some solvers may have finished a step that others have not."""
+        return self._next_iteration
+
+    def close(self) -> None:
+        if self._averager:
+            self._averager.close()
+        (self._group or self._seat).close()
+
+    def _smallest_of_all(self, value: float) -> float:
+        assert self._group
+        values = np.array([value])
+        self._group.all_reduce(values, "min")
+        return float(values[0])
+
+    def _give_up(self) -> None:
+        if self._group:
+            self._group._abort("has stopped, as the job has lost a solver.")

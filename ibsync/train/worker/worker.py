@@ -1,0 +1,374 @@
+"""A solver's process: it runs the steps, tests and snapshots that its rank hands it."""
+
+import contextlib
+import logging
+import math
+import os
+import secrets
+import signal
+import socket
+import statistics
+import time
+import traceback
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ibsync.caffe.solver import snapshot
+from ibsync.caffe.solver.snapshot_order import Run
+from ibsync.caffe.solver.solver import Output, Solver, StepResult
+from ibsync.engine import _native
+from ibsync.errors import ClusterError, DivergedError, IBSyncError, InputError
+from ibsync.monitor.events import Event, make_event
+from ibsync.sync.tensors.contexts import cores_near_gpu
+from ibsync.train.protocol.heartbeat import SLOWDOWN, Heartbeat
+from ibsync.train.protocol.messages import (
+    Answer,
+    Broken,
+    Built,
+    Call,
+    Failed,
+    Happened,
+    Served,
+    Snapshot,
+    Stepped,
+    Steps,
+    Test,
+    WantHistories,
+)
+from ibsync.train.protocol.request import Request
+from ibsync.train.worker import emergency
+from ibsync.train.worker.inbox import Dismissed, Inbox
+from ibsync.train.worker.processes import INTERRUPT_SIGNAL
+from ibsync.train.worker.stepping import AsyncStepper, Stepper
+from ibsync.train.worker.sync_stepping import LockstepStepper
+
+log = logging.getLogger("ibsync")
+
+# The most that a snapshot holds of the other solvers' histories.
+_OTHER_HISTORIES_BYTES = 256 << 20
+_SLOW_LINK_BYTES_PER_S = 50e6
+_BRIEF_S = 0.25  # A solver with longer steps than this, and than three of the chief's, is slow.
+_FROZEN_S = 2.0  # One that has frozen costs the chief this once.
+_LAST_PATIENCE_S = 30.0  # After the last iteration, waiting holds up no training.
+# Work that has never been timed may take this many peer timeouts before its solver counts as hung.
+_UNTIMED_TIMEOUTS = 30
+_SLOW_DISK_BYTES_PER_S = 1e6
+
+
+class _TestCutShort(Exception):
+    pass
+
+
+class _Interrupted(BaseException):
+    """Abandons a step or a test. It is no `Exception`, so that layers do not catch it."""
+
+
+def serve(
+    request: Request,
+    devices: Sequence[str],
+    index: int,
+    connection: socket.socket,
+    fd_slot: socket.socket,
+    heartbeat: Heartbeat,
+) -> int:
+    """The whole life of a solver's process."""
+    inbox = Inbox(connection, heartbeat)
+    log.handlers = [inbox]
+    with contextlib.suppress(Dismissed):
+        Worker(request, devices, index, inbox, fd_slot).run()
+    return 0
+
+
+class Worker:
+    """The public methods after `run` are those that the rank may `Call`."""
+
+    def __init__(
+        self,
+        request: Request,
+        devices: Sequence[str],
+        index: int,
+        inbox: Inbox,
+        fd_slot: socket.socket,
+    ) -> None:
+        self._request, self._param = request, request.config.param
+        self._device, self._index = torch.device(devices[index]), index
+        self._has_siblings = len(devices) > 1
+        self._inbox, self._fd_slot = inbox, fd_slot
+        self._solver: Solver
+        self._stepper: Stepper
+        self._cleanup = contextlib.ExitStack()
+        self._losses: deque[float] = deque(maxlen=self._param.average_loss)
+        self._unreported: list[range] = []
+        self._step_s = 0.0
+        self._untimed_s = _UNTIMED_TIMEOUTS * request.settings.peer_timeout
+        self._test_batch_s = 0.0  # The longest of the last whole test.
+        self._failed = self._wrote_last_snapshot = False
+
+    def run(self) -> None:
+        """Do tasks until dismissed. A failure leaves the weights here, for a snapshot."""
+        with self._cleanup:
+            while True:
+                self._inbox.collect()
+                if self._unreported and not self._step_is_next():
+                    self._report()
+                self._inbox.collect(wait=True)
+                task = self._inbox.tasks.popleft()
+                try:
+                    self._do(task)
+                except _Interrupted:
+                    log.warning("Solver %d has abandoned its step or test", self._index)
+                    self._inbox.drop_steps()
+                except IBSyncError as error:
+                    self._fail(error, task)
+                except Exception as error:
+                    if self._has_siblings:
+                        raise  # They go on without it.
+                    traceback.print_exc()
+                    self._fail(IBSyncError(f"Solver {self._index} raised {error!r}."), task)
+
+    def build(self, founder: bool) -> Built:
+        """The `founder` gives the job its first weights and state."""
+        if self._device.type == "cuda":
+            if near := (cores_near_gpu(self._device.index) or set()) & os.sched_getaffinity(0):
+                os.sched_setaffinity(0, near)
+            torch.cuda.set_device(self._device)
+        seed = self._param.random_seed if self._param.random_seed >= 0 else secrets.randbits(62)
+        level = log.level
+        log.setLevel(logging.ERROR if self._index else level)  # The first solver says it all.
+        solver = Solver(self._request.config, device=self._device, seed=seed, index=self._index)
+        log.setLevel(level)
+        self._solver = self._cleanup.enter_context(contextlib.closing(solver))
+        first_iteration, weights = 0, None
+        if founder:
+            first_iteration = self._load_start()
+            solver.prepare_tests()
+            weights = solver.weights.detach().cpu().numpy()
+        floats, blobs = solver.weights.numel(), solver.describe_blobs()
+        return Built(floats, blobs, solver.batch_size, first_iteration, weights)
+
+    def export_state(self) -> bytes:
+        return self._solver.export_state()
+
+    def export_position(self) -> bytes:
+        return self._solver.export_position()
+
+    def attach(
+        self, state: bytes | None, run: Run, number: int, joinable: bool, host: str, label: str
+    ) -> bytes:
+        """Take the job's state, and its weights from the buffer whose descriptors have come.
+
+        `number` counts the solvers of all ranks. In sync mode, return the address by which the
+        other solvers find this one.
+        """
+        _, fds, _, _ = socket.recv_fds(self._fd_slot, 1, 1 + _native.MAX_RAILS)
+        buffer, settings = _native.Buffer.attach(fds), self._request.settings
+        self._solver.run = run
+        signal.signal(INTERRUPT_SIGNAL, lambda *_: self._interrupt())
+        if state is not None:  # In sync mode all solvers need the same history.
+            self._solver.import_state(state, 0 if settings.mode == "sync" else number)
+        if settings.mode == "sync":
+            self._stepper = lockstep = LockstepStepper(
+                self._solver, buffer, settings, host, label, self._inbox.heartbeat
+            )
+            self._cleanup.callback(lockstep.close)
+            return lockstep.address
+        self._stepper = AsyncStepper(self._solver, buffer, settings, self._inbox.collect, joinable)
+        self._cleanup.callback(self._stepper.close)
+        self._inbox.export_history = self._solver.export_history
+        return b""
+
+    def meet(self, index: int, addresses: list[bytes], first_iteration: int) -> str:
+        assert isinstance(self._stepper, LockstepStepper)
+        return self._stepper.meet(index, addresses, first_iteration)
+
+    def finish(self) -> None:
+        self._stepper.finish()
+
+    def digest(self) -> str:
+        """Call once the ranks agree."""
+        self._stepper.take_last()
+        return self._solver.digest()
+
+    def close_run(self, iteration: int, stopped: bool) -> None:
+        """Do what Caffe does after its last iteration."""
+        param, iteration = self._param, self._stepper.last_iteration(iteration)
+        due = param.snapshot and iteration and iteration % param.snapshot == 0
+        if stopped or param.snapshot_after_train or due:
+            self._snapshot(iteration, _FROZEN_S if stopped else _LAST_PATIENCE_S, last=True)
+        if stopped:
+            return
+        if param.display and iteration % param.display == 0:
+            self._losses.append(self._solver.forward(iteration).loss)
+            self._tell(make_event("train", iteration=iteration, loss=self._mean_loss()))
+        if param.test_interval and iteration % param.test_interval == 0:
+            self._test(iteration)
+
+    def write_emergency_snapshot(self, iteration: int, rank: int) -> Path | None:
+        """Call after `finish`. Return the state's path, or None if all has been saved already."""
+        if self._wrote_last_snapshot:
+            return None
+        self._stepper.take_last()
+        self._note_epoch()
+        return emergency.write(self._solver, self._stepper.last_iteration(iteration), rank)
+
+    def _do(self, task: Steps | Test | Snapshot | Call) -> None:
+        match task:
+            case Call(method, arguments):
+                with self._inbox.heartbeat.allowing(self._untimed_s):
+                    self._inbox.send(Answer(getattr(self, method)(*arguments)))
+            case _ if self._failed:
+                pass
+            case Steps(iterations):
+                if len(iterations) > 1:
+                    self._inbox.tasks.appendleft(Steps(iterations[1:]))
+                with self._inbox.heartbeat.allowing(SLOWDOWN * self._step_s or self._untimed_s):
+                    self._step(iterations[0])
+            case Test() | Snapshot():
+                self._serve_duty(task)
+
+    def _fail(self, error: IBSyncError, task: object) -> None:
+        self._failed = True
+        self._inbox.send(Failed(error, answers_call=isinstance(task, Call)))
+
+    def _interrupt(self) -> None:
+        if self._solver.interruptible:
+            raise _Interrupted
+
+    def _note_epoch(self) -> None:
+        assert self._solver.run
+        self._solver.run.epoch = self._inbox.epoch
+
+    def _load_start(self) -> int:
+        request = self._request
+        state = request.snapshot
+        if request.resume_latest:
+            state = snapshot.find_latest(request.config.snapshot_prefix)
+            if state is None:
+                log.info("No snapshot starts with %s yet", request.config.snapshot_prefix)
+        if state:
+            return self._solver.restore(state)
+        self._solver.load_weights(request.weights or list(self._param.weights))
+        return 0
+
+    def _step_is_next(self) -> bool:
+        return bool(self._inbox.tasks) and isinstance(self._inbox.tasks[0], Steps)
+
+    def _step(self, iteration: int) -> None:
+        while self._inbox.announced:
+            self._solver.prefetch(self._inbox.announced.pop(0))
+        began = time.monotonic()
+        display = self._param.display
+        to_display = -iteration % display if display else math.inf  # Steps until the next line.
+        try:
+            result = self._stepper.step(iteration, to_display < self._param.average_loss)
+        except ClusterError as error:
+            self._inbox.drop_steps()
+            self._inbox.send(Broken(str(error)))
+            return
+        took_s = time.monotonic() - began
+        self._step_s = (3 * self._step_s + took_s) / 4 if self._step_s else took_s
+        if result:
+            self._losses.append(result.loss)
+            if to_display == 0 and self._stepper.displays:
+                self._display(iteration, result)
+        self._unreported.append(range(iteration, iteration + 1))
+        if len(self._unreported) >= self._inbox.steps_queued():  # In time for the next lease.
+            self._report()
+
+    def _report(self) -> None:
+        done, self._unreported = self._unreported, []
+        stepper = self._stepper
+        staleness = stepper.staleness_sum, stepper.waited_s, stepper.max_staleness
+        self._inbox.send(Stepped(done, self._step_s, *staleness))
+
+    def _display(self, iteration: int, result: StepResult) -> None:
+        loss, outputs = self._mean_loss(), _plain(result.outputs)
+        self._tell(
+            make_event("train", iteration=iteration, loss=loss, rate=result.rate, outputs=outputs)
+        )
+
+    def _mean_loss(self) -> float:
+        return statistics.fmean(self._losses)
+
+    def _serve_duty(self, duty: Test | Snapshot) -> None:
+        began = time.monotonic()
+        self._stepper.refresh()
+        if isinstance(duty, Test):
+            self._test(duty.iteration)
+        else:
+            try:
+                self._snapshot(duty.iteration)
+            except DivergedError:
+                raise
+            except IBSyncError as error:
+                # Stopping would lose all since the last snapshot, and the disk may yet be freed.
+                log.error("%s Training goes on", error)
+        self._stepper.refresh()
+        self._inbox.send(Served(duty, time.monotonic() - began))
+
+    def _test(self, iteration: int) -> None:
+        with self._inbox.heartbeat.allowing(SLOWDOWN * self._test_batch_s or self._untimed_s):
+            self._run_test(iteration)
+
+    def _run_test(self, iteration: int) -> None:
+        heeded_at, longest_s = time.monotonic(), 0.0
+
+        def heed_rank() -> None:
+            nonlocal heeded_at, longest_s
+            longest_s, heeded_at = max(longest_s, time.monotonic() - heeded_at), time.monotonic()
+            self._inbox.collect()
+            if self._inbox.hurrying:
+                raise _TestCutShort
+
+        try:
+            self._solver.prepare_tests()
+        except InputError as error:  # Only rank 0 has had to prove that it can test.
+            log.error("This rank cannot test: %s", error)
+            return
+        try:
+            heed_rank()
+            log.info("Running the tests of iteration %d", iteration)
+            results = self._solver.test(heed_rank)
+        except _TestCutShort:
+            log.info("Test interrupted.")
+            return
+        self._test_batch_s = max(longest_s, time.monotonic() - heeded_at)
+        for net, result in enumerate(results):
+            loss = {"loss": result.loss} if self._param.test_compute_loss else {}
+            outputs = _plain(result.outputs)
+            self._tell(make_event("test", iteration=iteration, net=net, outputs=outputs, **loss))
+
+    def _snapshot(self, iteration: int, patience_s: float = _FROZEN_S, last: bool = False) -> None:
+        solver, heartbeat = self._solver, self._inbox.heartbeat
+        with heartbeat.allowing(self._untimed_s + patience_s):
+            histories = self._fetch_histories(patience_s)
+            size_bytes = solver.weights.nbytes + solver.history_bytes + sum(map(len, histories))
+            self._note_epoch()
+            with heartbeat.allowing(size_bytes / _SLOW_DISK_BYTES_PER_S):
+                paths = solver.snapshot(iteration, histories)
+            self._wrote_last_snapshot = last
+            self._tell(make_event("snapshot", iteration=iteration, path=str(paths.state)))
+            if keep := self._request.keep_snapshots:
+                snapshot.prune(self._request.config.snapshot_prefix, keep, paths)
+
+    def _fetch_histories(self, patience_s: float) -> list[bytes]:
+        each_bytes, others = self._solver.history_bytes, self._stepper.other_histories
+        if not (each_bytes and others):
+            return []
+        most = _OTHER_HISTORIES_BYTES // each_bytes
+        if most < others:
+            log.info("The snapshot has room for the histories of only %d solvers", most + 1)
+        slowest_step_s = max(_BRIEF_S, 3 * self._step_s)
+        wire_s = min(most, others) * each_bytes / _SLOW_LINK_BYTES_PER_S
+        wish = WantHistories(most, slowest_step_s, patience_s + slowest_step_s + wire_s)
+        return self._inbox.fetch_histories(wish)
+
+    def _tell(self, event: Event) -> None:
+        self._inbox.send(Happened(event))
+
+
+def _plain(outputs: Sequence[Output]) -> list[dict[str, object]]:
+    return [output._asdict() for output in outputs]
