@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from ibsync.engine import _native
-from ibsync.sync.merge.policy import Manner, Merging
+from ibsync.sync.merge.policy import MergeOptions, MergePolicy
 from ibsync.sync.tensors.device_context import PIECE_FLOATS
 
 VGG16_FLOATS = 138_357_544
@@ -35,7 +35,7 @@ def main() -> None:
     args = parser.parse_args()
     buffer = _native.Buffer(args.floats, 1024, 1)
     buffer.alone, buffer.solvers = True, args.contexts + 1
-    mergings = [Merging(buffer, "adaptive", Manner()) for _ in range(args.contexts)]
+    mergings = [MergePolicy(buffer, "adaptive", MergeOptions()) for _ in range(args.contexts)]
     # A slot keeps the last piece's values, which differ from the next piece's everywhere.
     slots = np.random.default_rng(0).random((args.contexts, 3, PIECE_FLOATS), np.float32)
 

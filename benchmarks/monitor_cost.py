@@ -32,7 +32,7 @@ def train_with_clocks(arguments: list[str]) -> int:
     """ib-train, in which each rank says at the end how much CPU time watching took."""
     from ibsync.cli.train import main
     from ibsync.monitor.caffe_log import CaffeLog
-    from ibsync.monitor.sinks import Outlets
+    from ibsync.monitor.sinks import Sinks
     from ibsync.train.rank import Rank
 
     spent_s: list[float] = []
@@ -57,14 +57,14 @@ def train_with_clocks(arguments: list[str]) -> int:
     clock(threading.Thread, "run")  # The monitor's, and the HTTP server's. Engines are native.
     clock(Rank, "_on_sample")
     clock(CaffeLog, "take")
-    clock(Outlets, "take")
-    close = Outlets.close
+    clock(Sinks, "take")
+    close = Sinks.close
 
-    def close_and_tell(outlets: Outlets) -> None:
-        close(outlets)
+    def close_and_tell(sinks: Sinks) -> None:
+        close(sinks)
         print(f"Watching took {sum(spent_s)} s", file=sys.stderr)
 
-    Outlets.close = close_and_tell  # type: ignore[method-assign, assignment]
+    Sinks.close = close_and_tell  # type: ignore[method-assign, assignment]
     return main(arguments)
 
 
@@ -84,10 +84,10 @@ def run(iterations: int, watched: bool) -> tuple[float, float]:
         fields = [f"max_iter={iterations}", "test_interval=0", "snapshot_after_train=false"]
         command = [sys.executable, __file__, "--train", "solvers/lenet/solver.prototxt"]
         command += ["--local=2", *(f"--set={field}" for field in fields)]
-        outlets = [f"--metrics={folder}/m", f"--tensorboard={folder}", f"--prometheus={port}"]
+        sinks = [f"--metrics={folder}/m", f"--tensorboard={folder}", f"--prometheus={port}"]
         ours, theirs = pty.openpty()
         job = subprocess.Popen(
-            command + (outlets if watched else ["--no-live"]),
+            command + (sinks if watched else ["--no-live"]),
             stderr=theirs,
             cwd=Path(__file__).parent.parent,
             env={**os.environ, "TERM": "xterm"},

@@ -18,8 +18,8 @@ from ibsync.channels.udp import UdpChannel
 from ibsync.collectives.group import Group
 from ibsync.collectives.transport.rdma import RdmaPort
 from ibsync.config.group_settings import GroupSettings
-from ibsync.config.launch import Place
-from ibsync.engine._collective import Flood
+from ibsync.config.launch import LaunchConfig
+from ibsync.engine._collective import BandwidthTest
 from ibsync.errors import ChannelError
 
 log = logging.getLogger("ibsync")
@@ -60,8 +60,10 @@ class Table:
     rows: Iterator[Row]  # Reading them measures them, so every rank must.
 
 
-def measure(group: Group, sweep: Sweep, settings: GroupSettings, place: Place) -> Iterator[Table]:
-    host = group._seat.roster.addresses[group.rank].host
+def measure(
+    group: Group, sweep: Sweep, settings: GroupSettings, launch: LaunchConfig
+) -> Iterator[Table]:
+    host = group._connector.peer_table.addresses[group.rank].host
     port, has_rc = _open_port(group, sweep, settings, host)
     for peer in range(1, group.size):
         pair = _Pair(group, peer, sweep)
@@ -70,7 +72,7 @@ def measure(group: Group, sweep: Sweep, settings: GroupSettings, place: Place) -
         if sweep.connection != "RC":
             with ExitStack() as held:
                 udp = functools.partial(
-                    UdpChannel, host, 0, loopback_only=place.loopback_only, route_known=True
+                    UdpChannel, host, 0, loopback_only=launch.loopback_only, route_known=True
                 )
                 channel = held.enter_context(closing(port.open_channel() if port else udp()))
                 send = pair.connect_datagrams(channel, held)
@@ -87,7 +89,9 @@ def _open_port(
             port, problem = RdmaPort(settings.network, host), ""
         except ChannelError as error:
             problem = str(error)
-    problem = problem and f"{group._seat.roster.names[group.rank]} cannot use verbs. {problem}"
+    problem = (
+        problem and f"{group._connector.peer_table.names[group.rank]} cannot use verbs. {problem}"
+    )
     ranks = _share(group, [problem, bool(port and port.has_rc)])
     problem = next((each for each, _ in ranks if each), "")
     has_rc = all(each for _, each in ranks)
@@ -105,7 +109,7 @@ class _Pair:
 
     def __init__(self, group: Group, peer: int, sweep: Sweep) -> None:
         self._group, self._peer, self._sweep = group, peer, sweep
-        self._roster = group._seat.roster
+        self._peer_table = group._connector.peer_table
         self._other = 0 if group.rank else peer
 
     def connect_writes(self, port: RdmaPort) -> _Send:
@@ -122,20 +126,20 @@ class _Pair:
         limits = channel.datagram_bytes, channel.receive_capacity
         offers = _share(self._group, [secrets.randbits(32), channel.address.hex(), *limits])
         _, address, datagram_bytes, capacity = offers[self._other]
-        route = channel.route(self._roster.addresses[self._other].host, bytes.fromhex(address))
-        flood = Flood(channel.native(0), route, offers[0][0])
+        route = channel.route(self._peer_table.addresses[self._other].host, bytes.fromhex(address))
+        flood = BandwidthTest(channel.native(0), route, offers[0][0])
         if self._group.rank == self._peer:
             held.enter_context(ThreadPoolExecutor(1)).submit(flood.absorb)
             held.callback(flood.stop)
         datagram_bytes = min(datagram_bytes, channel.datagram_bytes)
         window = self._sweep.depth or max(capacity // 2, 1)
-        patience_ns = round(self._roster.peer_timeout * 1e9)
+        patience_ns = round(self._peer_table.peer_timeout * 1e9)
         return lambda size, messages: flood.send(
             size, messages, datagram_bytes, window, patience_ns
         )
 
     def table(self, connection: str, device: str, send: _Send) -> Table:
-        names = self._roster.names
+        names = self._peer_table.names
         return Table(connection, device, names[0], names[self._peer], self._rows(send))
 
     def _rows(self, send: _Send) -> Iterator[Row]:
@@ -156,7 +160,7 @@ class _Pair:
             yield Row(size, messages, *figures)
 
     def _explain(self, cause: str) -> ChannelError:
-        names = self._roster.names
+        names = self._peer_table.names
         return ChannelError(
             f"{names[0]} cannot send to {names[self._peer]}: {cause}. A firewall, the MTU or the "
             "fabric may be at fault; ibsync doctor tests each."

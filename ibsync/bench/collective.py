@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ibsync.collectives.group import Group
 from ibsync.collectives.ir.moves import Kind
 from ibsync.collectives.schedule import Schedule
-from ibsync.config.launch import Place
+from ibsync.config.launch import LaunchConfig
 from ibsync.errors import InputError
 
 _TYPES = {"half": "float16", "float": "float32", "double": "float64"}
@@ -82,9 +82,9 @@ class Memory:
         return period.repeat(-(-count // len(values)))[:count]
 
 
-def choose_memory(place: Place, wants_gpu: bool, sweep: Sweep) -> Memory:
+def choose_memory(launch: LaunchConfig, wants_gpu: bool, sweep: Sweep) -> Memory:
     needed_bytes, free_bytes = (
-        2 * sweep.sizes[-1] * place.local_size,
+        2 * sweep.sizes[-1] * launch.local_size,
         psutil.virtual_memory().available,
     )
     if needed_bytes > free_bytes:
@@ -98,9 +98,12 @@ def choose_memory(place: Place, wants_gpu: bool, sweep: Sweep) -> Memory:
         import torch
 
         if gpus := torch.cuda.device_count():
-            if gpus not in (1, *range(place.local_size, gpus + 1)):  # A launcher may show only one.
-                raise InputError(f"{place.local_size} ranks are here, but {gpus} GPUs. Lower -g.")
-            return Memory("GPU memory, through pinned memory", f"cuda:{place.local_rank % gpus}")
+            if gpus not in (
+                1,
+                *range(launch.local_size, gpus + 1),
+            ):  # A launcher may show only one.
+                raise InputError(f"{launch.local_size} ranks are here, but {gpus} GPUs. Lower -g.")
+            return Memory("GPU memory, through pinned memory", f"cuda:{launch.local_rank % gpus}")
     return Memory("host memory, as there is no GPU for -g")
 
 

@@ -17,7 +17,7 @@ import torch
 
 from ibsync.bench import train_models
 from ibsync.collectives.group import Group
-from ibsync.config.launch import Place
+from ibsync.config.launch import LaunchConfig
 from ibsync.errors import ClusterError, InputError
 from ibsync.train import cores
 
@@ -59,10 +59,10 @@ class Row:
 
 class Bench:
     def __init__(
-        self, group: Group, place: Place, sweep: Sweep, options: Mapping[str, str]
+        self, group: Group, launch: LaunchConfig, sweep: Sweep, options: Mapping[str, str]
     ) -> None:
         """`options` are passed on to ib-train, by their flags."""
-        self._group, self._place, self._sweep, self._options = group, place, sweep, options
+        self._group, self._launch, self._sweep, self._options = group, launch, sweep, options
         tags = group.all_gather(np.frombuffer(cores.machine_tag(), np.int64).copy()).ravel()
         neighbours = np.flatnonzero(tags == tags[group.rank]).tolist()
         self._gpus: list[int] = []
@@ -114,8 +114,10 @@ class Bench:
         return figures
 
     def _choose_port(self) -> int:
-        if self._place.rank is None and self._place.port:  # A firewall may have been opened for it.
-            return self._place.port % 65535 + 1
+        if (
+            self._launch.rank is None and self._launch.port
+        ):  # A firewall may have been opened for it.
+            return self._launch.port % 65535 + 1
         with socket.create_server(("127.0.0.1", 0)) as probe:
             return int(probe.getsockname()[1])
 
@@ -128,10 +130,10 @@ class Bench:
         total = (self._warm_up_steps + self._steps) * each_round + 1
         display = min(_GPU_DISPLAY_STEPS, self._steps // 4) if self._gpus else 1
         solver, metrics = train_models.write_solver(net, total, display), net.with_name("metrics")
-        first = str(ranks - 1) if self._group.rank == 0 else self._place.server or "127.0.0.1"
+        first = str(ranks - 1) if self._group.rank == 0 else self._launch.server or "127.0.0.1"
         devices = ":".join(map(str, [*self._gpus[:solvers], 0] if self._gpus else [solvers]))
         words = [*([first, str(port)] if ranks > 1 else []), str(solver), devices]
-        if ranks > 1 and self._place.loopback_only:
+        if ranks > 1 and self._launch.loopback_only:
             words.append("--interface=lo")
         words += [f"{flag}={value}" for flag, value in self._options.items()]
         output = self._run([["ibsync.cli.train", *words, f"--metrics={metrics}"]])
@@ -149,7 +151,7 @@ class Bench:
     def _run_ddp(
         self, net: Path, port: int, batch: int, ranks: int, solvers: int
     ) -> tuple[float, str]:
-        host, size = self._place.server or "127.0.0.1", ranks * solvers
+        host, size = self._launch.server or "127.0.0.1", ranks * solvers
         commands = []
         for index in range(solvers):
             device = f"cuda:{self._gpus[index]}" if self._gpus else "cpu"

@@ -4,7 +4,7 @@ import argparse
 import re
 from collections.abc import Callable, Sequence
 
-from ibsync.config.launch import Place, place_from_launcher
+from ibsync.config.launch import LaunchConfig, launch_from_environment
 from ibsync.errors import InputError
 
 
@@ -17,13 +17,13 @@ def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
     return parse
 
 
-def find_place(address: Sequence[str], local: int | None) -> Place:
+def find_place(address: Sequence[str], local: int | None) -> LaunchConfig:
     """`address` is empty, or `<nclients | server host> <port>`."""
     if not address:
-        place = place_from_launcher()
-        if local and not place.alone:
+        launch = launch_from_environment()
+        if local and not launch.alone:
             raise InputError("--local starts ranks itself. Leave it out under a launcher.")
-        return place
+        return launch
     if local:
         raise InputError("--local starts a whole job on this machine. Leave the address out.")
     first, port = address
@@ -33,12 +33,12 @@ def find_place(address: Sequence[str], local: int | None) -> Place:
             "<nclients | server host> <port>, and then the rest."
         )
     if re.fullmatch(r"\d{1,18}", first, re.ASCII):
-        return Place(clients=int(first), port=int(port))
+        return LaunchConfig(clients=int(first), port=int(port))
     if re.fullmatch(r"-\d+", first):
         raise InputError(f"The number of clients is {first}; it must be 0 or more.")
-    return Place(server=first.removeprefix("[").removesuffix("]"), port=int(port))
+    return LaunchConfig(server=first.removeprefix("[").removesuffix("]"), port=int(port))
 
 
-def log_tag(place: Place) -> str:
+def log_tag(launch: LaunchConfig) -> str:
     """Tells apart the lines of ranks that share one log."""
-    return f"[rank {place.rank}] " if place.rank else ""
+    return f"[rank {launch.rank}] " if launch.rank else ""

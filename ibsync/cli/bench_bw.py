@@ -15,7 +15,7 @@ import dataclasses
 from ibsync.cli.arguments import whole_number
 from ibsync.cli.bench_ranks import add_rank_arguments, run_ranks, size_in_bytes
 from ibsync.config.group_settings import GroupSettings
-from ibsync.config.launch import Place
+from ibsync.config.launch import LaunchConfig
 from ibsync.errors import InputError
 
 _SWEEP = tuple(2 << power for power in range(23))
@@ -65,15 +65,15 @@ def run(arguments: argparse.Namespace) -> int:
     # Ranks agree by TCP, so that they can still say what is wrong if RDMA does not work.
     by_tcp = dataclasses.replace(settings.network, transport="udp")
 
-    def work(place: Place, prints: bool) -> int:
-        if place.alone or place.clients == 0:
+    def work(launch: LaunchConfig, prints: bool) -> int:
+        if launch.alone or launch.clients == 0:
             raise InputError(
                 "Bandwidth is between ranks. Give <nclients | server host> <port> on each machine, "
                 "or --local 2."
             )
         agreeing = dataclasses.replace(settings, network=by_tcp)
-        with Group._from_place(place, agreeing, description) as group:
-            tables = bandwidth.measure(group, sweep, settings, place)
+        with Group._from_launch(launch, agreeing, description) as group:
+            tables = bandwidth.measure(group, sweep, settings, launch)
             if not prints:
                 for table in tables:
                     list(table.rows)

@@ -15,7 +15,7 @@ from ibsync.cli.bench_ranks import add_rank_arguments, run_ranks, size_in_bytes
 from ibsync.cli.schedule import read_program
 from ibsync.collectives.ir.moves import Kind
 from ibsync.config.group_settings import GroupSettings
-from ibsync.config.launch import MAX_RANKS, Place
+from ibsync.config.launch import MAX_RANKS, LaunchConfig
 from ibsync.errors import InputError
 
 _KINDS: dict[str, Kind] = {
@@ -107,9 +107,9 @@ def run(arguments: argparse.Namespace) -> int:
     # A wrong file is refused before any rank is waited for.
     loaded = load() if named and named not in builtin.NAMES else None
 
-    def work(place: Place, prints: bool) -> int:
-        memory = collective.choose_memory(place, bool(arguments.ngpus), sweep)
-        with Group._from_place(place, settings, sweep.description) as group:
+    def work(launch: LaunchConfig, prints: bool) -> int:
+        memory = collective.choose_memory(launch, bool(arguments.ngpus), sweep)
+        with Group._from_launch(launch, settings, sweep.description) as group:
             schedule = loaded or (load(group.size) if named else None)
             rows = collective.measure(group, sweep, memory, schedule)
             title = collective_table.Title(sweep, group.size, group.transport, memory.name, named)

@@ -12,11 +12,11 @@ from collections.abc import Callable
 from ibsync.cli.arguments import find_place, whole_number
 from ibsync.cli.exits import status_of
 from ibsync.config.group_settings import OPTIONS
-from ibsync.config.launch import Place
+from ibsync.config.launch import LaunchConfig
 from ibsync.errors import ClusterError, InputError
 
 # Is given its place and whether it is to print, and returns an exit status.
-Work = Callable[[Place, bool], int]
+Work = Callable[[LaunchConfig, bool], int]
 
 _LARGEST_BYTES = 1 << 40
 
@@ -48,37 +48,37 @@ def run_ranks(arguments: argparse.Namespace, work: Work, ranks_each: int = 1) ->
 
     if len(arguments.address) not in (0, 2):
         raise InputError("Give <nclients | server host> <port>, or --local N, or use a launcher.")
-    place = find_place(arguments.address, arguments.local)
+    launch = find_place(arguments.address, arguments.local)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # A native measurement would not notice Python's.
-    if place.alone:
+    if launch.alone:
         if (count := (arguments.local or 1) * ranks_each) == 1:
-            return work(place, True)
+            return work(launch, True)
         logging.getLogger("ibsync").setLevel(logging.WARNING)
-        return run_local(count, lambda place, _: work(place, place.rank == 0))
-    first, *rest = (_place_of(index, ranks_each, place) for index in range(ranks_each))
+        return run_local(count, lambda launch, _: work(launch, launch.rank == 0))
+    first, *rest = (_place_of(index, ranks_each, launch) for index in range(ranks_each))
     children = [processes.fork(functools.partial(_help, work, each)) for each in rest]
-    status = work(first, not place.rank)
+    status = work(first, not launch.rank)
     for child in children:
         os.waitpid(child, 0)
     return status
 
 
-def _place_of(index: int, count: int, place: Place) -> Place:
-    serves = place.clients is not None and index == 0
+def _place_of(index: int, count: int, launch: LaunchConfig) -> LaunchConfig:
+    serves = launch.clients is not None and index == 0
     return dataclasses.replace(
-        place,
-        clients=((place.clients or 0) + 1) * count - 1 if serves else None,
-        server=None if serves else place.server or "127.0.0.1",
-        rank=None if place.rank is None else place.rank * count + index,
-        local_rank=place.local_rank * count + index,
-        local_size=place.local_size * count,
+        launch,
+        clients=((launch.clients or 0) + 1) * count - 1 if serves else None,
+        server=None if serves else launch.server or "127.0.0.1",
+        rank=None if launch.rank is None else launch.rank * count + index,
+        local_rank=launch.local_rank * count + index,
+        local_size=launch.local_size * count,
     )
 
 
-def _help(work: Work, place: Place) -> int:
+def _help(work: Work, launch: LaunchConfig) -> int:
     def quietly() -> int:
         try:
-            return work(place, False)
+            return work(launch, False)
         except ClusterError:  # The first rank of this process tells of it.
             return 1
 

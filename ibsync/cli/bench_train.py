@@ -20,7 +20,7 @@ from ibsync.cli.bench_ranks import add_rank_arguments, run_ranks
 from ibsync.config.devices import MAX_SOLVERS
 from ibsync.config.group_settings import OPTIONS as GROUP_OPTIONS
 from ibsync.config.group_settings import GroupSettings
-from ibsync.config.launch import MAX_RANKS, Place
+from ibsync.config.launch import MAX_RANKS, LaunchConfig
 from ibsync.config.options import OPTIONS
 from ibsync.config.settings import Settings
 from ibsync.errors import InputError
@@ -75,15 +75,15 @@ def run(arguments: argparse.Namespace) -> int:
     description = {f"the benchmark's {name}": str(value) for name, value in vars(sweep).items()}
     by_tcp = dataclasses.replace(settings.network, transport="udp")
 
-    def work(place: Place, prints: bool) -> int:
+    def work(launch: LaunchConfig, prints: bool) -> int:
         agreeing = dataclasses.replace(settings, network=by_tcp)
-        with Group._from_place(place, agreeing, description) as group:
+        with Group._from_launch(launch, agreeing, description) as group:
             if max(sweep.ranks, default=1) > group.size:
                 raise InputError(
                     f"--ranks goes up to {max(sweep.ranks)}, but the benchmark has {group.size}. "
                     "Start it on more machines, or with --local N."
                 )
-            bench = train.Bench(group, place, sweep, options)
+            bench = train.Bench(group, launch, sweep, options)
             if prints and group.rank:
                 print("The server prints the figures.", file=sys.stderr)
             if group.rank:

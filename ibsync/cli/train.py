@@ -15,7 +15,7 @@ from ibsync.caffe.ops.openmp import limit_spinning
 from ibsync.cli.arguments import find_place, log_tag, whole_number
 from ibsync.cli.exits import Parser, status_of
 from ibsync.config.devices import Devices, parse_devices, parse_gpu_flag
-from ibsync.config.launch import MAX_RANKS, Place
+from ibsync.config.launch import MAX_RANKS, LaunchConfig
 from ibsync.config.options import OPTIONS, read_options
 from ibsync.errors import InputError
 from ibsync.monitor.glog import can_show_footer, log_as_caffe
@@ -115,23 +115,23 @@ def _listening_address(text: str) -> tuple[str, int]:
 
 def _train(arguments: argparse.Namespace) -> int:
     address, solver, devices = _split_words(arguments.words, arguments.solver)
-    place = find_place(address, arguments.local)
+    launch = find_place(address, arguments.local)
     arguments.live = can_show_footer() and not arguments.no_live
-    log_as_caffe(log_tag(place), arguments.live)
+    log_as_caffe(log_tag(launch), arguments.live)
     limit_spinning()
     with _importing():
-        request = _make_request(arguments, solver, _choose_devices(devices, arguments.gpu), place)
+        request = _make_request(arguments, solver, _choose_devices(devices, arguments.gpu), launch)
 
         from ibsync.train.local import run_local
         from ibsync.train.rank import run_rank
 
     if (arguments.local or 1) == 1:
-        return run_rank(request, place)
+        return run_rank(request, launch)
 
-    def run_local_rank(place: Place, on_start: Callable[[], None]) -> int:
-        log_as_caffe(log_tag(place), arguments.live)
-        outlets = dataclasses.replace(request.outlets, first_here=not place.local_rank)
-        return run_rank(dataclasses.replace(request, outlets=outlets), place, on_start)
+    def run_local_rank(launch: LaunchConfig, on_start: Callable[[], None]) -> int:
+        log_as_caffe(log_tag(launch), arguments.live)
+        sinks = dataclasses.replace(request.sinks, first_here=not launch.local_rank)
+        return run_rank(dataclasses.replace(request, sinks=sinks), launch, on_start)
 
     return run_local(arguments.local, run_local_rank)
 
@@ -173,19 +173,19 @@ def _choose_devices(listed: str | None, gpu: str | None) -> Devices | None:
 
 
 def _make_request(
-    arguments: argparse.Namespace, solver: str, devices: Devices | None, place: Place
+    arguments: argparse.Namespace, solver: str, devices: Devices | None, launch: LaunchConfig
 ) -> "Request":
     from ibsync.caffe.formats.config import load_solver
     from ibsync.config.settings import Settings
-    from ibsync.monitor.sinks import OutletSettings
+    from ibsync.monitor.sinks import SinkSettings
     from ibsync.train.protocol.request import Request
 
     settings = Settings.from_options(read_options(vars(arguments), as_flags=True))
     latest = arguments.snapshot == "latest"
     if arguments.weights and arguments.snapshot and not latest:
         raise InputError("Give --snapshot to resume or --weights to fine-tune, not both.")
-    ranks = arguments.local or 1 + (place.clients or 0)
-    if place.server is None and arguments.min_ranks > ranks:
+    ranks = arguments.local or 1 + (launch.clients or 0)
+    if launch.server is None and arguments.min_ranks > ranks:
         raise InputError(f"--min-ranks is {arguments.min_ranks}, but the job starts with {ranks}.")
     stages = [stage for stage in arguments.stage.split(",") if stage]
     config = load_solver(solver, overrides=arguments.set, stages=stages, level=arguments.level)
@@ -202,12 +202,12 @@ def _make_request(
             signal.SIGINT: arguments.sigint_effect,
             signal.SIGHUP: arguments.sighup_effect,
         },
-        outlets=OutletSettings(
+        sinks=SinkSettings(
             metrics=arguments.metrics,
             tensorboard=arguments.tensorboard,
             prometheus=arguments.prometheus,
             live=arguments.live,
-            first_here=not place.local_rank,
+            first_here=not launch.local_rank,
             name=config.name,
             max_iter=config.param.max_iter,
         ),

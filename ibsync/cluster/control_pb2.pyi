@@ -122,7 +122,7 @@ class Envelope(_message.Message):
     epoch: _builtins.int
     """Reports, summaries and payloads hold for this epoch only."""
     @_builtins.property
-    def application(self) -> Global___Application:
+    def application(self) -> Global___JoinRequest:
         """Getting into a job."""
 
     @_builtins.property
@@ -160,7 +160,7 @@ class Envelope(_message.Message):
     def __init__(
         self,
         *,
-        application: Global___Application | None = ...,
+        application: Global___JoinRequest | None = ...,
         redirect: Global___Redirect | None = ...,
         notice: _builtins.str = ...,
         welcome: Global___Welcome | None = ...,
@@ -216,7 +216,7 @@ class Failure(_message.Message):
 Global___Failure: _TypeAlias = Failure  # noqa: Y015
 
 @_typing.final
-class Application(_message.Message):
+class JoinRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
@@ -260,7 +260,7 @@ class Application(_message.Message):
         """Must be the same on all ranks."""
 
     @_builtins.property
-    def ability(self) -> Global___Ability: ...
+    def ability(self) -> Global___Capabilities: ...
     def __init__(
         self,
         *,
@@ -269,7 +269,7 @@ class Application(_message.Message):
         solvers: _builtins.int = ...,
         port: _builtins.int = ...,
         host: _builtins.str = ...,
-        ability: Global___Ability | None = ...,
+        ability: Global___Capabilities | None = ...,
         cores: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "ability", b"ability", "rank", b"rank"]  # noqa: Y015
@@ -280,10 +280,10 @@ class Application(_message.Message):
     _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
 
-Global___Application: _TypeAlias = Application  # noqa: Y015
+Global___JoinRequest: _TypeAlias = JoinRequest  # noqa: Y015
 
 @_typing.final
-class Ability(_message.Message):
+class Capabilities(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TRANSPORT_FIELD_NUMBER: _builtins.int
@@ -314,7 +314,7 @@ class Ability(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Ability: _TypeAlias = Ability  # noqa: Y015
+Global___Capabilities: _TypeAlias = Capabilities  # noqa: Y015
 
 @_typing.final
 class Redirect(_message.Message):

@@ -12,7 +12,7 @@ from ibsync.collectives.ir import algorithms
 from ibsync.collectives.ir.moves import Collective, Kind, Move
 from ibsync.collectives.ir.plan import Plan, make_plan
 from ibsync.collectives.operands import arithmetic
-from ibsync.collectives.transport.connector import Seat
+from ibsync.collectives.transport.connector import Connector
 from ibsync.engine import _collective
 from ibsync.errors import ClusterError
 
@@ -67,17 +67,17 @@ class _Prepared:
 class Caller:
     """For one thread at a time."""
 
-    def __init__(self, seat: Seat) -> None:
-        self._seat = seat
-        self._run = seat.native.run
-        self._ranks = len(seat.roster.addresses)
+    def __init__(self, connector: Connector) -> None:
+        self._connector = connector
+        self._run = connector.native.run
+        self._ranks = len(connector.peer_table.addresses)
         self._plans: dict[tuple[object, bool], Plan] = {}
         self._wired: set[object] = {_SMALLEST}
         self._prepared: dict[Request, _Prepared] = {}
         self._warned_at_s = 0.0
         self._current: object = None
         self._token = np.zeros(1, np.uint8)
-        seat.connect(self._plan(_SMALLEST, aliased=True).peers)
+        connector.connect(self._plan(_SMALLEST, aliased=True).peers)
         self._barrier = self._meeting("barrier()")
 
     def barrier(self) -> None:
@@ -114,20 +114,24 @@ class Caller:
             self._run(call, source[start:], target[start:], self._on_stall)
 
     def _prepare(self, request: Request) -> _Prepared:
-        roster, count, element_bytes = self._seat.roster, request.block_count, request.element_bytes
+        peer_table, count, element_bytes = (
+            self._connector.peer_table,
+            request.block_count,
+            request.element_bytes,
+        )
         type_name, operation, wider = "", "", None
         if request.operation is not None:
             type_name, operation, wider = arithmetic(request.type, request.operation)
             element_bytes = np.dtype(wider).itemsize if wider else element_bytes
         way = request.schedule or algorithms.choose(
-            request.kind, count * element_bytes, roster.machines, request.root
+            request.kind, count * element_bytes, peer_table.machines, request.root
         )
         plan = self._plan(way, request.aliased)
         signature = str(request)[:_MAX_SIGNATURE_BYTES]
         if (name := _name_of(way)) not in self._wired:
             # Ranks that disagree on the call would wait for each other's connections for ever.
             self.meet(signature)
-            self._seat.connect(plan.peers)
+            self._connector.connect(plan.peers)
             self._wired.add(name)
 
         def call(plan: Plan, chunk_count: int) -> _collective.Call:
@@ -145,7 +149,7 @@ class Caller:
         return _Prepared(call(plan, whole), wider, 0, tail)
 
     def _tile_bytes(self, chunk_bytes: int) -> int:
-        network = self._seat.roster.network
+        network = self._connector.peer_table.network
         if (self._ranks, network) != (2, "tcp"):
             return _TILE_BYTES[network]
         # With nobody to pass tiles on to, a few large ones are the fastest.
@@ -164,29 +168,31 @@ class Caller:
     def _plan(self, way: algorithms.Algorithm | Runnable, aliased: bool) -> Plan:
         key = _name_of(way), aliased
         if key not in self._plans:
-            roster, rank = self._seat.roster, self._seat.rank
+            peer_table, rank = self._connector.peer_table, self._connector.rank
             moves = (
-                way.moves(roster.machines) if isinstance(way, algorithms.Algorithm) else way.moves
+                way.moves(peer_table.machines)
+                if isinstance(way, algorithms.Algorithm)
+                else way.moves
             )
             collective = self._collective_of(way)
-            self._plans[key] = make_plan(moves, collective, rank, roster.ring(rank), aliased)
+            self._plans[key] = make_plan(moves, collective, rank, peer_table.ring(rank), aliased)
         return self._plans[key]
 
     def _on_stall(self, stalled_s: float, peers: list[int]) -> None:
-        limit_s = self._seat.settings.call_timeout
+        limit_s = self._connector.settings.call_timeout
         self._warned_at_s = self._warned_at_s if stalled_s >= self._warned_at_s else 0.0
         late = limit_s is not None and stalled_s > limit_s
         if not late and stalled_s < self._warned_at_s + _WARNING_INTERVAL_S:
             return
         self._warned_at_s = stalled_s
-        names = self._seat.roster.names
+        names = self._connector.peer_table.names
         awaited = " and ".join(names[peer] for peer in sorted(set(peers))[:3])
         text = (
-            f"{names[self._seat.rank]} has waited {stalled_s:.3g} s in {self._current} for "
+            f"{names[self._connector.rank]} has waited {stalled_s:.3g} s in {self._current} for "
             f"{awaited}. Some rank is alive but has not made this call"
         )
         if late:
-            self._seat.native.abort(text)
+            self._connector.native.abort(text)
             raise ClusterError(f"The group has failed: {text}.")
         log.warning("%s", text)
 

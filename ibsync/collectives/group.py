@@ -16,9 +16,9 @@ from ibsync.collectives.calls import Caller, Request, Runnable
 from ibsync.collectives.formation import meet
 from ibsync.collectives.ir.moves import Kind
 from ibsync.collectives.operands import Operand
-from ibsync.collectives.transport.connector import Seat
+from ibsync.collectives.transport.connector import Connector
 from ibsync.config.group_settings import GroupSettings
-from ibsync.config.launch import Place, place_from_keywords
+from ibsync.config.launch import LaunchConfig, launch_from_keywords
 from ibsync.engine._collective import GroupFailure
 from ibsync.errors import ClosedError, ClusterError, IBSyncError, InputError
 
@@ -67,39 +67,41 @@ class Group:
         call_timeout: float | None = None,
     ) -> None:
         settings = GroupSettings.read(locals())
-        self._form(*meet(place_from_keywords(clients, server, port), settings, {}))
+        self._form(*meet(launch_from_keywords(clients, server, port), settings, {}))
 
     @classmethod
-    def _from_seat(cls, seat: Seat, rank: int, addresses: Sequence[bytes]) -> "Group":
+    def _from_connector(
+        cls, connector: Connector, rank: int, addresses: Sequence[bytes]
+    ) -> "Group":
         """Returns once all ranks are connected. The group owns the seat, also if this fails."""
         group = cls.__new__(cls)
-        group._form(seat, rank, addresses)
+        group._form(connector, rank, addresses)
         return group
 
     @classmethod
-    def _from_place(
-        cls, place: Place, settings: GroupSettings, description: Mapping[str, str]
+    def _from_launch(
+        cls, launch: LaunchConfig, settings: GroupSettings, description: Mapping[str, str]
     ) -> "Group":
-        return cls._from_seat(*meet(place, settings, description))
+        return cls._from_connector(*meet(launch, settings, description))
 
-    def _form(self, seat: Seat, rank: int, addresses: Sequence[bytes]) -> None:
-        self._seat = seat
+    def _form(self, connector: Connector, rank: int, addresses: Sequence[bytes]) -> None:
+        self._connector = connector
         self._rank, self._size = rank, len(addresses)
         self._lock = threading.Lock()
         self._closed = ""
         try:
-            seat.take(rank, addresses)
+            connector.take(rank, addresses)
         except BaseException:
-            seat.close()
+            connector.close()
             raise
         _open_groups.add(self)
         forks.disown_in_child(self, Group._disown)
-        kernels = [each.machine.split()[0] for each in seat.roster.addresses]
+        kernels = [each.machine.split()[0] for each in connector.peer_table.addresses]
         crowded = kernels.count(kernels[rank]) > (os.cpu_count() or 1)
         self._spin_ns = _CROWDED_SPIN_NS if crowded else _SPIN_NS
         self._set_urgent(True)
         try:
-            self._caller: Caller = self._guarded(Caller, seat)
+            self._caller: Caller = self._guarded(Caller, connector)
             self.barrier()
         except BaseException:
             self.close()
@@ -129,7 +131,7 @@ class Group:
     @property
     def transport(self) -> str:
         """What the data travels by, in words."""
-        return self._seat.roster.describe()
+        return self._connector.peer_table.describe()
 
     def all_reduce(
         self,
@@ -232,15 +234,15 @@ class Group:
         try:
             self._closed = "This group has been closed. Make a new one."
             _open_groups.discard(self)
-            self._seat.native.close()
-            self._seat.close()
+            self._connector.native.close()
+            self._connector.close()
         finally:
             self._lock.release()
 
     def _abort(self, what: str) -> None:
         """Fail every rank's calls, also one under way here. `what` follows this rank's name."""
         if not self._closed:
-            self._seat.native.abort(f"{self._seat.roster.names[self._rank]} {what}")
+            self._connector.native.abort(f"{self._connector.peer_table.names[self._rank]} {what}")
 
     def _disown(self) -> None:
         self._lock = threading.Lock()
@@ -254,14 +256,14 @@ class Group:
         if self._closed:
             return False
         try:
-            self._seat.native.check()
+            self._connector.native.check()
         except GroupFailure:
             return False
         return True
 
     def _set_urgent(self, urgent: bool) -> None:
         """A call that overlaps computation sleeps at once, and leaves the core to that."""
-        self._seat.native.set_spin(self._spin_ns if urgent else 0)
+        self._connector.native.set_spin(self._spin_ns if urgent else 0)
 
     def _checked_root(self, root: object) -> int:
         if not isinstance(root, int | np.integer) or not 0 <= root < self._size:
@@ -326,7 +328,7 @@ class Group:
             try:
                 return function(*arguments)
             except GroupFailure as failure:
-                self._seat.native.abort(str(failure))
+                self._connector.native.abort(str(failure))
                 raise ClusterError(f"The group has failed: {failure}.") from None
             except InputError:
                 raise

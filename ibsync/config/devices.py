@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ibsync.config.launch import Place
+from ibsync.config.launch import LaunchConfig
 from ibsync.errors import InputError
 
 log = logging.getLogger("ibsync")
@@ -50,7 +50,7 @@ def choose_devices(
     given: Devices | None,
     wants_gpu: bool,
     visible: int,
-    place: Place,
+    launch: LaunchConfig,
     environment: Mapping[str, str] = os.environ,
 ) -> list[str]:
     """Return a torch device for each solver. `wants_gpu` is the solver file's `solver_mode`."""
@@ -65,14 +65,16 @@ def choose_devices(
     if idle := sorted(set(range(visible)) - set(gpus)):
         log.warning("GPU %s will be idle: a device list such as 0:1:0 uses GPUs", _list(idle))
     mine = gpus
-    if gpus and not _gpus_are_divided(visible, place, environment):
-        mine = gpus[place.local_rank :: place.local_size]
-        if environment.get("CUDA_VISIBLE_DEVICES", "") in [str(n) for n in range(place.local_size)]:
+    if gpus and not _gpus_are_divided(visible, launch, environment):
+        mine = gpus[launch.local_rank :: launch.local_size]
+        if environment.get("CUDA_VISIBLE_DEVICES", "") in [
+            str(n) for n in range(launch.local_size)
+        ]:
             mine = []  # The rank with that number takes it for its own.
     chosen = [f"cuda:{gpu}" for gpu in mine] + ["cpu"] * devices.cpu_solvers
     if not chosen and given:
         raise InputError(
-            f"{place.local_size} ranks on this machine cannot share GPU {_list(gpus)}. "
+            f"{launch.local_size} ranks on this machine cannot share GPU {_list(gpus)}. "
             "Start at most one rank for each GPU."
         )
     if not chosen and wants_gpu:
@@ -80,16 +82,16 @@ def choose_devices(
     return chosen or ["cpu"]
 
 
-def _gpus_are_divided(visible: int, place: Place, environment: Mapping[str, str]) -> bool:
+def _gpus_are_divided(visible: int, launch: LaunchConfig, environment: Mapping[str, str]) -> bool:
     """Whether srun, or a wrapper under any launcher, shows each task only its own GPUs."""
     on_node = environment.get("SLURM_GPUS_ON_NODE", "")
-    if not place.by_srun or not on_node.isdecimal() or visible >= int(on_node):
-        bind = environment.get("SLURMD_TRES_BIND", "") if place.by_srun else ""
-        by_wrapper = environment.get("CUDA_VISIBLE_DEVICES") == str(place.local_rank)
+    if not launch.by_srun or not on_node.isdecimal() or visible >= int(on_node):
+        bind = environment.get("SLURMD_TRES_BIND", "") if launch.by_srun else ""
+        by_wrapper = environment.get("CUDA_VISIBLE_DEVICES") == str(launch.local_rank)
         return by_wrapper or "per_task" in bind
-    if visible * place.local_size > int(on_node):
+    if visible * launch.local_size > int(on_node):
         raise InputError(
-            f"srun shows each of {place.local_size} tasks {visible} of this node's {on_node} GPUs, "
+            f"srun shows each of {launch.local_size} tasks {visible} of this node's {on_node} GPUs, "
             "so that some would be used twice. Use --gpus-per-task, or leave --gpu-bind out."
         )
     return True

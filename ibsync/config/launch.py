@@ -13,7 +13,7 @@ MAX_RANKS = 4096
 
 
 @dataclass(frozen=True)
-class Place:
+class LaunchConfig:
     """With neither `clients` nor `server`, the rank runs alone and opens no port."""
 
     clients: int | None = None  # On the server: how many to wait for.
@@ -22,7 +22,7 @@ class Place:
     rank: int | None = None  # Set if a launcher chose it.
     local_rank: int = 0  # Among the ranks that a launcher started on this machine.
     local_size: int = 1
-    launch: str = ""  # Tells apart two launchers' jobs that happen on the same port.
+    launch_id: str = ""  # Tells apart two launchers' jobs that happen on the same port.
     loopback_only: bool = False
     listener: socket.socket | None = None  # The server's socket, if it is bound already.
     by_srun: bool = False  # And by no launcher inside it.
@@ -88,43 +88,43 @@ _LAUNCHERS = (
 )
 
 
-def place_from_keywords(clients: int | None, server: str | None, port: int | None) -> Place:
+def launch_from_keywords(clients: int | None, server: str | None, port: int | None) -> LaunchConfig:
     """As `IBSync` and `Group` are given it. With none of the three, it is the launcher's."""
     if clients is None and server is None:
         if port is not None:
             raise InputError("With port=, give clients= on the server and server= on a client.")
-        return place_from_launcher()
+        return launch_from_environment()
     if port is None:
         raise InputError("With clients= or server=, give port= too: the same on every rank.")
-    return Place(clients=clients, server=server, port=port)
+    return LaunchConfig(clients=clients, server=server, port=port)
 
 
-def place_from_launcher(environment: Mapping[str, str] = os.environ) -> Place:
+def launch_from_environment(environment: Mapping[str, str] = os.environ) -> LaunchConfig:
     """Read what torchrun, mpirun or srun has set. With none of them, the rank is alone."""
     present = [each for each in _LAUNCHERS if {each.rank, each.size} <= environment.keys()]
     if not present:
-        return Place()
+        return LaunchConfig()
     # srun also sets MPICH's rank and size, but none of its other variables.
     launcher = next((each for each in present if each.local_rank in environment), present[0])
     rank, size = _number(environment, launcher.rank), _number(environment, launcher.size)
     if rank >= size:
         raise InputError(f"{launcher.rank} is {rank}, but {launcher.size} is only {size}.")
     if size == 1:
-        return Place()
+        return LaunchConfig()
     # A wrapper may export RANK and WORLD_SIZE, and leave out how the tasks share their machine.
     whole = [each for each in present if {each.local_rank, each.local_size} <= environment.keys()]
     layout = next((each for each in whole if _same_task(environment, each, launcher)), launcher)
     local_size = _local_size(environment, layout)
     launch = "/".join(environment.get(name, "") for name in launcher.job)
     host, port = _server_address(environment, launcher, launch, one_machine=local_size == size)
-    return Place(
+    return LaunchConfig(
         clients=None if rank else size - 1,
         server=host if rank else None,
         port=port,
         rank=rank,
         local_rank=_number(environment, layout.local_rank, 0),
         local_size=local_size,
-        launch=launch,
+        launch_id=launch,
         loopback_only=host == "127.0.0.1" and local_size == size,
         by_srun=layout.rank == "SLURM_PROCID",
     )

@@ -16,12 +16,12 @@ from ibsync.channels import interfaces, pairing, rdma
 from ibsync.channels.channel import OpenChannel, group_of
 from ibsync.channels.probe import SMALL_BYTES, Probe
 from ibsync.channels.udp import UdpChannel
-from ibsync.cluster.control_pb2 import Ability, Application, Endpoint, Member, Plan
+from ibsync.cluster.control_pb2 import Capabilities, Endpoint, JoinRequest, Member, Plan
 from ibsync.cluster.rendezvous.enter import enter
 from ibsync.cluster.rendezvous.server import Entry
 from ibsync.cluster.rendezvous.star import Star
 from ibsync.cluster.tcp.key import load_key
-from ibsync.config.launch import Place
+from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import NetworkSettings, Settings
 from ibsync.doctor.diagnosis import End, Machine, diagnose
 from ibsync.doctor.findings import Finding, LinkResult, Report
@@ -37,25 +37,27 @@ _GENTLE_WINDOW, _FULL_WINDOW = 8, 256
 class _NoFabric:
     """Channels are opened after the rendezvous, so that a rank without them can still say why."""
 
-    def choose(self, plan: Plan, abilities: Mapping[str, Ability], one_machine: bool) -> None: ...
-    def check(self, plan: Plan, ability: Ability) -> None: ...
+    def choose(
+        self, plan: Plan, abilities: Mapping[str, Capabilities], one_machine: bool
+    ) -> None: ...
+    def check(self, plan: Plan, ability: Capabilities) -> None: ...
     def open(self, plan: Plan, member: Member) -> Endpoint:
         return Endpoint()
 
 
-async def survey(place: Place, settings: Settings, findings: Sequence[Finding]) -> Report:
+async def survey(launch: LaunchConfig, settings: Settings, findings: Sequence[Finding]) -> Report:
     """`findings` are this machine's own. Every rank gets all findings, and rank 0 the links."""
     network = settings.network
-    application = Application(
+    application = JoinRequest(
         description={"the program": "ibsync doctor", "--multicast": network.multicast},
         host=interfaces.address_of(network.interface) if network.interface else "",
     )
-    entry = await enter(place, load_key(), application, _NoFabric(), settings.join_timeout)
+    entry = await enter(launch, load_key(), application, _NoFabric(), settings.join_timeout)
     with contextlib.ExitStack() as stack:
         star = Star(entry, settings.join_timeout + settings.peer_timeout)
         stack.callback(star.close)
         host = entry.view.members[entry.rank].host
-        channels, no_rdma = await _open_channels(star, place, host, network)
+        channels, no_rdma = await _open_channels(star, launch, host, network)
         for channel in channels:
             stack.callback(channel.close)
         ends, links = [], []
@@ -80,7 +82,7 @@ async def survey(place: Place, settings: Settings, findings: Sequence[Finding]) 
 
 
 async def _open_channels(
-    star: Star, place: Place, host: str, network: NetworkSettings
+    star: Star, launch: LaunchConfig, host: str, network: NetworkSettings
 ) -> tuple[list[OpenChannel], str]:
     """Open every possible rail, or UDP if some rank has no RDMA. Also say why this one has none."""
     ports, no_rdma = {}, ""
@@ -92,7 +94,7 @@ async def _open_channels(
     if rails := await star.agree(networks, pairing.common_networks):
         chosen = [list(ports)[index] for index in pairing.assign_ports(rails, networks)]
         return [rdma.RdmaChannel(port, network, host) for port in chosen], ""
-    udp = UdpChannel(host, place.port, loopback_only=place.loopback_only, route_known=True)
+    udp = UdpChannel(host, launch.port, loopback_only=launch.loopback_only, route_known=True)
     return [udp], no_rdma
 
 

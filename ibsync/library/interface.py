@@ -8,7 +8,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
-from ibsync.config.launch import place_from_keywords
+from ibsync.config.launch import launch_from_keywords
 from ibsync.config.options import read_options
 from ibsync.config.settings import Settings
 from ibsync.errors import ClosedError, InputError
@@ -18,7 +18,7 @@ from ibsync.library.sampler import Sampler
 from ibsync.library.sync_mode.rank import SyncRank
 from ibsync.monitor.events import FORMAT_VERSION, make_event
 from ibsync.monitor.metrics_file import MetricsFile
-from ibsync.sync.merge.policy import LOOK_AHEAD_STEPS, RAMP_STEPS, Manner
+from ibsync.sync.merge.policy import LOOK_AHEAD_STEPS, RAMP_STEPS, MergeOptions
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -81,9 +81,9 @@ class IBSync:
         metrics: str | os.PathLike[str] | None = None,
     ) -> None:
         settings = Settings.from_options(read_options(locals(), as_flags=False))
-        place = place_from_keywords(clients, server, port)
-        manner = Manner(
-            joinable=not place.alone,
+        launch = launch_from_keywords(clients, server, port)
+        merge_options = MergeOptions(
+            joinable=not launch.alone,
             ramp_steps=_whole("ramp_steps", ramp_steps, 10**9),
             job_steps=lambda: self.steps,
             look_ahead=_whole("look_ahead", look_ahead, _MAX_LOOK_AHEAD),
@@ -98,10 +98,10 @@ class IBSync:
         self._closed = False
         self._rank: AsyncRank | SyncRank
         if self._lockstep:
-            self._rank = SyncRank(model, optimizer, place, settings)
+            self._rank = SyncRank(model, optimizer, launch, settings)
         else:
-            self._rank = AsyncRank(find_target(model, optimizer), place, settings, manner)
-            if settings.merge == "adaptive" and not place.alone:
+            self._rank = AsyncRank(find_target(model, optimizer), launch, settings, merge_options)
+            if settings.merge == "adaptive" and not launch.alone:
                 log.info(
                     "While N ranks train, N > 1, the adaptive merge ramps their changes from 1/N "
                     "up to step %d, with look_ahead=%d",

@@ -12,7 +12,7 @@ from ibsync.monitor.stragglers import Stragglers
 
 
 @dataclass(frozen=True)
-class OutletSettings:
+class SinkSettings:
     metrics: Path | None = None
     tensorboard: Path | None = None
     prometheus: tuple[str, int] | None = None
@@ -22,31 +22,31 @@ class OutletSettings:
     max_iter: int = 0
 
 
-class Outlet(Protocol):
+class Sink(Protocol):
     def take(self, event: Event) -> None: ...
     def close(self) -> None: ...
 
 
-class Outlets:
-    def __init__(self, settings: OutletSettings) -> None:
+class Sinks:
+    def __init__(self, settings: SinkSettings) -> None:
         self._state = state = JobState(settings.name, settings.max_iter)
-        self._outlets: list[Outlet] = [Stragglers(state)]
-        self._view: Outlet | None = None
+        self._sinks: list[Sink] = [Stragglers(state)]
+        self._view: Sink | None = None
         if settings.metrics:
-            self._outlets.append(MetricsFile(settings.metrics))
+            self._sinks.append(MetricsFile(settings.metrics))
         if settings.tensorboard:
             from ibsync.monitor.tensorboard import TensorBoard
 
-            self._outlets.append(TensorBoard(settings.tensorboard, state))
+            self._sinks.append(TensorBoard(settings.tensorboard, state))
         if settings.prometheus:
             from ibsync.monitor.prometheus import Prometheus
 
-            self._outlets.append(Prometheus(settings.prometheus, state, settings.first_here))
+            self._sinks.append(Prometheus(settings.prometheus, state, settings.first_here))
         if settings.live:
             from ibsync.monitor.live import LiveView
 
             self._view = LiveView(state)
-            self._outlets.append(self._view)
+            self._sinks.append(self._view)
         # Whether this rank wants the events even when it does not lead.
         self.watching = settings.live and settings.first_here
 
@@ -54,11 +54,11 @@ class Outlets:
         """Only the leader writes files, as all ranks may have been given the same ones."""
         self._state.take(event, time.monotonic())
         if leading:
-            for outlet in self._outlets:
+            for outlet in self._sinks:
                 outlet.take(event)
         elif self._view:
             self._view.take(event)
 
     def close(self) -> None:
-        for outlet in self._outlets:
+        for outlet in self._sinks:
             outlet.close()

@@ -12,12 +12,12 @@ from ibsync.errors import ClusterError
 from ibsync.monitor.caffe_log import CaffeLog
 from ibsync.monitor.events import Event, make_event
 from ibsync.monitor.sample import SolverTotals
-from ibsync.monitor.sinks import Outlets
+from ibsync.monitor.sinks import Sinks
 from ibsync.sync.job.job import Job
 from ibsync.train import cores
 from ibsync.train.histories import HistoryLender
 from ibsync.train.leader import Leader
-from ibsync.train.pool import Crew, SolverDiedError, SolverProcess
+from ibsync.train.pool import SolverDiedError, SolverProcess, WorkerPool
 from ibsync.train.protocol.messages import (
     Broken,
     Epoch,
@@ -47,21 +47,21 @@ from ibsync.train.train_pb2 import (
 log = logging.getLogger("ibsync")
 
 
-class Course:
+class RankAgent:
     """The job's `Program`, and the crew's `Observer`."""
 
     def __init__(
         self,
         job: Job,
-        crew: Crew,
-        outlets: Outlets,
+        pool: WorkerPool,
+        sinks: Sinks,
         caffe_log: CaffeLog,
         make_coordinator: Callable[[int], Coordinator],
         hang_s: float,
     ) -> None:
         """A solver is reported as hung once its heartbeat is `hang_s` overdue."""
         self.ledger = Ledger()
-        self.standing = Standing(watching=outlets.watching)
+        self.standing = Standing(watching=sinks.watching)
         self.leader: Leader | None = None  # On the rank that leads.
         self.state: bytes | None = None  # The solver state, once all of it has come.
         self.ending: Ending | None = None  # As the leader has ordered it.
@@ -70,14 +70,14 @@ class Course:
         self.stuck: set[int] = set()  # Solvers that have not stopped in time.
         self.killed_last_solver = False  # On the leader's order, so another solver lives.
         self.group: Group | None = None  # In sync mode.
-        self.totals = SolverTotals(len(crew.solvers))
-        self._job, self._crew, self._outlets, self._caffe_log = job, crew, outlets, caffe_log
+        self.totals = SolverTotals(len(pool.solvers))
+        self._job, self._pool, self._sinks, self._caffe_log = job, pool, sinks, caffe_log
         self._make_coordinator = make_coordinator
-        self._held = {solver.index: Spans() for solver in crew.solvers}
+        self._held = {solver.index: Spans() for solver in pool.solvers}
         self._done = Spans()
         self._last_reports: dict[int, Stepped] = {}
         self._pieces: bytearray | None = bytearray()  # None once this rank needs no state.
-        self._lender = HistoryLender(crew, self.tell)
+        self._lender = HistoryLender(pool, self.tell)
         self._view = View()
         self._threads = 0
         self._uncounted = 0  # This rank's steps since the leader's count last came.
@@ -125,7 +125,7 @@ class Course:
 
     def on_view(self, view: View) -> None:
         before, self._view = self._view, view
-        self._crew.tell_all(Epoch(view.epoch))
+        self._pool.tell_all(Epoch(view.epoch))
         self._share_cores()
         self._lender.forget()
         if self._job.is_leader:
@@ -134,7 +134,7 @@ class Course:
                 return
             if self.leader is None:
                 coordinator = self._make_coordinator(self._job.rank)
-                self.leader = Leader(coordinator, self._crew, self._order, self._show)
+                self.leader = Leader(coordinator, self._pool, self._order, self._show)
             self.leader.on_view(view)
         held = [Lease(solver=index, iterations=each.encode()) for index, each in self._held.items()]
         holdings = Holdings(
@@ -167,7 +167,7 @@ class Course:
             case WantHistories() if self.leader:
                 self.leader.fetch_histories((self._job.rank, solver), message)
             case WantHistories():
-                self._crew.solvers[solver].send(OtherHistories([]))
+                self._pool.solvers[solver].send(OtherHistories([]))
             case Served(duty, took_s) if self.leader:
                 self.leader.coordinator.take_served(duty, took_s, time.monotonic())
                 self.leader.carry_out()
@@ -176,7 +176,7 @@ class Course:
         if self._detached:
             log.warning("%s", error)
             return
-        if not self._crew.alive or not self.standing.ready:
+        if not self._pool.alive or not self.standing.ready:
             self.fail(error)
             return
         if self.group and self.ending is not None:
@@ -185,9 +185,9 @@ class Course:
             self.on_solver_message(solver, Broken(str(error)))
         else:
             log.warning("%s The others take over its iterations", error)
-        self._job.solvers = len(self._crew.alive)
+        self._job.solvers = len(self._pool.alive)
         self._held.pop(solver, None)
-        if self.leader and solver < self._crew.alive[0].index:
+        if self.leader and solver < self._pool.alive[0].index:
             self.leader.coordinator.on_chief_lost()
         if solver in self.standing.solvers:
             self.standing.solvers.remove(solver)
@@ -211,20 +211,20 @@ class Course:
         return solver.index in self.stuck or solver.heartbeat.overdue_s > self.hang_s
 
     def _report_hung_solvers(self) -> None:
-        standing, alive = self.standing, self._crew.alive
+        standing, alive = self.standing, self._pool.alive
         hung = [solver.index for solver in alive if self._is_hung(solver)]
         # Beside a stopped process, the others may only be waiting for a lock that it holds.
-        hung = [index for index in hung if self._crew.solvers[index].is_stopped] or hung
+        hung = [index for index in hung if self._pool.solvers[index].is_stopped] or hung
         if (hung, len(hung) < len(alive)) != (list(standing.hung), standing.responsive):
             for index in sorted(set(hung) - set(standing.hung) - self.stuck):
-                pid = self._crew.solvers[index].pid
+                pid = self._pool.solvers[index].pid
                 log.warning("Solver %d (process %d) seems to hang", index, pid)
             standing.hung[:], standing.responsive = hung, len(hung) < len(alive)
             self.tell_standing()
 
     def _kill_if_hung(self, solver: SolverProcess) -> None:
         if solver.error is None and self._is_hung(solver):
-            self.killed_last_solver = len(self._crew.alive) == 1
+            self.killed_last_solver = len(self._pool.alive) == 1
             solver.kill("has not stopped in time" if solver.index in self.stuck else "hung")
 
     def _take_count(self, done_count: int) -> None:
@@ -242,7 +242,7 @@ class Course:
         if threads != self._threads:
             self._threads = threads
             log.info("Each solver has %d thread%s", threads, "s" * (threads > 1))
-            self._crew.tell_all(Threads(threads))
+            self._pool.tell_all(Threads(threads))
 
     def _take_steps(self, solver: int, report: Stepped) -> None:
         done = Spans(report.iterations)
@@ -250,9 +250,9 @@ class Course:
         self._uncounted += len(done)
         self._held.get(solver, Spans()).remove(done)
         self._last_reports[solver] = report
-        living = (self._last_reports.get(each.index) for each in self._crew.alive)
+        living = (self._last_reports.get(each.index) for each in self._pool.alive)
         self.totals = SolverTotals(
-            len(self._crew.alive),
+            len(self._pool.alive),
             self.totals.steps + len(done),
             sum(each.staleness_sum for each in self._last_reports.values()),
             sum(each.waited_s for each in self._last_reports.values()),
@@ -275,7 +275,7 @@ class Course:
             case "lease" if order.lease.solver in self.standing.solvers:
                 self._held[order.lease.solver].add(order.lease.iterations)
                 for span in order.lease.iterations:
-                    self._crew.solvers[order.lease.solver].send(Steps(range(span.start, span.stop)))
+                    self._pool.solvers[order.lease.solver].send(Steps(range(span.start, span.stop)))
             case "ending":
                 self.ending = order.ending
                 self.standing.ending.CopyFrom(order.ending)
@@ -284,11 +284,11 @@ class Course:
             case "history":
                 self._lender.take_request(order.history, self._busy_s(order.history.solver))
             case "kill":
-                self._kill_if_hung(self._crew.solvers[order.kill])
+                self._kill_if_hung(self._pool.solvers[order.kill])
             case "dismissal":
                 self.dismissed = True
             case "event":
-                self._outlets.take(json.loads(order.event), leading=False)
+                self._sinks.take(json.loads(order.event), leading=False)
             case "state" if self._pieces is not None:
                 self._pieces += order.state.piece
                 if len(self._pieces) < order.state.total_bytes:
@@ -299,7 +299,7 @@ class Course:
 
     def _show(self, event: Event) -> None:
         self._caffe_log.take(event)
-        self._outlets.take(event, leading=True)
+        self._sinks.take(event, leading=True)
 
 
 def _describe_change(before: View, after: View) -> list[Event]:

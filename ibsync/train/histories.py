@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Callable, Sequence
 
 from ibsync.cluster.event_loop import within
-from ibsync.train.pool import Crew
+from ibsync.train.pool import WorkerPool
 from ibsync.train.protocol.messages import GiveHistory, History, WantHistories
 from ibsync.train.scheduler.coordinator import SolverId
 from ibsync.train.train_pb2 import HistoryPiece, HistoryRequest, Note, Order, StatePiece
@@ -78,14 +78,14 @@ class HistoryCollector:
 class HistoryLender:
     """On every rank. It answers with nothing for a solver that cannot be asked."""
 
-    def __init__(self, crew: Crew, tell: Callable[[Note], None]) -> None:
-        self._crew, self._tell = crew, tell
+    def __init__(self, pool: WorkerPool, tell: Callable[[Note], None]) -> None:
+        self._pool, self._tell = pool, tell
         self._owed: dict[int, HistoryRequest] = {}
         self._held: dict[int, bytes] = {}
 
     def take_request(self, request: HistoryRequest, busy_s: float) -> None:
         """`busy_s` is how long the solver may be at its present step."""
-        solver = self._crew.solvers[request.solver]
+        solver = self._pool.solvers[request.solver]
         if request.offset:
             self._answer(request, self._held.pop(solver.index, b""))
         elif busy_s > request.slowest_step_s or solver.error or solver.index in self._owed:

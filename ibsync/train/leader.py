@@ -9,7 +9,7 @@ from ibsync.cluster.control_pb2 import View
 from ibsync.errors import IBSyncError
 from ibsync.monitor.events import Event, timestamp
 from ibsync.train.histories import HistoryCollector
-from ibsync.train.pool import Crew
+from ibsync.train.pool import WorkerPool
 from ibsync.train.protocol.messages import OtherHistories, WantHistories
 from ibsync.train.scheduler.coordinator import Coordinator, SolverId
 from ibsync.train.train_pb2 import Note, Order, StatePiece
@@ -22,12 +22,12 @@ class Leader:
     def __init__(
         self,
         coordinator: Coordinator,
-        crew: Crew,
+        pool: WorkerPool,
         send: Callable[[int, Order], None],
         show: Callable[[Event], None],
     ) -> None:
         self.coordinator = coordinator
-        self._crew, self._send, self._show = crew, send, show
+        self._pool, self._send, self._show = pool, send, show
         self._state: bytes | None = None
         self._exporting: asyncio.Task[None] | None = None
         self._asked: dict[int, int] = {}  # The offset that each rank waits for.
@@ -50,7 +50,7 @@ class Leader:
         async def fetch() -> None:
             others = [solver for solver in self._solvers if solver != chief]
             found = await self._histories.collect(others[: wish.most], wish)
-            self._crew.solvers[chief[1]].send(OtherHistories(found))
+            self._pool.solvers[chief[1]].send(OtherHistories(found))
 
         if self._collecting:  # For a chief that has died since.
             self._collecting.cancel()
@@ -94,8 +94,8 @@ class Leader:
             match self.coordinator.outbox.pop(0):
                 case (rank, order):
                     self._send(rank, order)
-                case duty if self._crew.alive:
-                    self._crew.alive[0].send(duty)
+                case duty if self._pool.alive:
+                    self._pool.alive[0].send(duty)
         if self._asked and self._state is None and self._exporting is None:
             self._exporting = asyncio.create_task(self._export())
         while self._asked and self._state is not None:
@@ -105,7 +105,7 @@ class Leader:
 
     async def _export(self) -> None:
         try:
-            self._state = await self._crew.call_first("export_state")
+            self._state = await self._pool.call_first("export_state")
         except IBSyncError:
             return  # This rank is ending, and the next leader will be asked.
         self._exporting = None

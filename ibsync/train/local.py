@@ -12,12 +12,12 @@ import socket
 from collections.abc import Callable
 
 from ibsync.cluster.tcp.listener import listen
-from ibsync.config.launch import Place
+from ibsync.config.launch import LaunchConfig
 from ibsync.errors import IBSyncError
 from ibsync.train.worker import processes
 
 # Is given the rank's place and what to call once it trains, and returns its exit status.
-RunRank = Callable[[Place, Callable[[], None]], int]
+RunRank = Callable[[LaunchConfig, Callable[[], None]], int]
 
 _MAX_MESSAGE_BYTES = 1 << 16
 
@@ -28,27 +28,31 @@ def run_local(count: int, run_rank: RunRank) -> int:
     children: dict[socket.socket, int] = {}
     with listen(0, "127.0.0.1") as listener:
         port = listener.getsockname()[1]
-        server = Place(count - 1, None, port, 0, 0, count, loopback_only=True, listener=listener)
+        server = LaunchConfig(
+            count - 1, None, port, 0, 0, count, loopback_only=True, listener=listener
+        )
         for rank in range(count):
-            place = server
+            launch = server
             if rank:
                 changes = {"clients": None, "server": "127.0.0.1", "listener": None}
-                place = dataclasses.replace(server, rank=rank, local_rank=rank, **changes)  # type: ignore[arg-type]
+                launch = dataclasses.replace(server, rank=rank, local_rank=rank, **changes)  # type: ignore[arg-type]
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             with theirs:
-                live = functools.partial(_live, run_rank, place, listener, theirs)
+                live = functools.partial(_live, run_rank, launch, listener, theirs)
                 children[ours] = processes.fork(live)
     return _Family(children).wait()
 
 
-def _live(run_rank: RunRank, place: Place, listener: socket.socket, parent: socket.socket) -> int:
-    if not place.listener:
+def _live(
+    run_rank: RunRank, launch: LaunchConfig, listener: socket.socket, parent: socket.socket
+) -> int:
+    if not launch.listener:
         listener.close()
     os.register_at_fork(after_in_child=parent.close)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     try:
-        return run_rank(place, lambda: parent.sendall(pickle.dumps(None)))
+        return run_rank(launch, lambda: parent.sendall(pickle.dumps(None)))
     except IBSyncError as error:
         parent.sendall(pickle.dumps(type(error)(str(error)[: _MAX_MESSAGE_BYTES // 8])))
         return error._exit_status

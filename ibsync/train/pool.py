@@ -145,7 +145,7 @@ class SolverProcess:
         return self._wait_status
 
 
-class Crew:
+class WorkerPool:
     def __init__(self, count: int, serve: Serve, not_inherited: Sequence[socket.socket]) -> None:
         """Forks the solvers, so make it before the event loop and any thread."""
         self.solvers: list[SolverProcess] = []

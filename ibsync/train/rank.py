@@ -15,23 +15,23 @@ from ibsync.caffe.caffe_pb2 import SolverParameter
 from ibsync.caffe.solver import snapshot
 from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.config.devices import choose_devices
-from ibsync.config.launch import Place
+from ibsync.config.launch import LaunchConfig
 from ibsync.errors import ChannelError, ClusterError, DivergedError, IBSyncError, InputError
 from ibsync.monitor.caffe_log import CaffeLog
 from ibsync.monitor.events import FORMAT_VERSION, describe_rank, make_event
 from ibsync.monitor.monitor import Monitor
 from ibsync.monitor.sample import Sample
-from ibsync.monitor.sinks import Outlets
+from ibsync.monitor.sinks import Sinks
 from ibsync.sync.job.job import Job, Model
 from ibsync.sync.merge.advice import StalenessAdvice
 from ibsync.sync.merge.policy import FREE_LAG_STEPS, LOOK_AHEAD_STEPS, RAMP_STEPS, SAFE_LAG_STEPS
 from ibsync.train import cores
-from ibsync.train.agent import Course
-from ibsync.train.pool import Crew, SolverDiedError
+from ibsync.train.agent import RankAgent
+from ibsync.train.pool import SolverDiedError, WorkerPool
 from ibsync.train.protocol.messages import Built, Hurry, Threads
 from ibsync.train.protocol.request import Request
 from ibsync.train.scheduler.coordinator import Coordinator, Schedule
-from ibsync.train.scheduler.sync_coordinator import LockstepCoordinator
+from ibsync.train.scheduler.sync_coordinator import SyncCoordinator
 from ibsync.train.shutdown import Shutdown
 from ibsync.train.train_pb2 import Ending, Ledger, Note, Outcome, Standing
 from ibsync.train.worker import worker
@@ -46,60 +46,64 @@ _SAME_SIGNAL_S = 1.0
 _HANG_TIMEOUTS = {"async": 3, "sync": 30}
 
 
-def run_rank(request: Request, place: Place, on_start: Callable[[], None] = lambda: None) -> int:
+def run_rank(
+    request: Request, launch: LaunchConfig, on_start: Callable[[], None] = lambda: None
+) -> int:
     """Train, and return the exit status. The process must have no other thread yet."""
     wants_gpu = request.config.param.solver_mode == SolverParameter.GPU
-    devices = choose_devices(request.devices, wants_gpu, torch.cuda.device_count(), place)
-    _check_snapshot_folder(request, place)
+    devices = choose_devices(request.devices, wants_gpu, torch.cuda.device_count(), launch)
+    _check_snapshot_folder(request, launch)
     log.info("Solvers: %s", ", ".join(f"{index} on {name}" for index, name in enumerate(devices)))
-    crew = Crew(
+    pool = WorkerPool(
         len(devices),
         lambda index, *links: worker.serve(request, devices, index, *links),
-        [place.listener] if place.listener else [],
+        [launch.listener] if launch.listener else [],
     )
-    return asyncio.run(_run(request, place, crew, on_start))
+    return asyncio.run(_run(request, launch, pool, on_start))
 
 
-def _check_snapshot_folder(request: Request, place: Place) -> None:
+def _check_snapshot_folder(request: Request, launch: LaunchConfig) -> None:
     param = request.config.param
     if param.snapshot or param.snapshot_after_train:
         try:
             snapshot.check_writable(request.config.snapshot_prefix)
         except InputError as error:
-            if place.server is None:
+            if launch.server is None:
                 raise
             log.warning("This rank could not take over from rank 0. %s", error)
 
 
-async def _run(request: Request, place: Place, crew: Crew, on_start: Callable[[], None]) -> int:
+async def _run(
+    request: Request, launch: LaunchConfig, pool: WorkerPool, on_start: Callable[[], None]
+) -> int:
     try:
-        job = Job(place, request.settings)
-        with contextlib.closing(Outlets(request.outlets)) as outlets:
-            return await Rank(request, place, crew, job, outlets, on_start).run()
+        job = Job(launch, request.settings)
+        with contextlib.closing(Sinks(request.sinks)) as sinks:
+            return await Rank(request, launch, pool, job, sinks, on_start).run()
     finally:
-        await crew.close()
+        await pool.close()
 
 
 class Rank:
     def __init__(
         self,
         request: Request,
-        place: Place,
-        crew: Crew,
+        launch: LaunchConfig,
+        pool: WorkerPool,
         job: Job,
-        outlets: Outlets,
+        sinks: Sinks,
         on_start: Callable[[], None],
     ) -> None:
         self._request, self._param = request, request.config.param
-        self._place, self._crew, self._job, self._on_start = place, crew, job, on_start
+        self._launch, self._pool, self._job, self._on_start = launch, pool, job, on_start
         caffe_log = CaffeLog(self._param.display)
         self._hang_s = _HANG_TIMEOUTS[request.settings.mode] * request.settings.peer_timeout
-        self._course = Course(job, crew, outlets, caffe_log, self._make_coordinator, self._hang_s)
-        job.program = self._course
-        job.count_steps = lambda: self._course.totals.steps
+        self._agent = RankAgent(job, pool, sinks, caffe_log, self._make_coordinator, self._hang_s)
+        job.program = self._agent
+        job.count_steps = lambda: self._agent.totals.steps
         self._lockstep = request.settings.mode == "sync"
         # A solver that is alone for good merges nothing, so only it has the weights.
-        self._alone = place.alone and len(crew.solvers) == 1
+        self._alone = launch.alone and len(pool.solvers) == 1
         self._snapshot_run: Run
         self._shutdown: Shutdown
         self._batch_size = 0  # Of one solver.
@@ -111,9 +115,9 @@ class Rank:
 
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
-        await self._crew.open(self._course)
+        await self._pool.open(self._agent)
         self._living = asyncio.create_task(self._live())
-        ticker = asyncio.create_task(self._course.tick_forever())
+        ticker = asyncio.create_task(self._agent.tick_forever())
         for number in JOB_SIGNALS:
             loop.add_signal_handler(number, self._on_signal, number)
         farewell = "it left."
@@ -137,33 +141,33 @@ class Rank:
         param, request = self._param, self._request
         tests = param.test_interval if request.config.test_nets else 0
         schedule = Schedule(param.max_iter, tests, param.snapshot, request.min_ranks, self._hang_s)
-        kind = LockstepCoordinator if self._lockstep else Coordinator
+        kind = SyncCoordinator if self._lockstep else Coordinator
         return kind(schedule, rank, time.monotonic())
 
     def _on_signal(self, number: int) -> None:
-        standing, now = self._course.standing, time.monotonic()
+        standing, now = self._agent.standing, time.monotonic()
         effect = self._request.signal_effects.get(number, "leave")
         if effect in ("snapshot", "none"):
             if standing.ready and effect == "snapshot":
                 log.info("%s: asking for a snapshot", signal.Signals(number).name)
-                self._course.tell(Note(snapshot=True))
+                self._agent.tell(Note(snapshot=True))
             return
         first, again = not self._signal, now > self._signalled_at + _SAME_SIGNAL_S
         if first:
             self._signal, self._signalled_at = number, now
         if not standing.ready or (not first and again and number == signal.SIGINT):
             self._living.cancel()
-        elif first and self._course.ending is not None:
+        elif first and self._agent.ending is not None:
             log.info("The job is ending already. A second SIGINT stops this rank at once")
-            self._crew.tell_all(Hurry(drop_steps=False))
+            self._pool.tell_all(Hurry(drop_steps=False))
         elif first:
             if effect == "stop" or self._lockstep:
                 log.info("Writing a snapshot and stopping. A second SIGINT stops at once")
-                self._course.wish_end(Ending(signal=number))
+                self._agent.wish_end(Ending(signal=number))
             else:
                 log.info("SIGTERM: leaving the job")
                 standing.leaving = True
-                self._course.tell_standing()
+                self._agent.tell_standing()
             self._job.notify()
 
     async def _live(self) -> int:
@@ -185,20 +189,20 @@ class Rank:
 
     async def _train(self) -> tuple[Outcome, str] | None:
         """Return the job's outcome and the weights' digest, or None if this rank has left."""
-        job, course = self._job, self._course
-        await job.until(lambda: course.ending is not None or course.standing.leaving)
+        job, agent = self._job, self._agent
+        await job.until(lambda: agent.ending is not None or agent.standing.leaving)
         await job.guard(self._shutdown.finish_solvers())
-        log.info("This rank took %d of the job's steps", course.totals.steps)
-        await job.until(lambda: course.ending is not None or course.dismissed)
-        if course.ending is None:
+        log.info("This rank took %d of the job's steps", agent.totals.steps)
+        await job.until(lambda: agent.ending is not None or agent.dismissed)
+        if agent.ending is None:
             await job.hand_over()
             job.check()
             return None
-        if self._lockstep and not course.ending.failure:
+        if self._lockstep and not agent.ending.failure:
             await job.guard(self._report_digests())
         await job.converge()
         self._stop_monitor()
-        digest = await job.guard(self._crew.call_first("digest"))
+        digest = await job.guard(self._pool.call_first("digest"))
         outcome = Outcome.FromString(await job.conclude(lambda: self._close_run(digest)))
         return outcome, digest
 
@@ -206,7 +210,7 @@ class Rank:
         """Name the emergency snapshot. Batch scripts requeue a job that says how to resume."""
         words = f"This rank's weights are saved in {state}."
         interrupted = (
-            isinstance(error, ClusterError | ChannelError) and self._course.ending != Ending()
+            isinstance(error, ClusterError | ChannelError) and self._agent.ending != Ending()
         )
         if (
             interrupted
@@ -217,34 +221,34 @@ class Rank:
 
     async def _report_digests(self) -> None:
         """Tell the leader each solver's final digest. Sync mode's weights are not in the buffer."""
-        for solver in self._crew.alive:
+        for solver in self._pool.alive:
             with contextlib.suppress(SolverDiedError):
-                self._course.standing.digests[solver.index] = await solver.call("digest")
-        self._course.tell_standing()
+                self._agent.standing.digests[solver.index] = await solver.call("digest")
+        self._agent.tell_standing()
 
     async def _start(self) -> None:
-        job, course, crew = self._job, self._course, self._crew
-        founder = self._place.server is None
+        job, agent, pool = self._job, self._agent, self._pool
+        founder = self._launch.server is None
         await job.start(await job.guard(self._build(founder)))
         state = None
         if not founder:
-            await job.until(lambda: course.state is not None)
-            state, course.state = course.state, None
-        crew.share_fds(job.buffer.fds)
+            await job.until(lambda: agent.state is not None)
+            state, agent.state = agent.state, None
+        pool.share_fds(job.buffer.fds)
         await job.guard(self._attach(state))
         self._monitor = Monitor(
-            lambda: job.rails.sample(course.totals),
+            lambda: job.rails.sample(agent.totals),
             functools.partial(asyncio.get_running_loop().call_soon_threadsafe, self._on_sample),  # type: ignore[arg-type]
         )
         self._log_start()
         self._on_start()
-        course.standing.ready = True
-        course.standing.solvers.extend(solver.index for solver in crew.alive)
-        course.tell_standing()
+        agent.standing.ready = True
+        agent.standing.solvers.extend(solver.index for solver in pool.alive)
+        agent.tell_standing()
 
     async def _build(self, founder: bool) -> Model:
-        request, param, solvers = self._request, self._param, self._crew.solvers
-        self._crew.tell_all(Threads(cores.threads_for_each(len(solvers) * self._place.local_size)))
+        request, param, solvers = self._request, self._param, self._pool.solvers
+        self._pool.tell_all(Threads(cores.threads_for_each(len(solvers) * self._launch.local_size)))
         calls = [solver.call("build", founder and not solver.index) for solver in solvers]
         built: Built = (await asyncio.gather(*calls))[0]
         self._batch_size = built.batch_size
@@ -262,19 +266,19 @@ class Rank:
                 run_id=run.id,
                 run_number=run.number,
             )
-            self._course.found(ledger)
+            self._agent.found(ledger)
         description = request.config.describe()
         description |= {f"the shape of {name}": shape for name, shape in built.blobs.items()}
         description["--min-ranks"] = str(request.min_ranks)
         return Model(built.floats, len(solvers), description, built.weights, cores.machine_tag())
 
     async def _attach(self, state: bytes | None) -> None:
-        job, course, solvers = self._job, self._course, self._crew.solvers
+        job, agent, solvers = self._job, self._agent, self._pool.solvers
         states = [state] * len(solvers)
         if state is None and len(solvers) > 1:
             states[1:] = [await solvers[0].call("export_state")] * (len(solvers) - 1)
         if state is not None:  # Its folder may be another than rank 0's.
-            prefix, ledger = self._request.config.snapshot_prefix, course.ledger
+            prefix, ledger = self._request.config.snapshot_prefix, agent.ledger
             self._snapshot_run = await asyncio.to_thread(
                 snapshot.begin_run, prefix, ledger.run_id, ledger.run_number
             )
@@ -290,18 +294,16 @@ class Rank:
         addresses = await asyncio.gather(*calls)
         buffer_is_current = not (self._alone or self._lockstep)
         position = await solvers[0].call("export_position") if buffer_is_current else None
-        self._shutdown = Shutdown(self._request, job, course, self._crew, run, position)
+        self._shutdown = Shutdown(self._request, job, agent, self._pool, run, position)
         self._iteration_size = self._batch_size
         if self._lockstep:
-            course.standing.addresses.extend(addresses)
-            course.tell_standing()
-            await job.until(lambda: course.group or course.ending)
-            if course.group is None:
+            agent.standing.addresses.extend(addresses)
+            agent.tell_standing()
+            await job.until(lambda: agent.group or agent.ending)
+            if agent.group is None:
                 raise ClusterError("A rank was lost before the job had started.")
-            index, everyone = course.group.first_index, list(course.group.addresses)
-            calls = [
-                s.call("meet", index + s.index, everyone, course.ledger.first) for s in solvers
-            ]
+            index, everyone = agent.group.first_index, list(agent.group.addresses)
+            calls = [s.call("meet", index + s.index, everyone, agent.ledger.first) for s in solvers]
             log.info("Gradients are averaged: %s", (await asyncio.gather(*calls))[0])
             self._iteration_size *= len(everyone)
 
@@ -331,23 +333,23 @@ class Rank:
                 "start",
                 version=FORMAT_VERSION,
                 name=config.name,
-                iteration=self._course.ledger.first,
+                iteration=self._agent.ledger.first,
                 max_iter=self._param.max_iter,
                 batch_size=self._iteration_size,
                 mode=settings.mode,
                 ranks=len(job.view.members),
                 solvers=solvers,
             )
-            self._course.tell_event(event)
+            self._agent.tell_event(event)
 
     def _on_sample(self, last: Sample, now: Sample) -> None:
-        job, course = self._job, self._course
+        job, agent = self._job, self._agent
         if self._monitor and job.error is None:
             host = job.member.host
-            course.tell_event(describe_rank(job.rank, host, self._batch_size, last, now))
-            if course.leader:
-                iteration = course.leader.coordinator.iteration
-                course.tell_event(make_event("progress", iteration=iteration))
+            agent.tell_event(describe_rank(job.rank, host, self._batch_size, last, now))
+            if agent.leader:
+                iteration = agent.leader.coordinator.iteration
+                agent.tell_event(make_event("progress", iteration=iteration))
             if self._request.settings.merge == "adaptive" and not self._lockstep:
                 self._advice.consider(job.buffer.solvers, last, now)
 
@@ -357,20 +359,20 @@ class Rank:
             monitor.stop()
 
     async def _close_run(self, digest: str) -> bytes:
-        job, course = self._job, self._course
-        assert course.leader and course.ending is not None
-        coordinator = course.leader.coordinator
+        job, agent = self._job, self._agent
+        assert agent.leader and agent.ending is not None
+        coordinator = agent.leader.coordinator
         await job.until(lambda: coordinator.informed)
         if error := _compare_digests(coordinator.standings):
             job.abort(error)
             raise error
         iteration, ledger = coordinator.iteration, coordinator.ledger
-        await job.guard(self._crew.call_first("close_run", iteration, course.ending != Ending()))
+        await job.guard(self._pool.call_first("close_run", iteration, agent.ending != Ending()))
         images = (iteration - ledger.first) * self._iteration_size
         rate = images / max(ledger.training_s - ledger.testing_s, 1e-9)
         event = make_event("end", iteration=iteration, images_per_s=round(rate, 2), digest=digest)
-        course.tell_event(event)
-        outcome = Outcome(ending=course.ending, images_per_s=rate)
+        agent.tell_event(event)
+        outcome = Outcome(ending=agent.ending, images_per_s=rate)
         return outcome.SerializeToString()
 
 

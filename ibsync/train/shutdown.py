@@ -8,8 +8,8 @@ from pathlib import Path
 from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.errors import IBSyncError
 from ibsync.sync.job.job import Job
-from ibsync.train.agent import Course
-from ibsync.train.pool import Crew, SolverProcess
+from ibsync.train.agent import RankAgent
+from ibsync.train.pool import SolverProcess, WorkerPool
 from ibsync.train.protocol.messages import Hurry
 from ibsync.train.protocol.request import Request
 from ibsync.train.scheduler.coordinator import STOPPING_S
@@ -26,61 +26,61 @@ class Shutdown:
         self,
         request: Request,
         job: Job,
-        course: Course,
-        crew: Crew,
+        agent: RankAgent,
+        pool: WorkerPool,
         run: Run,
         position: bytes | None,
     ) -> None:
         """`position` is from `Solver.export_position`; None if the buffer is not kept current."""
-        self._request, self._job, self._course, self._crew = request, job, course, crew
+        self._request, self._job, self._agent, self._pool = request, job, agent, pool
         self._run, self._position = run, position
         self._lockstep = request.settings.mode == "sync"
 
     async def finish_solvers(self) -> None:
         """Have the solvers hand over their last changes, as the job ends or this rank leaves."""
-        course, crew = self._course, self._crew
-        if course.ending != Ending():
-            crew.tell_all(Hurry(drop_steps=True))
-        if self._lockstep and course.ending and course.ending.failure:
-            crew.signal_all(GIVE_UP_SIGNAL)
-        del course.standing.solvers[:]
+        agent, pool = self._agent, self._pool
+        if agent.ending != Ending():
+            pool.tell_all(Hurry(drop_steps=True))
+        if self._lockstep and agent.ending and agent.ending.failure:
+            pool.signal_all(GIVE_UP_SIGNAL)
+        del agent.standing.solvers[:]
         alive = 0
         watchdog = asyncio.create_task(self._kill_stuck_solvers(can_ask_leader=True))
         try:
-            while alive != len(crew.alive):  # One that died in mid-merge has told no engine of it.
-                alive = len(crew.alive)
-                await crew.call_all("finish")
+            while alive != len(pool.alive):  # One that died in mid-merge has told no engine of it.
+                alive = len(pool.alive)
+                await pool.call_all("finish")
         finally:
             watchdog.cancel()
-            course.stuck.clear()
-        if course.leader:
-            course.leader.coordinator.on_chief_lost()
-        course.tell_standing()
+            agent.stuck.clear()
+        if agent.leader:
+            agent.leader.coordinator.on_chief_lost()
+        agent.tell_standing()
 
     async def leave_and_save(self, error: Exception) -> Path | None:
         """Leave the job after a failure, and write an emergency snapshot.
 
         Return its state's path, or None if there is nothing to save or it cannot be written.
         """
-        job, course, crew = self._job, self._course, self._crew
+        job, agent, pool = self._job, self._agent, self._pool
         job.fail(error)
-        course.detach()
-        crew.tell_all(Hurry(drop_steps=True))
+        agent.detach()
+        pool.tell_all(Hurry(drop_steps=True))
         if self._lockstep:
-            crew.signal_all(GIVE_UP_SIGNAL)
+            pool.signal_all(GIVE_UP_SIGNAL)
         await job.close(f"it failed: {error}")
         job.buffer.alone = True  # Ends the solvers' waits at the staleness bound.
-        if course.killed_last_solver:
+        if agent.killed_last_solver:
             return None
         watchdog = asyncio.create_task(self._kill_stuck_solvers(can_ask_leader=False))
-        solvers = crew.alive
+        solvers = pool.alive
         try:
             calls = [solver.call("finish") for solver in solvers]
             answers = await asyncio.gather(*calls, return_exceptions=True)
         finally:
             watchdog.cancel()
-        iteration = min(course.iteration, self._request.config.param.max_iter)
-        if iteration <= course.ledger.first:
+        iteration = min(agent.iteration, self._request.config.param.max_iter)
+        if iteration <= agent.ledger.first:
             return None
         stopped = [each for each, answer in zip(solvers, answers, strict=True) if answer is None]
         return await self._save(stopped, iteration)
@@ -111,18 +111,18 @@ class Shutdown:
 
     async def _kill_stuck_solvers(self, can_ask_leader: bool) -> None:
         """Kill solvers that do not stop in time. Interrupt them if they alone have the weights."""
-        course, crew = self._course, self._crew
-        slowest_s = max((course.step_s(each.index) for each in crew.alive), default=0)
+        agent, pool = self._agent, self._pool
+        slowest_s = max((agent.step_s(each.index) for each in pool.alive), default=0)
         await asyncio.sleep(STOPPING_S + 3 * slowest_s)
-        stuck = [solver for solver in crew.alive if solver.owes_answer]
-        if len(stuck) == len(crew.alive) and self._position is None:
+        stuck = [solver for solver in pool.alive if solver.owes_answer]
+        if len(stuck) == len(pool.alive) and self._position is None:
             for solver in stuck:
                 log.warning("Waiting for solver %d (process %d) to stop", solver.index, solver.pid)
                 solver.signal(INTERRUPT_SIGNAL)
             if can_ask_leader:  # It knows whether another rank has the weights.
-                course.stuck.update(solver.index for solver in stuck)
+                agent.stuck.update(solver.index for solver in stuck)
                 return
-            await asyncio.sleep(course.hang_s)
+            await asyncio.sleep(agent.hang_s)
         for solver in stuck:
             if solver.owes_answer:
                 solver.kill("has not stopped in time")

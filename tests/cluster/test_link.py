@@ -6,7 +6,7 @@ import pytest
 
 from ibsync.cluster.control_pb2 import Envelope, Handshake, Member, View
 from ibsync.cluster.tcp import connection as link_module
-from ibsync.cluster.tcp.connection import Link, LinkError
+from ibsync.cluster.tcp.connection import Connection, ConnectionLostError
 from ibsync.cluster.tcp.key import Key
 from ibsync.engine import _native
 
@@ -21,11 +21,11 @@ def framed(message):
 async def open_link():
     """Return a link, and the bare socket at its other end."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        link = Link(*await asyncio.open_connection(*listener.getsockname()))
+        link = Connection(*await asyncio.open_connection(*listener.getsockname()))
         return link, listener.accept()[0]
 
 
-async def outcome(pieces, action=Link.receive):
+async def outcome(pieces, action=Connection.receive):
     link, other = await open_link()
     with other:
         task = asyncio.ensure_future(action(link))
@@ -35,7 +35,7 @@ async def outcome(pieces, action=Link.receive):
         other.shutdown(socket.SHUT_WR)
         try:
             return await task
-        except LinkError as error:
+        except ConnectionLostError as error:
             return str(error)
         finally:
             link.close()
@@ -60,7 +60,7 @@ def test_an_oversized_message_is_refused_unread():
     assert "does not speak" in asyncio.run(outcome([size.to_bytes(4, "big")]))
 
 
-@pytest.mark.parametrize("prove", [Link.prove_as_caller, Link.prove_as_listener])
+@pytest.mark.parametrize("prove", [Connection.prove_as_caller, Connection.prove_as_listener])
 def test_another_protocol_version_is_named(prove):
     theirs = framed(Handshake(magic="ibsync", protocol=99))
     said = asyncio.run(outcome([theirs], lambda link: prove(link, KEY)))
@@ -88,7 +88,9 @@ def test_the_key_is_never_sent_and_a_proof_cannot_be_replayed():
 
     recorded = list(asyncio.run(record()))
     assert KEY.secret not in b"".join(recorded)
-    for said, prove in zip(recorded, (Link.prove_as_listener, Link.prove_as_caller), strict=True):
+    for said, prove in zip(
+        recorded, (Connection.prove_as_listener, Connection.prove_as_caller), strict=True
+    ):
         replayed = outcome([said], lambda link, prove=prove: prove(link, KEY))
         assert "different key" in asyncio.run(replayed)
 
@@ -109,7 +111,7 @@ def test_fuzzed_bytes_give_a_message_or_a_link_error():
         parsed = 0
         for _ in range(500):
             parsed += isinstance(await outcome(damage(framed(MESSAGE))), Envelope)
-            for prove in (Link.prove_as_caller, Link.prove_as_listener):
+            for prove in (Connection.prove_as_caller, Connection.prove_as_listener):
                 said = await outcome(damage(2 * handshake), lambda link, p=prove: p(link, KEY))
                 assert isinstance(said, str)
         return parsed

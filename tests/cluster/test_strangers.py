@@ -11,9 +11,9 @@ import pytest
 
 from harness.processes import wait_until
 from ibsync import ClusterError, IBSync
-from ibsync.cluster.control_pb2 import Ability, Application, Endpoint, Envelope, Greeting, View
+from ibsync.cluster.control_pb2 import Capabilities, Endpoint, Envelope, Greeting, JoinRequest, View
 from ibsync.cluster.event_loop import within
-from ibsync.cluster.tcp.connection import LinkError, dial
+from ibsync.cluster.tcp.connection import ConnectionLostError, dial
 from ibsync.cluster.tcp.key import load_key
 
 
@@ -80,12 +80,12 @@ def test_fuzzed_messages_from_a_key_holder_that_is_no_member(make_pair):
     hosts = ["", "no address", "::1", "127.0.0.1", "\0", "é" * 300]
 
     def first_message():
-        application = Application(
+        application = JoinRequest(
             description=ours.description if chance.random() < 0.8 else {"launch": "x" * 999},
             host=chance.choice(hosts),
             port=chance.choice((0, 1, 70_000)),
             solvers=chance.choice((0, 1, 2**32 - 1)),
-            ability=Ability(
+            ability=Capabilities(
                 transport=chance.choice(("", "udp", "verbs")), rails=chance.randrange(9)
             ),
         )
@@ -106,7 +106,7 @@ def test_fuzzed_messages_from_a_key_holder_that_is_no_member(make_pair):
         for _ in range(400):
             link = await dial("127.0.0.1", pair.port, load_key(), 60)
             link.send(first_message())
-            with contextlib.suppress(LinkError):
+            with contextlib.suppress(ConnectionLostError):
                 while True:
                     answers.add((await within(link.receive(), 60)).WhichOneof("body"))
                     link.send(endpoint())

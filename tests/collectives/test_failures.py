@@ -176,10 +176,10 @@ def test_a_limit_on_waiting_for_a_live_rank():
 
 @pytest.mark.parametrize("gone", [0, 1])
 def test_a_rank_that_ends_before_it_connects(gone):
-    seats = make_seats("ab")
-    seats[gone].close()
+    connectors = make_seats("ab")
+    connectors[gone].close()
     with pytest.raises(ClusterError, match=f"cannot connect to rank {gone}"):
-        Group._from_seat(seats[1 - gone], 1 - gone, [each.address for each in seats])
+        Group._from_connector(connectors[1 - gone], 1 - gone, [each.address for each in connectors])
 
 
 def test_a_rank_with_another_key_gets_no_link(monkeypatch):
@@ -187,13 +187,13 @@ def test_a_rank_with_another_key_gets_no_link(monkeypatch):
     monkeypatch.setenv("IBSYNC_KEY", "another key")
     (theirs,) = make_seats("a")
     with pytest.raises(ClusterError, match="different key"):
-        Group._from_seat(theirs, 1, [ours.address, theirs.address])
+        Group._from_connector(theirs, 1, [ours.address, theirs.address])
     ours.close()
 
 
 def test_stray_connections_disturb_nothing():
     def work(group):
-        port = peer_table.Address.decode(group._seat.address).port
+        port = peer_table.Address.decode(group._connector.address).port
         with (
             socket.create_connection(("127.0.0.1", port)),
             socket.create_connection(("127.0.0.1", port)) as talkative,
@@ -227,7 +227,7 @@ def test_an_unused_adapter_is_warned_of(monkeypatch, caplog):
 def test_another_version_is_refused():
     (ours,) = make_seats("a")
     with pytest.raises(ClusterError, match="same ibsync"):
-        Group._from_seat(ours, 0, [ours.address, b'{"version": 0}'])
+        Group._from_connector(ours, 0, [ours.address, b'{"version": 0}'])
 
 
 def test_closing_leaves_nothing_behind():

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from harness import free_port
 from harness.processes import wait_until
 from ibsync import ClusterError, DivergedError, InputError
-from ibsync.config.launch import Place
+from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import Settings
 from ibsync.library.sync_mode.rank import LockstepRank
 from ibsync.sync.allreduce import buckets
@@ -38,7 +38,7 @@ def in_step(ranks, work):
 
     def run(rank):
         where = {"server": "127.0.0.1"} if rank else {"clients": ranks - 1}
-        place, made = Place(**where, port=port, rank=rank, loopback_only=True), []
+        place, made = LaunchConfig(**where, port=port, rank=rank, loopback_only=True), []
 
         def join(model, optimizer=None, **options):
             made.append(LockstepRank(model, optimizer, place, Settings(**options)))

@@ -12,20 +12,20 @@ def make_seats(machines, **options):
     """`machines` names each rank's machine; ranks on different ones talk by TCP."""
     settings = GroupSettings.read({"transport": "tcp", "peer_timeout": 60, **options})
     with mock.patch.object(connector, "this_machine", side_effect=list(map(str, machines))):
-        return [connector.Seat("127.0.0.1", settings) for _ in machines]
+        return [connector.Connector("127.0.0.1", settings) for _ in machines]
 
 
 def start_ranks(machines, work, **options):
     """Return the finished future of `work(group)` for each rank. A number is of local ranks."""
-    seats = make_seats([0] * machines if isinstance(machines, int) else machines, **options)
-    addresses = [each.address for each in seats]
+    connectors = make_seats([0] * machines if isinstance(machines, int) else machines, **options)
+    addresses = [each.address for each in connectors]
 
     def run(rank):
-        with Group._from_seat(seats[rank], rank, addresses) as group:
+        with Group._from_connector(connectors[rank], rank, addresses) as group:
             return work(group)
 
-    with ThreadPoolExecutor(len(seats)) as threads:
-        return [threads.submit(run, rank) for rank in range(len(seats))]
+    with ThreadPoolExecutor(len(connectors)) as threads:
+        return [threads.submit(run, rank) for rank in range(len(connectors))]
 
 
 def run_ranks(machines, work, **options):

@@ -15,10 +15,10 @@ from harness.processes import PATIENCE_S, wait_until
 from ibsync import ClusterError, DivergedError
 from ibsync.config.settings import Settings
 from ibsync.engine import _native
-from ibsync.sync.merge.policy import Manner, Merging
+from ibsync.sync.merge.policy import MergeOptions, MergePolicy
 from ibsync.sync.tensors import affinity, device_context
-from ibsync.sync.tensors.contexts import HostExchange
-from ibsync.sync.tensors.device_context import DeviceExchange
+from ibsync.sync.tensors.contexts import HostTensorContext
+from ibsync.sync.tensors.device_context import DeviceContext
 from ibsync.sync.tensors.device_copy import DeviceCopy, Part
 
 FLOATS = 15_001
@@ -45,7 +45,7 @@ def join(buffer):
     def make(kind, device="cpu", **settings):
         weights = torch.zeros(FLOATS, device=device)
         settings = Settings(**{"merge": "sum"} | settings)
-        contexts.append(kind(buffer, [Part(0, weights)], settings, lambda: None, Manner()))
+        contexts.append(kind(buffer, [Part(0, weights)], settings, lambda: None, MergeOptions()))
         return contexts[-1], weights
 
     yield make
@@ -56,13 +56,13 @@ def join(buffer):
 @pytest.fixture
 def gate(monkeypatch):
     """While it is shut, no merge begins."""
-    opened, merge = threading.Event(), Merging.merge
+    opened, merge = threading.Event(), MergePolicy.merge
 
     def held(*arguments, **keywords):
         assert opened.wait(PATIENCE_S)
         return merge(*arguments, **keywords)
 
-    monkeypatch.setattr(Merging, "merge", held)
+    monkeypatch.setattr(MergePolicy, "merge", held)
     return opened
 
 
@@ -73,8 +73,8 @@ def gain(buffer):
 
 @pytest.mark.parametrize("max_staleness", [0, 4, 1000])
 def test_solvers_of_very_different_speeds_add_exactly(device, buffer, join, max_staleness):
-    plan = [(DeviceExchange, device, 150, 0), (DeviceExchange, device, 10, 0.01)]
-    plan += [(HostExchange, "cpu", steps, pause_s) for steps, pause_s in [(2, 0.1), (300, 0)]]
+    plan = [(DeviceContext, device, 150, 0), (DeviceContext, device, 10, 0.01)]
+    plan += [(HostTensorContext, "cpu", steps, pause_s) for steps, pause_s in [(2, 0.1), (300, 0)]]
     buffer.solvers = len(plan)
     solvers = [join(kind, where, max_staleness=max_staleness) for kind, where, *_ in plan]
 
@@ -101,7 +101,8 @@ def test_it_merges_as_the_cpu_does(device):
         buffer.solvers = 2
         copies = [torch.zeros(FLOATS, device=where) for _ in range(2)]
         contexts = [
-            kind(buffer, [Part(0, each)], Settings(), lambda: None, Manner()) for each in copies
+            kind(buffer, [Part(0, each)], Settings(), lambda: None, MergeOptions())
+            for each in copies
         ]
         torch.manual_seed(0)
         for turn in range(6):
@@ -111,7 +112,7 @@ def test_it_merges_as_the_cpu_does(device):
             each.close()
         return copies[1].cpu()
 
-    assert torch.equal(train(DeviceExchange, device), train(HostExchange, "cpu"))
+    assert torch.equal(train(DeviceContext, device), train(HostTensorContext, "cpu"))
 
 
 def test_steps_go_on_while_the_host_is_busy_up_to_the_bound(device, buffer, join, gate):
@@ -121,7 +122,7 @@ def test_steps_go_on_while_the_host_is_busy_up_to_the_bound(device, buffer, join
         checks.append(context.steps)
         gate.set()
 
-    context, weights = join(DeviceExchange, device, max_staleness=3)
+    context, weights = join(DeviceContext, device, max_staleness=3)
     context._check = check
     for _ in range(3):
         weights += 1
@@ -137,15 +138,15 @@ def test_steps_go_on_while_the_host_is_busy_up_to_the_bound(device, buffer, join
 @pytest.mark.parametrize(
     ("kind", "solvers", "settings", "bound"),
     [
-        (HostExchange, 4, {}, 4),
-        (HostExchange, 5, {}, 3),
-        (HostExchange, 6, {}, 2),
-        (HostExchange, 7, {}, 1),
-        (HostExchange, 1000, {}, 1),
-        (HostExchange, 8, {"max_staleness": 6}, 6),
-        (HostExchange, 2, {"max_staleness": 0}, 0),
-        (HostExchange, 8, {"merge": "mean"}, 4),
-        (DeviceExchange, 8, {}, 4),
+        (HostTensorContext, 4, {}, 4),
+        (HostTensorContext, 5, {}, 3),
+        (HostTensorContext, 6, {}, 2),
+        (HostTensorContext, 7, {}, 1),
+        (HostTensorContext, 1000, {}, 1),
+        (HostTensorContext, 8, {"max_staleness": 6}, 6),
+        (HostTensorContext, 2, {"max_staleness": 0}, 0),
+        (HostTensorContext, 8, {"merge": "mean"}, 4),
+        (DeviceContext, 8, {}, 4),
     ],
 )
 def test_the_default_bound_falls_as_solvers_join(buffer, join, kind, solvers, settings, bound):
@@ -174,7 +175,7 @@ def test_a_backlog_is_worked_off_when_the_bound_falls(buffer, join):
             self.settled = ticket
             return True
 
-    context, _ = join(HostExchange, merge="adaptive")
+    context, _ = join(HostTensorContext, merge="adaptive")
     context._buffer = link = SlowLink()
     for _ in range(8):
         context.step()
@@ -190,7 +191,7 @@ def test_it_waits_for_the_network_no_longer_than_the_job_lives(buffer, join):
             raise ClusterError("cut off")
 
     buffer.alone = False  # And there is no engine.
-    context, _ = join(DeviceExchange, max_staleness=2)
+    context, _ = join(DeviceContext, max_staleness=2)
     context.step()
     context.step()
     context._check = check
@@ -199,7 +200,7 @@ def test_it_waits_for_the_network_no_longer_than_the_job_lives(buffer, join):
 
 
 def test_what_arrives_waits_for_a_steps_boundary(device, join):
-    (context, weights), (other, theirs) = join(DeviceExchange, device), join(HostExchange)
+    (context, weights), (other, theirs) = join(DeviceContext, device), join(HostTensorContext)
     theirs += 10
     other.step()
     context.step()
@@ -211,7 +212,7 @@ def test_what_arrives_waits_for_a_steps_boundary(device, join):
 
 
 def test_a_value_that_is_not_finite_stays_on_the_device(device, buffer, join):
-    context, weights = join(DeviceExchange, device)
+    context, weights = join(DeviceContext, device)
     weights[9000] = torch.inf
     context.step()
     for _ in range(2):
@@ -228,7 +229,7 @@ def test_the_streams_are_ordered_and_the_training_thread_waits_for_none(buffer, 
         "trade",
         lambda *copy, **how: streams.training.queue(functools.partial(trade, *copy, **how)),
     )
-    (context, weights), (other, theirs) = join(DeviceExchange), join(HostExchange)
+    (context, weights), (other, theirs) = join(DeviceContext), join(HostTensorContext)
     for _ in range(30):
         streams.training.queue(lambda: weights.add_(1))
         context.step()

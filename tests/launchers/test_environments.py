@@ -4,7 +4,7 @@ import pytest
 
 from ibsync import InputError
 from ibsync.config.devices import choose_devices
-from ibsync.config.launch import first_slurm_host, place_from_launcher
+from ibsync.config.launch import first_slurm_host, launch_from_environment
 
 
 def torchrun(rank, size=4, local=4, **more):
@@ -26,7 +26,7 @@ def srun(rank, size=4, local=4, **more):
 
 
 def place(environment):
-    return place_from_launcher({name: str(value) for name, value in environment.items()})
+    return launch_from_environment({name: str(value) for name, value in environment.items()})
 
 
 def gpus(environment, visible):

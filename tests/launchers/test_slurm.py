@@ -23,10 +23,10 @@ pytestmark = [
 EXAMPLE = Path(__file__).parents[2] / "examples" / "slurm" / "train.sbatch"
 SHOW_GPUS = """
 import os
-from ibsync.config.launch import place_from_launcher
+from ibsync.config.launch import launch_from_environment
 from ibsync.config.devices import choose_devices
 shown = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-for device in choose_devices(None, True, len(shown), place_from_launcher()):
+for device in choose_devices(None, True, len(shown), launch_from_environment()):
     print("uses", os.environ["SLURMD_NODENAME"], shown[int(device[5:])])
 """
 

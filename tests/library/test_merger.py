@@ -6,7 +6,7 @@ import torch
 
 from ibsync.engine import _native
 from ibsync.engine._native import Format, Merger, Rule, Segments
-from ibsync.sync.merge.policy import Manner, Merging
+from ibsync.sync.merge.policy import MergeOptions, MergePolicy
 
 FLOATS = 5000
 NARROW = {torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
@@ -198,7 +198,7 @@ def test_a_merge_that_need_not_take_still_hands_everything_over(look_ahead):
 def test_the_last_solver_takes_what_the_others_left_even_if_it_need_not():
     buffer, [(other, theirs)] = make_solvers(1, np.zeros(FLOATS))
     buffer.solvers = 2
-    merging, weights = Merging(buffer, "sum", Manner()), read(buffer)
+    merging, weights = MergePolicy(buffer, "sum", MergeOptions()), read(buffer)
     other.merge(theirs + 10, Rule.SUM, 2)
     buffer.solvers = 1
     merging.merge([weights], training=False, takes=False)

@@ -19,7 +19,7 @@ from ibsync import InputError
 from ibsync.monitor.events import describe_rank, make_event
 from ibsync.monitor.live import render
 from ibsync.monitor.sample import Sample, SolverTotals
-from ibsync.monitor.sinks import Outlets, OutletSettings
+from ibsync.monitor.sinks import Sinks, SinkSettings
 from ibsync.monitor.state import JobState
 
 WAITING = {"waiting": 0.6, "images_per_s": 400.0}
@@ -84,14 +84,14 @@ def test_a_rank_names_a_peer_only_if_it_stands_out(round_trip_s, named):
 
 
 def test_the_log_names_a_slow_rank_once(caplog):
-    outlets = Outlets(OutletSettings())
+    sinks = Sinks(SinkSettings())
     for iteration in range(5):
         for event in (
             made_up.rank(0),
             made_up.rank(1, images_per_s=9),
             made_up.progress(iteration),
         ):
-            outlets.take(event, leading=True)
+            sinks.take(event, leading=True)
     assert caplog.messages == ["Rank 1 on 10.0.0.1 is slow, at 9 images/s, or is running a test"]
 
 
@@ -118,17 +118,17 @@ def test_names_are_neither_markup_nor_commands_to_the_terminal():
     assert r"[/red]\x1b[2J\nx" in screen(job({}, name="[/red]\x1b[2J\nx"))[1]
 
 
-def feed(outlets, leading=True):
+def feed(sinks, leading=True):
     tested = made_up.tested(100, accuracy=0.875)
     tested["outputs"] += made_up.outputs(**{'per "class"': 0.25}) * 2
     events = [made_up.start(), made_up.train(0, 2.5), made_up.rank(3), made_up.progress(100)]
     for event in (*events, tested):
-        outlets.take(event, leading)
+        sinks.take(event, leading)
 
 
 def test_tensorboard_gets_whole_records_from_the_leader_only(tmp_path):
     for leading in (False, True):
-        feed(Outlets(OutletSettings(tensorboard=tmp_path / "board")), leading)
+        feed(Sinks(SinkSettings(tensorboard=tmp_path / "board")), leading)
     (path,) = (tmp_path / "board").glob("events.out.tfevents.*")
     file = io.BytesIO(path.read_bytes())
 
@@ -150,18 +150,18 @@ def test_tensorboard_gets_whole_records_from_the_leader_only(tmp_path):
 def test_tensorboard_refuses_a_bad_folder_at_the_start_but_not_later(tmp_path, caplog):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match=r"--tensorboard .*file cannot be written"):
-        Outlets(OutletSettings(tensorboard=tmp_path / "file"))
-    outlets = Outlets(OutletSettings(tensorboard=tmp_path / "board"))
+        Sinks(SinkSettings(tensorboard=tmp_path / "file"))
+    sinks = Sinks(SinkSettings(tensorboard=tmp_path / "board"))
     (tmp_path / "board").rmdir()
-    feed(outlets)
+    feed(sinks)
     assert len(caplog.messages) == 1 and "Training goes on" in caplog.text
 
 
 def test_metrics_are_refused_a_pipe_but_not_the_null_device(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(InputError, match=r"pipe is a pipe or a terminal.*tail -f"):
-        Outlets(OutletSettings(metrics=tmp_path / "pipe"))
-    feed(Outlets(OutletSettings(metrics=Path(os.devnull))))
+        Sinks(SinkSettings(metrics=tmp_path / "pipe"))
+    feed(Sinks(SinkSettings(metrics=Path(os.devnull))))
 
 
 def scrape(port):
@@ -173,12 +173,12 @@ def scrape(port):
 
 def test_prometheus_has_the_job_on_the_leader_only():
     port = free_port()
-    outlets = Outlets(OutletSettings(prometheus=("127.0.0.1", port), max_iter=1000))
-    feed(outlets, leading=False)
+    sinks = Sinks(SinkSettings(prometheus=("127.0.0.1", port), max_iter=1000))
+    feed(sinks, leading=False)
     assert scrape(port) == {("ibsync_leader",): 0}
-    feed(outlets)
+    feed(sinks)
     found = scrape(port)
-    outlets.close()
+    sinks.close()
     assert found["ibsync_leader",] == 1 and found["ibsync_iteration",] == 100
     assert found["ibsync_rank_images_per_second", "10.0.0.3", "3"] == 1000
     assert found["ibsync_test_output", 'per "class"[0]', "0"] == 0.25
@@ -188,9 +188,9 @@ def test_a_taken_port_is_an_error_but_a_second_rank_waits_until_it_leads():
     with socket.create_server(("127.0.0.1", free_port())) as holder:
         address = holder.getsockname()
         with pytest.raises(InputError, match=f"cannot listen on port {address[1]} of 127.0.0.1"):
-            Outlets(OutletSettings(prometheus=address))
-        outlets = Outlets(OutletSettings(prometheus=address, first_here=False))
-        feed(outlets)
-    feed(outlets)
+            Sinks(SinkSettings(prometheus=address))
+        sinks = Sinks(SinkSettings(prometheus=address, first_here=False))
+        feed(sinks)
+    feed(sinks)
     assert scrape(address[1])["ibsync_leader",] == 1
-    outlets.close()
+    sinks.close()

@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "collective/communicator.h"
-#include "collective/courier.h"
-#include "collective/flood.h"
+#include "collective/datagram_mux.h"
+#include "collective/bandwidth_test.h"
 #include "collective/shm_link.h"
 #include "collective/tcp_link.h"
 #include "loopback.h"
@@ -53,7 +53,7 @@ struct Group {
       ranks[rank] = std::make_unique<Communicator>(rank, names, kPatience);
       if (medium != Medium::kDatagrams) continue;
       const auto channel = std::make_shared<LossyChannel>(open_channel(rank, routes[rank]));
-      couriers[rank] = std::make_unique<Courier>(channel, 7, rank, kPatience);
+      couriers[rank] = std::make_unique<DatagramMux>(channel, 7, rank, kPatience);
     }
     for (int low = 0; low < kRanks; ++low) {
       for (int high = low + 1; high < kRanks; ++high) {
@@ -88,7 +88,7 @@ struct Group {
   }
 
   std::string routes[kRanks];
-  std::unique_ptr<Courier> couriers[kRanks];
+  std::unique_ptr<DatagramMux> couriers[kRanks];
   std::unique_ptr<Communicator> ranks[kRanks];
 };
 
@@ -197,7 +197,7 @@ void check_arithmetic() {
 void check_flood() {
   std::string routes[2];
   const auto near = open_channel(0, routes[0]), far = open_channel(1, routes[1]);
-  Flood sender(near, routes[1], 7), absorber(far, routes[0], 7);
+  BandwidthTest sender(near, routes[1], 7), absorber(far, routes[0], 7);
   const std::jthread thread([&] { absorber.absorb(); });
   const auto [posted, through, share] = sender.send(10'001, 20, 1400, 16, kPatience);
   absorber.stop();

@@ -137,7 +137,7 @@ class Rank:
         ours = (self.links.get(other.rank), self.links.get(-1 - other.rank))
         if self.awake(self.lose_link, other, link, reason) and link in ours:
             self._disconnect(other.rank)
-            self.tell(self.membership.link_lost, other.rank, reason)
+            self.tell(self.membership.connection_lost, other.rank, reason)
 
     def tell(self, event, *arguments):
         event(*arguments, self._now_s())

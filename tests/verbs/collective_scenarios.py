@@ -14,7 +14,7 @@ from harness import efa
 from ibsync import ClusterError
 from ibsync.cli.main import main
 from ibsync.collectives.group import Group
-from ibsync.collectives.transport.connector import Seat
+from ibsync.collectives.transport.connector import Connector
 from ibsync.config.group_settings import GroupSettings
 
 DATAGRAMS = "verbs (datagrams, made reliable)"
@@ -47,19 +47,25 @@ def one_to_eight_ranks(port):
     """Ranks are threads, dealt out to the hosts. Those of one host use verbs too."""
     settings = GroupSettings.read({"transport": "verbs", "shm": "off"})
 
-    def work(seat, rank, addresses):
-        with Group._from_seat(seat, rank, addresses) as group:
+    def work(connector, rank, addresses):
+        with Group._from_connector(connector, rank, addresses) as group:
             assert group.size == 1 or group.transport == "verbs (RC)"
             compare_with_numpy(group, (0, 1, 1009))
 
     with join(port, transport="tcp") as hosts, ThreadPoolExecutor(8) as threads:
         hosts._set_urgent(False)
         for size in range(1, 9):
-            seats = {r: Seat(f"10.77.0.{NODE + 1}", settings) for r in range(NODE, size, NODES)}
+            connectors = {
+                r: Connector(f"10.77.0.{NODE + 1}", settings) for r in range(NODE, size, NODES)
+            }
             table = np.zeros(size, "S1000")
-            table[list(seats)] = [seat.address for seat in seats.values()]
+            table[list(connectors)] = [connector.address for connector in connectors.values()]
             hosts.all_reduce(table.view(np.uint8), "or")
-            list(threads.map(work, seats.values(), seats, [table.tolist()] * len(seats)))
+            list(
+                threads.map(
+                    work, connectors.values(), connectors, [table.tolist()] * len(connectors)
+                )
+            )
 
 
 def collectives_within_efas_limits(port):

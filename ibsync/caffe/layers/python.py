@@ -15,7 +15,7 @@ from torch import Tensor
 from ibsync.caffe.formats import blobproto
 from ibsync.caffe.layers import pycaffe
 from ibsync.caffe.layers.base import MANY, Layer, MissingFileError, Shape, register
-from ibsync.caffe.layers.python_place import Place
+from ibsync.caffe.layers.python_place import LaunchConfig
 from ibsync.caffe.ops.blob import to_numpy
 
 
@@ -36,7 +36,7 @@ class Python(Layer):
                 f"{self.spec.label} is the Python class {self.settings.module}."
                 f"{self.settings.layer}, which is not run by a check."
             )
-        self._place = Place(self)
+        self._launch = LaunchConfig(self)
         user_class = self._find_class()
         self.bottom = pycaffe.BlobVec(pycaffe.Blob(*shape) for shape in bottoms)
         in_place = dict(zip(self.param.bottom, self.bottom, strict=True))
@@ -88,7 +88,7 @@ class Python(Layer):
     def running(self, stage: str) -> Iterator[None]:
         """Turn an exception in the user's code into one line that points at that code."""
         try:
-            with self._place.own_random_state():
+            with self._launch.own_random_state():
                 yield
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
@@ -107,7 +107,7 @@ class Python(Layer):
         return [blob.shape for blob in self.top]
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        self._place.go_to(self.context.batch, self.run_user)
+        self._launch.go_to(self.context.batch, self.run_user)
         weights = [blob.data for blob in self.blobs]
         return list(_Call.apply(self, *bottoms, *weights))  # type: ignore[no-untyped-call]
 

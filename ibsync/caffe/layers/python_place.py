@@ -20,7 +20,7 @@ log = logging.getLogger("ibsync")
 _LOG_INTERVAL_S = 10.0
 
 
-class Place:
+class LaunchConfig:
     """One layer's next batch, and its own state of `random` and `numpy.random`."""
 
     def __init__(self, layer: Layer) -> None:

@@ -79,7 +79,7 @@ class Solver:
         self.run: snapshot_order.Run | None = None
         """The run that its snapshots belong to. If none is set, the first snapshot begins one."""
         self._restored_histories: list[bytes] = []  # The other solvers', until the first update.
-        self._verdict: Verdict | None = None  # Of the last step that was only queued.
+        self._verdict: StepStatus | None = None  # Of the last step that was only queued.
         self.net.context.runs_ahead = torch.device(device).type == "cuda"
         self.net.debug_info |= param.debug_info
         self.net.build(weight_copies=2 + history_rows(param.type))
@@ -136,7 +136,7 @@ class Solver:
         """
         losses, _ = self._backpropagate(iteration, None)
         finite = self._update(iteration, self.config.rate(iteration) * rate_scale, nesterov)
-        verdict = Verdict(iteration, torch.stack(losses).mean(), finite)
+        verdict = StepStatus(iteration, torch.stack(losses).mean(), finite)
         self.settle()
         self._verdict = verdict
 
@@ -424,7 +424,7 @@ class Solver:
         )
 
 
-class Verdict:
+class StepStatus:
     def __init__(self, iteration: int, loss: Tensor, finite: bool | Tensor) -> None:
         self.iteration = iteration
         flag = finite if isinstance(finite, Tensor) else torch.full_like(loss, finite)

@@ -30,7 +30,7 @@ STALL_TIMEOUTS = 6  # A rank whose engine answers may hold up a change for this 
 
 @dataclass(frozen=True)
 class Send:
-    """Send a message, connecting first if need be. Report a failure with `link_lost`."""
+    """Send a message, connecting first if need be. Report a failure with `connection_lost`."""
 
     to: Member
     envelope: Envelope
@@ -133,7 +133,7 @@ class Membership:
             self._give_up(sender, "it took this rank for dead.", now)
         self._advance(now)
 
-    def link_lost(self, rank: int, reason: str, now: float) -> None:
+    def connection_lost(self, rank: int, reason: str, now: float) -> None:
         if self.leader in (rank, self.rank):  # No other link is needed.
             self._give_up(rank, reason, now)
         self._offered.pop(rank, None)

@@ -2,36 +2,36 @@
 
 import logging
 
-from ibsync.cluster.control_pb2 import Application
-from ibsync.cluster.rendezvous.client import Applying
-from ibsync.cluster.rendezvous.server import Entry, Fabric, Founding
+from ibsync.cluster.control_pb2 import JoinRequest
+from ibsync.cluster.rendezvous.client import RendezvousClient
+from ibsync.cluster.rendezvous.server import Entry, Fabric, RendezvousServer
 from ibsync.cluster.tcp.key import Key
-from ibsync.cluster.tcp.listener import Door
-from ibsync.config.launch import Place
+from ibsync.cluster.tcp.listener import Listener
+from ibsync.config.launch import LaunchConfig
 
 log = logging.getLogger("ibsync")
 
 
 async def enter(
-    place: Place, key: Key, application: Application, fabric: Fabric, timeout_s: float
+    launch: LaunchConfig, key: Key, application: JoinRequest, fabric: Fabric, timeout_s: float
 ) -> Entry:
     """Found the job or apply to it, and return once this rank is a member."""
-    application.description["launch"] = place.launch
-    if place.rank is not None:
-        application.rank = place.rank
-    if place.clients is None:
+    application.description["launch"] = launch.launch_id
+    if launch.rank is not None:
+        application.rank = launch.rank
+    if launch.clients is None:
         log.info("Waiting for other boxes")
-        return await Applying(place, key, application, timeout_s).run(fabric)
-    if place.listener:
-        door = Door(place.listener, key)
+        return await RendezvousClient(launch, key, application, timeout_s).run(fabric)
+    if launch.listener:
+        listener = Listener(launch.listener, key)
     else:
-        door = Door.on_port(place.port, place.bind_host, key)
+        listener = Listener.on_port(launch.port, launch.bind_host, key)
     try:
-        await door.open()
-        application.port = door.port
-        if place.clients:
+        await listener.open()
+        application.port = listener.port
+        if launch.clients:
             log.info("Waiting for other boxes")
-        return await Founding(door, application, place.clients, timeout_s).run(fabric)
+        return await RendezvousServer(listener, application, launch.clients, timeout_s).run(fabric)
     except BaseException:
-        door.close()
+        listener.close()
         raise

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from ibsync.cluster.control_pb2 import (
     Admission,
-    Application,
     Envelope,
+    JoinRequest,
     Member,
     Plan,
     Redirect,
@@ -17,13 +17,13 @@ from ibsync.cluster.control_pb2 import (
 from ibsync.cluster.membership.protocol import Membership
 from ibsync.cluster.rendezvous.server import (
     MALFORMED,
-    Applicant,
     Fabric,
+    PendingRank,
     check_description,
     check_families,
     make_member,
 )
-from ibsync.cluster.tcp.connection import Link, is_loopback
+from ibsync.cluster.tcp.connection import Connection, is_loopback
 from ibsync.errors import ClusterError, IBSyncError, InputError
 
 log = logging.getLogger("ibsync")
@@ -31,14 +31,14 @@ log = logging.getLogger("ibsync")
 _MAX_QUEUE = 256
 
 
-class Reception:
+class JoinHandler:
     def __init__(
         self,
         plan: Plan,
-        application: Application,
+        application: JoinRequest,
         fabric: Fabric,
         membership: Membership,
-        admit: Callable[[Member, Link], None],
+        admit: Callable[[Member, Connection], None],
     ) -> None:
         self.started = False  # Applicants wait until the first ranks are under way.
         self.refusal = ""  # Once set, why they are refused.
@@ -47,24 +47,24 @@ class Reception:
         self._fabric = fabric
         self._membership = membership
         self._admit = admit
-        self._queue: asyncio.Queue[Applicant] = asyncio.Queue(_MAX_QUEUE)
-        self._admitted: dict[int, Link] = {}
+        self._queue: asyncio.Queue[PendingRank] = asyncio.Queue(_MAX_QUEUE)
+        self._admitted: dict[int, Connection] = {}
 
-    def add(self, link: Link, application: Application) -> None:
+    def add(self, connection: Connection, application: JoinRequest) -> None:
         if self._queue.full():
-            link.close()  # It tries again.
+            connection.close()  # It tries again.
         else:
-            self._queue.put_nowait(Applicant.of(link, application))
+            self._queue.put_nowait(PendingRank.of(connection, application))
 
     def on_view(self, view: View) -> None:
         while self._admitted:
-            rank, link = self._admitted.popitem()
+            rank, connection = self._admitted.popitem()
             if any(member.rank == rank for member in view.members):
-                link.send(Envelope(admission=Admission(plan=self._plan, view=view)))
+                connection.send(Envelope(admission=Admission(plan=self._plan, view=view)))
 
     def close(self) -> None:
         while not self._queue.empty():
-            self._queue.get_nowait().link.close()
+            self._queue.get_nowait().connection.close()
 
     async def run(self) -> None:
         while True:
@@ -75,22 +75,22 @@ class Reception:
                 log.warning("Turned away a rank from %s: %s", applicant.host, error)
                 applicant.refuse(error)
             except asyncio.CancelledError:
-                applicant.link.close()
+                applicant.connection.close()
                 raise
 
-    async def _consider(self, applicant: Applicant) -> None:
+    async def _consider(self, applicant: PendingRank) -> None:
         view = await self._calm_view()
         leader = view.members[0]
         if leader.rank != self._membership.rank:
-            host = applicant.link.local_host if is_loopback(leader.host) else leader.host
-            applicant.link.send(Envelope(redirect=Redirect(host=host, port=leader.port)))
-            applicant.link.close()
+            host = applicant.connection.local_host if is_loopback(leader.host) else leader.host
+            applicant.connection.send(Envelope(redirect=Redirect(host=host, port=leader.port)))
+            applicant.connection.close()
             return
         applicant.check_form()
         check_description(self._application, applicant.application, applicant.host)
         self._fabric.check(self._plan, applicant.application.ability)
         member = self._make_member(view, applicant)
-        applicant.link.send(Envelope(welcome=Welcome(plan=self._plan, member=member)))
+        applicant.connection.send(Envelope(welcome=Welcome(plan=self._plan, member=member)))
         endpoint = await applicant.endpoint()
         if not _is_like(endpoint.addresses, leader.endpoint.addresses, self._plan.rdma):
             raise ClusterError(MALFORMED)
@@ -104,9 +104,9 @@ class Reception:
         if not is_loopback(member.host):
             # Ranks that have so far been on one machine now need the address it is known by.
             for each in view.members:
-                each.host = applicant.link.local_host if is_loopback(each.host) else each.host
-        self._admitted[member.rank] = applicant.link
-        self._admit(member, applicant.link)
+                each.host = applicant.connection.local_host if is_loopback(each.host) else each.host
+        self._admitted[member.rank] = applicant.connection
+        self._admit(member, applicant.connection)
 
     async def _calm_view(self) -> View:
         while not (self.started and self._membership.settled):
@@ -115,7 +115,7 @@ class Reception:
             raise ClusterError(self.refusal)
         return self._membership.view
 
-    def _make_member(self, view: View, applicant: Applicant) -> Member:
+    def _make_member(self, view: View, applicant: PendingRank) -> Member:
         free = set(range(self._plan.slots)) - {member.slot for member in view.members}
         if not free:
             raise ClusterError(f"The job is full: it has room for {self._plan.slots} ranks.")

@@ -15,20 +15,20 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ibsync.cluster.control_pb2 import (
-    Ability,
     Admission,
-    Application,
+    Capabilities,
     Endpoint,
     Envelope,
     Failure,
+    JoinRequest,
     Member,
     Plan,
     View,
     Welcome,
 )
 from ibsync.cluster.event_loop import within
-from ibsync.cluster.tcp.connection import Link, LinkError, is_loopback
-from ibsync.cluster.tcp.listener import Door
+from ibsync.cluster.tcp.connection import Connection, ConnectionLostError, is_loopback
+from ibsync.cluster.tcp.listener import Listener
 from ibsync.errors import ClusterError, IBSyncError, InputError
 
 log = logging.getLogger("ibsync")
@@ -43,10 +43,10 @@ MALFORMED = "Its address makes no sense. Install the same ibsync on every machin
 class Fabric(Protocol):
     """The data path, of which the rendezvous knows only this much."""
 
-    def choose(self, plan: Plan, abilities: Mapping[str, Ability], one_machine: bool) -> None:
+    def choose(self, plan: Plan, abilities: Mapping[str, Capabilities], one_machine: bool) -> None:
         """Fill in the plan's transport and rails, to suit the ranks with these names."""
 
-    def check(self, plan: Plan, ability: Ability) -> None:
+    def check(self, plan: Plan, ability: Capabilities) -> None:
         """Raise if a rank with this ability cannot join a running job."""
 
     def open(self, plan: Plan, member: Member) -> Endpoint:
@@ -60,32 +60,32 @@ class Entry:
     rank: int
     plan: Plan
     view: View
-    door: Door
-    links: dict[int, Link]
+    listener: Listener
+    connections: dict[int, Connection]
 
 
 @dataclass
-class Applicant:
-    link: Link
-    application: Application
+class PendingRank:
+    connection: Connection
+    application: JoinRequest
     reply: asyncio.Task[Envelope]  # Its next message. If this ends early, it has gone.
 
     @classmethod
-    def of(cls, link: Link, application: Application) -> "Applicant":
-        reply = asyncio.create_task(link.receive())
+    def of(cls, connection: Connection, application: JoinRequest) -> "PendingRank":
+        reply = asyncio.create_task(connection.receive())
         reply.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return cls(link, application, reply)
+        return cls(connection, application, reply)
 
     @property
     def host(self) -> str:
-        return self.application.host or self.link.remote_host
+        return self.application.host or self.connection.remote_host
 
     async def endpoint(self, timeout_s: float = _OPENING_TIMEOUT_S) -> Endpoint:
         try:
             reply = await within(self.reply, min(timeout_s, _OPENING_TIMEOUT_S))
         except asyncio.TimeoutError:
             raise ClusterError(f"The rank on {self.host} fell silent while joining.") from None
-        except LinkError as error:
+        except ConnectionLostError as error:
             raise ClusterError(f"The rank on {self.host} left while joining: {error}") from None
         if not reply.HasField("endpoint"):
             raise ClusterError(f"The rank on {self.host} cannot join: {reply.refusal.reason}")
@@ -101,8 +101,8 @@ class Applicant:
         raise ClusterError(MALFORMED)
 
     def refuse(self, error: Exception) -> None:
-        self.link.send(Envelope(refusal=to_failure(error)))
-        self.link.close()
+        self.connection.send(Envelope(refusal=to_failure(error)))
+        self.connection.close()
 
 
 def to_failure(error: Exception) -> Failure:
@@ -113,7 +113,7 @@ def from_failure(failure: Failure) -> IBSyncError:
     return (InputError if failure.bad_input else ClusterError)(failure.reason)
 
 
-def check_description(ours: Application, theirs: Application, host: str) -> None:
+def check_description(ours: JoinRequest, theirs: JoinRequest, host: str) -> None:
     """Refuse a rank whose net or settings differ from the leader's, naming what differs."""
     here, there = ours.description, theirs.description
     names = sorted(name for name in {*here, *there} if here.get(name) != there.get(name))
@@ -149,7 +149,7 @@ def check_families(hosts: Iterable[str]) -> None:
         )
 
 
-def make_member(rank: int, slot: int, host: str, application: Application) -> Member:
+def make_member(rank: int, slot: int, host: str, application: JoinRequest) -> Member:
     return Member(
         rank=rank,
         slot=slot,
@@ -161,19 +161,23 @@ def make_member(rank: int, slot: int, host: str, application: Application) -> Me
     )
 
 
-class Founding:
+class RendezvousServer:
     """The server's side, up to the first view."""
 
-    def __init__(self, door: Door, application: Application, clients: int, timeout_s: float):
-        self._door = door
+    def __init__(
+        self, listener: Listener, application: JoinRequest, clients: int, timeout_s: float
+    ):
+        self._listener = listener
         self._application = application
         self._clients = clients
         self._timeout_s = timeout_s
-        self._callers: asyncio.Queue[tuple[Link, Envelope]] = asyncio.Queue()
-        self._applicants: list[Applicant] = []
+        self._callers: asyncio.Queue[tuple[Connection, Envelope]] = asyncio.Queue()
+        self._applicants: list[PendingRank] = []
 
     async def run(self, fabric: Fabric) -> Entry:
-        self._door.serve(lambda link, first: self._callers.put_nowait((link, first)))
+        self._listener.serve(
+            lambda connection, first: self._callers.put_nowait((connection, first))
+        )
         try:
             await self._gather()
             entry = await self._exchange(fabric)
@@ -183,7 +187,7 @@ class Founding:
                 applicant.refuse(known)
             raise
         finally:
-            self._door.serve(None)
+            self._listener.serve(None)
             while not self._callers.empty():  # They try again, and join the running job.
                 self._callers.get_nowait()[0].close()
         return entry
@@ -194,18 +198,20 @@ class Founding:
             for applicant in [each for each in self._applicants if each.reply.done()]:
                 log.warning("The client on %s went away before the start", applicant.host)
                 self._applicants.remove(applicant)
-                applicant.link.close()
+                applicant.connection.close()
             if len(self._applicants) == self._clients:
                 return
             if time.monotonic() > deadline:
                 raise ClusterError(self._describe_shortfall())
             try:
-                link, first = await within(self._callers.get(), 0.25)
+                connection, first = await within(self._callers.get(), 0.25)
             except asyncio.TimeoutError:
                 continue
-            self._consider(Applicant.of(link, first.application), first.HasField("application"))
+            self._consider(
+                PendingRank.of(connection, first.application), first.HasField("application")
+            )
 
-    def _consider(self, applicant: Applicant, applying: bool) -> None:
+    def _consider(self, applicant: PendingRank, applying: bool) -> None:
         ours, theirs = self._application.description, applicant.application.description
         if not applying or ours.get("launch") != theirs.get("launch"):
             applicant.refuse(ClusterError("Another job has this port. Choose another."))
@@ -215,15 +221,15 @@ class Founding:
         check_description(self._application, applicant.application, applicant.host)
         notice = f"{len(self._applicants)} of {self._clients} clients have joined"
         log.info("%s (%s)", notice, applicant.host)
-        applicant.link.send(Envelope(notice=notice))
+        applicant.connection.send(Envelope(notice=notice))
 
     def _describe_shortfall(self) -> str:
         hosts = ", ".join(each.host for each in self._applicants)
         return (
             f"Only {len(self._applicants)} of {self._clients} clients joined within "
             f"{self._timeout_s:g} s{f' ({hosts})' if hosts else ''}. Start the others with this "
-            f"machine's address and port {self._door.port}, or raise --join-timeout. "
-            f"{self._door.last_refusal}"
+            f"machine's address and port {self._listener.port}, or raise --join-timeout. "
+            f"{self._listener.last_refusal}"
         ).strip()
 
     async def _exchange(self, fabric: Fabric) -> Entry:
@@ -233,7 +239,7 @@ class Founding:
             job=secrets.randbits(64),
             # Room for ranks that join later. Each slot costs a bit in every datagram.
             slots=(len(members) + max(16, len(members) // 4) + 31) // 32 * 32,
-            port=self._door.port,
+            port=self._listener.port,
             founders=len(members),
         )
         applications = [self._application, *(each.application for each in self._applicants)]
@@ -243,16 +249,16 @@ class Founding:
         }
         fabric.choose(plan, abilities, self._clients > 0 and is_loopback(members[0].host))
         for applicant, member in zip(self._applicants, members[1:], strict=True):
-            applicant.link.send(Envelope(welcome=Welcome(plan=plan, member=member)))
+            applicant.connection.send(Envelope(welcome=Welcome(plan=plan, member=member)))
         members[0].endpoint.CopyFrom(await asyncio.to_thread(fabric.open, plan, members[0]))
         for applicant, member in zip(self._applicants, members[1:], strict=True):
             member.endpoint.CopyFrom(await applicant.endpoint(self._timeout_s))
         plan.datagram_bytes = min(member.endpoint.datagram_bytes for member in members)
         view = View(epoch=1, members=members, next_rank=len(members))
         for applicant in self._applicants:
-            applicant.link.send(Envelope(admission=Admission(plan=plan, view=view)))
-        links = {rank: each.link for rank, each in enumerate(self._applicants, 1)}
-        return Entry(0, plan, view, self._door, links)
+            applicant.connection.send(Envelope(admission=Admission(plan=plan, view=view)))
+        connections = {rank: each.connection for rank, each in enumerate(self._applicants, 1)}
+        return Entry(0, plan, view, self._listener, connections)
 
     def _number_applicants(self) -> None:
         """Put them in the order of their ranks: as a launcher says, or else as they came."""
@@ -268,7 +274,7 @@ class Founding:
     def _members(self) -> list[Member]:
         # The server's address is the one that its clients already reach it by.
         own_host = self._application.host or _most_public(
-            [each.link.local_host for each in self._applicants]
+            [each.connection.local_host for each in self._applicants]
         )
         members = [make_member(0, 0, own_host, self._application)]
         for rank, applicant in enumerate(self._applicants, 1):

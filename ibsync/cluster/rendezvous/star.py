@@ -8,7 +8,7 @@ from typing import Any
 from ibsync.cluster.control_pb2 import Envelope
 from ibsync.cluster.event_loop import within
 from ibsync.cluster.rendezvous.server import Entry
-from ibsync.cluster.tcp.connection import LinkError
+from ibsync.cluster.tcp.connection import ConnectionLostError
 from ibsync.errors import ClusterError
 
 
@@ -21,26 +21,26 @@ class Star:
 
     async def agree(self, value: object, decide: Callable[[list[Any]], object] = len) -> Any:
         """Rank 0 decides from all the ranks' values, and every rank gets the decision."""
-        links = self._entry.links
+        connections = self._entry.connections
         if self._entry.rank:
-            links[0].send(Envelope(payload=json.dumps(value).encode()))
+            connections[0].send(Envelope(payload=json.dumps(value).encode()))
             return await self._receive(0)
-        values = await asyncio.gather(*map(self._receive, sorted(links)))
+        values = await asyncio.gather(*map(self._receive, sorted(connections)))
         decision = json.dumps(decide([json.loads(json.dumps(value)), *values]))
-        for link in links.values():
-            link.send(Envelope(payload=decision.encode()))
+        for connection in connections.values():
+            connection.send(Envelope(payload=decision.encode()))
         return json.loads(decision)
 
     def close(self) -> None:
-        self._entry.door.close()
-        for link in self._entry.links.values():
-            link.close()
+        self._entry.listener.close()
+        for connection in self._entry.connections.values():
+            connection.close()
 
     async def _receive(self, rank: int) -> Any:
         name = f"Rank {rank} on {self._entry.view.members[rank].host}"
         try:
-            envelope = await within(self._entry.links[rank].receive(), self._timeout_s)
-        except LinkError as error:
+            envelope = await within(self._entry.connections[rank].receive(), self._timeout_s)
+        except ConnectionLostError as error:
             raise ClusterError(f"{name} is gone: {error} Its own log says why.") from None
         except asyncio.TimeoutError:
             raise ClusterError(f"{name} has been silent for {self._timeout_s:g} s.") from None

@@ -27,15 +27,15 @@ _MAX_BACKLOG_BYTES = 4 * MAX_MESSAGE_BYTES
 _M = TypeVar("_M", bound=Message)
 
 
-class LinkError(Exception):
+class ConnectionLostError(Exception):
     """The connection is no longer of use. The text says why, as the end of a sentence."""
 
 
-class StrangerError(LinkError):
+class StrangerError(ConnectionLostError):
     """The other end is not a rank that this one can work with, and trying again will not help."""
 
 
-class Link:
+class Connection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
@@ -102,7 +102,7 @@ class Link:
         try:
             handshake = await within(reading, HANDSHAKE_TIMEOUT_S)
         except asyncio.TimeoutError:
-            raise LinkError("it says nothing on its connection.") from None
+            raise ConnectionLostError("it says nothing on its connection.") from None
         if handshake.magic != _MAGIC:
             raise StrangerError("it does not speak ibsync's protocol.")
         return handshake
@@ -116,18 +116,20 @@ class Link:
             message.ParseFromString(await self._reader.readexactly(size))
         except asyncio.IncompleteReadError as error:
             cut = size is not None or error.partial
-            raise LinkError(
+            raise ConnectionLostError(
                 "its connection was cut in mid-message." if cut else "it closed its connection."
             ) from None
         except OSError as error:
-            raise LinkError(f"its connection failed ({describe_os_error(error)}).") from None
+            raise ConnectionLostError(
+                f"its connection failed ({describe_os_error(error)})."
+            ) from None
         except DecodeError:
             raise StrangerError("it does not speak ibsync's protocol.") from None
         return message
 
 
-async def dial(host: str, port: int, key: Key, timeout_s: float) -> Link:
-    """Connect and prove the key. Raises OSError or LinkError."""
+async def dial(host: str, port: int, key: Key, timeout_s: float) -> Connection:
+    """Connect and prove the key. Raises OSError or ConnectionLostError."""
     loop = asyncio.get_running_loop()
     found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     # All ranks must end up in one address family, so a name that has both means IPv4.
@@ -135,28 +137,28 @@ async def dial(host: str, port: int, key: Key, timeout_s: float) -> Link:
     errors: list[OSError] = []
     for family, _, _, _, address in found:
         try:
-            link = await within(_connect(family, address), timeout_s)
+            connection = await within(_connect(family, address), timeout_s)
         except asyncio.TimeoutError:
             errors.append(TimeoutError("no answer"))
         except OSError as error:
             errors.append(error)
         else:
             try:
-                await link.prove_as_caller(key)
+                await connection.prove_as_caller(key)
             except BaseException:
-                link.close()
+                connection.close()
                 raise
-            return link
+            return connection
     raise errors[0]
 
 
-async def _connect(family: int, address: tuple[Any, ...]) -> Link:
+async def _connect(family: int, address: tuple[Any, ...]) -> Connection:
     # asyncio turns Nagle's algorithm off only where the protocol is named.
     connection = forks.Socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
         connection.setblocking(False)
         await asyncio.get_running_loop().sock_connect(connection, address)
-        return Link(*await asyncio.open_connection(sock=connection))
+        return Connection(*await asyncio.open_connection(sock=connection))
     except BaseException:
         connection.close()
         raise

@@ -57,4 +57,4 @@ def _create(path: Path) -> None:
         draft.flush()
         os.fsync(draft.fileno())
         with suppress(FileExistsError):
-            os.link(draft.name, path)
+            os.connection(draft.name, path)

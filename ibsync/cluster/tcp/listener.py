@@ -10,7 +10,12 @@ from collections.abc import Callable
 from ibsync import forks
 from ibsync.cluster.control_pb2 import Envelope, Failure
 from ibsync.cluster.event_loop import within
-from ibsync.cluster.tcp.connection import HANDSHAKE_TIMEOUT_S, Link, LinkError, describe_os_error
+from ibsync.cluster.tcp.connection import (
+    HANDSHAKE_TIMEOUT_S,
+    Connection,
+    ConnectionLostError,
+    describe_os_error,
+)
 from ibsync.cluster.tcp.key import Key
 from ibsync.errors import ClusterError
 
@@ -19,13 +24,13 @@ log = logging.getLogger("ibsync")
 _MAX_CALLERS = 256  # Of those still proving themselves. One more pushes the oldest out.
 _WARNING_INTERVAL_S = 5.0
 
-Handler = Callable[[Link, Envelope], None]
+Handler = Callable[[Connection, Envelope], None]
 
 
 def listen(port: int, host: str | None = None) -> socket.socket:
     """Listen on `host`, or on every address of both families.
 
-    A forked child inherits the socket, until a `Door` has taken it over.
+    A forked child inherits the socket, until a `Listener` has taken it over.
     """
     try:
         if host is None and socket.has_dualstack_ipv6():
@@ -40,34 +45,34 @@ def listen(port: int, host: str | None = None) -> socket.socket:
         ) from None
 
 
-def turn_away(link: Link, first: Envelope) -> None:
+def reject(connection: Connection, first: Envelope) -> None:
     """Tell a rank that its peer is no longer here. An applicant just tries again."""
     if first.HasField("greeting"):
-        link.send(Envelope(refusal=Failure(reason="This port now has another rank.")))
-    link.close()
+        connection.send(Envelope(refusal=Failure(reason="This port now has another rank.")))
+    connection.close()
 
 
-class Door:
+class Listener:
     """Hands each proven caller and its first message to a handler, once there is one."""
 
-    def __init__(self, listener: socket.socket, key: Key) -> None:
-        self.port: int = listener.getsockname()[1]
+    def __init__(self, sock: socket.socket, key: Key) -> None:
+        self.port: int = sock.getsockname()[1]
         self.last_refusal = ""
-        self._listener = forks.Socket(fileno=listener.detach())
+        self._socket = forks.Socket(fileno=sock.detach())
         self._key = key
         self._handler: Handler | None = None
-        self._waiting: list[tuple[Link, Envelope]] = []
-        self._callers: list[Link] = []
+        self._waiting: list[tuple[Connection, Envelope]] = []
+        self._callers: list[Connection] = []
         self._server: asyncio.Server | None = None
         self._warned_at = -_WARNING_INTERVAL_S
 
     @classmethod
-    def on_port(cls, port: int, host: str | None, key: Key) -> "Door":
+    def on_port(cls, port: int, host: str | None, key: Key) -> "Listener":
         with forks.blocked():
             return cls(listen(port, host), key)
 
     async def open(self) -> None:
-        self._server = await asyncio.start_server(self._answer, sock=self._listener, backlog=1024)
+        self._server = await asyncio.start_server(self._answer, sock=self._socket, backlog=1024)
 
     def serve(self, handler: Handler | None) -> None:
         """Set the handler. Callers wait while it is None."""
@@ -78,34 +83,34 @@ class Door:
     def close(self) -> None:
         if self._server:
             self._server.close()
-        self._listener.close()
-        for link in self._callers + [link for link, _ in self._waiting]:
-            link.close()
+        self._socket.close()
+        for connection in self._callers + [connection for connection, _ in self._waiting]:
+            connection.close()
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        link = Link(reader, writer)
-        self._callers.append(link)
+        connection = Connection(reader, writer)
+        self._callers.append(connection)
         if len(self._callers) > _MAX_CALLERS:
             self._callers.pop(0).close()
         proven = False
         try:
-            await link.prove_as_listener(self._key)
+            await connection.prove_as_listener(self._key)
             proven = True
-            first = await within(link.receive(), HANDSHAKE_TIMEOUT_S)
-        except (LinkError, asyncio.TimeoutError, asyncio.CancelledError) as error:
-            link.close()
-            if isinstance(error, LinkError) and not proven:
-                self._note_refusal(f"Refused a connection from {link.remote_host}: {error}")
+            first = await within(connection.receive(), HANDSHAKE_TIMEOUT_S)
+        except (ConnectionLostError, asyncio.TimeoutError, asyncio.CancelledError) as error:
+            connection.close()
+            if isinstance(error, ConnectionLostError) and not proven:
+                self._note_refusal(f"Refused a connection from {connection.remote_host}: {error}")
             return
         finally:
-            if link in self._callers:
-                self._callers.remove(link)
+            if connection in self._callers:
+                self._callers.remove(connection)
         if self._handler:
-            self._handler(link, first)
+            self._handler(connection, first)
         elif len(self._waiting) < _MAX_CALLERS:
-            self._waiting.append((link, first))
+            self._waiting.append((connection, first))
         else:
-            link.close()
+            connection.close()
 
     def _note_refusal(self, text: str) -> None:
         self.last_refusal = text

@@ -11,7 +11,7 @@ from ibsync import forks
 from ibsync.channels.interfaces import address_of
 from ibsync.cluster.tcp.connection import is_loopback
 from ibsync.collectives.group import Group
-from ibsync.collectives.transport.connector import Seat
+from ibsync.collectives.transport.connector import Connector
 from ibsync.collectives.transport.peer_table import this_machine
 from ibsync.config.group_settings import GroupSettings
 from ibsync.errors import ClusterError
@@ -42,13 +42,13 @@ def meet_at_store(store: Store, rank: int, size: int, timeout_s: float) -> Group
                 f"Rank {rank} cannot tell by which address other machines reach it. Set "
                 "IBSYNC_INTERFACE to a network interface, such as eth0."
             )
-    seat = Seat(own, settings)
+    connector = Connector(own, settings)
     try:
-        addresses = share("address", seat.address)
+        addresses = share("address", connector.address)
     except BaseException:
-        seat.close()
+        connector.close()
         raise
-    return Group._from_seat(seat, rank, addresses)
+    return Group._from_connector(connector, rank, addresses)
 
 
 def _route_to(store: Store) -> tuple[str, str]:

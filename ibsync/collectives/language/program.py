@@ -12,7 +12,7 @@ from ibsync.collectives.ir.moves import Move, Slot
 from ibsync.collectives.language.collectives import Buffer, Chunk, Collective
 from ibsync.collectives.schedule import xml_out
 from ibsync.collectives.schedule.checked import Schedule
-from ibsync.collectives.schedule.checker import Verdict
+from ibsync.collectives.schedule.checker import CheckResult
 from ibsync.collectives.schedule.lower import Transfer, lower
 from ibsync.collectives.schedule.outcome import find_outcome
 from ibsync.collectives.schedule.program import Program
@@ -117,7 +117,7 @@ class MSCCLProgram:
                 all_moves.append(Move(source, target, target if each.adds else None))
                 lines.append(line)
         outcome = find_outcome(all_moves, shape, lines.__getitem__)
-        verdict = Verdict(shape, [], [], outcome.problems, outcome.wrong_slots, [])
+        verdict = CheckResult(shape, [], [], outcome.problems, outcome.wrong_slots, [])
         return verdict.explain(self.name) if outcome.problems else ""
 
     def _lower(self) -> Program:

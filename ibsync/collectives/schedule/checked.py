@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ibsync.collectives.ir.moves import Kind
 from ibsync.collectives.schedule import xml_in, xml_out
-from ibsync.collectives.schedule.checker import Verdict, check
+from ibsync.collectives.schedule.checker import CheckResult, check
 from ibsync.collectives.schedule.program import Program
 from ibsync.collectives.topologies import Topology
 from ibsync.errors import InputError
@@ -19,7 +19,7 @@ class Schedule:
     """
 
     _program: Program
-    _verdict: Verdict
+    _verdict: CheckResult
 
     def __init__(self) -> None:
         raise TypeError("Make a Schedule with load, from_xml, builtin or MSCCLProgram.schedule.")
@@ -67,7 +67,7 @@ class Schedule:
     def __repr__(self) -> str:
         return f"<Schedule {self.name!r}: {self.collective} on {self.ranks} ranks>"
 
-    def _verdict_for(self, kind: Kind, ranks: int) -> Verdict:
+    def _verdict_for(self, kind: Kind, ranks: int) -> CheckResult:
         if (kind, ranks) != (self.collective, self.ranks):
             raise InputError(
                 f"The schedule {self.name} is for {self.collective} on {self.ranks} ranks, and "

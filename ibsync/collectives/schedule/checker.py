@@ -17,7 +17,7 @@ _MAX_PROBLEMS_SHOWN = 10
 
 
 @dataclass(eq=False)
-class Verdict:
+class CheckResult:
     collective: Collective
     moves: list[Move]  # By round, so that what can run side by side is not queued behind the rest.
     rounds: list[int]  # Of each move.
@@ -39,7 +39,7 @@ class Verdict:
         return "\n  ".join([f"{name} is not a right {kind}{wrong}.", *shown])
 
 
-def check(program: Program, topology: Topology | None = None) -> Verdict:
+def check(program: Program, topology: Topology | None = None) -> CheckResult:
     verdict = _check_as(program, program.collective)
     if program.also_out_of_place and not verdict.problems:
         other = _check_as(program, dataclasses.replace(program.collective, inplace=False))
@@ -58,12 +58,12 @@ def check(program: Program, topology: Topology | None = None) -> Verdict:
     return verdict
 
 
-def _check_as(program: Program, collective: Collective) -> Verdict:
+def _check_as(program: Program, collective: Collective) -> CheckResult:
     traced = trace(program, collective)
     found = rounds(((source, addend), (target,)) for source, target, addend in traced.moves)
     order = sorted(range(len(found)), key=found.__getitem__)
     moves = [traced.moves[index] for index in order]
-    verdict = Verdict(collective, moves, sorted(found), traced.problems, 0, [])
+    verdict = CheckResult(collective, moves, sorted(found), traced.problems, 0, [])
     if traced.finished:
         origins = traced.origins
         outcome = find_outcome(

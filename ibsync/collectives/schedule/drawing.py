@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ibsync.collectives.ir.moves import Slot
-from ibsync.collectives.schedule.checker import Verdict
+from ibsync.collectives.schedule.checker import CheckResult
 
 LEGEND = "o sends, > and < receive, + adds what it receives; = copies and * adds within a rank."
 
 _MAX_RUNS_SHOWN = 3
 
 
-def draw(verdict: Verdict) -> Iterator[str]:
+def draw(verdict: CheckResult) -> Iterator[str]:
     ranks = verdict.collective.ranks
     width = max(len(str(ranks - 1)) + 1, 4 if ranks <= 16 else 0)
     rows: defaultdict[tuple[int, int, int, bool], list[tuple[Slot, Slot]]] = defaultdict(list)

@@ -18,11 +18,17 @@ from ibsync import forks
 from ibsync.channels import adapters
 from ibsync.cluster.control_pb2 import Envelope
 from ibsync.cluster.event_loop import BackgroundLoop
-from ibsync.cluster.tcp.connection import Link, LinkError, describe_os_error, dial, is_loopback
+from ibsync.cluster.tcp.connection import (
+    Connection,
+    ConnectionLostError,
+    describe_os_error,
+    dial,
+    is_loopback,
+)
 from ibsync.cluster.tcp.key import load_key
-from ibsync.cluster.tcp.listener import Door
+from ibsync.cluster.tcp.listener import Listener
 from ibsync.collectives.transport import shm
-from ibsync.collectives.transport.peer_table import Address, Roster, this_machine
+from ibsync.collectives.transport.peer_table import Address, PeerTable, this_machine
 from ibsync.collectives.transport.rdma import DatagramLinks, RdmaPort, largest_slot_bytes
 from ibsync.config.group_settings import GroupSettings
 from ibsync.engine import _collective
@@ -34,11 +40,11 @@ _CHECK_INTERVAL_S = 0.1
 _PROBE_INTERVAL_S = 1.0
 _GO = b"!"
 
-_Call = tuple[Link, str]  # A proven caller, and its offer.
+_Call = tuple[Connection, str]  # A proven caller, and its offer.
 
 
-class Seat:
-    """Gather every process's `address`, and give them all to `Group._from_seat` in each.
+class Connector:
+    """Gather every process's `address`, and give them all to `Group._from_connector` in each.
 
     `host` is an address of this machine that the others can reach. Errors call the process
     `label`, or else "rank N on HOST".
@@ -51,9 +57,9 @@ class Seat:
         self._key = load_key()
         forks.disown_in_child(self)
         no_verbs = self._open_rdma(host)
-        self._door = Door.on_port(0, host if is_loopback(host) else None, self._key)
+        self._listener = Listener.on_port(0, host if is_loopback(host) else None, self._key)
         self._loop = BackgroundLoop()
-        self._loop.run(self._door.open())
+        self._loop.run(self._listener.open())
         self._calls: defaultdict[tuple[int, str], asyncio.Future[_Call]] = defaultdict(
             asyncio.Future
         )
@@ -61,7 +67,7 @@ class Seat:
         self._closed = False
         self.address = Address(
             host=host,
-            port=self._door.port,
+            port=self._listener.port,
             label=label,
             machine=this_machine(),
             shm=settings.shm == "on",
@@ -87,14 +93,14 @@ class Seat:
         if not 0 <= rank < len(addresses) or addresses[rank] != self.address:
             raise InputError(f"Address {rank} of the {len(addresses)} given is not this process's.")
         self.rank = rank
-        self.roster = Roster(addresses)
-        if self.roster.warning and rank == 0:
-            log.warning("%s", self.roster.warning)
-        timeout_ns = round(self.roster.peer_timeout * 1e9)
-        self.native = _collective.Communicator(rank, self.roster.names, timeout_ns)
-        if self.roster.network == "datagrams":
+        self.peer_table = PeerTable(addresses)
+        if self.peer_table.warning and rank == 0:
+            log.warning("%s", self.peer_table.warning)
+        timeout_ns = round(self.peer_table.peer_timeout * 1e9)
+        self.native = _collective.Communicator(rank, self.peer_table.names, timeout_ns)
+        if self.peer_table.network == "datagrams":
             assert self.rdma
-            self._datagrams = DatagramLinks(self.rdma.open_channel(), self.roster, rank)
+            self._datagrams = DatagramLinks(self.rdma.open_channel(), self.peer_table, rank)
 
     def connect(self, peers: Collection[int]) -> None:
         """Each of these peers must call this too, and name this rank."""
@@ -111,13 +117,13 @@ class Seat:
             self.rdma = None
 
     async def _close(self) -> None:
-        self._door.close()
+        self._listener.close()
         for call in self._calls.values():
             if call.done() and not call.cancelled():
                 call.result()[0].close()
 
     async def _connect_all(self, peers: Collection[int]) -> None:
-        self._door.serve(self._note_caller)
+        self._listener.serve(self._note_caller)
         waiting = {asyncio.create_task(self._connect(peer)): peer for peer in peers}
         try:
             for _ in range(round(self.settings.join_timeout / _CHECK_INTERVAL_S)):
@@ -129,7 +135,7 @@ class Seat:
                     return
                 self.native.check()
             raise ClusterError(
-                f"{self.roster.names[min(waiting.values())]} did not connect within "
+                f"{self.peer_table.names[min(waiting.values())]} did not connect within "
                 f"{self.settings.join_timeout:g} s. Raise --join-timeout if it is slow to start."
             )
         finally:
@@ -140,9 +146,9 @@ class Seat:
     async def _connect(self, peer: int) -> None:
         try:
             link, control = await self._make_link(peer)
-        except (LinkError, OSError) as error:
+        except (ConnectionLostError, OSError) as error:
             cause = f"{describe_os_error(error)}." if isinstance(error, OSError) else error
-            names, port = self.roster.names, self.roster.addresses[peer].port
+            names, port = self.peer_table.names, self.peer_table.addresses[peer].port
             raise ClusterError(
                 f"{names[self.rank]} cannot connect to {names[peer]} (port {port}): {cause} "
                 "Either it has ended, or a firewall is in the way: ranks use ports that the "
@@ -151,7 +157,7 @@ class Seat:
         self.native.add_link(peer, link, control.detach())
 
     async def _make_link(self, peer: int) -> tuple[_collective.Link, socket.socket]:
-        medium = self.roster.medium(self.rank, peer)
+        medium = self.peer_table.medium(self.rank, peer)
         meet = self._call if peer < self.rank else self._answer
         if medium == "tcp":
             data, _ = await meet(peer, "data", "", lambda offer: None)
@@ -159,7 +165,7 @@ class Seat:
             return link, (await meet(peer, "control", "", lambda offer: None))[0]
         if medium == "rc":
             assert self.rdma
-            queue = self.rdma.open_link(self.roster.slot_bytes)
+            queue = self.rdma.open_link(self.peer_table.slot_bytes)
             end, offer = queue.connection, queue.connection.address.hex()
             control, _ = await meet(peer, "control", offer, lambda o: end.connect(bytes.fromhex(o)))
             return queue, control
@@ -181,10 +187,10 @@ class Seat:
     async def _call(
         self, peer: int, purpose: str, offer: str, accept: Callable[[str], Any]
     ) -> tuple[socket.socket, Any]:
-        address = self.roster.addresses[peer]
-        link = await dial(address.host, address.port, self._key, self.roster.peer_timeout)
+        address = self.peer_table.addresses[peer]
+        link = await dial(address.host, address.port, self._key, self.peer_table.peer_timeout)
         with closing(link):
-            hello = [self.roster.tag, self.rank, purpose, offer]
+            hello = [self.peer_table.tag, self.rank, purpose, offer]
             link.send(Envelope(payload=json.dumps(hello).encode()))
             accepted = accept((await link.receive()).payload.decode())
             connection = link.detach()
@@ -194,10 +200,12 @@ class Seat:
     async def _answer(
         self, peer: int, purpose: str, offer: str, accept: Callable[[str], Any]
     ) -> tuple[socket.socket, Any]:
-        call, address = self._calls[peer, purpose], self.roster.addresses[peer]
+        call, address = self._calls[peer, purpose], self.peer_table.addresses[peer]
         while not (await asyncio.wait([call], timeout=_PROBE_INTERVAL_S))[0]:
             # If it has died, no link is there yet to say so.
-            (await dial(address.host, address.port, self._key, self.roster.peer_timeout)).close()
+            (
+                await dial(address.host, address.port, self._key, self.peer_table.peer_timeout)
+            ).close()
         link, theirs = self._calls.pop((peer, purpose)).result()
         with closing(link):
             accepted = accept(theirs)
@@ -205,16 +213,16 @@ class Seat:
             connection = link.detach()
         try:
             if await asyncio.get_running_loop().sock_recv(connection, 1) != _GO:
-                raise LinkError("it closed its connection.")
+                raise ConnectionLostError("it closed its connection.")
         except BaseException:
             connection.close()
             raise
         return connection, accepted
 
-    def _note_caller(self, link: Link, first: Envelope) -> None:
+    def _note_caller(self, link: Connection, first: Envelope) -> None:
         with suppress(ValueError, TypeError, asyncio.InvalidStateError):
             tag, peer, purpose, offer = json.loads(first.payload)
-            if tag == self.roster.tag:
+            if tag == self.peer_table.tag:
                 self._calls[peer, purpose].set_result((link, offer))
                 return
         link.close()

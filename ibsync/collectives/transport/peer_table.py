@@ -65,7 +65,7 @@ def this_machine() -> str:
         return secrets.token_hex(16)
 
 
-class Roster:
+class PeerTable:
     """Every rank works the same one out."""
 
     def __init__(self, encoded: Sequence[bytes]) -> None:

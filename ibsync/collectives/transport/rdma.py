@@ -10,7 +10,7 @@ from ibsync import forks
 from ibsync.channels import adapters, memlock
 from ibsync.channels.channel import OpenChannel
 from ibsync.channels.rdma import RdmaChannel, choose_library
-from ibsync.collectives.transport.peer_table import Roster
+from ibsync.collectives.transport.peer_table import PeerTable
 from ibsync.config.settings import NetworkSettings
 from ibsync.engine import _collective
 from ibsync.errors import ChannelError
@@ -82,21 +82,21 @@ class RdmaPort:
 class DatagramLinks:
     """Takes the channel over. Two ranks link by each giving the other's `offer` to `open_link`."""
 
-    def __init__(self, channel: OpenChannel, roster: Roster, rank: int) -> None:
-        self._channel, self._roster = channel, roster
-        tag, patience_ns = int(roster.tag[:16], 16), round(roster.peer_timeout * 1e9)
-        self._courier = _collective.Courier(channel.native(0), tag, rank, patience_ns)
+    def __init__(self, channel: OpenChannel, peer_table: PeerTable, rank: int) -> None:
+        self._channel, self._peer_table = channel, peer_table
+        tag, patience_ns = int(peer_table.tag[:16], 16), round(peer_table.peer_timeout * 1e9)
+        self._executor = _collective.DatagramMux(channel.native(0), tag, rank, patience_ns)
         self.offer = json.dumps(
             [channel.address.hex(), channel.datagram_bytes, channel.receive_capacity]
         )
 
     def open_link(self, peer: int, offer: str) -> _collective.Link:
         address, datagram_bytes, capacity = json.loads(offer)
-        route = self._channel.route(self._roster.addresses[peer].host, bytes.fromhex(address))
+        route = self._channel.route(self._peer_table.addresses[peer].host, bytes.fromhex(address))
         datagram_bytes = min(datagram_bytes, self._channel.datagram_bytes)
-        return self._courier.open_link(peer, route, datagram_bytes, capacity)
+        return self._executor.open_link(peer, route, datagram_bytes, capacity)
 
     def close(self) -> None:
-        self._courier.stop()
-        del self._courier
+        self._executor.stop()
+        del self._executor
         self._channel.close()

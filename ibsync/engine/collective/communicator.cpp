@@ -37,17 +37,17 @@ Communicator::Communicator(int rank, std::vector<std::string> names, Nanoseconds
     : rank_(rank),
       names_(std::move(names)),
       links_(names_.size()),
-      watch_(std::make_unique<Watch>(peer_timeout_ns)) {}
+      detector_(std::make_unique<FailureDetector>(peer_timeout_ns)) {}
 
 void Communicator::add_link(int peer, std::shared_ptr<Link> link, int control_fd) {
-  if (!watch_) throw GroupFailure("it has been closed");
-  watch_->add(control_fd, names_.at(peer));
+  if (!detector_) throw GroupFailure("it has been closed");
+  detector_->add(control_fd, names_.at(peer));
   links_[peer] = std::move(link);
 }
 
 void Communicator::run(const Call& call, Bytes input, std::span<uint8_t> output,
                        const OnStall& on_stall) {
-  if (failed_ || !watch_) check();
+  if (failed_ || !detector_) check();
   progress_.begin(call, calls_made_, input, output);
   try {
     [[maybe_unused]] const StandardRounding rounding;
@@ -60,7 +60,7 @@ void Communicator::run(const Call& call, Bytes input, std::span<uint8_t> output,
   } catch (const BrokenLink& broken) {
     // The control connection usually knows more, a moment later.
     const Nanoseconds since_ns = monotonic_ns();
-    while (monotonic_ns() < since_ns + kGrace && !watch_->failure()) {
+    while (monotonic_ns() < since_ns + kGrace && !detector_->failure()) {
       check_stalled(since_ns);
       wait_for({}, kMillisecond);
     }
@@ -114,7 +114,7 @@ bool Communicator::all_delivered() {
   bool all = true;
   for (size_t peer = 0; peer < links_.size(); ++peer) {
     try {
-      if (links_[peer] && !watch_->has_left(names_[peer])) all &= links_[peer]->drained();
+      if (links_[peer] && !detector_->has_left(names_[peer])) all &= links_[peer]->drained();
     } catch (const std::runtime_error& error) {
       throw BrokenLink{int(peer), error.what()};
     }
@@ -129,9 +129,9 @@ std::string Communicator::describe(const BrokenLink& broken) const {
 
 void Communicator::check_stalled(Nanoseconds since_ns) {
   if (failed_) check();
-  if (const auto failure = watch_->failure()) {
+  if (const auto failure = detector_->failure()) {
     if (monotonic_ns() >= std::max(failure->known_ns, since_ns) + kGrace) fail(failure->reason);
-  } else if (const auto name = watch_->absent_from(calls_made_)) {
+  } else if (const auto name = detector_->absent_from(calls_made_)) {
     fail(*name + " has closed the group, but " + names_[rank_] +
          " makes another call. Every rank must make the same calls");
   }
@@ -139,32 +139,32 @@ void Communicator::check_stalled(Nanoseconds since_ns) {
 
 void Communicator::fail(const std::string& reason) {
   abort(reason);
-  throw GroupFailure(watch_->failure()->reason);
+  throw GroupFailure(detector_->failure()->reason);
 }
 
 void Communicator::abort(const std::string& reason) {
   const std::lock_guard lock(closing_);
-  if (watch_) watch_->fail(reason);
+  if (detector_) detector_->fail(reason);
   failed_ = true;
 }
 
 void Communicator::check() {
   const std::lock_guard lock(closing_);
-  if (!watch_) throw GroupFailure("it has been closed");
-  if (const auto failure = watch_->failure()) throw GroupFailure(failure->reason);
+  if (!detector_) throw GroupFailure("it has been closed");
+  if (const auto failure = detector_->failure()) throw GroupFailure(failure->reason);
 }
 
 void Communicator::close() {
-  if (!watch_) return;
+  if (!detector_) return;
   try {
     // Each kind of link gives up by itself on a peer that does not answer.
-    while (!watch_->failure() && !all_delivered()) wait_for({}, kMillisecond);
+    while (!detector_->failure() && !all_delivered()) wait_for({}, kMillisecond);
   } catch (const BrokenLink& broken) {
     abort(describe(broken));
   }
-  if (!failed_) watch_->say_farewell(calls_made_);
+  if (!failed_) detector_->say_farewell(calls_made_);
   const std::lock_guard lock(closing_);
-  watch_.reset();
+  detector_.reset();
   std::ranges::fill(links_, nullptr);
 }
 

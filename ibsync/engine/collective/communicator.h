@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "progress.h"
-#include "watch.h"
+#include "failure_detector.h"
 
 namespace ibsync::collective {
 
@@ -46,7 +46,7 @@ class Communicator {
   uint64_t calls_made_ = 0;
   std::atomic<bool> failed_ = false;
   std::mutex closing_;
-  std::unique_ptr<Watch> watch_;  // Null once closed.
+  std::unique_ptr<FailureDetector> detector_;  // Null once closed.
 };
 
 }  // namespace ibsync::collective

@@ -19,10 +19,10 @@ Bytes bytes_of(const Fields& fields) {
 
 }  // namespace
 
-DatagramLink::DatagramLink(const Settings& settings, std::shared_ptr<Bell> courier)
+DatagramLink::DatagramLink(const Settings& settings, std::shared_ptr<Doorbell> mux)
     : SlotLink((settings.datagram_bytes - sizeof(Head)) / kLineBytes * kLineBytes),
       settings_(settings),
-      courier_(std::move(courier)),
+      mux_(std::move(mux)),
       memory_(2 * kSlots * slot_bytes_),
       window_(2 * kMinWindow) {}
 
@@ -40,7 +40,7 @@ uint8_t* DatagramLink::free_slot() {
 void DatagramLink::publish(size_t bytes) {
   outgoing_[published_ % kSlots].bytes = bytes;
   ++published_;
-  courier_->ring();
+  mux_->ring();
 }
 
 Bytes DatagramLink::full_slot() {
@@ -52,7 +52,7 @@ Bytes DatagramLink::full_slot() {
 }
 
 void DatagramLink::release() {
-  if (++released_ % kReleaseBatch == 0) courier_->ring();
+  if (++released_ % kReleaseBatch == 0) mux_->ring();
 }
 
 void DatagramLink::check() const {

@@ -2,7 +2,7 @@
 //
 // Each slot of the ring travels as one numbered datagram. The receiver reports which it has and how
 // many it has released. The sender repeats what goes unreported, keeps within the receiver's ring,
-// and halves what it has in flight at a loss. This class does no I/O: a Courier's thread does.
+// and halves what it has in flight at a loss. This class does no I/O: a DatagramMux's thread does.
 #pragma once
 
 #include <bitset>
@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "bell.h"
+#include "doorbell.h"
 
 namespace ibsync::collective {
 
@@ -35,13 +35,13 @@ class DatagramLink final : public SlotLink {
     Nanoseconds patience_ns;
   };
 
-  DatagramLink(const Settings& settings, std::shared_ptr<Bell> courier);
+  DatagramLink(const Settings& settings, std::shared_ptr<Doorbell> mux);
 
   pollfd arm(Direction) override { return {caller_.arm(), POLLIN, 0}; }
   void disarm() override { caller_.disarm(); }
   bool drained() override;
 
-  // These three are for the courier's thread.
+  // These three are for the mux's thread.
   void take(const Head& head, Bytes body, Nanoseconds now_ns);
   // Adds what is to be sent now, which stays valid until the next call. Returns when to call again.
   Nanoseconds collect(std::vector<Datagram>& outbox, Nanoseconds now_ns);
@@ -77,8 +77,8 @@ class DatagramLink final : public SlotLink {
   Nanoseconds repeat_lost(std::vector<Datagram>& outbox, Nanoseconds now_ns);
 
   const Settings settings_;
-  const std::shared_ptr<Bell> courier_;
-  Bell caller_;
+  const std::shared_ptr<Doorbell> mux_;
+  Doorbell caller_;
   std::vector<uint8_t> memory_;
   Outgoing outgoing_[kSlots] = {};
   size_t incoming_bytes_[kSlots] = {};
@@ -91,13 +91,13 @@ class DatagramLink final : public SlotLink {
   std::atomic<bool> failed_ = false;
   std::string cause_;
 
-  // The courier's, as a receiver.
+  // The mux's, as a receiver.
   Report report_{};
   Head report_head_{};
   bool owes_report_ = false;
   Nanoseconds latest_stamp_ = 0;
 
-  // The courier's, as a sender.
+  // The mux's, as a sender.
   uint64_t sent_ = 0;
   uint64_t peer_released_ = 0;
   size_t in_flight_ = 0;

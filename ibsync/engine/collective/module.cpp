@@ -5,8 +5,8 @@
 #include <tuple>
 
 #include "communicator.h"
-#include "courier.h"
-#include "flood.h"
+#include "datagram_mux.h"
+#include "bandwidth_test.h"
 #include "os_error.h"
 #include "shm_link.h"
 #include "tcp_link.h"
@@ -78,15 +78,15 @@ PYBIND11_MODULE(_collective, module) {
   py::class_<ShmLink, Link, std::shared_ptr<ShmLink>>(module, "ShmLink")
       .def(py::init<int, int, int, int>())
       .def_static("memory_bytes", &ShmLink::memory_bytes);
-  py::class_<Courier>(module, "Courier")
+  py::class_<DatagramMux>(module, "DatagramMux")
       .def(py::init<std::shared_ptr<Channel>, uint64_t, int, Nanoseconds>())
-      .def("open_link", &Courier::open_link)
-      .def("stop", &Courier::stop, released);
-  py::class_<Flood>(module, "Flood")
+      .def("open_link", &DatagramMux::open_link)
+      .def("stop", &DatagramMux::stop, released);
+  py::class_<BandwidthTest>(module, "BandwidthTest")
       .def(py::init<std::shared_ptr<Channel>, const std::string&, uint32_t>())
-      .def("send", &Flood::send, released)
-      .def("absorb", &Flood::absorb, released)
-      .def("stop", &Flood::stop);
+      .def("send", &BandwidthTest::send, released)
+      .def("absorb", &BandwidthTest::absorb, released)
+      .def("stop", &BandwidthTest::stop);
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan").def(py::init(&make_plan));
   py::class_<Call>(module, "Call").def(py::init(&make_call));
 

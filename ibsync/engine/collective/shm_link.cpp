@@ -7,7 +7,7 @@
 #include <cerrno>
 #include <system_error>
 
-#include "bell.h"
+#include "doorbell.h"
 
 namespace ibsync::collective {
 namespace {

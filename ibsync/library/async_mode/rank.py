@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from ibsync.cluster.control_pb2 import Load
 from ibsync.cluster.event_loop import BackgroundLoop
-from ibsync.config.launch import Place
+from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import Settings
 from ibsync.library.async_mode.solver import AsyncSolver
 from ibsync.library.async_mode.targets import Target
@@ -15,7 +15,7 @@ from ibsync.monitor.sample import Sample, SolverTotals
 from ibsync.sync.job.job import Job, Model
 from ibsync.sync.merge.advice import StalenessAdvice
 from ibsync.sync.merge.context import Context
-from ibsync.sync.merge.policy import Manner
+from ibsync.sync.merge.policy import MergeOptions
 
 _COUNTERS = (
     *(
@@ -29,20 +29,22 @@ _COUNTERS = (
 
 
 class AsyncRank:
-    def __init__(self, target: Target, place: Place, settings: Settings, manner: Manner) -> None:
+    def __init__(
+        self, target: Target, launch: LaunchConfig, settings: Settings, merge_options: MergeOptions
+    ) -> None:
         self.on_sample: Callable[[], None] = lambda: None  # On the monitor's thread.
         self._target = target
         self._context: Context | None = None
         self._monitor: Monitor | None = None
         self._last_sample: Sample | None = None
-        braking = settings.merge == "adaptive" and manner.ramp_steps
+        braking = settings.merge == "adaptive" and merge_options.ramp_steps
         self._advice = StalenessAdvice() if braking else None
         self._termination: Termination | None = None
-        self._job = job = Job(place, settings)
+        self._job = job = Job(launch, settings)
         self._loop = BackgroundLoop()
         try:
-            self._start(founder=place.server is None)
-            self._context = context = target.open(job.buffer, settings, job.check, manner)
+            self._start(founder=launch.server is None)
+            self._context = context = target.open(job.buffer, settings, job.check, merge_options)
             job.count_steps = lambda: context.steps
             job.loads.watch(context.fence)
             self._monitor = Monitor(self._sample, self._on_sample)
@@ -50,11 +52,11 @@ class AsyncRank:
                 target,
                 context,
                 job.check,
-                None if place.alone else self._exclusive_load,
+                None if launch.alone else self._exclusive_load,
                 joined_late=job.joined_late,
                 exact=settings.merge == "sum",
             )
-            self._termination = None if place.alone else Termination()
+            self._termination = None if launch.alone else Termination()
         except BaseException:
             self.leave("it failed to start.")
             raise

@@ -12,8 +12,8 @@ from ibsync.config.settings import Settings
 from ibsync.engine import _native
 from ibsync.errors import InputError
 from ibsync.library.async_mode.weight_history import TensorSpan
-from ibsync.sync.merge.context import Context, Exchange, Weights
-from ibsync.sync.merge.policy import Assignment, Manner
+from ibsync.sync.merge.context import Context, HostContext, Weights
+from ibsync.sync.merge.policy import Assignment, MergeOptions
 
 
 class StepObserver(Protocol):
@@ -38,7 +38,11 @@ class Target:
 
     @abstractmethod
     def open(
-        self, buffer: _native.Buffer, settings: Settings, check: Callable[[], None], manner: Manner
+        self,
+        buffer: _native.Buffer,
+        settings: Settings,
+        check: Callable[[], None],
+        merge_options: MergeOptions,
     ) -> Context:
         """Take the job's weights."""
 
@@ -140,9 +144,13 @@ class ArrayTarget(Target):
         return self.weights
 
     def open(
-        self, buffer: _native.Buffer, settings: Settings, check: Callable[[], None], manner: Manner
+        self,
+        buffer: _native.Buffer,
+        settings: Settings,
+        check: Callable[[], None],
+        merge_options: MergeOptions,
     ) -> Context:
-        self._context = Exchange(buffer, self._segments(), settings, check, manner)
+        self._context = HostContext(buffer, self._segments(), settings, check, merge_options)
         return self._context
 
     def in_use(self) -> AbstractContextManager[object]:

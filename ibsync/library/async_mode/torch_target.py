@@ -27,7 +27,7 @@ from ibsync.library.async_mode.weight_history import TensorSpan
 from ibsync.library.model import inventory, serialization
 from ibsync.library.model.inventory import Item, Role
 from ibsync.sync.merge.context import Context, Weights
-from ibsync.sync.merge.policy import Assignment, Manner
+from ibsync.sync.merge.policy import Assignment, MergeOptions
 from ibsync.sync.tensors.contexts import open_parts
 from ibsync.sync.tensors.device_copy import Part
 
@@ -79,20 +79,24 @@ class TorchTarget(Target):
         return flat.numpy()
 
     def open(
-        self, buffer: _native.Buffer, settings: Settings, check: Callable[[], None], manner: Manner
+        self,
+        buffer: _native.Buffer,
+        settings: Settings,
+        check: Callable[[], None],
+        merge_options: MergeOptions,
     ) -> Context:
         self._buffer = buffer
-        if manner.joinable:
+        if merge_options.joinable:
             self.restore_unmerged()
             self._copies = WeightCopies(self._optimizers)
-        manner = dataclasses.replace(
-            manner,
+        merge_options = dataclasses.replace(
+            merge_options,
             averaged=self._averaged,
             threads=torch.get_num_threads(),
             name_value=self._name_value,
         )
         with self._on_callers_stream(), self.moving():
-            self._context = open_parts(buffer, self._parts, settings, check, manner)
+            self._context = open_parts(buffer, self._parts, settings, check, merge_options)
         if self._copies:
             self._copies.note_start()
         return self._context

@@ -49,7 +49,7 @@ class _Status(NamedTuple):
     loss: float
 
 
-class LockstepModel:
+class SyncModel:
     """Keeps a module and its optimizers identical on all ranks of a group."""
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ibsync.collectives.group import Group, Operation
 from ibsync.collectives.operands import check_storage, view_as_numpy
 from ibsync.config.group_settings import GroupSettings
-from ibsync.config.launch import Place
+from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import Settings
 from ibsync.errors import DivergedError, InputError
 from ibsync.library.async_mode.targets import ArrayTarget, refusal
@@ -33,12 +33,14 @@ class _Trained(Protocol):
 class LockstepRank:
     """No rank can join later or be done without: the death of one is an error on all."""
 
-    def __init__(self, model: Any, optimizer: Any, place: Place, settings: Settings) -> None:
+    def __init__(
+        self, model: Any, optimizer: Any, launch: LaunchConfig, settings: Settings
+    ) -> None:
         self._trained = trained = _wrap(model, optimizer, settings)
         timeouts = settings.join_timeout, settings.peer_timeout
         description = {"--mode": "sync", **trained.description}
-        self._group = group = Group._from_place(
-            place, GroupSettings.for_training(settings.network, *timeouts), description
+        self._group = group = Group._from_launch(
+            launch, GroupSettings.for_training(settings.network, *timeouts), description
         )
         self.rank, self.size = group.rank, group.size
         try:
@@ -86,17 +88,17 @@ class LockstepRank:
 def _wrap(model: Any, optimizer: Any, settings: Settings) -> _Trained:
     if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
         from ibsync.library.model.inventory import list_optimizers
-        from ibsync.library.sync_mode.model import LockstepModel
+        from ibsync.library.sync_mode.model import SyncModel
 
         if settings.merge == "sum":
             raise InputError("Sync mode averages a model's gradients. Leave merge= out.")
-        return LockstepModel(model, list_optimizers(optimizer))
+        return SyncModel(model, list_optimizers(optimizer))
     if optimizer is not None:
         raise InputError("An optimizer goes with a torch.nn.Module. With an array, call step().")
-    return _LockstepArray(model, "sum" if settings.merge == "sum" else "mean")
+    return _SyncArray(model, "sum" if settings.merge == "sum" else "mean")
 
 
-class _LockstepArray:
+class _SyncArray:
     """Combines the ranks' changes to an array or a tensor in each step."""
 
     def __init__(self, array: Any, operation: Operation) -> None:
@@ -162,12 +164,14 @@ class _LockstepArray:
 class SyncRank(LockstepRank):
     on_sample: Callable[[], None]  # Never called, as there are no engines to watch.
 
-    def __init__(self, model: object, optimizer: object, place: Place, settings: Settings) -> None:
+    def __init__(
+        self, model: object, optimizer: object, launch: LaunchConfig, settings: Settings
+    ) -> None:
         if not isinstance(model, np.ndarray):
             if "torch" not in sys.modules:
                 raise refusal(model)
             model, optimizer = _as_module_or_array(model, optimizer)
-        super().__init__(model, optimizer, place, settings)
+        super().__init__(model, optimizer, launch, settings)
 
     _resumed_steps = 0
 

@@ -15,20 +15,20 @@ _LOOK_S = 0.01
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RailSelection:
     kept: list[int]
     datagram_bytes: int  # The least of any rank on those rails.
     dropped: dict[int, str]  # Why.
 
 
-async def try_rails(
+async def select_rails(
     entry: Entry,
     star: Star,
     channels: Sequence[OpenChannel],
     rates_gbit: Sequence[float],
     most: int,
     patience_s: float,
-) -> Verdict:
+) -> RailSelection:
     """Every rank gets the same verdict. It takes `patience_s` only if some rail does not work."""
     others = [member for member in entry.view.members if member.rank != entry.rank]
     probes = [
@@ -53,7 +53,7 @@ async def try_rails(
         for probe in probes:
             stack.enter_context(probe.answering())
         await star.agree(None)
-    return Verdict(kept, size, dict(dropped))
+    return RailSelection(kept, size, dict(dropped))
 
 
 def decide(

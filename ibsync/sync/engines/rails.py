@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from ibsync.channels import adapters, pairing, rdma
 from ibsync.channels.channel import OpenChannel, group_of
 from ibsync.channels.udp import UdpChannel
-from ibsync.cluster.control_pb2 import Ability, Endpoint, Member, Plan, View
+from ibsync.cluster.control_pb2 import Capabilities, Endpoint, Member, Plan, View
 from ibsync.cluster.rendezvous.server import Entry
 from ibsync.cluster.rendezvous.star import Star
 from ibsync.config.settings import NetworkSettings
 from ibsync.engine import _native
 from ibsync.errors import ChannelError, InputError
 from ibsync.monitor.sample import RailSample, Sample, SolverTotals
-from ibsync.sync.engines.rail_selection import try_rails
+from ibsync.sync.engines.rail_selection import select_rails
 from ibsync.sync.merge.context import Weights
 
 log = logging.getLogger("ibsync")
@@ -67,7 +67,7 @@ class Rails:
         transport = settings.transport
         if transport == "auto" and settings.adapter:
             transport = "verbs"  # Whoever names an adapter is not content with UDP.
-        self.ability = Ability(transport=transport, rails=settings.rails or named)
+        self.ability = Capabilities(transport=transport, rails=settings.rails or named)
         self.ability.no_rdma = self._why_no_rdma(required=transport in ("verbs", "pyverbs"))
 
     @property
@@ -92,7 +92,7 @@ class Rails:
             return str(error)
         return ""
 
-    def choose(self, plan: Plan, abilities: Mapping[str, Ability], one_machine: bool) -> None:
+    def choose(self, plan: Plan, abilities: Mapping[str, Capabilities], one_machine: bool) -> None:
         insisting = [name for name, each in abilities.items() if "verbs" in each.transport]
         lacking = [(name, each.no_rdma) for name, each in abilities.items() if each.no_rdma]
         if insisting and lacking:
@@ -112,7 +112,7 @@ class Rails:
         if lacking and len(lacking) < len(abilities):
             log.warning("Using UDP, since %s cannot use RDMA. %s", *lacking[0])
 
-    def check(self, plan: Plan, ability: Ability) -> None:
+    def check(self, plan: Plan, ability: Capabilities) -> None:
         if plan.rdma and ability.no_rdma:
             raise InputError(f"The job runs over RDMA, and the new rank cannot. {ability.no_rdma}")
         if not plan.rdma and "verbs" in ability.transport:
@@ -162,7 +162,7 @@ class Rails:
             return
         star = Star(entry, join_timeout_s + peer_timeout_s)
         try:
-            verdict = await try_rails(
+            verdict = await select_rails(
                 entry, star, self.channels, self._rates_gbit, plan.rails, peer_timeout_s / 3
             )
         except BaseException:

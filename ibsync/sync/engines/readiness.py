@@ -15,7 +15,7 @@ log = logging.getLogger("ibsync")
 _MULTICAST_WAIT_S = 1.0
 
 
-class Proof:
+class ReadinessCheck:
     def __init__(self, rails: Rails, settings: Settings) -> None:
         self._rails = rails
         self._settings = settings

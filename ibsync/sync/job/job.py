@@ -17,20 +17,20 @@ import numpy as np
 from ibsync import forks
 from ibsync.channels import interfaces
 from ibsync.cluster import control_pb2 as control
-from ibsync.cluster.control_pb2 import Application, Envelope, Load, Member, Report, View
+from ibsync.cluster.control_pb2 import Envelope, JoinRequest, Load, Member, Report, View
 from ibsync.cluster.membership.node import Node
 from ibsync.cluster.rendezvous.enter import enter
 from ibsync.cluster.rendezvous.server import from_failure, to_failure
 from ibsync.cluster.tcp.key import load_key
-from ibsync.config.launch import Place
+from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import Settings
 from ibsync.engine import _native
 from ibsync.errors import ClosedError, ClusterError, IBSyncError
 from ibsync.sync.engines.rails import Rails
-from ibsync.sync.engines.readiness import Proof
+from ibsync.sync.engines.readiness import ReadinessCheck
 from ibsync.sync.job.load_fence import LoadFence
 from ibsync.sync.job.result import ResultTransfer
-from ibsync.sync.job.status import Tally
+from ibsync.sync.job.status import StatusAggregator
 from ibsync.sync.merge.context import Weights
 
 log = logging.getLogger("ibsync")
@@ -60,10 +60,10 @@ class Program(Protocol):
 
 
 class Job:
-    def __init__(self, place: Place, settings: Settings) -> None:
+    def __init__(self, launch: LaunchConfig, settings: Settings) -> None:
         """Checks the network settings at once. Make it on the loop that is to run it."""
         self.settings = settings
-        self.rails = Rails(settings.network, place.loopback_only)
+        self.rails = Rails(settings.network, launch.loopback_only)
         self.rank = 0
         self.view = View()
         self.joined_late = False
@@ -75,15 +75,15 @@ class Job:
         self.resumed_steps = 0  # Those of the checkpoint from which the job started.
         self.loads = LoadFence()
         self.solvers = 0  # This rank's; the owner lowers it if one dies.
-        self._place = place
+        self._launch = launch
         self._host = interfaces.address_of(name) if (name := settings.network.interface) else ""
-        self._key = None if place.alone else load_key()
+        self._key = None if launch.alone else load_key()
         self._node: Node | None = None
         self._ticker: asyncio.Task[None] | None = None
         self._changed = asyncio.Event()
         self._urgent = asyncio.Event()
-        self._proof = Proof(self.rails, settings)
-        self._tally: Tally | None = None
+        self._readiness = ReadinessCheck(self.rails, settings)
+        self._aggregator: StatusAggregator | None = None
         self._report: Report | None = None  # The last one sent in this view.
         self._stage = self._job_stage = control.STARTING
         self._digest = b""
@@ -128,7 +128,7 @@ class Job:
 
     async def _enter(self, model: Model) -> View:
         assert self._key is not None
-        application = Application(
+        application = JoinRequest(
             description={**model.description, **self.settings.describe()},
             solvers=model.solvers,
             cores=model.cores,
@@ -136,7 +136,7 @@ class Job:
             ability=self.rails.ability,
         )
         timeout_s = self.settings.join_timeout
-        entry = await enter(self._place, self._key, application, self.rails, timeout_s)
+        entry = await enter(self._launch, self._key, application, self.rails, timeout_s)
         self.rank, self.joined_late = entry.rank, entry.view.epoch > 1
         await self.rails.try_out(entry, self.settings.peer_timeout, timeout_s)
         self._node = Node(
@@ -271,7 +271,7 @@ class Job:
         self.rails.begin_epoch(view)
         self.buffer.alone = len(view.members) == 1
         self.buffer.solvers = sum(member.solvers for member in view.members)
-        self._tally = Tally(view, self.steps) if self.is_leader else None
+        self._aggregator = StatusAggregator(view, self.steps) if self.is_leader else None
         self._report, self._job_stage = None, control.STARTING
         self._stage = min(self._stage, control.FLUSHED)
         self._urgent.set()
@@ -311,7 +311,9 @@ class Job:
             return
         elif kind == "payload" and self.program:
             self.program.on_payload(sender, envelope.payload)
-        elif kind == "report" and self._tally and self._tally.add(sender, envelope.report):
+        elif (
+            kind == "report" and self._aggregator and self._aggregator.add(sender, envelope.report)
+        ):
             self._urgent.set()
         elif kind == "summary":
             self._take_summary(envelope.summary)
@@ -392,9 +394,9 @@ class Job:
         if report != self._report:
             self._report = report
             self._send(self.leader, Envelope(report=report))
-        if self._tally and (self._node is None or self._node.settled):
+        if self._aggregator and (self._node is None or self._node.settled):
             try:
-                news = self._tally.news()
+                news = self._aggregator.news()
             except ClusterError as error:
                 self.abort(error)
                 return False
@@ -404,7 +406,7 @@ class Job:
 
     async def _advance_stage(self) -> bool:
         if self._stage == control.STARTING:
-            if not self._proof.holds(self.view):
+            if not self._readiness.holds(self.view):
                 return True
             self._stage = control.READY
         if self._stage == control.READY and self._converging:

@@ -1,4 +1,4 @@
-"""A rank's side of the ordering of loads. `Tally` is the leader's.
+"""A rank's side of the ordering of loads. `StatusAggregator` is the leader's.
 
 A rank reports the load that it wants to make. The leader announces one load at a time, and every
 rank *fences* it: it waits until the deltas that it has merged so far have reached their owners.

@@ -4,7 +4,7 @@ from ibsync.cluster.control_pb2 import HASHED, Load, Report, Summary, View
 from ibsync.errors import ClusterError
 
 
-class Tally:
+class StatusAggregator:
     """Holds for one view. Every rank reports again in the next, so a new leader needs no past."""
 
     def __init__(self, view: View, steps_so_far: int) -> None:

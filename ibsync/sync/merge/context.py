@@ -13,15 +13,15 @@ from ibsync.errors import DivergedError
 from ibsync.sync.merge.policy import (
     USUAL_STALENESS,
     Assignment,
-    Manner,
-    Merging,
+    MergeOptions,
+    MergePolicy,
     Weights,
     bearable_staleness,
     brake,
     ramp,
 )
 
-__all__ = ["CHECK_INTERVAL_S", "Context", "Exchange", "Weights", "ramp"]
+__all__ = ["CHECK_INTERVAL_S", "Context", "HostContext", "Weights", "ramp"]
 
 # Some of the weights as they were at one moment. For a GPU's, the call waits until they have come.
 WeightSample = Callable[[], Weights]
@@ -47,13 +47,17 @@ class Context(ABC):
     """
 
     def __init__(
-        self, buffer: _native.Buffer, settings: Settings, check: Callable[[], None], manner: Manner
+        self,
+        buffer: _native.Buffer,
+        settings: Settings,
+        check: Callable[[], None],
+        merge_options: MergeOptions,
     ) -> None:
         self.steps = 0
         self.waited_s = 0.0  # At the staleness bound.
         self.staleness_sum = 0  # Over all steps, of the earlier ones still unsettled at each.
         self._buffer, self._check = buffer, check
-        self._merging = Merging(buffer, settings.merge, manner)
+        self._policy = MergePolicy(buffer, settings.merge, merge_options)
         self._settings = settings
         self._unsettled: deque[tuple[int, int]] = deque()  # Tickets, and the steps up to each.
         self._settled_steps = 0
@@ -63,7 +67,7 @@ class Context(ABC):
     @property
     def safe_rate(self) -> float:
         """The share of the full rate that the present staleness bears."""
-        return brake(max(1, self._buffer.solvers), self._merging.staleness)
+        return brake(max(1, self._buffer.solvers), self._policy.staleness)
 
     @property
     def max_staleness(self) -> int:
@@ -79,7 +83,7 @@ class Context(ABC):
         self._buffer.step_ns = (3 * self._buffer.step_ns + computed_ns) // 4
         unsettled = self._count_unsettled()
         self.staleness_sum += unsettled
-        self._merging.staleness += (unsettled - self._merging.staleness) / 8
+        self._policy.staleness += (unsettled - self._policy.staleness) / 8
         self.steps += 1
         self._step()
         self._resumed_ns = time.monotonic_ns()
@@ -112,7 +116,7 @@ class Context(ABC):
 
     def fence(self, spans: Sequence[Load.Span]) -> int:
         """Note a load that is about to be made, and return the last ticket before it."""
-        return self._merging.fence(spans, self.steps)
+        return self._policy.fence(spans, self.steps)
 
     def settle(self) -> None:
         """Wait until all that has been merged has reached its owners."""
@@ -120,7 +124,7 @@ class Context(ABC):
 
     def assign(self, assignments: Sequence[Assignment]) -> None:
         """Give the job these values, which the weights hold, and wait until their owners have."""
-        self._wait(self._merging.assign(assignments))
+        self._wait(self._policy.assign(assignments))
 
     @property
     def held_steps(self) -> int:
@@ -137,7 +141,7 @@ class Context(ABC):
 
     def close(self) -> None:
         """Let go of threads and memory. The counters can still be read."""
-        for name in ("_merging", "_buffer"):
+        for name in ("_policy", "_buffer"):
             self.__dict__.pop(name, None)
 
     def _hand_over(self) -> int:
@@ -163,7 +167,7 @@ class Context(ABC):
                 self._check()
 
 
-class Exchange(Context):
+class HostContext(Context):
     """For weights in host memory, which it merges where they lie."""
 
     def __init__(
@@ -172,19 +176,19 @@ class Exchange(Context):
         weights: _native.Segments,
         settings: Settings,
         check: Callable[[], None],
-        manner: Manner,
+        merge_options: MergeOptions,
     ) -> None:
-        super().__init__(buffer, settings, check, manner)
+        super().__init__(buffer, settings, check, merge_options)
         self._weights = weights
-        self._paced = manner.paced
+        self._paced = merge_options.paced
         self._merge_at = 0  # A count of steps.
         self.take()
 
     def merge(self) -> int:
-        return self._merging.merge([self._weights], training=False, steps=self.steps)
+        return self._policy.merge([self._weights], training=False, steps=self.steps)
 
     def baseline(self, span: slice) -> Weights:
-        return self._merging.base[span]
+        return self._policy.base[span]
 
     def sample(self, most: int) -> WeightSample:
         values = self._weights.sample(most)
@@ -195,11 +199,11 @@ class Exchange(Context):
         self._weights = weights
 
     def take(self) -> None:
-        if not self._merging.solo:
+        if not self._policy.solo:
             self._drop_change()
 
     def _drop_change(self) -> None:
-        self._merging.take([self._weights])
+        self._policy.take([self._weights])
 
     def _default_staleness(self) -> int:
         if self._settings.merge != "adaptive":
@@ -209,7 +213,7 @@ class Exchange(Context):
     def _hand_over(self) -> int:
         # While the last step's change is still on its way, that step has taken what there is.
         has_taken = bool(self._unsettled) and self._unsettled[-1][0] > self._buffer.settled
-        return self._merging.merge(
+        return self._policy.merge(
             [self._weights], training=False, takes=not has_taken, steps=self.steps
         )
 
@@ -219,7 +223,7 @@ class Exchange(Context):
         began_ns = time.thread_time_ns()
         # A loop that flushes after every step would only have to take its look-ahead back.
         training = self._flushed_at != self.steps - 1
-        ticket = self._merging.merge([self._weights], training=training, steps=self.steps)
+        ticket = self._policy.merge([self._weights], training=training, steps=self.steps)
         self._unsettled.append((ticket, self.steps))
         if self._paced:
             cost = (time.thread_time_ns() - began_ns) / max(1, self._buffer.step_ns)

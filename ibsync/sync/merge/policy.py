@@ -57,7 +57,7 @@ class NonFiniteError(DivergedError):
 
 
 @dataclass(frozen=True)
-class Manner:
+class MergeOptions:
     """How one solver merges. A Caffe solver ramps and brakes in its own update instead."""
 
     averaged: Sequence[tuple[int, int]] = ()  # Spans of running statistics.
@@ -82,13 +82,13 @@ class Assignment(NamedTuple):
         return slice(self.start, self.start + len(self.values))
 
 
-class Merging:
+class MergePolicy:
     """Takes the weights in pieces, which it asks for one at a time."""
 
-    def __init__(self, buffer: _native.Buffer, rule: Merge, manner: Manner) -> None:
-        self._buffer, self._rule, self._manner = buffer, _RULES[rule], manner
+    def __init__(self, buffer: _native.Buffer, rule: Merge, merge_options: MergeOptions) -> None:
+        self._buffer, self._rule, self._options = buffer, _RULES[rule], merge_options
         self.staleness = 0.0  # Smoothed. Its context keeps it up to date.
-        self._merger = _native.Merger(buffer, sorted(manner.averaged))
+        self._merger = _native.Merger(buffer, sorted(merge_options.averaged))
         # The roster under which this solver, as the job's only one, last took from the buffer.
         self._solo_roster: int | None = None
         self._lock = threading.Lock()  # Held by a merge.
@@ -107,7 +107,7 @@ class Merging:
     @property
     def needless(self) -> bool:
         """On its own, it keeps the buffer up to date only for ranks that may join."""
-        return self.solo and not self._manner.joinable
+        return self.solo and not self._options.joinable
 
     def merge(
         self, pieces: Iterable[Piece], *, training: bool, takes: bool = True, steps: int = 0
@@ -156,16 +156,16 @@ class Merging:
             yield piece
 
     def _merge(self, pieces: Iterable[Piece], training: bool, takes: bool) -> int:
-        manner = self._manner
+        merge_options = self._options
         roster, solvers = self._buffer.roster, max(1, self._buffer.solvers)
         rule = _native.Rule.ALONE if roster == self._solo_roster else self._rule
         takes |= solvers == 1  # The last chance to take what those who have left handed over.
         rate, ahead = 1.0, 0
         if rule == _native.Rule.ADAPTIVE and solvers > 1:
-            rate = ramp(manner.job_steps(), solvers, manner.ramp_steps)
-            if manner.ramp_steps:
+            rate = ramp(merge_options.job_steps(), solvers, merge_options.ramp_steps)
+            if merge_options.ramp_steps:
                 rate = min(rate, brake(solvers, self.staleness))
-            ahead = manner.look_ahead if training else 0
+            ahead = merge_options.look_ahead if training else 0
         for piece in pieces:
             bad = self._merger.merge(
                 piece,
@@ -173,11 +173,11 @@ class Merging:
                 solvers,
                 rate=rate,
                 look_ahead=ahead,
-                threads=manner.threads,
+                threads=merge_options.threads,
                 takes=takes,
             )
             if bad is not None:
-                raise NonFiniteError(manner.name_value(bad))
+                raise NonFiniteError(merge_options.name_value(bad))
         self._solo_roster = roster if solvers == 1 else None
         return self._merger.ticket
 

@@ -6,13 +6,13 @@ import torch
 
 from ibsync.config.settings import Settings
 from ibsync.engine import _native
-from ibsync.sync.merge.context import Context, Exchange
-from ibsync.sync.merge.policy import LOOK_AHEAD_STEPS, Manner
+from ibsync.sync.merge.context import Context, HostContext
+from ibsync.sync.merge.policy import LOOK_AHEAD_STEPS, MergeOptions
 from ibsync.sync.tensors.affinity import cores_near_gpu
-from ibsync.sync.tensors.device_context import DeviceExchange
+from ibsync.sync.tensors.device_context import DeviceContext
 from ibsync.sync.tensors.device_copy import Part
 
-__all__ = ["Context", "cores_near_gpu", "open_exchange", "open_parts"]
+__all__ = ["Context", "cores_near_gpu", "open_context", "open_parts"]
 
 _FORMATS = {
     torch.float32: _native.Format.FLOAT32,
@@ -21,7 +21,7 @@ _FORMATS = {
 }
 
 
-class HostExchange(Exchange):
+class HostTensorContext(HostContext):
     """The context of tensors in host memory."""
 
     def __init__(
@@ -30,10 +30,10 @@ class HostExchange(Exchange):
         parts: Sequence[Part],
         settings: Settings,
         check: Callable[[], None],
-        manner: Manner,
+        merge_options: MergeOptions,
     ) -> None:
         self.rebind_parts(parts)
-        super().__init__(buffer, self._weights, settings, check, manner)
+        super().__init__(buffer, self._weights, settings, check, merge_options)
 
     def rebind_parts(self, parts: Sequence[Part]) -> None:
         """The same weights now lie in other tensors."""
@@ -52,14 +52,14 @@ def open_parts(
     parts: Sequence[Part],
     settings: Settings,
     check: Callable[[], None],
-    manner: Manner,
-) -> HostExchange | DeviceExchange:
+    merge_options: MergeOptions,
+) -> HostTensorContext | DeviceContext:
     """The parts are in order, and on one device."""
-    kind = HostExchange if is_in_host_memory(parts[0].values) else DeviceExchange
-    return kind(buffer, parts, settings, check, manner)
+    kind = HostTensorContext if is_in_host_memory(parts[0].values) else DeviceContext
+    return kind(buffer, parts, settings, check, merge_options)
 
 
-def open_exchange(
+def open_context(
     buffer: _native.Buffer,
     weights: torch.Tensor,
     settings: Settings,
@@ -70,11 +70,11 @@ def open_exchange(
     adaptive: bool = False,
 ) -> Context:
     """For a solver whose weights are one flat tensor."""
-    manner = Manner(
+    merge_options = MergeOptions(
         averaged,
         joinable,
         threads=torch.get_num_threads(),
         look_ahead=LOOK_AHEAD_STEPS * adaptive,
         paced=adaptive,
     )
-    return open_parts(buffer, [Part(0, weights.data)], settings, check, manner)
+    return open_parts(buffer, [Part(0, weights.data)], settings, check, merge_options)

@@ -19,7 +19,7 @@ from ibsync.config.settings import Settings
 from ibsync.engine import _native
 from ibsync.errors import InputError
 from ibsync.sync.merge.context import CHECK_INTERVAL_S, Context, Weights, WeightSample
-from ibsync.sync.merge.policy import Assignment, Manner
+from ibsync.sync.merge.policy import Assignment, MergeOptions
 from ibsync.sync.tensors.affinity import cores_near_gpu
 from ibsync.sync.tensors.device_copy import DeviceCopy, Part
 
@@ -29,21 +29,21 @@ PIECE_FLOATS = 4096 * _native.BLOCK_FLOATS
 _SLOTS = 3  # One piece on its way to the host, one being merged, and one on its way back.
 
 
-class DeviceExchange(Context):
+class DeviceContext(Context):
     def __init__(
         self,
         buffer: _native.Buffer,
         parts: Sequence[Part],
         settings: Settings,
         check: Callable[[], None],
-        manner: Manner,
+        merge_options: MergeOptions,
     ) -> None:
-        super().__init__(buffer, settings, check, manner)
+        super().__init__(buffer, settings, check, merge_options)
         self.rounds = 0
         self._device = parts[0].values.device
         self._copy = DeviceCopy(parts)
-        self._ferry = _Ferry(self._copy)
-        self._courier = futures.ThreadPoolExecutor(1, "ibsync-gpu", _settle_near, (self._device,))
+        self._staging = _StagingBuffer(self._copy)
+        self._executor = futures.ThreadPoolExecutor(1, "ibsync-gpu", _settle_near, (self._device,))
         self._round: futures.Future[int] | None = None
         self._round_steps = 0  # The steps that the last round to begin holds.
         self._has_arrived = False
@@ -62,20 +62,20 @@ class DeviceExchange(Context):
 
     def take(self) -> None:
         self._end_round()
-        if self._merging.solo:
+        if self._policy.solo:
             self._land()
         else:
             self._drop_change()
 
     def _drop_change(self) -> None:
         self._round, self._round_steps = None, self.steps
-        ready = self._ferry.mark()
+        ready = self._staging.mark()
 
         def fetch() -> None:
-            with closing(self._ferry.pieces(ready, to_host=False)) as pieces:
-                self._merging.take(pieces)
+            with closing(self._staging.pieces(ready, to_host=False)) as pieces:
+                self._policy.take(pieces)
 
-        self._await(self._courier.submit(fetch))
+        self._await(self._executor.submit(fetch))
         self._copy.trade(has_arrived=True, keep_change=False)
         self._has_arrived = False
 
@@ -99,7 +99,7 @@ class DeviceExchange(Context):
     def sample(self, most: int) -> WeightSample:
         self._refuse_capture()
         values = self._copy.sample(most).to("cpu", non_blocking=True)
-        copied = self._ferry.mark(blocking=False)
+        copied = self._staging.mark(blocking=False)
 
         def fetch() -> Weights:
             copied.synchronize()
@@ -108,8 +108,8 @@ class DeviceExchange(Context):
         return fetch
 
     def close(self) -> None:
-        self._courier.shutdown()
-        for name in ("_copy", "_ferry", "_round"):
+        self._executor.shutdown()
+        for name in ("_copy", "_staging", "_round"):
             self.__dict__.pop(name, None)
         super().close()
 
@@ -139,19 +139,19 @@ class DeviceExchange(Context):
 
     def _begin_round(self, *, training: bool) -> None:
         self._round_steps = steps = self.steps
-        if self._merging.needless:
+        if self._policy.needless:
             self._land()
             self._unsettled.append((0, self.steps))
             return
         self._copy.trade(has_arrived=self._has_arrived)
         self._has_arrived = False
-        ready = self._ferry.mark()
+        ready = self._staging.mark()
 
         def carry() -> int:
-            with closing(self._ferry.pieces(ready, to_host=True)) as pieces:
-                return self._merging.merge(pieces, training=training, steps=steps)
+            with closing(self._staging.pieces(ready, to_host=True)) as pieces:
+                return self._policy.merge(pieces, training=training, steps=steps)
 
-        self._round = self._courier.submit(carry)
+        self._round = self._executor.submit(carry)
 
     def _end_round(self) -> int:
         """Return its ticket. A round that has failed stays, so every later call raises too."""
@@ -174,7 +174,7 @@ class DeviceExchange(Context):
         return work.result()
 
 
-class _Ferry:
+class _StagingBuffer:
     """Carries the flat copy through a few slots of pinned memory, on the side stream."""
 
     def __init__(self, copy: DeviceCopy) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ibsync.caffe.formats.config import SolverConfig
 from ibsync.config.devices import Devices
 from ibsync.config.settings import Settings
-from ibsync.monitor.sinks import OutletSettings
+from ibsync.monitor.sinks import SinkSettings
 
 
 @dataclass(frozen=True)
@@ -21,4 +21,4 @@ class Request:
     resume_latest: bool = False
     keep_snapshots: int | None = None
     min_ranks: int = 1
-    outlets: OutletSettings = field(default_factory=OutletSettings)
+    sinks: SinkSettings = field(default_factory=SinkSettings)

@@ -9,7 +9,7 @@ from ibsync.train.scheduler.coordinator import STOPPING_S, Coordinator, Schedule
 from ibsync.train.train_pb2 import Ending, Group, Lease, Order, Progress
 
 
-class LockstepCoordinator(Coordinator):
+class SyncCoordinator(Coordinator):
     def __init__(self, schedule: Schedule, rank: int, now: float) -> None:
         super().__init__(schedule, rank, now)
         self._introduced = False

@@ -7,7 +7,7 @@ from ibsync.caffe.solver.solver import Solver, StepResult
 from ibsync.config.settings import Settings
 from ibsync.engine import _native
 from ibsync.sync.merge.context import ramp
-from ibsync.sync.tensors.contexts import open_exchange
+from ibsync.sync.tensors.contexts import open_context
 
 
 class Stepper(Protocol):
@@ -55,7 +55,7 @@ class AsyncStepper:
     ) -> None:
         self._solver, self._buffer = solver, buffer
         self._adaptive = settings.merge == "adaptive"
-        self._exchange = open_exchange(
+        self._context = open_context(
             buffer,
             solver.weights,
             settings,
@@ -67,15 +67,15 @@ class AsyncStepper:
 
     @property
     def staleness_sum(self) -> int:
-        return self._exchange.staleness_sum
+        return self._context.staleness_sum
 
     @property
     def waited_s(self) -> float:
-        return self._exchange.waited_s
+        return self._context.waited_s
 
     @property
     def max_staleness(self) -> int:
-        return self._exchange.max_staleness
+        return self._context.max_staleness
 
     @property
     def other_histories(self) -> int:
@@ -84,26 +84,26 @@ class AsyncStepper:
     def step(self, iteration: int, shown: bool) -> StepResult | None:
         solver, solvers = self._solver, self._buffer.solvers
         adapting = self._adaptive and solvers > 1
-        scale = min(ramp(iteration, solvers), self._exchange.safe_rate) if adapting else 1.0
+        scale = min(ramp(iteration, solvers), self._context.safe_rate) if adapting else 1.0
         step = solver.queue_step if solver.net.context.runs_ahead and not shown else solver.step
         result = step(iteration, rate_scale=scale, nesterov=adapting)
-        self._exchange.step()
+        self._context.step()
         return result
 
     def refresh(self) -> None:
         self._solver.settle()
-        self._exchange.merge()
-        self._exchange.take()
+        self._context.merge()
+        self._context.take()
 
     def finish(self) -> None:
         self._solver.settle()
-        self._exchange.merge()
+        self._context.merge()
 
     def take_last(self) -> None:
-        self._exchange.take()
+        self._context.take()
 
     def last_iteration(self, counted: int) -> int:
         return counted
 
     def close(self) -> None:
-        self._exchange.close()
+        self._context.close()

@@ -8,7 +8,7 @@ import torch
 
 from ibsync.caffe.solver.solver import Solver, StepResult
 from ibsync.collectives.group import Group
-from ibsync.collectives.transport.connector import Seat
+from ibsync.collectives.transport.connector import Connector
 from ibsync.config.group_settings import GroupSettings
 from ibsync.config.settings import Settings
 from ibsync.engine import _native
@@ -19,7 +19,7 @@ from ibsync.train.protocol.heartbeat import Heartbeat
 GIVE_UP_SIGNAL = signal.SIGUSR1
 
 
-class LockstepStepper:
+class SyncStepper:
     """The flat buffer only brings the first weights."""
 
     staleness_sum = max_staleness = other_histories = 0
@@ -39,8 +39,10 @@ class LockstepStepper:
         self.displays = False
         self._solver, self._heartbeat = solver, heartbeat
         timeouts_s = settings.join_timeout, settings.peer_timeout
-        self._seat = Seat(host, GroupSettings.for_training(settings.network, *timeouts_s), label)
-        self.address = self._seat.address
+        self._connector = Connector(
+            host, GroupSettings.for_training(settings.network, *timeouts_s), label
+        )
+        self.address = self._connector.address
         self._group: Group | None = None
         self._averager: FlatAverager | None = None
         self._next_iteration = 0
@@ -49,7 +51,7 @@ class LockstepStepper:
     def meet(self, index: int, addresses: list[bytes], first_iteration: int) -> str:
         """Connect to all other solvers, and return how."""
         solver = self._solver
-        self._group = Group._from_seat(self._seat, index, addresses)
+        self._group = Group._from_connector(self._connector, index, addresses)
         learnt = [blob for blob in solver.net.parameters.blobs if blob.lr_mult]
         spans = [(blob.offset, blob.offset + blob.size) for blob in learnt]
         self._averager = FlatAverager(self._group, solver.gradients, spans)
@@ -89,7 +91,7 @@ class LockstepStepper:
     def close(self) -> None:
         if self._averager:
             self._averager.close()
-        (self._group or self._seat).close()
+        (self._group or self._connector).close()
 
     def _smallest_of_all(self, value: float) -> float:
         assert self._group

@@ -43,7 +43,7 @@ from ibsync.train.worker import emergency
 from ibsync.train.worker.inbox import Dismissed, Inbox
 from ibsync.train.worker.processes import INTERRUPT_SIGNAL
 from ibsync.train.worker.stepping import AsyncStepper, Stepper
-from ibsync.train.worker.sync_stepping import LockstepStepper
+from ibsync.train.worker.sync_stepping import SyncStepper
 
 log = logging.getLogger("ibsync")
 
@@ -170,7 +170,7 @@ class Worker:
         if state is not None:  # In sync mode all solvers need the same history.
             self._solver.import_state(state, 0 if settings.mode == "sync" else number)
         if settings.mode == "sync":
-            self._stepper = lockstep = LockstepStepper(
+            self._stepper = lockstep = SyncStepper(
                 self._solver, buffer, settings, host, label, self._inbox.heartbeat
             )
             self._cleanup.callback(lockstep.close)
@@ -181,7 +181,7 @@ class Worker:
         return b""
 
     def meet(self, index: int, addresses: list[bytes], first_iteration: int) -> str:
-        assert isinstance(self._stepper, LockstepStepper)
+        assert isinstance(self._stepper, SyncStepper)
         return self._stepper.meet(index, addresses, first_iteration)
 
     def finish(self) -> None:

@@ -59,7 +59,7 @@ void Core::begin_epoch(const Epoch& epoch, Nanoseconds now_ns) {
   heartbeat_ns_ = std::max(kHeartbeat, ranks * kMillisecond);
   owned_ = self->owned;
   owning_ = false;
-  agenda_ = Agenda(owned_, ranks - 1);
+  publish_queue_ = PublishQueue(owned_, ranks - 1);
   mcast_sent_ = SentLog(span, epoch.first_sequence);
   mcast_probes_ = ProbeTimer();
   peer_of_slot_.assign(identity_.slots, -1);
@@ -111,13 +111,13 @@ void Core::take_ownership_if_offered() {
   }
   replica_.own(owned_, epoch_, peers_.size());
   owning_ = true;
-  for (uint32_t chunk = owned_.begin; chunk < owned_.end; ++chunk) agenda_.add_ready(chunk);
+  for (uint32_t chunk = owned_.begin; chunk < owned_.end; ++chunk) publish_queue_.add_ready(chunk);
 }
 
 Status Core::status(Nanoseconds now_ns) const {
   Status status{.epoch = epoch_,
                 .has_weights = replica_.has_weights(),
-                .drained = owning_ && (peers_.empty() || agenda_.empty()),
+                .drained = owning_ && (peers_.empty() || publish_queue_.empty()),
                 .chunks = replica_.range().size(),
                 .counters = counters_,
                 .links = {}};

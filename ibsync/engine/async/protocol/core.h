@@ -16,7 +16,7 @@
 #include <optional>
 #include <vector>
 
-#include "async/protocol/agenda.h"
+#include "async/protocol/publish_queue.h"
 #include "async/protocol/replica.h"
 #include "async/protocol/stream.h"
 
@@ -171,7 +171,7 @@ class Core {
   Flow::Limits limits_{};
   std::vector<Peer> peers_;  // In the order of their ranges.
   std::vector<int> peer_of_slot_;
-  Agenda agenda_;
+  PublishQueue publish_queue_;
   SentLog mcast_sent_;
   ProbeTimer mcast_probes_;
   size_t next_peer_ = 0;

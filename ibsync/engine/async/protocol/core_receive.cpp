@@ -85,7 +85,7 @@ void Core::receive_chunk(Peer& peer, const Header& header, Bytes datagram, Nanos
     if (replica_.apply_delta(chunk, &peer - peers_.data(), header.sender, header.version, values,
                              header.kind == Kind::kLoad)) {
       ++counters_.deltas_applied;
-      agenda_.add_change(chunk, true, now_ns);
+      publish_queue_.add_change(chunk, true, now_ns);
     } else {
       ++counters_.repeats;
     }
@@ -135,7 +135,7 @@ void Core::repair(Peer& peer, const SentLog::Entry& entry) {
     peer.offers.insert(entry.chunk);
   } else if (entry.kind == Kind::kDelta && replica_.has_in_flight(entry.chunk)) {
     peer.deltas.insert(entry.chunk);
-  } else if (entry.kind == Kind::kPosition && !agenda_.is_ready(entry.chunk)) {
+  } else if (entry.kind == Kind::kPosition && !publish_queue_.is_ready(entry.chunk)) {
     peer.positions.insert(entry.chunk);
   } else {
     return;  // Acknowledged after all, or about to be replaced by a newer position.

@@ -52,7 +52,7 @@ void Core::collect_changes(Nanoseconds now_ns) {
     if (!owned_.contains(chunk)) {
       consider_delta(owner_of(chunk), chunk);
     } else if (owning_) {
-      agenda_.add_change(chunk, false, now_ns);
+      publish_queue_.add_change(chunk, false, now_ns);
     }
   }
 }
@@ -71,7 +71,7 @@ Nanoseconds Core::release_positions(Nanoseconds now_ns) {
                                         std::min(2 * round_trip_ns, 4 * kMaxQuiet));
   const Nanoseconds longest_ns =
       std::clamp(std::max(step_ns, 4 * sweep_ns), 2 * quiet_ns, kMaxHold);
-  return agenda_.release(now_ns, quiet_ns, longest_ns);
+  return publish_queue_.release(now_ns, quiet_ns, longest_ns);
 }
 
 Nanoseconds Core::send_control(Peer& peer, Nanoseconds now_ns) {
@@ -134,7 +134,7 @@ Nanoseconds Core::send_multicast_probe(Nanoseconds now_ns) {
 }
 
 void Core::send_positions(Nanoseconds now_ns) {
-  if (!agenda_.has_ready()) return;
+  if (!publish_queue_.has_ready()) return;
   // A multicast goes at the pace of its slowest receiver. Unicasts go at that of the fastest, and
   // a slower one skips the versions that it has no time for.
   const uint32_t most = kBurstsPerPoll * burst_;
@@ -150,8 +150,8 @@ void Core::send_positions(Nanoseconds now_ns) {
   const bool multicast = mcast_window != UINT32_MAX;
   uint32_t room = multicast ? mcast_room : ucast_room;
   if (!room) return;
-  for (; room && agenda_.has_ready(); --room) {
-    const uint32_t chunk = agenda_.take();
+  for (; room && publish_queue_.has_ready(); --room) {
+    const uint32_t chunk = publish_queue_.take();
     replica_.apply_pending(chunk);
     ++counters_.chunks_exchanged;
     if (multicast) emit_position(nullptr, chunk, mcast_window, now_ns);

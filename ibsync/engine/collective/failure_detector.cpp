@@ -1,4 +1,4 @@
-#include "watch.h"
+#include "failure_detector.h"
 
 #include <sys/eventfd.h>
 #include <sys/socket.h>
@@ -19,13 +19,13 @@ constexpr size_t kMaxBodyBytes = 1000;
 
 }  // namespace
 
-Watch::Watch(Nanoseconds peer_timeout_ns)
+FailureDetector::FailureDetector(Nanoseconds peer_timeout_ns)
     : peer_timeout_ns_(peer_timeout_ns),
       bell_(close_on_fork(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))) {
   thread_ = start_helper_thread("ibsync-watch", [this] { keep_watch(); });
 }
 
-Watch::~Watch() {
+FailureDetector::~FailureDetector() {
   {
     const std::lock_guard lock(mutex_);
     stop_ns_ = monotonic_ns() + kLinger;
@@ -35,23 +35,23 @@ Watch::~Watch() {
   thread_.join();
 }
 
-void Watch::add(int control_fd, const std::string& name) {
+void FailureDetector::add(int control_fd, const std::string& name) {
   const std::lock_guard lock(mutex_);
   peers_.push_back({Descriptor(control_fd), name, {}, 0, {}});
   eventfd_write(bell_, 1);
 }
 
-void Watch::fail(const std::string& reason) {
+void FailureDetector::fail(const std::string& reason) {
   const std::lock_guard lock(mutex_);
   record(reason);
 }
 
-std::optional<Watch::Failure> Watch::failure() {
+std::optional<FailureDetector::Failure> FailureDetector::failure() {
   const std::lock_guard lock(mutex_);
   return failure_;
 }
 
-std::optional<std::string> Watch::absent_from(uint64_t call) {
+std::optional<std::string> FailureDetector::absent_from(uint64_t call) {
   const std::lock_guard lock(mutex_);
   for (const Peer& peer : peers_) {
     if (peer.calls_made && *peer.calls_made <= call) return peer.name;
@@ -59,25 +59,25 @@ std::optional<std::string> Watch::absent_from(uint64_t call) {
   return {};
 }
 
-bool Watch::has_left(const std::string& name) {
+bool FailureDetector::has_left(const std::string& name) {
   const std::lock_guard lock(mutex_);
   return std::ranges::any_of(
       peers_, [&](const Peer& peer) { return peer.calls_made && peer.name == name; });
 }
 
-void Watch::say_farewell(uint64_t calls_made) {
+void FailureDetector::say_farewell(uint64_t calls_made) {
   const std::lock_guard lock(mutex_);
   tell_all(kFarewell, std::to_string(calls_made));
 }
 
-void Watch::record(const std::string& reason) {
+void FailureDetector::record(const std::string& reason) {
   if (failure_) return;
   failure_ = {reason, monotonic_ns()};
   tell_all(kFailure, reason.substr(0, kMaxBodyBytes));
 }
 
 // A peer is given up long before its socket could fill, so a message is never sent in part.
-void Watch::tell_all(Kind kind, const std::string& body) {
+void FailureDetector::tell_all(Kind kind, const std::string& body) {
   const std::string message =
       std::string{char(kind), char(body.size() >> 8), char(body.size())} + body;
   for (const Peer& peer : peers_) {
@@ -87,7 +87,7 @@ void Watch::tell_all(Kind kind, const std::string& body) {
   }
 }
 
-void Watch::keep_watch() {
+void FailureDetector::keep_watch() {
   const Nanoseconds interval_ns = std::min(peer_timeout_ns_ / 8, kSecond);
   Nanoseconds beat_ns = monotonic_ns();
   std::unique_lock lock(mutex_);
@@ -126,7 +126,7 @@ void Watch::keep_watch() {
   }
 }
 
-void Watch::hear(Peer& peer) {
+void FailureDetector::hear(Peer& peer) {
   char bytes[4096];
   const ssize_t count = recv(peer.socket, bytes, sizeof bytes, MSG_DONTWAIT);
   if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;

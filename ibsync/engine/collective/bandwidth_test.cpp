@@ -1,4 +1,4 @@
-#include "flood.h"
+#include "bandwidth_test.h"
 
 #include <sched.h>
 
@@ -15,12 +15,12 @@ constexpr Nanoseconds kProbeInterval = 5 * kMillisecond;
 
 }  // namespace
 
-Flood::Flood(std::shared_ptr<Channel> channel, const std::string& route, uint32_t tag)
+BandwidthTest::BandwidthTest(std::shared_ptr<Channel> channel, const std::string& route, uint32_t tag)
     : channel_(std::move(channel)), heard_{tag, 0, 0, 0, 0} {
   channel_->set_peer(0, route);
 }
 
-Timing Flood::send(size_t message_bytes, size_t messages, size_t datagram_bytes, size_t window,
+Timing BandwidthTest::send(size_t message_bytes, size_t messages, size_t datagram_bytes, size_t window,
                    Nanoseconds patience_ns) {
   const size_t pieces = (message_bytes + datagram_bytes - 1) / datagram_bytes;
   const size_t total = pieces * messages;
@@ -57,7 +57,7 @@ Timing Flood::send(size_t message_bytes, size_t messages, size_t datagram_bytes,
   return {posted, completed, std::min(1.0, double(heard_.arrived) / total)};
 }
 
-void Flood::absorb() {
+void BandwidthTest::absorb() {
   for (Nanoseconds heard_ns = 0; !stopping_;) {
     if (!listen(heard_ns)) continue;
     heard_ns = monotonic_ns();
@@ -65,7 +65,7 @@ void Flood::absorb() {
   }
 }
 
-bool Flood::listen(Nanoseconds idle_since_ns) {
+bool BandwidthTest::listen(Nanoseconds idle_since_ns) {
   if (channel_->receive(*this)) return true;
   if (idle_since_ns == kNever) return false;
   if (monotonic_ns() - idle_since_ns < kSpin) {
@@ -76,12 +76,12 @@ bool Flood::listen(Nanoseconds idle_since_ns) {
   return false;
 }
 
-void Flood::tell(const Head& head) {
+void BandwidthTest::tell(const Head& head) {
   const Datagram datagram{0, {reinterpret_cast<const uint8_t*>(&head), sizeof head}, {}};
   channel_->send({&datagram, 1});
 }
 
-void Flood::deliver(Bytes datagram) {
+void BandwidthTest::deliver(Bytes datagram) {
   Head head;
   if (datagram.size() < sizeof head) return;
   std::memcpy(&head, datagram.data(), sizeof head);

@@ -15,7 +15,7 @@ inline void wake(std::atomic<uint32_t>& sleeping, int bell_fd) {
   if (sleeping.load() && sleeping.exchange(0)) eventfd_write(bell_fd, 1);
 }
 
-class Bell {
+class Doorbell {
  public:
   void ring() { wake(sleeping_, fd_); }
   // The caller looks for news once more, and then sleeps on the descriptor.

@@ -10,10 +10,10 @@
 
 namespace ibsync::collective {
 
-class Courier final : Receiver {
+class DatagramMux final : Receiver {
  public:
-  Courier(std::shared_ptr<Channel> channel, uint64_t tag, int rank, Nanoseconds patience_ns);
-  ~Courier() override { stop(); }
+  DatagramMux(std::shared_ptr<Channel> channel, uint64_t tag, int rank, Nanoseconds patience_ns);
+  ~DatagramMux() override { stop(); }
 
   // `route` is the peer's address, as the channel takes it.
   std::shared_ptr<Link> open_link(int peer, const std::string& route, size_t datagram_bytes,
@@ -36,7 +36,7 @@ class Courier final : Receiver {
   const uint64_t tag_;
   const int rank_;
   const Nanoseconds patience_ns_;
-  const std::shared_ptr<Bell> bell_ = std::make_shared<Bell>();
+  const std::shared_ptr<Doorbell> bell_ = std::make_shared<Doorbell>();
   std::mutex mutex_;
   std::vector<Newcomer> newcomers_;
   std::map<int, std::shared_ptr<DatagramLink>> links_;

@@ -9,10 +9,10 @@
 
 namespace ibsync::collective {
 
-class Flood final : Receiver {
+class BandwidthTest final : Receiver {
  public:
   // The other end has `route`, and the same `tag`.
-  Flood(std::shared_ptr<Channel> channel, const std::string& route, uint32_t tag);
+  BandwidthTest(std::shared_ptr<Channel> channel, const std::string& route, uint32_t tag);
 
   // A message is cut into equal datagrams, of which at most `window` are unanswered.
   Timing send(size_t message_bytes, size_t messages, size_t datagram_bytes, size_t window,

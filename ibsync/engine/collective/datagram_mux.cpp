@@ -1,4 +1,4 @@
-#include "courier.h"
+#include "datagram_mux.h"
 
 #include <stdexcept>
 
@@ -12,12 +12,12 @@ constexpr size_t kMinDatagramBytes = 256;
 
 }  // namespace
 
-Courier::Courier(std::shared_ptr<Channel> channel, uint64_t tag, int rank, Nanoseconds patience_ns)
+DatagramMux::DatagramMux(std::shared_ptr<Channel> channel, uint64_t tag, int rank, Nanoseconds patience_ns)
     : channel_(std::move(channel)), tag_(tag), rank_(rank), patience_ns_(patience_ns) {
-  thread_ = start_helper_thread("ibsync-courier", [this] { run(); });
+  thread_ = start_helper_thread("ibsync-mux", [this] { run(); });
 }
 
-std::shared_ptr<Link> Courier::open_link(int peer, const std::string& route, size_t datagram_bytes,
+std::shared_ptr<Link> DatagramMux::open_link(int peer, const std::string& route, size_t datagram_bytes,
                                          size_t peer_capacity) {
   if (datagram_bytes < kMinDatagramBytes) throw std::invalid_argument("datagrams are too small");
   const auto link = std::make_shared<DatagramLink>(
@@ -29,13 +29,13 @@ std::shared_ptr<Link> Courier::open_link(int peer, const std::string& route, siz
   return link;
 }
 
-void Courier::stop() {
+void DatagramMux::stop() {
   stopping_ = true;
   bell_->ring();
   if (thread_.joinable()) thread_.join();
 }
 
-void Courier::run() {
+void DatagramMux::run() {
   Nanoseconds worked_ns = 0, next_ns;
   while (!stopping_) {
     try {
@@ -60,7 +60,7 @@ void Courier::run() {
   }
 }
 
-void Courier::admit_newcomers() {
+void DatagramMux::admit_newcomers() {
   std::vector<Newcomer> newcomers;
   {
     const std::lock_guard lock(mutex_);
@@ -71,7 +71,7 @@ void Courier::admit_newcomers() {
 }
 
 // Returns whether anything came or went.
-bool Courier::carry(Nanoseconds& next_ns) {
+bool DatagramMux::carry(Nanoseconds& next_ns) {
   admit_newcomers();
   now_ns_ = monotonic_ns();
   const bool received = channel_->receive(*this);
@@ -84,7 +84,7 @@ bool Courier::carry(Nanoseconds& next_ns) {
   return received || !outbox_.empty();
 }
 
-void Courier::deliver(Bytes datagram) {
+void DatagramMux::deliver(Bytes datagram) {
   DatagramLink::Head head;
   if (datagram.size() < sizeof head) return;
   std::memcpy(&head, datagram.data(), sizeof head);

@@ -13,10 +13,10 @@
 
 namespace ibsync {
 
-class Agenda {
+class PublishQueue {
  public:
-  Agenda() = default;
-  Agenda(Range owned, uint32_t peers)
+  PublishQueue() = default;
+  PublishQueue(Range owned, uint32_t peers)
       : owned_(owned),
         peers_(peers),
         deltas_(owned.size()),

@@ -15,15 +15,15 @@
 
 namespace ibsync::collective {
 
-class Watch {
+class FailureDetector {
  public:
   struct Failure {
     std::string reason;
     Nanoseconds known_ns;
   };
 
-  explicit Watch(Nanoseconds peer_timeout_ns);
-  ~Watch();
+  explicit FailureDetector(Nanoseconds peer_timeout_ns);
+  ~FailureDetector();
 
   void add(int control_fd, const std::string& name);  // Takes the descriptor over.
   // Tells every peer, which tells its own. Only the first failure is kept.
