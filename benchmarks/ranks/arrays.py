@@ -31,7 +31,7 @@ def timed(work: Callable[[], object], group: Group) -> float:
 def engine_cycle(array: np.ndarray, sync: IBSync, group: Group) -> float:
     """Every chunk's delta to its owner and its position back, without the merges."""
     rank: Any = sync._rank
-    buffer, began = rank._job.buffer, 0.0
+    buffer, began = rank._path.buffer, 0.0
 
     def merge() -> None:
         nonlocal began
@@ -42,7 +42,7 @@ def engine_cycle(array: np.ndarray, sync: IBSync, group: Group) -> float:
 
     array += 1
     held = merge
-    for engine in rank._job.rails._engines:
+    for engine in rank._path.engines._engines:
         held = functools.partial(engine.stand_still, held)
     held()
     buffer.wait_settled(buffer.tickets, 100 * 10**9)
@@ -108,15 +108,15 @@ def growth(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
 
 def link(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
     """A solver that is always ahead of the link. Repeats and headers are not payload."""
-    job: Any = sync._rank._job
-    chunk_bytes = array.nbytes / job.buffer.rail_chunks(0)[1]
+    path: Any = sync._rank._path
+    chunk_bytes = array.nbytes / path.buffer.rail_chunks(0)[1]
     marks = []
     for _ in range(2):
         for _ in range(1 + 30 * len(marks)):
             array += 1
             sync.step()
             time.sleep(0.1)
-        marks.append((time.perf_counter(), job.rails.statuses()[0].counters))
+        marks.append((time.perf_counter(), path.engines.statuses()[0].counters))
     (began, first), (ended, last) = marks
     for _ in range(5):  # The others may still be measuring.
         array += 1

@@ -185,6 +185,6 @@ class Bench:
 
 
 _CHILD = (
-    "import sys; from ibsync.train.worker.processes import die_with_parent; die_with_parent({parent}); "
-    "from {module} import main; sys.exit(main())"
+    "import sys; from ibsync.train.worker.processes import die_with_parent; "
+    "die_with_parent({parent}); from {module} import main; sys.exit(main())"
 )

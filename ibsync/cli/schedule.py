@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from ibsync.errors import InputError
 
 if TYPE_CHECKING:
-    from ibsync.collectives.schedule.checker import Verdict
+    from ibsync.collectives.schedule.checker import CheckResult
     from ibsync.collectives.schedule.program import Program
     from ibsync.collectives.topologies import Topology
 
@@ -83,7 +83,7 @@ def _topology(name: str | None, ranks: int) -> "Topology | None":
     return getattr(topologies, name)(ranks) if name else None
 
 
-def _summary(program: "Program", verdict: "Verdict") -> str:
+def _summary(program: "Program", verdict: "CheckResult") -> str:
     collective = program.collective
     chunks = max(collective.input_chunks, collective.output_chunks)
     transfers = sum(move.source.rank != move.target.rank for move in verdict.moves)

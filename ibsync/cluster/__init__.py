@@ -1,1 +1,1 @@
-"""Rendezvous, membership and launchers' environments. Private."""
+"""Who is in a job, and a handle on them that knows no data path. May import `config`."""

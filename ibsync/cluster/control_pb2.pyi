@@ -7,7 +7,6 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
-from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -18,33 +17,6 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
-
-class _Stage:
-    ValueType = _typing.NewType("ValueType", _builtins.int)
-    V: _TypeAlias = ValueType  # noqa: Y015
-
-class _StageEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Stage.ValueType], _builtins.type):
-    DESCRIPTOR: _descriptor.EnumDescriptor
-    STARTING: _Stage.ValueType  # 0
-    READY: _Stage.ValueType  # 1
-    """Holds the weights, and has proved its links."""
-    FLUSHED: _Stage.ValueType  # 2
-    """Has finished, and its deltas have reached their owners."""
-    DRAINED: _Stage.ValueType  # 3
-    """Its last positions have reached every rank."""
-    HASHED: _Stage.ValueType  # 4
-
-class Stage(_Stage, metaclass=_StageEnumTypeWrapper): ...
-
-STARTING: Stage.ValueType  # 0
-READY: Stage.ValueType  # 1
-"""Holds the weights, and has proved its links."""
-FLUSHED: Stage.ValueType  # 2
-"""Has finished, and its deltas have reached their owners."""
-DRAINED: Stage.ValueType  # 3
-"""Its last positions have reached every rank."""
-HASHED: Stage.ValueType  # 4
-Global___Stage: _TypeAlias = Stage  # noqa: Y015
 
 @_typing.final
 class Handshake(_message.Message):
@@ -83,11 +55,10 @@ class Envelope(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    APPLICATION_FIELD_NUMBER: _builtins.int
+    JOIN_REQUEST_FIELD_NUMBER: _builtins.int
     REDIRECT_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
     WELCOME_FIELD_NUMBER: _builtins.int
-    ENDPOINT_FIELD_NUMBER: _builtins.int
     ADMISSION_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
     GREETING_FIELD_NUMBER: _builtins.int
@@ -97,40 +68,28 @@ class Envelope(_message.Message):
     SUSPICION_FIELD_NUMBER: _builtins.int
     EXPULSION_FIELD_NUMBER: _builtins.int
     FAREWELL_FIELD_NUMBER: _builtins.int
-    REPORT_FIELD_NUMBER: _builtins.int
-    SUMMARY_FIELD_NUMBER: _builtins.int
-    ABORT_FIELD_NUMBER: _builtins.int
-    FINISH_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
-    RESULT_PIECE_FIELD_NUMBER: _builtins.int
-    RESULT_BYTES_FIELD_NUMBER: _builtins.int
-    EPOCH_FIELD_NUMBER: _builtins.int
     notice: _builtins.str
-    """For the applicant's log."""
+    """For the client's log."""
     acceptance: _builtins.int
     """A proposal's epoch."""
     expulsion: _builtins.str
     """The sender has given the receiver up, for this reason."""
     farewell: _builtins.str
     """The sender is leaving for good, for this reason."""
-    finish: _builtins.bool
-    """The job is over, and every rank has the result."""
+    heartbeat: _builtins.bool
+    """Only where the data path has none."""
     payload: _builtins.bytes
-    """For the program that runs on the job."""
-    result_bytes: _builtins.int
-    """How much of the result the sender has."""
-    epoch: _builtins.int
-    """Reports, summaries and payloads hold for this epoch only."""
+    """For whatever runs on the cluster."""
     @_builtins.property
-    def application(self) -> Global___JoinRequest:
-        """Getting into a job."""
+    def join_request(self) -> Global___JoinRequest:
+        """The rendezvous."""
 
     @_builtins.property
     def redirect(self) -> Global___Redirect: ...
     @_builtins.property
     def welcome(self) -> Global___Welcome: ...
-    @_builtins.property
-    def endpoint(self) -> Global___Endpoint: ...
     @_builtins.property
     def admission(self) -> Global___Admission: ...
     @_builtins.property
@@ -147,24 +106,13 @@ class Envelope(_message.Message):
     def commit(self) -> Global___View: ...
     @_builtins.property
     def suspicion(self) -> Global___Suspicion: ...
-    @_builtins.property
-    def report(self) -> Global___Report:
-        """The job's course."""
-
-    @_builtins.property
-    def summary(self) -> Global___Summary: ...
-    @_builtins.property
-    def abort(self) -> Global___Failure: ...
-    @_builtins.property
-    def result_piece(self) -> Global___ResultPiece: ...
     def __init__(
         self,
         *,
-        application: Global___JoinRequest | None = ...,
+        join_request: Global___JoinRequest | None = ...,
         redirect: Global___Redirect | None = ...,
         notice: _builtins.str = ...,
         welcome: Global___Welcome | None = ...,
-        endpoint: Global___Endpoint | None = ...,
         admission: Global___Admission | None = ...,
         refusal: Global___Failure | None = ...,
         greeting: Global___Greeting | None = ...,
@@ -174,20 +122,14 @@ class Envelope(_message.Message):
         suspicion: Global___Suspicion | None = ...,
         expulsion: _builtins.str = ...,
         farewell: _builtins.str = ...,
-        report: Global___Report | None = ...,
-        summary: Global___Summary | None = ...,
-        abort: Global___Failure | None = ...,
-        finish: _builtins.bool = ...,
+        heartbeat: _builtins.bool = ...,
         payload: _builtins.bytes = ...,
-        result_piece: Global___ResultPiece | None = ...,
-        result_bytes: _builtins.int = ...,
-        epoch: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "acceptance", b"acceptance", "admission", b"admission", "application", b"application", "body", b"body", "commit", b"commit", "endpoint", b"endpoint", "expulsion", b"expulsion", "farewell", b"farewell", "finish", b"finish", "greeting", b"greeting", "notice", b"notice", "payload", b"payload", "proposal", b"proposal", "redirect", b"redirect", "refusal", b"refusal", "report", b"report", "result_bytes", b"result_bytes", "result_piece", b"result_piece", "summary", b"summary", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "commit", b"commit", "expulsion", b"expulsion", "farewell", b"farewell", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "payload", b"payload", "proposal", b"proposal", "redirect", b"redirect", "refusal", b"refusal", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "acceptance", b"acceptance", "admission", b"admission", "application", b"application", "body", b"body", "commit", b"commit", "endpoint", b"endpoint", "epoch", b"epoch", "expulsion", b"expulsion", "farewell", b"farewell", "finish", b"finish", "greeting", b"greeting", "notice", b"notice", "payload", b"payload", "proposal", b"proposal", "redirect", b"redirect", "refusal", b"refusal", "report", b"report", "result_bytes", b"result_bytes", "result_piece", b"result_piece", "summary", b"summary", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "commit", b"commit", "expulsion", b"expulsion", "farewell", b"farewell", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "payload", b"payload", "proposal", b"proposal", "redirect", b"redirect", "refusal", b"refusal", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["application", "redirect", "notice", "welcome", "endpoint", "admission", "refusal", "greeting", "proposal", "acceptance", "commit", "suspicion", "expulsion", "farewell", "report", "summary", "abort", "finish", "payload", "result_piece", "result_bytes"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["join_request", "redirect", "notice", "welcome", "admission", "refusal", "greeting", "proposal", "acceptance", "commit", "suspicion", "expulsion", "farewell", "heartbeat", "payload"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -244,23 +186,25 @@ class JoinRequest(_message.Message):
     SOLVERS_FIELD_NUMBER: _builtins.int
     PORT_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
-    ABILITY_FIELD_NUMBER: _builtins.int
     CORES_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
+    ENDPOINT_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """As a launcher gave it."""
     solvers: _builtins.int
     port: _builtins.int
-    """Where the applicant listens."""
+    """Where the client listens."""
     host: _builtins.str
-    """Its address, if the user chose an interface."""
+    """Its address, if it has been chosen."""
     cores: _builtins.bytes
     """The same for ranks that compete for the same cores."""
+    job: _builtins.int
+    """A client that a running job has welcomed asks again, with these two."""
+    endpoint: _builtins.bytes
     @_builtins.property
     def description(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Must be the same on all ranks."""
 
-    @_builtins.property
-    def ability(self) -> Global___Capabilities: ...
     def __init__(
         self,
         *,
@@ -269,52 +213,24 @@ class JoinRequest(_message.Message):
         solvers: _builtins.int = ...,
         port: _builtins.int = ...,
         host: _builtins.str = ...,
-        ability: Global___Capabilities | None = ...,
         cores: _builtins.bytes = ...,
+        job: _builtins.int | None = ...,
+        endpoint: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "ability", b"ability", "rank", b"rank"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_job", b"_job", "_rank", b"_rank", "job", b"job", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "ability", b"ability", "cores", b"cores", "description", b"description", "host", b"host", "port", b"port", "rank", b"rank", "solvers", b"solvers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_job", b"_job", "_rank", b"_rank", "cores", b"cores", "description", b"description", "endpoint", b"endpoint", "host", b"host", "job", b"job", "port", b"port", "rank", b"rank", "solvers", b"solvers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__job: _TypeAlias = _typing.Literal["job"]  # noqa: Y015
+    _WhichOneofArgType__job: _TypeAlias = _typing.Literal["_job", b"_job"]  # noqa: Y015
     _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
     _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__job) -> _WhichOneofReturnType__job | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
 
 Global___JoinRequest: _TypeAlias = JoinRequest  # noqa: Y015
-
-@_typing.final
-class Capabilities(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    TRANSPORT_FIELD_NUMBER: _builtins.int
-    NO_RDMA_FIELD_NUMBER: _builtins.int
-    RAILS_FIELD_NUMBER: _builtins.int
-    NETWORKS_FIELD_NUMBER: _builtins.int
-    transport: _builtins.str
-    """As the user asked for it."""
-    no_rdma: _builtins.str
-    """Why this rank cannot use RDMA; empty if it can."""
-    rails: _builtins.int
-    """As the user asked for them; 0 leaves it open."""
-    @_builtins.property
-    def networks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Of its RDMA ports, unless the user has named them."""
-
-    def __init__(
-        self,
-        *,
-        transport: _builtins.str = ...,
-        no_rdma: _builtins.str = ...,
-        rails: _builtins.int = ...,
-        networks: _abc.Iterable[_builtins.str] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["networks", b"networks", "no_rdma", b"no_rdma", "rails", b"rails", "transport", b"transport"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Capabilities: _TypeAlias = Capabilities  # noqa: Y015
 
 @_typing.final
 class Redirect(_message.Message):
@@ -339,128 +255,86 @@ class Redirect(_message.Message):
 Global___Redirect: _TypeAlias = Redirect  # noqa: Y015
 
 @_typing.final
-class Plan(_message.Message):
+class JobInfo(_message.Message):
     """What is fixed for the life of a job."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    JOB_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
     PORT_FIELD_NUMBER: _builtins.int
-    RDMA_FIELD_NUMBER: _builtins.int
-    RAILS_FIELD_NUMBER: _builtins.int
-    DATAGRAM_BYTES_FIELD_NUMBER: _builtins.int
-    FOUNDERS_FIELD_NUMBER: _builtins.int
-    NETWORKS_FIELD_NUMBER: _builtins.int
-    KEPT_RAILS_FIELD_NUMBER: _builtins.int
-    job: _builtins.int
+    FIRST_RANKS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
     slots: _builtins.int
     port: _builtins.int
-    rdma: _builtins.bool
-    rails: _builtins.int
-    datagram_bytes: _builtins.int
-    """Known once the first ranks have sent their endpoints."""
-    founders: _builtins.int
-    @_builtins.property
-    def networks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Of each possible rail, if ports are found automatically."""
-
-    @_builtins.property
-    def kept_rails(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Those of them that the first ranks have tried and kept."""
-
+    first_ranks: _builtins.int
     def __init__(
         self,
         *,
-        job: _builtins.int = ...,
+        id: _builtins.int = ...,
         slots: _builtins.int = ...,
         port: _builtins.int = ...,
-        rdma: _builtins.bool = ...,
-        rails: _builtins.int = ...,
-        datagram_bytes: _builtins.int = ...,
-        founders: _builtins.int = ...,
-        networks: _abc.Iterable[_builtins.str] | None = ...,
-        kept_rails: _abc.Iterable[_builtins.int] | None = ...,
+        first_ranks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["datagram_bytes", b"datagram_bytes", "founders", b"founders", "job", b"job", "kept_rails", b"kept_rails", "networks", b"networks", "port", b"port", "rails", b"rails", "rdma", b"rdma", "slots", b"slots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_ranks", b"first_ranks", "id", b"id", "port", b"port", "slots", b"slots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Plan: _TypeAlias = Plan  # noqa: Y015
+Global___JobInfo: _TypeAlias = JobInfo  # noqa: Y015
 
 @_typing.final
 class Welcome(_message.Message):
+    """What a client needs to open its data path to a running job."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
-    PLAN_FIELD_NUMBER: _builtins.int
-    MEMBER_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    PATH_CONFIG_FIELD_NUMBER: _builtins.int
+    host: _builtins.str
+    """The client's own address."""
+    path_config: _builtins.bytes
     @_builtins.property
-    def plan(self) -> Global___Plan: ...
-    @_builtins.property
-    def member(self) -> Global___Member: ...
+    def job(self) -> Global___JobInfo: ...
     def __init__(
         self,
         *,
-        plan: Global___Plan | None = ...,
-        member: Global___Member | None = ...,
+        job: Global___JobInfo | None = ...,
+        host: _builtins.str = ...,
+        path_config: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "plan", b"plan"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "plan", b"plan"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "job", b"job", "path_config", b"path_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Welcome: _TypeAlias = Welcome  # noqa: Y015
 
 @_typing.final
-class Endpoint(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    ADDRESSES_FIELD_NUMBER: _builtins.int
-    DATAGRAM_BYTES_FIELD_NUMBER: _builtins.int
-    RECEIVE_CAPACITY_FIELD_NUMBER: _builtins.int
-    datagram_bytes: _builtins.int
-    receive_capacity: _builtins.int
-    @_builtins.property
-    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """One for each rail."""
-
-    def __init__(
-        self,
-        *,
-        addresses: _abc.Iterable[_builtins.bytes] | None = ...,
-        datagram_bytes: _builtins.int = ...,
-        receive_capacity: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "datagram_bytes", b"datagram_bytes", "receive_capacity", b"receive_capacity"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Endpoint: _TypeAlias = Endpoint  # noqa: Y015
-
-@_typing.final
 class Admission(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    PLAN_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
     VIEW_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
     @_builtins.property
-    def plan(self) -> Global___Plan: ...
+    def job(self) -> Global___JobInfo: ...
     @_builtins.property
     def view(self) -> Global___View: ...
     def __init__(
         self,
         *,
-        plan: Global___Plan | None = ...,
+        job: Global___JobInfo | None = ...,
         view: Global___View | None = ...,
+        rank: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "view", b"view"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "view", b"view"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "view", b"view"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "rank", b"rank", "view", b"view"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -486,9 +360,9 @@ class Member(_message.Message):
     host: _builtins.str
     port: _builtins.int
     solvers: _builtins.int
+    endpoint: _builtins.bytes
+    """How its data path is reached."""
     cores: _builtins.bytes
-    @_builtins.property
-    def endpoint(self) -> Global___Endpoint: ...
     def __init__(
         self,
         *,
@@ -498,10 +372,10 @@ class Member(_message.Message):
         host: _builtins.str = ...,
         port: _builtins.int = ...,
         solvers: _builtins.int = ...,
-        endpoint: Global___Endpoint | None = ...,
+        endpoint: _builtins.bytes = ...,
         cores: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "endpoint", b"endpoint", "host", b"host", "incarnation", b"incarnation", "port", b"port", "rank", b"rank", "slot", b"slot", "solvers", b"solvers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
@@ -635,159 +509,3 @@ class Suspicion(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Suspicion: _TypeAlias = Suspicion  # noqa: Y015
-
-@_typing.final
-class Report(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    STAGE_FIELD_NUMBER: _builtins.int
-    STEPS_FIELD_NUMBER: _builtins.int
-    DIGEST_FIELD_NUMBER: _builtins.int
-    SOLVERS_FIELD_NUMBER: _builtins.int
-    RESUMED_STEPS_FIELD_NUMBER: _builtins.int
-    LOAD_FIELD_NUMBER: _builtins.int
-    FENCED_FIELD_NUMBER: _builtins.int
-    stage: Global___Stage.ValueType
-    steps: _builtins.int
-    digest: _builtins.bytes
-    solvers: _builtins.int
-    """That are still alive."""
-    resumed_steps: _builtins.int
-    fenced: _builtins.int
-    """The last load before which all this rank's deltas have settled."""
-    @_builtins.property
-    def load(self) -> Global___Load:
-        """That this rank is waiting to make, or making."""
-
-    def __init__(
-        self,
-        *,
-        stage: Global___Stage.ValueType = ...,
-        steps: _builtins.int = ...,
-        digest: _builtins.bytes = ...,
-        solvers: _builtins.int = ...,
-        resumed_steps: _builtins.int = ...,
-        load: Global___Load | None = ...,
-        fenced: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "fenced", b"fenced", "load", b"load", "resumed_steps", b"resumed_steps", "solvers", b"solvers", "stage", b"stage", "steps", b"steps"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Report: _TypeAlias = Report  # noqa: Y015
-
-@_typing.final
-class Load(_message.Message):
-    """Tensors whose values a rank replaces. The leader lets one rank do that at a time."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    @_typing.final
-    class Span(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        START_FIELD_NUMBER: _builtins.int
-        END_FIELD_NUMBER: _builtins.int
-        WHOLE_FIELD_NUMBER: _builtins.int
-        start: _builtins.int
-        """In the flat buffer."""
-        end: _builtins.int
-        whole: _builtins.bool
-        """Or else only some of these values are replaced."""
-        def __init__(
-            self,
-            *,
-            start: _builtins.int = ...,
-            end: _builtins.int = ...,
-            whole: _builtins.bool = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "start", b"start", "whole", b"whole"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    ID_FIELD_NUMBER: _builtins.int
-    SPANS_FIELD_NUMBER: _builtins.int
-    id: _builtins.int
-    """The rank in the upper half, and its count of loads in the lower."""
-    @_builtins.property
-    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Load.Span]: ...
-    def __init__(
-        self,
-        *,
-        id: _builtins.int = ...,
-        spans: _abc.Iterable[Global___Load.Span] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "spans", b"spans"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Load: _TypeAlias = Load  # noqa: Y015
-
-@_typing.final
-class ResultPiece(_message.Message):
-    """A part of what the leader tells every rank at the end."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    OFFSET_FIELD_NUMBER: _builtins.int
-    CONTENT_FIELD_NUMBER: _builtins.int
-    offset: _builtins.int
-    content: _builtins.bytes
-    def __init__(
-        self,
-        *,
-        offset: _builtins.int = ...,
-        content: _builtins.bytes = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "offset", b"offset"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ResultPiece: _TypeAlias = ResultPiece  # noqa: Y015
-
-@_typing.final
-class Summary(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    STAGE_FIELD_NUMBER: _builtins.int
-    OTHER_STEPS_FIELD_NUMBER: _builtins.int
-    SOLVERS_FIELD_NUMBER: _builtins.int
-    RESUMED_STEPS_FIELD_NUMBER: _builtins.int
-    LOAD_FIELD_NUMBER: _builtins.int
-    LOAD_GRANTED_FIELD_NUMBER: _builtins.int
-    stage: Global___Stage.ValueType
-    """The lowest of any rank."""
-    other_steps: _builtins.int
-    """Of every rank there has been, but the receiver."""
-    solvers: _builtins.int
-    resumed_steps: _builtins.int
-    """Those that the checkpoint had from which the job started."""
-    load_granted: _builtins.bool
-    """Every rank has fenced it."""
-    @_builtins.property
-    def load(self) -> Global___Load: ...
-    def __init__(
-        self,
-        *,
-        stage: Global___Stage.ValueType = ...,
-        other_steps: _builtins.int = ...,
-        solvers: _builtins.int = ...,
-        resumed_steps: _builtins.int = ...,
-        load: Global___Load | None = ...,
-        load_granted: _builtins.bool = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "load_granted", b"load_granted", "other_steps", b"other_steps", "resumed_steps", b"resumed_steps", "solvers", b"solvers", "stage", b"stage"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Summary: _TypeAlias = Summary  # noqa: Y015

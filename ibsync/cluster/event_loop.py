@@ -1,4 +1,4 @@
-"""Runs a job on a thread of its own, for a caller whose loop knows nothing of asyncio."""
+"""An asyncio loop on a thread of its own, and waiting with a deadline."""
 
 import asyncio
 import selectors
@@ -51,9 +51,6 @@ class BackgroundLoop:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
         await asyncio.sleep(0)  # Closed connections let go of their sockets on the next turn.
-
-
-_T = TypeVar("_T")
 
 
 async def within(work: Awaitable[_T], timeout_s: float) -> _T:

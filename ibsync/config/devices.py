@@ -91,8 +91,8 @@ def _gpus_are_divided(visible: int, launch: LaunchConfig, environment: Mapping[s
         return by_wrapper or "per_task" in bind
     if visible * launch.local_size > int(on_node):
         raise InputError(
-            f"srun shows each of {launch.local_size} tasks {visible} of this node's {on_node} GPUs, "
-            "so that some would be used twice. Use --gpus-per-task, or leave --gpu-bind out."
+            f"srun shows each of {launch.local_size} tasks {visible} of this node's {on_node} "
+            "GPUs, so that some would be used twice. Use --gpus-per-task, or leave --gpu-bind out."
         )
     return True
 

@@ -1,14 +1,15 @@
 """Meets the other ranks as a job would, and measures every link between them.
 
-Every rank runs the same steps, and `Star.agree` keeps them in step.
+Every rank runs the same steps, and sharing values through the cluster keeps them in step.
 """
 
 import asyncio
 import contextlib
+import functools
 import logging
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -16,11 +17,8 @@ from ibsync.channels import interfaces, pairing, rdma
 from ibsync.channels.channel import OpenChannel, group_of
 from ibsync.channels.probe import SMALL_BYTES, Probe
 from ibsync.channels.udp import UdpChannel
-from ibsync.cluster.control_pb2 import Capabilities, Endpoint, JoinRequest, Member, Plan
-from ibsync.cluster.rendezvous.enter import enter
-from ibsync.cluster.rendezvous.server import Entry
-from ibsync.cluster.rendezvous.star import Star
-from ibsync.cluster.tcp.key import load_key
+from ibsync.cluster.cluster import Cluster, rendezvous
+from ibsync.cluster.control_pb2 import JoinRequest
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import NetworkSettings, Settings
 from ibsync.doctor.diagnosis import End, Machine, diagnose
@@ -34,36 +32,24 @@ _LATENCY_S, _LOSS_S, _BANDWIDTH_S = 0.05, 0.1, 0.2
 _GENTLE_WINDOW, _FULL_WINDOW = 8, 256
 
 
-class _NoFabric:
-    """Channels are opened after the rendezvous, so that a rank without them can still say why."""
-
-    def choose(
-        self, plan: Plan, abilities: Mapping[str, Capabilities], one_machine: bool
-    ) -> None: ...
-    def check(self, plan: Plan, ability: Capabilities) -> None: ...
-    def open(self, plan: Plan, member: Member) -> Endpoint:
-        return Endpoint()
-
-
 async def survey(launch: LaunchConfig, settings: Settings, findings: Sequence[Finding]) -> Report:
     """`findings` are this machine's own. Every rank gets all findings, and rank 0 the links."""
     network = settings.network
-    application = JoinRequest(
+    request = JoinRequest(
         description={"the program": "ibsync doctor", "--multicast": network.multicast},
         host=interfaces.address_of(network.interface) if network.interface else "",
     )
-    entry = await enter(launch, load_key(), application, _NoFabric(), settings.join_timeout)
-    with contextlib.ExitStack() as stack:
-        star = Star(entry, settings.join_timeout + settings.peer_timeout)
-        stack.callback(star.close)
-        host = entry.view.members[entry.rank].host
-        channels, no_rdma = await _open_channels(star, launch, host, network)
+    timeout_s = settings.join_timeout + settings.peer_timeout
+    async with contextlib.AsyncExitStack() as stack:
+        cluster = await rendezvous(launch, request, settings.join_timeout)
+        host = (await stack.enter_async_context(cluster)).host
+        channels, no_rdma = await _open_channels(cluster, launch, network, timeout_s)
         for channel in channels:
             stack.callback(channel.close)
         ends, links = [], []
         for rail, channel in enumerate(channels):
             log.info("Testing %s", channel.description)
-            end, found = await _Rail(entry, star, channel, rail).test(settings)
+            end, found = await _Rail(cluster, channel, rail, timeout_s).test(settings)
             ends.append(end)
             links += found
         own = Machine(f"{socket.gethostname()}, {host}", host, no_rdma, ends, findings)
@@ -76,22 +62,22 @@ async def survey(launch: LaunchConfig, settings: Settings, findings: Sequence[Fi
             return [each.name for each in machines], [asdict(each) for each in concluded]
 
         rows = [list(asdict(link).values()) for link in links]
-        names, concluded = await star.agree((asdict(own), rows), conclude)
+        names, concluded = await cluster.all_reduce((asdict(own), rows), conclude, timeout_s)
     every_link.sort(key=lambda link: (link.rail, link.sender, link.receiver))
     return Report([Finding(**each) for each in concluded], names, every_link)
 
 
 async def _open_channels(
-    star: Star, launch: LaunchConfig, host: str, network: NetworkSettings
+    cluster: Cluster, launch: LaunchConfig, network: NetworkSettings, timeout_s: float
 ) -> tuple[list[OpenChannel], str]:
     """Open every possible rail, or UDP if some rank has no RDMA. Also say why this one has none."""
-    ports, no_rdma = {}, ""
+    host, ports, no_rdma = cluster.host, {}, ""
     try:
         ports = {} if network.transport == "udp" else rdma.working_ports(network, host)
     except IBSyncError as error:
         no_rdma = str(error)
     networks = [pairing.ANY_NETWORK if network.adapter else each for each in ports.values()]
-    if rails := await star.agree(networks, pairing.common_networks):
+    if rails := await cluster.all_reduce(networks, pairing.common_networks, timeout_s):
         chosen = [list(ports)[index] for index in pairing.assign_ports(rails, networks)]
         return [rdma.RdmaChannel(port, network, host) for port in chosen], ""
     udp = UdpChannel(host, launch.port, loopback_only=launch.loopback_only, route_known=True)
@@ -99,29 +85,31 @@ async def _open_channels(
 
 
 class _Rail:
-    def __init__(self, entry: Entry, star: Star, channel: OpenChannel, rail: int) -> None:
-        self._entry, self._star, self._channel, self._rail = entry, star, channel, rail
+    """Tests one rail, on all ranks at once."""
+
+    def __init__(self, cluster: Cluster, channel: OpenChannel, rail: int, timeout_s: float) -> None:
+        self._cluster, self._channel, self._rail = cluster, channel, rail
+        self._all_gather = functools.partial(cluster.all_gather, timeout_s=timeout_s)
+        self._barrier = functools.partial(cluster.all_reduce, None, len, timeout_s)
 
     async def test(self, settings: Settings) -> tuple[End, list[LinkResult]]:
         """Return this rank's end of the rail, and the links that start at it."""
-        entry, channel = self._entry, self._channel
+        cluster, channel = self._cluster, self._channel
         no_multicast = "--multicast is off"
         if settings.network.multicast != "off":
             try:
-                channel.join(group_of(entry.plan.job, self._rail))
+                channel.join(group_of(cluster.job.id, self._rail))
                 no_multicast = ""
             except ChannelError as error:
                 no_multicast = str(error)
         own = channel.address.hex(), channel.datagram_bytes, channel.receive_capacity, no_multicast
-        addresses, sizes, capacities, refusals = zip(
-            *await self._star.agree(own, list), strict=True
-        )
+        addresses, sizes, capacities, refusals = zip(*await self._all_gather(own), strict=True)
         routes = {
             member.rank: channel.route(member.host, bytes.fromhex(address))
-            for member, address in zip(entry.view.members, addresses, strict=True)
-            if member.rank != entry.rank
+            for member, address in zip(cluster.members, addresses, strict=True)
+            if member.rank != cluster.rank
         }
-        probe = Probe(channel, entry.plan.job ^ self._rail, entry.rank, routes)
+        probe = Probe(channel, cluster.job.id ^ self._rail, cluster.rank, routes)
         size = min(sizes)  # As in a job. A larger datagram would break a receiver's queue.
         joined = set() if no_multicast else {rank for rank in routes if not refusals[rank]}
         arrivals = await self._greet(
@@ -129,10 +117,10 @@ class _Rail:
         )
         window = max(_GENTLE_WINDOW, min(_FULL_WINDOW, min(capacities) // 2))
         # In each round every rank sends to one other and receives from one other.
-        count = len(entry.view.members)
+        count = len(cluster.members)
         links = []
         for shift in range(1, count):
-            peer = (entry.rank + shift) % count
+            peer = (cluster.rank + shift) % count
             links.append(await self._measure(probe, peer, *arrivals[peer], window))
         kind = channel.fabric if isinstance(channel, rdma.RdmaChannel) else "UDP"
         return End(channel.name, kind, channel.datagram_bytes, no_multicast), links
@@ -141,7 +129,7 @@ class _Rail:
         self, probe: Probe, size: int, joined: set[int], multicast: bool, patience_s: float
     ) -> list[tuple[int, bool]]:
         """Return, by rank, the largest of our datagrams that it got, and whether multicast did."""
-        ranks = range(len(self._entry.view.members))
+        ranks = range(len(self._cluster.members))
 
         def arrived(rank: int) -> tuple[int, bool]:
             heard = probe.heard.get(rank)
@@ -155,16 +143,16 @@ class _Rail:
             while time.monotonic() < deadline and not all(
                 arrived(rank) >= (size, rank in joined)
                 for rank in ranks
-                if rank != self._entry.rank
+                if rank != self._cluster.rank
             ):
                 await asyncio.sleep(0.01)
-            await self._star.agree(None)  # What comes while others wait counts too.
+            await self._barrier()  # What comes while others wait counts too.
             # Nearly all links are whole, so the message stays small with many ranks.
             flaws = [(r, *arrived(r)) for r in ranks if arrived(r) != (size, r in joined)]
-            everyone = await self._star.agree(flaws, list)
+            everyone = await self._all_gather(flaws)
         return [
             next(
-                ((got, both) for rank, got, both in everyone[peer] if rank == self._entry.rank),
+                ((got, both) for rank, got, both in everyone[peer] if rank == self._cluster.rank),
                 (size, peer in joined),
             )
             for peer in ranks
@@ -173,7 +161,7 @@ class _Rail:
     async def _measure(
         self, probe: Probe, peer: int, size: int, multicast: bool, window: int
     ) -> LinkResult:
-        link = self._rail, self._entry.rank, peer, size, multicast
+        link = self._rail, self._cluster.rank, peer, size, multicast
         plans = [
             (SMALL_BYTES, 1, _LATENCY_S),
             (size, _GENTLE_WINDOW, _LOSS_S),
@@ -184,7 +172,7 @@ class _Rail:
             if size and peer in probe.heard and probe.heard[peer].unicast:
                 results.append(probe.stream(peer, *plan))
             with probe.answering():
-                await self._star.agree(None)
+                await self._barrier()
         if not results or not all(each.arrived for each in results):
             return LinkResult(*link)
         latency, gentle, full = results

@@ -1,0 +1,1 @@
+"""`IBSync` and its sampler. May import `sync` and all that it does."""

@@ -1,7 +1,6 @@
 """`IBSync`: a rank of a job, around the user's own training loop."""
 
 import atexit
-import logging
 import os
 from collections.abc import Mapping, Sequence, Sized
 from pathlib import Path
@@ -13,17 +12,16 @@ from ibsync.config.options import read_options
 from ibsync.config.settings import Settings
 from ibsync.errors import ClosedError, InputError
 from ibsync.library.async_mode.rank import AsyncRank
-from ibsync.library.async_mode.targets import find_target
+from ibsync.library.rank import Rank
 from ibsync.library.sampler import Sampler
 from ibsync.library.sync_mode.rank import SyncRank
 from ibsync.monitor.events import FORMAT_VERSION, make_event
 from ibsync.monitor.metrics_file import MetricsFile
-from ibsync.sync.merge.policy import LOOK_AHEAD_STEPS, RAMP_STEPS, MergeOptions
+from ibsync.sync.merge.policy import LOOK_AHEAD_STEPS, RAMP_STEPS
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
-log = logging.getLogger("ibsync")
 
 _STATE_VERSION = 1
 _MAX_LOOK_AHEAD = 64
@@ -82,32 +80,27 @@ class IBSync:
     ) -> None:
         settings = Settings.from_options(read_options(locals(), as_flags=False))
         launch = launch_from_keywords(clients, server, port)
-        merge_options = MergeOptions(
-            joinable=not launch.alone,
-            ramp_steps=_whole("ramp_steps", ramp_steps, 10**9),
-            job_steps=lambda: self.steps,
-            look_ahead=_whole("look_ahead", look_ahead, _MAX_LOOK_AHEAD),
-        )
+        ramp_steps = _whole("ramp_steps", ramp_steps, 10**9)
+        look_ahead = _whole("look_ahead", look_ahead, _MAX_LOOK_AHEAD)
         if not isinstance(metrics, str | os.PathLike | None):
             raise InputError(f"metrics is {metrics!r}; it must be the path of a file.")
         self._metrics = None if metrics is None else MetricsFile(Path(metrics))
         self._pid = os.getpid()
-        self._lockstep = settings.mode == "sync"
         self._samplers: list[Sampler] = []
         self._sampler_states: list[dict[str, int]] = []  # Loaded for samplers yet to be made.
         self._closed = False
-        self._rank: AsyncRank | SyncRank
-        if self._lockstep:
+        self._rank: Rank
+        if settings.mode == "sync":
             self._rank = SyncRank(model, optimizer, launch, settings)
         else:
-            self._rank = AsyncRank(find_target(model, optimizer), launch, settings, merge_options)
-            if settings.merge == "adaptive" and not launch.alone:
-                log.info(
-                    "While N ranks train, N > 1, the adaptive merge ramps their changes from 1/N "
-                    "up to step %d, with look_ahead=%d",
-                    *(ramp_steps, look_ahead),
-                )
-        self._rank.on_sample = self._record
+            self._rank = AsyncRank(
+                model, optimizer, launch, settings, ramp_steps, look_ahead, self._record
+            )
+        try:
+            self._rank.start()
+        except BaseException:
+            self._rank.leave("it failed to start.")
+            raise
         atexit.register(self._leave, "its program ended without closing IBSync.")
 
     def __enter__(self) -> "IBSync":
@@ -178,7 +171,7 @@ class IBSync:
             ranks = self._rank.ranks
             return ranks.index(self.rank), len(ranks)
 
-        sampler = Sampler(data, find_share, shuffle=shuffle, seed=seed, even=self._lockstep)
+        sampler = Sampler(data, find_share, shuffle=shuffle, seed=seed, even=self._rank.pads_shares)
         if self._sampler_states:
             sampler._restore(self._sampler_states.pop(0))
         self._samplers.append(sampler)
@@ -236,12 +229,12 @@ class IBSync:
             job = {"version": FORMAT_VERSION, "rank": self.rank, "ranks": self.size}
             self._metrics.take(make_event("stats", **job, job_steps=self.steps, **self.stats()))
 
-    def _leave(self, farewell: str) -> None:
+    def _leave(self, reason: str) -> None:
         if self._closed or os.getpid() != self._pid:
             return
         self._closed = True
         atexit.unregister(self._leave)
-        self._rank.leave(farewell)
+        self._rank.leave(reason)
 
 
 def _is_count(value: object) -> bool:

@@ -1,1 +1,1 @@
-"""The flat buffer, the job that keeps it in step, and `IBSync`. Only `ibsync` exports."""
+"""A rank's life in a job, and the two data paths. May import all but `caffe` and the front ends."""

@@ -34,7 +34,6 @@ from ibsync.train.protocol.spans import Spans
 from ibsync.train.scheduler.coordinator import Coordinator, merge_ledgers
 from ibsync.train.train_pb2 import (
     Ending,
-    Group,
     Holdings,
     Lease,
     Ledger,
@@ -58,6 +57,8 @@ class RankAgent:
         caffe_log: CaffeLog,
         make_coordinator: Callable[[int], Coordinator],
         hang_s: float,
+        *,
+        needs_every_solver: bool,
     ) -> None:
         """A solver is reported as hung once its heartbeat is `hang_s` overdue."""
         self.ledger = Ledger()
@@ -69,7 +70,7 @@ class RankAgent:
         self.hang_s = hang_s
         self.stuck: set[int] = set()  # Solvers that have not stopped in time.
         self.killed_last_solver = False  # On the leader's order, so another solver lives.
-        self.group: Group | None = None  # In sync mode.
+        self._needs_every_solver = needs_every_solver
         self.totals = SolverTotals(len(pool.solvers))
         self._job, self._pool, self._sinks, self._caffe_log = job, pool, sinks, caffe_log
         self._make_coordinator = make_coordinator
@@ -93,13 +94,20 @@ class RankAgent:
         ledger = self.ledger
         return max(ledger.done_count + self._uncounted, ledger.done_below + len(self._done))
 
+    @property
+    def own_steps(self) -> int:
+        return self.totals.steps
+
+    @property
+    def solvers(self) -> int:
+        return len(self._pool.alive)
+
     def detach(self) -> None:
         """Stop following or leading the job. The solvers' last steps are still counted."""
         if self.leader:
             self._take_count(self.leader.coordinator.iteration)
             self.leader.close()
         self.leader, self._detached = None, True
-        self._job.program = None
         del self.standing.solvers[:]
 
     def step_s(self, solver: int) -> float:
@@ -124,6 +132,8 @@ class RankAgent:
             self._job.send(self._job.leader, note.SerializeToString())
 
     def on_view(self, view: View) -> None:
+        if self._detached:
+            return
         before, self._view = self._view, view
         self._pool.tell_all(Epoch(view.epoch))
         self._share_cores()
@@ -179,13 +189,12 @@ class RankAgent:
         if not self._pool.alive or not self.standing.ready:
             self.fail(error)
             return
-        if self.group and self.ending is not None:
+        if self._needs_every_solver and self.ending is not None:
             log.warning("%s", error)
-        elif self.group:
+        elif self._needs_every_solver:
             self.on_solver_message(solver, Broken(str(error)))
         else:
             log.warning("%s The others take over its iterations", error)
-        self._job.solvers = len(self._pool.alive)
         self._held.pop(solver, None)
         if self.leader and solver < self._pool.alive[0].index:
             self.leader.coordinator.on_chief_lost()
@@ -279,8 +288,6 @@ class RankAgent:
             case "ending":
                 self.ending = order.ending
                 self.standing.ending.CopyFrom(order.ending)
-            case "group":
-                self.group = order.group
             case "history":
                 self._lender.take_request(order.history, self._busy_s(order.history.solver))
             case "kill":

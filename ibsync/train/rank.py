@@ -22,16 +22,14 @@ from ibsync.monitor.events import FORMAT_VERSION, describe_rank, make_event
 from ibsync.monitor.monitor import Monitor
 from ibsync.monitor.sample import Sample
 from ibsync.monitor.sinks import Sinks
-from ibsync.sync.job.job import Job, Model
-from ibsync.sync.merge.advice import StalenessAdvice
-from ibsync.sync.merge.policy import FREE_LAG_STEPS, LOOK_AHEAD_STEPS, RAMP_STEPS, SAFE_LAG_STEPS
+from ibsync.sync.job.job import Job
 from ibsync.train import cores
 from ibsync.train.agent import RankAgent
-from ibsync.train.pool import SolverDiedError, WorkerPool
+from ibsync.train.modes import Mode, make_mode
+from ibsync.train.pool import WorkerPool
 from ibsync.train.protocol.messages import Built, Hurry, Threads
 from ibsync.train.protocol.request import Request
 from ibsync.train.scheduler.coordinator import Coordinator, Schedule
-from ibsync.train.scheduler.sync_coordinator import SyncCoordinator
 from ibsync.train.shutdown import Shutdown
 from ibsync.train.train_pb2 import Ending, Ledger, Note, Outcome, Standing
 from ibsync.train.worker import worker
@@ -41,9 +39,6 @@ log = logging.getLogger("ibsync")
 
 # A terminal and a launcher may each pass the same Ctrl-C on.
 _SAME_SIGNAL_S = 1.0
-# A solver is reported as hung after this many peer timeouts, and killed after as many again. In
-# sync mode that ends the job.
-_HANG_TIMEOUTS = {"async": 3, "sync": 30}
 
 
 def run_rank(
@@ -77,9 +72,9 @@ async def _run(
     request: Request, launch: LaunchConfig, pool: WorkerPool, on_start: Callable[[], None]
 ) -> int:
     try:
-        job = Job(launch, request.settings)
+        mode = make_mode(request, launch, pool)
         with contextlib.closing(Sinks(request.sinks)) as sinks:
-            return await Rank(request, launch, pool, job, sinks, on_start).run()
+            return await Rank(request, launch, pool, mode, sinks, on_start).run()
     finally:
         await pool.close()
 
@@ -90,26 +85,28 @@ class Rank:
         request: Request,
         launch: LaunchConfig,
         pool: WorkerPool,
-        job: Job,
+        mode: Mode,
         sinks: Sinks,
         on_start: Callable[[], None],
     ) -> None:
         self._request, self._param = request, request.config.param
-        self._launch, self._pool, self._job, self._on_start = launch, pool, job, on_start
-        caffe_log = CaffeLog(self._param.display)
-        self._hang_s = _HANG_TIMEOUTS[request.settings.mode] * request.settings.peer_timeout
-        self._agent = RankAgent(job, pool, sinks, caffe_log, self._make_coordinator, self._hang_s)
-        job.program = self._agent
-        job.count_steps = lambda: self._agent.totals.steps
-        self._lockstep = request.settings.mode == "sync"
-        # A solver that is alone for good merges nothing, so only it has the weights.
-        self._alone = launch.alone and len(pool.solvers) == 1
+        self._launch, self._pool, self._mode, self._on_start = launch, pool, mode, on_start
+        self._job = Job(launch, request.settings, mode.path)
+        self._hang_s = mode.hang_timeouts * request.settings.peer_timeout
+        self._agent = RankAgent(
+            self._job,
+            pool,
+            sinks,
+            CaffeLog(self._param.display),
+            self._make_coordinator,
+            self._hang_s,
+            needs_every_solver=mode.needs_every_solver,
+        )
         self._snapshot_run: Run
         self._shutdown: Shutdown
         self._batch_size = 0  # Of one solver.
         self._iteration_size = 0
         self._monitor: Monitor | None = None
-        self._advice = StalenessAdvice()
         self._living: asyncio.Task[int]
         self._signal, self._signalled_at = 0, 0.0
 
@@ -120,19 +117,19 @@ class Rank:
         ticker = asyncio.create_task(self._agent.tick_forever())
         for number in JOB_SIGNALS:
             loop.add_signal_handler(number, self._on_signal, number)
-        farewell = "it left."
+        reason = "it left."
         try:
             return await self._living
         except asyncio.CancelledError:
-            farewell = "it was stopped."
+            reason = "it was stopped."
             return 128 + self._signal
         except IBSyncError as error:
-            farewell = f"it failed: {error}"
+            reason = f"it failed: {error}"
             raise
         finally:
             ticker.cancel()
             self._stop_monitor()
-            await self._job.close(farewell)
+            await self._job.close(reason)
             for number in JOB_SIGNALS:
                 loop.remove_signal_handler(number)
                 signal.signal(number, signal.SIG_IGN)
@@ -141,8 +138,7 @@ class Rank:
         param, request = self._param, self._request
         tests = param.test_interval if request.config.test_nets else 0
         schedule = Schedule(param.max_iter, tests, param.snapshot, request.min_ranks, self._hang_s)
-        kind = SyncCoordinator if self._lockstep else Coordinator
-        return kind(schedule, rank, time.monotonic())
+        return self._mode.coordinator(schedule, rank, time.monotonic())
 
     def _on_signal(self, number: int) -> None:
         standing, now = self._agent.standing, time.monotonic()
@@ -161,7 +157,7 @@ class Rank:
             log.info("The job is ending already. A second SIGINT stops this rank at once")
             self._pool.tell_all(Hurry(drop_steps=False))
         elif first:
-            if effect == "stop" or self._lockstep:
+            if effect == "stop" or self._mode.needs_every_solver:
                 log.info("Writing a snapshot and stopping. A second SIGINT stops at once")
                 self._agent.wish_end(Ending(signal=number))
             else:
@@ -198,8 +194,9 @@ class Rank:
             await job.hand_over()
             job.check()
             return None
-        if self._lockstep and not agent.ending.failure:
-            await job.guard(self._report_digests())
+        if not agent.ending.failure:
+            agent.standing.digests.update(await job.guard(self._mode.final_digests()))
+            agent.tell_standing()
         await job.converge()
         self._stop_monitor()
         digest = await job.guard(self._pool.call_first("digest"))
@@ -219,25 +216,18 @@ class Rank:
             words += " Unless other ranks go on, resume with --snapshot latest."
         return words
 
-    async def _report_digests(self) -> None:
-        """Tell the leader each solver's final digest. Sync mode's weights are not in the buffer."""
-        for solver in self._pool.alive:
-            with contextlib.suppress(SolverDiedError):
-                self._agent.standing.digests[solver.index] = await solver.call("digest")
-        self._agent.tell_standing()
-
     async def _start(self) -> None:
         job, agent, pool = self._job, self._agent, self._pool
         founder = self._launch.server is None
-        await job.start(await job.guard(self._build(founder)))
+        description = await job.guard(self._build(founder))
+        await job.start(agent, description, cores.machine_tag())
         state = None
         if not founder:
             await job.until(lambda: agent.state is not None)
             state, agent.state = agent.state, None
-        pool.share_fds(job.buffer.fds)
         await job.guard(self._attach(state))
         self._monitor = Monitor(
-            lambda: job.rails.sample(agent.totals),
+            lambda: self._mode.path.sample(agent.totals),
             functools.partial(asyncio.get_running_loop().call_soon_threadsafe, self._on_sample),  # type: ignore[arg-type]
         )
         self._log_start()
@@ -246,7 +236,8 @@ class Rank:
         agent.standing.solvers.extend(solver.index for solver in pool.alive)
         agent.tell_standing()
 
-    async def _build(self, founder: bool) -> Model:
+    async def _build(self, founder: bool) -> dict[str, str]:
+        """Have the solvers build their nets. Return what must be the same on all ranks."""
         request, param, solvers = self._request, self._param, self._pool.solvers
         self._pool.tell_all(Threads(cores.threads_for_each(len(solvers) * self._launch.local_size)))
         calls = [solver.call("build", founder and not solver.index) for solver in solvers]
@@ -270,7 +261,8 @@ class Rank:
         description = request.config.describe()
         description |= {f"the shape of {name}": shape for name, shape in built.blobs.items()}
         description["--min-ranks"] = str(request.min_ranks)
-        return Model(built.floats, len(solvers), description, built.weights, cores.machine_tag())
+        self._mode.prepare(built)
+        return description
 
     async def _attach(self, state: bytes | None) -> None:
         job, agent, solvers = self._job, self._agent, self._pool.solvers
@@ -282,30 +274,12 @@ class Rank:
             self._snapshot_run = await asyncio.to_thread(
                 snapshot.begin_run, prefix, ledger.run_id, ledger.run_number
             )
-        run = self._snapshot_run
-        joinable, host, of_rank = not self._alone, job.member.host, f"of rank {job.rank}"
-        before = sum(member.solvers for member in job.view.members if member.rank < job.rank)
-        calls = [
-            solver.call(
-                "attach", states[n], run, before + n, joinable, host, f"solver {n} {of_rank}"
-            )
-            for n, solver in enumerate(solvers)
-        ]
-        addresses = await asyncio.gather(*calls)
-        buffer_is_current = not (self._alone or self._lockstep)
-        position = await solvers[0].call("export_position") if buffer_is_current else None
-        self._shutdown = Shutdown(self._request, job, agent, self._pool, run, position)
-        self._iteration_size = self._batch_size
-        if self._lockstep:
-            agent.standing.addresses.extend(addresses)
-            agent.tell_standing()
-            await job.until(lambda: agent.group or agent.ending)
-            if agent.group is None:
-                raise ClusterError("A rank was lost before the job had started.")
-            index, everyone = agent.group.first_index, list(agent.group.addresses)
-            calls = [s.call("meet", index + s.index, everyone, agent.ledger.first) for s in solvers]
-            log.info("Gradients are averaged: %s", (await asyncio.gather(*calls))[0])
-            self._iteration_size *= len(everyone)
+        run, mode = self._snapshot_run, self._mode
+        await mode.attach(job, states, run, agent.ledger.first)
+        position = await solvers[0].call("export_position") if mode.buffer else None
+        self._shutdown = Shutdown(self._request, job, agent, self._pool, mode, run, position)
+        everyone = sum(member.solvers for member in job.view.members)
+        self._iteration_size = self._batch_size * (everyone if mode.needs_every_solver else 1)
 
     def _log_start(self) -> None:
         config, settings, job = self._request.config, self._request.settings, self._job
@@ -314,19 +288,10 @@ class Rank:
         log.info("Learning Rate Policy: %s", self._param.lr_policy)
         log.info(
             "The job has %d solver%s. An iteration is one step of %s of them, on a batch of %d",
-            *(solvers, "s" * (solvers > 1), "all" if self._lockstep else "any"),
+            *(solvers, "s" * (solvers > 1), "all" if self._mode.needs_every_solver else "any"),
             self._iteration_size,
         )
-        may_ramp = not (self._lockstep or self._alone)
-        if settings.merge == "adaptive" and may_ramp:
-            momentum = self._param.type == "SGD" and self._param.momentum
-            log.info(
-                "While N solvers train, N > 1, --merge adaptive ramps the rate from 1/N up to "
-                "iteration %d, holds it below %d / (N x (1 + staleness) - %d), and looks %d "
-                "steps ahead%s",
-                *(RAMP_STEPS, SAFE_LAG_STEPS, FREE_LAG_STEPS, LOOK_AHEAD_STEPS),
-                ". It makes the momentum Nesterov's" if momentum else "",
-            )
+        self._mode.log_start()
         log.info("Start training")
         if job.rank == 0:
             event = make_event(
@@ -350,8 +315,7 @@ class Rank:
             if agent.leader:
                 iteration = agent.leader.coordinator.iteration
                 agent.tell_event(make_event("progress", iteration=iteration))
-            if self._request.settings.merge == "adaptive" and not self._lockstep:
-                self._advice.consider(job.buffer.solvers, last, now)
+            self._mode.on_sample(last, now)
 
     def _stop_monitor(self) -> None:
         if monitor := self._monitor:

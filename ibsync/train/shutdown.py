@@ -9,6 +9,7 @@ from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.errors import IBSyncError
 from ibsync.sync.job.job import Job
 from ibsync.train.agent import RankAgent
+from ibsync.train.modes import Mode
 from ibsync.train.pool import SolverProcess, WorkerPool
 from ibsync.train.protocol.messages import Hurry
 from ibsync.train.protocol.request import Request
@@ -16,7 +17,6 @@ from ibsync.train.scheduler.coordinator import STOPPING_S
 from ibsync.train.train_pb2 import Ending
 from ibsync.train.worker import emergency
 from ibsync.train.worker.processes import INTERRUPT_SIGNAL
-from ibsync.train.worker.sync_stepping import GIVE_UP_SIGNAL
 
 log = logging.getLogger("ibsync")
 
@@ -28,21 +28,22 @@ class Shutdown:
         job: Job,
         agent: RankAgent,
         pool: WorkerPool,
+        mode: Mode,
         run: Run,
         position: bytes | None,
     ) -> None:
         """`position` is from `Solver.export_position`; None if the buffer is not kept current."""
         self._request, self._job, self._agent, self._pool = request, job, agent, pool
         self._run, self._position = run, position
-        self._lockstep = request.settings.mode == "sync"
+        self._mode = mode
 
     async def finish_solvers(self) -> None:
         """Have the solvers hand over their last changes, as the job ends or this rank leaves."""
         agent, pool = self._agent, self._pool
         if agent.ending != Ending():
             pool.tell_all(Hurry(drop_steps=True))
-        if self._lockstep and agent.ending and agent.ending.failure:
-            pool.signal_all(GIVE_UP_SIGNAL)
+        if agent.ending and agent.ending.failure:
+            self._mode.abandon_step()
         del agent.standing.solvers[:]
         alive = 0
         watchdog = asyncio.create_task(self._kill_stuck_solvers(can_ask_leader=True))
@@ -66,10 +67,8 @@ class Shutdown:
         job.fail(error)
         agent.detach()
         pool.tell_all(Hurry(drop_steps=True))
-        if self._lockstep:
-            pool.signal_all(GIVE_UP_SIGNAL)
+        self._mode.abandon_step()
         await job.close(f"it failed: {error}")
-        job.buffer.alone = True  # Ends the solvers' waits at the staleness bound.
         if agent.killed_last_solver:
             return None
         watchdog = asyncio.create_task(self._kill_stuck_solvers(can_ask_leader=False))
@@ -95,7 +94,7 @@ class Shutdown:
                 return state
             except IBSyncError as error:
                 log.error("%s", error)
-        if self._position is None:
+        if (buffer := self._mode.buffer) is None or self._position is None:
             return None
         log.info("No solver can write a snapshot, so this one holds no history")
         self._run.epoch = job.view.epoch
@@ -103,7 +102,7 @@ class Shutdown:
         asyncio.get_running_loop().remove_signal_handler(signal.SIGINT)
         try:
             return emergency.write_from_buffer(
-                config, job.buffer, self._position, self._run, iteration, job.rank
+                config, buffer, self._position, self._run, iteration, job.rank
             )
         except IBSyncError as error:
             log.error("%s", error)

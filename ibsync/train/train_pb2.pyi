@@ -178,7 +178,6 @@ class Standing(_message.Message):
     LEAVING_FIELD_NUMBER: _builtins.int
     ENDING_FIELD_NUMBER: _builtins.int
     WATCHING_FIELD_NUMBER: _builtins.int
-    ADDRESSES_FIELD_NUMBER: _builtins.int
     HUNG_FIELD_NUMBER: _builtins.int
     RESPONSIVE_FIELD_NUMBER: _builtins.int
     DIGESTS_FIELD_NUMBER: _builtins.int
@@ -198,10 +197,6 @@ class Standing(_message.Message):
         """That it wishes for, or has been told of."""
 
     @_builtins.property
-    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """In sync mode: of its solvers, for their group."""
-
-    @_builtins.property
     def hung(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Solvers whose heartbeat is overdue."""
 
@@ -217,14 +212,13 @@ class Standing(_message.Message):
         leaving: _builtins.bool = ...,
         ending: Global___Ending | None = ...,
         watching: _builtins.bool = ...,
-        addresses: _abc.Iterable[_builtins.bytes] | None = ...,
         hung: _abc.Iterable[_builtins.int] | None = ...,
         responsive: _builtins.bool = ...,
         digests: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "digests", b"digests", "ending", b"ending", "hung", b"hung", "leaving", b"leaving", "ready", b"ready", "responsive", b"responsive", "solvers", b"solvers", "watching", b"watching"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digests", b"digests", "ending", b"ending", "hung", b"hung", "leaving", b"leaving", "ready", b"ready", "responsive", b"responsive", "solvers", b"solvers", "watching", b"watching"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -410,30 +404,6 @@ class StatePiece(_message.Message):
 Global___StatePiece: _TypeAlias = StatePiece  # noqa: Y015
 
 @_typing.final
-class Group(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    ADDRESSES_FIELD_NUMBER: _builtins.int
-    FIRST_INDEX_FIELD_NUMBER: _builtins.int
-    first_index: _builtins.int
-    """Of the receiver's solvers."""
-    @_builtins.property
-    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
-    def __init__(
-        self,
-        *,
-        addresses: _abc.Iterable[_builtins.bytes] | None = ...,
-        first_index: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "first_index", b"first_index"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Group: _TypeAlias = Group  # noqa: Y015
-
-@_typing.final
 class Order(_message.Message):
     """From the leader to a rank."""
 
@@ -445,7 +415,6 @@ class Order(_message.Message):
     DISMISSAL_FIELD_NUMBER: _builtins.int
     EVENT_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
-    GROUP_FIELD_NUMBER: _builtins.int
     HISTORY_FIELD_NUMBER: _builtins.int
     KILL_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
@@ -463,8 +432,6 @@ class Order(_message.Message):
     @_builtins.property
     def state(self) -> Global___StatePiece: ...
     @_builtins.property
-    def group(self) -> Global___Group: ...
-    @_builtins.property
     def history(self) -> Global___HistoryRequest: ...
     @_builtins.property
     def done(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]:
@@ -479,16 +446,15 @@ class Order(_message.Message):
         dismissal: _builtins.bool = ...,
         event: _builtins.str = ...,
         state: Global___StatePiece | None = ...,
-        group: Global___Group | None = ...,
         history: Global___HistoryRequest | None = ...,
         kill: _builtins.int = ...,
         done: _abc.Iterable[Global___Span] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dismissal", b"dismissal", "ending", b"ending", "event", b"event", "group", b"group", "history", b"history", "kill", b"kill", "lease", b"lease", "ledger", b"ledger", "state", b"state"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dismissal", b"dismissal", "ending", b"ending", "event", b"event", "history", b"history", "kill", b"kill", "lease", b"lease", "ledger", b"ledger", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dismissal", b"dismissal", "done", b"done", "ending", b"ending", "event", b"event", "group", b"group", "history", b"history", "kill", b"kill", "lease", b"lease", "ledger", b"ledger", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dismissal", b"dismissal", "done", b"done", "ending", b"ending", "event", b"event", "history", b"history", "kill", b"kill", "lease", b"lease", "ledger", b"ledger", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["lease", "ending", "dismissal", "event", "state", "group", "history", "kill"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["lease", "ending", "dismissal", "event", "state", "history", "kill"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

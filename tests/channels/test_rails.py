@@ -5,7 +5,7 @@ import pytest
 from ibsync.channels.pairing import ANY_NETWORK, assign_ports, common_networks
 from ibsync.sync.engines.rail_selection import decide
 
-HEARD = (None, 4096)
+HEARD = None
 
 
 @pytest.mark.parametrize(
@@ -31,15 +31,15 @@ def test_a_later_rank_with_fewer_ports_shares_them_evenly():
     assert assign_ports([ANY_NETWORK, "b", "c"], ["b", "x"]) == [1, 0, 0]
 
 
-def test_one_rank_that_is_not_heard_drops_a_rail_and_its_mtu():
-    reports = [[HEARD, (None, 1024), HEARD], [HEARD, (2, 1024), HEARD], [HEARD] * 3]
+def test_one_rank_that_is_not_heard_drops_a_rail():
+    reports = [[HEARD] * 3, [HEARD, 2, HEARD], [HEARD] * 3]
     why = "rank 2 does not reach rank 1 on it"
-    assert decide(reports, [100] * 3, 8) == ([0, 2], 4096, [(1, why)])
+    assert decide(reports, [100] * 3, 8) == ([0, 2], [(1, why)])
 
 
 def test_a_slow_port_is_used_only_if_the_fast_ones_do_not_reach():
     assert decide([[HEARD] * 3], [25, 400, 200], 8)[0] == [1, 2]
-    assert decide([[HEARD, (1, 4096), (1, 4096)]], [25, 400, 200], 8)[0] == [0]
+    assert decide([[HEARD, 1, 1]], [25, 400, 200], 8)[0] == [0]
 
 
 def test_the_fastest_are_kept_up_to_the_most_wanted():
@@ -47,5 +47,5 @@ def test_the_fastest_are_kept_up_to_the_most_wanted():
 
 
 def test_if_none_reaches_the_first_is_left_for_the_proof_to_explain():
-    kept, _, dropped = decide([[(1, 4096)] * 2], [100] * 2, 8)
+    kept, dropped = decide([[1] * 2], [100] * 2, 8)
     assert kept == [0] and [rail for rail, _ in dropped] == [1]

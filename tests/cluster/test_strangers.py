@@ -11,10 +11,11 @@ import pytest
 
 from harness.processes import wait_until
 from ibsync import ClusterError, IBSync
-from ibsync.cluster.control_pb2 import Capabilities, Endpoint, Envelope, Greeting, JoinRequest, View
+from ibsync.cluster.control_pb2 import Envelope, Greeting, JoinRequest, View
 from ibsync.cluster.event_loop import within
 from ibsync.cluster.tcp.connection import ConnectionLostError, dial
 from ibsync.cluster.tcp.key import load_key
+from ibsync.sync.engines.rails import Endpoint
 
 
 @pytest.fixture
@@ -60,7 +61,7 @@ def test_a_wrong_key_is_refused_by_a_running_job(make_pair, monkeypatch):
 def test_datagrams_of_other_jobs_are_counted_and_dropped(make_pair):
     pair, chance = make_pair(), random.Random(0)
     job = pair.syncs[0]._rank._job
-    target = ("127.0.0.1", int(job.member.endpoint.addresses[0]))
+    target = ("127.0.0.1", int(Endpoint.decode(job.member.endpoint).addresses[0]))
     peer = job.view.members[1]
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
         for index in range(100):
@@ -76,22 +77,22 @@ def test_datagrams_of_other_jobs_are_counted_and_dropped(make_pair):
 def test_fuzzed_messages_from_a_key_holder_that_is_no_member(make_pair):
     """Such as a rank of an earlier job on the same port, or a faulty build."""
     pair, chance = make_pair(multicast="off"), random.Random(0)
-    ours = pair.syncs[0]._rank._job._node.reception._application
+    cluster = pair.syncs[0]._rank._job._cluster
+    ours = cluster._request
     hosts = ["", "no address", "::1", "127.0.0.1", "\0", "é" * 300]
 
     def first_message():
-        application = JoinRequest(
+        request = JoinRequest(
             description=ours.description if chance.random() < 0.8 else {"launch": "x" * 999},
             host=chance.choice(hosts),
             port=chance.choice((0, 1, 70_000)),
             solvers=chance.choice((0, 1, 2**32 - 1)),
-            ability=Capabilities(
-                transport=chance.choice(("", "udp", "verbs")), rails=chance.randrange(9)
-            ),
+            job=chance.choice((None, 0, cluster.job.id)),
+            endpoint=endpoint(),
         )
         greeting = Greeting(job=chance.getrandbits(64), rank=1, callee=0)
         others = [{"greeting": greeting}, {"commit": View(epoch=9)}, {"expulsion": "x"}, {}]
-        return Envelope(**chance.choice([{"application": application}] * 6 + others))
+        return Envelope(**chance.choice([{"join_request": request}] * 6 + others))
 
     def endpoint():
         addresses = chance.choice(([], [b""], [b"\xff"], [b"port"], [b"1", b"2"]))
@@ -99,7 +100,8 @@ def test_fuzzed_messages_from_a_key_holder_that_is_no_member(make_pair):
             "datagram_bytes": chance.choice((0, 9000)),
             "receive_capacity": chance.randrange(3),
         }
-        return Envelope(endpoint=Endpoint(addresses=addresses, **sizes))
+        whole = Endpoint(addresses, **sizes).encode().encode()
+        return chance.choice((whole, whole, whole[:-1], b"[1, 2, 3]", b"\xff"))
 
     async def fuzz():
         answers = set()
@@ -109,7 +111,6 @@ def test_fuzzed_messages_from_a_key_holder_that_is_no_member(make_pair):
             with contextlib.suppress(ConnectionLostError):
                 while True:
                     answers.add((await within(link.receive(), 60)).WhichOneof("body"))
-                    link.send(endpoint())
             link.close()
             pair.step()
         return answers

@@ -5,7 +5,7 @@ import numpy as np
 from ibsync.cluster.control_pb2 import Envelope
 from ibsync.cluster.membership import protocol
 from ibsync.engine import _native
-from ibsync.sync.engines.rails import make_epoch
+from ibsync.sync.engines.engines import make_epoch
 from simulator.network import MS, SECOND, Connection
 
 LANES = 16  # Rank r adds 1 to every element whose index is r modulo this, in each step.
@@ -195,7 +195,8 @@ class Rank:
         world.checker.check_view(self, view)
         self._routes = {m.slot: world.ranks[m.rank, m.incarnation] for m in view.members}
         chunks = self.buffer.rail_chunks(0)
-        self.core.begin_epoch(make_epoch(view, chunks, world.shape.first_sequence), world.clock.now)
+        epoch = make_epoch(view, chunks, world.shape.receive_capacity, world.shape.first_sequence)
+        self.core.begin_epoch(epoch, world.clock.now)
         self.buffer.alone = len(view.members) == 1
         for other in self._routes.values():
             if other.state == "outside" and other.rank in self.links and view.epoch > 1:

@@ -114,7 +114,6 @@ class World:
             require(done, f"the ranks do not {name}")
 
     def _make_rank(self, rank, slot):
-        endpoint = {"receive_capacity": self.shape.receive_capacity}
-        member = Member(rank=rank, slot=slot, incarnation=1 + len(self.ranks), endpoint=endpoint)
+        member = Member(rank=rank, slot=slot, incarnation=1 + len(self.ranks))
         self.ranks[rank, member.incarnation] = Rank(self, member)
         return self.ranks[rank, member.incarnation]

@@ -1,0 +1,1 @@
+"""The agreed list of ranks: its protocol, and the node that runs it. May import `tcp`."""

@@ -6,11 +6,9 @@ import time
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol
 
-from ibsync.cluster.control_pb2 import Envelope, Greeting, JoinRequest, Member, View
+from ibsync.cluster.control_pb2 import Admission, Envelope, Greeting, Member, View
 from ibsync.cluster.event_loop import within
 from ibsync.cluster.membership import protocol
-from ibsync.cluster.rendezvous.join_handler import JoinHandler
-from ibsync.cluster.rendezvous.server import Entry, Fabric
 from ibsync.cluster.tcp.connection import (
     Connection,
     ConnectionLostError,
@@ -26,43 +24,49 @@ log = logging.getLogger("ibsync")
 
 _MEMBERSHIP_MESSAGES = {"proposal", "acceptance", "commit", "suspicion", "expulsion", "farewell"}
 _LINGER_S = 2.0
+_BEATS_PER_TIMEOUT = 10
 
 
 class Observer(Protocol):
+    """Is told what happens on a cluster."""
+
     def on_view(self, view: View) -> None: ...
-    def on_message(self, sender: int, envelope: Envelope) -> None: ...
+    def on_message(self, sender: int, payload: bytes) -> None: ...
     def fail(self, error: BaseException) -> None: ...
 
 
 class Node:
+    """Runs `Membership` for one rank, on that rank's connections."""
+
     def __init__(
         self,
-        entry: Entry,
+        admission: Admission,
+        connections: Mapping[int, Connection],
         key: Key,
-        application: JoinRequest,
-        fabric: Fabric,
         timeout_s: float,
         observer: Observer,
     ) -> None:
-        self.rank = entry.rank
-        self._job = entry.plan.job
-        self._listener = entry.listener
-        self._key = key
-        self._timeout_s = timeout_s
-        self._observer = observer
-        self._membership = protocol.Membership(self.rank, entry.view, timeout_s, time.monotonic())
-        self.reception = JoinHandler(entry.plan, application, fabric, self._membership, self._admit)
-        # Two ranks that call each other at once have two links; each sends on its first.
+        self.rank, self._job = admission.rank, admission.job
+        self._key, self._timeout_s, self._observer = key, timeout_s, observer
+        self._membership = protocol.Membership(
+            self.rank, admission.view, timeout_s, time.monotonic()
+        )
+        # Two ranks that call each other at once have two connections; each sends on its first.
         self._connections: dict[int, list[Connection]] = {}
         self._unsent: dict[int, list[Envelope]] = {}  # While a rank is being called.
+        self._joiners: set[int] = set()  # Those that this rank is letting in.
+        self._heard_at: dict[int, float] = {}  # Empty until heartbeats are needed.
+        self._beat_at = 0.0
         self._readers: set[asyncio.Task[None]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._closing = False
         self._halt_reason = ""
-        for rank, connection in entry.connections.items():
+        for rank, connection in connections.items():
             self._adopt(rank, connection)
-        self._spawn(self.reception.run())
-        asyncio.get_running_loop().call_soon(self._listener.serve, self._answer)
+
+    @property
+    def view(self) -> View:
+        return self._membership.view
 
     @property
     def settled(self) -> bool:
@@ -73,8 +77,27 @@ class Node:
         if connections := self._connections.get(rank):
             connections[0].send(envelope)
 
-    def tick(self, silent_s: Mapping[int, float]) -> None:
-        self._tell(self._membership.tick, silent_s)
+    def tick(self, silent_s: Mapping[int, float] | None) -> None:
+        """Call often, with each rank's silence on the data path, or None to use heartbeats."""
+        self._tell(self._membership.tick, self._send_heartbeats() if silent_s is None else silent_s)
+
+    def admit(self, member: Member, connection: Connection) -> None:
+        """On the leader: bring a rank in with the next view."""
+        self._joiners.add(member.rank)
+        self._adopt(member.rank, connection)
+        self._tell(self._membership.admit, member)
+
+    def answer(self, connection: Connection, first: Envelope) -> None:
+        """Take a call that begins with a greeting."""
+        greeting = first.greeting
+        if (greeting.job, greeting.callee) != (self._job.id, self.rank):
+            reject(connection, first)
+            return
+        connection.send(first)
+        if greeting.probing:
+            connection.close()
+        else:
+            self._adopt(greeting.rank, connection)
 
     def stop_deciding(self) -> None:
         """The job is over, so ranks that go away from now on are not missed."""
@@ -82,8 +105,6 @@ class Node:
 
     async def close(self, farewell: str) -> None:
         self._closing = True
-        self._listener.close()
-        self.reception.close()
         for task in self._tasks:
             task.cancel()
         for rank in self._connections:
@@ -94,7 +115,8 @@ class Node:
         for rank in list(self._connections):
             self._disconnect(rank)
 
-    def _spawn(self, work: Coroutine[Any, Any, None], reader: bool = False) -> None:
+    def spawn(self, work: Coroutine[Any, Any, None], reader: bool = False) -> None:
+        """Run a task until `close`. If it raises, the observer is told."""
         tasks = self._readers if reader else self._tasks
         task = asyncio.create_task(work)
         tasks.add(task)
@@ -119,31 +141,27 @@ class Node:
                     self.send(rank, envelope)
                     self._disconnect(rank)
                 case protocol.Probe(member):
-                    self._spawn(self._probe(member))
+                    self.spawn(self._probe(member))
                 case protocol.Install(view):
-                    self.reception.on_view(view)
+                    for rank in self._joiners & {member.rank for member in view.members}:
+                        admission = Admission(job=self._job, view=view, rank=rank)
+                        self.send(rank, Envelope(admission=admission))
+                    self._joiners.clear()
                     self._observer.on_view(view)
                 case protocol.Halt(reason):
                     self._closing = True
                     self._halt_reason = "it was cut off from the other ranks."
                     self._observer.fail(ClusterError(reason))
 
-    def _admit(self, member: Member, connection: Connection) -> None:
-        self._adopt(member.rank, connection)
-        self._tell(self._membership.admit, member)
-
-    def _answer(self, connection: Connection, first: Envelope) -> None:
-        greeting = first.greeting
-        if first.HasField("application"):
-            self.reception.add(connection, first.application)
-        elif (greeting.job, greeting.callee) == (self._job, self.rank):
-            connection.send(first)
-            if greeting.probing:
-                connection.close()
-            else:
-                self._adopt(greeting.rank, connection)
-        else:
-            reject(connection, first)
+    def _send_heartbeats(self) -> dict[int, float]:
+        """Return the silence of each rank to which this one is connected."""
+        now = time.monotonic()
+        if now > self._beat_at + self._timeout_s / _BEATS_PER_TIMEOUT:
+            self._beat_at = now
+            for rank in self._connections:
+                self.send(rank, Envelope(heartbeat=True))
+        self._heard_at = {rank: self._heard_at.get(rank, now) for rank in self._connections}
+        return {rank: now - heard_at for rank, heard_at in self._heard_at.items()}
 
     def _adopt(self, rank: int, connection: Connection) -> None:
         # The engines' heartbeats come first; this covers a fault of the control network alone.
@@ -151,7 +169,7 @@ class Node:
         self._connections.setdefault(rank, []).append(connection)
         for envelope in self._unsent.pop(rank, []):
             self.send(rank, envelope)
-        self._spawn(self._read(rank, connection), reader=True)
+        self.spawn(self._read(rank, connection), reader=True)
 
     def _disconnect(self, rank: int) -> None:
         self._unsent.pop(rank, None)
@@ -169,8 +187,10 @@ class Node:
                 if kind in _MEMBERSHIP_MESSAGES:
                     self._tell(self._membership.receive, rank, envelope)
                     reason = envelope.farewell
-                else:
-                    self._observer.on_message(rank, envelope)
+                elif kind == "payload":
+                    self._observer.on_message(rank, envelope.payload)
+                if rank in self._heard_at:
+                    self._heard_at[rank] = time.monotonic()
         except ConnectionLostError as error:
             reason = str(error)
         if connection in self._connections.get(rank, []):
@@ -182,13 +202,15 @@ class Node:
             self.send(member.rank, envelope)
             return
         if member.rank not in self._unsent:
-            self._spawn(self._call(member))
+            self.spawn(self._call(member))
         self._unsent.setdefault(member.rank, []).append(envelope)
 
     async def _greet(self, member: Member, probing: bool = False) -> Connection:
         connection = await dial(member.host, member.port, self._key, self._timeout_s)
         try:
-            greeting = Greeting(job=self._job, rank=self.rank, callee=member.rank, probing=probing)
+            greeting = Greeting(
+                job=self._job.id, rank=self.rank, callee=member.rank, probing=probing
+            )
             connection.send(Envelope(greeting=greeting))
             if not (await connection.receive()).HasField("greeting"):
                 raise StrangerError("another process has taken its port.")

@@ -1,0 +1,1 @@
+"""How ranks are admitted to a job. May import `tcp` and `membership`."""

@@ -1,4 +1,4 @@
-"""A client's side of the rendezvous, with a job that is starting or one that is running."""
+"""The rendezvous's client, which asks to join a job that is forming or running."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ import time
 
 from ibsync.cluster.control_pb2 import Envelope, JoinRequest
 from ibsync.cluster.event_loop import within
-from ibsync.cluster.rendezvous.server import Entry, Fabric, from_failure, to_failure
+from ibsync.cluster.rendezvous.requests import from_failure
 from ibsync.cluster.tcp.connection import (
     Connection,
     ConnectionLostError,
@@ -19,7 +19,7 @@ from ibsync.cluster.tcp.connection import (
 from ibsync.cluster.tcp.key import Key
 from ibsync.cluster.tcp.listener import Listener, reject
 from ibsync.config.launch import LaunchConfig
-from ibsync.errors import ClusterError, IBSyncError, InputError
+from ibsync.errors import ClusterError, InputError
 
 log = logging.getLogger("ibsync")
 
@@ -31,22 +31,24 @@ _UNKNOWN_NAME_PATIENCE_S = 5.0
 
 
 class RendezvousClient:
-    def __init__(self, launch: LaunchConfig, key: Key, application: JoinRequest, timeout_s: float):
+    """Calls the server until it answers, and follows redirects to the leader."""
+
+    def __init__(
+        self, launch: LaunchConfig, key: Key, request: JoinRequest, timeout_s: float
+    ) -> None:
         assert launch.server is not None
-        self._launch = launch
-        self._key = key
-        self._application = application
-        self._timeout_s = timeout_s
+        self.listener: Listener | None = None  # Opened once the server has answered.
+        self._launch, self._key, self._request, self._timeout_s = launch, key, request, timeout_s
         self._first_address = self._address = launch.server, launch.port
-        self._listener: Listener | None = None
         self._problem = ""
 
-    async def run(self, fabric: Fabric) -> Entry:
+    async def ask(self) -> tuple[Envelope, Connection]:
+        """Send the request as it is now. Return a `Welcome` or an `Admission`, and its way."""
         try:
-            return await within(self._keep_trying(fabric), self._timeout_s)
+            return await within(self._keep_trying(), self._timeout_s)
         except BaseException as error:
-            if self._listener:
-                self._listener.close()
+            if self.listener:
+                self.listener.close()
             if not isinstance(error, asyncio.TimeoutError):
                 raise
         raise ClusterError(
@@ -58,17 +60,19 @@ class RendezvousClient:
     def _name(self) -> str:
         return format_address(*self._address)
 
-    async def _keep_trying(self, fabric: Fabric) -> Entry:
+    async def _keep_trying(self) -> tuple[Envelope, Connection]:
         began, pause_s = time.monotonic(), 0.02
         while True:
             try:
                 connection = await dial(*self._address, self._key, _DIAL_TIMEOUT_S)
                 try:
-                    if entry := await self._converse(connection, fabric):
-                        return entry
+                    answer = await self._converse(connection)
                 except BaseException:
                     connection.close()
                     raise
+                if not answer.HasField("redirect"):
+                    return answer, connection
+                self._address = answer.redirect.host, answer.redirect.port
                 connection.close()
                 continue
             except StrangerError as error:
@@ -85,44 +89,24 @@ class RendezvousClient:
                     log.info("No job at %s yet: %s Trying again", self._name(), problem)
                 self._problem, self._address = str(problem), self._first_address
                 if (
-                    self._listener
+                    self.listener
                 ):  # A leader that died while letting us in may have told the others.
-                    self._listener.serve(reject)
+                    self.listener.serve(reject)
             await asyncio.sleep(pause_s)
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
-    async def _converse(self, connection: Connection, fabric: Fabric) -> Entry | None:
-        """Return None if told to apply elsewhere."""
-        self._listener = self._listener or await self._open_listener()
-        self._application.port = self._listener.port
+    async def _converse(self, connection: Connection) -> Envelope:
+        self.listener = self.listener or await self._open_listener()
+        self.listener.serve(None)  # Members may call before the admission has come.
+        self._request.port = self.listener.port
         connection.keep_alive(_SILENT_SERVER_S)
-        connection.send(Envelope(application=self._application))
-        rank = None
-        while True:
-            message = await connection.receive()
-            kind = message.WhichOneof("body")
-            if kind == "refusal":
-                raise from_failure(message.refusal)
-            if kind == "redirect":
-                self._address = message.redirect.host, message.redirect.port
-                return None
-            if kind == "notice":
-                log.info("%s", message.notice)
-                self._problem = f"the last news was that {message.notice}."
-            elif kind == "welcome":
-                plan, member = message.welcome.plan, message.welcome.member
-                rank = member.rank
-                self._listener.serve(None)
-                try:
-                    connection.send(
-                        Envelope(endpoint=await asyncio.to_thread(fabric.open, plan, member))
-                    )
-                except IBSyncError as error:
-                    connection.send(Envelope(refusal=to_failure(error)))
-                    raise
-            elif kind == "admission" and rank is not None:
-                plan, view = message.admission.plan, message.admission.view
-                return Entry(rank, plan, view, self._listener, {view.members[0].rank: connection})
+        connection.send(Envelope(join_request=self._request))
+        while (message := await connection.receive()).HasField("notice"):
+            log.info("%s", message.notice)
+            self._problem = f"the last news was that {message.notice}."
+        if message.HasField("refusal"):
+            raise from_failure(message.refusal)
+        return message
 
     async def _open_listener(self) -> Listener:
         """Listen on the job's port if it is free here, so that later ranks can find this one."""

@@ -57,4 +57,4 @@ def _create(path: Path) -> None:
         draft.flush()
         os.fsync(draft.fileno())
         with suppress(FileExistsError):
-            os.connection(draft.name, path)
+            os.link(draft.name, path)

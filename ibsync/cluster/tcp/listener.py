@@ -46,7 +46,7 @@ def listen(port: int, host: str | None = None) -> socket.socket:
 
 
 def reject(connection: Connection, first: Envelope) -> None:
-    """Tell a rank that its peer is no longer here. An applicant just tries again."""
+    """Tell a rank that its peer is no longer here. A client just tries again."""
     if first.HasField("greeting"):
         connection.send(Envelope(refusal=Failure(reason="This port now has another rank.")))
     connection.close()

@@ -1,0 +1,1 @@
+"""`IBSync` in async mode. May import `model`."""

@@ -1,21 +1,29 @@
-"""What `IBSync` is in async mode: a rank with one solver, whose loop is the user's."""
+"""Implements `IBSync` in async mode."""
 
+import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from ibsync.cluster.control_pb2 import Load
-from ibsync.cluster.event_loop import BackgroundLoop
+import numpy as np
+
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import Settings
+from ibsync.errors import InputError
 from ibsync.library.async_mode.solver import AsyncSolver
-from ibsync.library.async_mode.targets import Target
+from ibsync.library.async_mode.targets import ArrayTarget, Target
 from ibsync.library.async_mode.termination import Termination
+from ibsync.library.model.array import unsupported_model
+from ibsync.library.rank import Rank
 from ibsync.monitor.monitor import Monitor
 from ibsync.monitor.sample import Sample, SolverTotals
-from ibsync.sync.job.job import Job, Model
+from ibsync.sync.engines.path import EnginePath
+from ibsync.sync.job_pb2 import Load
 from ibsync.sync.merge.advice import StalenessAdvice
 from ibsync.sync.merge.context import Context
 from ibsync.sync.merge.policy import MergeOptions
+
+log = logging.getLogger("ibsync")
 
 _COUNTERS = (
     *(
@@ -28,72 +36,78 @@ _COUNTERS = (
 )
 
 
-class AsyncRank:
+class AsyncRank(Rank):
+    """A rank that merges its weights at each step. It calls `on_sample` on the monitor's thread."""
+
+    pads_shares = False
+
     def __init__(
-        self, target: Target, launch: LaunchConfig, settings: Settings, merge_options: MergeOptions
+        self,
+        model: object,
+        optimizer: object,
+        launch: LaunchConfig,
+        settings: Settings,
+        ramp_steps: int,
+        look_ahead: int,
+        on_sample: Callable[[], None],
     ) -> None:
-        self.on_sample: Callable[[], None] = lambda: None  # On the monitor's thread.
-        self._target = target
+        self._target: Target | None = _find_target(model, optimizer)
+        self._path = EnginePath(launch, settings)
+        super().__init__(launch, settings, self._path)
+        self._launch, self._settings, self._tell_sample = launch, settings, on_sample
+        self._options = MergeOptions(
+            joinable=not launch.alone,
+            ramp_steps=ramp_steps,
+            job_steps=lambda: self.steps,
+            look_ahead=look_ahead,
+        )
         self._context: Context | None = None
+        self._solver: AsyncSolver | None = None
         self._monitor: Monitor | None = None
         self._last_sample: Sample | None = None
-        braking = settings.merge == "adaptive" and merge_options.ramp_steps
-        self._advice = StalenessAdvice() if braking else None
+        self._advice = StalenessAdvice() if settings.merge == "adaptive" and ramp_steps else None
         self._termination: Termination | None = None
-        self._job = job = Job(launch, settings)
-        self._loop = BackgroundLoop()
-        try:
-            self._start(founder=launch.server is None)
-            self._context = context = target.open(job.buffer, settings, job.check, merge_options)
-            job.count_steps = lambda: context.steps
-            job.loads.watch(context.fence)
-            self._monitor = Monitor(self._sample, self._on_sample)
-            self._solver = AsyncSolver(
-                target,
-                context,
-                job.check,
-                None if launch.alone else self._exclusive_load,
-                joined_late=job.joined_late,
-                exact=settings.merge == "sum",
-            )
-            self._termination = None if launch.alone else Termination()
-        except BaseException:
-            self.leave("it failed to start.")
-            raise
-
-    def _start(self, founder: bool) -> None:
-        target = self._target
-        first = target.first_weights() if founder else None
-        self._loop.run(self._job.start(Model(target.floats, 1, target.description, first)))
 
     @property
-    def rank(self) -> int:
-        return self._job.rank
-
-    @property
-    def ranks(self) -> list[int]:
-        return [member.rank for member in self._job.view.members]
-
-    @property
-    def is_leader(self) -> bool:
-        return self._job.is_leader
+    def own_steps(self) -> int:
+        if context := self._context:
+            return context.steps
+        return self._last_sample.totals.steps if self._last_sample else 0
 
     @property
     def steps(self) -> int:
         return self._job.resumed_steps + self._job.steps
 
-    def resume(self, steps: int) -> None:
-        """Count from a checkpoint's steps, unless this rank has joined a job that has a count."""
-        if not self._job.joined_late:
-            self._job.resumed_steps = steps
-
-    def ready(self) -> bool:
-        return self._job.error is None
+    def start(self) -> None:
+        job, target, launch, settings = self._job, self._target, self._launch, self._settings
+        assert target
+        self._path.set_weights(target.floats, None if launch.server else target.first_weights())
+        self._join(target.description)
+        self._context = context = target.open(self._path.buffer, settings, job.check, self._options)
+        job.loads.watch(context.fence)
+        self._monitor = Monitor(self._sample, self._on_sample)
+        self._solver = AsyncSolver(
+            target,
+            context,
+            job.check,
+            None if launch.alone else self._exclusive_load,
+            joined_late=job.joined_late,
+            exact=settings.merge == "sum",
+        )
+        self._termination = None if launch.alone else Termination()
+        if settings.merge == "adaptive" and not launch.alone:
+            log.info(
+                "While N ranks train, N > 1, the adaptive merge ramps their changes from 1/N "
+                "up to step %d, with look_ahead=%d",
+                *(self._options.ramp_steps, self._options.look_ahead),
+            )
 
     def step(self) -> None:
+        assert self._solver
         self._solver.step()
 
     def flush(self) -> None:
+        assert self._solver
         self._solver.by_hand(Context.flush)
 
     def stats(self) -> dict[str, float]:
@@ -110,41 +124,38 @@ class AsyncRank:
         }
 
     def close(self) -> None:
-        """`leave` must follow, whether this succeeds or not."""
-        self._solver.by_hand(lambda context: context.merge())
+        solver, target = self._solver, self._target
+        assert solver and target
+        solver.by_hand(lambda context: context.merge())
         self._loop.run(self._job.converge())
-        self._solver.take_last()
-        if len(self.ranks) == 1:
-            self._loop.run(self._job.conclude())
-            return
-        rest = self._target.export_rest()
+        solver.take_last()
+        rest = target.export_rest() if len(self.ranks) > 1 else b""
 
         async def tell_rest() -> bytes:
             return rest
 
         leaders = self._loop.run(self._job.conclude(tell_rest))
         if not self.is_leader:
-            self._target.import_rest(leaders)
+            target.import_rest(leaders)
 
-    def leave(self, farewell: str) -> None:
-        self._target.close()
+    def leave(self, reason: str) -> None:
+        if self._target:
+            self._target.close()
         if self._monitor:
             self._last_sample = self._monitor.stop()
         try:
             if self._termination:
                 self._termination.close()
                 if self._termination.came:
-                    farewell = "it left on SIGTERM."
+                    reason = "it left on SIGTERM."
                     self._loop.run(self._job.hand_over())
-            self._loop.run(self._job.close(farewell))
         finally:
-            self._loop.close()
+            super().leave(reason)
             if self._context:
                 self._context.close()
             # Those who keep the `IBSync` for its counters are not to keep the memory too.
-            del self._target
-            self.__dict__.pop("_solver", None)
-            self._job.__dict__.pop("buffer", None)
+            self._target = self._solver = self._context = None
+            self._path.release()
 
     @contextmanager
     def _exclusive_load(self, spans: Sequence[Load.Span]) -> Iterator[None]:
@@ -157,7 +168,7 @@ class AsyncRank:
     def _on_sample(self, last: Sample, now: Sample) -> None:
         if self._advice:
             self._advice.consider(len(self.ranks), last, now)
-        self.on_sample()
+        self._tell_sample()
 
     def _sample(self) -> Sample:
         context = self._context
@@ -165,4 +176,16 @@ class AsyncRank:
         totals = SolverTotals(
             1, context.steps, context.staleness_sum, context.waited_s, context.max_staleness
         )
-        return self._job.rails.sample(totals)
+        return self._path.sample(totals)
+
+
+def _find_target(model: object, optimizer: object) -> Target:
+    if isinstance(model, np.ndarray):
+        if optimizer is not None:
+            raise InputError("An optimizer goes with torch's tensors. With an array, call step().")
+        return ArrayTarget(model)
+    if "torch" not in sys.modules and "cupy" not in sys.modules:
+        raise unsupported_model(model)
+    from ibsync.library.async_mode.torch_target import TorchTarget
+
+    return TorchTarget(model, optimizer)

@@ -6,12 +6,12 @@ from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
-from ibsync.cluster.control_pb2 import Load
 from ibsync.errors import ClusterError, DivergedError
 from ibsync.library.async_mode.load_detector import LoadDetector, LoadedTensor
 from ibsync.library.async_mode.overwrite_check import OverwriteCheck
 from ibsync.library.async_mode.targets import Target
 from ibsync.library.async_mode.weight_history import WeightHistory
+from ibsync.sync.job_pb2 import Load
 from ibsync.sync.merge.context import Context
 from ibsync.sync.merge.policy import Assignment
 

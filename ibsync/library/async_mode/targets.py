@@ -1,6 +1,5 @@
 """What `IBSync` keeps in step: an array here, and tensors in `torch_target`."""
 
-import sys
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,6 +11,7 @@ from ibsync.config.settings import Settings
 from ibsync.engine import _native
 from ibsync.errors import InputError
 from ibsync.library.async_mode.weight_history import TensorSpan
+from ibsync.library.model.array import describe_array
 from ibsync.sync.merge.context import Context, HostContext, Weights
 from ibsync.sync.merge.policy import Assignment, MergeOptions
 
@@ -94,51 +94,15 @@ class Target:
         """Remove the hooks."""
 
 
-def find_target(model: object, optimizer: object) -> Target:
-    if isinstance(model, np.ndarray):
-        if optimizer is not None:
-            raise InputError("An optimizer goes with torch's tensors. With an array, call step().")
-        return ArrayTarget(model)
-    if "torch" not in sys.modules and "cupy" not in sys.modules:
-        raise refusal(model)
-    from ibsync.library.async_mode.torch_target import TorchTarget
-
-    return TorchTarget(model, optimizer)
-
-
-def refusal(model: object) -> InputError:
-    return InputError(
-        "IBSync takes a torch module, a tensor, a list of tensors, a CuPy array or a float32 numpy "
-        f"array. This {type(model).__name__} is none of them."
-    )
-
-
 class ArrayTarget(Target):
     """A numpy array, which is used in place."""
 
-    def __init__(self, array: object) -> None:
-        if not isinstance(array, np.ndarray):
-            raise refusal(array)
-        if array.dtype != np.float32:
-            raise InputError(
-                f"The array is of {array.dtype}, and IBSync needs float32. "
-                "Convert it with array.astype(numpy.float32), and train that one."
-            )
-        if not (array.flags.writeable and array.flags.aligned and array.flags.forc):
-            raise InputError(
-                "IBSync changes the array in place, so it must be writeable and contiguous. "
-                "Train array.copy() instead."
-            )
-        if not array.size:
-            raise InputError("IBSync was given no weights. The array is empty.")
-        if not np.isfinite(array).all():
-            raise InputError("The array holds values that are not finite. Initialise all of it.")
+    def __init__(self, array: Weights) -> None:
+        self.description = describe_array(array)
         self.weights = np.asarray(array).ravel(order="K")
         self.floats = array.size
         self.tensors = [TensorSpan("the array", 0, array.size, float(np.finfo(np.float32).eps))]
         self._array, self._address = array, self.weights.ctypes.data
-        order = "" if array.flags.c_contiguous else " in Fortran order"
-        self.description = {"the array's shape": f"{array.shape}{order}"}
 
     def first_weights(self) -> Weights:
         return self.weights

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ibsync.errors import InputError
-from ibsync.library.async_mode.targets import refusal
+from ibsync.library.model.array import unsupported_model
 
 _MERGEABLE = (torch.float32, torch.bfloat16, torch.float16, torch.complex64, torch.complex32)
 
@@ -87,7 +87,7 @@ def name_tensors(model: object) -> dict[str, Tensor]:
             for index, each in enumerate(model)
         ]
     else:
-        raise refusal(model)
+        raise unsupported_model(model)
     named = {}
     for name, each in pairs:
         if cupy and isinstance(each, cupy.ndarray):

@@ -1,0 +1,1 @@
+"""`IBSync` in sync mode. May import `model`."""

@@ -1,8 +1,9 @@
-"""What `IBSync` is in sync mode: a member of a group, in step with all the others."""
+"""Implements `IBSync` in sync mode."""
 
+import asyncio
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,11 +11,14 @@ from numpy.typing import NDArray
 
 from ibsync.collectives.group import Group, Operation
 from ibsync.collectives.operands import check_storage, view_as_numpy
+from ibsync.collectives.transport.connector import Connector
 from ibsync.config.group_settings import GroupSettings
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import Settings
 from ibsync.errors import DivergedError, InputError
-from ibsync.library.async_mode.targets import ArrayTarget, refusal
+from ibsync.library.model.array import describe_array, unsupported_model
+from ibsync.library.rank import Rank
+from ibsync.sync.allreduce.path import AllReducePath
 
 
 class _Trained(Protocol):
@@ -30,32 +34,51 @@ class _Trained(Protocol):
     def close(self) -> None: ...
 
 
-class LockstepRank:
-    """No rank can join later or be done without: the death of one is an error on all."""
+class SyncRank(Rank):
+    """A rank in step with all the others. None can join later, and the death of one ends all."""
+
+    pads_shares = True
 
     def __init__(
-        self, model: Any, optimizer: Any, launch: LaunchConfig, settings: Settings
+        self, model: object, optimizer: object, launch: LaunchConfig, settings: Settings
     ) -> None:
-        self._trained = trained = _wrap(model, optimizer, settings)
-        timeouts = settings.join_timeout, settings.peer_timeout
-        description = {"--mode": "sync", **trained.description}
-        self._group = group = Group._from_launch(
-            launch, GroupSettings.for_training(settings.network, *timeouts), description
-        )
-        self.rank, self.size = group.rank, group.size
-        try:
-            trained.start(group)
-        except BaseException:
-            self.leave("it failed to start.")
-            raise
+        if not isinstance(model, np.ndarray):
+            if "torch" not in sys.modules:
+                raise unsupported_model(model)
+            model, optimizer = _as_module_or_array(model, optimizer)
+        self._trained = _wrap(model, optimizer, settings)
+        timeouts_s = settings.join_timeout, settings.peer_timeout
+        self._group_settings = GroupSettings.for_training(settings.network, *timeouts_s)
+        self._connector: Connector | None = None
+        self._group: Group | None = None
+        self._path = AllReducePath(self._open_connector, heartbeats=False)
+        super().__init__(launch, settings, self._path)
+
+    @property
+    def ranks(self) -> list[int]:
+        return list(range(len(self._path.addresses)))
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def own_steps(self) -> int:
+        return self._trained.steps
 
     @property
     def steps(self) -> int:
         """One step is a step of all ranks."""
-        return self._trained.steps
+        return self._job.resumed_steps + self.own_steps
+
+    def start(self) -> None:
+        self._join(self._trained.description)
+        assert self._connector
+        self._group = Group._from_connector(self._connector, self.rank, self._path.addresses)
+        self._trained.start(self._group)
 
     def ready(self) -> bool:
-        return self._group._is_sound()
+        return self._group is not None and self._group._is_sound()
 
     def step(self) -> None:
         self._trained.step()
@@ -65,24 +88,31 @@ class LockstepRank:
         self._trained.flush()
 
     def stats(self) -> dict[str, float]:
-        return {"steps": self.steps, "staleness": 0.0, "waited_s": self._trained.waited_s}
+        return {"steps": self.own_steps, "staleness": 0.0, "waited_s": self._trained.waited_s}
 
     def close(self) -> None:
-        """Return when all ranks have closed and hold the same bits. Raises if they did not."""
-        try:
-            self._group._meet("IBSync.close()")
-            self._trained.flush()
-        except BaseException:
-            self.leave("it could not finish.")
-            raise
+        assert self._group
+        self._group._meet("IBSync.close()")
+        self._trained.flush()
         self._trained.close()
         self._group.close()
+        self._path.begin_heartbeats()
+        self._loop.run(self._job.converge())
+        self._loop.run(self._job.conclude())
 
-    def leave(self, farewell: str) -> None:
-        """Go at once. After `close` this does nothing."""
-        self._group._abort(f"has left: {farewell.rstrip('.')}")
-        self._trained.close()
-        self._group.close()
+    def leave(self, reason: str) -> None:
+        try:
+            if self._group:
+                self._group._abort(f"has left: {reason.rstrip('.')}")
+            self._trained.close()
+            if ours := self._group or self._connector:
+                ours.close()
+        finally:
+            super().leave(reason)
+
+    async def _open_connector(self, host: str, _rank: int) -> list[bytes]:
+        self._connector = await asyncio.to_thread(Connector, host, self._group_settings)
+        return [self._connector.address]
 
 
 def _wrap(model: Any, optimizer: Any, settings: Settings) -> _Trained:
@@ -103,9 +133,9 @@ class _SyncArray:
 
     def __init__(self, array: Any, operation: Operation) -> None:
         self._array = array
-        target = ArrayTarget(self._as_numpy())
+        description = describe_array(self._as_numpy())
         self._form = self._describe()
-        self.description = {**target.description, "--merge": operation}
+        self.description = {**description, "--merge": operation}
         self.steps, self.waited_s = 0, 0.0
         self._operation = operation
 
@@ -159,36 +189,6 @@ class _SyncArray:
         if isinstance(array, np.ndarray):
             return f"{array.shape} of {array.dtype}, strides {array.strides}"
         return f"{tuple(array.shape)} of {array.dtype} on {array.device}, strides {array.stride()}"
-
-
-class SyncRank(LockstepRank):
-    on_sample: Callable[[], None]  # Never called, as there are no engines to watch.
-
-    def __init__(
-        self, model: object, optimizer: object, launch: LaunchConfig, settings: Settings
-    ) -> None:
-        if not isinstance(model, np.ndarray):
-            if "torch" not in sys.modules:
-                raise refusal(model)
-            model, optimizer = _as_module_or_array(model, optimizer)
-        super().__init__(model, optimizer, launch, settings)
-
-    _resumed_steps = 0
-
-    @property
-    def steps(self) -> int:
-        return self._resumed_steps + super().steps
-
-    def resume(self, steps: int) -> None:
-        self._resumed_steps = steps
-
-    @property
-    def ranks(self) -> list[int]:
-        return list(range(self.size))
-
-    @property
-    def is_leader(self) -> bool:
-        return self.rank == 0
 
 
 def _as_module_or_array(model: object, optimizer: object) -> tuple[object, object]:

@@ -1,0 +1,1 @@
+"""The data path of async mode. May import `job` and `merge`."""

@@ -7,7 +7,8 @@ from ibsync.channels.adapters import EFA_RULE
 from ibsync.cluster.control_pb2 import View
 from ibsync.config.settings import Settings
 from ibsync.errors import ChannelError, ClusterError
-from ibsync.sync.engines.rails import PeerLink, Rails
+from ibsync.sync.engines.engines import Engines, PeerLink
+from ibsync.sync.engines.rails import Rails
 
 log = logging.getLogger("ibsync")
 
@@ -16,16 +17,16 @@ _MULTICAST_WAIT_S = 1.0
 
 
 class ReadinessCheck:
-    def __init__(self, rails: Rails, settings: Settings) -> None:
-        self._rails = rails
+    def __init__(self, rails: Rails, engines: Engines, settings: Settings) -> None:
+        self._rails, self._engines = rails, engines
         self._settings = settings
         self._reached_at: float | None = None
         self._taken, self._taken_at = 0, time.monotonic()
 
     def holds(self, view: View) -> bool:
         """Raise once it is clear that it never will."""
-        statuses = self._rails.statuses()
-        links = self._rails.links(statuses)
+        statuses = self._engines.statuses()
+        links = self._engines.links(statuses)
         hosts = {member.rank: member.host for member in view.members}
         timeout_s, now = self._settings.peer_timeout, time.monotonic()
         for rank, link in links.items():
@@ -78,7 +79,7 @@ class ReadinessCheck:
             return problem + "Its own arrive here, so check its firewall and the MTU on the way."
         if self._rails.over_efa:
             return problem + EFA_RULE
-        if self._rails.over_rdma:
+        if self._rails.plan.rdma:
             return (
                 problem
                 + "Check the fabric, its MTU, --gid-index and --pkey, or use --transport udp."

@@ -1,95 +1,94 @@
-"""One rank's part in a job, from joining it to agreeing on the last weights.
+"""`Job`: one rank's life in a job, from joining it to agreeing on the last weights.
 
-`IBSync` and `ib-train` both stand on this. It runs on one asyncio loop; the solvers' own work
-with the buffer (`exchange`) needs neither the loop nor this process.
+Both front ends stand on it, in both modes. It runs on one asyncio loop; the solvers' own work on
+the data path needs neither the loop nor this process. Every rank passes through these stages, and
+reports each to the leader, whose summary gives the lowest stage of any rank:
+
+    STARTING -> READY      the data path reaches all ranks, and has brought the weights
+             -> FLUSHED    after `converge`: this rank's changes have reached their owners
+             -> DRAINED    once all are flushed: what this rank owns has reached every rank
+             -> HASHED     once all are drained: it has reported a digest of the weights
+
+A new view takes a rank back to FLUSHED at most.
 """
 
 import asyncio
-import hashlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Protocol, TypeVar
-
-import numpy as np
 
 from ibsync import forks
 from ibsync.channels import interfaces
-from ibsync.cluster import control_pb2 as control
-from ibsync.cluster.control_pb2 import Envelope, JoinRequest, Load, Member, Report, View
-from ibsync.cluster.membership.node import Node
-from ibsync.cluster.rendezvous.enter import enter
-from ibsync.cluster.rendezvous.server import from_failure, to_failure
-from ibsync.cluster.tcp.key import load_key
+from ibsync.cluster.cluster import Cluster, rendezvous
+from ibsync.cluster.control_pb2 import Failure, JoinRequest, Member, View
+from ibsync.cluster.rendezvous.requests import from_failure, to_failure
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import Settings
-from ibsync.engine import _native
 from ibsync.errors import ClosedError, ClusterError, IBSyncError
-from ibsync.sync.engines.rails import Rails
-from ibsync.sync.engines.readiness import ReadinessCheck
+from ibsync.sync.job.data_path import DataPath
 from ibsync.sync.job.load_fence import LoadFence
 from ibsync.sync.job.result import ResultTransfer
 from ibsync.sync.job.status import StatusAggregator
-from ibsync.sync.merge.context import Weights
+from ibsync.sync.job_pb2 import (
+    DRAINED,
+    FLUSHED,
+    HASHED,
+    READY,
+    STARTING,
+    JobMessage,
+    Load,
+    Report,
+    Summary,
+)
 
 log = logging.getLogger("ibsync")
 
 _T = TypeVar("_T")
 
 _TICK_S = 0.1
-_EAGER_TICK_S = 0.004  # While the job waits for this rank's engines.
-_SOLO_CHUNK_FLOATS = 1024
-_HASHED_FLOATS = 1 << 16  # At a time.
-
-
-@dataclass(frozen=True)
-class Model:
-    floats: int
-    solvers: int  # On this rank.
-    description: Mapping[str, str]  # Ranks whose descriptions differ do not start.
-    first_weights: Weights | None  # Used on rank 0 only.
-    cores: bytes = b""  # The same for ranks that compete for the same cores.
+_EAGER_TICK_S = 0.004  # While the job waits for this rank's data path.
 
 
 class Program(Protocol):
     """What runs on a job. Its payloads are lost when the view changes, so it must then resend."""
+
+    @property
+    def own_steps(self) -> int:
+        """How many steps this rank's solvers have taken."""
+
+    @property
+    def solvers(self) -> int:
+        """How many of them are alive."""
 
     def on_view(self, view: View) -> None: ...
     def on_payload(self, sender: int, payload: bytes) -> None: ...
 
 
 class Job:
-    def __init__(self, launch: LaunchConfig, settings: Settings) -> None:
-        """Checks the network settings at once. Make it on the loop that is to run it."""
-        self.settings = settings
-        self.rails = Rails(settings.network, launch.loopback_only)
+    """A rank's membership and stage. Only `check` and the properties are safe on other threads."""
+
+    def __init__(self, launch: LaunchConfig, settings: Settings, path: DataPath) -> None:
         self.rank = 0
         self.view = View()
         self.joined_late = False
         self.error: BaseException | None = None
-        self.program: Program | None = None
-        self.buffer: _native.Buffer
-        self.count_steps: Callable[[], int] = lambda: 0  # This rank's.
-        self.other_steps = 0
         self.resumed_steps = 0  # Those of the checkpoint from which the job started.
         self.loads = LoadFence()
-        self.solvers = 0  # This rank's; the owner lowers it if one dies.
-        self._launch = launch
+        self._launch, self._settings, self._path = launch, settings, path
         self._host = interfaces.address_of(name) if (name := settings.network.interface) else ""
-        self._key = None if launch.alone else load_key()
-        self._node: Node | None = None
+        self._cluster: Cluster | None = None
+        self._program: Program
+        self._other_steps = 0
         self._ticker: asyncio.Task[None] | None = None
         self._changed = asyncio.Event()
         self._urgent = asyncio.Event()
-        self._readiness = ReadinessCheck(self.rails, settings)
         self._aggregator: StatusAggregator | None = None
         self._report: Report | None = None  # The last one sent in this view.
-        self._stage = self._job_stage = control.STARTING
+        self._stage = self._job_stage = STARTING
         self._digest = b""
-        self._started = self._converging = self._agreed = False
+        self._started = self._converging = self._agreed = self._finished = False
         self._result = ResultTransfer(self._send)
-        self._finished = False
         forks.disown_in_child(self, Job._disown)
 
     @property
@@ -107,50 +106,41 @@ class Job:
     @property
     def steps(self) -> int:
         """Over the whole job. Other ranks' steps are known a moment late."""
-        return self.other_steps + self.count_steps()
+        return self._other_steps + self._program.own_steps
 
-    async def start(self, model: Model) -> None:
-        """Return when this rank holds the job's weights and the first ranks are all ready."""
-        self.solvers = model.solvers
-        if self._key is None:
-            self.buffer = _native.Buffer(model.floats, _SOLO_CHUNK_FLOATS, 1)
-            assert model.first_weights is not None
-            self.buffer.load(model.first_weights)
-            view = View(
-                epoch=1,
-                members=[Member(host="127.0.0.1", solvers=model.solvers, cores=model.cores)],
-            )
-        else:
-            view = await self._enter(model)
-        self.on_view(view)
+    async def start(
+        self, program: Program, description: Mapping[str, str], cores: bytes = b""
+    ) -> None:
+        """Return when the first ranks are all ready, and this one is.
+
+        Ranks whose descriptions differ do not start. Those with the same `cores` share cores.
+        """
+        self._program, settings = program, self._settings
+        request = JoinRequest(
+            description={**description, **settings.describe()},
+            solvers=program.solvers,
+            cores=cores,
+            host="" if self._launch.alone else self._host,
+        )
+        self._cluster = cluster = await rendezvous(self._launch, request, settings.join_timeout)
+        try:
+            await cluster.start(await self._path.open(cluster), settings.peer_timeout, self)
+        except BaseException as error:
+            cluster.abort(error)
+            raise
+        self.rank, self.joined_late = cluster.rank, cluster.path_config is not None
+        if not cluster.is_alone:
+            port = cluster.member.port
+            log.info("Rank %d of %d, on port %d", self.rank, len(cluster.members), port)
+        self._path.start(cluster)
+        self.on_view(cluster.view)
         self._ticker = asyncio.create_task(self._tick_forever())
         await self.until(lambda: self._started)
 
-    async def _enter(self, model: Model) -> View:
-        assert self._key is not None
-        application = JoinRequest(
-            description={**model.description, **self.settings.describe()},
-            solvers=model.solvers,
-            cores=model.cores,
-            host=self._host,
-            ability=self.rails.ability,
-        )
-        timeout_s = self.settings.join_timeout
-        entry = await enter(self._launch, self._key, application, self.rails, timeout_s)
-        self.rank, self.joined_late = entry.rank, entry.view.epoch > 1
-        await self.rails.try_out(entry, self.settings.peer_timeout, timeout_s)
-        self._node = Node(
-            entry, self._key, application, self.rails, self.settings.peer_timeout, self
-        )
-        if self.settings.mode == "sync":
-            self.refuse_joiners("A job in sync mode takes no more ranks once it has started.")
-        member = next(each for each in entry.view.members if each.rank == self.rank)
-        first_weights = None if self.rank else model.first_weights
-        self.buffer = self.rails.start(entry.plan, member, model.floats, first_weights)
-        log.info("Rank %d of %d, on port %d", self.rank, len(entry.view.members), member.port)
-        for index, channel in enumerate(self.rails.channels):
-            log.info("Channel %d: %s", index, channel.description)
-        return entry.view
+    def resume(self, steps: int) -> None:
+        """Count from a checkpoint's steps, unless this rank has joined a job that has a count."""
+        if not self.joined_late:
+            self.resumed_steps = steps
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait for a condition, which is tested after every event. Raise if the job fails."""
@@ -180,17 +170,13 @@ class Job:
     def _disown(self) -> None:
         self.error = ClosedError("An IBSync cannot be used after a fork. Make one in this process.")
 
-    def refuse_joiners(self, reason: str) -> None:
-        if self._node:
-            self._node.reception.refusal = reason
-
     def notify(self) -> None:
         """Have `until` test its conditions again."""
         self._changed.set()
 
     def send(self, rank: int, payload: bytes) -> None:
         """Send to the leader's program, or from it."""
-        self._send(rank, Envelope(payload=payload))
+        self._send(rank, JobMessage(payload=payload))
 
     async def converge(self) -> None:
         """Call after the last merge. Return when all ranks have, and hold the same bits."""
@@ -208,7 +194,7 @@ class Job:
             self._result.offer(await last_work() if last_work else b"", self.view)
             await self.until(lambda: self._result.is_delivered)
             self._finished = True
-            self._tell_all(Envelope(finish=True))
+            self._tell_all(JobMessage(finish=True))
         return self._result.content
 
     async def begin_load(self, spans: Sequence[Load.Span]) -> None:
@@ -226,16 +212,16 @@ class Job:
 
     async def hand_over(self) -> None:
         """Before leaving a job that goes on: pass on all that only this rank holds."""
-        deadline = time.monotonic() + self.settings.peer_timeout
+        deadline = time.monotonic() + self._settings.peer_timeout
         try:
-            for done in (self._is_settled, self._is_drained):
+            for done in (self._path.is_settled, self._path.is_drained):
                 while not done() and time.monotonic() < deadline:
                     self.check()
                     await asyncio.sleep(_EAGER_TICK_S)
-                self.rails.retire()
+                self._path.retire()
         except IBSyncError:
             return
-        if not (self._is_settled() and self._is_drained()):
+        if not (self._path.is_settled() and self._path.is_drained()):
             log.warning("Leaving before the other ranks have confirmed this rank's last changes")
 
     def abort(self, error: IBSyncError) -> None:
@@ -244,40 +230,37 @@ class Job:
             failure = to_failure(error)
             failure.reason = f"Rank {self.rank} ended the job: {failure.reason}"
             if self.is_leader:
-                self._tell_all(Envelope(abort=failure))
+                self._tell_all(JobMessage(abort=failure.SerializeToString()))
             else:
-                self._send(self.leader, Envelope(abort=failure))
+                self._send(self.leader, JobMessage(abort=failure.SerializeToString()))
         self.fail(error)
 
-    async def close(self, farewell: str = "it left.") -> None:
-        """Leave at once, and free everything. `farewell` ends a sentence in the others' logs."""
+    async def close(self, reason: str = "it left.") -> None:
+        """Leave at once. `reason` ends a sentence in the others' logs. It may be called again."""
         if self._ticker:
             self._ticker.cancel()
-        if node := self._node:
-            self._node = None
-            await node.close(farewell)
-        self.rails.close()
+        if cluster := self._cluster:
+            self._cluster = None
+            await cluster.close(reason)
+        self.loads.close()
+        self._path.close()
 
     def fail(self, error: BaseException) -> None:
         if self.error is None and not self._finished:
             self.error = error
-        if self._node:
-            self._node.stop_deciding()
+        self._stop_deciding()
         self.notify()
 
     def on_view(self, view: View) -> None:
         self._log_change(view)
         self.view = view
-        self.rails.begin_epoch(view)
-        self.buffer.alone = len(view.members) == 1
-        self.buffer.solvers = sum(member.solvers for member in view.members)
+        self._path.on_view(view)
         self._aggregator = StatusAggregator(view, self.steps) if self.is_leader else None
-        self._report, self._job_stage = None, control.STARTING
-        self._stage = min(self._stage, control.FLUSHED)
+        self._report, self._job_stage = None, STARTING
+        self._stage = min(self._stage, FLUSHED)
         self._urgent.set()
         self._result.on_view(view)
-        if self.program:
-            self.program.on_view(view)
+        self._program.on_view(view)
         self.notify()
 
     def _log_change(self, view: View) -> None:
@@ -285,77 +268,76 @@ class Job:
         after = {member.rank: member.host for member in view.members}
         for rank in sorted(before.keys() - after.keys()):
             reason = view.departures.get(rank, "it could not be reached.")
-            log.warning(
-                "Rank %d on %s is gone: %s Its chunks are taken over", rank, before[rank], reason
-            )
+            takeover = self._path.takeover
+            log.warning("Rank %d on %s is gone: %s%s", rank, before[rank], reason, takeover)
         for rank in sorted(after.keys() - before.keys()) if before else []:
             log.info("Rank %d on %s has joined", rank, after[rank])
         if before and min(before) != min(after):
             log.info("Rank %d now leads the job", min(after))
 
-    def on_message(self, sender: int, envelope: Envelope) -> None:
-        kind = envelope.WhichOneof("body")
+    def on_message(self, sender: int, payload: bytes) -> None:
+        message = JobMessage.FromString(payload)
+        kind = message.WhichOneof("body")
         if kind == "abort":
             if self.is_leader:
-                self._tell_all(envelope)
-            self.fail(from_failure(envelope.abort))
+                self._tell_all(message)
+            self.fail(from_failure(Failure.FromString(message.abort)))
         elif kind == "finish":
             if not self._agreed:
                 self.fail(ClusterError("The job finished just as this rank joined it."))
             self._finished = True
-            if self._node:
-                self._node.stop_deciding()
+            self._stop_deciding()
         elif kind in ("result_piece", "result_bytes"):
-            self._result.on_message(sender, envelope)
-        elif envelope.epoch != self.view.epoch or self.error:
+            self._result.on_message(sender, message)
+        elif message.epoch != self.view.epoch or self.error:
             return
-        elif kind == "payload" and self.program:
-            self.program.on_payload(sender, envelope.payload)
-        elif (
-            kind == "report" and self._aggregator and self._aggregator.add(sender, envelope.report)
-        ):
+        elif kind == "payload":
+            self._program.on_payload(sender, message.payload)
+        elif kind == "report" and self._aggregator and self._aggregator.add(sender, message.report):
             self._urgent.set()
         elif kind == "summary":
-            self._take_summary(envelope.summary)
+            self._take_summary(message.summary)
         self.notify()
 
-    def _take_summary(self, summary: control.Summary) -> None:
-        self.other_steps = max(self.other_steps, summary.other_steps)
+    def _take_summary(self, summary: Summary) -> None:
+        self._other_steps = max(self._other_steps, summary.other_steps)
         self.resumed_steps = max(self.resumed_steps, summary.resumed_steps)
-        if self.loads.take_summary(summary):
+        self._path.on_solvers(summary.solvers)
+        if self.loads.take_summary(summary) or summary.stage != self._job_stage:
             self._urgent.set()
-        if self.buffer.solvers != summary.solvers:
-            self.buffer.solvers = summary.solvers
-        if summary.stage != self._job_stage:
-            self._job_stage = summary.stage
-            self._urgent.set()
-        self._started |= summary.stage >= control.READY
-        self._agreed |= summary.stage == control.HASHED
-        if summary.stage >= control.FLUSHED:
-            self.refuse_joiners("The job is finishing, and takes no more ranks.")
-        if self._node:
-            self._node.reception.started = self._started
+        self._job_stage = summary.stage
+        if self._cluster and summary.stage >= FLUSHED:
+            self._cluster.set_join_terms("The job is finishing, and takes no more ranks.")
+        elif self._cluster and summary.stage == READY and not self._started:
+            self._cluster.set_join_terms(self._path.join_terms)
+        self._started |= summary.stage >= READY
+        self._agreed |= summary.stage == HASHED
 
-    def _send(self, rank: int, envelope: Envelope) -> None:
-        envelope.epoch = self.view.epoch
+    def _send(self, rank: int, message: JobMessage) -> None:
+        message.epoch = self.view.epoch
+        payload = message.SerializeToString()
         if rank == self.rank:
-            asyncio.get_running_loop().call_soon(self._deliver_to_self, envelope)
-        elif self._node:
-            self._node.send(rank, envelope)
+            asyncio.get_running_loop().call_soon(self._deliver_to_self, payload)
+        elif self._cluster:
+            self._cluster.send(rank, payload)
 
-    def _deliver_to_self(self, envelope: Envelope) -> None:
+    def _deliver_to_self(self, payload: bytes) -> None:
         try:
-            self.on_message(self.rank, envelope)
+            if self._cluster:
+                self.on_message(self.rank, payload)
         except Exception as error:
             self.fail(error)
 
-    def _tell_all(self, envelope: Envelope) -> None:
+    def _tell_all(self, message: JobMessage) -> None:
         """Tell the others that the job is over, well or badly."""
         for member in self.view.members:
             if member.rank != self.rank:
-                self._send(member.rank, envelope)
-        if self._node:
-            self._node.stop_deciding()
+                self._send(member.rank, message)
+        self._stop_deciding()
+
+    def _stop_deciding(self) -> None:
+        if self._cluster:
+            self._cluster.stop_deciding()
 
     async def _tick_forever(self) -> None:
         try:
@@ -375,66 +357,51 @@ class Job:
             self.fail(error)
 
     async def _tick(self) -> bool:
-        """Return whether this rank's next stage is only a matter of time."""
-        if self._node:
-            proved = self._stage >= control.READY  # Until then, the proof judges silence.
-            links = self.rails.links(self.rails.statuses()) if proved else {}
-            self._node.tick({rank: link.silent_s for rank, link in links.items()})
+        """Advance the stage and report it. Return True to poll again soon."""
+        cluster = self._cluster
+        assert cluster
+        cluster.tick(self._path.silent_s())
         eager = await self._advance_stage()
-        eager |= await self.loads.advance(self.buffer)
+        eager |= await self.loads.advance(self._path.is_settled)
         report = Report(
             stage=self._stage,
-            steps=self.count_steps(),
+            steps=self._program.own_steps,
             digest=self._digest,
-            solvers=self.solvers,
+            solvers=self._program.solvers,
             resumed_steps=self.resumed_steps,
             load=self.loads.wanted,
             fenced=self.loads.fenced,
         )
         if report != self._report:
             self._report = report
-            self._send(self.leader, Envelope(report=report))
-        if self._aggregator and (self._node is None or self._node.settled):
+            self._send(self.leader, JobMessage(report=report))
+        if self._aggregator and cluster.settled:
             try:
                 news = self._aggregator.news()
             except ClusterError as error:
                 self.abort(error)
                 return False
             for rank, summary in news.items():
-                self._send(rank, Envelope(summary=summary))
+                self._send(rank, JobMessage(summary=summary))
         return eager
 
     async def _advance_stage(self) -> bool:
-        if self._stage == control.STARTING:
-            if not self._readiness.holds(self.view):
+        if self._stage == STARTING:
+            if not self._path.is_ready(self.view):
                 return True
-            self._stage = control.READY
-        if self._stage == control.READY and self._converging:
-            if not self._is_settled():
+            self._stage = READY
+        if self._stage == READY and self._converging:
+            if not self._path.is_settled():
                 return True
-            self._stage = control.FLUSHED
-        if self._stage == self._job_stage == control.FLUSHED:
-            if not self._is_drained():
+            self._stage = FLUSHED
+        if self._stage == self._job_stage == FLUSHED:
+            if not self._path.is_drained():
                 return True
-            self._stage = control.DRAINED
-        if self._stage == self._job_stage == control.DRAINED:
+            self._stage = DRAINED
+        if self._stage == self._job_stage == DRAINED:
             epoch = self.view.epoch
             if len(self.view.members) > 1:
-                self._digest = await asyncio.to_thread(self._hash_weights)
+                self._digest = await asyncio.to_thread(self._path.digest)
             if epoch == self.view.epoch:
-                self._stage = control.HASHED
+                self._stage = HASHED
         return False
-
-    def _is_settled(self) -> bool:
-        return self.buffer.settled >= self.buffer.tickets
-
-    def _is_drained(self) -> bool:
-        return all(status.drained for status in self.rails.statuses())
-
-    def _hash_weights(self) -> bytes:
-        digest, room = hashlib.sha256(), np.empty(_HASHED_FLOATS, np.float32)
-        for start in range(0, self.buffer.floats, room.size):
-            part = room[: self.buffer.floats - start]
-            self.buffer.read_part(part, start)
-            digest.update(part.data)
-        return digest.digest()

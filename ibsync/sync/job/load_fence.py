@@ -9,8 +9,7 @@ All of it is state in reports and summaries, which are sent again in each new vi
 import asyncio
 from collections.abc import Callable, Sequence
 
-from ibsync.cluster.control_pb2 import Load, Summary
-from ibsync.engine import _native
+from ibsync.sync.job_pb2 import Load, Summary
 
 
 class LoadFence:
@@ -29,6 +28,10 @@ class LoadFence:
         """Tell a solver of each load. `notify` returns the solver's last ticket before it."""
         self._notify = notify
 
+    def close(self) -> None:
+        """Let go of the solver."""
+        self._notify = lambda _: 0
+
     def request(self, rank: int, spans: Sequence[Load.Span]) -> None:
         self._count += 1
         self.wanted = Load(id=rank << 32 | self._count, spans=spans)
@@ -45,14 +48,14 @@ class LoadFence:
             self.is_granted |= summary.load_granted
         return is_new
 
-    async def advance(self, buffer: _native.Buffer) -> bool:
+    async def advance(self, is_settled: Callable[[int], bool]) -> bool:
         """Fence the announced load. Return True while that waits for the engines."""
         load = self._announced
         if load.id == self.fenced:
             return False
         if self._waiting is None or self._waiting[0] != load.id:
             self._waiting = load.id, await asyncio.to_thread(self._notify, load.spans)
-        if buffer.settled < self._waiting[1]:
+        if not is_settled(self._waiting[1]):
             return True
         self.fenced = load.id
         return False

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from ibsync.cluster.control_pb2 import Envelope, ResultPiece, View
+from ibsync.cluster.control_pb2 import View
+from ibsync.sync.job_pb2 import JobMessage, ResultPiece
 
 # Each rank has one piece on its way at a time, so no connection's queue grows with the result.
 _PIECE_BYTES = 4 << 20
@@ -11,7 +12,7 @@ _PIECE_BYTES = 4 << 20
 class ResultTransfer:
     """One rank's end of the transfer. A new leader starts it again with a result of its own."""
 
-    def __init__(self, send: Callable[[int, Envelope], None]) -> None:
+    def __init__(self, send: Callable[[int, JobMessage], None]) -> None:
         self._send = send
         self._content: bytes | bytearray = b""
         self._lacking: set[int] = set()  # On the leader: the ranks that do not have all of it.
@@ -33,17 +34,17 @@ class ResultTransfer:
     def on_view(self, view: View) -> None:
         self._lacking &= {member.rank for member in view.members}
 
-    def on_message(self, sender: int, envelope: Envelope) -> None:
-        if envelope.HasField("result_piece"):
-            if not envelope.result_piece.offset:
+    def on_message(self, sender: int, message: JobMessage) -> None:
+        if message.HasField("result_piece"):
+            if not message.result_piece.offset:
                 self._content = bytearray()
-            self._content += envelope.result_piece.content
-            self._send(sender, Envelope(result_bytes=len(self._content)))
-        elif envelope.result_bytes < len(self._content):
-            self._send_piece(sender, envelope.result_bytes)
+            self._content += message.result_piece.content
+            self._send(sender, JobMessage(result_bytes=len(self._content)))
+        elif message.result_bytes < len(self._content):
+            self._send_piece(sender, message.result_bytes)
         else:
             self._lacking.discard(sender)
 
     def _send_piece(self, rank: int, offset: int) -> None:
         content = bytes(self._content[offset : offset + _PIECE_BYTES])
-        self._send(rank, Envelope(result_piece=ResultPiece(offset=offset, content=content)))
+        self._send(rank, JobMessage(result_piece=ResultPiece(offset=offset, content=content)))

@@ -1,7 +1,8 @@
 """The leader's sum of what the ranks report: their stage, their steps and their solvers."""
 
-from ibsync.cluster.control_pb2 import HASHED, Load, Report, Summary, View
+from ibsync.cluster.control_pb2 import View
 from ibsync.errors import ClusterError
+from ibsync.sync.job_pb2 import HASHED, Load, Report, Summary
 
 
 class StatusAggregator:

@@ -1,0 +1,1 @@
+"""The merge rule, and a solver's context on the flat buffer. Imports no torch."""

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from ibsync.cluster.control_pb2 import Load
 from ibsync.config.settings import Settings
 from ibsync.engine import _native
 from ibsync.errors import DivergedError
+from ibsync.sync.job_pb2 import Load
 from ibsync.sync.merge.policy import (
     USUAL_STALENESS,
     Assignment,
@@ -139,10 +139,8 @@ class Context(ABC):
     def sample(self, most: int) -> WeightSample:
         """At most so many evenly spaced values of each tensor."""
 
-    def close(self) -> None:
-        """Let go of threads and memory. The counters can still be read."""
-        for name in ("_policy", "_buffer"):
-            self.__dict__.pop(name, None)
+    def close(self) -> None:  # noqa: B027
+        """Stop any threads."""
 
     def _hand_over(self) -> int:
         """As `merge`, for a caller who only needs its own change to leave."""

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ibsync.cluster.control_pb2 import Load
 from ibsync.config.settings import Merge
 from ibsync.engine import _native
 from ibsync.errors import DivergedError
+from ibsync.sync.job_pb2 import Load
 
 Weights = NDArray[np.float32]
 Piece = Weights | _native.Segments  # An array stands for the whole buffer.

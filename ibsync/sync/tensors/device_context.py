@@ -109,9 +109,6 @@ class DeviceContext(Context):
 
     def close(self) -> None:
         self._executor.shutdown()
-        for name in ("_copy", "_staging", "_round"):
-            self.__dict__.pop(name, None)
-        super().close()
 
     def _refuse_capture(self) -> None:
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():

@@ -6,13 +6,12 @@ The chief stands for them all: what is leased to it is leased to each, and what 
 from ibsync.train.protocol.messages import Hurry, Snapshot
 from ibsync.train.protocol.spans import Spans
 from ibsync.train.scheduler.coordinator import STOPPING_S, Coordinator, Schedule, SolverId
-from ibsync.train.train_pb2 import Ending, Group, Lease, Order, Progress
+from ibsync.train.train_pb2 import Ending, Lease, Order, Progress
 
 
 class SyncCoordinator(Coordinator):
     def __init__(self, schedule: Schedule, rank: int, now: float) -> None:
         super().__init__(schedule, rank, now)
-        self._introduced = False
         self._wish: Ending | None = None  # To stop, once all have done what they hold.
         self._wished_at: float | None = None
 
@@ -22,13 +21,6 @@ class SyncCoordinator(Coordinator):
         super().on_view(ranks)
 
     def tick(self, now: float) -> None:
-        standings = [self.standings[rank] for rank in sorted(self.standings)]
-        if self.informed and not self._introduced and all(each.addresses for each in standings):
-            self._introduced = True
-            group = Group(addresses=[address for each in standings for address in each.addresses])
-            for rank in sorted(self.standings):
-                self._order(rank, Order(group=group))
-                group.first_index += len(self.standings[rank].addresses)
         super().tick(now)
         if self._wish is not None and self.ending is None:
             self._end_if_stuck(now)

@@ -11,7 +11,6 @@ from ibsync.collectives.group import Group
 from ibsync.collectives.transport.connector import Connector
 from ibsync.config.group_settings import GroupSettings
 from ibsync.config.settings import Settings
-from ibsync.engine import _native
 from ibsync.sync.allreduce.buckets import FlatAverager
 from ibsync.train.protocol.heartbeat import Heartbeat
 
@@ -20,22 +19,18 @@ GIVE_UP_SIGNAL = signal.SIGUSR1
 
 
 class SyncStepper:
-    """The flat buffer only brings the first weights."""
+    """Takes one solver's steps in sync mode."""
 
     staleness_sum = max_staleness = other_histories = 0
 
     def __init__(
         self,
         solver: Solver,
-        buffer: _native.Buffer,
         settings: Settings,
         host: str,
         label: str,
         heartbeat: Heartbeat,
     ) -> None:
-        first = np.empty(buffer.floats, np.float32)
-        buffer.read(first)
-        solver.weights.copy_(torch.from_numpy(first))
         self.displays = False
         self._solver, self._heartbeat = solver, heartbeat
         timeouts_s = settings.join_timeout, settings.peer_timeout
@@ -49,9 +44,10 @@ class SyncStepper:
         signal.signal(GIVE_UP_SIGNAL, lambda *_: self._give_up())
 
     def meet(self, index: int, addresses: list[bytes], first_iteration: int) -> str:
-        """Connect to all other solvers, and return how."""
+        """Connect to all other solvers, take the first one's weights, and return the transport."""
         solver = self._solver
         self._group = Group._from_connector(self._connector, index, addresses)
+        self._group.broadcast(solver.weights.detach())
         learnt = [blob for blob in solver.net.parameters.blobs if blob.lr_mult]
         spans = [(blob.offset, blob.offset + blob.size) for blob in learnt]
         self._averager = FlatAverager(self._group, solver.gradients, spans)

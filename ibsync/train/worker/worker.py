@@ -155,34 +155,32 @@ class Worker:
     def export_position(self) -> bytes:
         return self._solver.export_position()
 
-    def attach(
-        self, state: bytes | None, run: Run, number: int, joinable: bool, host: str, label: str
-    ) -> bytes:
-        """Take the job's state, and its weights from the buffer whose descriptors have come.
+    def attach_buffer(self, state: bytes | None, run: Run, number: int, joinable: bool) -> None:
+        """Async mode: take the job's state, and its weights from the buffer that has been sent.
 
-        `number` counts the solvers of all ranks. In sync mode, return the address by which the
-        other solvers find this one.
+        `number` counts the solvers of all ranks.
         """
         _, fds, _, _ = socket.recv_fds(self._fd_slot, 1, 1 + _native.MAX_RAILS)
         buffer, settings = _native.Buffer.attach(fds), self._request.settings
-        self._solver.run = run
-        signal.signal(INTERRUPT_SIGNAL, lambda *_: self._interrupt())
-        if state is not None:  # In sync mode all solvers need the same history.
-            self._solver.import_state(state, 0 if settings.mode == "sync" else number)
-        if settings.mode == "sync":
-            self._stepper = lockstep = SyncStepper(
-                self._solver, buffer, settings, host, label, self._inbox.heartbeat
-            )
-            self._cleanup.callback(lockstep.close)
-            return lockstep.address
+        self._take_state(state, run, number)
         self._stepper = AsyncStepper(self._solver, buffer, settings, self._inbox.collect, joinable)
         self._cleanup.callback(self._stepper.close)
         self._inbox.export_history = self._solver.export_history
-        return b""
 
-    def meet(self, index: int, addresses: list[bytes], first_iteration: int) -> str:
+    def open_connector(self, host: str, label: str) -> bytes:
+        """Sync mode: return the address by which the other solvers find this one."""
+        settings, heartbeat = self._request.settings, self._inbox.heartbeat
+        self._stepper = stepper = SyncStepper(self._solver, settings, host, label, heartbeat)
+        self._cleanup.callback(stepper.close)
+        return stepper.address
+
+    def join_group(
+        self, state: bytes | None, run: Run, number: int, addresses: list[bytes], first: int
+    ) -> str:
+        """Sync mode: take the job's state, and its weights from the group. Return its transport."""
         assert isinstance(self._stepper, SyncStepper)
-        return self._stepper.meet(index, addresses, first_iteration)
+        self._take_state(state, run, 0)  # All solvers need the same history.
+        return self._stepper.meet(number, addresses, first)
 
     def finish(self) -> None:
         self._stepper.finish()
@@ -213,6 +211,12 @@ class Worker:
         self._stepper.take_last()
         self._note_epoch()
         return emergency.write(self._solver, self._stepper.last_iteration(iteration), rank)
+
+    def _take_state(self, state: bytes | None, run: Run, history: int) -> None:
+        self._solver.run = run
+        signal.signal(INTERRUPT_SIGNAL, lambda *_: self._interrupt())
+        if state is not None:
+            self._solver.import_state(state, history)
 
     def _do(self, task: Steps | Test | Snapshot | Call) -> None:
         match task:

@@ -15,7 +15,7 @@ from harness.processes import wait_until
 from ibsync import ClusterError, DivergedError, InputError
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import Settings
-from ibsync.library.sync_mode.rank import LockstepRank
+from ibsync.library.sync_mode.rank import SyncRank
 from ibsync.sync.allreduce import buckets
 
 BATCH, STEPS = 4, 5
@@ -41,7 +41,8 @@ def in_step(ranks, work):
         place, made = LaunchConfig(**where, port=port, rank=rank, loopback_only=True), []
 
         def join(model, optimizer=None, **options):
-            made.append(LockstepRank(model, optimizer, place, Settings(**options)))
+            made.append(SyncRank(model, optimizer, place, Settings(**options)))
+            made[-1].start()
             return made[-1]
 
         try:

@@ -11,7 +11,7 @@ from ibsync.cluster.tcp.key import Key
 from ibsync.engine import _native
 
 KEY = Key(b"secret", "the test")
-MESSAGE = Envelope(commit=View(epoch=3, members=[Member(rank=1, host="10.0.0.1")]), epoch=2)
+MESSAGE = Envelope(commit=View(epoch=3, members=[Member(rank=1, host="10.0.0.1")]))
 
 
 def framed(message):

@@ -1,0 +1,144 @@
+"""The data path of async mode: the flat buffer, and the engines that keep it in step."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+
+from ibsync.cluster.cluster import Cluster
+from ibsync.cluster.control_pb2 import View
+from ibsync.cluster.rendezvous.server import JoinTerms
+from ibsync.config.launch import LaunchConfig
+from ibsync.config.settings import Settings
+from ibsync.engine import _native
+from ibsync.errors import ChannelError
+from ibsync.monitor.sample import Sample, SolverTotals
+from ibsync.sync.engines.engines import Engines
+from ibsync.sync.engines.rails import Endpoint, Rails
+from ibsync.sync.engines.readiness import ReadinessCheck
+from ibsync.sync.job.data_path import DataPath
+from ibsync.sync.merge.policy import Weights
+
+log = logging.getLogger("ibsync")
+
+_SOLO_CHUNK_FLOATS = 1024
+_HASHED_FLOATS = 1 << 16  # At a time.
+
+
+class EnginePath(DataPath):
+    """Making it checks the network settings. `set_weights` must come before the job starts."""
+
+    takeover = " Its chunks are taken over"
+
+    def __init__(self, launch: LaunchConfig, settings: Settings) -> None:
+        self._settings = settings
+        self._rails = Rails(settings.network, launch.loopback_only)
+        self._floats = 0
+        self._first_weights: Weights | None = None
+        self._buffer: _native.Buffer | None = None
+        self._engines: Engines | None = None
+        self._is_ready = False
+
+    @property
+    def buffer(self) -> _native.Buffer:
+        """The flat buffer, from the job's start until `release`."""
+        assert self._buffer
+        return self._buffer
+
+    @property
+    def engines(self) -> Engines:
+        assert self._engines
+        return self._engines
+
+    def set_weights(self, floats: int, first: Weights | None) -> None:
+        """Give the size of the weights, and on rank 0 their first values."""
+        self._floats, self._first_weights = floats, first
+
+    async def open(self, cluster: Cluster) -> str:
+        if cluster.is_alone:
+            return ""
+        return (await self._rails.open(cluster, self._settings.peer_timeout)).encode()
+
+    def start(self, cluster: Cluster) -> None:
+        plan, chunk_floats = self._rails.plan, _SOLO_CHUNK_FLOATS
+        if not cluster.is_alone:
+            sizes = (Endpoint.decode(each.endpoint).datagram_bytes for each in cluster.members)
+            plan.datagram_bytes = plan.datagram_bytes or min(sizes)
+            chunk_floats = _native.chunk_floats(
+                plan.datagram_bytes, cluster.job.slots, self._floats
+            )
+        if not chunk_floats:
+            raise ChannelError(
+                f"Datagrams of {plan.datagram_bytes} bytes are too small for this many ranks. "
+                "Raise the MTU."
+            )
+        self._buffer = _native.Buffer(self._floats, chunk_floats, plan.rails)
+        first, self._first_weights = self._first_weights, None
+        if first is not None:
+            self._buffer.load(first)
+        bf16 = self._settings.network.wire == "bf16"
+        self._engines = Engines(
+            self._rails, self._buffer, cluster, seeded=first is not None, bf16=bf16
+        )
+        self._readiness = ReadinessCheck(self._rails, self._engines, self._settings)
+        for index, channel in enumerate(self._rails.channels):
+            log.info("Channel %d: %s", index, channel.description)
+
+    @property
+    def join_terms(self) -> JoinTerms | str:
+        plan = json.dumps(dataclasses.asdict(self._rails.plan))
+        return JoinTerms(plan.encode(), self._rails.check_endpoint)
+
+    def on_view(self, view: View) -> None:
+        self.engines.begin_epoch(view)
+        self.buffer.alone = len(view.members) == 1
+        self.buffer.solvers = sum(member.solvers for member in view.members)
+
+    def on_solvers(self, solvers: int) -> None:
+        if self.buffer.solvers != solvers:
+            self.buffer.solvers = solvers
+
+    def silent_s(self) -> Mapping[int, float] | None:
+        if not self._is_ready:  # Until then, the check of readiness judges silence.
+            return {}
+        links = self.engines.links(self.engines.statuses())
+        return {rank: link.silent_s for rank, link in links.items()}
+
+    def is_ready(self, view: View) -> bool:
+        self._is_ready = self._is_ready or self._readiness.holds(view)
+        return self._is_ready
+
+    def is_settled(self, ticket: int | None = None) -> bool:
+        return self.buffer.settled >= (self.buffer.tickets if ticket is None else ticket)
+
+    def is_drained(self) -> bool:
+        return all(status.drained for status in self.engines.statuses())
+
+    def retire(self) -> None:
+        self.engines.retire()
+
+    def digest(self) -> bytes:
+        digest, room = hashlib.sha256(), np.empty(_HASHED_FLOATS, np.float32)
+        for start in range(0, self._floats, room.size):
+            part = room[: self._floats - start]
+            self.buffer.read_part(part, start)
+            digest.update(part.data)
+        return digest.digest()
+
+    def sample(self, totals: SolverTotals) -> Sample:
+        return self.engines.sample(totals)
+
+    def close(self) -> None:
+        """Stop the engines. Solvers can still merge and read, and wait for nothing."""
+        if self._engines:
+            self._engines.close()
+        if self._buffer:
+            self._buffer.alone = True
+        self._rails.close()
+
+    def release(self) -> None:
+        """Free the flat buffer, after `close`."""
+        self._buffer = None

@@ -1,0 +1,65 @@
+"""What a job needs of the path by which its weights or gradients travel."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Mapping
+
+from ibsync.cluster.cluster import Cluster
+from ibsync.cluster.control_pb2 import View
+from ibsync.cluster.rendezvous.server import JoinTerms
+from ibsync.monitor.sample import Sample, SolverTotals
+
+
+class DataPath:
+    """A data path. The defaults suit one that has nothing in flight between steps."""
+
+    takeover = ""  # What the log adds when a rank has gone.
+
+    @abstractmethod
+    async def open(self, cluster: Cluster) -> str:
+        """Open this rank's end, and return the endpoint by which the others reach it."""
+
+    @abstractmethod
+    def start(self, cluster: Cluster) -> None:
+        """Begin, now that every member's endpoint is known."""
+
+    @property
+    @abstractmethod
+    def join_terms(self) -> JoinTerms | str:
+        """What a rank needs to join later, or why none can."""
+
+    @abstractmethod
+    def silent_s(self) -> Mapping[int, float] | None:
+        """How long each rank has not answered. With None the cluster uses its own heartbeats."""
+
+    def on_view(self, view: View) -> None:
+        """Follow a new view. The first comes right after `start`."""
+
+    def on_solvers(self, solvers: int) -> None:
+        """Take note of how many solvers are alive in the whole job."""
+
+    def is_ready(self, view: View) -> bool:
+        """Whether this rank can begin to train. Raises once it is clear that it never will."""
+        return True
+
+    def is_settled(self, ticket: int | None = None) -> bool:
+        """Whether this rank's changes, up to a ticket or else all, have reached their owners."""
+        return True
+
+    def is_drained(self) -> bool:
+        """Whether every rank has what this rank owns."""
+        return True
+
+    def retire(self) -> None:
+        """Take no more changes from other ranks."""
+
+    def digest(self) -> bytes:
+        """A digest of the weights that the path holds. It may take long, and runs on a thread."""
+        return b""
+
+    def sample(self, totals: SolverTotals) -> Sample:
+        """The path's counters. Safe on any thread, until `close`."""
+        return Sample(time.monotonic(), [], totals, {})
+
+    def close(self) -> None:
+        """Close this rank's end. A second call does nothing."""
