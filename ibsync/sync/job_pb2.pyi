@@ -107,6 +107,7 @@ class Report(_message.Message):
     RESUMED_STEPS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     FENCED_FIELD_NUMBER: _builtins.int
+    LOADED_STATE_FIELD_NUMBER: _builtins.int
     stage: Global___Stage.ValueType
     steps: _builtins.int
     digest: _builtins.bytes
@@ -115,6 +116,8 @@ class Report(_message.Message):
     resumed_steps: _builtins.int
     fenced: _builtins.int
     """The last load before which all this rank's deltas have settled."""
+    loaded_state: _builtins.bytes
+    """If its last act was a load: what the data path does not carry of it."""
     @_builtins.property
     def load(self) -> Global___Load:
         """That this rank is waiting to make, or making."""
@@ -129,10 +132,11 @@ class Report(_message.Message):
         resumed_steps: _builtins.int = ...,
         load: Global___Load | None = ...,
         fenced: _builtins.int = ...,
+        loaded_state: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "fenced", b"fenced", "load", b"load", "resumed_steps", b"resumed_steps", "solvers", b"solvers", "stage", b"stage", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "fenced", b"fenced", "load", b"load", "loaded_state", b"loaded_state", "resumed_steps", b"resumed_steps", "solvers", b"solvers", "stage", b"stage", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

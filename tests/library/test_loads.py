@@ -143,6 +143,85 @@ def test_a_rollback_takes_effect_at_the_next_step(device, load, loaders):
         assert_same(state, saved)
 
 
+def test_a_load_of_the_weights_that_a_rank_has_undoes_what_others_did_since(device):
+    saved, trained = barrier(2), barrier(2)
+
+    def work(index, join):
+        with join(net := make_net(device=device), optimizer := sgd(net)) as sync:
+            train(net, optimizer, 10, index)
+            best = copy_state(net)
+            saved()
+            if index:
+                train(net, optimizer, 30, scale=-3)
+                sync.flush()
+            trained()
+            if not index:
+                net.load_state_dict(best)
+        return best, copy_state(net)
+
+    (best, last), (_, others) = run_ranks(2, work)
+    assert_same([last, others], [best, best])
+
+
+def test_a_rollback_by_copies_undoes_a_single_large_step(device):
+    saved, together = copy_state(make_net()), barrier(3)
+
+    def work(index, join):
+        net = make_net(device=device)
+        with join(net, optimizer := torch.optim.SGD(net.parameters(), 0.05), ramp_steps=0) as sync:
+            train(net, optimizer, 10, index)
+            train(net, optimizer, 1, index, scale=300)
+            sync.flush()
+            together()
+            by_copies(net, saved)
+            optimizer.param_groups[0]["lr"] = 0
+            train(net, optimizer, 1)
+        return copy_state(net)
+
+    for state in run_ranks(3, work):
+        assert_same(state, saved)
+
+
+@pytest.mark.parametrize("then_steps", [0, 5])
+def test_writes_to_a_mask_and_to_rows_that_no_sample_has(device, then_steps):
+    together = barrier(3)
+
+    def work(index, join):
+        net = make_net(device=device)
+        net.register_buffer("prior", torch.zeros(64, device=device))
+        net.table = nn.Parameter(torch.zeros(30_000, 8, device=device))
+        with join(net, optimizer := sgd(net)):
+            train(net, optimizer, 10, index)
+            together()
+            if not index:
+                net.prior.fill_(1)
+                with torch.no_grad():
+                    net.table[5] = 1
+            train(net, optimizer, then_steps, index)
+        return net.prior.sum().item(), net.table[5].sum().item(), net.table.sum().item()
+
+    assert run_ranks(3, work) == [(64, 8, 8)] * 3
+
+
+def test_resized_buffers_and_new_tensors_that_one_rank_loads_at_the_end(device):
+    best, together = copy_state(make_net(9)) | {"scales": torch.arange(5.0)}, barrier(2)
+
+    def work(index, join):
+        net = make_net(device=device)
+        net.register_buffer("scales", torch.ones(1, device=device))
+        with join(net, optimizer := sgd(net)):
+            net.scales.resize_(5).fill_(index)
+            train(net, optimizer, 5, index)
+            together()
+            if index:
+                net.load_state_dict(
+                    {k: v.to(device, copy=True) for k, v in best.items()}, assign=True
+                )
+        return copy_state(net)
+
+    assert_same(run_ranks(2, work), [best, best])
+
+
 def test_a_checkpoint_may_be_loaded_after_the_start(device):
     saved = copy_state(make_net(9))
 
@@ -216,9 +295,11 @@ def shift_and_back(net):
         swap_by(by_new_memory, by_new_memory),
         shift_and_back,
         lambda net: net.double().float(),
+        lambda net: net.bfloat16().float(),
+        lambda net: [each.data.mul_(0.999) for each in net.parameters()],
     ],
 )
-def test_a_write_that_is_undone_rolls_nobody_back(visit, then_step):
+def test_a_write_that_is_undone_or_small_rolls_nobody_back(visit, then_step):
     """While the leader tests other weights, the other rank does all the work."""
     began, trained = barrier(2), barrier(2)
 
@@ -243,7 +324,7 @@ def test_a_write_that_is_undone_rolls_nobody_back(visit, then_step):
     assert loss_of(make_net()) > 0.5 and max(run_ranks(2, work)) < 0.15
 
 
-@pytest.mark.parametrize("write", ["clamp", "normalise", "decay", "teacher"])
+@pytest.mark.parametrize("write", ["clamp", "normalise", "decay", "teacher", "target"])
 def test_regular_writes_are_merged_with_the_steps(device, write, caplog):
     caplog.set_level(logging.INFO, "ibsync")
     together = barrier(2)
@@ -255,6 +336,9 @@ def test_regular_writes_are_merged_with_the_steps(device, write, caplog):
             "clamp": lambda: weight.clamp_(-0.2, 0.2),
             "normalise": lambda: weight.div_(weight.norm(dim=1, keepdim=True)),
             "decay": lambda: weight.mul_(0.999),
+            "target": lambda: teacher.load_state_dict(
+                {k: v.lerp(net.state_dict()[k], 0.05) for k, v in teacher.state_dict().items()}
+            ),
             "teacher": lambda: teacher[0].weight.lerp_(weight, 0.05),
         }
         return net, teacher, writes[write]

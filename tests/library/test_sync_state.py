@@ -261,6 +261,8 @@ def test_noise_that_each_rank_adds_and_takes_back_is_no_load():
 @pytest.mark.parametrize("gap", [1e-3, np.nan])
 def test_close_catches_one_weight_that_differs(gap):
     models = [net(), net()]
+    for model in models:  # A large constant must not widen what passes for rounding.
+        model[0].mask = nn.Parameter(torch.full([4], -1e9), requires_grad=False)
 
     def work(rank, join):
         optimizer = sgd(model := models[rank])
@@ -368,7 +370,7 @@ def test_a_death_in_a_line_search_leaves_the_last_steps_weights():
 
 
 def test_a_death_while_a_load_arrives_leaves_the_last_steps_weights(monkeypatch):
-    models, bytes_of = [net(), net()], collective_values._bytes_of
+    models, bytes_of = [net(), net()], collective_values.bytes_of
 
     def die_at_the_last_layer(tensor):
         if tensor is models[1][2].bias:
@@ -380,7 +382,7 @@ def test_a_death_while_a_load_arrives_leaves_the_last_steps_weights(monkeypatch)
             if rank:
                 load(models[rank], net(7))
 
-    monkeypatch.setattr(collective_values, "_bytes_of", die_at_the_last_layer)
+    monkeypatch.setattr(collective_values, "bytes_of", die_at_the_last_layer)
     survivor, dead = start_ranks(2, work, mode="sync")
     survivor.result()
     assert isinstance(dead.exception(), MemoryError)

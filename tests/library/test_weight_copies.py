@@ -1,16 +1,20 @@
 """Optimizers whose state holds the weights, in async mode."""
 
+import copy
 import threading
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from library.problems import assert_same, copy_state, loss_of, make_net, train
-from library.threads import run_ranks, start_ranks
+from library.threads import start_ranks
 from torch import nn
 from torch.optim import Optimizer
 
-from harness.processes import PATIENCE_S
-from ibsync import InputError
+from harness import free_port
+from harness.processes import PATIENCE_S, wait_until
+from ibsync import IBSync, InputError
 from ibsync.library.async_mode.weight_copies import WeightCopies
 
 
@@ -195,8 +199,86 @@ def test_copies_that_cannot_be_found_are_refused_within_the_first_steps(device):
     assert refusals and all('mode="sync"' in each and "overwrites" in each for each in refusals)
 
 
+def test_copies_that_a_second_optimizer_hides_are_refused():
+    together = threading.Barrier(3, timeout=PATIENCE_S)
+
+    def work(index, join):
+        net = make_net()
+        first, last = torch.optim.SGD(net[0].parameters(), 0.05), HiddenMasters(net[2].parameters())
+        with join(net, [first, last]):
+            try:
+                for _ in range(60):
+                    train(net, first, 1, index)
+                    last.step()
+                    last.zero_grad()
+                    together.wait()
+            finally:
+                together.abort()
+
+    assert any("overwrites 2.weight" in str(each.exception()) for each in start_ranks(3, work))
+
+
+def test_masters_that_are_made_in_mid_run_are_found_at_once():
+    weights = [nn.Parameter(torch.randn(50)) for _ in range(2)]
+    optimizer = Masters(weights)
+    copies = WeightCopies([optimizer])
+    for step in range(35):
+        optimizer.weights = weights[: 1 + (step == 34)]
+        for each in weights:
+            each.grad = torch.randn(50) / 100
+        optimizer.step()
+        copies.after_step()
+    with copies.following():
+        weights[1].data += 1
+    torch.testing.assert_close(optimizer.state[weights[1]]["wide"], weights[1].data)
+
+
+def test_a_rank_that_rejoins_with_old_masters_rolls_nobody_back():
+    address = {"port": free_port(), "interface": "lo", "transport": "udp", "ramp_steps": 0}
+    net, stepped = make_net(), threading.Event()
+    train(net, optimizer := Masters(net.parameters()), 1)
+    old = copy.deepcopy(optimizer.state_dict())
+
+    def rejoin():
+        other = make_net()
+        with IBSync(other, own := Masters(other.parameters()), server="127.0.0.1", **address):
+            own.load_state_dict(old)
+            train(other, own, 3)
+            stepped.set()
+
+    with ThreadPoolExecutor(1) as threads, IBSync(net, optimizer, clients=0, **address) as sync:
+        train(net, optimizer, 150)
+        sync.flush()
+        learnt, rejoined = loss_of(net), threads.submit(rejoin)
+        wait_until(lambda: stepped.is_set() or rejoined.done())
+    rejoined.result()
+    assert loss_of(net) < 1.2 * learnt
+
+
+@pytest.mark.parametrize("mode", ["async", "sync"])
+def test_a_wrapper_that_skips_the_base_classs_constructor(mode):
+    class Wrapper(Optimizer):
+        def __init__(self, inner):
+            self._optimizer_step_pre_hooks = OrderedDict()
+            self._optimizer_step_post_hooks = OrderedDict()
+            self.inner, self.param_groups, self.defaults = inner, inner.param_groups, inner.defaults
+            self.state = inner.state
+
+        def step(self):
+            self.inner.step()
+
+        def state_dict(self):
+            return self.inner.state_dict()
+
+    net = make_net()
+    with IBSync(net, wrapper := Wrapper(torch.optim.SGD(net.parameters(), 1)), mode=mode) as sync:
+        loss_of(net).backward()
+        wrapper.step()
+    assert sync.steps == 1
+
+
 def test_copies_in_a_loop_with_no_optimizer_are_refused():
-    together = threading.Barrier(2, timeout=PATIENCE_S)
+    together = threading.Barrier(4, timeout=PATIENCE_S)
 
     def work(index, join):
         net = make_net()
@@ -207,17 +289,18 @@ def test_copies_in_a_loop_with_no_optimizer_are_refused():
             finally:
                 together.abort()
 
-    assert any(isinstance(each.exception(), InputError) for each in start_ranks(2, work))
+    assert any(isinstance(each.exception(), InputError) for each in start_ranks(4, work))
 
 
-def test_an_optimizer_that_projects_is_not_refused(device):
-    class Projected(Base):
-        def update(self, _, weight, change, state):
-            weight.add_(change).clamp_(-0.2, 0.2)
+@pytest.mark.parametrize(("rate", "bound"), [(5e-5, 0.01), (5e-3, 0.01), (5e-3, 0.2)])
+def test_an_optimizer_that_clips_the_weights_is_not_refused(device, rate, bound):
+    class Clipping(torch.optim.RMSprop):
+        def step(self):
+            super().step()
+            for each in self.param_groups[0]["params"]:
+                each.data.clamp_(-bound, bound)
 
-    def work(index, join):
-        with join(net := make_net(device=device), optimizer := Projected(net.parameters())):
-            train(net, optimizer, 100, index)
-        return loss_of(net).item()
-
-    assert max(run_ranks(2, work)) < loss_of(make_net()) / 2
+    alone = make_net(0, device)
+    train(alone, Clipping(alone.parameters(), rate), 60)
+    for future in train_in_step(lambda each: Clipping(each, rate), device, torch.float32, 3, 60):
+        assert loss_of(future.result()[0]) < 1.1 * loss_of(alone)

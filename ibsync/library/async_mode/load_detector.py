@@ -1,10 +1,9 @@
-"""Decides whether a write between steps is a load, or a part of the update such as a clamp.
+"""Decides whether a write between steps may be a load, or is a part of the update, as a clamp is.
 
 A load replaces the job's values. Any other write is merged with the step, by the merge rule.
-A write to a tensor is a load if `load_state_dict` made it, or if it is several times as large as
-the tensor's last step and as the writes that the loop makes to it regularly.
 """
 
+from collections import deque
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -14,19 +13,32 @@ from numpy.typing import NDArray
 from ibsync.library.async_mode.weight_history import WeightHistory
 from ibsync.sync.merge.context import Weights, WeightSample
 
-_LOAD_RATIO = 4
+LOAD_RATIO = 4  # A load is this many times a tensor's steps, and its regular writes.
 # Running statistics, and all weights if there is no optimizer, learn by writes, whose size varies.
 _LEARNING_RATIO = 16
 _LEARNING_SHARE = 0.01  # Of the tensor's norm. Less is never taken for a load among such writes.
-_REGULAR_STEPS = 32  # Writes are regular once there have been two within so many steps.
+# Writes are regular once there have been so many within so many steps.
+_REGULAR_WRITES, _REGULAR_STEPS = 3, 16
 _LEAST_ROUNDING = 2e-6  # What is left of a write that was undone, as a share of the tensor's norm.
 
 _Mask = NDArray[np.bool_]
 
 
-class LoadedTensor(NamedTuple):
+class Write(NamedTuple):
+    """A tensor that has been written, and may have been loaded."""
+
     tensor: int
     least_change: float | None  # Only values that have moved further are loaded. None for all.
+    is_declared: bool = False  # By `load_state_dict`, so that it is a load for certain.
+
+
+class _Declaration(NamedTuple):
+    """The calls of `load_state_dict` since the last merge."""
+
+    tensors: frozenset[int]
+    before: WeightSample  # The first call.
+    after: WeightSample  # The last.
+    calls: int
 
 
 class LoadDetector:
@@ -39,87 +51,126 @@ class LoadDetector:
         self._learns_by_writes = self._buffers | (not has_optimizer)
         self._rounding = np.array([max(each.epsilon, _LEAST_ROUNDING) for each in tensors])
         self._modules = np.array([each.name.rpartition(".")[0] for each in tensors])
-        self._sizes = np.zeros((2, len(tensors)))  # Of each tensor's last two writes,
-        self._written_at = np.full((2, len(tensors)), -np.inf)  # and the steps at which they came.
+        # The sizes of each tensor's last writes, and the steps at which they came.
+        self._sizes = np.zeros((_REGULAR_WRITES, len(tensors)))
+        self._written_at = np.full_like(self._sizes, -np.inf)
         self._steps = 0
-        self._declared = np.zeros(len(tensors), bool)
-        self._declared_samples: tuple[WeightSample, WeightSample] | None = None
+        self._declaration: _Declaration | None = None
+        self._declared_at = deque([-np.inf] * _REGULAR_WRITES, _REGULAR_WRITES)
+
+    @property
+    def loads_regularly(self) -> bool:
+        """Whether `load_state_dict` is a part of the update, as of a target network's."""
+        return self._declared_at[0] >= self._steps - _REGULAR_STEPS
 
     def declare(self, tensors: Collection[int], before: WeightSample, after: WeightSample) -> None:
         """`load_state_dict` has written these tensors."""
-        self._declared[list(tensors)] = True
-        first = self._declared_samples[0] if self._declared_samples else before
-        self._declared_samples = first, after
+        last = self._declaration or _Declaration(frozenset(), before, after, 0)
+        self._declaration = _Declaration(
+            last.tensors | {*tensors}, last.before, after, last.calls + 1
+        )
 
-    def find(self, *, after_step: bool, unmerged_steps: int) -> list[LoadedTensor]:
-        """Call once before each merge."""
+    def find(
+        self, touched: Collection[int], *, after_step: bool, unmerged_steps: int
+    ) -> list[Write]:
+        """Call once before each merge. `touched` tensors may have writes that samples miss."""
         self._steps += after_step
         written = self._history.written.read()
-        if written is None and self._declared_samples is None:
+        if written is None and self._declaration is None and not touched:
             return []
         with np.errstate(all="ignore"):
-            declared = self._take_declared()
-            if written is None or self._exact:
-                return [LoadedTensor(int(index), None) for index in np.flatnonzero(declared)]
-            return self._judge(written, declared, after_step, unmerged_steps)
+            declared = self._take_declared(after_step)
+            writes = {tensor: Write(tensor, None, True) for tensor in declared}
+            if not self._exact:
+                judged = self._judge(written, touched, after_step, unmerged_steps)
+                writes = {each.tensor: each for each in judged} | writes
+        return list(writes.values())
 
     def _judge(
-        self, written: Weights, declared: _Mask, after_step: bool, unmerged_steps: int
-    ) -> list[LoadedTensor]:
+        self, written: Weights | None, touched: Collection[int], after_step: bool, unmerged: int
+    ) -> list[Write]:
         history = self._history
         size = history.norm_each(written)
-        usual = self._sizes.max(0) * (self._written_at[0] >= self._steps - _REGULAR_STEPS)
+        is_touched = size > 0
+        is_touched[list(touched)] = True
+        recent = self._written_at >= self._steps - _REGULAR_STEPS
+        is_regular, usual = recent[0], (self._sizes * recent).max(0)
         if after_step:
-            wrote = size > 0
-            self._sizes = np.where(wrote, [self._sizes[1], size], self._sizes)
-            now = np.full(len(size), self._steps)
-            self._written_at = np.where(wrote, [self._written_at[1], now], self._written_at)
-        if not (declared.any() or (size > _LOAD_RATIO * usual).any()):
+            self._remember(is_touched, size)
+        is_new = is_touched & ~is_regular
+        if not (is_new | (size > LOAD_RATIO * usual)).any():
             return []
 
-        norm = history.norm_each(history.after_merge())
-        step = history.norm_each(history.last_step.read())
-        # With no step to follow, as at the end, even a small write is meant to stay as it is.
-        least = _LOAD_RATIO * np.maximum(usual, step if after_step else step / 256)
-        # A projection, such as a clamp, may have to correct all that the last merge brought.
-        least = np.maximum(least, history.norm_each(history.last_merge.read()) * (usual > 0))
-        among_learning = np.where(usual > 0, usual, np.inf)
-        among_learning *= _LEARNING_RATIO if after_step else _LOAD_RATIO
-        among_learning = np.maximum(among_learning, _LEARNING_SHARE * norm * after_step)
-        least = np.where(self._learns_by_writes, among_learning, least)
-        loaded = size > np.maximum(least, self._rounding * norm)
-
-        mostly = history.sum_each((written != 0).astype(np.float32)) > history.counts / 2
-        whole = loaded & mostly
+        least = self._least_loads(is_regular, recent[-1], usual, after_step)
+        loaded = size > least
+        whole = loaded.copy()
+        if written is not None:
+            whole &= history.sum_each((written != 0).astype(np.float32)) > history.counts / 2
         weights = ~self._buffers
         if 2 * np.count_nonzero(whole & weights) > np.count_nonzero(weights):  # A checkpoint.
-            loaded = np.ones_like(loaded)
-            whole |= mostly | self._buffers
-        whole |= declared | self._buffers & np.isin(self._modules, self._modules[whole & weights])
+            loaded[:], whole = True, whole | self._buffers
+        whole |= self._buffers & np.isin(self._modules, self._modules[whole & weights])
+        loaded |= is_new & (size == 0) & np.isfinite(least)  # The sample has missed the write.
 
-        def least_change(index: int) -> float:
-            steps = (history.largest(m.read(), index) for m in (history.last_step, history.stepped))
-            return _LOAD_RATIO * (unmerged_steps * max(steps) + float(usual[index]))
+        def least_change(tensor: int) -> float:
+            steps = (*history.recent_steps, history.stepped) if unmerged else ()
+            step = max((history.largest(each.read(), tensor) for each in steps), default=0)
+            return LOAD_RATIO * (unmerged * step + float(usual[tensor] * is_regular[tensor]))
 
         return [
-            LoadedTensor(index, None if whole[index] else least_change(index))
-            for index in np.flatnonzero(loaded | whole).tolist()
+            Write(tensor, None if whole[tensor] else least_change(tensor))
+            for tensor in np.flatnonzero(loaded | whole).tolist()
         ]
 
-    def _take_declared(self) -> _Mask:
-        """The tensors that `load_state_dict` has written, unless that has been undone."""
-        declared, self._declared = self._declared, np.zeros_like(self._declared)
-        samples, self._declared_samples = self._declared_samples, None
-        if samples is None:
-            return declared
+    def _least_loads(
+        self, is_regular: _Mask, is_recent: _Mask, usual: Weights, after_step: bool
+    ) -> Weights:
+        """For each tensor, the size above which a write may be a load."""
         history = self._history
-        before, loaded = (each() for each in samples)
-        now, inside = history.after_write(), np.repeat(declared, history.counts)
+        norm = history.norm_each(history.after_merge())
+        # A projection, such as a clamp, may have to correct all that the last merge brought.
+        merged = history.norm_each(history.last_merge.read())
+        least = np.maximum(LOAD_RATIO * usual, merged) * is_regular
+        if after_step and history.recent_steps:  # The smallest, as a rollback may undo the last.
+            steps = np.min([history.norm_each(each.read()) for each in history.recent_steps], 0)
+            least = np.maximum(least, LOAD_RATIO * steps)
+
+        learning = np.maximum(_LEARNING_RATIO * usual, _LEARNING_SHARE * norm)
+        learning = np.where(is_regular, learning if after_step else LOAD_RATIO * usual, np.inf)
+        if self._steps - after_step == 0:  # No first step replaces half of the weights.
+            learning = np.where(~self._buffers & (norm > 0), norm / 2, learning)
+        is_constant = self._buffers & ~is_recent & (self._steps > _REGULAR_WRITES)
+        least = np.where(self._learns_by_writes & ~is_constant, learning, least)
+        result: Weights = np.maximum(least, self._rounding * norm)
+        return result
+
+    def _remember(self, is_touched: _Mask, size: Weights) -> None:
+        for table, newest in ((self._sizes, size), (self._written_at, self._steps)):
+            np.copyto(table[:-1], table[1:], where=is_touched)
+            np.copyto(table[-1], newest, where=is_touched)
+
+    def _take_declared(self, after_step: bool) -> frozenset[int]:
+        """The tensors that `load_state_dict` has written, unless that is undone or regular."""
+        declaration, self._declaration = self._declaration, None
+        if declaration is None:
+            return frozenset()
+        history = self._history
+        before, loaded, now = declaration.before(), declaration.after(), history.after_write()
+        inside = np.repeat(
+            np.isin(range(len(history.counts)), [*declaration.tensors]), history.counts
+        )
 
         def distance(one: Weights, other: Weights) -> float:
             return float(np.linalg.norm((one - other)[inside].astype(np.float64)))
 
-        is_undone = distance(now, loaded) >= distance(now, before)
-        # A load that only puts back what other code had swapped out is none either.
-        puts_back = distance(loaded, history.after_merge()) < distance(loaded, before) / _LOAD_RATIO
-        return declared & (not is_undone and not puts_back)
+        # One call that changes nothing here still replaces what the other ranks have done since.
+        could_undo = declaration.calls > 1 or distance(loaded, before) > 0
+        is_undone = could_undo and distance(now, loaded) >= distance(now, before)
+        # A call that only puts back what other code had swapped out is no load either.
+        puts_back = distance(loaded, history.after_merge()) < distance(loaded, before) / LOAD_RATIO
+        if is_undone or puts_back:
+            return frozenset()
+        was_regular = self.loads_regularly
+        if after_step:
+            self._declared_at.append(self._steps)
+        return frozenset() if was_regular else declaration.tensors

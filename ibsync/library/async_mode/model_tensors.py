@@ -37,6 +37,7 @@ class ModelTensors:
         self._look()
         self._first_names = set(self.named)
         self._checked = self._rows()
+        self._optimizers_fit = True
         self._is_sound = True  # Whether the last change could be followed.
 
     def refresh(self) -> bool:
@@ -114,7 +115,7 @@ class ModelTensors:
             if item.name in moved or not moved.isdisjoint(item.aliases):
                 self._follow(item)
         self._check_apart()
-        self._check_optimizers()
+        self._optimizers_fit = False
 
     def _follow(self, item: Item) -> None:
         tensor = self.named.get(item.name)
@@ -161,7 +162,10 @@ class ModelTensors:
                     )
                 self.changed_buffers |= buffers & {one, other}
 
-    def _check_optimizers(self) -> None:
+    def check_optimizers(self) -> None:
+        """Raise if an optimizer is about to train a tensor that is not merged."""
+        if self._optimizers_fit:
+            return
         known = {each.data_ptr() for each in self._storages}
         for group in (each for optimizer in self._optimizers for each in optimizer.param_groups):
             for parameter in group["params"]:
@@ -171,6 +175,7 @@ class ModelTensors:
                         "optimizer, or replaced in the model alone. Put it in the model before "
                         "IBSync starts, frozen if need be, and load weights without assign=True."
                     )
+        self._optimizers_fit = True
 
 
 def _has_memory(tensor: Tensor) -> bool:

@@ -3,16 +3,19 @@
 Such an update undoes each merge, and the undoing would be sent to the others as learning.
 """
 
+from collections import deque
+
 import numpy as np
 
 from ibsync.errors import InputError
 from ibsync.library.async_mode.weight_history import Movement, WeightHistory
 
-_WATCHED_MERGES = 500
+_LEAST_PROBED_VALUES = 8
 _SUSPECT_SHARE = 0.6  # Of a merge, that the next step took back.
 _UNDONE_REST = 0.3  # What is left of a merge that a step has all but undone.
-_FIRST_UNDONE = 4
-_GROWTH = 10
+_FIRST_MERGES = 8
+_GROWTH = 4  # Over the largest of the first merges.
+_GROWN_MERGES = 3
 
 
 def overwrite_error(name: str) -> InputError:
@@ -24,22 +27,22 @@ def overwrite_error(name: str) -> InputError:
 
 
 class OverwriteCheck:
-    """Compares each of the first steps with the merge before it."""
+    """Compares each step with the merge before it."""
 
     def __init__(self, history: WeightHistory) -> None:
         self._history = history
         self._learnt = np.repeat([not each.is_buffer for each in history.tensors], history.counts)
         self._pair: tuple[Movement, Movement] | None = None
-        self._merges = 0
-        self._undone: list[float] = []  # The sizes of the merges that were undone in a row.
+        self._merges = self._probe_at = 0
+        self._can_probe = np.array([each.count >= _LEAST_PROBED_VALUES for each in history.tensors])
+        self._first_size = 0.0
+        self._grown: deque[int] = deque(maxlen=_GROWN_MERGES)  # The last that were also undone.
 
     def after_step(self, step: Movement) -> int | None:
-        """Return a tensor whose step seems to have undone a merge. Raise if that is certain.
+        """Return a tensor to probe, whose step seems to undo merges. Raise if it surely does.
 
         It looks at the step before this one, which a GPU has finished.
         """
-        if self._merges == _WATCHED_MERGES:
-            return None
         last, self._pair = self._pair, (self._history.last_merge, step)
         if not last or (merged := last[0].read()) is None or (stepped := last[1].read()) is None:
             return None
@@ -50,9 +53,17 @@ class OverwriteCheck:
             taken_back = self._history.sum_each(-stepped * merged)
             is_undone = np.linalg.norm(stepped + merged) < _UNDONE_REST * size
             is_suspect = taken_back.sum() > _SUSPECT_SHARE * size * size
-        worst = int(taken_back.argmax())
-        self._undone = [*self._undone, size] if is_undone else []
-        # Newton's method undoes merges too, but only an overwrite makes them grow.
-        if is_undone and size > _GROWTH * max(self._undone[:_FIRST_UNDONE]):
-            raise overwrite_error(self._history.tensors[worst].name)
-        return worst if is_suspect else None
+            rest, each = (self._history.norm_each(v) for v in (stepped + merged, merged))
+            singly = self._can_probe & (rest < _UNDONE_REST * each)
+        if self._merges <= _FIRST_MERGES:
+            self._first_size = max(self._first_size, size)
+        elif is_undone and size > _GROWTH * self._first_size:
+            # Newton's method undoes merges too, but only an overwrite makes them grow.
+            self._grown.append(self._merges)
+            if len(self._grown) == _GROWN_MERGES and self._merges - self._grown[0] < _FIRST_MERGES:
+                raise overwrite_error(self._history.tensors[int(taken_back.argmax())].name)
+        suspects = singly if singly.any() else self._can_probe & is_suspect
+        if self._merges < self._probe_at or not suspects.any():
+            return None
+        self._probe_at = 2 * self._merges + 2
+        return int(np.where(suspects, taken_back, -np.inf).argmax())

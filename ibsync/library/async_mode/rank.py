@@ -25,6 +25,7 @@ from ibsync.sync.merge.policy import MergeOptions
 
 log = logging.getLogger("ibsync")
 
+_MAX_REPORTED_BYTES = 8 << 20  # Half of what a control message may have.
 _COUNTERS = (
     *(
         f"{kind}_{way}{unit}"
@@ -126,17 +127,20 @@ class AsyncRank(Rank):
     def close(self) -> None:
         solver, target = self._solver, self._target
         assert solver and target
-        solver.by_hand(lambda context: context.merge())
-        self._loop.run(self._job.converge())
+        solver.finish()
+        loaded = target.export_rest() if solver.has_just_loaded else b""
+        if len(loaded) > _MAX_REPORTED_BYTES:
+            log.warning("The buffers that this rank resized and loaded are too large to send")
+            loaded = b""
+        self._loop.run(self._job.converge(loaded))
         solver.take_last()
-        rest = target.export_rest() if len(self.ranks) > 1 else b""
+        own = target.export_rest() if len(self.ranks) > 1 else b""
 
-        async def tell_rest() -> bytes:
-            return rest
+        async def choose_rest() -> bytes:
+            return self._job.loaded_state or own
 
-        leaders = self._loop.run(self._job.conclude(tell_rest))
-        if not self.is_leader:
-            target.import_rest(leaders)
+        if (agreed := self._loop.run(self._job.conclude(choose_rest))) != own:
+            target.import_rest(agreed)
 
     def leave(self, reason: str) -> None:
         if self._target:

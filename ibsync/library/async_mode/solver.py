@@ -1,13 +1,13 @@
 """The user's loop as a solver: what happens at each of its steps, on its own thread."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
 from ibsync.errors import ClusterError, DivergedError
-from ibsync.library.async_mode.load_detector import LoadDetector, LoadedTensor
+from ibsync.library.async_mode.load_detector import LOAD_RATIO, LoadDetector, Write
 from ibsync.library.async_mode.overwrite_check import OverwriteCheck
 from ibsync.library.async_mode.targets import Target
 from ibsync.library.async_mode.weight_history import WeightHistory
@@ -38,23 +38,26 @@ class AsyncSolver:
         self._target, self._context, self._check = target, context, check
         self._exclusive_load = exclusive_load
         self._is_newcomer = joined_late  # Until its first step.
-        self._exact = exact and not target.has_optimizer
+        self._exact = exact
+        self._touched: set[int] = set()  # Tensors whose versions user code has raised.
+        self.has_just_loaded = False  # By `load_state_dict`, with no step since.
         self._history: WeightHistory | None = None
         if exclusive_load:
             with target.in_use():
                 self._history = history = WeightHistory(target.tensors, context.sample)
             self._detector = LoadDetector(
-                history, has_optimizer=target.has_optimizer, exact=self._exact
+                history,
+                has_optimizer=target.has_optimizer,
+                exact=exact and not target.has_optimizer,
             )
             self._overwrites = OverwriteCheck(history)
         target.hook(self)
 
-    def before_step(self, *, has_closure: bool) -> None:
+    def before_step(self, optimizer: object, *, has_closure: bool) -> None:
         with self._target.in_use():
             if self._history:
-                self._history.mark_writes()
-                if not has_closure:  # Which would compute the loss at the probe's weights.
-                    self._target.begin_probe()
+                self._mark_writes(self._history)
+            self._target.before_step(optimizer, has_closure=has_closure)
 
     def after_step(self, *, is_last: bool) -> None:
         with self._target.in_use():
@@ -85,9 +88,15 @@ class AsyncSolver:
         """Merge at a call of the user's."""
         with self._target.in_use():
             if self._history:
-                self._history.mark_writes()
+                self._mark_writes(self._history)
             self._merge(merge, after_step=after_step)
         self._target.invalidate_graphs()
+
+    def finish(self) -> None:
+        """Make the last merge. It looks for a load in all values, and not only in a sample."""
+        if self._target.has_optimizer and not self._context.held_steps:
+            self._touched.update(n for n, t in enumerate(self._target.tensors) if not t.is_buffer)
+        self.by_hand(lambda context: context.merge())
 
     def take_last(self) -> None:
         """Take the weights on which the ranks have agreed."""
@@ -95,6 +104,10 @@ class AsyncSolver:
             self._context.take()
             self._target.take_unmerged_loads()
         self._target.invalidate_graphs()
+
+    def _mark_writes(self, history: WeightHistory) -> None:
+        history.mark_writes()
+        self._touched.update(self._target.find_touched())
 
     def _merge(self, merge: Callable[[Context], object], *, after_step: bool) -> None:
         history, target = self._history, self._target
@@ -107,7 +120,8 @@ class AsyncSolver:
             if after_step:
                 step = history.stepped if target.has_optimizer else history.written
                 if (suspect := self._overwrites.after_step(step)) is not None:
-                    target.plan_probe(suspect, history.largest(history.last_step.read(), suspect))
+                    steps = (history.largest(m.read(), suspect) for m in history.recent_steps)
+                    target.plan_probe(suspect, min(steps, default=0))
             self._take_up_loads(after_step)
             with target.moving():
                 merge(self._context)
@@ -119,62 +133,80 @@ class AsyncSolver:
             raise
 
     def _take_up_loads(self, after_step: bool) -> None:
+        touched, self._touched = self._touched, set()
         unmerged_steps = self._context.held_steps + after_step
-        loaded = self._detector.find(after_step=after_step, unmerged_steps=unmerged_steps)
-        unmerged = self._target.collect_unmerged_loads()
+        writes = self._detector.find(touched, after_step=after_step, unmerged_steps=unmerged_steps)
+        is_declared = any(each.is_declared for each in writes)
+        unmerged = self._target.collect_unmerged_loads(even_unchanged=is_declared)
+        if self._detector.loads_regularly and not is_declared:
+            unmerged = []
+        self.has_just_loaded = not after_step and (self.has_just_loaded or is_declared)
+        loads = self._choose_loads(writes) if writes else {}
         if self._is_newcomer:
-            self._is_newcomer = not after_step
-            self._discard(loaded, unmerged)
-        elif loaded or unmerged:
-            self._load(loaded, unmerged)
+            self._is_newcomer, self.has_just_loaded = not after_step, False
+            self._discard(has_loaded=bool(loads or unmerged), after_step=after_step)
+        elif loads or unmerged:
+            self._load(loads, unmerged)
 
-    def _discard(self, loaded: Collection[LoadedTensor], unmerged: Collection[Assignment]) -> None:
-        """A rank that was restarted loads its checkpoint, which is older than the job's weights."""
-        if loaded or unmerged:
+    def _choose_loads(self, writes: Sequence[Write]) -> dict[int, Assignment]:
+        """Return, by tensor, what the job is to take.
+
+        Writes that are small beside what other ranks have done meanwhile are left to the merge,
+        unless they are declared. Such is a conversion to bfloat16 and back during a long test.
+        """
+        loads = {}
+        written = others = 0.0  # Squared distances from the weights at the last merge.
+        for write in writes:
+            tensor, values = self._target.tensors[write.tensor], self._target.read(write.tensor)
+            if not np.isfinite(values).all():
+                raise DivergedError(
+                    f"A value of {tensor.name} is not finite; it was kept from the other solvers. "
+                    "Check what was written to it, or lower the learning rate."
+                )
+            if write.is_declared:
+                loads[write.tensor] = Assignment(tensor.start, values, whole=True)
+                continue
+            baseline = self._context.baseline(tensor.span)
+            moved, unseen = values - baseline, self._context.shared(tensor.span) - baseline
+            if write.least_change is not None:
+                stays = np.abs(moved) <= write.least_change + tensor.epsilon * np.abs(baseline)
+                if stays.all():
+                    continue
+                values[stays], moved, unseen = np.nan, moved[~stays], unseen[~stays]
+            loads[write.tensor] = Assignment(tensor.start, values, write.least_change is None)
+            with np.errstate(over="ignore"):
+                written, others = written + float(moved @ moved), others + float(unseen @ unseen)
+        if LOAD_RATIO**2 * written < others and not self._is_newcomer:
+            return {each.tensor: loads[each.tensor] for each in writes if each.is_declared}
+        return loads
+
+    def _discard(self, *, has_loaded: bool, after_step: bool) -> None:
+        """A rank that was restarted loads its checkpoint, which is older than the job's weights.
+
+        Its first step may bring one too, unseen: from an optimizer's masters, or with no optimizer.
+        """
+        if has_loaded:
             log.warning(
                 "This rank loaded weights just after it had joined a running job. They are "
                 "discarded, and it goes on from the job's weights"
             )
             self._target.restore_unmerged()
-        elif self._target.has_optimizer or self._exact:
+        elif self._exact or (self._target.has_optimizer and not after_step):
             return
         else:
             log.info("This rank's first change is discarded, as it may hold an old checkpoint")
         with self._target.moving():
             self._context.take()
 
-    def _load(self, loaded: Sequence[LoadedTensor], unmerged: Sequence[Assignment]) -> None:
+    def _load(self, loads: Mapping[int, Assignment], unmerged: Sequence[Assignment]) -> None:
         assert self._exclusive_load
-        found = [(each.tensor, self._assignment(each)) for each in loaded]
-        changed = {index: each for index, each in found if each}
-        assignments = [*changed.values(), *unmerged]
-        if not assignments:
-            return
         spans = [
             Load.Span(start=each.start, end=each.span.stop, whole=each.whole)
-            for each in changed.values()
+            for each in loads.values()
         ]
         self._context.settle()
         with self._exclusive_load(spans):
-            self._context.assign(assignments)
-        names = [self._target.tensors[index].name for index in changed]
-        if names:
+            self._context.assign([*loads.values(), *unmerged])
+        if names := [self._target.tensors[tensor].name for tensor in loads]:
             others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            log.info(
-                "The job has taken the values that this rank loaded into %r%s", names[0], others
-            )
-
-    def _assignment(self, loaded: LoadedTensor) -> Assignment | None:
-        tensor = self._target.tensors[loaded.tensor]
-        values = self._target.read(loaded.tensor)
-        if not np.isfinite(values).all():
-            raise DivergedError(
-                f"A value of {tensor.name} is not finite; it was kept from the other solvers. "
-                "Check what was written to it, or lower the learning rate."
-            )
-        if loaded.least_change is None:
-            return Assignment(tensor.start, values, whole=True)
-        baseline = self._context.baseline(tensor.span)
-        stays = np.abs(values - baseline) <= loaded.least_change + tensor.epsilon * np.abs(baseline)
-        values[stays] = np.nan
-        return None if stays.all() else Assignment(tensor.start, values, whole=False)
+            log.info("The job has taken what this rank loaded into %r%s", names[0], others)

@@ -37,7 +37,7 @@ class StepHooks:
             return
         self._stepping.add(optimizer)
         has_closure = any(map(callable, [*arguments[1:], *keywords.values()]))
-        self._observer.before_step(has_closure=has_closure)
+        self._observer.before_step(optimizer, has_closure=has_closure)
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         if optimizer in self._stepping and not _is_inner_step(optimizer):
@@ -57,22 +57,32 @@ class Probe:
     """Offsets a few weights for one step, to see whether the step builds on them."""
 
     def __init__(self, values: Tensor, step: float) -> None:
-        probed = _probed(values)
-        self._before = probed.clone()
+        probed, controls = _split(values)
+        self._before, self._controls = probed.clone(), controls.clone()
         least = 8 * torch.finfo(values.dtype).eps * float(probed.abs().max())
         self._offset = 2.0 ** math.ceil(math.log2(max(_PROBE_STEPS * step, least)))
         self._signs = torch.ones_like(probed)
         self._signs[::2] = -1
-        probed.add_(self._signs, alpha=self._offset)
+        self._offset_values = probed.add_(self._signs, alpha=self._offset).clone()
 
     def remove(self, values: Tensor) -> bool:
-        """Take the offset away. Return whether the step has wiped all of it out."""
-        probed = _probed(values)
+        """Take the offset away. Return whether the step has overwritten the weights."""
+        probed, controls = _split(values)
         moved = (probed - self._before) * self._signs
-        kept = moved > self._offset / 2
-        probed.copy_(torch.where(kept, probed - self._offset * self._signs, self._before))
-        return bool((moved.abs() < self._offset / 4).all())
+        usual = _mean_size(controls - self._controls)
+        is_lost = _mean_size(moved) < 3 * usual < self._offset / 2
+        # A step that clips the weights loses the offset too, but leaves them at a bound.
+        is_clipped = 2 * len(probed.abs().unique()) <= len(probed)
+        is_kept = moved > self._offset / 2
+        probed.copy_(self._before + (probed - self._offset_values) * is_kept)
+        return is_lost and not is_clipped and not is_kept.any()
 
 
-def _probed(values: Tensor) -> Tensor:
-    return values[:: -(-len(values) // _PROBED_VALUES) | 1]
+def _split(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Evenly spaced values: those to offset, and those between them to compare with."""
+    spaced = values[:: -(-len(values) // (2 * _PROBED_VALUES)) | 1]
+    return spaced[::2], spaced[1::2]
+
+
+def _mean_size(values: Tensor) -> float:
+    return float(values.float().abs().mean())

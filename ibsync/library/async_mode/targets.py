@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from ibsync.sync.merge.policy import Assignment, MergeOptions
 class StepObserver(Protocol):
     """Is told what the user's loop does to a target."""
 
-    def before_step(self, *, has_closure: bool) -> None: ...
+    def before_step(self, optimizer: Any, *, has_closure: bool) -> None: ...
     def after_step(self, *, is_last: bool) -> None: ...
     def loading(self) -> AbstractContextManager[set[int]]:
         """Goes around `load_state_dict`. Add to the set the tensors that it has written."""
@@ -61,19 +61,23 @@ class Target:
     def hook(self, observer: StepObserver) -> None:
         """Tell the observer of steps and loads from now on."""
 
+    def before_step(self, optimizer: Any, *, has_closure: bool) -> None:
+        """Check the optimizers, and begin a probe that has been planned."""
+
     def after_step(self) -> None:
         """Look at what an optimizer's step has done."""
 
     def plan_probe(self, tensor: int, step: float) -> None:
         """Have a later step show whether it overwrites this tensor, whose steps are so large."""
 
-    def begin_probe(self) -> None:
-        """Call just before a step."""
+    def find_touched(self) -> list[int]:
+        """The tensors that user code is known to have written since the last step or merge."""
+        return []
 
     def invalidate_graphs(self) -> None:
         """Make an autograd graph fail that has saved the weights, which have changed since."""
 
-    def collect_unmerged_loads(self) -> list[Assignment]:
+    def collect_unmerged_loads(self, *, even_unchanged: bool) -> list[Assignment]:
         """What has been loaded into tensors that are not merged, since the last call."""
         return []
 

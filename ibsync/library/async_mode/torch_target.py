@@ -65,9 +65,9 @@ class TorchTarget(Target):
         self._stand_ins: dict[str, Tensor] = {}  # For buffers that have changed their form.
         self._loaded: dict[Item, tuple[int, int]] = {}  # Fingerprints before and after.
         self._copies: WeightCopies | None = None  # None if no other rank can ever join.
-        self._probe: Probe | None = None
+        self._probe: tuple[int, Probe] | None = None
         self._suspect: tuple[int, float] | None = None
-        self._has_probed = False
+        self._versions: list[int] = []
         self._cleanup = contextlib.ExitStack()
 
     def first_weights(self) -> Weights:
@@ -99,6 +99,7 @@ class TorchTarget(Target):
             self._context = open_parts(buffer, self._parts, settings, check, merge_options)
         if self._copies:
             self._copies.note_start()
+            self._versions = self._list_versions()
         return self._context
 
     def in_use(self) -> contextlib.AbstractContextManager[object]:
@@ -124,38 +125,50 @@ class TorchTarget(Target):
             load_calls.watch(self._watch_load)
             self._cleanup.callback(load_calls.unwatch, self._watch_load)
 
+    def before_step(self, optimizer: torch.optim.Optimizer, *, has_closure: bool) -> None:
+        self._model.check_optimizers()
+        if self._suspect is None or has_closure:  # A closure would see the probe's weights.
+            return
+        tensor, step = self._suspect
+        suspect = self._model.merged[tensor].tensor
+        if any(each is suspect for group in optimizer.param_groups for each in group["params"]):
+            with self.moving():
+                self._probe, self._suspect = (tensor, Probe(self._parts[tensor].values, step)), None
+
     def after_step(self) -> None:
         assert self._copies
-        if self._probe and self._suspect:
-            probe, self._probe, (tensor, _) = self._probe, None, self._suspect
+        if self._probe:
+            (tensor, probe), self._probe = self._probe, None
             with self.moving():
                 is_overwritten = probe.remove(self._parts[tensor].values)
             if is_overwritten:
                 raise overwrite_error(self.tensors[tensor].name)
         self._copies.after_step()
+        self._versions = self._list_versions()
 
     def plan_probe(self, tensor: int, step: float) -> None:
-        if not self._has_probed and 0 < step < torch.finfo(torch.float16).max / 256:
+        if 0 < step < torch.finfo(torch.float16).max / 256:
             self._suspect = tensor, step
 
-    def begin_probe(self) -> None:
-        if self._suspect and not self._has_probed:
-            self._has_probed, (tensor, step) = True, self._suspect
-            with self.moving():
-                self._probe = Probe(self._parts[tensor].values, step)
+    def find_touched(self) -> list[int]:
+        before, self._versions = self._versions, self._list_versions()
+        if before == self._versions:
+            return []
+        return [index for index, was in enumerate(before) if was != self._versions[index]]
 
     def invalidate_graphs(self) -> None:
         if self._copies:
             for item in self._model.merged:
                 if item.tensor.requires_grad:
                     torch.autograd.graph.increment_version(item.tensor)
+            self._versions = self._list_versions()
 
-    def collect_unmerged_loads(self) -> list[Assignment]:
+    def collect_unmerged_loads(self, *, even_unchanged: bool) -> list[Assignment]:
         loaded, self._loaded = self._loaded, {}
         return [
             each
             for item, (before, after) in loaded.items()
-            if before != after and item.name not in self._model.changed_buffers
+            if (even_unchanged or before != after) and item.name not in self._model.changed_buffers
             for each in self._copied.assignments(item)
         ]
 
@@ -230,6 +243,11 @@ class TorchTarget(Target):
         for item in changed & before.keys():
             first, _ = self._loaded.get(item, (before[item], 0))
             self._loaded[item] = first, fingerprint(item.tensor)
+
+    def _list_versions(self) -> list[int]:
+        """Of the parameters, which come first. Without an optimizer every update raises them."""
+        merged = self._model.merged if self.has_optimizer else ()
+        return [item.tensor._version for item in merged if not item.is_buffer]
 
     def _is_usable(self) -> bool:
         """Between steps a model may be converted for a while, as for a test."""

@@ -18,7 +18,6 @@ _SAMPLED_VALUES = 64  # Of each tensor.
 _LEAST_VALUES = 32  # With fewer, only an exact copy is told from chance.
 _NEAR = 0.25  # The squared distance from the weights, as a share of their variance.
 _DEPTH = 5  # Of containers within an optimizer's attributes.
-_COUNT_EVERY = 16  # Steps between looks for new state.
 
 _Path = tuple[Any, ...]  # Keys and indices, from an optimizer's attributes down to a tensor.
 
@@ -60,16 +59,11 @@ class WeightCopies:
     def after_step(self) -> None:
         """Search again if the optimizers may have made new state."""
         self._steps += 1
-        due = self._steps.bit_count() == 1
-        if due or self._steps % _COUNT_EVERY == 0:
-            entries = sum(
-                1 + (len(state) if isinstance(state, Mapping) else 0)
-                for each in self._optimizers
-                for state in each.state.values()
-            )
-            if due or entries != self._entries:
-                self._entries = entries
-                self._search()
+        states = [state for each in self._optimizers for state in each.state.values()]
+        entries = len(states) + sum(len(each) for each in states if isinstance(each, dict))
+        if entries != self._entries or self._steps.bit_count() == 1:
+            self._entries = entries
+            self._search()
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:

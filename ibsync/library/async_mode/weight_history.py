@@ -1,6 +1,7 @@
 """Tells apart, on a sample of the weights, what steps, merges and writes between them changed."""
 
 import functools
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from ibsync.sync.merge.context import Weights, WeightSample, sample_stride
 _SAMPLED_VALUES = 4096  # Of the model, but no fewer than this of each tensor that has them:
 _LEAST_VALUES = 32
 _MOST_PENDING = 8
+_RECENT_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class WeightHistory:
         self.counts = np.array([-(-t.count // sample_stride(t.count, most)) for t in tensors])
         self._offsets = self.counts.cumsum() - self.counts
         self.written, self.stepped = Movement(), Movement()
-        self.last_step = Movement()  # What `stepped` was at the last merge that followed a step.
+        self.recent_steps: deque[Movement] = deque(maxlen=_RECENT_STEPS)
         self.last_merge = Movement()
         self.after_merge = self.after_write = self._latest = self.take_sample()
 
@@ -81,7 +83,7 @@ class WeightHistory:
         self._mark(self.last_merge)
         self.after_merge = self._latest
         if after_step:
-            self.last_step = self.stepped
+            self.recent_steps.append(self.stepped)
         self.written, self.stepped = Movement(), Movement()
 
     def sum_each(self, values: Weights) -> Weights:

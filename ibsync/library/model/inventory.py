@@ -70,6 +70,9 @@ def list_optimizers(given: object) -> list[Optimizer]:
                 f"{type(each).__name__} takes no hooks, as it skips Optimizer.__init__. Give "
                 "IBSync the optimizer that it wraps, or none, and call step() after each update."
             )
+        # A wrapper that skips Optimizer.__init__ would run no hooks until its zero_grad().
+        if not getattr(type(each).step, "hooked", False):
+            each._patch_step_function()
     return [each for each in listed if isinstance(each, Optimizer)]
 
 

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ibsync.collectives.group import Group
 from ibsync.errors import InputError
-from ibsync.library.sync_mode.tensors import ModelTensors, dense_strides, has_repeats
+from ibsync.library.sync_mode.tensors import ModelScanner, dense_strides, has_repeats
 from ibsync.sync.allreduce.buckets import Buckets, split_into_buckets
 
 # The names of the parameters to average, and this rank's weight in the mean.
@@ -30,7 +30,7 @@ class Gradients:
     """
 
     def __init__(
-        self, group: Group, tensors: ModelTensors, select: Callable[[], Selection]
+        self, group: Group, tensors: ModelScanner, select: Callable[[], Selection]
     ) -> None:
         self.waited_s = 0.0
         self._group, self._tensors, self._select = group, tensors, select

@@ -20,7 +20,7 @@ from ibsync.collectives.group import Group
 from ibsync.errors import ClusterError, DivergedError, InputError
 from ibsync.library.sync_mode import collective_values, shared_state, write_tracker
 from ibsync.library.sync_mode.gradients import Gradients, Selection
-from ibsync.library.sync_mode.tensors import ModelTensors, crc, describe, overwrite
+from ibsync.library.sync_mode.tensors import ModelScanner, crc, describe, overwrite
 
 log = logging.getLogger("ibsync")
 
@@ -57,7 +57,7 @@ class SyncModel:
             raise InputError("The model has lazy layers. Run it once before giving it to IBSync.")
         self.steps = 0
         self._optimizers = list(optimizers)
-        self._tensors = tensors = ModelTensors(model, self._optimizers)
+        self._tensors = tensors = ModelScanner(model, self._optimizers)
         buffers = {name: describe(name, each) for name, each in tensors.buffers.items()}
         self.description = tensors.forms | buffers | {"the optimizers": str(len(optimizers))}
         self._hooks: list[RemovableHandle] = []
@@ -82,8 +82,10 @@ class SyncModel:
             self._hooks += [
                 optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)),
                 optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)),
-                optimizer.register_load_state_dict_post_hook(self._writes.note_load),
             ]
+            if hasattr(optimizer, "_optimizer_load_state_dict_post_hooks"):  # A wrapper may not.
+                hook = optimizer.register_load_state_dict_post_hook(self._writes.note_load)
+                self._hooks.append(hook)
 
     def step(self) -> None:
         """Count an update that no optimizer has made, and spread what was loaded since the last."""

@@ -17,16 +17,17 @@ from torch import Tensor, nn
 from ibsync.collectives.group import Group
 from ibsync.errors import ClusterError
 from ibsync.library.sync_mode.collective_values import broadcast, digest, gather
-from ibsync.library.sync_mode.tensors import ModelTensors, describe, overwrite
+from ibsync.library.sync_mode.tensors import ModelScanner, describe, overwrite
 
 log = logging.getLogger("ibsync")
 
 _Key = TypeVar("_Key")
 
 _AVERAGED = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-# Different processors round an optimizer's step differently. Both limits are shares of the model's
-# largest weight, as a tensor that is passing through zero keeps the errors of its earlier values.
-_ROUNDING, _ROUNDING_EPSILONS = 1e-5, 16
+# Different processors round an optimizer's step differently. A tensor that is passing through zero
+# keeps its earlier errors, so the first limit is a share of the largest trained weight.
+_ROUNDING = 1e-5
+_ROUNDING_EPSILONS = 4  # Of the tensor's own largest value, for 16-bit weights.
 
 
 @dataclass
@@ -39,13 +40,13 @@ class Sources:
     optimizers: dict[int, int] = field(default_factory=dict)
     averaged: list[str] = field(default_factory=list)  # Parameters that take all ranks' mean.
 
-    def take_rest_from(self, group: Group, tensors: ModelTensors, rank: int) -> None:
+    def take_rest_from(self, group: Group, tensors: ModelScanner, rank: int) -> None:
         """Add all that `state_dict()` holds besides the parameters."""
         persistent = [name for name in tensors.buffers if tensors.is_persistent(name)]
         self.buffers |= dict.fromkeys(gather(group, persistent)[rank], rank)
         self.take_extra_states_from(group, tensors, rank)
 
-    def take_extra_states_from(self, group: Group, tensors: ModelTensors, rank: int) -> list[str]:
+    def take_extra_states_from(self, group: Group, tensors: ModelScanner, rank: int) -> list[str]:
         """Add the extra states that differ. Return the modules whose state cannot be sent."""
         own = {
             prefix: digest(module.get_extra_state())
@@ -59,7 +60,7 @@ class Sources:
                 self.extra_states[prefix] = rank
         return [prefix for prefix, found in digests[rank].items() if not found]
 
-    def apply(self, group: Group, tensors: ModelTensors) -> None:
+    def apply(self, group: Group, tensors: ModelScanner) -> None:
         modules, optimizers = tensors.modules, tensors.optimizers
         for name in self.buffers.keys() & tensors.buffers.keys():
             describe(name, tensors.buffers[name])
@@ -79,7 +80,7 @@ class Sources:
         tensors.scan()
 
 
-def start_from_rank_0(group: Group, tensors: ModelTensors) -> None:
+def start_from_rank_0(group: Group, tensors: ModelScanner) -> None:
     sources = Sources(dict.fromkeys(tensors.parameters, 0), dict.fromkeys(tensors.buffers, 0))
     sources.take_extra_states_from(group, tensors, 0)
     states = [each.state_dict() for each in tensors.optimizers]
@@ -90,7 +91,7 @@ def start_from_rank_0(group: Group, tensors: ModelTensors) -> None:
     sources.apply(group, tensors)
 
 
-def merge_rest(group: Group, tensors: ModelTensors) -> list[str]:
+def merge_rest(group: Group, tensors: ModelScanner) -> list[str]:
     """Average the floating-point buffers that differ, and take one rank's copy of all else.
 
     Return the modules whose extra state cannot be sent.
@@ -121,7 +122,7 @@ def merge_rest(group: Group, tensors: ModelTensors) -> list[str]:
 
 
 def compare_weights(
-    group: Group, tensors: ModelTensors, summarize: Callable[[Tensor], object], step: int
+    group: Group, tensors: ModelScanner, summarize: Callable[[Tensor], object], step: int
 ) -> None:
     """Give all ranks rank 0's weights, and raise if they differed by more than rounding."""
     parameters = tensors.parameters
@@ -130,7 +131,7 @@ def compare_weights(
     if not names:
         return
     values = _fetch(group, dict.fromkeys(names, 0), parameters.__getitem__)
-    trained = [each.detach() for each in parameters.values() if _is_inexact(each) and each.numel()]
+    trained = [each.detach() for each in parameters.values() if each.requires_grad and each.numel()]
     largest = max((float(each.abs().nan_to_num(0, 0).max()) for each in trained), default=0.0)
     gaps = {name: _gap(parameters[name], value, largest) for name, value in values.items()}
     everyone = gather(group, {name: gap for name, gap in gaps.items() if gap})
@@ -147,7 +148,7 @@ def compare_weights(
     log.debug("%s differed between ranks by rounding. All now hold rank 0's", ", ".join(names))
 
 
-def _take_custom_entries(group: Group, tensors: ModelTensors) -> None:
+def _take_custom_entries(group: Group, tensors: ModelScanner) -> None:
     """Take rank 0's value of what modules add to `state_dict()`, such as a quantized scale."""
     model, plain = tensors.modules[""], nn.Module._save_to_state_dict
     custom = any(type(each)._save_to_state_dict is not plain for each in tensors.modules.values())
@@ -203,6 +204,6 @@ def _gap(own: Tensor, other: Tensor, largest_weight: float) -> float:
     own = own.detach().cpu()
     if not _is_inexact(own):
         return float((own.long() - other.long()).abs().max())
-    share = max(_ROUNDING, _ROUNDING_EPSILONS * torch.finfo(own.dtype).eps)
+    own_rounding = torch.finfo(own.dtype).eps * float(other.abs().nan_to_num(0, 0).max())
     gap = float(torch.where(own == other, 0, own - other).abs().nan_to_num(math.inf).max())
-    return gap if gap > share * largest_weight else 0.0
+    return gap if gap > max(_ROUNDING * largest_weight, _ROUNDING_EPSILONS * own_rounding) else 0.0

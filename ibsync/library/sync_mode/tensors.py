@@ -14,7 +14,7 @@ from ibsync.collectives.operands import check_storage, span
 from ibsync.errors import InputError
 
 
-class ModelTensors:
+class ModelScanner:
     """The parameters, buffers and modules by name, as the last `scan` found them.
 
     User code may add, replace, resize or convert a tensor at any time, so scan before each use.

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from ibsync.collectives.group import Group
 from ibsync.collectives.operands import span
 from ibsync.library.sync_mode import collective_values, shared_state
-from ibsync.library.sync_mode.tensors import ModelTensors, crc
+from ibsync.library.sync_mode.tensors import ModelScanner, crc
 
 _SAMPLES = 16  # Of each parameter.
 _MIN_REPLACED_SAMPLES = 8  # Fewer may all change by a clamp.
@@ -42,7 +42,7 @@ class Writes(NamedTuple):
 class WriteTracker:
     """Compares a model with how `reset` found it. Scan the model before each call."""
 
-    def __init__(self, tensors: ModelTensors) -> None:
+    def __init__(self, tensors: ModelScanner) -> None:
         self._tensors = tensors
         self._sampler = _Sampler(tensors)
         self._loaded: set[int] = set()  # The ids of optimizers.
@@ -94,7 +94,7 @@ class WriteTracker:
         return np.add.reduceat(differ, self._sampler.starts)
 
 
-def spread(group: Group, tensors: ModelTensors, own: Writes, *, are_updates: bool) -> bool:
+def spread(group: Group, tensors: ModelScanner, own: Writes, *, are_updates: bool) -> bool:
     """Give every rank what any has written. Return whether parameters had to be sent.
 
     Where ranks wrote different values, the one that changed most wins, and of equals the lowest.
@@ -131,7 +131,7 @@ def spread(group: Group, tensors: ModelTensors, own: Writes, *, are_updates: boo
 
 
 def _find_differing(
-    group: Group, tensors: ModelTensors, among: set[str], own: Writes
+    group: Group, tensors: ModelScanner, among: set[str], own: Writes
 ) -> dict[str, list[int]]:
     """Return the ranks' checksums of each parameter that is not the same on all."""
     names = sorted(among)
@@ -154,7 +154,7 @@ def checksum(tensor: Tensor) -> int:
 class _Sampler:
     """Reads a few values of every parameter, with one call for each dtype and device."""
 
-    def __init__(self, tensors: ModelTensors) -> None:
+    def __init__(self, tensors: ModelScanner) -> None:
         self.names: list[str] = []
         self.counts = self.starts = np.zeros(0, np.int64)
         self._tensors = tensors

@@ -86,7 +86,7 @@ class Job:
         self._aggregator: StatusAggregator | None = None
         self._report: Report | None = None  # The last one sent in this view.
         self._stage = self._job_stage = STARTING
-        self._digest = b""
+        self._digest = self._loaded_state = b""
         self._started = self._converging = self._agreed = self._finished = False
         self._result = ResultTransfer(self._send)
         forks.disown_in_child(self, Job._disown)
@@ -107,6 +107,11 @@ class Job:
     def steps(self) -> int:
         """Over the whole job. Other ranks' steps are known a moment late."""
         return self._other_steps + self._program.own_steps
+
+    @property
+    def loaded_state(self) -> bytes:
+        """On the leader of a job that has converged: what a rank has given to `converge`."""
+        return self._aggregator.loaded_state if self._aggregator else b""
 
     async def start(
         self, program: Program, description: Mapping[str, str], cores: bytes = b""
@@ -178,9 +183,12 @@ class Job:
         """Send to the leader's program, or from it."""
         self._send(rank, JobMessage(payload=payload))
 
-    async def converge(self) -> None:
-        """Call after the last merge. Return when all ranks have, and hold the same bits."""
-        self._converging = True
+    async def converge(self, loaded_state: bytes = b"") -> None:
+        """Call after the last merge. Return when all ranks have, and hold the same bits.
+
+        `loaded_state` is the part of a last load that the data path does not carry.
+        """
+        self._converging, self._loaded_state = True, loaded_state
         self._urgent.set()
         await self.until(lambda: self._agreed)
 
@@ -371,6 +379,7 @@ class Job:
             resumed_steps=self.resumed_steps,
             load=self.loads.wanted,
             fenced=self.loads.fenced,
+            loaded_state=self._loaded_state,
         )
         if report != self._report:
             self._report = report

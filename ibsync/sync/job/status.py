@@ -15,6 +15,13 @@ class StatusAggregator:
         self._departed_steps: int | None = None
         self._sent: dict[int, Summary] = {}
         self._load_id = 0
+        self._last_loader: int | None = None
+
+    @property
+    def loaded_state(self) -> bytes:
+        """What the rank that loaded last has reported of that, or else any rank."""
+        last_first = sorted(self._reports, key=lambda rank: (rank != self._last_loader, rank))
+        return next(filter(None, (self._reports[rank].loaded_state for rank in last_first)), b"")
 
     def add(self, rank: int, report: Report) -> bool:
         """Return whether the news is more than a count of steps."""
@@ -60,6 +67,7 @@ class StatusAggregator:
         wanted = {report.load.id: report.load for report in reports if report.load.id}
         if self._load_id not in wanted:
             self._load_id = min(wanted, key=lambda each: (each % (1 << 32), each), default=0)
+            self._last_loader = self._load_id >> 32 if self._load_id else self._last_loader
         return wanted.get(self._load_id)
 
 

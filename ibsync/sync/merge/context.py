@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from ibsync.config.settings import Settings
 from ibsync.engine import _native
 from ibsync.errors import DivergedError
@@ -134,6 +136,12 @@ class Context(ABC):
     @abstractmethod
     def baseline(self, span: slice) -> Weights:
         """The weights as this context last left them, before any rounding to 16 bits."""
+
+    def shared(self, span: slice) -> Weights:
+        """The values that the buffer has now."""
+        values = np.empty(span.stop - span.start, np.float32)
+        self._buffer.read_part(values, span.start)
+        return values
 
     @abstractmethod
     def sample(self, most: int) -> WeightSample:
