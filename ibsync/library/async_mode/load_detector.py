@@ -92,7 +92,8 @@ class LoadDetector:
         history = self._history
         size = history.norm_each(written)
         is_touched = size > 0
-        is_touched[list(touched)] = True
+        if touched:
+            is_touched[list(touched)] = True
         recent = self._written_at >= self._steps - _REGULAR_STEPS
         is_regular, usual = recent[0], (self._sizes * recent).max(0)
         if after_step:

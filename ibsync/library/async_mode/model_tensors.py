@@ -80,20 +80,23 @@ class ModelTensors:
         state = list(inventory.walk_state(self.module)) if self.module is not None else []
         self.named = {name: tensor for name, tensor, _ in state} | self._loose
         modules = self.module.modules() if self.module is not None else ()
-        self._holders = [
+        holders = [
             holder
             for each in modules
             for holder in (each._modules, each._parameters, each._buffers)
         ]
+        self._filled = [each for each in holders if len(each)]
+        self._empty = [each for each in holders if not len(each)]
         # While these are kept, no new object can have the id of an old one.
-        self._held = list(itertools.chain.from_iterable(map(_values, self._holders)))
+        self._held = list(itertools.chain.from_iterable(map(_values, self._filled)))
         self._holdings = self._list_holdings()
         self._tensors = list(self.named.values())
         self._storages = [each.untyped_storage() for each in self._tensors]
         self._layout = self._list_layout()
 
     def _list_holdings(self) -> list[int]:
-        ids = list(map(id, itertools.chain.from_iterable(map(_values, self._holders))))
+        ids = list(map(id, itertools.chain.from_iterable(map(_values, self._filled))))
+        ids.append(sum(map(len, self._empty)))
         return ids + [len(g["params"]) for each in self._optimizers for g in each.param_groups]
 
     def _list_layout(self) -> tuple[list[object], ...]:

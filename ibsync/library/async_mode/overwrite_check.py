@@ -13,6 +13,7 @@ from ibsync.library.async_mode.weight_history import Movement, WeightHistory
 _LEAST_PROBED_VALUES = 8
 _SUSPECT_SHARE = 0.6  # Of a merge, that the next step took back.
 _UNDONE_REST = 0.3  # What is left of a merge that a step has all but undone.
+_WATCHED_STEPS = 16  # In a row, at first and after an undone merge. Otherwise one in so many.
 _FIRST_MERGES = 8
 _GROWTH = 4  # Over the largest of the first merges.
 _GROWN_MERGES = 3
@@ -27,13 +28,14 @@ def overwrite_error(name: str) -> InputError:
 
 
 class OverwriteCheck:
-    """Compares each step with the merge before it."""
+    """Compares steps with the merges before them."""
 
     def __init__(self, history: WeightHistory) -> None:
         self._history = history
         self._learnt = np.repeat([not each.is_buffer for each in history.tensors], history.counts)
         self._pair: tuple[Movement, Movement] | None = None
-        self._merges = self._probe_at = 0
+        self._steps = self._merges = self._probe_at = 0
+        self._watched_until = _WATCHED_STEPS  # A count of steps.
         self._can_probe = np.array([each.count >= _LEAST_PROBED_VALUES for each in history.tensors])
         self._first_size = 0.0
         self._grown: deque[int] = deque(maxlen=_GROWN_MERGES)  # The last that were also undone.
@@ -44,6 +46,9 @@ class OverwriteCheck:
         It looks at the step before this one, which a GPU has finished.
         """
         last, self._pair = self._pair, (self._history.last_merge, step)
+        self._steps += 1
+        if self._steps > self._watched_until and self._steps % _WATCHED_STEPS:
+            return None
         if not last or (merged := last[0].read()) is None or (stepped := last[1].read()) is None:
             return None
         self._merges += 1
@@ -55,6 +60,8 @@ class OverwriteCheck:
             is_suspect = taken_back.sum() > _SUSPECT_SHARE * size * size
             rest, each = (self._history.norm_each(v) for v in (stepped + merged, merged))
             singly = self._can_probe & (rest < _UNDONE_REST * each)
+        if is_undone or self._merges <= _WATCHED_STEPS:
+            self._watched_until = self._steps + _WATCHED_STEPS
         if self._merges <= _FIRST_MERGES:
             self._first_size = max(self._first_size, size)
         elif is_undone and size > _GROWTH * self._first_size:

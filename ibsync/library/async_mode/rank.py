@@ -152,7 +152,8 @@ class AsyncRank(Rank):
                 self._termination.close()
                 if self._termination.came:
                     reason = "it left on SIGTERM."
-                    self._loop.run(self._job.hand_over())
+                    if not self._loop.run(self._job.hand_over()):
+                        log.warning("No other rank has confirmed this rank's work. Save its model")
         finally:
             super().leave(reason)
             if self._context:

@@ -6,6 +6,7 @@ while momentum and other statistics of the gradients do not.
 """
 
 import contextlib
+import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -59,15 +60,20 @@ class WeightCopies:
     def after_step(self) -> None:
         """Search again if the optimizers may have made new state."""
         self._steps += 1
-        states = [state for each in self._optimizers for state in each.state.values()]
-        entries = len(states) + sum(len(each) for each in states if isinstance(each, dict))
+        entries = sum(
+            len(each.state) + sum(map(operator.length_hint, each.state.values()))
+            for each in self._optimizers
+        )
         if entries != self._entries or self._steps.bit_count() == 1:
             self._entries = entries
             self._search()
 
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
+    def following(self) -> contextlib.AbstractContextManager[None]:
         """Add to each copy what its parameter gains inside this block."""
+        return self._following() if self._copies else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _following(self) -> Iterator[None]:
         pairs = [(found, c.parameter) for c in self._copies if (found := c.find()) is not None]
         for copy, parameter in pairs:
             copy.sub_(parameter.data.to(copy.device))

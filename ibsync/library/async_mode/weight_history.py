@@ -9,7 +9,7 @@ import numpy as np
 
 from ibsync.sync.merge.context import Weights, WeightSample, sample_stride
 
-_SAMPLED_VALUES = 4096  # Of the model, but no fewer than this of each tensor that has them:
+_SAMPLED_VALUES = 2048  # Of the model, but no fewer than this of each tensor that has them:
 _LEAST_VALUES = 32
 _MOST_PENDING = 8
 _RECENT_STEPS = 8

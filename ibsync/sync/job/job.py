@@ -218,8 +218,8 @@ class Job:
         self.loads.release()
         self._urgent.set()
 
-    async def hand_over(self) -> None:
-        """Before leaving a job that goes on: pass on all that only this rank holds."""
+    async def hand_over(self) -> bool:
+        """Before leaving: pass on all that only this rank holds. Return whether others have it."""
         deadline = time.monotonic() + self._settings.peer_timeout
         try:
             for done in (self._path.is_settled, self._path.is_drained):
@@ -227,10 +227,10 @@ class Job:
                     self.check()
                     await asyncio.sleep(_EAGER_TICK_S)
                 self._path.retire()
+            self.check()
         except IBSyncError:
-            return
-        if not (self._path.is_settled() and self._path.is_drained()):
-            log.warning("Leaving before the other ranks have confirmed this rank's last changes")
+            return False
+        return len(self.view.members) > 1 and self._path.is_settled() and self._path.is_drained()
 
     def abort(self, error: IBSyncError) -> None:
         """End the job on every rank."""
