@@ -67,7 +67,7 @@ class Envelope(_message.Message):
     COMMIT_FIELD_NUMBER: _builtins.int
     SUSPICION_FIELD_NUMBER: _builtins.int
     EXPULSION_FIELD_NUMBER: _builtins.int
-    FAREWELL_FIELD_NUMBER: _builtins.int
+    DEPARTURE_FIELD_NUMBER: _builtins.int
     HEARTBEAT_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
     notice: _builtins.str
@@ -76,7 +76,7 @@ class Envelope(_message.Message):
     """A proposal's epoch."""
     expulsion: _builtins.str
     """The sender has given the receiver up, for this reason."""
-    farewell: _builtins.str
+    departure: _builtins.str
     """The sender is leaving for good, for this reason."""
     heartbeat: _builtins.bool
     """Only where the data path has none."""
@@ -121,15 +121,15 @@ class Envelope(_message.Message):
         commit: Global___View | None = ...,
         suspicion: Global___Suspicion | None = ...,
         expulsion: _builtins.str = ...,
-        farewell: _builtins.str = ...,
+        departure: _builtins.str = ...,
         heartbeat: _builtins.bool = ...,
         payload: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "commit", b"commit", "expulsion", b"expulsion", "farewell", b"farewell", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "payload", b"payload", "proposal", b"proposal", "redirect", b"redirect", "refusal", b"refusal", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "commit", b"commit", "departure", b"departure", "expulsion", b"expulsion", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "payload", b"payload", "proposal", b"proposal", "redirect", b"redirect", "refusal", b"refusal", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "commit", b"commit", "expulsion", b"expulsion", "farewell", b"farewell", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "payload", b"payload", "proposal", b"proposal", "redirect", b"redirect", "refusal", b"refusal", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "commit", b"commit", "departure", b"departure", "expulsion", b"expulsion", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "payload", b"payload", "proposal", b"proposal", "redirect", b"redirect", "refusal", b"refusal", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["join_request", "redirect", "notice", "welcome", "admission", "refusal", "greeting", "proposal", "acceptance", "commit", "suspicion", "expulsion", "farewell", "heartbeat", "payload"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["join_request", "redirect", "notice", "welcome", "admission", "refusal", "greeting", "proposal", "acceptance", "commit", "suspicion", "expulsion", "departure", "heartbeat", "payload"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

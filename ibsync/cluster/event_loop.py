@@ -14,6 +14,8 @@ _T = TypeVar("_T")
 
 
 class BackgroundLoop:
+    """Runs coroutines for a caller that knows nothing of asyncio."""
+
     def __init__(self) -> None:
         with forks.blocked():
             selector = selectors.EpollSelector()

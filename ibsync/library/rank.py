@@ -49,10 +49,10 @@ class Rank(ABC):
         return self._job.error is None
 
     def on_view(self, view: View) -> None:  # noqa: B027
-        """The library sends no payloads, so it has none to send again."""
+        """Do nothing, since the library has no payloads to send again."""
 
     def on_payload(self, sender: int, payload: bytes) -> None:  # noqa: B027
-        """Nor does it get any."""
+        """Do nothing, since the library sends no payloads."""
 
     @abstractmethod
     def start(self) -> None:

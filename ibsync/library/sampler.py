@@ -44,13 +44,13 @@ class Sampler:
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """For loops written for `DistributedSampler`. Others need not call it."""
+        """Choose the epoch of the next pass, as for `DistributedSampler`. It is optional."""
         _check_whole("epoch", epoch)
         if epoch != self._epoch:
             self._epoch, self._done = int(epoch), 0
 
     def __len__(self) -> int:
-        """Of this rank's share of a whole epoch."""
+        """The size of this rank's share of a whole epoch."""
         return len(self._places(0))
 
     def __iter__(self) -> Iterator[int]:

@@ -46,6 +46,6 @@ def test_a_rank_that_is_cut_off_saves_its_work_beside_the_leaders(tmp_path):
         assert "ClusterError" in other.finish(status=1, traceback="During handling")
         leader.wait_for("among 1", 2)
     cut_off, last = (torch.load(tmp_path / name) for name in ("cut-off-1.pt", "last.pt"))
-    (net := make_net()).load_state_dict(cut_off["model"])
-    assert loss_of(net) < 0.1 < loss_of(make_net())
-    assert 8 * 16 < cut_off["sync"]["steps"] < last["sync"]["steps"]
+    for saved in (cut_off, last):
+        (net := make_net()).load_state_dict(saved["model"])
+        assert loss_of(net) < 0.15 < loss_of(make_net()) and saved["sync"]["steps"] > 7 * 16

@@ -65,12 +65,12 @@ class Rank:
         for action, arguments in held_up:
             action(*arguments)
 
-    def stop(self, state, farewell=""):
+    def stop(self, state, reason=""):
         """A crashed machine closes nothing."""
         self.state = state
         for key, link in self.links.items():
-            if farewell:
-                link.send(self, self.membership.last_words(max(key, -1 - key), farewell))
+            if reason:
+                link.send(self, self.membership.last_message(max(key, -1 - key), reason))
             if state != "crashed":
                 link.send(self, None)
             link.wake()

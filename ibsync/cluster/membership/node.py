@@ -22,7 +22,7 @@ from ibsync.errors import ClusterError
 
 log = logging.getLogger("ibsync")
 
-_MEMBERSHIP_MESSAGES = {"proposal", "acceptance", "commit", "suspicion", "expulsion", "farewell"}
+_MEMBERSHIP_MESSAGES = {"proposal", "acceptance", "commit", "suspicion", "expulsion", "departure"}
 _LINGER_S = 2.0
 _BEATS_PER_TIMEOUT = 10
 
@@ -103,12 +103,12 @@ class Node:
         """The job is over, so ranks that go away from now on are not missed."""
         self._closing = True
 
-    async def close(self, farewell: str) -> None:
+    async def close(self, reason: str) -> None:
         self._closing = True
         for task in self._tasks:
             task.cancel()
         for rank in self._connections:
-            self.send(rank, self._membership.last_words(rank, self._halt_reason or farewell))
+            self.send(rank, self._membership.last_message(rank, self._halt_reason or reason))
         # Closing with unread data would reset a link, and could take our last words with it.
         if self._readers:
             await asyncio.wait(self._readers, timeout=_LINGER_S)
@@ -186,7 +186,7 @@ class Node:
                     return
                 if kind in _MEMBERSHIP_MESSAGES:
                     self._tell(self._membership.receive, rank, envelope)
-                    reason = envelope.farewell
+                    reason = envelope.departure
                 elif kind == "payload":
                     self._observer.on_message(rank, envelope.payload)
                 if rank in self._heard_at:

@@ -5,7 +5,7 @@ The rules:
 - The lowest rank that has not been given up leads. Giving a rank up is never undone.
 - The leader proposes each new view, and commits it once every old member in it has accepted.
 - A view needs a quorum: over half of the last agreed members, or exactly half with the lowest
-  rank among them. Ranks that said farewell, or whose machine refuses a connection, are not counted.
+  rank among them. Ranks that left cleanly, or whose machine refuses a connection, are not counted.
 - A refusal is believed only until some member has been silent for the timeout. After that the rank
   may have gone on without us, alone or with that member, before it exited.
 - So ports are tried early: a rank's when it is given up, and those of quiet ranks by whoever would
@@ -53,11 +53,15 @@ class Probe:
 
 @dataclass(frozen=True)
 class Install:
+    """Begin to use a view."""
+
     view: View
 
 
 @dataclass(frozen=True)
 class Halt:
+    """Stop, since this rank cannot go on safely."""
+
     reason: str
 
 
@@ -73,6 +77,8 @@ def has_quorum(side: set[int], members: Iterable[int], uncounted: set[int]) -> b
 
 
 class Membership:
+    """One rank's state in the membership protocol."""
+
     def __init__(self, rank: int, view: View, timeout_s: float, now: float) -> None:
         self.rank = rank
         self.view = view
@@ -123,9 +129,9 @@ class Membership:
             if self.leader == self.rank:
                 for rank, reason in envelope.suspicion.given_up.items():
                     self._give_up(rank, reason, now)
-        elif kind == "farewell":
+        elif kind == "departure":
             self._uncounted.add(sender)
-            self._give_up(sender, envelope.farewell, now)
+            self._give_up(sender, envelope.departure, now)
         elif kind == "expulsion" and sender == self.leader:
             self._halt(f"The job went on without this rank: {envelope.expulsion}")
         elif kind == "expulsion":
@@ -147,7 +153,7 @@ class Membership:
         self._advance(now)
 
     def tick(self, silent_s: Mapping[int, float], now: float) -> None:
-        """Call often, with how long each rank's engines have not answered."""
+        """Advance the time. Call it often, with how long each rank has been silent."""
         if self._just_woke(now):
             silent_s = {}
         self._ticked_at = now
@@ -166,13 +172,13 @@ class Membership:
         self._joiners.append(member)
         self._advance(now)
 
-    def last_words(self, rank: int, farewell: str) -> Envelope:
+    def last_message(self, rank: int, reason: str) -> Envelope:
         """What to tell a rank on leaving. One that the job has left behind must not go on."""
         if rank in self._given_up and any(
             rank not in _ranks(view) for view in (self.view, *self._accepted)
         ):
             return Envelope(expulsion=self._given_up[rank])
-        return Envelope(farewell=farewell)
+        return Envelope(departure=reason)
 
     def _just_woke(self, now: float) -> bool:
         if now - self._ticked_at > 0.75 * self._timeout_s:

@@ -36,6 +36,8 @@ class StrangerError(ConnectionLostError):
 
 
 class Connection:
+    """Sends and receives framed messages."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
@@ -180,7 +182,7 @@ def format_address(host: str, port: int) -> str:
 
 
 def _plain_host(name: tuple[str, int] | None) -> str:
-    """An IPv4 peer of a dual-stack socket is shown as IPv4. A dead socket has no name."""
+    """Return a socket's host, with an IPv4 peer of a dual-stack socket shown as IPv4."""
     host = name[0] if name else "0.0.0.0"
     return host.removeprefix("::ffff:") if "." in host else host
 

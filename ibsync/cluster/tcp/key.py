@@ -12,6 +12,8 @@ from ibsync.errors import InputError
 
 @dataclass(frozen=True)
 class Key:
+    """The secret, and where it came from."""
+
     secret: bytes = field(repr=False)
     source: str
 
@@ -50,7 +52,7 @@ def _checked(text: bytes, source: str) -> Key:
 
 
 def _create(path: Path) -> None:
-    """Of several ranks that start at once on a shared folder, exactly one writes the key."""
+    """Write a new key. Of several ranks that do so at once, exactly one succeeds."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
         draft.write(secrets.token_hex(32) + "\n")

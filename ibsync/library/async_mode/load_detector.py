@@ -42,7 +42,10 @@ class _Declaration(NamedTuple):
 
 
 class LoadDetector:
-    """With `exact`, only `load_state_dict` makes a load, since any write may be an update."""
+    """Finds the tensors that may have been loaded since the last merge.
+
+    With `exact`, only `load_state_dict` makes a load, since any write may be an update.
+    """
 
     def __init__(self, history: WeightHistory, *, has_optimizer: bool, exact: bool) -> None:
         self._history, self._exact = history, exact

@@ -181,9 +181,10 @@ class AsyncSolver:
         return loads
 
     def _discard(self, *, has_loaded: bool, after_step: bool) -> None:
-        """A rank that was restarted loads its checkpoint, which is older than the job's weights.
+        """Drop what a rank that has just joined has written.
 
-        Its first step may bring one too, unseen: from an optimizer's masters, or with no optimizer.
+        A restarted rank loads a checkpoint that is older than the job's weights. Its first step
+        may bring that too, unseen: from an optimizer's masters, or with no optimizer.
         """
         if has_loaded:
             log.warning(

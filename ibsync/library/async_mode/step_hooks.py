@@ -17,7 +17,10 @@ _PROBE_STEPS = 16  # The offset, in steps of the probed tensor.
 
 
 class StepHooks:
-    """Of several optimizers only the last merges: until then a graph may still need the weights."""
+    """Tells an observer of each optimizer's steps.
+
+    Of several optimizers only the last merges: until then a graph may still need the weights.
+    """
 
     def __init__(self, optimizers: Sequence[Optimizer], observer: StepObserver) -> None:
         self._last, self._observer = optimizers[-1], observer

@@ -7,6 +7,8 @@ from types import FrameType
 
 
 class Termination:
+    """Raises `SystemExit` at SIGTERM, until it is closed."""
+
     def __init__(self) -> None:
         self.came = False
         self._pid = os.getpid()

@@ -245,12 +245,12 @@ class TorchTarget(Target):
             self._loaded[item] = first, fingerprint(item.tensor)
 
     def _list_versions(self) -> list[int]:
-        """Of the parameters, which come first. Without an optimizer every update raises them."""
+        """Return the parameters' versions, unless there is no optimizer to tell steps apart."""
         merged = self._model.merged if self.has_optimizer else ()
         return [item.tensor._version for item in merged if not item.is_buffer]
 
     def _is_usable(self) -> bool:
-        """Between steps a model may be converted for a while, as for a test."""
+        """Whether the model has its form. Between steps it may be converted, as for a test."""
         try:
             self.in_use()
         except InputError:
@@ -262,7 +262,7 @@ class TorchTarget(Target):
         return f"A value of {tensor.name}"
 
     def _on_callers_stream(self) -> contextlib.AbstractContextManager[Any]:
-        """CuPy has a current stream of its own, which torch does not follow."""
+        """Make CuPy's current stream torch's, if the weights are CuPy's."""
         if not self._cupy:
             return contextlib.nullcontext()
         device = self._model.device

@@ -16,6 +16,8 @@ _MERGEABLE = (torch.float32, torch.bfloat16, torch.float16, torch.complex64, tor
 
 
 class Role(enum.IntEnum):
+    """How a tensor is kept in step."""
+
     LEARNT = 0  # By the merge rule. Frozen parameters too, as they may be thawed.
     AVERAGED = 1
     COPIED = 2  # What cannot be added up, such as counters and masks.
@@ -77,7 +79,7 @@ def list_optimizers(given: object) -> list[Optimizer]:
 
 
 def name_tensors(model: object) -> dict[str, Tensor]:
-    """For anything but a module. An iterator is used up."""
+    """Name the tensors of anything but a module. An iterator is used up."""
     cupy = sys.modules.get("cupy")
     pairs: Iterable[tuple[str, object]]
     if isinstance(model, Tensor) or (cupy and isinstance(model, cupy.ndarray)):

@@ -11,7 +11,7 @@ _SEQUENCES = {"list": list, "tuple": tuple, "bytes": bytes, "Size": torch.Size}
 
 
 def pack(value: object) -> bytes:
-    """Raises TypeError at anything that `encode` does not know."""
+    """Return a value as bytes. Raises TypeError at anything that `encode` does not know."""
     tensors: list[Tensor] = []
     tree = json.dumps(encode(value, tensors)).encode()
     return b"".join(

@@ -101,7 +101,7 @@ class Engines:
         }
 
     def sample(self, totals: SolverTotals) -> Sample:
-        """Safe on any thread, until `close`."""
+        """Read the counters. Safe on any thread, until `close`."""
         statuses = self.statuses()
         rails = [
             RailSample(channel.name, status.chunks, status.counters, channel.counters())

@@ -29,7 +29,10 @@ _HASHED_FLOATS = 1 << 16  # At a time.
 
 
 class EnginePath(DataPath):
-    """Making it checks the network settings. `set_weights` must come before the job starts."""
+    """The flat buffer, its rails and their engines.
+
+    Making it checks the network settings. `set_weights` must come before the job starts.
+    """
 
     takeover = " Its chunks are taken over"
 

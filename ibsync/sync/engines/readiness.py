@@ -17,6 +17,8 @@ _MULTICAST_WAIT_S = 1.0
 
 
 class ReadinessCheck:
+    """Watches the engines until this rank may start."""
+
     def __init__(self, rails: Rails, engines: Engines, settings: Settings) -> None:
         self._rails, self._engines = rails, engines
         self._settings = settings

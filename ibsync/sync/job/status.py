@@ -6,7 +6,10 @@ from ibsync.sync.job_pb2 import HASHED, Load, Report, Summary
 
 
 class StatusAggregator:
-    """Holds for one view. Every rank reports again in the next, so a new leader needs no past."""
+    """Turns the ranks' reports into summaries.
+
+    Holds for one view. Every rank reports again in the next, so a new leader needs no past.
+    """
 
     def __init__(self, view: View, steps_so_far: int) -> None:
         self._ranks = {member.rank for member in view.members}

@@ -12,6 +12,8 @@ _INTERVAL_S = 600.0
 
 
 class StalenessAdvice:
+    """Warns of the brake, at most once in ten minutes."""
+
     def __init__(self) -> None:
         self._given_at = float("-inf")
 

@@ -1,4 +1,4 @@
-"""One solver's dealings with its rank's flat buffer, from any process that maps it."""
+"""Contexts, which merge a solver's weights with its rank's flat buffer, from any process."""
 
 import math
 import time
@@ -80,7 +80,7 @@ class Context(ABC):
         return USUAL_STALENESS
 
     def step(self) -> None:
-        """Call after each update. A GPU's change may reach the buffer during later steps."""
+        """Count a step and merge it. A GPU's change may reach the buffer during later steps."""
         computed_ns = time.monotonic_ns() - self._resumed_ns
         self._buffer.step_ns = (3 * self._buffer.step_ns + computed_ns) // 4
         unsettled = self._count_unsettled()
@@ -174,7 +174,7 @@ class Context(ABC):
 
 
 class HostContext(Context):
-    """For weights in host memory, which it merges where they lie."""
+    """The context of weights in host memory, which it merges where they lie."""
 
     def __init__(
         self,

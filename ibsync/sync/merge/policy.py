@@ -46,6 +46,8 @@ def bearable_staleness(solvers: int) -> int:
 
 
 class NonFiniteError(DivergedError):
+    """A merge has met a value that is not finite."""
+
     def __init__(self, what: str) -> None:
         super().__init__(
             f"{what}, or its change, is not finite; it was kept from the other solvers. "
@@ -83,7 +85,7 @@ class Assignment(NamedTuple):
 
 
 class MergePolicy:
-    """Takes the weights in pieces, which it asks for one at a time."""
+    """Chooses the rule and the rate of each merge, and runs it on the weights piece by piece."""
 
     def __init__(self, buffer: _native.Buffer, rule: Merge, merge_options: MergeOptions) -> None:
         self._buffer, self._rule, self._options = buffer, _RULES[rule], merge_options
@@ -101,12 +103,12 @@ class MergePolicy:
 
     @property
     def solo(self) -> bool:
-        """A solver on its own has nothing to take, and computes what it would without ibsync."""
+        """True if this is the job's only solver, which has nothing to take."""
         return self._buffer.roster == self._solo_roster
 
     @property
     def needless(self) -> bool:
-        """On its own, it keeps the buffer up to date only for ranks that may join."""
+        """True if merging can be skipped: one solver, and no rank can join."""
         return self.solo and not self._options.joinable
 
     def merge(

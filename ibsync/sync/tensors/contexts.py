@@ -54,7 +54,7 @@ def open_parts(
     check: Callable[[], None],
     merge_options: MergeOptions,
 ) -> HostTensorContext | DeviceContext:
-    """The parts are in order, and on one device."""
+    """Open the context of these parts, which are in order and on one device."""
     kind = HostTensorContext if is_in_host_memory(parts[0].values) else DeviceContext
     return kind(buffer, parts, settings, check, merge_options)
 
@@ -69,7 +69,7 @@ def open_context(
     joinable: bool = True,
     adaptive: bool = False,
 ) -> Context:
-    """For a solver whose weights are one flat tensor."""
+    """Open the context of a solver whose weights are one flat tensor."""
     merge_options = MergeOptions(
         averaged,
         joinable,

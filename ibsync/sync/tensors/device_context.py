@@ -30,6 +30,8 @@ _SLOTS = 3  # One piece on its way to the host, one being merged, and one on its
 
 
 class DeviceContext(Context):
+    """Merges a GPU's weights in rounds, on a thread of its own."""
+
     def __init__(
         self,
         buffer: _native.Buffer,
@@ -226,7 +228,7 @@ def streams_of(device: torch.device) -> Any:
 
 
 def _settle_near(device: torch.device) -> None:
-    """For the calling thread and those that it starts. The user's own threads are left alone."""
+    """Pin the calling thread, and those that it starts, to the cores near the GPU."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
         if near := (cores_near_gpu(device.index) or set()) & os.sched_getaffinity(0):

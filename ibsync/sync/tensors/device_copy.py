@@ -14,12 +14,16 @@ _RUN_FLOATS = 1 << 23  # Bounds the temporaries of the torch operations.
 
 
 class Part(NamedTuple):
+    """A tensor's values, and their place in the flat buffer."""
+
     start: int  # In the flat buffer.
     values: Tensor  # Flat and contiguous: float32, bfloat16 or float16.
 
 
 class DeviceCopy:
-    """`sent` is what the weights were at the last trade, and `arrived` what the host made of it.
+    """Two flat copies of the weights on their device.
+
+    `sent` is what the weights were at the last trade, and `arrived` what the host made of it.
 
     For 16-bit weights `sent` is the master, of which they were the rounding. All the work is
     queued on the current stream, and none is waited for.
