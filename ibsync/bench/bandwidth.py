@@ -133,10 +133,8 @@ class _Pair:
             held.callback(flood.stop)
         datagram_bytes = min(datagram_bytes, channel.datagram_bytes)
         window = self._sweep.depth or max(capacity // 2, 1)
-        patience_ns = round(self._peer_table.peer_timeout * 1e9)
-        return lambda size, messages: flood.send(
-            size, messages, datagram_bytes, window, patience_ns
-        )
+        timeout_ns = round(self._peer_table.peer_timeout * 1e9)
+        return lambda size, messages: flood.send(size, messages, datagram_bytes, window, timeout_ns)
 
     def table(self, connection: str, device: str, send: _Send) -> Table:
         names = self._peer_table.names

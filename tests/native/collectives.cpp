@@ -17,7 +17,7 @@ using namespace ibsync::collective;
 namespace {
 
 constexpr int kRanks = 3;
-constexpr Nanoseconds kPatience = 120 * kSecond;
+constexpr Nanoseconds kTimeout = 120 * kSecond;
 enum class Medium { kStream, kShared, kDatagrams };
 
 // Loses every seventh datagram that it is given.
@@ -50,10 +50,10 @@ struct Group {
   explicit Group(Medium medium) {
     for (int rank = 0; rank < kRanks; ++rank) {
       const std::vector<std::string> names{"rank 0", "rank 1", "rank 2"};
-      ranks[rank] = std::make_unique<Communicator>(rank, names, kPatience);
+      ranks[rank] = std::make_unique<Communicator>(rank, names, kTimeout);
       if (medium != Medium::kDatagrams) continue;
       const auto channel = std::make_shared<LossyChannel>(open_channel(rank, routes[rank]));
-      couriers[rank] = std::make_unique<DatagramMux>(channel, 7, rank, kPatience);
+      muxes[rank] = std::make_unique<DatagramMux>(channel, 7, rank, kTimeout);
     }
     for (int low = 0; low < kRanks; ++low) {
       for (int high = low + 1; high < kRanks; ++high) {
@@ -67,8 +67,8 @@ struct Group {
 
   std::array<std::shared_ptr<Link>, 2> connect(Medium medium, int low, int high) {
     if (medium == Medium::kDatagrams) {
-      return {couriers[low]->open_link(high, routes[high], 1400, 64),
-              couriers[high]->open_link(low, routes[low], 1400, 64)};
+      return {muxes[low]->open_link(high, routes[high], 1400, 64),
+              muxes[high]->open_link(low, routes[low], 1400, 64)};
     }
     if (medium == Medium::kStream) {
       const auto fds = socket_pair();
@@ -88,7 +88,7 @@ struct Group {
   }
 
   std::string routes[kRanks];
-  std::unique_ptr<DatagramMux> couriers[kRanks];
+  std::unique_ptr<DatagramMux> muxes[kRanks];
   std::unique_ptr<Communicator> ranks[kRanks];
 };
 
@@ -199,7 +199,7 @@ void check_flood() {
   const auto near = open_channel(0, routes[0]), far = open_channel(1, routes[1]);
   BandwidthTest sender(near, routes[1], 7), absorber(far, routes[0], 7);
   const std::jthread thread([&] { absorber.absorb(); });
-  const auto [posted, through, share] = sender.send(10'001, 20, 1400, 16, kPatience);
+  const auto [posted, through, share] = sender.send(10'001, 20, 1400, 16, kTimeout);
   absorber.stop();
   require(through.size() == 20 && share > 0, "the flood has not arrived");
 }

@@ -84,8 +84,8 @@ class DatagramLinks:
 
     def __init__(self, channel: OpenChannel, peer_table: PeerTable, rank: int) -> None:
         self._channel, self._peer_table = channel, peer_table
-        tag, patience_ns = int(peer_table.tag[:16], 16), round(peer_table.peer_timeout * 1e9)
-        self._executor = _collective.DatagramMux(channel.native(0), tag, rank, patience_ns)
+        tag, timeout_ns = int(peer_table.tag[:16], 16), round(peer_table.peer_timeout * 1e9)
+        self._executor = _collective.DatagramMux(channel.native(0), tag, rank, timeout_ns)
         self.offer = json.dumps(
             [channel.address.hex(), channel.datagram_bytes, channel.receive_capacity]
         )

@@ -21,7 +21,7 @@ BandwidthTest::BandwidthTest(std::shared_ptr<Channel> channel, const std::string
 }
 
 Timing BandwidthTest::send(size_t message_bytes, size_t messages, size_t datagram_bytes, size_t window,
-                   Nanoseconds patience_ns) {
+                   Nanoseconds timeout_ns) {
   const size_t pieces = (message_bytes + datagram_bytes - 1) / datagram_bytes;
   const size_t total = pieces * messages;
   if (!total || total > UINT32_MAX) throw std::invalid_argument("too many datagrams, or none");
@@ -47,7 +47,7 @@ Timing BandwidthTest::send(size_t message_bytes, size_t messages, size_t datagra
     completed.resize(heard_.passed / pieces, now_ns);
     if (count || heard_.passed > passed) {
       answered_ns = probed_ns = now_ns;
-    } else if (now_ns > answered_ns + patience_ns) {
+    } else if (now_ns > answered_ns + timeout_ns) {
       throw std::runtime_error("its datagrams get no answer");
     } else if (now_ns > probed_ns + kProbeInterval) {  // The last ones may have been lost.
       probed_ns = now_ns;

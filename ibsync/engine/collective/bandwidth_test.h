@@ -16,7 +16,7 @@ class BandwidthTest final : Receiver {
 
   // A message is cut into equal datagrams, of which at most `window` are unanswered.
   Timing send(size_t message_bytes, size_t messages, size_t datagram_bytes, size_t window,
-              Nanoseconds patience_ns);
+              Nanoseconds timeout_ns);
   void absorb();  // The other end's part, until `stop`.
   void stop() { stopping_ = true; }
 

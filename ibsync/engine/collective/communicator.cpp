@@ -162,7 +162,7 @@ void Communicator::close() {
   } catch (const BrokenLink& broken) {
     abort(describe(broken));
   }
-  if (!failed_) detector_->say_farewell(calls_made_);
+  if (!failed_) detector_->send_goodbye(calls_made_);
   const std::lock_guard lock(closing_);
   detector_.reset();
   std::ranges::fill(links_, nullptr);

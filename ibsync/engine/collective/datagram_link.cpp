@@ -20,7 +20,7 @@ Bytes bytes_of(const Fields& fields) {
 }  // namespace
 
 DatagramLink::DatagramLink(const Settings& settings, std::shared_ptr<Doorbell> mux)
-    : SlotLink((settings.datagram_bytes - sizeof(Head)) / kLineBytes * kLineBytes),
+    : SlotLink((settings.datagram_bytes - sizeof(Header)) / kLineBytes * kLineBytes),
       settings_(settings),
       mux_(std::move(mux)),
       memory_(2 * kSlots * slot_bytes_),
@@ -70,37 +70,37 @@ uint8_t* DatagramLink::memory_of(Direction direction, uint64_t number) {
   return &memory_[((direction == Direction::kSend) * kSlots + number % kSlots) * slot_bytes_];
 }
 
-DatagramLink::Head DatagramLink::head_of(Kind kind, uint64_t number, Nanoseconds stamp) const {
+DatagramLink::Header DatagramLink::header_of(Kind kind, uint64_t number, Nanoseconds stamp) const {
   return {settings_.tag, uint32_t(settings_.rank), kind, number, stamp};
 }
 
-void DatagramLink::take(const Head& head, Bytes body, Nanoseconds now_ns) {
-  if (head.kind != kReport) {
-    owes_report_ = true;
+void DatagramLink::on_datagram(const Header& head, Bytes body, Nanoseconds now_ns) {
+  if (head.kind != kAck) {
+    owes_ack_ = true;
     latest_stamp_ = std::max(latest_stamp_, head.stamp);
-    if (head.kind == kData) take_data(head.number, body);
-  } else if (Report report; body.size() == sizeof report && head.number <= sent_) {
-    std::memcpy(&report, body.data(), sizeof report);
-    take_report(head, report, now_ns);
+    if (head.kind == kData) on_data(head.number, body);
+  } else if (Ack ack; body.size() == sizeof ack && head.number <= sent_) {
+    std::memcpy(&ack, body.data(), sizeof ack);
+    on_ack(head, ack, now_ns);
   }
 }
 
-void DatagramLink::take_data(uint64_t number, Bytes body) {
+void DatagramLink::on_data(uint64_t number, Bytes body) {
   uint64_t arrived = arrived_;
   const bool fits = !body.empty() && body.size() <= slot_bytes_ && number < released_ + kSlots;
-  if (!fits || number < arrived || report_.held[number % kSlots]) return;
+  if (!fits || number < arrived || ack_.held[number % kSlots]) return;
   std::ranges::copy(body, memory_of(Direction::kReceive, number));
   incoming_bytes_[number % kSlots] = body.size();
-  report_.held[number % kSlots] = true;
+  ack_.held[number % kSlots] = true;
   if (number != arrived) return;
-  while (report_.held[arrived % kSlots]) report_.held[arrived++ % kSlots] = false;
+  while (ack_.held[arrived % kSlots]) ack_.held[arrived++ % kSlots] = false;
   arrived_ = arrived;
   caller_.ring();
 }
 
-void DatagramLink::take_report(const Head& head, const Report& report, Nanoseconds now_ns) {
+void DatagramLink::on_ack(const Header& head, const Ack& ack, Nanoseconds now_ns) {
   unanswered_ns_ = timeouts_ = 0;
-  peer_released_ = std::max(peer_released_, report.released);
+  peer_released_ = std::max(peer_released_, ack.released);
   if (head.stamp > answered_stamp_) {
     answered_stamp_ = head.stamp;
     const Nanoseconds error_ns = now_ns - head.stamp - round_trip_ns_;
@@ -108,11 +108,11 @@ void DatagramLink::take_report(const Head& head, const Report& report, Nanosecon
     round_trip_ns_ += round_trip_ns_ ? error_ns / 8 : error_ns;
   }
   const double most = std::clamp<double>(settings_.peer_capacity / 2, kMinWindow, kSlots);
-  // An overtaken report's bits mean nothing beyond the ring as it then was.
+  // An overtaken ack's bits mean nothing beyond the ring as it then was.
   for (uint64_t number = delivered_; number < std::min(sent_, head.number + kSlots); ++number) {
     Outgoing& slot = outgoing_[number % kSlots];
-    if (slot.reported || (number >= head.number && !report.held[number % kSlots])) continue;
-    slot.reported = true;
+    if (slot.acked || (number >= head.number && !ack.held[number % kSlots])) continue;
+    slot.acked = true;
     --in_flight_;
     window_ = std::min(most, window_ + (halved_ns_ ? 1 / window_ : 1));
   }
@@ -123,32 +123,32 @@ void DatagramLink::take_report(const Head& head, const Report& report, Nanosecon
 
 Nanoseconds DatagramLink::collect(std::vector<Datagram>& outbox, Nanoseconds now_ns) {
   const uint64_t released = released_, published = published_;
-  if (std::exchange(owes_report_, false) ||
-      released / kReleaseBatch != report_.released / kReleaseBatch) {
-    report_.released = released;
-    report_head_ = head_of(kReport, arrived_, std::exchange(latest_stamp_, 0));
-    outbox.push_back({settings_.peer, bytes_of(report_head_), bytes_of(report_)});
+  if (std::exchange(owes_ack_, false) ||
+      released / kReleaseBatch != ack_.released / kReleaseBatch) {
+    ack_.released = released;
+    ack_header_ = header_of(kAck, arrived_, std::exchange(latest_stamp_, 0));
+    outbox.push_back({settings_.peer, bytes_of(ack_header_), bytes_of(ack_)});
   }
   // A long pause is this process's own, as when a job is suspended, and is not held against peers.
   unanswered_ns_ += std::clamp<Nanoseconds>(now_ns - collected_ns_, 0, kMaxTimeout);
   collected_ns_ = kNever;
   if (failed_ || delivered_ == published) return kNever;
   collected_ns_ = now_ns;
-  if (unanswered_ns_ > settings_.patience_ns) {
+  if (unanswered_ns_ > settings_.timeout_ns) {
     fail(
         "its datagrams get no answer. Check that RDMA reaches that machine (ibsync bench bw); on "
         "EFA, the security group must allow all traffic to and from itself");
     return kNever;
   }
   for (; sent_ < std::min(published, peer_released_ + kSlots) && in_flight_ < window_; ++sent_) {
-    outgoing_[sent_ % kSlots].reported = false;
+    outgoing_[sent_ % kSlots].acked = false;
     ++in_flight_;
     transmit(outbox, sent_, now_ns);
   }
-  if (in_flight_) return repeat_lost(outbox, now_ns);
+  if (in_flight_) return retransmit_lost(outbox, now_ns);
   // The peer's ring is full, and the news that it no longer is may be lost.
   if (now_ns >= probe_.stamp + kProbeInterval) {
-    probe_ = head_of(kProbe, 0, now_ns);
+    probe_ = header_of(kProbe, 0, now_ns);
     outbox.push_back({settings_.peer, bytes_of(probe_), {}});
   }
   return probe_.stamp + kProbeInterval;
@@ -156,12 +156,12 @@ Nanoseconds DatagramLink::collect(std::vector<Datagram>& outbox, Nanoseconds now
 
 void DatagramLink::transmit(std::vector<Datagram>& outbox, uint64_t number, Nanoseconds now_ns) {
   Outgoing& slot = outgoing_[number % kSlots];
-  slot.head = head_of(kData, number, now_ns);
+  slot.head = header_of(kData, number, now_ns);
   outbox.push_back(
       {settings_.peer, bytes_of(slot.head), {memory_of(Direction::kSend, number), slot.bytes}});
 }
 
-Nanoseconds DatagramLink::repeat_lost(std::vector<Datagram>& outbox, Nanoseconds now_ns) {
+Nanoseconds DatagramLink::retransmit_lost(std::vector<Datagram>& outbox, Nanoseconds now_ns) {
   // One that has been overtaken is given time to be merely late. The rest get the full timeout.
   const Nanoseconds late_ns = std::min(2 * round_trip_ns_ + 4 * jitter_ns_, kMaxTimeout);
   const Nanoseconds base_ns = round_trip_ns_ ? std::max(late_ns, kMinTimeout) : kFirstTimeout;
@@ -171,7 +171,7 @@ Nanoseconds DatagramLink::repeat_lost(std::vector<Datagram>& outbox, Nanoseconds
   bool timed_out = false;
   for (uint64_t number = delivered_; number < sent_; ++number) {
     Outgoing& slot = outgoing_[number % kSlots];
-    if (slot.reported) continue;
+    if (slot.acked) continue;
     const bool overtaken = slot.head.stamp < answered_stamp_;
     const Nanoseconds wait_ns = overtaken ? late_ns : timeout_ns;
     if (now_ns > slot.head.stamp + wait_ns) {

@@ -16,14 +16,14 @@ namespace ibsync::collective {
 
 class DatagramLink final : public SlotLink {
  public:
-  enum Kind : uint32_t { kData = 1, kReport, kProbe };
+  enum Kind : uint32_t { kData = 1, kAck, kProbe };
 
-  struct Head {
+  struct Header {
     uint64_t tag;  // Of the group.
     uint32_t sender;
     Kind kind;
-    uint64_t number;    // Of the slot. In a report, how many have arrived with no gap.
-    Nanoseconds stamp;  // When it was sent. A report gives back the latest that it answers, or 0.
+    uint64_t number;    // Of the slot. In an ack, how many have arrived with no gap.
+    Nanoseconds stamp;  // When it was sent. An ack gives back the latest that it answers, or 0.
   };
 
   struct Settings {
@@ -32,7 +32,7 @@ class DatagramLink final : public SlotLink {
     int peer;
     size_t datagram_bytes;  // The same at both ends.
     size_t peer_capacity;   // Datagrams that the peer can have waiting.
-    Nanoseconds patience_ns;
+    Nanoseconds timeout_ns;
   };
 
   DatagramLink(const Settings& settings, std::shared_ptr<Doorbell> mux);
@@ -42,7 +42,7 @@ class DatagramLink final : public SlotLink {
   bool drained() override;
 
   // These three are for the mux's thread.
-  void take(const Head& head, Bytes body, Nanoseconds now_ns);
+  void on_datagram(const Header& head, Bytes body, Nanoseconds now_ns);
   // Adds what is to be sent now, which stays valid until the next call. Returns when to call again.
   Nanoseconds collect(std::vector<Datagram>& outbox, Nanoseconds now_ns);
   void fail(const std::string& cause);
@@ -52,15 +52,15 @@ class DatagramLink final : public SlotLink {
   // Releases are reported in such numbers. Those held back cannot block the sender.
   static constexpr uint64_t kReleaseBatch = kSlots / 4;
 
-  struct Report {
+  struct Ack {
     uint64_t released;
     std::bitset<kSlots> held;  // By slot: those that have come after a gap.
   };
 
   struct Outgoing {
-    Head head;
+    Header head;
     size_t bytes;
-    bool reported;
+    bool acked;
   };
 
   uint8_t* free_slot() override;
@@ -70,11 +70,11 @@ class DatagramLink final : public SlotLink {
 
   void check() const;
   uint8_t* memory_of(Direction direction, uint64_t number);
-  Head head_of(Kind kind, uint64_t number, Nanoseconds stamp) const;
-  void take_data(uint64_t number, Bytes body);
-  void take_report(const Head& head, const Report& report, Nanoseconds now_ns);
+  Header header_of(Kind kind, uint64_t number, Nanoseconds stamp) const;
+  void on_data(uint64_t number, Bytes body);
+  void on_ack(const Header& head, const Ack& ack, Nanoseconds now_ns);
   void transmit(std::vector<Datagram>& outbox, uint64_t number, Nanoseconds now_ns);
-  Nanoseconds repeat_lost(std::vector<Datagram>& outbox, Nanoseconds now_ns);
+  Nanoseconds retransmit_lost(std::vector<Datagram>& outbox, Nanoseconds now_ns);
 
   const Settings settings_;
   const std::shared_ptr<Doorbell> mux_;
@@ -92,9 +92,9 @@ class DatagramLink final : public SlotLink {
   std::string cause_;
 
   // The mux's, as a receiver.
-  Report report_{};
-  Head report_head_{};
-  bool owes_report_ = false;
+  Ack ack_{};
+  Header ack_header_{};
+  bool owes_ack_ = false;
   Nanoseconds latest_stamp_ = 0;
 
   // The mux's, as a sender.
@@ -102,7 +102,7 @@ class DatagramLink final : public SlotLink {
   uint64_t peer_released_ = 0;
   size_t in_flight_ = 0;
   double window_;
-  Head probe_{};
+  Header probe_{};
   Nanoseconds round_trip_ns_ = 0;
   Nanoseconds jitter_ns_ = 0;
   Nanoseconds answered_stamp_ = 0;

@@ -12,8 +12,9 @@ constexpr size_t kMinDatagramBytes = 256;
 
 }  // namespace
 
-DatagramMux::DatagramMux(std::shared_ptr<Channel> channel, uint64_t tag, int rank, Nanoseconds patience_ns)
-    : channel_(std::move(channel)), tag_(tag), rank_(rank), patience_ns_(patience_ns) {
+DatagramMux::DatagramMux(std::shared_ptr<Channel> channel, uint64_t tag, int rank,
+                         Nanoseconds timeout_ns)
+    : channel_(std::move(channel)), tag_(tag), rank_(rank), timeout_ns_(timeout_ns) {
   thread_ = start_helper_thread("ibsync-mux", [this] { run(); });
 }
 
@@ -21,17 +22,17 @@ std::shared_ptr<Link> DatagramMux::open_link(int peer, const std::string& route,
                                          size_t peer_capacity) {
   if (datagram_bytes < kMinDatagramBytes) throw std::invalid_argument("datagrams are too small");
   const auto link = std::make_shared<DatagramLink>(
-      DatagramLink::Settings{tag_, rank_, peer, datagram_bytes, peer_capacity, patience_ns_},
-      bell_);
+      DatagramLink::Settings{tag_, rank_, peer, datagram_bytes, peer_capacity, timeout_ns_},
+      doorbell_);
   const std::lock_guard lock(mutex_);
-  newcomers_.push_back({peer, route, link});
-  bell_->ring();
+  pending_links_.push_back({peer, route, link});
+  doorbell_->ring();
   return link;
 }
 
 void DatagramMux::stop() {
   stopping_ = true;
-  bell_->ring();
+  doorbell_->ring();
   if (thread_.joinable()) thread_.join();
 }
 
@@ -39,18 +40,18 @@ void DatagramMux::run() {
   Nanoseconds worked_ns = 0, next_ns;
   while (!stopping_) {
     try {
-      if (carry(next_ns)) {
+      if (poll_once(next_ns)) {
         worked_ns = now_ns_;
       } else if (now_ns_ < worked_ns + kSpin) {
         sched_yield();
       } else {
-        const int bell_fd = bell_->arm();
-        if (carry(next_ns)) {
+        const int doorbell_fd = doorbell_->arm();
+        if (poll_once(next_ns)) {
           worked_ns = now_ns_;
         } else if (!stopping_) {
-          channel_->wait(bell_fd, std::clamp<Nanoseconds>(next_ns - now_ns_, 0, kSecond));
+          channel_->wait(doorbell_fd, std::clamp<Nanoseconds>(next_ns - now_ns_, 0, kSecond));
         }
-        bell_->disarm();
+        doorbell_->disarm();
       }
     } catch (const std::exception& error) {
       // The thread lives on, to tell links that are opened later.
@@ -60,19 +61,19 @@ void DatagramMux::run() {
   }
 }
 
-void DatagramMux::admit_newcomers() {
-  std::vector<Newcomer> newcomers;
+void DatagramMux::add_pending_links() {
+  std::vector<PendingLink> pending;
   {
     const std::lock_guard lock(mutex_);
-    newcomers.swap(newcomers_);
+    pending.swap(pending_links_);
   }
-  for (const Newcomer& each : newcomers) links_[each.peer] = each.link;
-  for (const Newcomer& each : newcomers) channel_->set_peer(each.peer, each.route);
+  for (const PendingLink& each : pending) links_[each.peer] = each.link;
+  for (const PendingLink& each : pending) channel_->set_peer(each.peer, each.route);
 }
 
 // Returns whether anything came or went.
-bool DatagramMux::carry(Nanoseconds& next_ns) {
-  admit_newcomers();
+bool DatagramMux::poll_once(Nanoseconds& next_ns) {
+  add_pending_links();
   now_ns_ = monotonic_ns();
   const bool received = channel_->receive(*this);
   outbox_.clear();
@@ -85,12 +86,12 @@ bool DatagramMux::carry(Nanoseconds& next_ns) {
 }
 
 void DatagramMux::deliver(Bytes datagram) {
-  DatagramLink::Head head;
+  DatagramLink::Header head;
   if (datagram.size() < sizeof head) return;
   std::memcpy(&head, datagram.data(), sizeof head);
   const auto entry = links_.find(head.sender);
   if (head.tag != tag_ || entry == links_.end()) return;
-  entry->second->take(head, datagram.subspan(sizeof head), now_ns_);
+  entry->second->on_datagram(head, datagram.subspan(sizeof head), now_ns_);
 }
 
 }  // namespace ibsync::collective

@@ -12,7 +12,7 @@ namespace ibsync::collective {
 
 class DatagramMux final : Receiver {
  public:
-  DatagramMux(std::shared_ptr<Channel> channel, uint64_t tag, int rank, Nanoseconds patience_ns);
+  DatagramMux(std::shared_ptr<Channel> channel, uint64_t tag, int rank, Nanoseconds timeout_ns);
   ~DatagramMux() override { stop(); }
 
   // `route` is the peer's address, as the channel takes it.
@@ -21,24 +21,24 @@ class DatagramMux final : Receiver {
   void stop();
 
  private:
-  struct Newcomer {
+  struct PendingLink {
     int peer;
     std::string route;
     std::shared_ptr<DatagramLink> link;
   };
 
   void run();
-  void admit_newcomers();
-  bool carry(Nanoseconds& next_ns);
+  void add_pending_links();
+  bool poll_once(Nanoseconds& next_ns);
   void deliver(Bytes datagram) override;
 
   const std::shared_ptr<Channel> channel_;
   const uint64_t tag_;
   const int rank_;
-  const Nanoseconds patience_ns_;
-  const std::shared_ptr<Doorbell> bell_ = std::make_shared<Doorbell>();
+  const Nanoseconds timeout_ns_;
+  const std::shared_ptr<Doorbell> doorbell_ = std::make_shared<Doorbell>();
   std::mutex mutex_;
-  std::vector<Newcomer> newcomers_;
+  std::vector<PendingLink> pending_links_;
   std::map<int, std::shared_ptr<DatagramLink>> links_;
   std::vector<Datagram> outbox_;
   Nanoseconds now_ns_ = 0;

@@ -11,8 +11,8 @@
 namespace ibsync::collective {
 
 // Sequential consistency orders "I sleep" against "there is news" between the two sides.
-inline void wake(std::atomic<uint32_t>& sleeping, int bell_fd) {
-  if (sleeping.load() && sleeping.exchange(0)) eventfd_write(bell_fd, 1);
+inline void wake(std::atomic<uint32_t>& sleeping, int doorbell_fd) {
+  if (sleeping.load() && sleeping.exchange(0)) eventfd_write(doorbell_fd, 1);
 }
 
 class Doorbell {

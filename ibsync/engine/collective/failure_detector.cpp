@@ -21,8 +21,8 @@ constexpr size_t kMaxBodyBytes = 1000;
 
 FailureDetector::FailureDetector(Nanoseconds peer_timeout_ns)
     : peer_timeout_ns_(peer_timeout_ns),
-      bell_(close_on_fork(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))) {
-  thread_ = start_helper_thread("ibsync-watch", [this] { keep_watch(); });
+      doorbell_(close_on_fork(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))) {
+  thread_ = start_helper_thread("ibsync-watch", [this] { run(); });
 }
 
 FailureDetector::~FailureDetector() {
@@ -31,14 +31,14 @@ FailureDetector::~FailureDetector() {
     stop_ns_ = monotonic_ns() + kLinger;
     for (Peer& peer : peers_) shutdown(peer.socket, SHUT_WR);
   }
-  eventfd_write(bell_, 1);
+  eventfd_write(doorbell_, 1);
   thread_.join();
 }
 
 void FailureDetector::add(int control_fd, const std::string& name) {
   const std::lock_guard lock(mutex_);
   peers_.push_back({Descriptor(control_fd), name, {}, 0, {}});
-  eventfd_write(bell_, 1);
+  eventfd_write(doorbell_, 1);
 }
 
 void FailureDetector::fail(const std::string& reason) {
@@ -65,19 +65,19 @@ bool FailureDetector::has_left(const std::string& name) {
       peers_, [&](const Peer& peer) { return peer.calls_made && peer.name == name; });
 }
 
-void FailureDetector::say_farewell(uint64_t calls_made) {
+void FailureDetector::send_goodbye(uint64_t calls_made) {
   const std::lock_guard lock(mutex_);
-  tell_all(kFarewell, std::to_string(calls_made));
+  send_to_all(kGoodbye, std::to_string(calls_made));
 }
 
 void FailureDetector::record(const std::string& reason) {
   if (failure_) return;
   failure_ = {reason, monotonic_ns()};
-  tell_all(kFailure, reason.substr(0, kMaxBodyBytes));
+  send_to_all(kFailure, reason.substr(0, kMaxBodyBytes));
 }
 
 // A peer is given up long before its socket could fill, so a message is never sent in part.
-void FailureDetector::tell_all(Kind kind, const std::string& body) {
+void FailureDetector::send_to_all(Kind kind, const std::string& body) {
   const std::string message =
       std::string{char(kind), char(body.size() >> 8), char(body.size())} + body;
   for (const Peer& peer : peers_) {
@@ -87,7 +87,7 @@ void FailureDetector::tell_all(Kind kind, const std::string& body) {
   }
 }
 
-void FailureDetector::keep_watch() {
+void FailureDetector::run() {
   const Nanoseconds interval_ns = std::min(peer_timeout_ns_ / 8, kSecond);
   Nanoseconds beat_ns = monotonic_ns();
   std::unique_lock lock(mutex_);
@@ -99,20 +99,20 @@ void FailureDetector::keep_watch() {
       any = any || peer.socket >= 0;
     }
     if (!any && stop_ns_ != kNever) return;
-    fds.push_back({bell_, POLLIN, 0});
+    fds.push_back({doorbell_, POLLIN, 0});
     const Nanoseconds wake_ns = std::min(beat_ns, stop_ns_);
     lock.unlock();
     wait_for(fds, std::max<Nanoseconds>(0, wake_ns - monotonic_ns()));
     lock.lock();
     eventfd_t rings;
-    eventfd_read(bell_, &rings);
+    eventfd_read(doorbell_, &rings);
     auto peer = peers_.begin();
     for (size_t i = 0; i + 1 < fds.size(); ++i, ++peer) {
-      if (fds[i].revents) hear(*peer);
+      if (fds[i].revents) receive_from(*peer);
     }
     if (monotonic_ns() < beat_ns) continue;
     beat_ns = monotonic_ns() + interval_ns;
-    tell_all(kBeat, "");
+    send_to_all(kHeartbeat, "");
     // Silence is counted in this thread's own beats, so a job that is suspended as a whole and
     // then resumed goes on.
     for (Peer& each : peers_) {
@@ -126,7 +126,7 @@ void FailureDetector::keep_watch() {
   }
 }
 
-void FailureDetector::hear(Peer& peer) {
+void FailureDetector::receive_from(Peer& peer) {
   char bytes[4096];
   const ssize_t count = recv(peer.socket, bytes, sizeof bytes, MSG_DONTWAIT);
   if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
@@ -144,7 +144,7 @@ void FailureDetector::hear(Peer& peer) {
     if (inbox.size() < kHeadBytes + size) break;
     const std::string body = inbox.substr(kHeadBytes, size);
     if (inbox[0] == kFailure) record(body);
-    if (inbox[0] == kFarewell) peer.calls_made = std::strtoull(body.c_str(), nullptr, 10);
+    if (inbox[0] == kGoodbye) peer.calls_made = std::strtoull(body.c_str(), nullptr, 10);
     inbox.erase(0, kHeadBytes + size);
   }
 }

@@ -32,10 +32,10 @@ class FailureDetector {
   // The name of a peer that has closed the group without making the call with this number.
   std::optional<std::string> absent_from(uint64_t call);
   bool has_left(const std::string& name);  // It has closed the group, and needs nothing more.
-  void say_farewell(uint64_t calls_made);
+  void send_goodbye(uint64_t calls_made);
 
  private:
-  enum Kind : uint8_t { kBeat = 1, kFarewell, kFailure };
+  enum Kind : uint8_t { kHeartbeat = 1, kGoodbye, kFailure };
 
   struct Peer {
     Descriptor socket;
@@ -45,13 +45,13 @@ class FailureDetector {
     std::optional<uint64_t> calls_made;
   };
 
-  void keep_watch();
-  void hear(Peer& peer);
-  void tell_all(Kind kind, const std::string& body);
+  void run();
+  void receive_from(Peer& peer);
+  void send_to_all(Kind kind, const std::string& body);
   void record(const std::string& reason);
 
   const Nanoseconds peer_timeout_ns_;
-  Descriptor bell_;
+  Descriptor doorbell_;
   std::mutex mutex_;
   std::list<Peer> peers_;
   std::optional<Failure> failure_;

@@ -1,4 +1,4 @@
-// The Python face of the collectives. _collective.pyi has the signatures.
+// Python bindings for the collectives. _collective.pyi has the signatures.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

@@ -33,8 +33,8 @@ struct ShmLink::Ring {
 
 size_t ShmLink::memory_bytes() { return 2 * sizeof(Ring); }
 
-ShmLink::ShmLink(int memory_fd, int own_bell_fd, int peer_bell_fd, int side)
-    : SlotLink(kSlotBytes), own_bell_(own_bell_fd), peer_bell_(peer_bell_fd) {
+ShmLink::ShmLink(int memory_fd, int own_doorbell_fd, int peer_doorbell_fd, int side)
+    : SlotLink(kSlotBytes), own_doorbell_(own_doorbell_fd), peer_doorbell_(peer_doorbell_fd) {
   const Descriptor memory(memory_fd);
   void* mapping = mmap(nullptr, memory_bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
   if (mapping == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
@@ -55,7 +55,7 @@ void ShmLink::publish(size_t bytes) {
   Ring::Slot& slot = out_->slots[published_ % kSlots];
   slot.bytes = bytes;
   slot.number.store(++published_);
-  wake(out_->reader_sleeping, peer_bell_);
+  wake(out_->reader_sleeping, peer_doorbell_);
 }
 
 Bytes ShmLink::full_slot() {
@@ -66,19 +66,19 @@ Bytes ShmLink::full_slot() {
 
 void ShmLink::release() {
   in_->released.store(++released_);
-  wake(in_->writer_sleeping, peer_bell_);
+  wake(in_->writer_sleeping, peer_doorbell_);
 }
 
 pollfd ShmLink::arm(Direction direction) {
   (direction == Direction::kSend ? out_->writer_sleeping : in_->reader_sleeping).store(1);
-  return {own_bell_, POLLIN, 0};
+  return {own_doorbell_, POLLIN, 0};
 }
 
 void ShmLink::disarm() {
   out_->writer_sleeping.store(0);
   in_->reader_sleeping.store(0);
   eventfd_t rings;
-  eventfd_read(own_bell_, &rings);
+  eventfd_read(own_doorbell_, &rings);
 }
 
 }  // namespace ibsync::collective

@@ -9,8 +9,8 @@ class ShmLink final : public SlotLink {
  public:
   static size_t memory_bytes();
 
-  // Takes the descriptors over. One end is side 0 and the other side 1; the bells are eventfds.
-  ShmLink(int memory_fd, int own_bell_fd, int peer_bell_fd, int side);
+  // Takes the descriptors over. One end is side 0 and the other side 1; the doorbells are eventfds.
+  ShmLink(int memory_fd, int own_doorbell_fd, int peer_doorbell_fd, int side);
   ~ShmLink() override;
 
   pollfd arm(Direction direction) override;
@@ -24,8 +24,8 @@ class ShmLink final : public SlotLink {
   Bytes full_slot() override;
   void release() override;
 
-  Descriptor own_bell_;
-  Descriptor peer_bell_;
+  Descriptor own_doorbell_;
+  Descriptor peer_doorbell_;
   Ring* rings_;
   Ring* out_;
   Ring* in_;

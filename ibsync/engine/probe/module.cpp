@@ -1,4 +1,4 @@
-// The Python face of the prober. _probe.pyi has the signatures.
+// Python bindings for the prober. _probe.pyi has the signatures.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

@@ -17,7 +17,7 @@ namespace {
 
 constexpr uint32_t kGrhBytes = 40;  // Every receive starts with room for a routing header.
 constexpr size_t kBatch = 64;
-constexpr Nanoseconds kSendPatience = 100 * kMillisecond;
+constexpr Nanoseconds kSendTimeout = 100 * kMillisecond;
 constexpr Nanoseconds kShortestNap = 20'000, kLongestNap = 2 * kMillisecond;
 
 }  // namespace
@@ -128,7 +128,7 @@ void IBChannel::send(std::span<const Datagram> datagrams) {
       give_up_ns = kNever;
       continue;
     }
-    give_up_ns = std::min(give_up_ns, monotonic_ns() + kSendPatience);
+    give_up_ns = std::min(give_up_ns, monotonic_ns() + kSendTimeout);
     if (monotonic_ns() >= give_up_ns) return;  // The link has stalled, and the rest are lost.
     sched_yield();
   }

@@ -1,4 +1,4 @@
-// The Python face of the verbs channel. _verbs.pyi has the signatures.
+// Python bindings for the verbs channel. _verbs.pyi has the signatures.
 #include <pybind11/pybind11.h>
 
 #include <system_error>

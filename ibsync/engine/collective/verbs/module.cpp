@@ -1,4 +1,4 @@
-// The Python face of reliable connections. _collective_verbs.pyi has the signatures.
+// Python bindings for reliable connections. _collective_verbs.pyi has the signatures.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
