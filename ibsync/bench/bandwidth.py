@@ -3,9 +3,9 @@
 import functools
 import json
 import logging
+import math
 import secrets
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +14,13 @@ import numpy as np
 
 from ibsync.channels import adapters
 from ibsync.channels.channel import OpenChannel
+from ibsync.channels.probe import Probe
 from ibsync.channels.udp import UdpChannel
 from ibsync.collectives.group import Group
 from ibsync.collectives.transport.rdma import RdmaPort
 from ibsync.config.group_settings import GroupSettings
 from ibsync.config.launch import LaunchConfig
-from ibsync.engine._collective import BandwidthTest
+from ibsync.engine._probe import Traffic
 from ibsync.errors import ChannelError
 
 log = logging.getLogger("ibsync")
@@ -29,7 +30,8 @@ _USUAL_BYTES = 256 << 20
 _USUAL_DEPTH = 128
 _PEAK_POINTS = 256
 
-# Is given a size and a number of messages. Returns what engine/collective/timing.h describes.
+# Sends a number of messages of a size. Returns when each was posted and when it was completed, in
+# ns, and the share of datagrams that arrived.
 _Send = Callable[[int, int], tuple[list[int], list[int], float]]
 
 
@@ -120,21 +122,31 @@ class _Pair:
                 writer.connection.connect(bytes.fromhex(address))
             except OSError as error:
                 raise self._explain(f"{error.strerror}. Check --gid-index and --adapter") from None
-        return writer.send
+        return lambda size, messages: (*writer.send(size, messages), 1.0)
 
     def connect_datagrams(self, channel: OpenChannel, held: ExitStack) -> _Send:
         limits = channel.datagram_bytes, channel.receive_capacity
         offers = _share(self._group, [secrets.randbits(32), channel.address.hex(), *limits])
         _, address, datagram_bytes, capacity = offers[self._other]
         route = channel.route(self._peer_table.addresses[self._other].host, bytes.fromhex(address))
-        flood = BandwidthTest(channel.native(0), route, offers[0][0])
+        slot = min(self._group.rank, 1)
+        probe = Probe(channel, offers[0][0], slot, {1 - slot: route})
+        probe.resolve_next()
         if self._group.rank == self._peer:
-            held.enter_context(ThreadPoolExecutor(1)).submit(flood.absorb)
-            held.callback(flood.stop)
+            held.enter_context(probe.serving())
         datagram_bytes = min(datagram_bytes, channel.datagram_bytes)
         window = self._sweep.depth or max(capacity // 2, 1)
         timeout_ns = round(self._peer_table.peer_timeout * 1e9)
-        return lambda size, messages: flood.send(size, messages, datagram_bytes, window, timeout_ns)
+
+        def send(size: int, messages: int) -> tuple[list[int], list[int], float]:
+            pieces = math.ceil(size / datagram_bytes)
+            traffic = Traffic(math.ceil(size / pieces), window, timeout_ns, 0, messages, pieces)
+            result = probe.measure(1, traffic)
+            if result.timed_out:
+                raise ChannelError("its datagrams get no answer")
+            return result.posted_ns, result.completed_ns, min(1.0, result.arrived / result.sent)
+
+        return send
 
     def table(self, connection: str, device: str, send: _Send) -> Table:
         names = self._peer_table.names
@@ -150,8 +162,8 @@ class _Pair:
             if group.rank == 0:
                 try:
                     figures = _figures(size, *send(size, messages))
-                except (RuntimeError, OSError) as error:
-                    problem = str(error)
+                except (ChannelError, RuntimeError, OSError) as error:
+                    problem = str(error).rstrip(".")
             figures, problem = _share(group, [figures, problem])[0]
             if problem:
                 raise self._explain(problem)

@@ -23,6 +23,7 @@ from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import NetworkSettings, Settings
 from ibsync.doctor.diagnosis import End, Machine, diagnose
 from ibsync.doctor.findings import Finding, LinkResult, Report
+from ibsync.engine._probe import Traffic
 from ibsync.errors import ChannelError, IBSyncError
 
 log = logging.getLogger("ibsync")
@@ -30,6 +31,7 @@ log = logging.getLogger("ibsync")
 _SIZES_BYTES = (SMALL_BYTES, 1024, 1472, 2048, 4096)
 _LATENCY_S, _LOSS_S, _BANDWIDTH_S = 0.05, 0.1, 0.2
 _GENTLE_WINDOW, _FULL_WINDOW = 8, 256
+_TIMEOUT_NS = 2 * 10**9
 
 
 async def survey(launch: LaunchConfig, settings: Settings, findings: Sequence[Finding]) -> Report:
@@ -112,7 +114,7 @@ class _Rail:
         probe = Probe(channel, cluster.job.id ^ self._rail, cluster.rank, routes)
         size = min(sizes)  # As in a job. A larger datagram would break a receiver's queue.
         joined = set() if no_multicast else {rank for rank in routes if not refusals[rank]}
-        arrivals = await self._greet(
+        arrivals = await self._ping(
             probe, size, joined, not no_multicast, settings.peer_timeout / 3
         )
         window = max(_GENTLE_WINDOW, min(_FULL_WINDOW, min(capacities) // 2))
@@ -125,21 +127,21 @@ class _Rail:
         kind = channel.fabric if isinstance(channel, rdma.RdmaChannel) else "UDP"
         return End(channel.name, kind, channel.datagram_bytes, no_multicast), links
 
-    async def _greet(
-        self, probe: Probe, size: int, joined: set[int], multicast: bool, patience_s: float
+    async def _ping(
+        self, probe: Probe, size: int, joined: set[int], multicast: bool, timeout_s: float
     ) -> list[tuple[int, bool]]:
         """Return, by rank, the largest of our datagrams that it got, and whether multicast did."""
         ranks = range(len(self._cluster.members))
 
         def arrived(rank: int) -> tuple[int, bool]:
-            heard = probe.heard.get(rank)
+            reach = probe.reached_by.get(rank)
             # A path that drops all large datagrams is not one that drops multicast.
             return (
-                (heard.unicast, heard.multicast >= max(1, heard.unicast)) if heard else (0, False)
+                (reach.unicast, reach.multicast >= max(1, reach.unicast)) if reach else (0, False)
             )
 
-        with probe.answering([*(each for each in _SIZES_BYTES if each < size), size], multicast):
-            deadline = time.monotonic() + patience_s
+        with probe.serving([*(each for each in _SIZES_BYTES if each < size), size], multicast):
+            deadline = time.monotonic() + timeout_s
             while time.monotonic() < deadline and not all(
                 arrived(rank) >= (size, rank in joined)
                 for rank in ranks
@@ -168,12 +170,13 @@ class _Rail:
             (size, window, _BANDWIDTH_S),
         ]
         results = []
-        for plan in plans:
-            if size and peer in probe.heard and probe.heard[peer].unicast:
-                results.append(probe.stream(peer, *plan))
-            with probe.answering():
+        for size_bytes, most_unacked, duration_s in plans:
+            if size and peer in probe.reached_by and probe.reached_by[peer].unicast:
+                traffic = Traffic(size_bytes, most_unacked, _TIMEOUT_NS, round(duration_s * 1e9))
+                results.append(probe.measure(peer, traffic))
+            with probe.serving():
                 await self._barrier()
-        if not results or not all(each.arrived for each in results):
+        if not results or not all(each.sent for each in results) or not results[-1].arrived:
             return LinkResult(*link)
         latency, gentle, full = results
         return LinkResult(

@@ -6,8 +6,6 @@ from numpy.typing import NDArray
 from ibsync.engine._native import Channel
 
 _Slot = tuple[int, int] | None
-# When each message was posted and when it was through, in ns; and the share that arrived.
-_Timing = tuple[list[int], list[int], float]
 
 class GroupFailure(Exception): ...
 class Link: ...
@@ -26,20 +24,6 @@ class ShmLink(Link):
 class DatagramMux:
     def __init__(self, channel: Channel, tag: int, rank: int, timeout_ns: int, /) -> None: ...
     def open_link(self, peer: int, route: bytes, datagram_bytes: int, capacity: int, /) -> Link: ...
-    def stop(self) -> None: ...
-
-class BandwidthTest:
-    def __init__(self, channel: Channel, route: bytes, tag: int, /) -> None: ...
-    def send(
-        self,
-        message_bytes: int,
-        messages: int,
-        datagram_bytes: int,
-        window: int,
-        timeout_ns: int,
-        /,
-    ) -> _Timing: ...
-    def absorb(self) -> None: ...
     def stop(self) -> None: ...
 
 class Plan:

@@ -6,10 +6,10 @@
 
 #include "collective/communicator.h"
 #include "collective/datagram_mux.h"
-#include "collective/bandwidth_test.h"
 #include "collective/shm_link.h"
 #include "collective/tcp_link.h"
 #include "loopback.h"
+#include "probe/prober.h"
 
 using namespace ibsync;
 using namespace ibsync::collective;
@@ -194,21 +194,29 @@ void check_arithmetic() {
   require(found == 78, "operations are missing");
 }
 
-void check_flood() {
+void check_prober() {
   std::string routes[2];
-  const auto near = open_channel(0, routes[0]), far = open_channel(1, routes[1]);
-  BandwidthTest sender(near, routes[1], 7), absorber(far, routes[0], 7);
-  const std::jthread thread([&] { absorber.absorb(); });
-  const auto [posted, through, share] = sender.send(10'001, 20, 1400, 16, kTimeout);
-  absorber.stop();
-  require(through.size() == 20 && share > 0, "the flood has not arrived");
+  const auto near = std::make_shared<LossyChannel>(open_channel(0, routes[0]));
+  Prober sender(near, 7, 0), receiver(open_channel(1, routes[1]), 7, 1);
+  sender.set_peer(1, routes[1]);
+  receiver.set_peer(0, routes[0]);
+  require(sender.measure(1, {1400, 1, kMillisecond, 0, 1}).timed_out, "nobody could have answered");
+  const std::jthread thread([&](std::stop_token stop) {
+    while (!stop.stop_requested()) receiver.serve(kMillisecond);
+  });
+  const auto counted = sender.measure(1, {1400, 16, kTimeout, 0, 20, 7});
+  require(counted.posted_ns.size() == 20 && counted.completed_ns.size() == 20, "messages are left");
+  require(counted.sent == 140, "polls count as data");
+  require(counted.arrived > 70 && counted.arrived < 140, "the loss is not seen");
+  const auto timed = sender.measure(1, {1400, 1, kTimeout, kMillisecond});
+  require(!timed.timed_out && timed.sent && timed.round_trip_ns, "no round trip is measured");
 }
 
 }  // namespace
 
 int main() {
   check_arithmetic();
-  check_flood();
+  check_prober();
   for (const Medium medium : {Medium::kStream, Medium::kShared, Medium::kDatagrams}) {
     check_sums(medium);
     check_mismatch(medium);

@@ -40,13 +40,15 @@ def run(*command):
 def checked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("address")
     programs = "delays", "fuzz", "threads", "collectives", "compute"
-    return build(folder, "address,undefined", ["async/*", "collective", "compute"], *programs)
+    return build(
+        folder, "address,undefined", ["async/*", "collective", "compute", "probe"], *programs
+    )
 
 
 @pytest.fixture(scope="module")
 def raced(tmp_path_factory):
     folder = tmp_path_factory.mktemp("thread")
-    return build(folder, "thread", ["async/*", "collective"], "threads", "collectives")
+    return build(folder, "thread", ["async/*", "collective", "probe"], "threads", "collectives")
 
 
 def test_damaged_datagrams_stay_inside_memory(checked):

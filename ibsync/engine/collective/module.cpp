@@ -6,7 +6,6 @@
 
 #include "communicator.h"
 #include "datagram_mux.h"
-#include "bandwidth_test.h"
 #include "os_error.h"
 #include "shm_link.h"
 #include "tcp_link.h"
@@ -82,11 +81,6 @@ PYBIND11_MODULE(_collective, module) {
       .def(py::init<std::shared_ptr<Channel>, uint64_t, int, Nanoseconds>())
       .def("open_link", &DatagramMux::open_link)
       .def("stop", &DatagramMux::stop, released);
-  py::class_<BandwidthTest>(module, "BandwidthTest")
-      .def(py::init<std::shared_ptr<Channel>, const std::string&, uint32_t>())
-      .def("send", &BandwidthTest::send, released)
-      .def("absorb", &BandwidthTest::absorb, released)
-      .def("stop", &BandwidthTest::stop);
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan").def(py::init(&make_plan));
   py::class_<Call>(module, "Call").def(py::init(&make_call));
 

@@ -41,17 +41,19 @@ async def select_rails(
     ]
     with contextlib.ExitStack() as stack:
         for probe in probes:
-            stack.enter_context(probe.answering([SMALL_BYTES]))
+            stack.enter_context(probe.serving([SMALL_BYTES]))
         deadline = time.monotonic() + patience_s
-        while time.monotonic() < deadline and any(len(p.heard) < len(others) for p in probes):
+        while time.monotonic() < deadline and any(len(p.reached_by) < len(others) for p in probes):
             await asyncio.sleep(_LOOK_S)
-        unheard = [next((m.rank for m in others if m.slot not in p.heard), None) for p in probes]
+        unheard = [
+            next((m.rank for m in others if m.slot not in p.reached_by), None) for p in probes
+        ]
         kept, dropped = await cluster.all_reduce(
             unheard, lambda got: decide(got, rates_gbit, most), timeout_s=patience_s + _SLACK_S
         )
-    with contextlib.ExitStack() as stack:  # The engines would count late greetings as foreign.
+    with contextlib.ExitStack() as stack:  # The engines would count late pings as foreign.
         for probe in probes:
-            stack.enter_context(probe.answering())
+            stack.enter_context(probe.serving())
         await cluster.all_reduce(None, len)
     return RailSelection(kept, dict(dropped))
 

@@ -1,7 +1,10 @@
 // Measures bare RDMA writes, as ib_write_bw does. The other end only has to exist.
 #pragma once
 
-#include "collective/timing.h"
+#include <utility>
+#include <vector>
+
+#include "channel.h"
 #include "connection.h"
 
 namespace ibsync::collective {
@@ -11,7 +14,8 @@ class Writer {
   Writer(std::shared_ptr<Port> port, size_t largest_bytes, uint32_t depth)
       : connection(std::move(port), largest_bytes, depth), depth_(depth) {}
 
-  Timing send(size_t message_bytes, size_t messages) {
+  // Returns when each message was posted, and when it was completed.
+  auto send(size_t message_bytes, size_t messages) {
     std::vector<Nanoseconds> posted, completed;
     std::vector<ibv_wc> room(depth_);
     posted.reserve(messages);
@@ -25,7 +29,7 @@ class Writer {
         completed.resize(completed.size() + count, monotonic_ns());
       }
     }
-    return {posted, completed, 1.0};
+    return std::pair(posted, completed);
   }
 
   Connection connection;
