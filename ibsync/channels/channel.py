@@ -1,9 +1,13 @@
 """What every kind of open channel offers, and the multicast groups that channels join."""
 
+import struct
 import zlib
 from typing import Protocol
 
 from ibsync.engine._native import Channel
+
+# GID, queue pair, LID, and whether to use a routing header: IBChannel::Route in ib_channel.h.
+RDMA_ROUTE = struct.Struct("<16sIH?")
 
 
 class OpenChannel(Protocol):

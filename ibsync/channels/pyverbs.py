@@ -22,7 +22,7 @@ from pyverbs.pyverbs_error import PyverbsError
 from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 from pyverbs.wr import SGE, RecvWR, SendWR
 
-from ibsync.channels.rdma import ROUTE
+from ibsync.channels.channel import RDMA_ROUTE
 from ibsync.engine._native import EVERYONE
 
 # The kernel's numbers. pyverbs has moved its names for them between versions.
@@ -119,7 +119,7 @@ class PyverbsChannel:
             self._group = group
 
     def set_peer(self, slot: int, address: bytes) -> None:
-        gid, qp_number, lid, routed = ROUTE.unpack(address)
+        gid, qp_number, lid, routed = RDMA_ROUTE.unpack(address)
         self._destinations.pop(slot, None)
         if (gid, lid) not in self._handles:
             destination = GID(ipaddress.IPv6Address(gid).exploded)

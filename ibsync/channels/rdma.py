@@ -2,19 +2,15 @@
 
 import errno
 import importlib
-import struct
 from typing import Protocol
 
 from ibsync import forks
 from ibsync.channels import memlock
 from ibsync.channels.adapters import Port, choose_ports
-from ibsync.channels.channel import ipv4_group
+from ibsync.channels.channel import RDMA_ROUTE, ipv4_group
 from ibsync.config.settings import NetworkSettings, Transport
 from ibsync.engine import _native
 from ibsync.errors import ChannelError, IBSyncError
-
-# GID, queue pair, LID, and whether to use a routing header: IBChannel::Route in ib_channel.h.
-ROUTE = struct.Struct("<16sIH?")
 
 _RECEIVE_DEPTHS = (2048, 1024, 512, 256, 128, 64)  # Tried in turn, as locked memory allows.
 _PYVERBS_DEPTH = 256  # Each of its multicast slots is a registration, and it is too slow for more.
@@ -95,7 +91,9 @@ class RdmaChannel:
         forks.disown_in_child(self)
         self.name = port.device if port.number == 1 else str(port)
         self.datagram_bytes = self._queues.mtu_bytes
-        self.address = ROUTE.pack(self._gid.value.packed, self._queues.qp_number, port.lid, False)
+        self.address = RDMA_ROUTE.pack(
+            self._gid.value.packed, self._queues.qp_number, port.lid, False
+        )
         self.fabric = port.fabric
         self.network = port.network(self._gid)
         where = self._gid.kind if port.is_roce else port.link_layer
@@ -148,10 +146,10 @@ class RdmaChannel:
             ) from None
 
     def route(self, host: str, address: bytes) -> bytes:
-        gid, qp_number, lid, _ = ROUTE.unpack(address)
+        gid, qp_number, lid, _ = RDMA_ROUTE.unpack(address)
         # InfiniBand goes by LID within a subnet. RoCE and EFA always need the routing header.
         routed = not self._port.is_infiniband or gid[:8] != self._gid.value.packed[:8]
-        return ROUTE.pack(gid, qp_number, lid, routed)
+        return RDMA_ROUTE.pack(gid, qp_number, lid, routed)
 
     def native(self, slot: int) -> _native.Channel:
         if isinstance(self._queues, _native.Channel):

@@ -3,13 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from ibsync.collectives.ir import moves
 from ibsync.errors import InputError
-
-if TYPE_CHECKING:
-    from ibsync.collectives.language.program import MSCCLProgram
 
 __all__ = [
     "AllGather",
@@ -88,9 +85,10 @@ class Collective:
             ranks.append(buffers)
         return ranks
 
-    def check(self, prog: "MSCCLProgram") -> bool:
+    def check(self, prog: Any) -> bool:
+        """Return whether the buffers of `prog`, an `MSCCLProgram`, hold the right result."""
         self._shape()  # It refuses a subclass that lacks a check of its own.
-        return prog._check_standard()
+        return bool(prog._check_standard())
 
     def get_buffer_index(self, rank: int, buffer: Any, index: int) -> tuple[Any, int]:
         """In place, a slot of the smaller buffer is one of the larger."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ibsync.collectives.ir.moves import Kind
 from ibsync.collectives.schedule import xml_in, xml_out
+from ibsync.collectives.schedule.builtin import make_program
 from ibsync.collectives.schedule.checker import CheckResult, check
 from ibsync.collectives.schedule.program import Program
 from ibsync.collectives.topologies import Topology
@@ -36,8 +37,6 @@ class Schedule:
     @classmethod
     def builtin(cls, name: str, ranks: int) -> "Schedule":
         """An all-reduce: ring, tree, pairs, doubling, or dgx1 for a multiple of 8 ranks."""
-        from ibsync.collectives.schedule.builtin import make_program
-
         return cls._of(make_program(name, ranks), name, None)
 
     @classmethod
