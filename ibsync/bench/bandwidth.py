@@ -18,16 +18,13 @@ from ibsync.channels.probe import Probe
 from ibsync.channels.udp import UdpChannel
 from ibsync.collectives.group import Group
 from ibsync.collectives.transport.rdma import RdmaPort
-from ibsync.config.group_settings import GroupSettings
 from ibsync.config.launch import LaunchConfig
+from ibsync.config.settings import GroupSettings
 from ibsync.engine._probe import Traffic
 from ibsync.errors import ChannelError
 
 log = logging.getLogger("ibsync")
 
-_USUAL_MESSAGES = 5000
-_USUAL_BYTES = 256 << 20
-_USUAL_DEPTH = 128
 _PEAK_POINTS = 256
 
 # Sends a number of messages of a size. Returns when each was posted and when it was completed, in
@@ -38,8 +35,9 @@ _Send = Callable[[int, int], tuple[list[int], list[int], float]]
 @dataclass(frozen=True)
 class Sweep:
     sizes: tuple[int, ...]
-    iterations: int | None
-    depth: int | None
+    iterations: tuple[int, ...]  # Messages of each size.
+    depth: int  # Writes under way.
+    window: int | None  # Datagrams under way; None is half of what the receiver holds.
     connection: str | None  # RC or UD; None is all that there are.
 
 
@@ -115,7 +113,7 @@ class _Pair:
         self._other = 0 if group.rank else peer
 
     def connect_writes(self, port: RdmaPort) -> _Send:
-        writer = port.open_writer(max(self._sweep.sizes), self._sweep.depth or _USUAL_DEPTH)
+        writer = port.open_writer(max(self._sweep.sizes), self._sweep.depth)
         address = _share(self._group, writer.connection.address.hex())[self._other]
         if self._group.rank in (0, self._peer):
             try:
@@ -135,7 +133,7 @@ class _Pair:
         if self._group.rank == self._peer:
             held.enter_context(probe.serving())
         datagram_bytes = min(datagram_bytes, channel.datagram_bytes)
-        window = self._sweep.depth or max(capacity // 2, 1)
+        window = self._sweep.window or max(capacity // 2, 1)
         timeout_ns = round(self._peer_table.peer_timeout * 1e9)
 
         def send(size: int, messages: int) -> tuple[list[int], list[int], float]:
@@ -156,8 +154,7 @@ class _Pair:
         group = self._group
         group._set_urgent(False)  # A rank that waits leaves its core to those that are measured.
         group.barrier()
-        for size in self._sweep.sizes:
-            messages = self._sweep.iterations or min(_USUAL_MESSAGES, max(_USUAL_BYTES // size, 5))
+        for size, messages in zip(self._sweep.sizes, self._sweep.iterations, strict=True):
             figures, problem = None, ""
             if group.rank == 0:
                 try:

@@ -2,9 +2,10 @@
 
 import argparse
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ibsync.config.launch import LaunchConfig, launch_from_environment
+from ibsync.config.options import Option
 from ibsync.errors import InputError
 
 
@@ -15,6 +16,25 @@ def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def add_options(
+    parser: argparse.ArgumentParser,
+    title: str,
+    options: Iterable[Option],
+    aliases: Mapping[str, Sequence[str]] | None = None,
+) -> None:
+    """Add a flag for each of these options, under one heading of the help."""
+    add = parser.add_argument_group(f"{title} (also IBSYNC_* variables)").add_argument
+    for each in options:
+        flags = each.flag, *(aliases or {}).get(each.name, ())
+        add(*flags, metavar=each.values.metavar, help=each.help)
+
+
+def add_local(parser: argparse._ActionsContainer) -> None:
+    """Add `--local`."""
+    about = "start N ranks on this machine"
+    parser.add_argument("--local", metavar="N", type=whole_number(1, 256), help=about)
 
 
 def find_place(address: Sequence[str], local: int | None) -> LaunchConfig:

@@ -14,11 +14,12 @@ import dataclasses
 
 from ibsync.cli.arguments import whole_number
 from ibsync.cli.bench_ranks import add_rank_arguments, run_ranks, size_in_bytes
-from ibsync.config.group_settings import GroupSettings
 from ibsync.config.launch import LaunchConfig
+from ibsync.config.settings import GroupSettings
 from ibsync.errors import InputError
 
 _SWEEP = tuple(2 << power for power in range(23))
+_USUAL_MESSAGES, _USUAL_BYTES, _USUAL_DEPTH = 5000, 256 << 20, 128
 _LARGEST_BYTES = 1 << 30
 _MOST_BYTES_A_SIZE = 1 << 40
 
@@ -34,14 +35,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--iters",
         metavar="N",
         type=whole_number(1, 10**7),
-        help="messages of each size (default 5000, or as many as make 256 MiB)",
+        help=f"messages of each size (default {_USUAL_MESSAGES}, or as many as make "
+        f"{_USUAL_BYTES >> 20} MiB)",
     )
     add(
         "-t",
         "--tx-depth",
         metavar="N",
         type=whole_number(1, 8192),
-        help="writes under way (default 128), or datagrams (half of what the receiver holds)",
+        help=f"writes under way (default {_USUAL_DEPTH}), or datagrams (half of what the receiver "
+        "holds)",
     )
     add("-c", "--connection", type=str.upper, choices=("RC", "UD"), help="only writes or datagrams")
     add("--report_gbits", action="store_true", help="in Gb/s, not MiB/s")
@@ -60,7 +63,11 @@ def run(arguments: argparse.Namespace) -> int:
     from ibsync.bench import bandwidth, bandwidth_table
     from ibsync.collectives.group import Group
 
-    sweep = bandwidth.Sweep(sizes, arguments.iters, arguments.tx_depth, arguments.connection)
+    messages = tuple(
+        arguments.iters or min(_USUAL_MESSAGES, max(_USUAL_BYTES // size, 5)) for size in sizes
+    )
+    depth = arguments.tx_depth
+    sweep = bandwidth.Sweep(sizes, messages, depth or _USUAL_DEPTH, depth, arguments.connection)
     description = {f"the benchmark's {name}": str(value) for name, value in vars(sweep).items()}
     # Ranks agree by TCP, so that they can still say what is wrong if RDMA does not work.
     by_tcp = dataclasses.replace(settings.network, transport="udp")

@@ -14,8 +14,8 @@ from ibsync.cli.arguments import whole_number
 from ibsync.cli.bench_ranks import add_rank_arguments, run_ranks, size_in_bytes
 from ibsync.cli.schedule import read_program
 from ibsync.collectives.ir.moves import Kind
-from ibsync.config.group_settings import GroupSettings
 from ibsync.config.launch import MAX_RANKS, LaunchConfig
+from ibsync.config.settings import GroupSettings
 from ibsync.errors import InputError
 
 _KINDS: dict[str, Kind] = {
@@ -28,6 +28,7 @@ _OPERATIONS = ("sum", "prod", "max", "min", "avg")
 _INTEGERS = ("int8", "uint8", "int32", "uint32", "int64", "uint64")
 _TYPES = (*_INTEGERS, "half", "float", "double", "bfloat16")
 _USUAL_BYTES = 32 << 20
+_USUAL_STEP_BYTES = 1 << 20
 _MAX_SIZES = 100_000
 
 
@@ -40,11 +41,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def number(*flags: str, lowest: int, highest: int, default: int, help: str) -> None:
         add(*flags, metavar="N", type=whole_number(lowest, highest), default=default, help=help)
 
-    size("-b", "--minbytes", help="the first size, such as 8 or 1M (default 32M)")
-    size("-e", "--maxbytes", help="the last size (default 32M)")
-    size("-i", "--stepbytes", help="add this each time (default 1M)")
+    size(
+        "-b", "--minbytes", help=f"the first size, such as 8 or 1M (default {_USUAL_BYTES >> 20}M)"
+    )
+    size("-e", "--maxbytes", help=f"the last size (default {_USUAL_BYTES >> 20}M)")
+    size("-i", "--stepbytes", help=f"add this each time (default {_USUAL_STEP_BYTES >> 20}M)")
     number("-f", "--stepfactor", lowest=1, highest=1 << 30, default=1, help="or multiply by this")
-    number("-n", "--iters", lowest=1, highest=10**9, default=20, help="timed calls (default 20)")
+    number(
+        "-n",
+        "--iters",
+        lowest=1,
+        highest=10**9,
+        default=20,
+        help="timed calls (default %(default)s)",
+    )
     number("-w", "--warmup_iters", lowest=0, highest=10**9, default=5, help="calls before those")
     number("-m", "--agg_iters", lowest=1, highest=10**6, default=1, help="multiplies -n")
     number(
@@ -56,7 +66,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="ranks in each process, each on a GPU if there are any (default: one, in host memory)",
     )
     number("-t", "--nthreads", lowest=1, highest=64, default=1, help="multiplies -g")
-    number("-c", "--check", lowest=0, highest=1000, default=1, help="checked calls (default 1)")
+    number(
+        "-c",
+        "--check",
+        lowest=0,
+        highest=1000,
+        default=1,
+        help="checked calls (default %(default)s)",
+    )
     number("-r", "--root", lowest=0, highest=MAX_RANKS - 1, default=0, help="of a broadcast")
     number(
         "-a",
@@ -127,7 +144,9 @@ def _sizes(arguments: argparse.Namespace) -> tuple[int, ...]:
         raise InputError(f"The first size (-b {first}) is larger than the last (-e {last}).")
     sizes = [first]
     while len(sizes) <= _MAX_SIZES:
-        size = sizes[-1] + (1 << 20 if arguments.stepbytes is None else arguments.stepbytes)
+        size = sizes[-1] + (
+            _USUAL_STEP_BYTES if arguments.stepbytes is None else arguments.stepbytes
+        )
         if arguments.stepfactor > 1:
             size = max(sizes[-1] * arguments.stepfactor, 1)
         if size > last or first == last:

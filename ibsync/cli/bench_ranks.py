@@ -9,10 +9,10 @@ import re
 import signal
 from collections.abc import Callable
 
-from ibsync.cli.arguments import find_place, whole_number
+from ibsync.cli.arguments import add_local, add_options, find_place
 from ibsync.cli.exits import status_of
-from ibsync.config.group_settings import OPTIONS
 from ibsync.config.launch import LaunchConfig
+from ibsync.config.settings import GROUP_OPTIONS
 from ibsync.errors import ClusterError, InputError
 
 # Is given its place and whether it is to print, and returns an exit status.
@@ -33,12 +33,10 @@ def size_in_bytes(text: str) -> int:
 def add_rank_arguments(parser: argparse.ArgumentParser, aliases: dict[str, list[str]]) -> None:
     parser.usage = "%(prog)s [<nclients | server host> <port>] [options]"
     parser.add_argument("address", nargs="*", help=argparse.SUPPRESS)
-    add = parser.add_argument
-    add("--local", metavar="N", type=whole_number(1, 256), help="start N ranks on this machine")
-    add("--json", action="store_true", help="print one JSON object in place of the table")
-    add = parser.add_argument_group("network (also IBSYNC_* variables)").add_argument
-    for option in OPTIONS:
-        add(option.flag, *aliases.get(option.name, ()), metavar=option.metavar, help=option.help)
+    add_local(parser)
+    about = "print one JSON object in place of the table"
+    parser.add_argument("--json", action="store_true", help=about)
+    add_options(parser, "network", GROUP_OPTIONS.values(), aliases)
 
 
 def run_ranks(arguments: argparse.Namespace, work: Work, ranks_each: int = 1) -> int:

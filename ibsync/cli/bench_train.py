@@ -15,20 +15,16 @@ import os
 import sys
 from collections.abc import Callable
 
-from ibsync.cli.arguments import whole_number
+from ibsync.cli.arguments import add_options, whole_number
 from ibsync.cli.bench_ranks import add_rank_arguments, run_ranks
 from ibsync.config.devices import MAX_SOLVERS
-from ibsync.config.group_settings import OPTIONS as GROUP_OPTIONS
-from ibsync.config.group_settings import GroupSettings
 from ibsync.config.launch import MAX_RANKS, LaunchConfig
-from ibsync.config.options import OPTIONS
-from ibsync.config.settings import Settings
+from ibsync.config.options import read_options
+from ibsync.config.settings import GROUP_OPTIONS, OPTIONS, GroupSettings, Settings
 from ibsync.errors import InputError
 
 _MODELS = ("vgg16", "inception3", "resnet50", "lenet", "alexnet", "resnet20")
-_TRAINING_OPTIONS = [
-    each for each in OPTIONS if each.name in ("mode", "wire", "rails", "multicast")
-]
+_TRAINING_OPTIONS = ("mode", "wire", "rails", "multicast")
 
 
 def _numbers(highest: int) -> Callable[[str], tuple[int, ...]]:
@@ -47,21 +43,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", metavar="N", type=whole_number(4, 10**6), help="timed, for each solver")
     add("--against", choices=["ddp"], help="also run DDP: NCCL on GPUs, Gloo on CPUs")
     add_rank_arguments(parser, {})
-    for option in _TRAINING_OPTIONS:
-        add(option.flag, metavar=option.metavar, help=option.help)
+    add_options(parser, "training", (OPTIONS[name] for name in _TRAINING_OPTIONS))
 
 
 def run(arguments: argparse.Namespace) -> int:
     from ibsync.bench import train, train_table
     from ibsync.collectives.group import Group
-    from ibsync.config.options import read_options
 
     settings = GroupSettings.read(vars(arguments), as_flags=True)
-    given = read_options(vars(arguments) | {"transport": settings.network.transport}, as_flags=True)
-    Settings.from_options(given)  # Refuses now what ib-train would.
-    for option in GROUP_OPTIONS:  # ib-train has no flags for some of them.
-        if option not in OPTIONS and (text := getattr(arguments, option.name)):
-            os.environ[option.variable] = str(text)
+    flags = vars(arguments) | {"transport": settings.network.transport}
+    Settings.read(flags, as_flags=True)  # Refuses now what ib-train would.
+    given = read_options(OPTIONS.values(), flags, as_flags=True)
+    for name, option in GROUP_OPTIONS.items():  # ib-train has no flags for some of them.
+        if name not in OPTIONS and flags[name]:
+            os.environ[option.variable] = flags[name]
     sweep = train.Sweep(
         model=arguments.model,
         batches=arguments.batch or (),
@@ -71,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         cpu=arguments.cpu,
         ddp=bool(arguments.against),
     )
-    options = {each.flag: str(given[each.name]) for each in OPTIONS if each.name in given}
+    options = {OPTIONS[name].flag: str(value) for name, value in given.items()}
     description = {f"the benchmark's {name}": str(value) for name, value in vars(sweep).items()}
     by_tcp = dataclasses.replace(settings.network, transport="udp")
 

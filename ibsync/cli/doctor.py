@@ -16,8 +16,8 @@ import json
 import shutil
 import sys
 
-from ibsync.cli.arguments import find_place, log_tag
-from ibsync.config.options import OPTIONS, read_options
+from ibsync.cli.arguments import add_options, find_place, log_tag
+from ibsync.config.settings import OPTIONS, Settings
 from ibsync.errors import InputError
 from ibsync.monitor.glog import log_as_caffe
 from ibsync.text import say
@@ -29,18 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [<nclients | server host> <port>] [options]"
     parser.add_argument("address", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    add = parser.add_argument_group(
-        "network, as for ib-train (also IBSYNC_* variables)"
-    ).add_argument
-    for option in OPTIONS:
-        if option.name not in _TRAINING_ONLY:
-            add(option.flag, metavar=option.metavar, help=option.help)
+    options = (each for name, each in OPTIONS.items() if name not in _TRAINING_ONLY)
+    add_options(parser, "network, as for ib-train", options)
 
 
 def run(arguments: argparse.Namespace) -> int:
     import asyncio
 
-    from ibsync.config.settings import Settings
     from ibsync.doctor.findings import Report
     from ibsync.doctor.machine import examine_machine
     from ibsync.doctor.survey import survey
@@ -49,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("Give both <nclients | server host> and <port>, or neither.")
     place = find_place(arguments.address, None)
     log_as_caffe(log_tag(place))
-    settings = Settings.from_options(read_options(vars(arguments), as_flags=True))
+    settings = Settings.read(vars(arguments), as_flags=True)
     report = Report(examine_machine(settings.network))
     if place.clients or place.server:
         report = asyncio.run(survey(place, settings, report.findings))

@@ -27,7 +27,9 @@ def add_option(parser: argparse.ArgumentParser, name: str, **settings: Any) -> N
 def add_state_options(parser: argparse.ArgumentParser) -> None:
     stages = "the net's stages, with commas between them"
     add_option(parser, "stage", type=_words, action="extend", default=[], help=stages)
-    add_option(parser, "level", type=_level, default=0, help="the net's level (default: 0)")
+    add_option(
+        parser, "level", type=_level, default=0, help="the net's level (default: %(default)s)"
+    )
 
 
 def add_run_options(parser: argparse.ArgumentParser, *, needs_weights: bool) -> None:

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default="report.html",
         metavar="FILE",
-        help="default report.html",
+        help="default %(default)s",
     )
 
 

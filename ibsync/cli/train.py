@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 import ibsync
 from ibsync.caffe.ops.openmp import limit_spinning
-from ibsync.cli.arguments import find_place, log_tag, whole_number
+from ibsync.cli.arguments import add_local, add_options, find_place, log_tag, whole_number
 from ibsync.cli.exits import Parser, status_of
 from ibsync.config.devices import Devices, parse_devices, parse_gpu_flag
 from ibsync.config.launch import MAX_RANKS, LaunchConfig
-from ibsync.config.options import OPTIONS, read_options
+from ibsync.config.settings import OPTIONS, Settings
 from ibsync.errors import InputError
 from ibsync.monitor.glog import can_show_footer, log_as_caffe
 
@@ -74,9 +74,10 @@ def _make_parser() -> Parser:
     for name, default in (("sigint_effect", "stop"), ("sighup_effect", "snapshot")):
         add(f"--{name}", f"-{name}", choices=("stop", "snapshot", "none"), default=default)
 
-    add = parser.add_argument_group("the run").add_argument
+    group = parser.add_argument_group("the run")
+    add = group.add_argument
     add("--set", action="append", default=[], metavar="FIELD=VALUE", help="change a solver field")
-    add("--local", metavar="N", type=whole_number(1, 256), help="start N ranks on this machine")
+    add_local(group)
     add(
         "--keep-snapshots",
         metavar="N",
@@ -102,9 +103,7 @@ def _make_parser() -> Parser:
     )
     add("--no-live", action="store_true", help="show the plain log on a terminal too")
 
-    add = parser.add_argument_group("sync and network (also IBSYNC_* variables)").add_argument
-    for option in OPTIONS:
-        add(option.flag, metavar=option.metavar, help=option.help)
+    add_options(parser, "sync and network", OPTIONS.values())
     return parser
 
 
@@ -176,11 +175,10 @@ def _make_request(
     arguments: argparse.Namespace, solver: str, devices: Devices | None, launch: LaunchConfig
 ) -> "Request":
     from ibsync.caffe.formats.config import load_solver
-    from ibsync.config.settings import Settings
     from ibsync.monitor.sinks import SinkSettings
     from ibsync.train.protocol.request import Request
 
-    settings = Settings.from_options(read_options(vars(arguments), as_flags=True))
+    settings = Settings.read(vars(arguments), as_flags=True)
     latest = arguments.snapshot == "latest"
     if arguments.weights and arguments.snapshot and not latest:
         raise InputError("Give --snapshot to resume or --weights to fine-tune, not both.")

@@ -9,8 +9,8 @@ from ibsync.cluster.cluster import rendezvous
 from ibsync.cluster.control_pb2 import JoinRequest
 from ibsync.cluster.event_loop import BackgroundLoop
 from ibsync.collectives.transport.connector import Connector
-from ibsync.config.group_settings import GroupSettings
 from ibsync.config.launch import LaunchConfig
+from ibsync.config.settings import GroupSettings
 
 
 def meet(

@@ -17,8 +17,8 @@ from ibsync.collectives.formation import meet
 from ibsync.collectives.ir.moves import Kind
 from ibsync.collectives.operands import Operand
 from ibsync.collectives.transport.connector import Connector
-from ibsync.config.group_settings import GroupSettings
 from ibsync.config.launch import LaunchConfig, launch_from_keywords
+from ibsync.config.settings import GroupSettings
 from ibsync.engine._collective import GroupFailure
 from ibsync.errors import ClosedError, ClusterError, IBSyncError, InputError
 

@@ -1,1 +1,1 @@
-"""Every option and setting, and where a rank stands at its start. Imports no other part."""
+"""Options, devices and launchers: what a rank is told at its start. Imports no other part."""

@@ -1,21 +1,67 @@
-"""The options that `ib-train`, `IBSync` and the IBSYNC_* variables share, declared once."""
+"""The kinds of value that an option takes, and how it is read from a flag, keyword or variable."""
 
+import dataclasses
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin
 
 from ibsync.errors import InputError
 
 
 @dataclass(frozen=True)
-class Option:
-    name: str
+class Values:
+    """The values that an option takes."""
+
     metavar: str
+    expected: str = ""  # In words, for an error.
+    parse: Callable[[str], Any] = str  # Raises ValueError.
+
+
+def choice(literal: object, aliases: Mapping[str, str] | None = None) -> Values:
+    """Take the words of a `Literal` type, in any case. `aliases` says what others stand for."""
+    shown = get_args(literal)
+    known = {word: word for word in shown} | dict(aliases or {})
+
+    def parse(text: str) -> str:
+        if text.lower() not in known:
+            raise ValueError
+        return str(known[text.lower()])
+
+    return Values("|".join(shown), f"{', '.join(shown[:-1])} or {shown[-1]}", parse)
+
+
+def whole(lowest: int, highest: int) -> Values:
+    """Take a whole number in this range, decimal or hexadecimal."""
+
+    def parse(text: str) -> int:
+        value = int(text, 16 if text.lower().startswith("0x") else 10)
+        if not lowest <= value <= highest:
+            raise ValueError
+        return value
+
+    return Values("N", f"a whole number from {lowest} to {highest}", parse)
+
+
+def seconds(lowest: float) -> Values:
+    """Take a finite number of seconds."""
+
+    def parse(text: str) -> float:
+        if not lowest <= float(text) < math.inf:
+            raise ValueError
+        return float(text)
+
+    return Values("S", f"a number of seconds, at least {lowest:g}", parse)
+
+
+@dataclass(frozen=True)
+class Option:
+    """A setting that is a flag, a keyword and an IBSYNC_* variable at once."""
+
+    name: str
+    values: Values
     help: str
-    expected: str
-    parse: Callable[[str], Any]  # Raises ValueError.
 
     @property
     def flag(self) -> str:
@@ -26,64 +72,38 @@ class Option:
         return f"IBSYNC_{self.name.upper()}"
 
     def read(self, value: object, source: str) -> Any:
+        """Parse a value, or raise an `InputError` that names its source."""
         try:
-            return self.parse(str(value).strip())
+            return self.values.parse(str(value).strip())
         except ValueError:
-            raise InputError(f"{source} is {value!r}; it must be {self.expected}.") from None
+            expected = self.values.expected
+            raise InputError(f"{source} is {value!r}; it must be {expected}.") from None
 
 
-def choice(name: str, choices: str, help: str) -> Option:
-    known = choices.split("|")
-    expected = f"{', '.join(known[:-1])} or {known[-1]}"
-    return Option(name, choices, help, expected, lambda text: known[known.index(text.lower())])
+def options_of(*classes: Any) -> dict[str, Option]:
+    """Return the options of these dataclasses by name, with timeouts last.
 
-
-def _whole(name: str, lowest: int, highest: int, help: str) -> Option:
-    def parse(text: str) -> int:
-        value = int(text, 16 if text.lower().startswith("0x") else 10)
-        if not lowest <= value <= highest:
-            raise ValueError
-        return value
-
-    return Option(name, "N", help, f"a whole number from {lowest} to {highest}", parse)
-
-
-def seconds(name: str, lowest: float, help: str) -> Option:
-    def parse(text: str) -> float:
-        if not lowest <= float(text) < math.inf:
-            raise ValueError
-        return float(text)
-
-    return Option(name, "S", help, f"a number of seconds, at least {lowest:g}", parse)
-
-
-OPTIONS = (
-    choice("mode", "async|sync", "sync averages all gradients in each step (default async)"),
-    choice("merge", "adaptive|mean|sum", "how solvers' changes combine (default adaptive)"),
-    _whole("max_staleness", 0, 10**6, "steps a solver may run unmerged (default 4; 1 for many)"),
-    choice("wire", "fp32|bf16", "the format of this rank's deltas in async mode (default fp32)"),
-    choice("transport", "auto|verbs|pyverbs|udp", "auto takes RDMA if every rank has it"),
-    choice("multicast", "auto|on|off", "auto sends by unicast where multicast does not reach"),
-    Option("adapter", "DEV[:PORT],...", "the RDMA ports to use, one for each rail", "", str),
-    _whole("rails", 1, 8, "channel pairs, each with a thread (default: one for each RDMA port)"),
-    _whole("gid_index", 0, 255, "the RDMA port's GID to use"),
-    _whole("sl", 0, 15, "InfiniBand service level (default 0)"),
-    _whole("pkey", 1, 0xFFFF, "InfiniBand partition key, such as 0x8001"),
-    Option("interface", "NAME", "the network interface whose address to use", "", str),
-    seconds("join_timeout", 0.1, "how long to wait for ranks to come (default 300)"),
-    seconds("peer_timeout", 1, "how long a rank may be silent (default 10)"),
-)
+    An option is a field of the form `name: Annotated[type, values, help] = default`.
+    """
+    fields = (each for owner in classes for each in dataclasses.fields(owner))
+    options = {}
+    for each in sorted(fields, key=lambda each: each.name.endswith("_timeout")):
+        if get_origin(each.type) is Annotated:
+            _, values, help = get_args(each.type)
+            default = f"{each.default:g}" if isinstance(each.default, float) else each.default
+            help += "" if default is None else f" (default {default})"
+            options[each.name] = Option(each.name, values, help)
+    return options
 
 
 def read_options(
-    given: Mapping[str, object], *, as_flags: bool, options: Sequence[Option] = OPTIONS
+    options: Iterable[Option], given: Mapping[str, object], *, as_flags: bool
 ) -> dict[str, Any]:
     """Check the options that were given, and fill the rest in from the environment."""
     values = {}
-    for option in options:
-        if given.get(option.name) is not None:
-            source = option.flag if as_flags else option.name
-            values[option.name] = option.read(given[option.name], source)
-        elif os.environ.get(option.variable, "").strip():
-            values[option.name] = option.read(os.environ[option.variable], option.variable)
+    for each in options:
+        if given.get(each.name) is not None:
+            values[each.name] = each.read(given[each.name], each.flag if as_flags else each.name)
+        elif os.environ.get(each.variable, "").strip():
+            values[each.name] = each.read(os.environ[each.variable], each.variable)
     return values

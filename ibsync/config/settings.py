@@ -1,37 +1,64 @@
-"""A rank's settings, once `options` has checked them."""
+"""Every option of a job and of a group, each with its range, its help and its default."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal
 
+from ibsync.config.options import Values, choice, options_of, read_options, seconds, whole
 from ibsync.errors import InputError
 
+Mode = Literal["async", "sync"]
 Merge = Literal["adaptive", "mean", "sum"]
+Wire = Literal["fp32", "bf16"]
 Transport = Literal["auto", "verbs", "pyverbs", "udp"]
 Multicast = Literal["auto", "on", "off"]
+Switch = Literal["on", "off"]
 
 
 @dataclass(frozen=True)
 class NetworkSettings:
-    transport: Transport = "auto"
-    multicast: Multicast = "auto"
-    wire: Literal["fp32", "bf16"] = "fp32"
-    adapter: str | None = None  # DEV[:PORT],...
-    rails: int | None = None
-    gid_index: int | None = None
-    sl: int = 0
-    pkey: int | None = None  # The partition key itself, not its index.
-    interface: str | None = None
+    """Which devices carry the data, and how."""
+
+    transport: Annotated[Transport, choice(Transport), "auto takes RDMA if every rank has it"] = (
+        "auto"
+    )
+    multicast: Annotated[
+        Multicast, choice(Multicast), "auto sends by unicast where multicast does not reach"
+    ] = "auto"
+    wire: Annotated[Wire, choice(Wire), "the format of this rank's deltas in async mode"] = "fp32"
+    adapter: Annotated[
+        str | None, Values("DEV[:PORT],..."), "the RDMA ports to use, one for each rail"
+    ] = None
+    rails: Annotated[
+        int | None,
+        whole(1, 8),
+        "channel pairs, each with a thread (default: one for each RDMA port)",
+    ] = None
+    gid_index: Annotated[int | None, whole(0, 255), "the RDMA port's GID to use"] = None
+    sl: Annotated[int, whole(0, 15), "InfiniBand service level"] = 0
+    # The partition key itself, not its index.
+    pkey: Annotated[int | None, whole(1, 0xFFFF), "InfiniBand partition key, such as 0x8001"] = None
+    interface: Annotated[
+        str | None, Values("NAME"), "the network interface whose address to use"
+    ] = None
 
 
-@dataclass(frozen=True)
-class Settings:
-    mode: Literal["async", "sync"] = "async"
-    merge: Merge = "adaptive"
-    max_staleness: int | None = None  # By default it depends on the number of solvers.
-    join_timeout: float = 300.0
-    peer_timeout: float = 10.0
+@dataclass(frozen=True, kw_only=True)
+class _CommonSettings:
     network: NetworkSettings = field(default_factory=NetworkSettings)
+    join_timeout: Annotated[float, seconds(0.1), "how long to wait for ranks to come"] = 300.0
+    peer_timeout: Annotated[float, seconds(1), "how long a rank may be silent"] = 10.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(_CommonSettings):
+    """The settings of one rank of a training job."""
+
+    mode: Annotated[Mode, choice(Mode), "sync averages all gradients in each step"] = "async"
+    merge: Annotated[Merge, choice(Merge), "how solvers' changes combine"] = "adaptive"
+    max_staleness: Annotated[
+        int | None, whole(0, 10**6), "steps a solver may run unmerged (default 4; 1 for many)"
+    ] = None
 
     def __post_init__(self) -> None:
         if self.mode == "sync" and self.network.wire != "fp32":
@@ -41,15 +68,60 @@ class Settings:
             )
 
     @classmethod
-    def from_options(cls, options: Mapping[str, Any]) -> "Settings":
-        rest = dict(options)
-        network = {f.name: rest.pop(f.name) for f in fields(NetworkSettings) if f.name in rest}
-        return cls(network=NetworkSettings(**network), **rest)
+    def read(cls, given: Mapping[str, object], *, as_flags: bool = False) -> "Settings":
+        """Check the options that were given, and fill the rest in from the environment."""
+        return cls(**_nest_network(read_options(OPTIONS.values(), given, as_flags=as_flags)))
 
     def describe(self) -> dict[str, str]:
-        """What must be the same on all ranks."""
+        """Return the settings that must be the same on all ranks."""
         return {
             "--mode": self.mode,
             "--merge": self.merge,
             "--peer-timeout": f"{self.peer_timeout:g}",
         }
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupSettings(_CommonSettings):
+    """The settings of one rank of a `Group`."""
+
+    shm: Annotated[Switch, choice(Switch), "shared memory between the ranks of a machine"] = "on"
+    call_timeout: Annotated[
+        float | None, seconds(0.1), "how long a call may wait for ranks that are alive (no limit)"
+    ] = None
+
+    @classmethod
+    def read(cls, given: Mapping[str, object], *, as_flags: bool = False) -> "GroupSettings":
+        """Check the options that were given, and fill the rest in from the environment."""
+        return cls(**_nest_network(read_options(GROUP_OPTIONS.values(), given, as_flags=as_flags)))
+
+    @classmethod
+    def for_training(
+        cls, network: NetworkSettings, join_timeout: float, peer_timeout: float
+    ) -> "GroupSettings":
+        """Return a job's own settings, with the variables that only groups read."""
+        rest = cls.read({"transport": "auto"})
+        return replace(rest, network=network, join_timeout=join_timeout, peer_timeout=peer_timeout)
+
+
+_NETWORK = options_of(NetworkSettings)
+OPTIONS = options_of(Settings, NetworkSettings)
+
+# A group has one rail and no multicast. One variable gives the transport for both modes of
+# training, so `tcp` and `udp` both mean "not RDMA".
+GROUP_OPTIONS = {
+    name: each
+    for name, each in options_of(NetworkSettings, GroupSettings).items()
+    if name not in ("multicast", "wire", "rails")
+}
+GROUP_OPTIONS["transport"] = replace(
+    _NETWORK["transport"],
+    values=choice(
+        Literal["auto", "verbs", "tcp"], {"tcp": "udp", "udp": "udp", "pyverbs": "pyverbs"}
+    ),
+)
+
+
+def _nest_network(values: dict[str, Any]) -> dict[str, Any]:
+    network = {name: values.pop(name) for name in _NETWORK if name in values}
+    return values | {"network": NetworkSettings(**network)}

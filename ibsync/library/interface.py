@@ -8,7 +8,6 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
 from ibsync.config.launch import launch_from_keywords
-from ibsync.config.options import read_options
 from ibsync.config.settings import Settings
 from ibsync.errors import ClosedError, InputError
 from ibsync.library.async_mode.rank import AsyncRank
@@ -78,7 +77,7 @@ class IBSync:
         peer_timeout: float | None = None,
         metrics: str | os.PathLike[str] | None = None,
     ) -> None:
-        settings = Settings.from_options(read_options(locals(), as_flags=False))
+        settings = Settings.read(locals())
         launch = launch_from_keywords(clients, server, port)
         ramp_steps = _whole("ramp_steps", ramp_steps, 10**9)
         look_ahead = _whole("look_ahead", look_ahead, _MAX_LOOK_AHEAD)

@@ -1,6 +1,7 @@
 """A dead peer or a mismatched call is an error on every rank, and never a hang."""
 
 import gc
+import inspect
 import signal
 import socket
 import sys
@@ -17,7 +18,7 @@ from harness.processes import wait_until
 from ibsync import ChannelError, ClosedError, ClusterError, InputError
 from ibsync.collectives.group import Group
 from ibsync.collectives.transport import connector, peer_table
-from ibsync.config.group_settings import GroupSettings
+from ibsync.config.settings import GROUP_OPTIONS, GroupSettings
 
 LOOP = """
 import os, signal, sys, time
@@ -256,3 +257,8 @@ def test_options(monkeypatch):
         Group(clients=1)
     with Group() as alone:
         assert (alone.rank, alone.size) == (0, 1)
+
+
+def test_every_option_of_a_group_is_a_keyword():
+    keywords = set(inspect.signature(Group).parameters) - {"clients", "server", "port"}
+    assert keywords == set(GROUP_OPTIONS)

@@ -5,7 +5,7 @@ from unittest import mock
 
 from ibsync.collectives.group import Group
 from ibsync.collectives.transport import connector
-from ibsync.config.group_settings import GroupSettings
+from ibsync.config.settings import GroupSettings
 
 
 def make_seats(machines, **options):

@@ -14,7 +14,7 @@ from library.threads import run_ranks, start_ranks
 
 from harness.processes import PATIENCE_S, wait_until
 from ibsync import ClosedError, DivergedError, IBSync, InputError
-from ibsync.config.options import OPTIONS
+from ibsync.config.settings import OPTIONS
 
 
 def zeros(count=3000):
@@ -175,7 +175,7 @@ def test_a_loop_that_counts_its_samples_gets_every_epoch():
 
 
 def test_it_takes_every_option_of_the_command_line(tmp_path):
-    assert {each.name for each in OPTIONS} <= set(inspect.signature(IBSync).parameters)
+    assert set(OPTIONS) <= set(inspect.signature(IBSync).parameters)
     with IBSync(zeros(), metrics=tmp_path / "run.jsonl") as sync:
         sync.step()
     last = json.loads((tmp_path / "run.jsonl").read_text().splitlines()[-1])

@@ -15,7 +15,7 @@ from ibsync import ClusterError
 from ibsync.cli.main import main
 from ibsync.collectives.group import Group
 from ibsync.collectives.transport.connector import Connector
-from ibsync.config.group_settings import GroupSettings
+from ibsync.config.settings import GroupSettings
 
 DATAGRAMS = "verbs (datagrams, made reliable)"
 NODE, NODES = int(os.environ.get("NODE", 0)), int(os.environ.get("NODES", 1))

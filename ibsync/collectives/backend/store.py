@@ -13,7 +13,7 @@ from ibsync.cluster.tcp.connection import is_loopback
 from ibsync.collectives.group import Group
 from ibsync.collectives.transport.connector import Connector
 from ibsync.collectives.transport.peer_table import this_machine
-from ibsync.config.group_settings import GroupSettings
+from ibsync.config.settings import GroupSettings
 from ibsync.errors import ClusterError
 
 _LOOPBACK = "127.0.0.1"

@@ -30,7 +30,7 @@ from ibsync.cluster.tcp.listener import Listener
 from ibsync.collectives.transport import shm
 from ibsync.collectives.transport.peer_table import Address, PeerTable, this_machine
 from ibsync.collectives.transport.rdma import DatagramLinks, RdmaPort, largest_slot_bytes
-from ibsync.config.group_settings import GroupSettings
+from ibsync.config.settings import GroupSettings
 from ibsync.engine import _collective
 from ibsync.errors import ChannelError, ClusterError, InputError
 
