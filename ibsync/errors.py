@@ -4,13 +4,9 @@
 class IBSyncError(Exception):
     """The base of every error that ibsync raises on purpose."""
 
-    _exit_status = 1
-
 
 class InputError(IBSyncError, ValueError):
     """An argument, a setting or a file is wrong. Commands exit with status 2."""
-
-    _exit_status = 2
 
 
 class ChannelError(IBSyncError):
@@ -27,3 +23,8 @@ class DivergedError(IBSyncError):
 
 class ClosedError(IBSyncError):
     """An `IBSync` was used after it had been closed."""
+
+
+def exit_status(error: IBSyncError) -> int:
+    """Return the status with which a command exits after this error."""
+    return 2 if isinstance(error, InputError) else 1

@@ -1,14 +1,12 @@
 """Measures RC writes and bare datagram channels, from rank 0 to each other rank."""
 
 import functools
-import json
 import logging
 import math
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +14,7 @@ from ibsync.channels import adapters
 from ibsync.channels.channel import OpenChannel
 from ibsync.channels.probe import Probe
 from ibsync.channels.udp import UdpChannel
-from ibsync.collectives.group import Group
+from ibsync.collectives.group import Group, all_gather_json, communicator_of
 from ibsync.collectives.transport.rdma import RdmaPort
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import GroupSettings
@@ -63,7 +61,7 @@ class Table:
 def measure(
     group: Group, sweep: Sweep, settings: GroupSettings, launch: LaunchConfig
 ) -> Iterator[Table]:
-    host = group._connector.peer_table.addresses[group.rank].host
+    host = communicator_of(group).peer_table.addresses[group.rank].host
     port, has_rc = _open_port(group, sweep, settings, host)
     for peer in range(1, group.size):
         pair = _Pair(group, peer, sweep)
@@ -90,9 +88,10 @@ def _open_port(
         except ChannelError as error:
             problem = str(error)
     problem = (
-        problem and f"{group._connector.peer_table.names[group.rank]} cannot use verbs. {problem}"
+        problem
+        and f"{communicator_of(group).peer_table.names[group.rank]} cannot use verbs. {problem}"
     )
-    ranks = _share(group, [problem, bool(port and port.has_rc)])
+    ranks = all_gather_json(group, [problem, bool(port and port.has_rc)])
     problem = next((each for each, _ in ranks if each), "")
     has_rc = all(each for _, each in ranks)
     if problem and (transport not in ("auto", "udp") or sweep.connection == "RC"):
@@ -109,12 +108,12 @@ class _Pair:
 
     def __init__(self, group: Group, peer: int, sweep: Sweep) -> None:
         self._group, self._peer, self._sweep = group, peer, sweep
-        self._peer_table = group._connector.peer_table
+        self._peer_table = communicator_of(group).peer_table
         self._other = 0 if group.rank else peer
 
     def connect_writes(self, port: RdmaPort) -> _Send:
         writer = port.open_writer(max(self._sweep.sizes), self._sweep.depth)
-        address = _share(self._group, writer.connection.address.hex())[self._other]
+        address = all_gather_json(self._group, writer.connection.address.hex())[self._other]
         if self._group.rank in (0, self._peer):
             try:
                 writer.connection.connect(bytes.fromhex(address))
@@ -124,7 +123,9 @@ class _Pair:
 
     def connect_datagrams(self, channel: OpenChannel, held: ExitStack) -> _Send:
         limits = channel.datagram_bytes, channel.receive_capacity
-        offers = _share(self._group, [secrets.randbits(32), channel.address.hex(), *limits])
+        offers = all_gather_json(
+            self._group, [secrets.randbits(32), channel.address.hex(), *limits]
+        )
         _, address, datagram_bytes, capacity = offers[self._other]
         route = channel.route(self._peer_table.addresses[self._other].host, bytes.fromhex(address))
         slot = min(self._group.rank, 1)
@@ -152,7 +153,9 @@ class _Pair:
 
     def _rows(self, send: _Send) -> Iterator[Row]:
         group = self._group
-        group._set_urgent(False)  # A rank that waits leaves its core to those that are measured.
+        communicator_of(group).set_spinning(
+            False
+        )  # A rank that waits leaves its core to those that are measured.
         group.barrier()
         for size, messages in zip(self._sweep.sizes, self._sweep.iterations, strict=True):
             figures, problem = None, ""
@@ -161,7 +164,7 @@ class _Pair:
                     figures = _figures(size, *send(size, messages))
                 except (ChannelError, RuntimeError, OSError) as error:
                     problem = str(error).rstrip(".")
-            figures, problem = _share(group, [figures, problem])[0]
+            figures, problem = all_gather_json(group, [figures, problem])[0]
             if problem:
                 raise self._explain(problem)
             yield Row(size, messages, *figures)
@@ -183,11 +186,3 @@ def _figures(size: int, posted: list[int], completed: list[int], arrived: float)
     peak = ((last - first + 1) / np.maximum(times_ns, 1)).max() * arrived * 1e9
     rate = count / max(completed[-1] - posted[0], 1) * arrived * 1e9
     return [float(peak) * size, rate * size, rate, 1 - arrived]
-
-
-def _share(group: Group, value: object) -> list[Any]:
-    """Every rank's value."""
-    text = json.dumps(value).encode()
-    room = int(group.all_reduce(np.array(len(text)), "max"))
-    texts = group.all_gather(np.frombuffer(text.ljust(room), np.uint8))
-    return [json.loads(each.tobytes()) for each in texts]

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ibsync.collectives.group import Group
 from ibsync.collectives.ir.moves import Kind
 from ibsync.collectives.schedule import Schedule
+from ibsync.collectives.schedule.checked import checked_for
 from ibsync.config.launch import LaunchConfig
 from ibsync.errors import InputError
 
@@ -109,7 +110,7 @@ def choose_memory(launch: LaunchConfig, wants_gpu: bool, sweep: Sweep) -> Memory
 
 def measure(group: Group, sweep: Sweep, memory: Memory, schedule: Schedule | None) -> Iterator[Row]:
     if schedule:
-        schedule._verdict_for(sweep.kind, group.size)
+        checked_for(schedule, sweep.kind, group.size)
     if sweep.root >= group.size:
         raise InputError(f"The root (-r) is {sweep.root}, but the last rank is {group.size - 1}.")
     return (

@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("That is over 1 TiB at one size. Lower -n.")
 
     from ibsync.bench import bandwidth, bandwidth_table
-    from ibsync.collectives.group import Group
+    from ibsync.collectives.group import launch_group
 
     messages = tuple(
         arguments.iters or min(_USUAL_MESSAGES, max(_USUAL_BYTES // size, 5)) for size in sizes
@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
                 "or --local 2."
             )
         agreeing = dataclasses.replace(settings, network=by_tcp)
-        with Group._from_launch(launch, agreeing, description) as group:
+        with launch_group(launch, agreeing, description) as group:
             tables = bandwidth.measure(group, sweep, settings, launch)
             if not prints:
                 for table in tables:

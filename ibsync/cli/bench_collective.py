@@ -97,8 +97,9 @@ def run(arguments: argparse.Namespace) -> int:
     sizes = _sizes(arguments)
 
     from ibsync.bench import collective, collective_table
-    from ibsync.collectives.group import Group
+    from ibsync.collectives.group import launch_group
     from ibsync.collectives.schedule import Schedule, builtin
+    from ibsync.collectives.schedule.checked import make_schedule
 
     kind, named = _KINDS[arguments.benchmark], arguments.schedule
     reduces = kind in ("all_reduce", "reduce_scatter")
@@ -116,7 +117,7 @@ def run(arguments: argparse.Namespace) -> int:
     )
 
     def load(ranks: int | None = None) -> Schedule:
-        schedule = Schedule._of(read_program(named, ranks), named, None)
+        schedule = make_schedule(read_program(named, ranks), named, None)
         if schedule.collective != kind:
             raise InputError(f"{named} is a schedule for {schedule.collective}, not for {kind}.")
         return schedule
@@ -126,7 +127,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     def work(launch: LaunchConfig, prints: bool) -> int:
         memory = collective.choose_memory(launch, bool(arguments.ngpus), sweep)
-        with Group._from_launch(launch, settings, sweep.description) as group:
+        with launch_group(launch, settings, sweep.description) as group:
             schedule = loaded or (load(group.size) if named else None)
             rows = collective.measure(group, sweep, memory, schedule)
             title = collective_table.Title(sweep, group.size, group.transport, memory.name, named)

@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from ibsync.bench import train, train_table
-    from ibsync.collectives.group import Group
+    from ibsync.collectives.group import launch_group
 
     settings = GroupSettings.read(vars(arguments), as_flags=True)
     flags = vars(arguments) | {"transport": settings.network.transport}
@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     def work(launch: LaunchConfig, prints: bool) -> int:
         agreeing = dataclasses.replace(settings, network=by_tcp)
-        with Group._from_launch(launch, agreeing, description) as group:
+        with launch_group(launch, agreeing, description) as group:
             if max(sweep.ranks, default=1) > group.size:
                 raise InputError(
                     f"--ranks goes up to {max(sweep.ranks)}, but the benchmark has {group.size}. "

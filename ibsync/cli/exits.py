@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from ibsync.errors import IBSyncError
+from ibsync.errors import IBSyncError, exit_status
 from ibsync.text import printable
 
 # Their errors list faults, or quote a log. In any other, a line end can only come from a name.
@@ -29,7 +29,7 @@ def status_of(command: Callable[[], int], program: str) -> int:
         text = f"{program}: {error}"
         lines = text.split("\n") if program in _MULTI_LINE_ERRORS else [text]
         print("\n".join(printable(line, keep_tabs=True) for line in lines), file=sys.stderr)
-        return error._exit_status
+        return exit_status(error)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:

@@ -80,13 +80,11 @@ class Caller:
         connector.connect(self._plan(_SMALLEST, aliased=True).peers)
         self._barrier = self._meeting("barrier()")
 
-    def barrier(self) -> None:
-        self._current = "barrier()"
-        self._run(self._barrier, self._token, self._token, self._on_stall)
-
-    def meet(self, purpose: str) -> None:
-        self._current = purpose
-        self._run(self._meeting(purpose), self._token, self._token, self._on_stall)
+    def barrier(self, name: str) -> None:
+        """Wait for all ranks to reach a barrier of this name."""
+        self._current = name
+        call = self._barrier if name == "barrier()" else self._meeting(name)
+        self._run(call, self._token, self._token, self._on_stall)
 
     def run(self, request: Request, source: NDArray[Any], target: NDArray[Any]) -> None:
         self._current = request
@@ -130,7 +128,7 @@ class Caller:
         signature = str(request)[:_MAX_SIGNATURE_BYTES]
         if (name := _name_of(way)) not in self._wired:
             # Ranks that disagree on the call would wait for each other's connections for ever.
-            self.meet(signature)
+            self.barrier(signature)
             self._connector.connect(plan.peers)
             self._wired.add(name)
 

@@ -1,39 +1,27 @@
-"""`Group`: the ranks that make collective calls together."""
+"""`Group`, the public collectives, and the functions by which ibsync forms and controls one."""
 
-import atexit
-import logging
+import json
 import operator
-import os
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
-from ibsync import forks
-from ibsync.collectives.calls import Caller, Request, Runnable
-from ibsync.collectives.formation import meet
+from ibsync.collectives.calls import Request, Runnable
+from ibsync.collectives.communicator import Communicator, exchange_addresses
 from ibsync.collectives.ir.moves import Kind
 from ibsync.collectives.operands import Operand
 from ibsync.collectives.transport.connector import Connector
 from ibsync.config.launch import LaunchConfig, launch_from_keywords
 from ibsync.config.settings import GroupSettings
-from ibsync.engine._collective import GroupFailure
-from ibsync.errors import ClosedError, ClusterError, IBSyncError, InputError
+from ibsync.errors import InputError
 
 if TYPE_CHECKING:
     from ibsync.collectives.schedule import Schedule
 
-log = logging.getLogger("ibsync")
-
 Operation = Literal["sum", "mean", "min", "max", "prod", "and", "or", "xor"]
 _Data = TypeVar("_Data")
-
-_SPIN_NS = 2_000_000
-_CROWDED_SPIN_NS = 20_000  # Where ranks outnumber cores.
-
-_open_groups: set["Group"] = set()
 
 
 class Group:
@@ -67,45 +55,12 @@ class Group:
         call_timeout: float | None = None,
     ) -> None:
         settings = GroupSettings.read(locals())
-        self._form(*meet(launch_from_keywords(clients, server, port), settings, {}))
+        launch = launch_from_keywords(clients, server, port)
+        self._attach(Communicator(*exchange_addresses(launch, settings, {})))
 
-    @classmethod
-    def _from_connector(
-        cls, connector: Connector, rank: int, addresses: Sequence[bytes]
-    ) -> "Group":
-        """Returns once all ranks are connected. The group owns the seat, also if this fails."""
-        group = cls.__new__(cls)
-        group._form(connector, rank, addresses)
-        return group
-
-    @classmethod
-    def _from_launch(
-        cls, launch: LaunchConfig, settings: GroupSettings, description: Mapping[str, str]
-    ) -> "Group":
-        return cls._from_connector(*meet(launch, settings, description))
-
-    def _form(self, connector: Connector, rank: int, addresses: Sequence[bytes]) -> None:
-        self._connector = connector
-        self._rank, self._size = rank, len(addresses)
-        self._lock = threading.Lock()
-        self._closed = ""
-        try:
-            connector.take(rank, addresses)
-        except BaseException:
-            connector.close()
-            raise
-        _open_groups.add(self)
-        forks.disown_in_child(self, Group._disown)
-        kernels = [each.machine.split()[0] for each in connector.peer_table.addresses]
-        crowded = kernels.count(kernels[rank]) > (os.cpu_count() or 1)
-        self._spin_ns = _CROWDED_SPIN_NS if crowded else _SPIN_NS
-        self._set_urgent(True)
-        try:
-            self._caller: Caller = self._guarded(Caller, connector)
-            self.barrier()
-        except BaseException:
-            self.close()
-            raise
+    def _attach(self, communicator: Communicator) -> None:
+        self._communicator = communicator
+        self._rank, self._size = communicator.rank, communicator.size
 
     def __enter__(self) -> "Group":
         return self
@@ -117,7 +72,7 @@ class Group:
         traceback: TracebackType | None,
     ) -> None:
         if kind is not None:
-            self._abort(f"raised {kind.__name__}")
+            self._communicator.abort(f"raised {kind.__name__}")
         self.close()
 
     @property
@@ -131,7 +86,7 @@ class Group:
     @property
     def transport(self) -> str:
         """What the data travels by, in words."""
-        return self._connector.peer_table.describe()
+        return self._communicator.peer_table.describe()
 
     def all_reduce(
         self,
@@ -215,60 +170,31 @@ class Group:
 
     def broadcast(self, data: _Data, root: int = 0) -> _Data:
         """Fill `data` with that of rank `root`."""
-        root = self._checked_root(root)
+        root = check_root(self, root)
         operand = Operand(data, read=root == self._rank, written=True)
         self._call("broadcast", None, operand, operand, operand.flat.size, root)
         return data
 
     def barrier(self) -> None:
         """Return once every rank has called this."""
-        self._guarded(self._caller.barrier)
+        self._communicator.barrier()
 
     def close(self) -> None:
         """Leave the group, without waiting for the others. A second call does nothing."""
-        if self._closed:
-            return
-        if not self._lock.acquire(blocking=False):
-            self._abort("closed the group in the middle of a call")
-            self._lock.acquire()
-        try:
-            self._closed = "This group has been closed. Make a new one."
-            _open_groups.discard(self)
-            self._connector.native.close()
-            self._connector.close()
-        finally:
-            self._lock.release()
+        self._communicator.close()
 
-    def _abort(self, what: str) -> None:
-        """Fail every rank's calls, also one under way here. `what` follows this rank's name."""
-        if not self._closed:
-            self._connector.native.abort(f"{self._connector.peer_table.names[self._rank]} {what}")
+    @staticmethod
+    def _from_connector(connector: Connector, rank: int, addresses: Sequence[bytes]) -> "Group":
+        return connect_group(connector, rank, addresses)
 
-    def _disown(self) -> None:
-        self._lock = threading.Lock()
-        self._closed = "A group cannot be used after a fork. Use it in its own process."
+    def _abort(self, reason: str) -> None:
+        self._communicator.abort(reason)
 
-    def _meet(self, purpose: str) -> None:
-        """A barrier that goes by this name in the error, if ranks disagree."""
-        self._guarded(self._caller.meet, purpose)
+    def _meet(self, name: str) -> None:
+        self._communicator.barrier(name)
 
     def _is_sound(self) -> bool:
-        if self._closed:
-            return False
-        try:
-            self._connector.native.check()
-        except GroupFailure:
-            return False
-        return True
-
-    def _set_urgent(self, urgent: bool) -> None:
-        """A call that overlaps computation sleeps at once, and leaves the core to that."""
-        self._connector.native.set_spin(self._spin_ns if urgent else 0)
-
-    def _checked_root(self, root: object) -> int:
-        if not isinstance(root, int | np.integer) or not 0 <= root < self._size:
-            raise InputError(f"The root is {root!r}; it must be a rank, 0 to {self._size - 1}.")
-        return operator.index(root)
+        return self._communicator.is_healthy()
 
     def _divisible(self, data: object) -> Operand:
         source = Operand(data, read=True, written=False)
@@ -312,7 +238,7 @@ class Group:
         request = Request(
             kind, operation, source.type, given.itemsize, block_count, root, checked, aliased
         )
-        self._guarded(self._caller.run, request, given, result)
+        self._communicator.run(request, given, result)
         target.store()
 
     def _is_own_part(self, kind: Kind, given: Any, result: Any) -> bool:
@@ -321,32 +247,45 @@ class Group:
         offset_bytes = part.ctypes.data - whole.ctypes.data
         return kind in ("all_gather", "reduce_scatter") and offset_bytes == self._rank * part.nbytes
 
-    def _guarded(self, function: Callable[..., Any], *arguments: object) -> Any:
-        with self._lock:
-            if self._closed:
-                raise ClosedError(self._closed)
-            try:
-                return function(*arguments)
-            except GroupFailure as failure:
-                self._connector.native.abort(str(failure))
-                raise ClusterError(f"The group has failed: {failure}.") from None
-            except InputError:
-                raise
-            except BaseException as error:
-                known = isinstance(error, IBSyncError)
-                self._abort(f"says: {str(error).rstrip('.')}" if known else "was interrupted")
-                raise
+
+def connect_group(connector: Connector, rank: int, addresses: Sequence[bytes]) -> Group:
+    """Form a group of ranks that have exchanged their connectors' addresses in any way.
+
+    Returns once all are connected. The group owns the connector, also if this fails.
+    """
+    group = Group.__new__(Group)
+    group._attach(Communicator(connector, rank, addresses))
+    return group
+
+
+def launch_group(
+    launch: LaunchConfig, settings: GroupSettings, description: Mapping[str, str]
+) -> Group:
+    """Form a group as `Group()` does, of ranks whose descriptions must be equal."""
+    return connect_group(*exchange_addresses(launch, settings, description))
+
+
+def communicator_of(group: Group) -> Communicator:
+    """Return the group's internal interface."""
+    return group._communicator
+
+
+def all_gather_json(group: Group, value: object) -> list[Any]:
+    """Return every rank's `value`, which JSON must be able to hold."""
+    text = json.dumps(value).encode()
+    size_bytes = int(group.all_reduce(np.array([len(text)]), "max")[0])
+    rows = group.all_gather(np.frombuffer(text.ljust(size_bytes), np.uint8))
+    return [json.loads(row.tobytes()) for row in rows]
+
+
+def check_root(group: Group, root: object) -> int:
+    """Return `root` as an int, or raise `InputError` if it is no rank of the group."""
+    if not isinstance(root, int | np.integer) or not 0 <= root < group.size:
+        raise InputError(f"The root is {root!r}; it must be a rank, 0 to {group.size - 1}.")
+    return operator.index(root)
 
 
 def _unwrap(schedule: object, kind: Kind, ranks: int) -> Runnable:
-    from ibsync.collectives.schedule import Schedule
+    from ibsync.collectives.schedule.checked import checked_for
 
-    if not isinstance(schedule, Schedule):
-        raise InputError("schedule= takes a Schedule. Read a file with Schedule.load(path).")
-    return schedule._verdict_for(kind, ranks)
-
-
-@atexit.register
-def _close_open_groups() -> None:
-    for group in list(_open_groups):
-        group.close()
+    return checked_for(schedule, kind, ranks)

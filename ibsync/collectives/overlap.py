@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ibsync import forks
-from ibsync.collectives.group import Group
+from ibsync.collectives.group import Group, communicator_of
 from ibsync.collectives.operands import in_background
 
 
@@ -40,14 +40,14 @@ class Overlap:
             self._complete(call, work, events)
             return call
         if self.idle:
-            self._group._set_urgent(False)
+            communicator_of(self._group).set_spinning(False)
         self._last = self._thread.submit(self._complete, call, work, events)
         self._last.add_done_callback(lambda _: call.cancel())  # If `close` kept it from running.
         return call
 
     def hurry(self) -> None:
         """The caller is about to wait, so calls may as well poll."""
-        self._group._set_urgent(True)
+        communicator_of(self._group).set_spinning(True)
 
     def drain(self) -> None:
         """Wait for all that was started. The caller may then use the group itself."""

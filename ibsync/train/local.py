@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from ibsync.cluster.tcp.listener import listen
 from ibsync.config.launch import LaunchConfig
-from ibsync.errors import IBSyncError
+from ibsync.errors import IBSyncError, exit_status
 from ibsync.train.worker import processes
 
 # Is given the rank's place and what to call once it trains, and returns its exit status.
@@ -55,7 +55,7 @@ def _live(
         return run_rank(launch, lambda: parent.sendall(pickle.dumps(None)))
     except IBSyncError as error:
         parent.sendall(pickle.dumps(type(error)(str(error)[: _MAX_MESSAGE_BYTES // 8])))
-        return error._exit_status
+        return exit_status(error)
 
 
 class _Family:

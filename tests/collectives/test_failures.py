@@ -16,8 +16,8 @@ from collectives.threads import make_seats, run_ranks, start_ranks
 from harness import Hosts, Process, free_port
 from harness.processes import wait_until
 from ibsync import ChannelError, ClosedError, ClusterError, InputError
-from ibsync.collectives.group import Group
-from ibsync.collectives.transport import connector, peer_table
+from ibsync.collectives.group import Group, communicator_of, connect_group
+from ibsync.collectives.transport import connector
 from ibsync.config.settings import GROUP_OPTIONS, GroupSettings
 
 LOOP = """
@@ -180,7 +180,7 @@ def test_a_rank_that_ends_before_it_connects(gone):
     connectors = make_seats("ab")
     connectors[gone].close()
     with pytest.raises(ClusterError, match=f"cannot connect to rank {gone}"):
-        Group._from_connector(connectors[1 - gone], 1 - gone, [each.address for each in connectors])
+        connect_group(connectors[1 - gone], 1 - gone, [each.address for each in connectors])
 
 
 def test_a_rank_with_another_key_gets_no_link(monkeypatch):
@@ -188,13 +188,13 @@ def test_a_rank_with_another_key_gets_no_link(monkeypatch):
     monkeypatch.setenv("IBSYNC_KEY", "another key")
     (theirs,) = make_seats("a")
     with pytest.raises(ClusterError, match="different key"):
-        Group._from_connector(theirs, 1, [ours.address, theirs.address])
+        connect_group(theirs, 1, [ours.address, theirs.address])
     ours.close()
 
 
 def test_stray_connections_disturb_nothing():
     def work(group):
-        port = peer_table.Address.decode(group._connector.address).port
+        port = communicator_of(group).peer_table.addresses[group.rank].port
         with (
             socket.create_connection(("127.0.0.1", port)),
             socket.create_connection(("127.0.0.1", port)) as talkative,
@@ -228,7 +228,7 @@ def test_an_unused_adapter_is_warned_of(monkeypatch, caplog):
 def test_another_version_is_refused():
     (ours,) = make_seats("a")
     with pytest.raises(ClusterError, match="same ibsync"):
-        Group._from_connector(ours, 0, [ours.address, b'{"version": 0}'])
+        connect_group(ours, 0, [ours.address, b'{"version": 0}'])
 
 
 def test_closing_leaves_nothing_behind():

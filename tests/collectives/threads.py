@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-from ibsync.collectives.group import Group
+from ibsync.collectives.group import connect_group
 from ibsync.collectives.transport import connector
 from ibsync.config.settings import GroupSettings
 
@@ -21,7 +21,7 @@ def start_ranks(machines, work, **options):
     addresses = [each.address for each in connectors]
 
     def run(rank):
-        with Group._from_connector(connectors[rank], rank, addresses) as group:
+        with connect_group(connectors[rank], rank, addresses) as group:
             return work(group)
 
     with ThreadPoolExecutor(len(connectors)) as threads:

@@ -13,7 +13,7 @@ from collectives import battery
 from harness import efa
 from ibsync import ClusterError
 from ibsync.cli.main import main
-from ibsync.collectives.group import Group
+from ibsync.collectives.group import Group, communicator_of, connect_group
 from ibsync.collectives.transport.connector import Connector
 from ibsync.config.settings import GroupSettings
 
@@ -48,12 +48,12 @@ def one_to_eight_ranks(port):
     settings = GroupSettings.read({"transport": "verbs", "shm": "off"})
 
     def work(connector, rank, addresses):
-        with Group._from_connector(connector, rank, addresses) as group:
+        with connect_group(connector, rank, addresses) as group:
             assert group.size == 1 or group.transport == "verbs (RC)"
             compare_with_numpy(group, (0, 1, 1009))
 
     with join(port, transport="tcp") as hosts, ThreadPoolExecutor(8) as threads:
-        hosts._set_urgent(False)
+        communicator_of(hosts).set_spinning(False)
         for size in range(1, 9):
             connectors = {
                 r: Connector(f"10.77.0.{NODE + 1}", settings) for r in range(NODE, size, NODES)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor, empty_like
 
-from ibsync.collectives.group import Group, Operation
+from ibsync.collectives.group import Group, Operation, check_root, communicator_of
 from ibsync.errors import ClusterError, InputError
 
 
@@ -30,13 +30,13 @@ def all_to_all(group: Group, outputs: Sequence[Tensor], given: Sequence[Tensor])
                 f"expects {awaited[peer]} elements from rank {peer} in all_to_all, which sends it "
                 f"{count}. Make the split sizes agree"
             )
-            group._abort(what)
+            communicator_of(group).abort(what)
             raise ClusterError(f"The group has failed: rank {group.rank} {what}.")
     _unpack(group.all_to_all(_pack(given, int(coming[:, 1].max()))), outputs)
 
 
 def reduce(group: Group, tensor: Tensor, op: Operation, root: int) -> None:
-    group._meet(f"reduce(root {group._checked_root(root)})")
+    communicator_of(group).barrier(f"reduce(root {check_root(group, root)})")
     group.all_reduce(tensor, op, out=tensor if root == group.rank else empty_like(tensor))
 
 
@@ -44,7 +44,7 @@ def gather(group: Group, outputs: Sequence[Tensor] | None, given: Tensor, root: 
     """Only the root has `outputs`."""
     if outputs:
         _require_like(_counts(group, outputs), given)
-    group._meet(f"gather(root {group._checked_root(root)})")
+    communicator_of(group).barrier(f"gather(root {check_root(group, root)})")
     rows = group.all_gather(given.flatten())
     if outputs:
         _unpack(rows, outputs)
@@ -54,7 +54,7 @@ def scatter(group: Group, output: Tensor, given: Sequence[Tensor] | None, root: 
     """Only the root has `given`."""
     if given:
         _require_like(_counts(group, given), output)
-    group._meet(f"scatter(root {group._checked_root(root)})")
+    communicator_of(group).barrier(f"scatter(root {check_root(group, root)})")
     rows = _pack(given, output.numel()) if given else output.new_empty(group.size, output.numel())
     _unpack(group.broadcast(rows, root)[group.rank, None], [output])
 
@@ -64,7 +64,9 @@ def _shared_room(group: Group, call: str, tensors: Sequence[Tensor], own: Tensor
     counts = _counts(group, tensors)
     _require_like([counts[group.rank]], own)
     if len(set(counts)) > 1:
-        group._meet(f"{call}(uneven sizes #{zlib.crc32(repr(counts).encode()):08x})")
+        communicator_of(group).barrier(
+            f"{call}(uneven sizes #{zlib.crc32(repr(counts).encode()):08x})"
+        )
     return max(counts)
 
 

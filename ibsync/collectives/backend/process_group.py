@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ibsync.collectives.backend import lists
 from ibsync.collectives.backend.work import Work
-from ibsync.collectives.group import Group, Operation
+from ibsync.collectives.group import Group, Operation, communicator_of
 from ibsync.collectives.overlap import Overlap
 from ibsync.errors import InputError
 
@@ -147,7 +147,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         self._group.close()
 
     def abort(self) -> None:
-        self._group._abort("has aborted the process group")
+        communicator_of(self._group).abort("has aborted the process group")
         self.shutdown()
 
     def _split(self, tensor: Tensor, sizes: Sequence[int]) -> _Tensors:

@@ -10,7 +10,7 @@ from torch._C._distributed_c10d import Store
 from ibsync import forks
 from ibsync.channels.interfaces import address_of
 from ibsync.cluster.tcp.connection import is_loopback
-from ibsync.collectives.group import Group
+from ibsync.collectives.group import Group, connect_group
 from ibsync.collectives.transport.connector import Connector
 from ibsync.collectives.transport.peer_table import this_machine
 from ibsync.config.settings import GroupSettings
@@ -48,7 +48,7 @@ def meet_at_store(store: Store, rank: int, size: int, timeout_s: float) -> Group
     except BaseException:
         connector.close()
         raise
-    return Group._from_connector(connector, rank, addresses)
+    return connect_group(connector, rank, addresses)
 
 
 def _route_to(store: Store) -> tuple[str, str]:

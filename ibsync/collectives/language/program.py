@@ -11,7 +11,7 @@ from ibsync.collectives.ir import moves
 from ibsync.collectives.ir.moves import Move, Slot
 from ibsync.collectives.language.collectives import Buffer, Chunk, Collective
 from ibsync.collectives.schedule import xml_out
-from ibsync.collectives.schedule.checked import Schedule
+from ibsync.collectives.schedule.checked import Schedule, make_schedule
 from ibsync.collectives.schedule.checker import CheckResult
 from ibsync.collectives.schedule.lower import Transfer, lower
 from ibsync.collectives.schedule.outcome import find_outcome
@@ -88,8 +88,8 @@ class MSCCLProgram:
             raise InputError(problems)
         if self.collective._kind is None:  # No instances, so that any size divides into its chunks.
             program = Program(self.name, self.protocol, self._shape(), lower(self._transfers))
-            return Schedule._of(program, self.name, self.topo)
-        return Schedule._of(self._lower(), self.name, self.topo)
+            return make_schedule(program, self.name, self.topo)
+        return make_schedule(self._lower(), self.name, self.topo)
 
     def _shape(self) -> moves.Collective:
         if self.collective._kind:

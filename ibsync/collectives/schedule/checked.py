@@ -19,33 +19,26 @@ class Schedule:
     `topology`, each transfer must also have a link.
     """
 
-    _program: Program
-    _verdict: CheckResult
-
-    def __init__(self) -> None:
-        raise TypeError("Make a Schedule with load, from_xml, builtin or MSCCLProgram.schedule.")
+    def __init__(self, *, _checked: tuple[Program, CheckResult] | None = None) -> None:
+        if _checked is None:
+            raise TypeError(
+                "Make a Schedule with load, from_xml, builtin or MSCCLProgram.schedule."
+            )
+        self._program, self._verdict = _checked
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], topology: Topology | None = None) -> "Schedule":
         """Read a file of MSCCL's XML."""
-        return cls._of(xml_in.read_file(Path(path)), os.fspath(path), topology)
+        return make_schedule(xml_in.read_file(Path(path)), os.fspath(path), topology)
 
     @classmethod
     def from_xml(cls, text: str | bytes, topology: Topology | None = None) -> "Schedule":
-        return cls._of(xml_in.read_text(text, "XML"), "The XML", topology)
+        return make_schedule(xml_in.read_text(text, "XML"), "The XML", topology)
 
     @classmethod
     def builtin(cls, name: str, ranks: int) -> "Schedule":
         """An all-reduce: ring, tree, pairs, doubling, or dgx1 for a multiple of 8 ranks."""
-        return cls._of(make_program(name, ranks), name, None)
-
-    @classmethod
-    def _of(cls, program: Program, source: str, topology: Topology | None) -> "Schedule":
-        schedule = cls.__new__(cls)
-        schedule._program, schedule._verdict = program, check(program, topology)
-        if schedule._verdict.problems:
-            raise InputError(schedule._verdict.explain(source))
-        return schedule
+        return make_schedule(make_program(name, ranks), name, None)
 
     @property
     def name(self) -> str:
@@ -66,10 +59,22 @@ class Schedule:
     def __repr__(self) -> str:
         return f"<Schedule {self.name!r}: {self.collective} on {self.ranks} ranks>"
 
-    def _verdict_for(self, kind: Kind, ranks: int) -> CheckResult:
-        if (kind, ranks) != (self.collective, self.ranks):
-            raise InputError(
-                f"The schedule {self.name} is for {self.collective} on {self.ranks} ranks, and "
-                f"this is {kind} on {ranks}."
-            )
-        return self._verdict
+
+def make_schedule(program: Program, source: str, topology: Topology | None) -> Schedule:
+    """Check a program. If it is wrong, raise an `InputError` that names its `source`."""
+    result = check(program, topology)
+    if result.problems:
+        raise InputError(result.explain(source))
+    return Schedule(_checked=(program, result))
+
+
+def checked_for(schedule: object, kind: Kind, ranks: int) -> CheckResult:
+    """Return a schedule's checked moves, or raise `InputError` if it does not fit this call."""
+    if not isinstance(schedule, Schedule):
+        raise InputError("schedule= takes a Schedule. Read a file with Schedule.load(path).")
+    if (kind, ranks) != (schedule.collective, schedule.ranks):
+        raise InputError(
+            f"The schedule {schedule.name} is for {schedule.collective} on {schedule.ranks} ranks, "
+            f"and this is {kind} on {ranks}."
+        )
+    return schedule._verdict

@@ -44,7 +44,7 @@ _Call = tuple[Connection, str]  # A proven caller, and its offer.
 
 
 class Connector:
-    """Gather every process's `address`, and give them all to `Group._from_connector` in each.
+    """Gather every process's `address`, and give them all to `connect_group` in each.
 
     `host` is an address of this machine that the others can reach. Errors call the process
     `label`, or else "rank N on HOST".
