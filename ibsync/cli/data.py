@@ -120,4 +120,4 @@ def _write_mean(database: Path, output: Path) -> None:
     means = write_mean(database, output)
     say(f"Wrote {output}")
     if len(means) <= 4:  # More are features, not colours.
-        print("By channel:", *(f"mean_value: {mean:.6g}" for mean in means))
+        say(" ".join(["By channel:", *(f"mean_value: {mean:.6g}" for mean in means)]))

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ibsync.errors import InputError
+from ibsync.text import printable, printable_errors, say
 
 if TYPE_CHECKING:
     from ibsync.collectives.schedule.checker import CheckResult
@@ -48,17 +49,18 @@ def run(arguments: argparse.Namespace) -> int:
 
     program = read_program(arguments.schedule)
     verdict = check(program, _topology(arguments.topology, program.collective.ranks))
+    summary = _summary(program, verdict)
     if arguments.action == "show":
-        print(_summary(program, verdict), "", *drawing.draw(verdict), "", drawing.LEGEND, sep="\n")
+        for line in summary, "", *drawing.draw(verdict), "", drawing.LEGEND:
+            say(line)
     if verdict.problems:
         everything = [None] if arguments.all else []
-        raise InputError(verdict.explain(arguments.schedule, *everything))
-    if arguments.action == "xml":
-        print(xml_out.write_text(program))
+        raise InputError(verdict.explain(printable(arguments.schedule), *everything))
+    if arguments.action == "xml":  # XML's own escapes keep a name from commanding a terminal.
+        print(xml_out.write_text(program).encode("ascii", "xmlcharrefreplace").decode())
     elif arguments.action == "check":
-        print(
-            f"{arguments.schedule} is right.", _summary(program, verdict), *verdict.notes, sep="\n"
-        )
+        for line in f"{arguments.schedule} is right.", summary, *verdict.notes:
+            say(line)
     return 0
 
 
@@ -68,7 +70,8 @@ def read_program(word: str, ranks: int | None = None) -> "Program":
 
     named = re.fullmatch(rf"({'|'.join(builtin.NAMES)})(?::([0-9]{{1,9}}))?", word)
     if not named or Path(word).is_file():
-        return xml_in.read_file(Path(word))
+        with printable_errors():
+            return xml_in.read_file(Path(word))
     if not (named[2] or ranks):
         raise InputError(f"Give the number of ranks too, as in {word}:16.")
     return builtin.make_program(named[1], int(named[2] or ranks or 0))

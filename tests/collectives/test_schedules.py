@@ -367,6 +367,23 @@ def test_show_draws_each_round(tmp_path, capsys):
     assert picture in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("action", ["check", "show", "xml"])
+def test_a_schedules_name_stays_text(action, tmp_path, capsys):
+    xml = Schedule.builtin("ring", 2).to_xml().replace("allreduce_ring", "a&#10;forged&#155;2J")
+    (path := tmp_path / "b\x1b.xml").write_text(xml)
+    assert main(["schedule", action, str(path)]) == 0
+    output = capsys.readouterr().out
+    assert output.replace("\n", "").isprintable() and "\nforged" not in output
+    assert action != "xml" or Schedule.from_xml(output).name == "a\nforged\x9b2J"
+
+
+@pytest.mark.parametrize("text", ["<algo", Schedule.builtin("ring", 4).to_xml()], ids=len)
+def test_a_files_name_forges_no_line_of_an_error(text, tmp_path, capsys):
+    (path := tmp_path / "a\nforged").write_text(text)
+    assert main(["schedule", "check", str(path), "--topology", "line"]) == 2
+    assert r"a\nforged" in capsys.readouterr().err
+
+
 def test_ranks_must_use_the_same_schedule_for_its_own_purpose():
     def work(group):
         with pytest.raises(InputError, match="all_reduce on 3 ranks, and this is all_reduce on 2"):
