@@ -1,10 +1,12 @@
 """Measures RC writes and bare datagram channels, from rank 0 to each other rank."""
 
+import dataclasses
 import functools
+import json
 import logging
 import math
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
@@ -20,10 +22,15 @@ from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import GroupSettings
 from ibsync.engine._probe import Traffic
 from ibsync.errors import ChannelError
+from ibsync.text import say
 
 log = logging.getLogger("ibsync")
 
 _PEAK_POINTS = 256
+
+_JSON_VERSION = 1
+_RULE = "-" * 87
+_ROW = " {:<11}{:<15}{:<19}{:<22}{}"
 
 # Sends a number of messages of a size. Returns when each was posted and when it was completed, in
 # ns, and the share of datagrams that arrived.
@@ -186,3 +193,38 @@ def _figures(size: int, posted: list[int], completed: list[int], arrived: float)
     peak = ((last - first + 1) / np.maximum(times_ns, 1)).max() * arrived * 1e9
     rate = count / max(completed[-1] - posted[0], 1) * arrived * 1e9
     return [float(peak) * size, rate * size, rate, 1 - arrived]
+
+
+def print_tables(tables: Iterable[Table], in_gbits: bool) -> None:
+    unit, unit_bytes = ("Gb/sec", 1e9 / 8) if in_gbits else ("MiB/sec", 1 << 20)
+    for table in tables:
+        names = f"BW peak[{unit}]", f"BW average[{unit}]", "MsgRate[Mpps]"
+        head = [
+            _RULE,
+            f"{'':20}{'RDMA_Write' if table.connection == 'RC' else 'Datagram'} BW Test",
+            f" Connection type : {table.connection}",
+            f" Device          : {table.device}",
+            f" From            : {table.sender}",
+            f" To              : {table.receiver}",
+            _RULE,
+            _ROW.format("#bytes", "#iterations", *names),
+        ]
+        for line in head:
+            say(line)
+        lost = 0.0
+        for row in table.rows:
+            rates = row.peak_bytes_per_s, row.average_bytes_per_s
+            shown = [f"{rate / unit_bytes:.2f}" for rate in rates]
+            message_rate = f"{row.messages_per_s / 1e6:.6f}"
+            say(_ROW.format(row.bytes, row.iterations, *shown, message_rate))
+            lost = max(lost, row.lost)
+        say(_RULE)
+        if lost:
+            say(f" Up to {lost * 100:.3g}% of datagrams were lost. The rates leave those out.")
+
+
+def print_json(tables: Iterable[Table]) -> None:
+    found = [
+        {**vars(table), "rows": [dataclasses.asdict(row) for row in table.rows]} for table in tables
+    ]
+    print(json.dumps({"version": _JSON_VERSION, "tables": found}, indent=1))

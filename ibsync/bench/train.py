@@ -8,8 +8,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +19,13 @@ from ibsync.bench import train_models
 from ibsync.collectives.group import Group
 from ibsync.config.launch import LaunchConfig
 from ibsync.errors import ClusterError, InputError
+from ibsync.text import say
 from ibsync.train import cores
 
 _CPU_WARM_UP_STEPS, _GPU_WARM_UP_STEPS = 3, 20
 _GPU_DISPLAY_STEPS = 20  # A loss that is displayed makes the host wait for the GPU.
+
+_JSON_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -188,3 +191,22 @@ _CHILD = (
     "import sys; from ibsync.train.worker.processes import die_with_parent; "
     "die_with_parent({parent}); from {module} import main; sys.exit(main())"
 )
+
+
+def print_table(setting: Setting, rows: Iterable[Row]) -> None:
+    say(f"# {setting.model} on synthetic data; device: {setting.device}")
+    say(
+        f"# Rank 0's machine: cores {setting.cores}, ranks {setting.ranks_on_machine}, "
+        f"threads for each solver {setting.threads}"
+    )
+    say("system  batch  ranks  solvers    images/s  speed-up  efficiency  link")
+    for row in rows:
+        say(
+            f"{row.system:6} {row.batch:6} {row.ranks:6} {row.solvers:8} {row.images_per_s:11.1f} "
+            f"{row.speed_up:9.2f} {row.efficiency:11.0%}  {row.link or '-'}"
+        )
+
+
+def print_json(setting: Setting, rows: Iterable[Row]) -> None:
+    results = [asdict(row) for row in rows]
+    print(json.dumps({"version": _JSON_VERSION, **asdict(setting), "results": results}))

@@ -12,8 +12,8 @@ examples:
 import argparse
 import dataclasses
 
-from ibsync.cli.arguments import whole_number
 from ibsync.cli.bench_ranks import add_rank_arguments, run_ranks, size_in_bytes
+from ibsync.cli.command import whole_number
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import GroupSettings
 from ibsync.errors import InputError
@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     if sizes[-1] * (arguments.iters or 1) > _MOST_BYTES_A_SIZE:
         raise InputError("That is over 1 TiB at one size. Lower -n.")
 
-    from ibsync.bench import bandwidth, bandwidth_table
+    from ibsync.bench import bandwidth
     from ibsync.collectives.group import launch_group
 
     messages = tuple(
@@ -85,9 +85,9 @@ def run(arguments: argparse.Namespace) -> int:
                 for table in tables:
                     list(table.rows)
             elif arguments.json:
-                bandwidth_table.print_json(tables)
+                bandwidth.print_json(tables)
             else:
-                bandwidth_table.print_tables(tables, arguments.report_gbits)
+                bandwidth.print_tables(tables, arguments.report_gbits)
         return 0
 
     return run_ranks(arguments, work)

@@ -1,24 +1,24 @@
-"""Time and check NAME, with the flags and the table of nccl-tests.
+"""Time and check {name}, with the flags and the table of nccl-tests.
 
 The exit status is 1 if any value is wrong.
 
 examples:
-  ibsync bench NAME --local 2 -b 8 -e 128M -f 2
-  ibsync bench NAME 3 7000 -b 1M -e 1G -f 4 -g 8      the server of 4 machines with 8 GPUs each
-  mpirun -n 16 ibsync bench NAME -b 1M -e 64M -f 2 --json
+  ibsync bench {name} --local 2 -b 8 -e 128M -f 2
+  ibsync bench {name} 3 7000 -b 1M -e 1G -f 4 -g 8      the server of 4 machines with 8 GPUs each
+  mpirun -n 16 ibsync bench {name} -b 1M -e 64M -f 2 --json
 """
 
 import argparse
 
-from ibsync.cli.arguments import whole_number
 from ibsync.cli.bench_ranks import add_rank_arguments, run_ranks, size_in_bytes
+from ibsync.cli.command import whole_number
 from ibsync.cli.schedule import read_program
 from ibsync.collectives.ir.moves import Kind
 from ibsync.config.launch import MAX_RANKS, LaunchConfig
 from ibsync.config.settings import GroupSettings
 from ibsync.errors import InputError
 
-_KINDS: dict[str, Kind] = {
+KINDS: dict[str, Kind] = {
     "allreduce": "all_reduce",
     "allgather": "all_gather",
     "reducescatter": "reduce_scatter",
@@ -96,12 +96,12 @@ def run(arguments: argparse.Namespace) -> int:
     settings = GroupSettings.read(vars(arguments), as_flags=True)
     sizes = _sizes(arguments)
 
-    from ibsync.bench import collective, collective_table
+    from ibsync.bench import collective
     from ibsync.collectives.group import launch_group
     from ibsync.collectives.schedule import Schedule, builtin
     from ibsync.collectives.schedule.checked import make_schedule
 
-    kind, named = _KINDS[arguments.benchmark], arguments.schedule
+    kind, named = KINDS[arguments.benchmark], arguments.schedule
     reduces = kind in ("all_reduce", "reduce_scatter")
     operations = _OPERATIONS if arguments.op == "all" else (arguments.op,)
     sweep = collective.Sweep(
@@ -130,8 +130,8 @@ def run(arguments: argparse.Namespace) -> int:
         with launch_group(launch, settings, sweep.description) as group:
             schedule = loaded or (load(group.size) if named else None)
             rows = collective.measure(group, sweep, memory, schedule)
-            title = collective_table.Title(sweep, group.size, group.transport, memory.name, named)
-            show = collective_table.print_json if arguments.json else collective_table.print_table
+            title = collective.Title(sweep, group.size, group.transport, memory.name, named)
+            show = collective.print_json if arguments.json else collective.print_table
             return int(any(row.wrong for row in (show(title, rows) if prints else list(rows))))
 
     return run_ranks(arguments, work, max(arguments.ngpus, 1) * arguments.nthreads)

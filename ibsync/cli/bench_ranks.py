@@ -9,8 +9,7 @@ import re
 import signal
 from collections.abc import Callable
 
-from ibsync.cli.arguments import add_local, add_options, find_place
-from ibsync.cli.exits import status_of
+from ibsync.cli.command import add_local, add_options, find_place, status_of
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import GROUP_OPTIONS
 from ibsync.errors import ClusterError, InputError

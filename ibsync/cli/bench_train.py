@@ -15,8 +15,8 @@ import os
 import sys
 from collections.abc import Callable
 
-from ibsync.cli.arguments import add_options, whole_number
 from ibsync.cli.bench_ranks import add_rank_arguments, run_ranks
+from ibsync.cli.command import add_options, whole_number
 from ibsync.config.devices import MAX_SOLVERS
 from ibsync.config.launch import MAX_RANKS, LaunchConfig
 from ibsync.config.options import read_options
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ibsync.bench import train, train_table
+    from ibsync.bench import train
     from ibsync.collectives.group import launch_group
 
     settings = GroupSettings.read(vars(arguments), as_flags=True)
@@ -84,9 +84,9 @@ def run(arguments: argparse.Namespace) -> int:
             if group.rank:
                 list(bench.rows())
             elif arguments.json:
-                train_table.print_json(bench.setting, bench.rows())
+                train.print_json(bench.setting, bench.rows())
             else:
-                train_table.print_table(bench.setting, bench.rows())
+                train.print_table(bench.setting, bench.rows())
         return 0
 
     return run_ranks(arguments, work)

@@ -16,7 +16,7 @@ import json
 import shutil
 import sys
 
-from ibsync.cli.arguments import add_options, find_place, log_tag
+from ibsync.cli.command import add_options, find_place, log_tag
 from ibsync.config.settings import OPTIONS, Settings
 from ibsync.errors import InputError
 from ibsync.monitor.glog import log_as_caffe
@@ -37,8 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
     import asyncio
 
     from ibsync.doctor.findings import Report
+    from ibsync.doctor.links import survey
     from ibsync.doctor.machine import examine_machine
-    from ibsync.doctor.survey import survey
 
     if len(arguments.address) not in (0, 2):
         raise InputError("Give both <nclients | server host> and <port>, or neither.")

@@ -12,8 +12,15 @@ from typing import TYPE_CHECKING
 
 import ibsync
 from ibsync.caffe.ops.openmp import limit_spinning
-from ibsync.cli.arguments import add_local, add_options, find_place, log_tag, whole_number
-from ibsync.cli.exits import Parser, status_of
+from ibsync.cli.command import (
+    Parser,
+    add_local,
+    add_options,
+    find_place,
+    log_tag,
+    status_of,
+    whole_number,
+)
 from ibsync.config.devices import Devices, parse_devices, parse_gpu_flag
 from ibsync.config.launch import MAX_RANKS, LaunchConfig
 from ibsync.config.settings import OPTIONS, Settings

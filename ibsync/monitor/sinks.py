@@ -7,8 +7,7 @@ from typing import Protocol
 
 from ibsync.monitor.events import Event
 from ibsync.monitor.metrics_file import MetricsFile
-from ibsync.monitor.state import JobState
-from ibsync.monitor.stragglers import Stragglers
+from ibsync.monitor.state import JobState, Stragglers
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from collectives.threads import run_ranks
 
 from harness import Hosts, Process, free_port
 from ibsync import Schedule
-from ibsync.bench import bandwidth, collective, collective_table
+from ibsync.bench import bandwidth, collective
 from ibsync.cli.main import main
 
 BENCH = [sys.executable, "-c", "from ibsync.cli.main import main; exit(main())", "bench"]
@@ -96,8 +96,8 @@ def test_wrong_results_are_counted(capsys):
         group.all_reduce = faulty
         return measure(group, sweep())
 
-    title = collective_table.Title(sweep(), 3, "", "", None)
-    collective_table.print_table(title, run_ranks(3, work)[0])
+    title = collective.Title(sweep(), 3, "", "", None)
+    collective.print_table(title, run_ranks(3, work)[0])
     assert "# Out of bounds values : 12 FAILED" in capsys.readouterr().out
 
 

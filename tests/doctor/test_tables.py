@@ -2,7 +2,7 @@
 
 import pytest
 
-from ibsync.bench import bandwidth, bandwidth_table, train, train_table
+from ibsync.bench import bandwidth, train
 from ibsync.cli.main import main
 from ibsync.doctor import machine
 from ibsync.doctor.findings import Finding
@@ -28,11 +28,11 @@ def test_the_doctors_findings(monkeypatch, count_shown):
 
 
 def test_the_bandwidth_table(count_shown):
-    bandwidth_table.print_tables([bandwidth.Table("UDP", NAME, NAME, NAME, iter(()))], False)
+    bandwidth.print_tables([bandwidth.Table("UDP", NAME, NAME, NAME, iter(()))], False)
     assert count_shown() == 3
 
 
 def test_the_training_table(count_shown):
     row = train.Row("ibsync", 1, 1, 1, 1.0, 1.0, 1.0, NAME)
-    train_table.print_table(train.Setting(NAME, NAME, 1, 1, 1), [row])
+    train.print_table(train.Setting(NAME, NAME, 1, 1, 1), [row])
     assert count_shown() == 3

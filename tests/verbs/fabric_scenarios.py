@@ -8,8 +8,6 @@ import resource
 import subprocess
 from pathlib import Path
 
-import ibsync.doctor.machine
-import ibsync.doctor.survey  # noqa: F401  Once, and not in each scenario.
 from harness import adder, efa
 from harness.processes import wait_until
 from ibsync.cli.main import main

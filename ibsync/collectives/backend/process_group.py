@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
@@ -9,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ibsync.collectives.backend import lists
-from ibsync.collectives.backend.work import Work
 from ibsync.collectives.group import Group, Operation, communicator_of
 from ibsync.collectives.overlap import Overlap
 from ibsync.errors import InputError
@@ -26,6 +26,40 @@ _OPERATIONS: dict[str, Operation] = {
 }
 _Base: Any = dist.ProcessGroup  # Its stubs list overloads that only its C++ side has.
 _Tensors = list[Tensor]
+
+
+class Work(dist.Work):
+    def __init__(self, call: Future[None], results: list[torch.Tensor], overlap: Overlap) -> None:
+        super().__init__()
+        self._call, self._results, self._overlap = call, results, overlap
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self._call.done():
+            self._overlap.hurry()
+        self._call.result(timeout.total_seconds() if timeout else None)
+        return True
+
+    def is_completed(self) -> bool:
+        return self._call.done()
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> BaseException | None:
+        return self._call.exception() if self._call.done() else None
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._results
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        # Only an exception in a callback becomes an error that torch's C++ side sees.
+        # With the devices named, torch orders the callbacks' kernels before those of a waiter.
+        devices = {each.device for each in self._results if each.is_cuda}
+        ended: torch.futures.Future[None] = torch.futures.Future(devices=[*devices])
+        future = ended.then(lambda _: self.result())
+        self._call.add_done_callback(lambda _: ended.set_result(None))
+        return future
 
 
 class ProcessGroup(_Base):  # type: ignore[misc]
