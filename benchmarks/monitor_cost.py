@@ -56,8 +56,8 @@ def train_with_clocks(arguments: list[str]) -> int:
 
     clock(threading.Thread, "run")  # The monitor's, and the HTTP server's. Engines are native.
     clock(Rank, "_on_sample")
-    clock(CaffeLog, "take")
-    clock(Sinks, "take")
+    clock(CaffeLog, "emit")
+    clock(Sinks, "emit")
     close = Sinks.close
 
     def close_and_tell(sinks: Sinks) -> None:

@@ -130,13 +130,13 @@ class _Pair:
 
     def connect_datagrams(self, channel: OpenChannel, held: ExitStack) -> _Send:
         limits = channel.datagram_bytes, channel.receive_capacity
-        offers = all_gather_json(
+        endpoints = all_gather_json(
             self._group, [secrets.randbits(32), channel.address.hex(), *limits]
         )
-        _, address, datagram_bytes, capacity = offers[self._other]
+        _, address, datagram_bytes, capacity = endpoints[self._other]
         route = channel.route(self._peer_table.addresses[self._other].host, bytes.fromhex(address))
         slot = min(self._group.rank, 1)
-        probe = Probe(channel, offers[0][0], slot, {1 - slot: route})
+        probe = Probe(channel, endpoints[0][0], slot, {1 - slot: route})
         probe.resolve_next()
         if self._group.rank == self._peer:
             held.enter_context(probe.serving())
@@ -168,7 +168,7 @@ class _Pair:
             figures, problem = None, ""
             if group.rank == 0:
                 try:
-                    figures = _figures(size, *send(size, messages))
+                    figures = _rates(size, *send(size, messages))
                 except (ChannelError, RuntimeError, OSError) as error:
                     problem = str(error).rstrip(".")
             figures, problem = all_gather_json(group, [figures, problem])[0]
@@ -184,7 +184,7 @@ class _Pair:
         )
 
 
-def _figures(size: int, posted: list[int], completed: list[int], arrived: float) -> list[float]:
+def _rates(size: int, posted: list[int], completed: list[int], arrived: float) -> list[float]:
     """The peak is the best rate of any run of messages, from its first post to its last answer."""
     count = len(posted)
     points = np.unique(np.linspace(0, count - 1, _PEAK_POINTS).round().astype(int))

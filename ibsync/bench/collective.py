@@ -234,7 +234,7 @@ class _Case:
 
 
 @dataclass(frozen=True)
-class Title:
+class TableHeader:
     sweep: Sweep
     ranks: int
     transport: str
@@ -242,16 +242,17 @@ class Title:
     schedule: str | None
 
 
-def print_table(title: Title, rows: Iterable[Row]) -> list[Row]:
+def print_table(header: TableHeader, rows: Iterable[Row]) -> list[Row]:
     """Prints each row as it comes, and returns them all."""
-    sweep = title.sweep
+    sweep = header.sweep
     names = _SIDE.format("time", "algbw", "busbw", "#wrong")
     units = _SIDE.format("(us)", "(GB/s)", "(GB/s)", "")
     head = [
         f" minBytes {sweep.sizes[0]} maxBytes {sweep.sizes[-1]} warmup iters: {sweep.warm_up} "
         f"iters: {sweep.iterations} validation: {sweep.checks}",
-        f" {sweep.kind} on {title.ranks} ranks, over {title.transport}; buffers in {title.memory}",
-        *([f" Schedule: {title.schedule}"] if title.schedule else []),
+        f" {sweep.kind} on {header.ranks} ranks, over {header.transport}; "
+        f"buffers in {header.memory}",
+        *([f" Schedule: {header.schedule}"] if header.schedule else []),
         "",
         f"{'':51}{'out-of-place':^34}{'in-place':^34}",
         _LEFT.format("size", "count", "type", "redop", "root") + 2 * names,
@@ -265,22 +266,22 @@ def print_table(title: Title, rows: Iterable[Row]) -> list[Row]:
         say(f" {left}{_side(row.out_of_place)}{_side(row.in_place)}")
         shown.append(row)
     wrong = sum(row.wrong for row in shown)
-    verdict = "FAILED" if wrong else "OK" if sweep.checks else "NOT CHECKED"
-    say(f"# Out of bounds values : {wrong} {verdict}")
+    status = "FAILED" if wrong else "OK" if sweep.checks else "NOT CHECKED"
+    say(f"# Out of bounds values : {wrong} {status}")
     say(f"# Avg bus bandwidth : {_mean_busbw(shown):g}")
     say("#")
     return shown
 
 
-def print_json(title: Title, rows: Iterable[Row]) -> list[Row]:
+def print_json(header: TableHeader, rows: Iterable[Row]) -> list[Row]:
     rows = list(rows)
     document = {
         "version": _JSON_VERSION,
-        "collective": title.sweep.kind,
-        **{name: getattr(title, name) for name in ("ranks", "transport", "memory", "schedule")},
-        "iterations": title.sweep.iterations,
+        "collective": header.sweep.kind,
+        **{name: getattr(header, name) for name in ("ranks", "transport", "memory", "schedule")},
+        "iterations": header.sweep.iterations,
         "rows": [dataclasses.asdict(row) for row in rows],
-        "out_of_bounds": sum(row.wrong for row in rows) if title.sweep.checks else None,
+        "out_of_bounds": sum(row.wrong for row in rows) if header.sweep.checks else None,
         "avg_bus_bandwidth": _mean_busbw(rows),
     }
     print(json.dumps(document, indent=1))

@@ -76,7 +76,7 @@ class Bench:
                     f"--solvers goes up to {max(sweep.solvers)}, but rank {group.rank} has "
                     f"{len(self._gpus)} GPUs to itself. Lower it, or pass --cpu."
                 )
-        self._steps = sweep.steps or train_models.usual_steps(sweep.model, bool(self._gpus))
+        self._steps = sweep.steps or train_models.default_steps(sweep.model, bool(self._gpus))
         self._warm_up_steps = _GPU_WARM_UP_STEPS if self._gpus else _CPU_WARM_UP_STEPS
         threads = cores.threads_for_each(len(neighbours) * max(sweep.solvers))
         device = torch.cuda.get_device_name(self._gpus[0]) if self._gpus else "CPU"
@@ -88,7 +88,7 @@ class Bench:
         sweep, size = self._sweep, self._group.size
         counts = sweep.ranks or {size, *(2**power for power in range(size.bit_length()))}
         points = sorted({(1, 1), *((r, s) for r in counts for s in sweep.solvers)})
-        for batch in sweep.batches or (train_models.usual_batch(sweep.model),):
+        for batch in sweep.batches or (train_models.default_batch(sweep.model),):
             alone: dict[str, float] = {}
             for ranks, solvers in points:
                 for system in ("ibsync", "DDP") if sweep.ddp else ("ibsync",):

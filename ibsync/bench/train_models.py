@@ -23,11 +23,11 @@ def _read(model: str) -> NetParameter:
     return text_format.Parse((_SOLVERS / model / "net.prototxt").read_text(), NetParameter())
 
 
-def usual_batch(model: str) -> int:
+def default_batch(model: str) -> int:
     return _read(model).layer[0].data_param.batch_size
 
 
-def usual_steps(model: str, on_gpu: bool) -> int:
+def default_steps(model: str, on_gpu: bool) -> int:
     if on_gpu:
         return {"lenet": 2000, "resnet20": 400}.get(model, 100)
     return {"lenet": 300, "resnet20": 30}.get(model, 8)

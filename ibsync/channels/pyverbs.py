@@ -32,8 +32,8 @@ _QKEY = 0x01234567
 _GRH_BYTES = 40
 
 _BATCH = 64
-_SEND_PATIENCE_S = 0.1
-_SHORTEST_NAP_S, _LONGEST_NAP_S = 0.0002, 0.01
+_SEND_TIMEOUT_S = 0.1
+_SHORTEST_SLEEP_S, _LONGEST_SLEEP_S = 0.0002, 0.01
 
 
 @contextmanager
@@ -137,7 +137,7 @@ class PyverbsChannel:
     def send(self, datagrams: list[tuple[int, bytes]]) -> None:
         self._active_at = time.monotonic()
         for to, datagram in datagrams:
-            give_up_at = time.monotonic() + _SEND_PATIENCE_S
+            give_up_at = time.monotonic() + _SEND_TIMEOUT_S
             while not self._free_slots:
                 self._free_slots += [each.wr_id for each in self._sends.poll(_BATCH)[1]]
                 if not self._free_slots and time.monotonic() > give_up_at:
@@ -167,8 +167,10 @@ class PyverbsChannel:
         return datagrams
 
     def wait(self, doorbell_fd: int, timeout_s: float) -> None:
-        nap_s = min(max((time.monotonic() - self._active_at) / 4, _SHORTEST_NAP_S), _LONGEST_NAP_S)
-        select.select([doorbell_fd], [], [], min(timeout_s, nap_s))
+        sleep_s = min(
+            max((time.monotonic() - self._active_at) / 4, _SHORTEST_SLEEP_S), _LONGEST_SLEEP_S
+        )
+        select.select([doorbell_fd], [], [], min(timeout_s, sleep_s))
 
     def close(self) -> None:
         if self._group:

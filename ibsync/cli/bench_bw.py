@@ -19,7 +19,7 @@ from ibsync.config.settings import GroupSettings
 from ibsync.errors import InputError
 
 _SWEEP = tuple(2 << power for power in range(23))
-_USUAL_MESSAGES, _USUAL_BYTES, _USUAL_DEPTH = 5000, 256 << 20, 128
+_DEFAULT_MESSAGES, _DEFAULT_BYTES, _DEFAULT_DEPTH = 5000, 256 << 20, 128
 _LARGEST_BYTES = 1 << 30
 _MOST_BYTES_A_SIZE = 1 << 40
 
@@ -35,16 +35,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--iters",
         metavar="N",
         type=whole_number(1, 10**7),
-        help=f"messages of each size (default {_USUAL_MESSAGES}, or as many as make "
-        f"{_USUAL_BYTES >> 20} MiB)",
+        help=f"messages of each size (default {_DEFAULT_MESSAGES}, or as many as make "
+        f"{_DEFAULT_BYTES >> 20} MiB)",
     )
     add(
         "-t",
         "--tx-depth",
         metavar="N",
         type=whole_number(1, 8192),
-        help=f"writes under way (default {_USUAL_DEPTH}), or datagrams (half of what the receiver "
-        "holds)",
+        help=f"writes under way (default {_DEFAULT_DEPTH}), or datagrams "
+        "(half of what the receiver holds)",
     )
     add("-c", "--connection", type=str.upper, choices=("RC", "UD"), help="only writes or datagrams")
     add("--report_gbits", action="store_true", help="in Gb/s, not MiB/s")
@@ -64,10 +64,10 @@ def run(arguments: argparse.Namespace) -> int:
     from ibsync.collectives.group import launch_group
 
     messages = tuple(
-        arguments.iters or min(_USUAL_MESSAGES, max(_USUAL_BYTES // size, 5)) for size in sizes
+        arguments.iters or min(_DEFAULT_MESSAGES, max(_DEFAULT_BYTES // size, 5)) for size in sizes
     )
     depth = arguments.tx_depth
-    sweep = bandwidth.Sweep(sizes, messages, depth or _USUAL_DEPTH, depth, arguments.connection)
+    sweep = bandwidth.Sweep(sizes, messages, depth or _DEFAULT_DEPTH, depth, arguments.connection)
     description = {f"the benchmark's {name}": str(value) for name, value in vars(sweep).items()}
     # Ranks agree by TCP, so that they can still say what is wrong if RDMA does not work.
     by_tcp = dataclasses.replace(settings.network, transport="udp")
@@ -78,8 +78,8 @@ def run(arguments: argparse.Namespace) -> int:
                 "Bandwidth is between ranks. Give <nclients | server host> <port> on each machine, "
                 "or --local 2."
             )
-        agreeing = dataclasses.replace(settings, network=by_tcp)
-        with launch_group(launch, agreeing, description) as group:
+        control_settings = dataclasses.replace(settings, network=by_tcp)
+        with launch_group(launch, control_settings, description) as group:
             tables = bandwidth.measure(group, sweep, settings, launch)
             if not prints:
                 for table in tables:

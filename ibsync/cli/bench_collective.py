@@ -27,8 +27,8 @@ KINDS: dict[str, Kind] = {
 _OPERATIONS = ("sum", "prod", "max", "min", "avg")
 _INTEGERS = ("int8", "uint8", "int32", "uint32", "int64", "uint64")
 _TYPES = (*_INTEGERS, "half", "float", "double", "bfloat16")
-_USUAL_BYTES = 32 << 20
-_USUAL_STEP_BYTES = 1 << 20
+_DEFAULT_BYTES = 32 << 20
+_DEFAULT_STEP_BYTES = 1 << 20
 _MAX_SIZES = 100_000
 
 
@@ -42,10 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(*flags, metavar="N", type=whole_number(lowest, highest), default=default, help=help)
 
     size(
-        "-b", "--minbytes", help=f"the first size, such as 8 or 1M (default {_USUAL_BYTES >> 20}M)"
+        "-b",
+        "--minbytes",
+        help=f"the first size, such as 8 or 1M (default {_DEFAULT_BYTES >> 20}M)",
     )
-    size("-e", "--maxbytes", help=f"the last size (default {_USUAL_BYTES >> 20}M)")
-    size("-i", "--stepbytes", help=f"add this each time (default {_USUAL_STEP_BYTES >> 20}M)")
+    size("-e", "--maxbytes", help=f"the last size (default {_DEFAULT_BYTES >> 20}M)")
+    size("-i", "--stepbytes", help=f"add this each time (default {_DEFAULT_STEP_BYTES >> 20}M)")
     number("-f", "--stepfactor", lowest=1, highest=1 << 30, default=1, help="or multiply by this")
     number(
         "-n",
@@ -130,23 +132,23 @@ def run(arguments: argparse.Namespace) -> int:
         with launch_group(launch, settings, sweep.description) as group:
             schedule = loaded or (load(group.size) if named else None)
             rows = collective.measure(group, sweep, memory, schedule)
-            title = collective.Title(sweep, group.size, group.transport, memory.name, named)
+            header = collective.TableHeader(sweep, group.size, group.transport, memory.name, named)
             show = collective.print_json if arguments.json else collective.print_table
-            return int(any(row.wrong for row in (show(title, rows) if prints else list(rows))))
+            return int(any(row.wrong for row in (show(header, rows) if prints else list(rows))))
 
     return run_ranks(arguments, work, max(arguments.ngpus, 1) * arguments.nthreads)
 
 
 def _sizes(arguments: argparse.Namespace) -> tuple[int, ...]:
     first, last = arguments.minbytes, arguments.maxbytes
-    last = max(first or 0, _USUAL_BYTES) if last is None else last
-    first = min(last, _USUAL_BYTES) if first is None else first
+    last = max(first or 0, _DEFAULT_BYTES) if last is None else last
+    first = min(last, _DEFAULT_BYTES) if first is None else first
     if first > last:
         raise InputError(f"The first size (-b {first}) is larger than the last (-e {last}).")
     sizes = [first]
     while len(sizes) <= _MAX_SIZES:
         size = sizes[-1] + (
-            _USUAL_STEP_BYTES if arguments.stepbytes is None else arguments.stepbytes
+            _DEFAULT_STEP_BYTES if arguments.stepbytes is None else arguments.stepbytes
         )
         if arguments.stepfactor > 1:
             size = max(sizes[-1] * arguments.stepfactor, 1)

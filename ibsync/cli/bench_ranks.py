@@ -9,7 +9,7 @@ import re
 import signal
 from collections.abc import Callable
 
-from ibsync.cli.command import add_local, add_options, find_place, status_of
+from ibsync.cli.command import add_local, add_options, parse_launch, status_of
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import GROUP_OPTIONS
 from ibsync.errors import ClusterError, InputError
@@ -45,22 +45,22 @@ def run_ranks(arguments: argparse.Namespace, work: Work, ranks_each: int = 1) ->
 
     if len(arguments.address) not in (0, 2):
         raise InputError("Give <nclients | server host> <port>, or --local N, or use a launcher.")
-    launch = find_place(arguments.address, arguments.local)
+    launch = parse_launch(arguments.address, arguments.local)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # A native measurement would not notice Python's.
     if launch.alone:
         if (count := (arguments.local or 1) * ranks_each) == 1:
             return work(launch, True)
         logging.getLogger("ibsync").setLevel(logging.WARNING)
         return run_local(count, lambda launch, _: work(launch, launch.rank == 0))
-    first, *rest = (_place_of(index, ranks_each, launch) for index in range(ranks_each))
-    children = [processes.fork(functools.partial(_help, work, each)) for each in rest]
+    first, *rest = (_launch_of(index, ranks_each, launch) for index in range(ranks_each))
+    children = [processes.fork(functools.partial(_run_extra_rank, work, each)) for each in rest]
     status = work(first, not launch.rank)
     for child in children:
         os.waitpid(child, 0)
     return status
 
 
-def _place_of(index: int, count: int, launch: LaunchConfig) -> LaunchConfig:
+def _launch_of(index: int, count: int, launch: LaunchConfig) -> LaunchConfig:
     serves = launch.clients is not None and index == 0
     return dataclasses.replace(
         launch,
@@ -72,7 +72,7 @@ def _place_of(index: int, count: int, launch: LaunchConfig) -> LaunchConfig:
     )
 
 
-def _help(work: Work, launch: LaunchConfig) -> int:
+def _run_extra_rank(work: Work, launch: LaunchConfig) -> int:
     def quietly() -> int:
         try:
             return work(launch, False)

@@ -71,8 +71,8 @@ def run(arguments: argparse.Namespace) -> int:
     by_tcp = dataclasses.replace(settings.network, transport="udp")
 
     def work(launch: LaunchConfig, prints: bool) -> int:
-        agreeing = dataclasses.replace(settings, network=by_tcp)
-        with launch_group(launch, agreeing, description) as group:
+        control_settings = dataclasses.replace(settings, network=by_tcp)
+        with launch_group(launch, control_settings, description) as group:
             if max(sweep.ranks, default=1) > group.size:
                 raise InputError(
                     f"--ranks goes up to {max(sweep.ranks)}, but the benchmark has {group.size}. "

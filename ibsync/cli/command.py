@@ -72,7 +72,7 @@ def add_local(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--local", metavar="N", type=whole_number(1, 256), help=about)
 
 
-def find_place(address: Sequence[str], local: int | None) -> LaunchConfig:
+def parse_launch(address: Sequence[str], local: int | None) -> LaunchConfig:
     """`address` is empty, or `<nclients | server host> <port>`."""
     if not address:
         launch = launch_from_environment()

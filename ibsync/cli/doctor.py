@@ -16,7 +16,7 @@ import json
 import shutil
 import sys
 
-from ibsync.cli.command import add_options, find_place, log_tag
+from ibsync.cli.command import add_options, log_tag, parse_launch
 from ibsync.config.settings import OPTIONS, Settings
 from ibsync.errors import InputError
 from ibsync.monitor.glog import log_as_caffe
@@ -37,18 +37,18 @@ def run(arguments: argparse.Namespace) -> int:
     import asyncio
 
     from ibsync.doctor.findings import Report
-    from ibsync.doctor.links import survey
-    from ibsync.doctor.machine import examine_machine
+    from ibsync.doctor.links import check_links
+    from ibsync.doctor.machine import check_machine
 
     if len(arguments.address) not in (0, 2):
         raise InputError("Give both <nclients | server host> and <port>, or neither.")
-    place = find_place(arguments.address, None)
-    log_as_caffe(log_tag(place))
+    launch = parse_launch(arguments.address, None)
+    log_as_caffe(log_tag(launch))
     settings = Settings.read(vars(arguments), as_flags=True)
-    report = Report(examine_machine(settings.network))
-    if place.clients or place.server:
-        report = asyncio.run(survey(place, settings, report.findings))
-    if place.rank:
+    report = Report(check_machine(settings.network))
+    if launch.clients or launch.server:
+        report = asyncio.run(check_links(launch, settings, report.findings))
+    if launch.rank:
         return 0  # A launcher would kill rank 0 over a failure here, before it has printed.
     if arguments.json:
         print(json.dumps(report.to_json()))

@@ -48,18 +48,18 @@ def run(arguments: argparse.Namespace) -> int:
     from ibsync.collectives.schedule.checker import check
 
     program = read_program(arguments.schedule)
-    verdict = check(program, _topology(arguments.topology, program.collective.ranks))
-    summary = _summary(program, verdict)
+    result = check(program, _topology(arguments.topology, program.collective.ranks))
+    summary = _summary(program, result)
     if arguments.action == "show":
-        for line in summary, "", *drawing.draw(verdict), "", drawing.LEGEND:
+        for line in summary, "", *drawing.draw(result), "", drawing.LEGEND:
             say(line)
-    if verdict.problems:
+    if result.problems:
         everything = [None] if arguments.all else []
-        raise InputError(verdict.explain(printable(arguments.schedule), *everything))
+        raise InputError(result.explain(printable(arguments.schedule), *everything))
     if arguments.action == "xml":  # XML's own escapes keep a name from commanding a terminal.
         print(xml_out.write_text(program).encode("ascii", "xmlcharrefreplace").decode())
     elif arguments.action == "check":
-        for line in f"{arguments.schedule} is right.", summary, *verdict.notes:
+        for line in f"{arguments.schedule} is right.", summary, *result.notes:
             say(line)
     return 0
 
@@ -86,12 +86,12 @@ def _topology(name: str | None, ranks: int) -> "Topology | None":
     return getattr(topologies, name)(ranks) if name else None
 
 
-def _summary(program: "Program", verdict: "CheckResult") -> str:
+def _summary(program: "Program", result: "CheckResult") -> str:
     collective = program.collective
     chunks = max(collective.input_chunks, collective.output_chunks)
-    transfers = sum(move.source.rank != move.target.rank for move in verdict.moves)
+    transfers = sum(move.source.rank != move.target.rank for move in result.moves)
     return (
         f"{program.name}: {collective.kind} {'in' if collective.inplace else 'out of'} place; "
         f"ranks {collective.ranks}, chunks {chunks}, transfers {transfers}, "
-        f"rounds {1 + max(verdict.rounds, default=-1)}."
+        f"rounds {1 + max(result.rounds, default=-1)}."
     )

@@ -16,8 +16,8 @@ from ibsync.cli.command import (
     Parser,
     add_local,
     add_options,
-    find_place,
     log_tag,
+    parse_launch,
     status_of,
     whole_number,
 )
@@ -121,7 +121,7 @@ def _listening_address(text: str) -> tuple[str, int]:
 
 def _train(arguments: argparse.Namespace) -> int:
     address, solver, devices = _split_words(arguments.words, arguments.solver)
-    launch = find_place(address, arguments.local)
+    launch = parse_launch(address, arguments.local)
     arguments.live = can_show_footer() and not arguments.no_live
     log_as_caffe(log_tag(launch), arguments.live)
     limit_spinning()

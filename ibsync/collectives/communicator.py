@@ -15,7 +15,7 @@ from ibsync.channels.interfaces import address_of
 from ibsync.cluster.cluster import rendezvous
 from ibsync.cluster.control_pb2 import JoinRequest
 from ibsync.cluster.event_loop import BackgroundLoop
-from ibsync.collectives.calls import Caller, Request
+from ibsync.collectives.executor import Executor, Request
 from ibsync.collectives.transport.connector import Connector
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import GroupSettings
@@ -40,7 +40,7 @@ class Communicator:
         self._lock = threading.Lock()
         self._closed = ""
         try:
-            connector.take(rank, addresses)
+            connector.set_ranks(rank, addresses)
         except BaseException:
             connector.close()
             raise
@@ -52,7 +52,7 @@ class Communicator:
         self._spin_ns = _CROWDED_SPIN_NS if crowded else _SPIN_NS
         self.set_spinning(True)
         try:
-            self._caller: Caller = self._guarded(Caller, connector)
+            self._executor: Executor = self._guarded(Executor, connector)
             self.barrier()
         except BaseException:
             self.close()
@@ -60,11 +60,11 @@ class Communicator:
 
     def run(self, request: Request, source: NDArray[Any], target: NDArray[Any]) -> None:
         """Run one collective on flat host memory."""
-        self._guarded(self._caller.run, request, source, target)
+        self._guarded(self._executor.run, request, source, target)
 
     def barrier(self, name: str = "barrier()") -> None:
         """Wait for all ranks. If they give different names, the group fails and says so."""
-        self._guarded(self._caller.barrier, name)
+        self._guarded(self._executor.barrier, name)
 
     def is_healthy(self) -> bool:
         """Return whether the group is open and not known to have failed."""

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
-from ibsync.collectives.calls import Request, Runnable
 from ibsync.collectives.communicator import Communicator, exchange_addresses
+from ibsync.collectives.executor import CheckedSchedule, Request
 from ibsync.collectives.ir.moves import Kind
 from ibsync.collectives.operands import Operand
 from ibsync.collectives.transport.connector import Connector
@@ -285,7 +285,7 @@ def check_root(group: Group, root: object) -> int:
     return operator.index(root)
 
 
-def _unwrap(schedule: object, kind: Kind, ranks: int) -> Runnable:
+def _unwrap(schedule: object, kind: Kind, ranks: int) -> CheckedSchedule:
     from ibsync.collectives.schedule.checked import checked_for
 
     return checked_for(schedule, kind, ranks)

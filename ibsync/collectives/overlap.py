@@ -45,13 +45,13 @@ class Overlap:
         self._last.add_done_callback(lambda _: call.cancel())  # If `close` kept it from running.
         return call
 
-    def hurry(self) -> None:
+    def start_spinning(self) -> None:
         """The caller is about to wait, so calls may as well poll."""
         communicator_of(self._group).set_spinning(True)
 
     def drain(self) -> None:
         """Wait for all that was started. The caller may then use the group itself."""
-        self.hurry()
+        self.start_spinning()
         if (last := self._last) and not self._in_callback():
             last.exception()
 

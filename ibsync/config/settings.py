@@ -116,6 +116,7 @@ GROUP_OPTIONS = {
 }
 GROUP_OPTIONS["transport"] = replace(
     _NETWORK["transport"],
+    help=f"between machines; {_NETWORK['transport'].help}",
     values=choice(
         Literal["auto", "verbs", "tcp"], {"tcp": "udp", "udp": "udp", "pyverbs": "pyverbs"}
     ),

@@ -30,7 +30,7 @@ _LINK_FIX = "Check the cable, the speed and the error counters of that port, and
 
 
 @dataclass(frozen=True)
-class End:
+class Endpoint:
     """A rank's channel on one rail."""
 
     name: str
@@ -40,40 +40,40 @@ class End:
 
 
 @dataclass(frozen=True)
-class Machine:
+class RankReport:
     name: str
     host: str
     no_rdma: str
-    ends: Sequence[End]
+    endpoints: Sequence[Endpoint]
     findings: Sequence[Finding]
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "Machine":
-        ends, findings = (
-            [End(**f) for f in fields["ends"]],
+    def from_json(cls, fields: Mapping[str, Any]) -> "RankReport":
+        endpoints, findings = (
+            [Endpoint(**f) for f in fields["endpoints"]],
             [Finding(**f) for f in fields["findings"]],
         )
-        return cls(fields["name"], fields["host"], fields["no_rdma"], ends, findings)
+        return cls(fields["name"], fields["host"], fields["no_rdma"], endpoints, findings)
 
 
 def diagnose(
-    machines: Sequence[Machine], links: Sequence[LinkResult], multicast: Multicast
+    machines: Sequence[RankReport], links: Sequence[LinkResult], multicast: Multicast
 ) -> list[Finding]:
     found = [*_gather_own_findings(machines), *_explain_udp(machines)]
     rails = [
         _RailDiagnosis(machines, rail, [link for link in links if link.rail == rail])
-        for rail in range(len(machines[0].ends))
+        for rail in range(len(machines[0].endpoints))
     ]
     for rail in rails:
         # A job leaves out a rail that does not reach, if it has another.
         spare = any(other.reaches for other in rails if other is not rail)
-        prefix = f"Rail {rail.number} ({rail.ends[0].name}): " if len(rails) > 1 else ""
+        prefix = f"Rail {rail.number} ({rail.endpoints[0].name}): " if len(rails) > 1 else ""
         for each in rail.findings("warning" if spare else "problem", multicast):
             found.append(Finding(each.level, each.check, prefix + each.text, each.fix))
     return found
 
 
-def _name(machines: Sequence[Machine], ranks: Sequence[int]) -> str:
+def _name(machines: Sequence[RankReport], ranks: Sequence[int]) -> str:
     if len(ranks) == len(machines):
         return "every rank"
     names = [f"rank {rank} ({machines[rank].name})" for rank in ranks]
@@ -85,7 +85,7 @@ def _list(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def _gather_own_findings(machines: Sequence[Machine]) -> Iterator[Finding]:
+def _gather_own_findings(machines: Sequence[RankReport]) -> Iterator[Finding]:
     ranks_with = defaultdict(list)
     for rank, machine in enumerate(machines):
         for finding in machine.findings:
@@ -97,41 +97,43 @@ def _gather_own_findings(machines: Sequence[Machine]) -> Iterator[Finding]:
         yield Finding("ok", "machines", f"All {len(machines)} ranks pass their own checks.")
 
 
-def _explain_udp(machines: Sequence[Machine]) -> Iterator[Finding]:
+def _explain_udp(machines: Sequence[RankReport]) -> Iterator[Finding]:
     lacking = [rank for rank, machine in enumerate(machines) if machine.no_rdma]
     if 0 < len(lacking) < len(machines):
         text = f"A job would run over UDP, since {_name(machines, lacking)} cannot use RDMA."
         yield Finding("problem", "transport", text, machines[lacking[0]].no_rdma)
     else:
-        ends = machines[0].ends
-        where = ", ".join(end.name for end in ends)
-        yield Finding("ok", "transport", f"Tested over {ends[0].fabric}; rank 0 has {where}.")
+        endpoints = machines[0].endpoints
+        where = ", ".join(end.name for end in endpoints)
+        yield Finding("ok", "transport", f"Tested over {endpoints[0].fabric}; rank 0 has {where}.")
 
 
 class _RailDiagnosis:
-    def __init__(self, machines: Sequence[Machine], number: int, links: list[LinkResult]) -> None:
+    def __init__(
+        self, machines: Sequence[RankReport], number: int, links: list[LinkResult]
+    ) -> None:
         self.number = number
-        self.ends = [machine.ends[number] for machine in machines]
+        self.endpoints = [machine.endpoints[number] for machine in machines]
         self.reaches = all(link.unicast_bytes for link in links)
         self._machines, self._links = machines, links
-        self._fabric = self.ends[0].fabric
+        self._fabric = self.endpoints[0].fabric
 
     def findings(self, unreached: Level, multicast: Multicast) -> Iterator[Finding]:
         if self.reaches:
             yield Finding("ok", "unicast", "Every rank reaches every other.")
         else:
-            where = self._blame(self._links, lambda link: not link.unicast_bytes)
+            where = self._locate(self._links, lambda link: not link.unicast_bytes)
             text = f"Datagrams do not arrive {where}, though TCP works."
             yield Finding(unreached, "unicast", text, _UNICAST_FIXES[self._fabric])
         if reached := [link for link in self._links if link.unicast_bytes]:
-            yield from self._examine_mtu(reached)
-            yield self._examine_multicast(reached, multicast)
+            yield from self._check_mtu(reached)
+            yield self._check_multicast(reached, multicast)
         if measured := [link for link in reached if link.gbit_per_s]:
-            yield self._examine_loss(measured)
-            yield from self._examine_speed(measured)
+            yield self._check_loss(measured)
+            yield from self._check_speed(measured)
 
-    def _examine_mtu(self, links: list[LinkResult]) -> Iterator[Finding]:
-        sizes = [end.datagram_bytes for end in self.ends]
+    def _check_mtu(self, links: list[LinkResult]) -> Iterator[Finding]:
+        sizes = [end.datagram_bytes for end in self.endpoints]
         least = min(sizes)
         if least < max(sizes):
             low = _name(self._machines, [rank for rank, size in enumerate(sizes) if size == least])
@@ -143,29 +145,29 @@ class _RailDiagnosis:
                 "Set the same MTU on every machine, with `ip link set DEV mtu N`.",
             )
         if (passed := min(link.unicast_bytes for link in links)) < least:
-            where = self._blame(links, lambda link: link.unicast_bytes < least)
+            where = self._locate(links, lambda link: link.unicast_bytes < least)
             text = f"Datagrams of {least} bytes are dropped {where}; those of {passed} arrive."
             fix = "Raise the MTU of the switches on the way, or lower that of the machines."
             yield Finding("problem", "MTU", text, fix)
         elif least == max(sizes):
             yield Finding("ok", "MTU", f"Datagrams of {least} bytes pass on every link.")
 
-    def _examine_multicast(self, links: list[LinkResult], wanted: Multicast) -> Finding:
+    def _check_multicast(self, links: list[LinkResult], wanted: Multicast) -> Finding:
         level: Level = "problem" if wanted == "on" else "warning"
         if wanted == "off" or self._fabric == "EFA":
-            return Finding("note", "multicast", f"Not tested: {self.ends[0].no_multicast}.")
+            return Finding("note", "multicast", f"Not tested: {self.endpoints[0].no_multicast}.")
         fix = _MULTICAST_FIXES.get(self._fabric, _MULTICAST_FIXES[""])
-        if outside := [rank for rank, end in enumerate(self.ends) if end.no_multicast]:
-            why = self.ends[outside[0]].no_multicast
+        if outside := [rank for rank, end in enumerate(self.endpoints) if end.no_multicast]:
+            why = self.endpoints[outside[0]].no_multicast
             text = f"No group can be joined on {_name(self._machines, outside)}: {why}."
             return Finding(level, "multicast", text, fix)
         if all(link.multicast for link in links):
             return Finding("ok", "multicast", "Multicast reaches every rank.")
-        where = self._blame(links, lambda link: not link.multicast)
+        where = self._locate(links, lambda link: not link.multicast)
         text = f"Multicast is blocked {where}. Positions would go there by unicast."
         return Finding(level, "multicast", text, fix)
 
-    def _examine_loss(self, links: list[LinkResult]) -> Finding:
+    def _check_loss(self, links: list[LinkResult]) -> Finding:
         def lossy(link: LinkResult) -> bool:
             return link.lost > max(1, _NOTABLE_LOSS * link.sent)
 
@@ -173,10 +175,10 @@ class _RailDiagnosis:
         lost, sent = sum(k.lost for k in bad or links), sum(k.sent for k in bad or links)
         if not bad:
             return Finding("ok", "loss", f"{lost} of {sent} datagrams were lost.")
-        text = f"{lost / sent:.1%} of datagrams are lost {self._blame(links, lossy)}."
+        text = f"{lost / sent:.1%} of datagrams are lost {self._locate(links, lossy)}."
         return Finding("warning", "loss", text, _LINK_FIX)
 
-    def _examine_speed(self, links: list[LinkResult]) -> Iterator[Finding]:
+    def _check_speed(self, links: list[LinkResult]) -> Iterator[Finding]:
         # Ranks on one machine are no measure of the network.
         hosts = [machine.host for machine in self._machines]
         links = [link for link in links if hosts[link.sender] != hosts[link.receiver]] or links
@@ -187,7 +189,7 @@ class _RailDiagnosis:
 
         text = f"{rates[0]:.3g} to {rates[-1]:.3g} Gbit/s, median {statistics.median(rates):.3g}."
         if rates[0] < _SLOW_SHARE * good_rate:
-            where = self._blame(links, lambda k: (k.gbit_per_s or 0) < _SLOW_SHARE * good_rate)
+            where = self._locate(links, lambda k: (k.gbit_per_s or 0) < _SLOW_SHARE * good_rate)
             text = f"The link is slow {where}: {rates[0]:.3g} Gbit/s, against {good_rate:.3g}."
             yield Finding("warning", "bandwidth", text, _LINK_FIX)
         else:
@@ -195,13 +197,13 @@ class _RailDiagnosis:
 
         text = f"Round trips take {times[0]:g} to {times[-1]:g} us."
         if times[-1] > _LATE_FACTOR * good_us:
-            where = self._blame(links, lambda k: (k.round_trip_us or 0) > _LATE_FACTOR * good_us)
+            where = self._locate(links, lambda k: (k.round_trip_us or 0) > _LATE_FACTOR * good_us)
             text = f"Round trips are long {where}: {times[-1]:g} us, against {good_us:g}."
             yield Finding("warning", "latency", text, "Check that machine's load and its route.")
         else:
             yield Finding("ok", "latency", text)
 
-    def _blame(self, links: list[LinkResult], is_bad: Callable[[LinkResult], bool]) -> str:
+    def _locate(self, links: list[LinkResult], is_bad: Callable[[LinkResult], bool]) -> str:
         """Say where the bad links are: at the ranks all of whose links are, and else by pairs."""
         bad = list(filter(is_bad, links))
         if len(bad) == len(links) > 1:

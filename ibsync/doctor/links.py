@@ -21,7 +21,7 @@ from ibsync.cluster.cluster import Cluster, rendezvous
 from ibsync.cluster.control_pb2 import JoinRequest
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import NetworkSettings, Settings
-from ibsync.doctor.diagnosis import End, Machine, diagnose
+from ibsync.doctor.diagnosis import Endpoint, RankReport, diagnose
 from ibsync.doctor.findings import Finding, LinkResult, Report
 from ibsync.engine._probe import Traffic
 from ibsync.errors import ChannelError, IBSyncError
@@ -34,7 +34,9 @@ _GENTLE_WINDOW, _FULL_WINDOW = 8, 256
 _TIMEOUT_NS = 2 * 10**9
 
 
-async def survey(launch: LaunchConfig, settings: Settings, findings: Sequence[Finding]) -> Report:
+async def check_links(
+    launch: LaunchConfig, settings: Settings, findings: Sequence[Finding]
+) -> Report:
     """`findings` are this machine's own. Every rank gets all findings, and rank 0 the links."""
     network = settings.network
     request = JoinRequest(
@@ -48,17 +50,17 @@ async def survey(launch: LaunchConfig, settings: Settings, findings: Sequence[Fi
         channels, no_rdma = await _open_channels(cluster, launch, network, timeout_s)
         for channel in channels:
             stack.callback(channel.close)
-        ends, links = [], []
+        endpoints, links = [], []
         for rail, channel in enumerate(channels):
             log.info("Testing %s", channel.description)
-            end, found = await _Rail(cluster, channel, rail, timeout_s).test(settings)
-            ends.append(end)
+            end, found = await _RailTest(cluster, channel, rail, timeout_s).test(settings)
+            endpoints.append(end)
             links += found
-        own = Machine(f"{socket.gethostname()}, {host}", host, no_rdma, ends, findings)
+        own = RankReport(f"{socket.gethostname()}, {host}", host, no_rdma, endpoints, findings)
         every_link: list[LinkResult] = []
 
         def conclude(reports: list[Any]) -> object:
-            machines = [Machine.from_json(machine) for machine, _ in reports]
+            machines = [RankReport.from_json(machine) for machine, _ in reports]
             every_link.extend(LinkResult(*link) for _, links in reports for link in links)
             concluded = diagnose(machines, every_link, network.multicast)
             return [each.name for each in machines], [asdict(each) for each in concluded]
@@ -86,7 +88,7 @@ async def _open_channels(
     return [udp], no_rdma
 
 
-class _Rail:
+class _RailTest:
     """Tests one rail, on all ranks at once."""
 
     def __init__(self, cluster: Cluster, channel: OpenChannel, rail: int, timeout_s: float) -> None:
@@ -94,7 +96,7 @@ class _Rail:
         self._all_gather = functools.partial(cluster.all_gather, timeout_s=timeout_s)
         self._barrier = functools.partial(cluster.all_reduce, None, len, timeout_s)
 
-    async def test(self, settings: Settings) -> tuple[End, list[LinkResult]]:
+    async def test(self, settings: Settings) -> tuple[Endpoint, list[LinkResult]]:
         """Return this rank's end of the rail, and the links that start at it."""
         cluster, channel = self._cluster, self._channel
         no_multicast = "--multicast is off"
@@ -125,7 +127,7 @@ class _Rail:
             peer = (cluster.rank + shift) % count
             links.append(await self._measure(probe, peer, *arrivals[peer], window))
         kind = channel.fabric if isinstance(channel, rdma.RdmaChannel) else "UDP"
-        return End(channel.name, kind, channel.datagram_bytes, no_multicast), links
+        return Endpoint(channel.name, kind, channel.datagram_bytes, no_multicast), links
 
     async def _ping(
         self, probe: Probe, size: int, joined: set[int], multicast: bool, timeout_s: float

@@ -12,7 +12,7 @@ from ibsync.channels import adapters, interfaces, memlock, rdma
 from ibsync.channels.adapters import read_attribute
 from ibsync.config.settings import NetworkSettings, Transport
 from ibsync.doctor.findings import Finding
-from ibsync.doctor.ports import examine_ports, from_error
+from ibsync.doctor.ports import check_ports, from_error
 from ibsync.errors import ChannelError
 
 PROC = Path("/proc")
@@ -20,22 +20,22 @@ PROC = Path("/proc")
 _WANTED_SOCKET_BUFFER_BYTES = 4 << 20
 
 
-def examine_machine(settings: NetworkSettings) -> list[Finding]:
+def check_machine(settings: NetworkSettings) -> list[Finding]:
     ports = [] if settings.transport == "udp" else adapters.all_ports()
-    found = [_examine_build(bool(ports))]
+    found = [_check_build(bool(ports))]
     if settings.transport != "udp":
-        found += examine_ports(settings)
+        found += check_ports(settings)
     if settings.interface:
         text = f"{settings.interface} has the address {interfaces.address_of(settings.interface)}."
         found.append(Finding("ok", "interface", text))
     if ports:
-        found += [_examine_locked_memory(), _examine_forks()]
+        found += [_check_locked_memory(), _check_forks()]
     else:
-        found.append(_examine_socket_buffers())
-    return [*found, _examine_huge_pages(), *_examine_gpus()]
+        found.append(_check_socket_buffers())
+    return [*found, _check_huge_pages(), *_check_gpus()]
 
 
-def _examine_build(has_adapter: bool) -> Finding:
+def _check_build(has_adapter: bool) -> Finding:
     libraries: tuple[Transport, ...] = ("verbs", "pyverbs")
     missing = {}
     for library in libraries:
@@ -54,7 +54,7 @@ def _examine_build(has_adapter: bool) -> Finding:
     return Finding(level, "channels", f"{text} {why.text}", why.fix)
 
 
-def _examine_locked_memory() -> Finding:
+def _check_locked_memory() -> Finding:
     limit_bytes = memlock.limit_bytes()
     if limit_bytes is None:
         return Finding("ok", "locked memory", "No limit on locked memory binds this process.")
@@ -70,7 +70,7 @@ def _examine_locked_memory() -> Finding:
     )
 
 
-def _examine_forks() -> Finding:
+def _check_forks() -> Finding:
     try:
         from ibsync.engine._verbs import forks_are_safe
     except ImportError:
@@ -91,7 +91,7 @@ def _examine_forks() -> Finding:
     )
 
 
-def _examine_socket_buffers() -> Finding:
+def _check_socket_buffers() -> Finding:
     text = read_attribute(PROC / "sys/net/core/rmem_max")
     if not text.isdecimal():
         return Finding("ok", "UDP buffers", "The limit on UDP buffers is not shown here.")
@@ -106,7 +106,7 @@ def _examine_socket_buffers() -> Finding:
     )
 
 
-def _examine_huge_pages() -> Finding:
+def _check_huge_pages() -> Finding:
     reserved = re.search(r"HugePages_Total:\s*(\d+)", read_attribute(PROC / "meminfo"))
     text = f"{reserved[1] if reserved else 0} huge pages are reserved; ibsync needs none."
     setting = adapters.SYSFS.parent / "kernel/mm/transparent_hugepage/shmem_enabled"
@@ -123,7 +123,7 @@ def _examine_huge_pages() -> Finding:
     )
 
 
-def _examine_gpus() -> Iterator[Finding]:
+def _check_gpus() -> Iterator[Finding]:
     count, failure = _count_gpus()
     if failure:
         fix = "Run nvidia-smi. In a container, pass --gpus; after a driver upgrade, reboot."
@@ -135,7 +135,7 @@ def _examine_gpus() -> Iterator[Finding]:
         yield Finding("problem", "GPUs", text, "Install a CUDA build of torch.")
     else:
         yield Finding("ok", "GPUs", f"{count} visible; torch has CUDA {_torch_cuda_version()}.")
-    yield _examine_cupy(bool(count))
+    yield _check_cupy(bool(count))
 
 
 def _count_gpus() -> tuple[int, int]:
@@ -157,7 +157,7 @@ def _torch_cuda_version() -> str | None:
     return runpy.run_path(str(Path(torch.origin).with_name("version.py"))).get("cuda")
 
 
-def _examine_cupy(has_gpu: bool) -> Finding:
+def _check_cupy(has_gpu: bool) -> Finding:
     if not has_gpu:
         state = "installed" if importlib.util.find_spec("cupy") else "not installed"
         return Finding("ok", "CuPy", f"CuPy is {state}; only GPUs use it.")

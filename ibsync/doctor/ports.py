@@ -20,7 +20,7 @@ _PASS_DEVICES = (
 )
 
 
-def examine_ports(settings: NetworkSettings) -> Iterator[Finding]:
+def check_ports(settings: NetworkSettings) -> Iterator[Finding]:
     ports = adapters.all_ports()
     if not ports:
         yield _explain_absence(settings)
@@ -30,7 +30,7 @@ def examine_ports(settings: NetworkSettings) -> Iterator[Finding]:
         if not all(any(name in (port.device, str(port)) for port in ports) for name in names):
             adapters.choose_ports(settings, None)  # It says what there is.
         ports = [port for port in ports if port.device in names or str(port) in names]
-    by_port = [list(_examine_port(port, settings)) for port in ports]
+    by_port = [list(_check_port(port, settings)) for port in ports]
     spare = any(all(each.level != "problem" for each in found) for found in by_port)
     for finding in (each for found in by_port for each in found):
         if finding.level == "problem" and spare and not settings.adapter:
@@ -61,7 +61,7 @@ def _explain_absence(settings: NetworkSettings) -> Finding:
     )
 
 
-def _examine_port(port: Port, settings: NetworkSettings) -> Iterator[Finding]:
+def _check_port(port: Port, settings: NetworkSettings) -> Iterator[Finding]:
     if port.state != "ACTIVE":
         yield _explain_state(port)
         return
@@ -70,7 +70,7 @@ def _examine_port(port: Port, settings: NetworkSettings) -> Iterator[Finding]:
         yield Finding("problem", "port", text, "Use another adapter, or --transport udp.")
         return
     yield Finding("ok", "port", f"{port} is active: {port.fabric}, {port.rate_gbit:g} Gbit/s.")
-    if trouble := _examine_device_file(port):
+    if trouble := _check_device_file(port):
         yield trouble
         return
     try:
@@ -81,9 +81,9 @@ def _examine_port(port: Port, settings: NetworkSettings) -> Iterator[Finding]:
     address = gid.value.ipv4_mapped or gid.value
     details = ", ".join(filter(None, [gid.kind * port.is_roce, str(address), gid.interface]))
     yield Finding("ok", "GID", f"{port} uses GID {gid.index} ({details}).")
-    yield _examine_mtu(port, gid.interface, settings)
+    yield _check_mtu(port, gid.interface, settings)
     if settings.multicast != "off":
-        yield _examine_multicast(port, gid, settings)
+        yield _check_multicast(port, gid, settings)
 
 
 def _explain_state(port: Port) -> Finding:
@@ -100,7 +100,7 @@ def _explain_state(port: Port) -> Finding:
     return Finding("problem", "port", text, fix)
 
 
-def _examine_device_file(port: Port) -> Finding | None:
+def _check_device_file(port: Port) -> Finding | None:
     entries = adapters.SYSFS.glob("infiniband_verbs/uverbs*")
     names = [each.name for each in entries if read_attribute(each / "ibdev") == port.device]
     path = DEVICE_FILES / (names[0] if names else "uverbs*")
@@ -112,7 +112,7 @@ def _examine_device_file(port: Port) -> Finding | None:
     return None
 
 
-def _examine_mtu(port: Port, interface: str, settings: NetworkSettings) -> Finding:
+def _check_mtu(port: Port, interface: str, settings: NetworkSettings) -> Finding:
     try:
         channel = rdma.RdmaChannel(port, settings, None, shallow=True)
     except IBSyncError as error:
@@ -128,7 +128,7 @@ def _examine_mtu(port: Port, interface: str, settings: NetworkSettings) -> Findi
     return Finding("warning", "MTU", f"{text}; {_FULL_MTU_BYTES} would be faster.", fix)
 
 
-def _examine_multicast(port: Port, gid: adapters.Gid, settings: NetworkSettings) -> Finding:
+def _check_multicast(port: Port, gid: adapters.Gid, settings: NetworkSettings) -> Finding:
     level: Level = "problem" if settings.multicast == "on" else "warning"
     if port.is_efa:
         text = f"{port} is EFA, which has no multicast. Positions go by unicast."

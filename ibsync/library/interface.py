@@ -226,7 +226,7 @@ class IBSync:
     def _record(self) -> None:
         if self._metrics and self.is_leader:
             job = {"version": FORMAT_VERSION, "rank": self.rank, "ranks": self.size}
-            self._metrics.take(make_event("stats", **job, job_steps=self.steps, **self.stats()))
+            self._metrics.emit(make_event("stats", **job, job_steps=self.steps, **self.stats()))
 
     def _leave(self, reason: str) -> None:
         if self._closed or os.getpid() != self._pid:

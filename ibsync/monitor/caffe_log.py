@@ -16,7 +16,7 @@ class CaffeLog:
         self._last: tuple[int, float] | None = None  # The highest iteration shown, and when.
         self._pace = "0 iter/s, 0s"
 
-    def take(self, event: Event) -> None:
+    def emit(self, event: Event) -> None:
         """Each event is one record, so that no other line comes between its lines."""
         if event["event"] == "start":
             self._last = event["iteration"], time.monotonic()

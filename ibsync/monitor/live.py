@@ -27,7 +27,7 @@ class LiveView:
         self._state = state
         self._console = Console(stderr=True, highlight=False)
 
-    def take(self, event: Event) -> None:
+    def emit(self, event: Event) -> None:
         if event["event"] == "end":
             self.close()
         elif event["event"] in _REDRAWN_AT:

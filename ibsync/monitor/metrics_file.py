@@ -34,7 +34,7 @@ class MetricsFile:
         if start and not (start.startswith(b"{") and b'"event"' in start):
             raise InputError(f"--metrics {path} exists and is not a metrics file. Name another.")
 
-    def take(self, event: Event) -> None:
+    def emit(self, event: Event) -> None:
         line = json.dumps(_without_non_finite(event), ensure_ascii=True) + "\n"
         try:
             # Opened anew each time: over NFS only that makes another machine's lines visible.

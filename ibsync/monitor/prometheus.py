@@ -43,7 +43,7 @@ class Prometheus(Collector):
             ) from None
         log.info("Prometheus metrics are on port %d of %s", port, host)
 
-    def take(self, event: Event) -> None:
+    def emit(self, event: Event) -> None:
         self._leading = True
         if self._server is None and event["event"] == "progress":
             try:

@@ -1,4 +1,4 @@
-"""Where a job's events go, besides Caffe's log. Each outlet is imported only if it is wanted."""
+"""Where a job's events go, besides Caffe's log. Each sink is imported only if it is wanted."""
 
 import time
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Protocol
 
 from ibsync.monitor.events import Event
 from ibsync.monitor.metrics_file import MetricsFile
-from ibsync.monitor.state import JobState, Stragglers
+from ibsync.monitor.state import JobState, StragglerLog
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,14 @@ class SinkSettings:
 
 
 class Sink(Protocol):
-    def take(self, event: Event) -> None: ...
+    def emit(self, event: Event) -> None: ...
     def close(self) -> None: ...
 
 
 class Sinks:
     def __init__(self, settings: SinkSettings) -> None:
         self._state = state = JobState(settings.name, settings.max_iter)
-        self._sinks: list[Sink] = [Stragglers(state)]
+        self._sinks: list[Sink] = [StragglerLog(state)]
         self._view: Sink | None = None
         if settings.metrics:
             self._sinks.append(MetricsFile(settings.metrics))
@@ -49,15 +49,15 @@ class Sinks:
         # Whether this rank wants the events even when it does not lead.
         self.watching = settings.live and settings.first_here
 
-    def take(self, event: Event, leading: bool) -> None:
+    def emit(self, event: Event, leading: bool) -> None:
         """Only the leader writes files, as all ranks may have been given the same ones."""
-        self._state.take(event, time.monotonic())
+        self._state.update(event, time.monotonic())
         if leading:
-            for outlet in self._sinks:
-                outlet.take(event)
+            for sink in self._sinks:
+                sink.emit(event)
         elif self._view:
-            self._view.take(event)
+            self._view.emit(event)
 
     def close(self) -> None:
-        for outlet in self._sinks:
-            outlet.close()
+        for sink in self._sinks:
+            sink.close()

@@ -75,7 +75,7 @@ class JobState:
         left = max(0, self.max_iter - last)
         return left * (now_s - began_s) / (last - first) if last > first else None
 
-    def take(self, event: Event, now_s: float) -> None:
+    def update(self, event: Event, now_s: float) -> None:
         kind = event["event"]
         with self.lock:
             if kind in ("start", "progress", "end"):
@@ -120,19 +120,19 @@ def _find_marks(ranks: Mapping[int, RankState], now_s: float) -> dict[int, str]:
     return marks | silent
 
 
-class Stragglers:
+class StragglerLog:
     def __init__(self, state: JobState) -> None:
         self._state = state
-        self._told_at: dict[tuple[int, str], float] = {}
+        self._logged_at: dict[tuple[int, str], float] = {}
 
-    def take(self, event: Event) -> None:
+    def emit(self, event: Event) -> None:
         state, now = self._state, time.monotonic()
         # Each rank's monitor logs silence, and a wait that all of them share.
         if event["event"] != "progress" or len(state.marks) == len(state.ranks):
             return
         for rank, mark in sorted(state.marks.items())[:_MOST_AT_ONCE]:
-            if mark in _TEXTS and now >= self._told_at.get((rank, mark), -_REPEAT_S) + _REPEAT_S:
-                self._told_at[rank, mark] = now
+            if mark in _TEXTS and now >= self._logged_at.get((rank, mark), -_REPEAT_S) + _REPEAT_S:
+                self._logged_at[rank, mark] = now
                 latest = state.ranks[rank].latest
                 log.warning("Rank %d on %s %s", rank, latest["host"], _TEXTS[mark].format(**latest))
 

@@ -33,7 +33,7 @@ class TensorBoard:
                 f"--tensorboard {folder} cannot be written: {error.strerror}."
             ) from None
 
-    def take(self, event: Event) -> None:
+    def emit(self, event: Event) -> None:
         step, time = event.get("iteration", self._state.iteration), event["time"]
         record = Record(wall_time=time, step=step)
         if event["event"] == "start":  # TensorBoard then hides what a resumed run does again.

@@ -295,7 +295,7 @@ class RankAgent:
             case "dismissal":
                 self.dismissed = True
             case "event":
-                self._sinks.take(json.loads(order.event), leading=False)
+                self._sinks.emit(json.loads(order.event), leading=False)
             case "state" if self._pieces is not None:
                 self._pieces += order.state.piece
                 if len(self._pieces) < order.state.total_bytes:
@@ -305,8 +305,8 @@ class RankAgent:
         self._job.notify()
 
     def _show(self, event: Event) -> None:
-        self._caffe_log.take(event)
-        self._sinks.take(event, leading=True)
+        self._caffe_log.emit(event)
+        self._sinks.emit(event, leading=True)
 
 
 def _describe_change(before: View, after: View) -> list[Event]:

@@ -17,7 +17,7 @@ from collectives.threads import run_ranks
 from harness import Hosts, Process, free_port
 from ibsync import ClusterError, InputError
 from ibsync.collectives.backend.process_group import ProcessGroup
-from ibsync.collectives.backend.store import meet_at_store
+from ibsync.collectives.backend.store import group_from_store
 
 HERE = Path(__file__).parent
 
@@ -98,7 +98,7 @@ def test_refusals_and_mismatches_are_errors():
     store = dist.HashStore()
 
     def work(rank):
-        group = ProcessGroup(meet_at_store(store, rank, 2, 60))
+        group = ProcessGroup(group_from_store(store, rank, 2, 60))
         with pytest.raises(InputError, match="no send and recv"):
             group.send([torch.ones(1)], 1 - rank, 0)
         with pytest.raises(InputError, match="must have 2"):

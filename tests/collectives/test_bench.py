@@ -96,8 +96,8 @@ def test_wrong_results_are_counted(capsys):
         group.all_reduce = faulty
         return measure(group, sweep())
 
-    title = collective.Title(sweep(), 3, "", "", None)
-    collective.print_table(title, run_ranks(3, work)[0])
+    header = collective.TableHeader(sweep(), 3, "", "", None)
+    collective.print_table(header, run_ranks(3, work)[0])
     assert "# Out of bounds values : 12 FAILED" in capsys.readouterr().out
 
 
@@ -115,8 +115,8 @@ def test_the_sweep_of_ib_write_bw():
 def test_the_peak_is_of_the_best_run_of_messages():
     second = 10**9
     posted, completed = [0, second, 2 * second], [4 * second, 4 * second, 4 * second]
-    assert bandwidth._figures(100, posted, completed, 1.0) == [75, 75, 0.75, 0]
-    assert bandwidth._figures(100, [0, second], [second, 4 * second], 0.5) == [50, 25, 0.25, 0.5]
+    assert bandwidth._rates(100, posted, completed, 1.0) == [75, 75, 0.75, 0]
+    assert bandwidth._rates(100, [0, second], [second, 4 * second], 0.5) == [50, 25, 0.25, 0.5]
 
 
 @pytest.mark.hosts

@@ -11,7 +11,7 @@ import time
 import numpy as np
 import psutil
 import pytest
-from collectives.threads import make_seats, run_ranks, start_ranks
+from collectives.threads import make_connectors, run_ranks, start_ranks
 
 from harness import Hosts, Process, free_port
 from harness.processes import wait_until
@@ -177,16 +177,16 @@ def test_a_limit_on_waiting_for_a_live_rank():
 
 @pytest.mark.parametrize("gone", [0, 1])
 def test_a_rank_that_ends_before_it_connects(gone):
-    connectors = make_seats("ab")
+    connectors = make_connectors("ab")
     connectors[gone].close()
     with pytest.raises(ClusterError, match=f"cannot connect to rank {gone}"):
         connect_group(connectors[1 - gone], 1 - gone, [each.address for each in connectors])
 
 
 def test_a_rank_with_another_key_gets_no_link(monkeypatch):
-    (ours,) = make_seats("a")
+    (ours,) = make_connectors("a")
     monkeypatch.setenv("IBSYNC_KEY", "another key")
-    (theirs,) = make_seats("a")
+    (theirs,) = make_connectors("a")
     with pytest.raises(ClusterError, match="different key"):
         connect_group(theirs, 1, [ours.address, theirs.address])
     ours.close()
@@ -226,7 +226,7 @@ def test_an_unused_adapter_is_warned_of(monkeypatch, caplog):
 
 
 def test_another_version_is_refused():
-    (ours,) = make_seats("a")
+    (ours,) = make_connectors("a")
     with pytest.raises(ClusterError, match="same ibsync"):
         connect_group(ours, 0, [ours.address, b'{"version": 0}'])
 

@@ -71,7 +71,7 @@ def test_a_published_schedule_passes_and_runs(name, capsys):
     assert "is right" in capsys.readouterr().out
     schedule = Schedule.load(path)
     run(schedule)
-    assert Schedule.from_xml(schedule.to_xml())._verdict.digest == schedule._verdict.digest
+    assert Schedule.from_xml(schedule.to_xml())._result.digest == schedule._result.digest
 
 
 @published
@@ -116,7 +116,7 @@ def test_dgx1_keeps_to_its_links_on_any_number_of_machines(machines, capsys):
 def test_the_built_in_all_reduces_pass_the_checker(name):
     for ranks in (*range(1, 12), 33):
         again = Schedule.from_xml(Schedule.builtin(name, ranks).to_xml())
-        assert not again._verdict.notes
+        assert not again._result.notes
     run(Schedule.builtin(name, 3))
 
 

@@ -8,7 +8,7 @@ from ibsync.collectives.transport import connector
 from ibsync.config.settings import GroupSettings
 
 
-def make_seats(machines, **options):
+def make_connectors(machines, **options):
     """`machines` names each rank's machine; ranks on different ones talk by TCP."""
     settings = GroupSettings.read({"transport": "tcp", "peer_timeout": 60, **options})
     with mock.patch.object(connector, "this_machine", side_effect=list(map(str, machines))):
@@ -17,7 +17,9 @@ def make_seats(machines, **options):
 
 def start_ranks(machines, work, **options):
     """Return the finished future of `work(group)` for each rank. A number is of local ranks."""
-    connectors = make_seats([0] * machines if isinstance(machines, int) else machines, **options)
+    connectors = make_connectors(
+        [0] * machines if isinstance(machines, int) else machines, **options
+    )
     addresses = [each.address for each in connectors]
 
     def run(rank):

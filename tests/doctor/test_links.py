@@ -8,7 +8,7 @@ import re
 import pytest
 
 from harness import Hosts, Process, free_port
-from ibsync.doctor.diagnosis import End, Machine, diagnose
+from ibsync.doctor.diagnosis import Endpoint, RankReport, diagnose
 from ibsync.doctor.findings import LinkResult
 
 HOST_2 = r"rank \d \(\S+, 10.78.0.3\)"
@@ -58,8 +58,8 @@ def test_the_table_and_a_rank_that_never_comes():
 
 def wrong(is_bad, fabric="RoCE", rails=1, hosts="abcdefgh", **fault):
     """The findings for eight ranks, whose links are good except where `is_bad`."""
-    ends = [End(f"mlx5_{rail}", fabric, 4096, "") for rail in range(rails)]
-    machines = [Machine(f"n{rank}", host, "", ends, []) for rank, host in enumerate(hosts)]
+    endpoints = [Endpoint(f"mlx5_{rail}", fabric, 4096, "") for rail in range(rails)]
+    machines = [RankReport(f"n{rank}", host, "", endpoints, []) for rank, host in enumerate(hosts)]
     links = [
         LinkResult(rail, *pair, 4096, True, 5.0, 90.0, 1000, 0)
         for rail in range(rails)

@@ -22,7 +22,7 @@ def count_shown(capsys):
 
 
 def test_the_doctors_findings(monkeypatch, count_shown):
-    monkeypatch.setattr(machine, "examine_machine", lambda _: [Finding("note", NAME, NAME, NAME)])
+    monkeypatch.setattr(machine, "check_machine", lambda _: [Finding("note", NAME, NAME, NAME)])
     assert main(["doctor"]) == 0
     assert count_shown() == 3
 

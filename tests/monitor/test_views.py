@@ -30,8 +30,8 @@ def job(*ranks, name="Tiny"):
     state = JobState(name, 1000)
     for interval in range(3):
         for number, fields in enumerate(ranks):
-            state.take(made_up.rank(number, **fields), 2.0 * interval)
-        state.take(made_up.progress(100 * interval), 2.0 * interval)
+            state.update(made_up.rank(number, **fields), 2.0 * interval)
+        state.update(made_up.progress(100 * interval), 2.0 * interval)
     return state
 
 
@@ -62,16 +62,16 @@ def test_one_bad_moment_marks_nobody(bad, moment):
     for interval in range(4):
         rank = made_up.rank(1, **(bad if interval == moment else {}))
         for event in (made_up.rank(0), rank, made_up.progress(interval)):
-            state.take(event, 2.0 * interval)
+            state.update(event, 2.0 * interval)
         assert not state.marks
 
 
 def test_a_rank_that_stops_reporting_is_silent_until_it_has_gone():
     state = job({}, {})
-    state.take(made_up.rank(0), 20)
-    state.take(made_up.progress(400), 20)
+    state.update(made_up.rank(0), 20)
+    state.update(made_up.progress(400), 20)
     assert state.marks == {1: "silent"}
-    state.take(make_event("leave", rank=1, host="", reason=""), 21)
+    state.update(make_event("leave", rank=1, host="", reason=""), 21)
     assert (state.marks, list(state.ranks)) == ({}, [0])
 
 
@@ -91,14 +91,14 @@ def test_the_log_names_a_slow_rank_once(caplog):
             made_up.rank(1, images_per_s=9),
             made_up.progress(iteration),
         ):
-            sinks.take(event, leading=True)
+            sinks.emit(event, leading=True)
     assert caplog.messages == ["Rank 1 on 10.0.0.1 is slow, at 9 images/s, or is running a test"]
 
 
 def test_the_live_view():
     state = job({}, {"images_per_s": 330.0, "packet_loss": 0.004})
-    state.take(made_up.train(200, 0.5), 4)
-    state.take(made_up.tested(200, accuracy=0.875), 4)
+    state.update(made_up.train(200, 0.5), 4)
+    state.update(made_up.tested(200, accuracy=0.875), 4)
     _, progress, results, _, *ranks = (" ".join(line.split()) for line in screen(state))
     assert progress.endswith("20% 200 of 1,000 0:00:16 left")
     assert results == "1,330 images/s loss 0.5 test: accuracy 0.875"
@@ -123,7 +123,7 @@ def feed(sinks, leading=True):
     tested["outputs"] += made_up.outputs(**{'per "class"': 0.25}) * 2
     events = [made_up.start(), made_up.train(0, 2.5), made_up.rank(3), made_up.progress(100)]
     for event in (*events, tested):
-        sinks.take(event, leading)
+        sinks.emit(event, leading)
 
 
 def test_tensorboard_gets_whole_records_from_the_leader_only(tmp_path):

@@ -1,4 +1,4 @@
-"""One real job of two ranks, on a terminal and with every outlet. Its leader is killed."""
+"""One real job of two ranks, on a terminal and with every sink. Its leader is killed."""
 
 import fcntl
 import json

@@ -17,6 +17,6 @@ def register_backend() -> None:
 
 def _create(store: Any, rank: int, size: int, timeout: Any) -> Any:
     from ibsync.collectives.backend.process_group import ProcessGroup
-    from ibsync.collectives.backend.store import meet_at_store
+    from ibsync.collectives.backend.store import group_from_store
 
-    return ProcessGroup(meet_at_store(store, rank, size, timeout.total_seconds()))
+    return ProcessGroup(group_from_store(store, rank, size, timeout.total_seconds()))

@@ -11,13 +11,13 @@ from ibsync.errors import ClusterError, InputError
 
 
 def all_gather(group: Group, outputs: Sequence[Tensor], given: Tensor) -> None:
-    room = _shared_room(group, "all_gather", outputs, given)
-    _unpack(group.all_gather(_pack([given], room)[0]), outputs)
+    padded_size = _common_size(group, "all_gather", outputs, given)
+    _unpack(group.all_gather(_pack([given], padded_size)[0]), outputs)
 
 
 def reduce_scatter(group: Group, output: Tensor, given: Sequence[Tensor], op: Operation) -> None:
-    room = _shared_room(group, "reduce_scatter", given, output)
-    _unpack(group.reduce_scatter(_pack(given, room), op), [output])
+    padded_size = _common_size(group, "reduce_scatter", given, output)
+    _unpack(group.reduce_scatter(_pack(given, padded_size), op), [output])
 
 
 def all_to_all(group: Group, outputs: Sequence[Tensor], given: Sequence[Tensor]) -> None:
@@ -59,7 +59,7 @@ def scatter(group: Group, output: Tensor, given: Sequence[Tensor] | None, root: 
     _unpack(group.broadcast(rows, root)[group.rank, None], [output])
 
 
-def _shared_room(group: Group, call: str, tensors: Sequence[Tensor], own: Tensor) -> int:
+def _common_size(group: Group, call: str, tensors: Sequence[Tensor], own: Tensor) -> int:
     """The largest size in a list that all ranks have. Padding to it must hide no disagreement."""
     counts = _counts(group, tensors)
     _require_like([counts[group.rank]], own)
@@ -85,8 +85,8 @@ def _counts(group: Group, tensors: Sequence[Tensor]) -> list[int]:
     return [each.numel() for each in tensors]
 
 
-def _pack(tensors: Sequence[Tensor], room: int) -> Tensor:
-    rows = tensors[0].new_zeros(len(tensors), room)
+def _pack(tensors: Sequence[Tensor], padded_size: int) -> Tensor:
+    rows = tensors[0].new_zeros(len(tensors), padded_size)
     for row, tensor in zip(rows, tensors, strict=True):
         row[: tensor.numel()] = tensor.flatten()
     return rows

@@ -35,7 +35,7 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not self._call.done():
-            self._overlap.hurry()
+            self._overlap.start_spinning()
         self._call.result(timeout.total_seconds() if timeout else None)
         return True
 

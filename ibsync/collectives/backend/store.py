@@ -19,7 +19,7 @@ from ibsync.errors import ClusterError
 _LOOPBACK = "127.0.0.1"
 
 
-def meet_at_store(store: Store, rank: int, size: int, timeout_s: float) -> Group:
+def group_from_store(store: Store, rank: int, size: int, timeout_s: float) -> Group:
     settings = GroupSettings.read({})
     settings = dataclasses.replace(settings, call_timeout=settings.call_timeout or timeout_s)
     turn = store.add(f"ibsync/turns/{rank}", 1)  # A store outlives the groups that meet at it.

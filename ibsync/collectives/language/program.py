@@ -117,8 +117,8 @@ class MSCCLProgram:
                 all_moves.append(Move(source, target, target if each.adds else None))
                 lines.append(line)
         outcome = find_outcome(all_moves, shape, lines.__getitem__)
-        verdict = CheckResult(shape, [], [], outcome.problems, outcome.wrong_slots, [])
-        return verdict.explain(self.name) if outcome.problems else ""
+        result = CheckResult(shape, [], [], outcome.problems, outcome.wrong_slots, [])
+        return result.explain(self.name) if outcome.problems else ""
 
     def _lower(self) -> Program:
         collective = self.collective

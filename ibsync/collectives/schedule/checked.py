@@ -24,7 +24,7 @@ class Schedule:
             raise TypeError(
                 "Make a Schedule with load, from_xml, builtin or MSCCLProgram.schedule."
             )
-        self._program, self._verdict = _checked
+        self._program, self._result = _checked
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], topology: Topology | None = None) -> "Schedule":
@@ -77,4 +77,4 @@ def checked_for(schedule: object, kind: Kind, ranks: int) -> CheckResult:
             f"The schedule {schedule.name} is for {schedule.collective} on {schedule.ranks} ranks, "
             f"and this is {kind} on {ranks}."
         )
-    return schedule._verdict
+    return schedule._result

@@ -40,22 +40,22 @@ class CheckResult:
 
 
 def check(program: Program, topology: Topology | None = None) -> CheckResult:
-    verdict = _check_as(program, program.collective)
-    if program.also_out_of_place and not verdict.problems:
+    result = _check_as(program, program.collective)
+    if program.also_out_of_place and not result.problems:
         other = _check_as(program, dataclasses.replace(program.collective, inplace=False))
-        verdict.problems += [f"With outofplace=1: {each}" for each in other.problems]
+        result.problems += [f"With outofplace=1: {each}" for each in other.problems]
     if topology:
-        verdict.problems[:0] = _missing_links(program, topology)
+        result.problems[:0] = _missing_links(program, topology)
     steps = {(block.rank, block.id): block.steps for block in program.blocks}
     for block in program.blocks:
         for index, step in enumerate(block.steps):
             if step.after and not steps[block.rank, step.after[0]][step.after[1]].awaited:
-                verdict.notes.append(
+                result.notes.append(
                     f"{block.locate(index)} waits for a step with hasdep=0. That runs here, but "
                     "MSCCL needs hasdep=1."
                 )
-                return verdict
-    return verdict
+                return result
+    return result
 
 
 def _check_as(program: Program, collective: Collective) -> CheckResult:
@@ -63,20 +63,20 @@ def _check_as(program: Program, collective: Collective) -> CheckResult:
     found = rounds(((source, addend), (target,)) for source, target, addend in traced.moves)
     order = sorted(range(len(found)), key=found.__getitem__)
     moves = [traced.moves[index] for index in order]
-    verdict = CheckResult(collective, moves, sorted(found), traced.problems, 0, [])
+    result = CheckResult(collective, moves, sorted(found), traced.problems, 0, [])
     if traced.finished:
         origins = traced.origins
         outcome = find_outcome(
             traced.moves, collective, lambda n: origins[n][0].locate(origins[n][1])
         )
-        verdict.problems[:0] = outcome.problems
-        verdict.wrong_slots = outcome.wrong_slots
+        result.problems[:0] = outcome.problems
+        result.wrong_slots = outcome.wrong_slots
         if not outcome.same_bits:
-            verdict.notes.append(
+            result.notes.append(
                 "Ranks add in different orders, so their floating-point results may differ in the "
                 "last bits."
             )
-    return verdict
+    return result
 
 
 def _missing_links(program: Program, topology: Topology) -> list[str]:

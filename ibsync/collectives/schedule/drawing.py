@@ -11,11 +11,11 @@ LEGEND = "o sends, > and < receive, + adds what it receives; = copies and * adds
 _MAX_RUNS_SHOWN = 3
 
 
-def draw(verdict: CheckResult) -> Iterator[str]:
-    ranks = verdict.collective.ranks
+def draw(result: CheckResult) -> Iterator[str]:
+    ranks = result.collective.ranks
     width = max(len(str(ranks - 1)) + 1, 4 if ranks <= 16 else 0)
     rows: defaultdict[tuple[int, int, int, bool], list[tuple[Slot, Slot]]] = defaultdict(list)
-    for number, (source, target, addend) in zip(verdict.rounds, verdict.moves, strict=True):
+    for number, (source, target, addend) in zip(result.rounds, result.moves, strict=True):
         rows[number, source.rank, target.rank, addend is not None].append((source, target))
     yield "round  " + "".join(f"{rank:<{width}}" for rank in range(ranks)).rstrip()
     last = None

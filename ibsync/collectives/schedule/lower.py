@@ -31,10 +31,10 @@ class Transfer(NamedTuple):
 def lower(transfers: Sequence[Transfer], instances: int = 1) -> list[Block]:
     all_of_them = list(_replicate(list(_merge_scratch(transfers)), instances))
     found = rounds((each.slots(each.source), each.slots(each.target)) for each in all_of_them)
-    dealer = _Dealer()
+    assigner = _BlockAssigner()
     for index in sorted(range(len(found)), key=found.__getitem__):
-        dealer.deal(all_of_them[index])
-    return sorted(dealer.blocks.values(), key=lambda block: (block.rank, block.id))
+        assigner.assign(all_of_them[index])
+    return sorted(assigner.blocks.values(), key=lambda block: (block.rank, block.id))
 
 
 def _merge_scratch(transfers: Sequence[Transfer]) -> Iterator[Transfer]:
@@ -70,14 +70,14 @@ def _replicate(transfers: Sequence[Transfer], instances: int) -> Iterator[Transf
                 yield Transfer(source, target, each.adds, 1, each.channel + part * channels)
 
 
-class _Dealer:
+class _BlockAssigner:
     def __init__(self) -> None:
         self.blocks: dict[tuple[int, int, int, int], Block] = {}
         self._counts: dict[int, int] = {}
         self._hazards: Hazards[_Placed] = Hazards()
         self._awaited: dict[tuple[Block, Block], int] = {}  # How far one has waited for the other.
 
-    def deal(self, transfer: Transfer) -> None:
+    def assign(self, transfer: Transfer) -> None:
         source, target, adds, chunks, channel = transfer
         reads, writes = transfer.slots(source), transfer.slots(target)
         start, end = source[1:], target[1:]

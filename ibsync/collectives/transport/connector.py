@@ -1,7 +1,7 @@
 """A process's place in a group: its port, and the making of links to the peers that it needs.
 
 Links are made on first use, so a rank of a large group has only a few. The higher rank of a pair
-calls the lower, and both prove the key before anything else is said.
+dials the lower, and both authenticate with the key first.
 """
 
 import asyncio
@@ -40,7 +40,7 @@ _CHECK_INTERVAL_S = 0.1
 _PROBE_INTERVAL_S = 1.0
 _GO = b"!"
 
-_Call = tuple[Connection, str]  # A proven caller, and its offer.
+_Incoming = tuple[Connection, str]  # An authenticated connection, and its endpoint.
 
 
 class Connector:
@@ -60,7 +60,7 @@ class Connector:
         self._listener = Listener.on_port(0, host if is_loopback(host) else None, self._key)
         self._loop = BackgroundLoop()
         self._loop.run(self._listener.open())
-        self._calls: defaultdict[tuple[int, str], asyncio.Future[_Call]] = defaultdict(
+        self._incoming: defaultdict[tuple[int, str], asyncio.Future[_Incoming]] = defaultdict(
             asyncio.Future
         )
         self._linked: set[int] = set()
@@ -89,7 +89,7 @@ class Connector:
             return str(error)
         return ""
 
-    def take(self, rank: int, addresses: Sequence[bytes]) -> None:
+    def set_ranks(self, rank: int, addresses: Sequence[bytes]) -> None:
         if not 0 <= rank < len(addresses) or addresses[rank] != self.address:
             raise InputError(f"Address {rank} of the {len(addresses)} given is not this process's.")
         self.rank = rank
@@ -118,12 +118,12 @@ class Connector:
 
     async def _close(self) -> None:
         self._listener.close()
-        for call in self._calls.values():
-            if call.done() and not call.cancelled():
-                call.result()[0].close()
+        for incoming in self._incoming.values():
+            if incoming.done() and not incoming.cancelled():
+                incoming.result()[0].close()
 
     async def _connect_all(self, peers: Collection[int]) -> None:
-        self._listener.serve(self._note_caller)
+        self._listener.serve(self._on_connection)
         waiting = {asyncio.create_task(self._connect(peer)): peer for peer in peers}
         try:
             for _ in range(round(self.settings.join_timeout / _CHECK_INTERVAL_S)):
@@ -158,58 +158,62 @@ class Connector:
 
     async def _make_link(self, peer: int) -> tuple[_collective.Link, socket.socket]:
         medium = self.peer_table.medium(self.rank, peer)
-        meet = self._call if peer < self.rank else self._answer
+        handshake = self._dial if peer < self.rank else self._accept
         if medium == "tcp":
-            data, _ = await meet(peer, "data", "", lambda offer: None)
+            data, _ = await handshake(peer, "data", "", lambda endpoint: None)
             link = _collective.TcpLink(data.detach())
-            return link, (await meet(peer, "control", "", lambda offer: None))[0]
+            return link, (await handshake(peer, "control", "", lambda endpoint: None))[0]
         if medium == "rc":
             assert self.rdma
             queue = self.rdma.open_link(self.peer_table.slot_bytes)
-            end, offer = queue.connection, queue.connection.address.hex()
-            control, _ = await meet(peer, "control", offer, lambda o: end.connect(bytes.fromhex(o)))
+            end, endpoint = queue.connection, queue.connection.address.hex()
+            control, _ = await handshake(
+                peer, "control", endpoint, lambda o: end.connect(bytes.fromhex(o))
+            )
             return queue, control
         if medium == "datagrams":
             assert self._datagrams
-            accept = functools.partial(self._datagrams.open_link, peer)
-            control, made = await meet(peer, "control", self._datagrams.offer, accept)
+            attach = functools.partial(self._datagrams.open_link, peer)
+            control, made = await handshake(peer, "control", self._datagrams.endpoint, attach)
         elif peer > self.rank:
-            control, made = await meet(peer, "control", "", shm.answer)
+            control, made = await handshake(peer, "control", "", shm.send_link)
         else:
-            with closing(shm.Inbox()) as inbox:
-                control, made = await meet(peer, "control", inbox.offer, lambda _: inbox.take())
+            with closing(shm.LinkReceiver()) as receiver:
+                control, made = await handshake(
+                    peer, "control", receiver.endpoint, lambda _: receiver.receive()
+                )
         return made, control
 
-    # The two sides of a meeting. Each tells its offer, and has given the other's to `accept` by the
-    # time that either returns. The last byte comes after both have stopped reading messages, so
-    # nothing that is meant for the native code can be read too early.
+    # The two sides of a handshake. Each sends its endpoint, and has given the other's to `attach`
+    # by the time that either returns. The last byte comes after both have stopped reading messages,
+    # so nothing that is meant for the native code can be read too early.
 
-    async def _call(
-        self, peer: int, purpose: str, offer: str, accept: Callable[[str], Any]
+    async def _dial(
+        self, peer: int, purpose: str, endpoint: str, attach: Callable[[str], Any]
     ) -> tuple[socket.socket, Any]:
         address = self.peer_table.addresses[peer]
         link = await dial(address.host, address.port, self._key, self.peer_table.peer_timeout)
         with closing(link):
-            hello = [self.peer_table.tag, self.rank, purpose, offer]
+            hello = [self.peer_table.tag, self.rank, purpose, endpoint]
             link.send(Envelope(payload=json.dumps(hello).encode()))
-            accepted = accept((await link.receive()).payload.decode())
+            attached = attach((await link.receive()).payload.decode())
             connection = link.detach()
         connection.send(_GO)
-        return connection, accepted
+        return connection, attached
 
-    async def _answer(
-        self, peer: int, purpose: str, offer: str, accept: Callable[[str], Any]
+    async def _accept(
+        self, peer: int, purpose: str, endpoint: str, attach: Callable[[str], Any]
     ) -> tuple[socket.socket, Any]:
-        call, address = self._calls[peer, purpose], self.peer_table.addresses[peer]
-        while not (await asyncio.wait([call], timeout=_PROBE_INTERVAL_S))[0]:
+        incoming, address = self._incoming[peer, purpose], self.peer_table.addresses[peer]
+        while not (await asyncio.wait([incoming], timeout=_PROBE_INTERVAL_S))[0]:
             # If it has died, no link is there yet to say so.
             (
                 await dial(address.host, address.port, self._key, self.peer_table.peer_timeout)
             ).close()
-        link, theirs = self._calls.pop((peer, purpose)).result()
+        link, theirs = self._incoming.pop((peer, purpose)).result()
         with closing(link):
-            accepted = accept(theirs)
-            link.send(Envelope(payload=offer.encode()))
+            attached = attach(theirs)
+            link.send(Envelope(payload=endpoint.encode()))
             connection = link.detach()
         try:
             if await asyncio.get_running_loop().sock_recv(connection, 1) != _GO:
@@ -217,12 +221,12 @@ class Connector:
         except BaseException:
             connection.close()
             raise
-        return connection, accepted
+        return connection, attached
 
-    def _note_caller(self, link: Connection, first: Envelope) -> None:
+    def _on_connection(self, link: Connection, first: Envelope) -> None:
         with suppress(ValueError, TypeError, asyncio.InvalidStateError):
-            tag, peer, purpose, offer = json.loads(first.payload)
+            tag, peer, purpose, endpoint = json.loads(first.payload)
             if tag == self.peer_table.tag:
-                self._calls[peer, purpose].set_result((link, offer))
+                self._incoming[peer, purpose].set_result((link, endpoint))
                 return
         link.close()

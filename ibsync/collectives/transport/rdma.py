@@ -39,7 +39,7 @@ class RdmaPort:
             from ibsync.engine._collective_verbs import Port
 
             pkey_index = port.pkey_index(settings.pkey)
-            with self._explaining(4096):
+            with self._as_channel_error(4096):
                 self._device = Port(port.device, port.number, gid.index, settings.sl, pkey_index)
                 self.has_rc = self._device.has_reliable_connections()
 
@@ -49,20 +49,20 @@ class RdmaPort:
     def open_link(self, slot_bytes: int) -> "RcLink":
         from ibsync.engine._collective_verbs import RcLink
 
-        with self._explaining(RcLink.memory_bytes(slot_bytes)):
+        with self._as_channel_error(RcLink.memory_bytes(slot_bytes)):
             return RcLink(self._device, slot_bytes)
 
     def open_writer(self, largest_bytes: int, depth: int) -> "Writer":
         from ibsync.engine._collective_verbs import Writer
 
-        with self._explaining(largest_bytes):
+        with self._as_channel_error(largest_bytes):
             return Writer(self._device, largest_bytes, depth)
 
     def open_channel(self) -> OpenChannel:
         return RdmaChannel(self._port, self._settings, self._host)
 
     @contextmanager
-    def _explaining(self, needed_bytes: int) -> Iterator[None]:
+    def _as_channel_error(self, needed_bytes: int) -> Iterator[None]:
         try:
             with forks.marking_verbs():
                 yield
@@ -80,23 +80,26 @@ class RdmaPort:
 
 
 class DatagramLinks:
-    """Takes the channel over. Two ranks link by each giving the other's `offer` to `open_link`."""
+    """Reliable links over one datagram channel, which it owns.
+
+    Two ranks link by each giving the other's `endpoint` to `open_link`.
+    """
 
     def __init__(self, channel: OpenChannel, peer_table: PeerTable, rank: int) -> None:
         self._channel, self._peer_table = channel, peer_table
         tag, timeout_ns = int(peer_table.tag[:16], 16), round(peer_table.peer_timeout * 1e9)
-        self._executor = _collective.DatagramMux(channel.native(0), tag, rank, timeout_ns)
-        self.offer = json.dumps(
+        self._mux = _collective.DatagramMux(channel.native(0), tag, rank, timeout_ns)
+        self.endpoint = json.dumps(
             [channel.address.hex(), channel.datagram_bytes, channel.receive_capacity]
         )
 
-    def open_link(self, peer: int, offer: str) -> _collective.Link:
-        address, datagram_bytes, capacity = json.loads(offer)
+    def open_link(self, peer: int, endpoint: str) -> _collective.Link:
+        address, datagram_bytes, capacity = json.loads(endpoint)
         route = self._channel.route(self._peer_table.addresses[peer].host, bytes.fromhex(address))
         datagram_bytes = min(datagram_bytes, self._channel.datagram_bytes)
-        return self._executor.open_link(peer, route, datagram_bytes, capacity)
+        return self._mux.open_link(peer, route, datagram_bytes, capacity)
 
     def close(self) -> None:
-        self._executor.stop()
-        del self._executor
+        self._mux.stop()
+        del self._mux
         self._channel.close()

@@ -15,7 +15,7 @@ from ibsync.engine._collective import ShmLink
 _TOKEN_BYTES = 16
 
 
-class Inbox:
+class LinkReceiver:
     """The receiving end. Any process may send to its name, but only the peer knows the token."""
 
     def __init__(self) -> None:
@@ -23,17 +23,17 @@ class Inbox:
         self._token = secrets.token_bytes(_TOKEN_BYTES)
         self._socket = forks.Socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._socket.bind(f"\0ibsync-{name}")
-        self.offer = f"{name} {self._token.hex()}"
+        self.endpoint = f"{name} {self._token.hex()}"
 
-    def take(self) -> ShmLink:
+    def receive(self) -> ShmLink:
         """Call once the peer has said that it has sent."""
         while True:
             token, fds, _, _ = socket.recv_fds(self._socket, _TOKEN_BYTES, 3)
             if len(fds) == 3 and hmac.compare_digest(token, self._token):
-                memory, peer_bell, own_bell = fds
+                memory, peer_doorbell, own_doorbell = fds
                 for fd in fds:
                     os.set_inheritable(fd, False)
-                return ShmLink(memory, own_bell, peer_bell, 1)
+                return ShmLink(memory, own_doorbell, peer_doorbell, 1)
             for fd in fds:
                 os.close(fd)
 
@@ -41,8 +41,8 @@ class Inbox:
         self._socket.close()
 
 
-def answer(offer: str) -> ShmLink:
-    name, token = offer.split()
+def send_link(endpoint: str) -> ShmLink:
+    name, token = endpoint.split()
     with (
         forks.blocked(),
         ExitStack() as undo,
@@ -50,12 +50,12 @@ def answer(offer: str) -> ShmLink:
     ):
         undo.callback(os.close, memory := forks.close_on_fork(os.memfd_create("ibsync-link")))
         os.ftruncate(memory, ShmLink.memory_bytes())
-        bells = []
+        doorbells = []
         for _ in range(2):
-            bells.append(forks.close_on_fork(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)))
-            undo.callback(os.close, bells[-1])
+            doorbells.append(forks.close_on_fork(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)))
+            undo.callback(os.close, doorbells[-1])
         sender.setblocking(False)
         sender.connect(f"\0ibsync-{name}")
-        socket.send_fds(sender, [bytes.fromhex(token)], [memory, *bells])
+        socket.send_fds(sender, [bytes.fromhex(token)], [memory, *doorbells])
         undo.pop_all()
-    return ShmLink(memory, bells[0], bells[1], 0)
+    return ShmLink(memory, doorbells[0], doorbells[1], 0)

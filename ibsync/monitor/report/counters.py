@@ -30,7 +30,7 @@ class LibraryRun:
             return False
         return now["rank"] > last["rank"] or all(now[name] >= last[name] for name in _COUNTS)
 
-    def take(self, event: Event) -> None:
+    def add_event(self, event: Event) -> None:
         now, last = _numbers(event), self.last
         if not last:
             self._zero_s = now["time"]

@@ -46,14 +46,14 @@ class Run:
     changes: list[Change] = field(default_factory=list)
     _zero_s: float | None = None
 
-    def take(self, event: Event) -> None:
+    def add_event(self, event: Event) -> None:
         kind, time = event["event"], finite(event["time"])
         iteration = int(finite(event.get("iteration", self.iteration)))
         if self._zero_s is None or kind == "start":
             self._zero_s = time - self.time_s
         now_s = max(0.0, time - self._zero_s)  # Machines' clocks differ a little.
         if kind == "start":
-            self._take_start(event, iteration)
+            self._add_start(event, iteration)
         elif kind == "train":
             self.loss.add(iteration, now_s, event["loss"])
         elif kind == "test":
@@ -73,7 +73,7 @@ class Run:
             self.end = {**event, "images_per_s": finite(event["images_per_s"])}
         self.iteration, self.time_s = max(self.iteration, iteration), max(self.time_s, now_s)
 
-    def _take_start(self, event: Event, iteration: int) -> None:
+    def _add_start(self, event: Event, iteration: int) -> None:
         if self.start:
             self.changes.append(Change(self.time_s, iteration, "resume"))
             for series in (self.loss, *self.tests.values()):
@@ -96,7 +96,7 @@ def read_runs(path: Path, label: str) -> list[Run | LibraryRun]:
     for number, line in enumerate(_lines(path), 1):
         try:
             if line.strip():
-                _take(json.loads(line), runs, path, label)
+                _add_event(json.loads(line), runs, path, label)
         except InputError:
             raise
         except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
@@ -114,7 +114,7 @@ def read_runs(path: Path, label: str) -> list[Run | LibraryRun]:
     return runs
 
 
-def _take(event: Event, runs: list[Run | LibraryRun], path: Path, label: str) -> None:
+def _add_event(event: Event, runs: list[Run | LibraryRun], path: Path, label: str) -> None:
     kind = event["event"]
     if kind in ("start", "stats") and event["version"] > FORMAT_VERSION:
         raise InputError(
@@ -130,7 +130,7 @@ def _take(event: Event, runs: list[Run | LibraryRun], path: Path, label: str) ->
         run = last
     else:
         run = Run(label)
-    run.take(event)
+    run.add_event(event)
     if run is not last and (isinstance(run, LibraryRun) or not run.is_empty):
         runs.append(run)
 

@@ -25,9 +25,9 @@ async def select_rails(
     channels: Sequence[OpenChannel],
     rates_gbit: Sequence[float],
     most: int,
-    patience_s: float,
+    timeout_s: float,
 ) -> RailSelection:
-    """Every rank gets the same selection. It takes `patience_s` only if some rail does not work."""
+    """Every rank gets the same selection. It takes `timeout_s` only if some rail does not work."""
     addresses = await cluster.all_gather([each.address.hex() for each in channels])
     others = [member for member in cluster.members if member.rank != cluster.rank]
     probes = [
@@ -42,14 +42,14 @@ async def select_rails(
     with contextlib.ExitStack() as stack:
         for probe in probes:
             stack.enter_context(probe.serving([SMALL_BYTES]))
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + timeout_s
         while time.monotonic() < deadline and any(len(p.reached_by) < len(others) for p in probes):
             await asyncio.sleep(_LOOK_S)
         unheard = [
             next((m.rank for m in others if m.slot not in p.reached_by), None) for p in probes
         ]
         kept, dropped = await cluster.all_reduce(
-            unheard, lambda got: decide(got, rates_gbit, most), timeout_s=patience_s + _SLACK_S
+            unheard, lambda got: decide(got, rates_gbit, most), timeout_s=timeout_s + _SLACK_S
         )
     with contextlib.ExitStack() as stack:  # The engines would count late pings as foreign.
         for probe in probes:

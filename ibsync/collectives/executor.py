@@ -27,7 +27,7 @@ _WARNING_INTERVAL_S = 60.0
 _SMALLEST = algorithms.Algorithm("all_reduce", "doubling")
 
 
-class Runnable(Protocol):
+class CheckedSchedule(Protocol):
     """A checked schedule."""
 
     @property
@@ -45,7 +45,7 @@ class Request(NamedTuple):
     element_bytes: int
     block_count: int  # Elements in a block.
     root: int
-    schedule: Runnable | None
+    schedule: CheckedSchedule | None
     aliased: bool  # The output is the input.
 
     def __str__(self) -> str:
@@ -64,7 +64,7 @@ class _Prepared:
     tail: tuple[int, _collective.Call] | None  # Where the rest starts, if an all-reduce's do not.
 
 
-class Caller:
+class Executor:
     """For one thread at a time."""
 
     def __init__(self, connector: Connector) -> None:
@@ -72,18 +72,18 @@ class Caller:
         self._run = connector.native.run
         self._ranks = len(connector.peer_table.addresses)
         self._plans: dict[tuple[object, bool], Plan] = {}
-        self._wired: set[object] = {_SMALLEST}
+        self._connected: set[object] = {_SMALLEST}
         self._prepared: dict[Request, _Prepared] = {}
         self._warned_at_s = 0.0
         self._current: object = None
         self._token = np.zeros(1, np.uint8)
         connector.connect(self._plan(_SMALLEST, aliased=True).peers)
-        self._barrier = self._meeting("barrier()")
+        self._barrier = self._barrier_call("barrier()")
 
     def barrier(self, name: str) -> None:
         """Wait for all ranks to reach a barrier of this name."""
         self._current = name
-        call = self._barrier if name == "barrier()" else self._meeting(name)
+        call = self._barrier if name == "barrier()" else self._barrier_call(name)
         self._run(call, self._token, self._token, self._on_stall)
 
     def run(self, request: Request, source: NDArray[Any], target: NDArray[Any]) -> None:
@@ -121,23 +121,23 @@ class Caller:
         if request.operation is not None:
             type_name, operation, wider = arithmetic(request.type, request.operation)
             element_bytes = np.dtype(wider).itemsize if wider else element_bytes
-        way = request.schedule or algorithms.choose(
+        algorithm = request.schedule or algorithms.choose(
             request.kind, count * element_bytes, peer_table.machines, request.root
         )
-        plan = self._plan(way, request.aliased)
+        plan = self._plan(algorithm, request.aliased)
         signature = str(request)[:_MAX_SIGNATURE_BYTES]
-        if (name := _name_of(way)) not in self._wired:
+        if (name := _name_of(algorithm)) not in self._connected:
             # Ranks that disagree on the call would wait for each other's connections for ever.
             self.barrier(signature)
             self._connector.connect(plan.peers)
-            self._wired.add(name)
+            self._connected.add(name)
 
         def call(plan: Plan, chunk_count: int) -> _collective.Call:
             chunk_bytes = chunk_count * element_bytes
             sizes = chunk_bytes, self._tile_bytes(chunk_bytes), _BURST
             return _collective.Call(plan.native, signature, type_name, operation, *sizes)
 
-        chunks = self._collective_of(way).block_chunks
+        chunks = self._collective_of(algorithm).block_chunks
         whole, rest = divmod(count, chunks)
         if not rest:
             return _Prepared(call(plan, whole), wider, 0, None)
@@ -153,26 +153,26 @@ class Caller:
         # With nobody to pass tiles on to, a few large ones are the fastest.
         return min(max(chunk_bytes // 128 * 64, _TILE_BYTES[network]), _MAX_PAIR_TILE_BYTES)
 
-    def _meeting(self, signature: str) -> _collective.Call:
+    def _barrier_call(self, signature: str) -> _collective.Call:
         """A call that no rank finishes before all have begun it."""
         plan = self._plan(_SMALLEST, aliased=True).native
         return _collective.Call(plan, signature, "uint8", "or", 1, 64, 1)
 
-    def _collective_of(self, way: algorithms.Algorithm | Runnable) -> Collective:
-        if isinstance(way, algorithms.Algorithm):
-            return way.collective(self._ranks)
-        return way.collective
+    def _collective_of(self, algorithm: algorithms.Algorithm | CheckedSchedule) -> Collective:
+        if isinstance(algorithm, algorithms.Algorithm):
+            return algorithm.collective(self._ranks)
+        return algorithm.collective
 
-    def _plan(self, way: algorithms.Algorithm | Runnable, aliased: bool) -> Plan:
-        key = _name_of(way), aliased
+    def _plan(self, algorithm: algorithms.Algorithm | CheckedSchedule, aliased: bool) -> Plan:
+        key = _name_of(algorithm), aliased
         if key not in self._plans:
             peer_table, rank = self._connector.peer_table, self._connector.rank
             moves = (
-                way.moves(peer_table.machines)
-                if isinstance(way, algorithms.Algorithm)
-                else way.moves
+                algorithm.moves(peer_table.machines)
+                if isinstance(algorithm, algorithms.Algorithm)
+                else algorithm.moves
             )
-            collective = self._collective_of(way)
+            collective = self._collective_of(algorithm)
             self._plans[key] = make_plan(moves, collective, rank, peer_table.ring(rank), aliased)
         return self._plans[key]
 
@@ -195,5 +195,5 @@ class Caller:
         log.warning("%s", text)
 
 
-def _name_of(way: algorithms.Algorithm | Runnable) -> object:
-    return way if isinstance(way, algorithms.Algorithm) else way.digest
+def _name_of(algorithm: algorithms.Algorithm | CheckedSchedule) -> object:
+    return algorithm if isinstance(algorithm, algorithms.Algorithm) else algorithm.digest
