@@ -8,7 +8,7 @@ PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 
 def boot_id() -> str | None:
-    """The same for all processes under one running kernel, also across containers."""
+    """Return an id that all processes under one running kernel share, also across containers."""
     try:
         return (PROC / "sys/kernel/random/boot_id").read_text().strip()
     except OSError:
@@ -16,12 +16,13 @@ def boot_id() -> str | None:
 
 
 def memory_limits_bytes() -> Iterator[int]:
+    """Yield the memory limit of each control group that this process is in."""
     for (limit,) in _limits(["memory.max"], "memory", ["memory.limit_in_bytes"]):
         yield limit
 
 
 def cpu_quotas() -> Iterator[float]:
-    """In cores' worth of time."""
+    """Yield the CPU quota of each control group that this process is in, in cores."""
     for quota, period in _limits(["cpu.max"], "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
         if quota > 0:
             yield quota / period

@@ -1,1 +1,1 @@
-"""Benchmarks that users run on their own cluster."""
+"""The benchmarks that `ibsync bench` runs. May import every part but cli and doctor."""

@@ -1,4 +1,4 @@
-"""Measures RC writes and bare datagram channels, from rank 0 to each other rank."""
+"""Measures RC writes and bare datagrams from rank 0 to each other rank, and prints the tables."""
 
 import dataclasses
 import functools
@@ -39,6 +39,8 @@ _Send = Callable[[int, int], tuple[list[int], list[int], float]]
 
 @dataclass(frozen=True)
 class Sweep:
+    """The sizes and connection types to measure."""
+
     sizes: tuple[int, ...]
     iterations: tuple[int, ...]  # Messages of each size.
     depth: int  # Writes under way.
@@ -48,6 +50,8 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Row:
+    """The rates at one message size."""
+
     bytes: int
     iterations: int
     peak_bytes_per_s: float  # All rates count only what arrived.
@@ -58,6 +62,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
+    """The rows for one connection type between two ranks."""
+
     connection: str  # RC, UD or UDP.
     device: str
     sender: str
@@ -68,6 +74,7 @@ class Table:
 def measure(
     group: Group, sweep: Sweep, settings: GroupSettings, launch: LaunchConfig
 ) -> Iterator[Table]:
+    """Yield a table for each other rank and each connection type. Every rank must call this."""
     host = communicator_of(group).peer_table.addresses[group.rank].host
     port, has_rc = _open_port(group, sweep, settings, host)
     for peer in range(1, group.size):
@@ -111,7 +118,7 @@ def _open_port(
 
 
 class _Pair:
-    """Rank 0 and one other. The rest make the same calls of the group, and only look on."""
+    """The measurements from rank 0 to one peer. Other ranks only make the same group calls."""
 
     def __init__(self, group: Group, peer: int, sweep: Sweep) -> None:
         self._group, self._peer, self._sweep = group, peer, sweep
@@ -185,7 +192,10 @@ class _Pair:
 
 
 def _rates(size: int, posted: list[int], completed: list[int], arrived: float) -> list[float]:
-    """The peak is the best rate of any run of messages, from its first post to its last answer."""
+    """Return the peak and average bytes/s, the messages/s and the share that was lost.
+
+    The peak is the best rate of any run of messages, from its first post to its last answer.
+    """
     count = len(posted)
     points = np.unique(np.linspace(0, count - 1, _PEAK_POINTS).round().astype(int))
     first, last = (points[each] for each in np.triu_indices(len(points)))
@@ -196,6 +206,7 @@ def _rates(size: int, posted: list[int], completed: list[int], arrived: float) -
 
 
 def print_tables(tables: Iterable[Table], in_gbits: bool) -> None:
+    """Print the tables as ib_write_bw does, each row as it is measured."""
     unit, unit_bytes = ("Gb/sec", 1e9 / 8) if in_gbits else ("MiB/sec", 1 << 20)
     for table in tables:
         names = f"BW peak[{unit}]", f"BW average[{unit}]", "MsgRate[Mpps]"
@@ -224,6 +235,7 @@ def print_tables(tables: Iterable[Table], in_gbits: bool) -> None:
 
 
 def print_json(tables: Iterable[Table]) -> None:
+    """Print the tables as one JSON object."""
     found = [
         {**vars(table), "rows": [dataclasses.asdict(row) for row in table.rows]} for table in tables
     ]

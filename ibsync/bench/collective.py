@@ -1,4 +1,4 @@
-"""Times a collective at each size, and counts the values that it gets wrong."""
+"""Times a collective at each size, counts wrong values, and prints nccl-tests' table or JSON."""
 
 import dataclasses
 import functools
@@ -36,6 +36,8 @@ _SIDE = "  {:>8}  {:>6}  {:>6}  {:>6}"
 
 @dataclass(frozen=True)
 class Sweep:
+    """The collective, and the sizes, types and operations to measure it with."""
+
     kind: Kind
     sizes: tuple[int, ...]  # In bytes, of the larger buffer.
     types: tuple[str, ...]  # These and the operations have nccl-tests' names.
@@ -54,6 +56,8 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Result:
+    """The time, bandwidths and wrong values of one case, in place or out of place."""
+
     time_us: float
     algbw: float  # GB/s, as is busbw.
     busbw: float
@@ -62,6 +66,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Row:
+    """One line of the table: one size, type and operation."""
+
     size: int
     count: int
     type: str
@@ -77,11 +83,13 @@ class Row:
 
 @dataclass(frozen=True)
 class Memory:
+    """Where the benchmark's buffers are: in host memory or on a GPU."""
+
     name: str
     device: str = "cpu"
 
     def make(self, values: NDArray[Any], type_name: str, count: int) -> Any:
-        """`values`, repeated. It is a numpy array if that can hold the type and is in the place."""
+        """Return a buffer of `values`, repeated: a numpy array if possible, else a tensor."""
         if self.device == "cpu" and type_name != "bfloat16":
             return np.resize(values.astype(type_name), count)
         import torch
@@ -91,6 +99,7 @@ class Memory:
 
 
 def choose_memory(launch: LaunchConfig, wants_gpu: bool, sweep: Sweep) -> Memory:
+    """Choose this rank's memory, or raise `InputError` if the sweep cannot fit."""
     needed_bytes, free_bytes = (
         2 * sweep.sizes[-1] * launch.local_size,
         psutil.virtual_memory().available,
@@ -116,6 +125,7 @@ def choose_memory(launch: LaunchConfig, wants_gpu: bool, sweep: Sweep) -> Memory
 
 
 def measure(group: Group, sweep: Sweep, memory: Memory, schedule: Schedule | None) -> Iterator[Row]:
+    """Return the rows, each measured as it is read. Every rank must read them all."""
     if schedule:
         checked_for(schedule, sweep.kind, group.size)
     if sweep.root >= group.size:
@@ -137,6 +147,8 @@ def _patterns(ranks: int, operation: str) -> NDArray[np.int8]:
 
 
 class _Case:
+    """The measurement of one row."""
+
     def __init__(
         self,
         group: Group,
@@ -235,6 +247,8 @@ class _Case:
 
 @dataclass(frozen=True)
 class TableHeader:
+    """What the table and the JSON say about the run."""
+
     sweep: Sweep
     ranks: int
     transport: str
@@ -243,7 +257,7 @@ class TableHeader:
 
 
 def print_table(header: TableHeader, rows: Iterable[Row]) -> list[Row]:
-    """Prints each row as it comes, and returns them all."""
+    """Print each row as it is measured, and return them all."""
     sweep = header.sweep
     names = _SIDE.format("time", "algbw", "busbw", "#wrong")
     units = _SIDE.format("(us)", "(GB/s)", "(GB/s)", "")
@@ -274,6 +288,7 @@ def print_table(header: TableHeader, rows: Iterable[Row]) -> list[Row]:
 
 
 def print_json(header: TableHeader, rows: Iterable[Row]) -> list[Row]:
+    """Print the rows as one JSON object, and return them."""
     rows = list(rows)
     document = {
         "version": _JSON_VERSION,

@@ -1,4 +1,4 @@
-"""For the processes that run torch beside ibsync in a benchmark."""
+"""Start-up and exit for the plain torch processes that benchmarks compare ibsync with."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Training speed. Each point of a sweep is a fresh ib-train, or DDP, on the first ranks."""
+"""Measures training speed. Each point is a fresh ib-train, or DDP, on the first ranks."""
 
 import json
 import math
@@ -30,6 +30,8 @@ _JSON_VERSION = 1
 
 @dataclass(frozen=True)
 class Sweep:
+    """The model, and the batch sizes and numbers of ranks and solvers to measure it with."""
+
     model: str
     batches: tuple[int, ...]  # Empty, or 0 steps, is the default.
     ranks: tuple[int, ...]
@@ -41,6 +43,8 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Setting:
+    """The model and hardware that all rows share."""
+
     model: str
     device: str
     cores: int  # That rank 0 may use.
@@ -50,6 +54,8 @@ class Setting:
 
 @dataclass(frozen=True)
 class Row:
+    """The speed of one system at one point of the sweep."""
+
     system: str
     batch: int
     ranks: int
@@ -61,6 +67,8 @@ class Row:
 
 
 class Bench:
+    """One rank's part in a sweep."""
+
     def __init__(
         self, group: Group, launch: LaunchConfig, sweep: Sweep, options: Mapping[str, str]
     ) -> None:
@@ -84,7 +92,7 @@ class Bench:
         self.setting = Setting(sweep.model, device, usable, len(neighbours), threads)
 
     def rows(self) -> Iterator[Row]:
-        """All ranks must go through them; the figures are rank 0's."""
+        """Yield each row as it is measured. All ranks must read them; the figures are rank 0's."""
         sweep, size = self._sweep, self._group.size
         counts = sweep.ranks or {size, *(2**power for power in range(size.bit_length()))}
         points = sorted({(1, 1), *((r, s) for r in counts for s in sweep.solvers)})
@@ -194,6 +202,7 @@ _CHILD = (
 
 
 def print_table(setting: Setting, rows: Iterable[Row]) -> None:
+    """Print each row as it is measured."""
     say(f"# {setting.model} on synthetic data; device: {setting.device}")
     say(
         f"# Rank 0's machine: cores {setting.cores}, ranks {setting.ranks_on_machine}, "
@@ -208,5 +217,6 @@ def print_table(setting: Setting, rows: Iterable[Row]) -> None:
 
 
 def print_json(setting: Setting, rows: Iterable[Row]) -> None:
+    """Print the rows as one JSON object."""
     results = [asdict(row) for row in rows]
     print(json.dumps({"version": _JSON_VERSION, **asdict(setting), "results": results}))

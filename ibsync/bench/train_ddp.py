@@ -16,6 +16,7 @@ from ibsync.cluster.tcp.connection import format_address
 
 
 def main() -> None:
+    """Train for the steps that the arguments give, and print the time taken."""
     path, host, port, rank, size, device_name, warm_up_steps, steps, wire = sys.argv[1:]
     peers.tune()
     device = torch.device(device_name)

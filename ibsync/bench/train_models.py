@@ -6,9 +6,8 @@ from google.protobuf import text_format
 
 from ibsync.caffe.caffe_pb2 import LayerParameter, NetParameter
 
-_SOLVERS = Path(__file__).with_name(
-    "solvers"
-)  # A link to the project's, and a copy once installed.
+# A link to the project's, and a copy once installed.
+_SOLVERS = Path(__file__).with_name("solvers")
 _IMAGES = {
     "lenet": (1, 28, 28),
     "resnet20": (3, 32, 32),
@@ -24,16 +23,19 @@ def _read(model: str) -> NetParameter:
 
 
 def default_batch(model: str) -> int:
+    """Return the batch size of the model's own net."""
     return _read(model).layer[0].data_param.batch_size
 
 
 def default_steps(model: str, on_gpu: bool) -> int:
+    """Return how many steps to time if the user does not say."""
     if on_gpu:
         return {"lenet": 2000, "resnet20": 400}.get(model, 100)
     return {"lenet": 300, "resnet20": 30}.get(model, 8)
 
 
 def write_net(model: str, batch: int, folder: Path) -> Path:
+    """Write the model's net with random data, and return its path."""
     net, data = _read(model), LayerParameter(name="data", type="DummyData", top=["data", "label"])
     data.dummy_data_param.shape.add(dim=[batch, *_IMAGES[model]])
     data.dummy_data_param.data_filler.add(type="uniform", min=-1, max=1)
@@ -46,6 +48,7 @@ def write_net(model: str, batch: int, folder: Path) -> Path:
 
 
 def write_solver(net: Path, iterations: int, display: int) -> Path:
+    """Write a solver beside the net, and return its path."""
     path = net.with_name("solver.prototxt")
     path.write_text(
         f'net: "{net}" max_iter: {iterations} base_lr: 0.0001 lr_policy: "fixed" momentum: 0.9 '

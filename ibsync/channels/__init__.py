@@ -1,1 +1,1 @@
-"""Choosing a device, and opening channels on it. Private."""
+"""RDMA devices, network interfaces and datagram channels. May import config and engine."""

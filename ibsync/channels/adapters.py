@@ -38,6 +38,8 @@ _COUNTERS = {
 
 @dataclass(frozen=True)
 class Gid:
+    """One entry of a port's GID table."""
+
     index: int
     value: ipaddress.IPv6Address
     kind: str
@@ -46,6 +48,8 @@ class Gid:
 
 @dataclass(frozen=True)
 class Port:
+    """One port of an RDMA adapter, as sysfs shows it."""
+
     device: str
     number: int
     path: Path
@@ -63,7 +67,7 @@ class Port:
 
     @property
     def link_layer(self) -> str:
-        """The kernel leaves EFA's unspecified, so that one is known by its driver."""
+        """Return the link layer. The kernel leaves EFA's out, so that is known by its driver."""
         driver = (self.path.parent.parent / "device" / "driver").resolve().name
         return "EFA" if driver == "efa" else read_attribute(self.path / "link_layer")
 
@@ -73,7 +77,7 @@ class Port:
 
     @property
     def is_efa(self) -> bool:
-        """EFA has datagrams only: no reliable connections, rdma_cm or multicast."""
+        """Whether this is EFA, which has no reliable connections, rdma_cm or multicast."""
         return self.link_layer == "EFA"
 
     @property
@@ -90,7 +94,7 @@ class Port:
 
     @property
     def rate_gbit(self) -> float:
-        """0 if the port does not say."""
+        """The link's rate, or 0 if the port does not say."""
         found = re.match(r"\d+(\.\d+)?", read_attribute(self.path / "rate"))
         return float(found[0]) if found else 0.0
 
@@ -111,7 +115,10 @@ class Port:
         return found
 
     def choose_gid(self, wanted_index: int | None, host: str | None) -> Gid:
-        """On RoCE: version 2, routable, IPv4, and best of all the address that the job uses."""
+        """Return the GID to use.
+
+        On RoCE: version 2, routable, IPv4, and best of all the address that the job uses.
+        """
         gids = list(self.gids)
         if wanted_index is not None:
             for gid in gids:
@@ -181,6 +188,7 @@ class Port:
 
 
 def all_ports() -> list[Port]:
+    """Return this machine's RDMA ports, whatever their state."""
     paths = SYSFS.glob("infiniband/*/ports/*")
     ports = [Port(path.parent.parent.name, int(path.name), path) for path in paths]
     return sorted(ports, key=lambda port: (port.device, port.number))
@@ -239,7 +247,7 @@ def _numbers_in(folder: Path) -> list[int]:
 
 
 def read_attribute(path: Path | str) -> str:
-    """A file of the kernel's, any of which may be missing or refuse to be read."""
+    """Return the text of a sysfs file, or "" if it is missing or cannot be read."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -1,4 +1,4 @@
-"""What every kind of open channel offers, and the multicast groups that channels join."""
+"""The interface of an open channel, and the addresses that its implementations share."""
 
 import struct
 import zlib

@@ -52,4 +52,5 @@ def subnet_of(host: str) -> str | None:
 
 
 def mtu_of(interface: str) -> int:
+    """Return the interface's MTU in bytes."""
     return psutil.net_if_stats()[interface].mtu

@@ -13,13 +13,16 @@ _CAP_IPC_LOCK = 14
 
 
 def limit_bytes() -> int | None:
-    """None if there is no limit, or if it does not bind this process."""
+    """Return the locked-memory limit, or None if none binds this process."""
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     return None if limit < 0 or _is_exempt() else limit
 
 
 def _is_exempt() -> bool:
-    """Kubernetes pods get CAP_IPC_LOCK, not a higher limit. In a user namespace it is void."""
+    """Return whether this process has CAP_IPC_LOCK.
+
+    Kubernetes pods get CAP_IPC_LOCK, not a higher limit. In a user namespace it is void.
+    """
     found = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
     users = Path("/proc/self/uid_map")
     is_nested = users.exists() and users.read_text().split() != ["0", "0", str(2**32 - 1)]

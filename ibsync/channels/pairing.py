@@ -1,4 +1,4 @@
-"""Says which of each rank's ports belong to one rail, when machines have several."""
+"""Matches the ranks' ports into rails, when machines have several."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -45,6 +45,8 @@ def _as_os_error() -> Iterator[None]:
 
 
 class PyverbsChannel:
+    """An unreliable-datagram queue pair and its multicast group, driven from Python."""
+
     def __init__(
         self,
         device: str,
@@ -91,7 +93,7 @@ class PyverbsChannel:
         return SGE(start, size or self._slot_bytes, self._ring.lkey)
 
     def join(self, local_ip: str, group_ip: str, timeout_ns: int) -> None:
-        """Only rdma_cm's own queue pair can be attached here, so it receives and ours sends.
+        """Join a multicast group, on rdma_cm's own queue pair, as ours cannot be attached.
 
         pyverbs cannot put a deadline on the join; the kernel has one.
         """

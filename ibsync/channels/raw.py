@@ -84,7 +84,7 @@ class RawChannel:
         self._send(self._slots[address], data)
 
     def multicast(self, data: bytes) -> None:
-        """To all others in the group."""
+        """Send a datagram to all others in the group."""
         if not self._in_group:
             raise InputError("This channel is in no group. Make it with group=.")
         self._send(_native.EVERYONE, data)

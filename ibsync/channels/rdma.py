@@ -27,6 +27,8 @@ AMPLE_MEMLOCK_BYTES = _MEMLOCK_SHARES * _locked_bytes(_RECEIVE_DEPTHS[0])
 
 
 class _Queues(Protocol):
+    """What `IBChannel` and `PyverbsChannel` have in common."""
+
     @property
     def qp_number(self) -> int: ...
     @property
@@ -63,7 +65,7 @@ def choose_library(transport: Transport) -> Transport:
 
 
 def working_ports(settings: NetworkSettings, host: str | None) -> dict[Port, str]:
-    """Those of the ports to choose from that can be opened, best first, each with its network."""
+    """Return the ports that can be opened, best first, each with its network."""
     found, errors = {}, []
     for port in choose_ports(settings, host):
         try:
@@ -79,6 +81,8 @@ def working_ports(settings: NetworkSettings, host: str | None) -> dict[Port, str
 
 
 class RdmaChannel:
+    """An `OpenChannel` on an RDMA port."""
+
     def __init__(
         self, port: Port, settings: NetworkSettings, host: str | None, *, shallow: bool = False
     ) -> None:

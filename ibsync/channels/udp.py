@@ -19,6 +19,8 @@ _USUAL_MTU = 1500
 
 
 class UdpChannel:
+    """An `OpenChannel` on UDP sockets."""
+
     def __init__(self, host: str, port: int, *, loopback_only: bool, route_known: bool) -> None:
         """`host` is this rank's address, and `port` the job's, which multicast uses.
 

@@ -1,1 +1,1 @@
-"""Arguments and exit statuses of the two commands. Private."""
+"""The `ib-train` and `ibsync` commands: arguments and exit statuses. May import every part."""

@@ -21,7 +21,7 @@ _LARGEST_BYTES = 1 << 40
 
 
 def size_in_bytes(text: str) -> int:
-    """8, 64K, 1.5M or 2GiB, in powers of two."""
+    """Parse a size such as 8, 64K, 1.5M or 2GiB, in powers of two."""
     if found := re.fullmatch(r"(\d{1,13}(?:\.\d{1,9})?) ?(?:([KMG])i?)?B?", text, re.I | re.ASCII):
         size = int(float(found[1]) * 1024 ** " KMG".index((found[2] or " ").upper()))
         if size <= _LARGEST_BYTES:
@@ -30,6 +30,7 @@ def size_in_bytes(text: str) -> int:
 
 
 def add_rank_arguments(parser: argparse.ArgumentParser, aliases: dict[str, list[str]]) -> None:
+    """Add the address, `--local`, `--json` and the network's options."""
     parser.usage = "%(prog)s [<nclients | server host> <port>] [options]"
     parser.add_argument("address", nargs="*", help=argparse.SUPPRESS)
     add_local(parser)
@@ -39,7 +40,10 @@ def add_rank_arguments(parser: argparse.ArgumentParser, aliases: dict[str, list[
 
 
 def run_ranks(arguments: argparse.Namespace, work: Work, ranks_each: int = 1) -> int:
-    """Each process that the user or a launcher has started stands for `ranks_each` ranks."""
+    """Run `work` on each rank of this process, and return the exit status.
+
+    Each process that the user or a launcher has started stands for `ranks_each` ranks.
+    """
     from ibsync.train.local import run_local
     from ibsync.train.worker import processes
 

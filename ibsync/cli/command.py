@@ -45,6 +45,8 @@ def add_commands(
 
 
 def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
+    """Return an argparse type for whole numbers in this range."""
+
     def parse(text: str) -> int:
         if not re.fullmatch(r"-?\d{1,10}", text, re.ASCII) or not lowest <= int(text) <= highest:
             raise argparse.ArgumentTypeError(f"{text!r} is not a number from {lowest} to {highest}")
@@ -73,7 +75,7 @@ def add_local(parser: argparse._ActionsContainer) -> None:
 
 
 def parse_launch(address: Sequence[str], local: int | None) -> LaunchConfig:
-    """`address` is empty, or `<nclients | server host> <port>`."""
+    """Return the launch for `<nclients | server host> <port>`, or else the launcher's."""
     if not address:
         launch = launch_from_environment()
         if local and not launch.alone:
@@ -95,18 +97,19 @@ def parse_launch(address: Sequence[str], local: int | None) -> LaunchConfig:
 
 
 def log_tag(launch: LaunchConfig) -> str:
-    """Tells apart the lines of ranks that share one log."""
+    """Return the prefix that tells apart the lines of ranks that share one log."""
     return f"[rank {launch.rank}] " if launch.rank else ""
 
 
 class Parser(argparse.ArgumentParser):
-    """Answers a bad argument with one line, not with the whole usage."""
+    """An argument parser that answers a bad argument with one line, not with the whole usage."""
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {printable(message.rstrip('.'))}. See {self.prog} --help.\n")
 
 
 def status_of(command: Callable[[], int], program: str) -> int:
+    """Run a command and return its exit status. An `IBSyncError` becomes a message."""
     try:
         status = command()
         sys.stdout.flush()

@@ -44,6 +44,7 @@ examples:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run `ibsync`, and return its exit status."""
     parser = Parser(prog="ibsync", description="Tools around training. To train, run ib-train.")
     parser.epilog, parser.formatter_class = _EXAMPLES, argparse.RawDescriptionHelpFormatter
     parser.add_argument("--version", action="version", version=f"ibsync {ibsync.__version__}")

@@ -149,5 +149,5 @@ def _words(text: str) -> list[str]:
 
 
 def _gpu(text: str) -> int:
-    """Of a list, Caffe takes the first."""
+    """Parse `--gpu`. Of a list it takes the first, as Caffe does."""
     return 0 if text == "all" else whole_number(0, _MAX_INT)(text.partition(",")[0])

@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def read_program(word: str, ranks: int | None = None) -> "Program":
-    """A file, or a built-in schedule, which may leave out the number of ranks if that is known."""
+    """Read a file or make a built-in schedule. `ranks` serves a name that gives none."""
     from ibsync.collectives.schedule import builtin, xml_in
 
     named = re.fullmatch(rf"({'|'.join(builtin.NAMES)})(?::([0-9]{{1,9}}))?", word)

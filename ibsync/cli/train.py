@@ -55,6 +55,7 @@ rank leave; if all ranks get it, the job writes a snapshot first."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run `ib-train`, and return its exit status."""
     arguments = _make_parser().parse_intermixed_args(argv)
     return status_of(lambda: _train(arguments), "ib-train")
 
@@ -144,7 +145,10 @@ def _train(arguments: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def _importing() -> Iterator[None]:
-    """torch's objects live for good. Scanning them is slow, and unshares the forks' pages."""
+    """Keep what the block imports out of garbage collection.
+
+    torch's objects live for good. Scanning them is slow, and unshares the forks' pages.
+    """
     gc.disable()
     try:
         yield

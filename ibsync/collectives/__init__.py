@@ -1,1 +1,1 @@
-"""All-reduce and its kin, and the schedules that they follow."""
+"""`Group` and its collectives. May import config, engine, channels and cluster."""

@@ -28,7 +28,7 @@ _SMALLEST = algorithms.Algorithm("all_reduce", "doubling")
 
 
 class CheckedSchedule(Protocol):
-    """A checked schedule."""
+    """What the executor needs of a schedule that has passed the checker."""
 
     @property
     def collective(self) -> Collective: ...
@@ -39,6 +39,8 @@ class CheckedSchedule(Protocol):
 
 
 class Request(NamedTuple):
+    """One collective call, apart from its buffers. Equal requests share their native calls."""
+
     kind: Kind
     operation: str | None
     type: str
@@ -58,6 +60,8 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class _Prepared:
+    """The native calls for one request."""
+
     call: _collective.Call
     wider: str | None
     padded_count: int  # Of a block, if a schedule's chunks do not divide it; else 0.
@@ -65,7 +69,7 @@ class _Prepared:
 
 
 class Executor:
-    """For one thread at a time."""
+    """Plans requests, connects to the peers that they need, and runs them. Not thread-safe."""
 
     def __init__(self, connector: Connector) -> None:
         self._connector = connector
@@ -87,6 +91,7 @@ class Executor:
         self._run(call, self._token, self._token, self._on_stall)
 
     def run(self, request: Request, source: NDArray[Any], target: NDArray[Any]) -> None:
+        """Run one request on these flat buffers."""
         self._current = request
         if (prepared := self._prepared.get(request)) is None:
             if len(self._prepared) >= _MAX_PREPARED:

@@ -43,7 +43,10 @@ def arithmetic(type_name: str, operation: str) -> tuple[str, str, str | None]:
 
 
 class Operand:
-    """`flat` is the data's own memory if that will do. If not, `store` copies it back."""
+    """An array or a tensor, as flat host memory.
+
+    `flat` is the data's own memory if that will do. If not, `store` copies it back.
+    """
 
     __slots__ = ("_copy", "data", "flat", "type")
     _copy: Any
@@ -90,6 +93,7 @@ class Operand:
         return (view_as_numpy(tensor) if can_grow and not background else tensor.numpy()).ravel()
 
     def store(self) -> None:
+        """Copy the result back into the data, if `flat` is a copy."""
         if self._copy is None:
             return
         if isinstance(self.data, np.ndarray):
@@ -103,6 +107,7 @@ class Operand:
             self.data.detach().copy_(self._copy)
 
     def make_like(self, shape: tuple[int, ...]) -> Any:
+        """Return an empty array or tensor of the data's type, on its device."""
         if isinstance(self.data, np.ndarray):
             return np.empty(shape, self.data.dtype)
         return self.data.new_empty(shape)

@@ -18,6 +18,8 @@ from ibsync.collectives.operands import in_background
 
 
 class Overlap:
+    """A queue of a group's calls, and the thread that runs them."""
+
     def __init__(self, group: Group) -> None:
         self._group = group
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="ibsync-collectives")
@@ -32,7 +34,10 @@ class Overlap:
         return self._last is None or self._last.done()
 
     def start(self, work: Callable[[], None], tensors: Iterable[torch.Tensor]) -> Future[None]:
-        """`work` sees these tensors as what has been queued on their GPUs so far leaves them."""
+        """Queue `work`, and return its future.
+
+        `work` sees these tensors as what has been queued on their GPUs so far leaves them.
+        """
         devices = {tensor.device for tensor in tensors if tensor.is_cuda}
         events = {device: torch.cuda.current_stream(device).record_event() for device in devices}
         call: Future[None] = Future()
@@ -46,7 +51,7 @@ class Overlap:
         return call
 
     def start_spinning(self) -> None:
-        """The caller is about to wait, so calls may as well poll."""
+        """Let calls poll, since the caller is about to wait for them."""
         communicator_of(self._group).set_spinning(True)
 
     def drain(self) -> None:

@@ -16,6 +16,8 @@ MAX_SOLVERS = 256
 
 @dataclass(frozen=True)
 class Devices:
+    """The GPUs and the number of CPU solvers that the user asked for."""
+
     gpus: tuple[int, ...] | None = ()  # None is all that are visible.
     cpu_solvers: int = 0
 
@@ -39,6 +41,7 @@ def parse_devices(text: str) -> Devices:
 
 
 def parse_gpu_flag(text: str) -> Devices:
+    """Parse Caffe's `--gpu`: all, or numbers with commas between."""
     if text == "all":
         return Devices(None)
     if not re.fullmatch(r"\d{1,4}(,\d{1,4})*", text, re.ASCII):

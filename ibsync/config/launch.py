@@ -1,4 +1,4 @@
-"""Where a rank stands when it starts: alone, as the server, or as a client of some address."""
+"""How a rank was started: alone, as the server, as a client, or by torchrun, mpirun or srun."""
 
 import os
 import re
@@ -14,7 +14,10 @@ MAX_RANKS = 4096
 
 @dataclass(frozen=True)
 class LaunchConfig:
-    """With neither `clients` nor `server`, the rank runs alone and opens no port."""
+    """A rank's role and address at its start.
+
+    With neither `clients` nor `server`, the rank runs alone and opens no port.
+    """
 
     clients: int | None = None  # On the server: how many to wait for.
     server: str | None = None  # On a client.
@@ -54,6 +57,8 @@ class LaunchConfig:
 
 @dataclass(frozen=True)
 class _Launcher:
+    """The names of the variables that one launcher sets."""
+
     rank: str
     size: str
     local_rank: str
@@ -89,7 +94,7 @@ _LAUNCHERS = (
 
 
 def launch_from_keywords(clients: int | None, server: str | None, port: int | None) -> LaunchConfig:
-    """As `IBSync` and `Group` are given it. With none of the three, it is the launcher's."""
+    """Return the launch for `IBSync`'s or `Group`'s keywords, or else the launcher's."""
     if clients is None and server is None:
         if port is not None:
             raise InputError("With port=, give clients= on the server and server= on a client.")
@@ -160,7 +165,7 @@ def _server_address(
 
 
 def first_slurm_host(node_list: str) -> str:
-    """`gpu[03-05,09],login` gives `gpu03`."""
+    """Return the first host of a node list: `gpu[03-05,09],login` gives `gpu03`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 

@@ -45,6 +45,8 @@ class NetworkSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class _CommonSettings:
+    """The settings that jobs and groups both have."""
+
     network: NetworkSettings = field(default_factory=NetworkSettings)
     join_timeout: Annotated[float, seconds(0.1), "how long to wait for ranks to come"] = 300.0
     peer_timeout: Annotated[float, seconds(1), "how long a rank may be silent"] = 10.0

@@ -1,1 +1,1 @@
-"""Checks a machine, and the links between several, before a job runs on them. Private."""
+"""Checks of one machine and of links. May import config, engine, channels and cluster."""

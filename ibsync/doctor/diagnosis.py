@@ -41,6 +41,8 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class RankReport:
+    """What one rank found about its own machine and channels."""
+
     name: str
     host: str
     no_rdma: str
@@ -59,6 +61,7 @@ class RankReport:
 def diagnose(
     machines: Sequence[RankReport], links: Sequence[LinkResult], multicast: Multicast
 ) -> list[Finding]:
+    """Return the findings for all ranks and all rails."""
     found = [*_gather_own_findings(machines), *_explain_udp(machines)]
     rails = [
         _RailDiagnosis(machines, rail, [link for link in links if link.rail == rail])
@@ -109,6 +112,8 @@ def _explain_udp(machines: Sequence[RankReport]) -> Iterator[Finding]:
 
 
 class _RailDiagnosis:
+    """The findings about the links of one rail."""
+
     def __init__(
         self, machines: Sequence[RankReport], number: int, links: list[LinkResult]
     ) -> None:

@@ -16,6 +16,8 @@ _MARGIN = 24
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, with the fix if it is bad."""
+
     level: Level
     check: str
     text: str
@@ -24,7 +26,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class LinkResult:
-    """One direction between two ranks, on one rail."""
+    """The measurements of one direction between two ranks, on one rail."""
 
     rail: int
     sender: int
@@ -39,6 +41,8 @@ class LinkResult:
 
 @dataclass(frozen=True)
 class Report:
+    """All that the doctor found."""
+
     findings: Sequence[Finding]
     ranks: Sequence[str] = field(default_factory=list)  # Their names.
     links: Sequence[LinkResult] = field(default_factory=list)  # Only rank 0 has them.
@@ -50,7 +54,7 @@ class Report:
         return {"version": FORMAT_VERSION, "ok": not self.count("problem"), **asdict(self)}
 
     def lines(self, width: int | None) -> Iterator[str]:
-        """Without a width, as in a pipe, each finding stays on one line."""
+        """Yield the report as text. Without a width, as in a pipe, a finding stays on one line."""
         for each in self.findings:
             yield from _wrap(f"{each.level:<9}{each.check}", each.text, width)
             if each.fix:

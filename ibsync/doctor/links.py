@@ -1,4 +1,4 @@
-"""Meets the other ranks as a job would, and measures every link between them.
+"""Finds the other ranks as a job would, and measures every link between them.
 
 Every rank runs the same steps, and sharing values through the cluster keeps them in step.
 """
@@ -37,7 +37,10 @@ _TIMEOUT_NS = 2 * 10**9
 async def check_links(
     launch: LaunchConfig, settings: Settings, findings: Sequence[Finding]
 ) -> Report:
-    """`findings` are this machine's own. Every rank gets all findings, and rank 0 the links."""
+    """Test all links, and return the report.
+
+    `findings` are this machine's own. Every rank gets all findings, and rank 0 the links.
+    """
     network = settings.network
     request = JoinRequest(
         description={"the program": "ibsync doctor", "--multicast": network.multicast},

@@ -21,6 +21,7 @@ _WANTED_SOCKET_BUFFER_BYTES = 4 << 20
 
 
 def check_machine(settings: NetworkSettings) -> list[Finding]:
+    """Return the findings about this machine's build, adapters, limits and GPUs."""
     ports = [] if settings.transport == "udp" else adapters.all_ports()
     found = [_check_build(bool(ports))]
     if settings.transport != "udp":

@@ -21,6 +21,7 @@ _PASS_DEVICES = (
 
 
 def check_ports(settings: NetworkSettings) -> Iterator[Finding]:
+    """Check each RDMA port, or explain why there is none."""
     ports = adapters.all_ports()
     if not ports:
         yield _explain_absence(settings)
@@ -149,6 +150,6 @@ def _check_multicast(port: Port, gid: adapters.Gid, settings: NetworkSettings) -
 
 
 def from_error(check: str, error: IBSyncError) -> Finding:
-    """An error's first sentence is the cause, and the rest the way out."""
+    """Make a finding of an error, whose first sentence is the cause and the rest the fix."""
     cause, _, fix = str(error).partition(". ")
     return Finding("problem", check, cause.rstrip(".") + ".", fix)

@@ -1,1 +1,1 @@
-"""Turns counters into log lines and metrics. Private."""
+"""Turns counters and events into log lines, metrics and pictures. Imports no other part."""

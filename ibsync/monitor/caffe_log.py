@@ -11,13 +11,15 @@ log = logging.getLogger("ibsync")
 
 
 class CaffeLog:
+    """Writes train and test events to the log."""
+
     def __init__(self, display: int) -> None:
         self._display = display
         self._last: tuple[int, float] | None = None  # The highest iteration shown, and when.
         self._pace = "0 iter/s, 0s"
 
     def emit(self, event: Event) -> None:
-        """Each event is one record, so that no other line comes between its lines."""
+        """Log an event as one record, so that no other line comes between its lines."""
         if event["event"] == "start":
             self._last = event["iteration"], time.monotonic()
         elif event["event"] == "train":

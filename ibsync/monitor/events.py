@@ -26,15 +26,17 @@ _SLOW_PEER_FACTOR = 3
 
 
 def timestamp() -> float:
+    """Return the Unix time, to the millisecond."""
     return round(time.time(), 3)
 
 
 def make_event(kind: str, **fields: object) -> Event:
+    """Return an event of this kind, stamped with the time."""
     return {"event": kind, "time": timestamp(), **fields}
 
 
 def describe_rank(rank: int, host: str, batch_size: int, last: Sample, now: Sample) -> Event:
-    """How one rank has fared between two samples."""
+    """Return the `rank` event for the time between two samples."""
 
     def gain(*counters: str) -> int:
         pairs = zip(last.rails, now.rails, strict=True)
@@ -69,7 +71,10 @@ def _slowest_peer(round_trip_s: Mapping[int, float]) -> int | None:
 
 
 def named_outputs(event: Event) -> dict[str, float]:
-    """Of a train or test event. The values of a blob that has several are `name[0]`, `name[1]`."""
+    """Return a train or test event's outputs by name.
+
+    The values of a blob that has several are `name[0]`, `name[1]`.
+    """
     by_name = defaultdict(list)
     for output in event.get("outputs", []):
         by_name[str(output["name"])].append(output["value"])

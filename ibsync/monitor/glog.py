@@ -23,6 +23,8 @@ class Lines:
 
 
 class _Formatter(logging.Formatter):
+    """Formats a record with glog's prefix."""
+
     def __init__(self, tag: str) -> None:
         super().__init__()
         self._tag = tag
@@ -39,6 +41,8 @@ class _Formatter(logging.Formatter):
 
 
 class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
+    """Writes records to standard error."""
+
     def handleError(self, record: logging.LogRecord) -> None:
         """A reader that has gone, as after Ctrl-C in a pipe, must not cost the last snapshot."""
         if isinstance(sys.exc_info()[1], OSError):
@@ -48,7 +52,7 @@ class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
 
 
 class _TerminalHandler(_Handler):
-    """Keeps a footer below the log.
+    """A handler that keeps a footer below the log.
 
     The cursor rests at the footer's start, and every line first clears what is below it. So the
     job's other processes can log to the same terminal, and one that is killed leaves it in order.
@@ -71,10 +75,12 @@ class _TerminalHandler(_Handler):
 
 
 def can_show_footer() -> bool:
+    """Return whether standard error is a terminal that can show the live view."""
     return bool(sys.stderr and sys.stderr.isatty()) and os.environ.get("TERM", "dumb") != "dumb"
 
 
 def set_footer(lines: Sequence[str]) -> None:
+    """Replace the lines below the log."""
     for handler in logging.getLogger("ibsync").handlers:
         if isinstance(handler, _TerminalHandler):
             handler.set_footer(lines)

@@ -23,6 +23,8 @@ _WIDE_COLUMNS = 100  # From here on there is room for the hosts.
 
 
 class LiveView:
+    """The sink that redraws the footer on a terminal."""
+
     def __init__(self, state: JobState) -> None:
         self._state = state
         self._console = Console(stderr=True, highlight=False)
@@ -43,7 +45,7 @@ class LiveView:
 
 
 def render(state: JobState, console: Console) -> list[str]:
-    """At most half of the terminal."""
+    """Return the view's lines, which fill at most half of the terminal."""
     room = max(1, console.height // 2 - _OTHER_LINES)
     # If not all ranks fit, those that are marked do.
     shown = sorted(sorted(state.ranks, key=lambda rank: (rank not in state.marks, rank))[:room])

@@ -13,7 +13,7 @@ log = logging.getLogger("ibsync")
 
 
 class MetricsFile:
-    """Appends, so that a resumed run or a new leader goes on in the same file."""
+    """The sink that appends to the file, so that a resumed run or a new leader goes on in it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -54,7 +54,7 @@ class MetricsFile:
 
 
 def _without_non_finite(value: object) -> object:
-    """JSON has no NaN."""
+    """Replace NaN and infinities, which JSON lacks, with None."""
     if isinstance(value, dict):
         return {key: _without_non_finite(each) for key, each in value.items()}
     if isinstance(value, list):

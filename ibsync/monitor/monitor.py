@@ -17,6 +17,8 @@ _NOTABLE_SILENCE_S = 2.0
 
 
 class Monitor:
+    """Samples a rank's counters on a thread, and logs its traffic and advice."""
+
     def __init__(
         self,
         take_sample: Callable[[], Sample],

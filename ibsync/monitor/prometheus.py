@@ -22,6 +22,8 @@ _CHANGES = {
 
 
 class Prometheus(Collector):
+    """The sink that serves the job's state over HTTP."""
+
     def __init__(self, address: tuple[str, int], state: JobState, at_once: bool) -> None:
         """Without `at_once`, another rank of this machine has the port until this one leads."""
         self._address, self._state = address, state

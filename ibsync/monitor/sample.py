@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class RailSample:
+    """The counters of one rail's engine and device."""
+
     adapter: str
     chunks: int
     engine: Mapping[str, int]
@@ -18,7 +20,7 @@ class RailSample:
 
 @dataclass(frozen=True)
 class SolverTotals:
-    """Summed over the rank's solvers."""
+    """The counters of a rank's solvers, summed."""
 
     solvers: int = 0
     steps: int = 0
@@ -29,6 +31,8 @@ class SolverTotals:
 
 @dataclass(frozen=True)
 class Sample:
+    """All of a rank's counters at one moment."""
+
     time_s: float  # Of the monotonic clock.
     rails: Sequence[RailSample]
     totals: SolverTotals
@@ -40,6 +44,6 @@ class Sample:
         return (self.totals.staleness_sum - last.totals.staleness_sum) / max(1, steps)
 
     def waiting_share_since(self, last: "Sample") -> float:
-        """Of the solvers' time, spent at the staleness bound."""
+        """Return the share of the solvers' time that was spent at the staleness bound."""
         available_s = (self.time_s - last.time_s) * self.totals.solvers
         return min(1.0, (self.totals.waited_s - last.totals.waited_s) / max(available_s, 1e-9))

@@ -12,6 +12,8 @@ from ibsync.monitor.state import JobState, StragglerLog
 
 @dataclass(frozen=True)
 class SinkSettings:
+    """Which sinks the user asked for."""
+
     metrics: Path | None = None
     tensorboard: Path | None = None
     prometheus: tuple[str, int] | None = None
@@ -22,11 +24,15 @@ class SinkSettings:
 
 
 class Sink(Protocol):
+    """A destination for a job's events."""
+
     def emit(self, event: Event) -> None: ...
     def close(self) -> None: ...
 
 
 class Sinks:
+    """A job's state, and the sinks that its events go to."""
+
     def __init__(self, settings: SinkSettings) -> None:
         self._state = state = JobState(settings.name, settings.max_iter)
         self._sinks: list[Sink] = [StragglerLog(state)]
@@ -50,7 +56,10 @@ class Sinks:
         self.watching = settings.live and settings.first_here
 
     def emit(self, event: Event, leading: bool) -> None:
-        """Only the leader writes files, as all ranks may have been given the same ones."""
+        """Pass an event to the sinks.
+
+        Only the leader writes files, as all ranks may have been given the same ones.
+        """
         self._state.update(event, time.monotonic())
         if leading:
             for sink in self._sinks:

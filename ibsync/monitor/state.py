@@ -30,6 +30,8 @@ _TEXTS = {
 
 
 class RankState:
+    """One rank's latest `rank` events."""
+
     def __init__(self) -> None:
         self.recent: deque[Event] = deque(maxlen=_SAMPLES)
         self.heard_at = 0.0
@@ -49,7 +51,7 @@ class RankState:
 
 
 class JobState:
-    """Hold `lock` to read it on another thread."""
+    """The job's progress, results and stragglers. Hold `lock` to read it on another thread."""
 
     def __init__(self, name: str, max_iter: int) -> None:
         self.lock = threading.Lock()
@@ -121,6 +123,8 @@ def _find_marks(ranks: Mapping[int, RankState], now_s: float) -> dict[int, str]:
 
 
 class StragglerLog:
+    """The sink that says in the log which rank or link holds the job back."""
+
     def __init__(self, state: JobState) -> None:
         self._state = state
         self._logged_at: dict[tuple[int, str], float] = {}

@@ -19,7 +19,10 @@ log = logging.getLogger("ibsync")
 
 
 class TensorBoard:
-    """tensorboardX's own writers would hold the job up: they wait for the disk at each flush."""
+    """The sink that appends scalars to an event file.
+
+    tensorboardX's own writers would hold the job up: they wait for the disk at each flush.
+    """
 
     def __init__(self, folder: Path, state: JobState) -> None:
         self._folder, self._state = folder, state

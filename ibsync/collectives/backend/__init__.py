@@ -1,4 +1,4 @@
-"""The `torch.distributed` backend "ibsync".
+"""The `torch.distributed` backend "ibsync". May import `Group` and transport.
 
 torch imports this module in every program, through the entry point in pyproject.toml. So it loads
 nothing more until a process group is asked for.

@@ -11,16 +11,19 @@ from ibsync.errors import ClusterError, InputError
 
 
 def all_gather(group: Group, outputs: Sequence[Tensor], given: Tensor) -> None:
+    """Fill each of `outputs` with that rank's tensor."""
     padded_size = _common_size(group, "all_gather", outputs, given)
     _unpack(group.all_gather(_pack([given], padded_size)[0]), outputs)
 
 
 def reduce_scatter(group: Group, output: Tensor, given: Sequence[Tensor], op: Operation) -> None:
+    """Reduce all ranks' lists, and fill `output` with this rank's entry."""
     padded_size = _common_size(group, "reduce_scatter", given, output)
     _unpack(group.reduce_scatter(_pack(given, padded_size), op), [output])
 
 
 def all_to_all(group: Group, outputs: Sequence[Tensor], given: Sequence[Tensor]) -> None:
+    """Send each rank its entry of `given`, and fill `outputs` with what they send."""
     awaited, sent = _counts(group, outputs), _counts(group, given)
     largest = max(sent)
     coming = group.all_to_all(np.array([(count, largest) for count in sent]))
@@ -36,12 +39,13 @@ def all_to_all(group: Group, outputs: Sequence[Tensor], given: Sequence[Tensor])
 
 
 def reduce(group: Group, tensor: Tensor, op: Operation, root: int) -> None:
+    """Reduce all ranks' tensors into the root's."""
     communicator_of(group).barrier(f"reduce(root {check_root(group, root)})")
     group.all_reduce(tensor, op, out=tensor if root == group.rank else empty_like(tensor))
 
 
 def gather(group: Group, outputs: Sequence[Tensor] | None, given: Tensor, root: int) -> None:
-    """Only the root has `outputs`."""
+    """Fill `outputs`, which only the root has, with each rank's tensor."""
     if outputs:
         _require_like(_counts(group, outputs), given)
     communicator_of(group).barrier(f"gather(root {check_root(group, root)})")
@@ -51,7 +55,7 @@ def gather(group: Group, outputs: Sequence[Tensor] | None, given: Tensor, root: 
 
 
 def scatter(group: Group, output: Tensor, given: Sequence[Tensor] | None, root: int) -> None:
-    """Only the root has `given`."""
+    """Fill `output` with this rank's entry of `given`, which only the root has."""
     if given:
         _require_like(_counts(group, given), output)
     communicator_of(group).barrier(f"scatter(root {check_root(group, root)})")

@@ -29,6 +29,8 @@ _Tensors = list[Tensor]
 
 
 class Work(dist.Work):
+    """A call that may still be under way, as `torch.distributed` knows it."""
+
     def __init__(self, call: Future[None], results: list[torch.Tensor], overlap: Overlap) -> None:
         super().__init__()
         self._call, self._results, self._overlap = call, results, overlap
@@ -63,6 +65,8 @@ class Work(dist.Work):
 
 
 class ProcessGroup(_Base):  # type: ignore[misc]
+    """Runs `torch.distributed`'s calls on a `Group`, in order, on a background thread."""
+
     def __init__(self, group: Group) -> None:
         super().__init__(group.rank, group.size)
         self._group, self._overlap = group, Overlap(group)

@@ -1,4 +1,4 @@
-"""Forms a group through the key-value store at which torch's ranks have met."""
+"""Forms a group through the key-value store of torch's rendezvous."""
 
 import dataclasses
 import json
@@ -20,6 +20,7 @@ _LOOPBACK = "127.0.0.1"
 
 
 def group_from_store(store: Store, rank: int, size: int, timeout_s: float) -> Group:
+    """Exchange addresses through the store, and return the connected group."""
     settings = GroupSettings.read({})
     settings = dataclasses.replace(settings, call_timeout=settings.call_timeout or timeout_s)
     turn = store.add(f"ibsync/turns/{rank}", 1)  # A store outlives the groups that meet at it.

@@ -21,6 +21,8 @@ _MAX_ALL_PAIRS = 16
 
 @dataclass(frozen=True)
 class Algorithm:
+    """A built-in algorithm for one kind of collective."""
+
     kind: Kind
     name: str
     root: int = 0
@@ -51,6 +53,7 @@ class Algorithm:
 
 
 def choose(kind: Kind, block_bytes: int, machines: Machines, root: int = 0) -> Algorithm:
+    """Return the built-in algorithm for a collective of this size on these machines."""
     ranks = sum(map(len, machines))
     close = ranks <= 2 or (len(machines) == 1 and ranks <= _MAX_ALL_PAIRS)
     if kind == "broadcast":
@@ -81,7 +84,10 @@ def _sums(copies: Sequence[_Copy]) -> Iterator[Move]:
 
 
 def _ring(order: Sequence[int]) -> Iterator[_Copy]:
-    """The order keeps a machine's ranks together, so a chunk enters each machine once."""
+    """Yield the copies of a ring all-gather.
+
+    The order keeps a machine's ranks together, so a chunk enters each machine once.
+    """
     for hop in range(len(order) - 1):
         for place, rank in enumerate(order):
             yield rank, order[(place + 1) % len(order)], order[place - hop]
@@ -94,7 +100,7 @@ def _pairs(order: Sequence[int]) -> Iterator[_Copy]:
 
 
 def _bruck(order: Sequence[int]) -> Iterator[_Copy]:
-    """What each rank holds doubles with every hop."""
+    """Yield the copies of Bruck's all-gather, in which what a rank holds doubles with each hop."""
     count = len(order)
     for held in _powers_of_two_below(count):
         for extra in range(min(held, count - held)):

@@ -8,6 +8,8 @@ _Action = TypeVar("_Action")
 
 
 class Hazards(Generic[_Action]):
+    """Tracks the reads and writes of each place, to find an action's dependencies."""
+
     def __init__(self) -> None:
         self._writer: dict[Hashable, _Action] = {}
         self._readers: defaultdict[Hashable, list[_Action]] = defaultdict(list)

@@ -13,6 +13,8 @@ INPUT, OUTPUT, SCRATCH = "i", "o", "s"
 
 
 class Slot(NamedTuple):
+    """The place of one chunk: a rank, a buffer and an index."""
+
     rank: int
     buffer: str  # Any name but those of the input and the output is scratch.
     chunk: int
@@ -54,7 +56,7 @@ class Collective:
         return self.block_chunks * (self.ranks if gathered else self.custom_blocks[1])
 
     def canonical(self, slot: Slot) -> Slot:
-        """In place, the smaller buffer is a part of the larger, by which its slots are known."""
+        """Return the slot's one name. In place, the smaller buffer is part of the larger."""
         rank, buffer, chunk = slot
         smaller, larger = (INPUT, OUTPUT) if self.kind == "all_gather" else (OUTPUT, INPUT)
         if not self.inplace or buffer != smaller:

@@ -14,6 +14,8 @@ _Place = tuple[int, int]
 
 @dataclass(frozen=True)
 class Plan:
+    """One rank's steps for the engine, and the peers that they need links to."""
+
     native: _collective.Plan
     peers: frozenset[int]
 
@@ -21,8 +23,9 @@ class Plan:
 def make_plan(
     moves: Iterable[Move], collective: Collective, rank: int, ring: tuple[int, int], aliased: bool
 ) -> Plan:
-    """`ring` is the next rank and the previous one. `aliased` makes the output the input too.
+    """Return one rank's plan.
 
+    `ring` is the next rank and the previous one. `aliased` makes the output the input too.
     Whether the moves are in place does not matter: the caller's input is never written, since a
     slot is read from there only until its first write, which goes to the output or to scratch.
     """

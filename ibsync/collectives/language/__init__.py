@@ -1,4 +1,4 @@
-"""A language for schedules, compatible with MSCCL's in both its dialects. See docs/schedules.md."""
+"""MSCCL's language for schedules, in both dialects. May import ir, topologies and schedule."""
 
 from ibsync.collectives.language.collectives import (
     AllGather,

@@ -21,6 +21,8 @@ __all__ = [
 
 
 class Buffer(Enum):
+    """The named buffers of a rank."""
+
     input = moves.INPUT
     output = moves.OUTPUT
     scratch = moves.SCRATCH
@@ -60,7 +62,10 @@ class ReduceChunk:
 
 
 class Collective:
-    """A subclass of your own defines `init_buffers` and `check`, and runs by `Group.custom`."""
+    """What a program is to compute.
+
+    A subclass of your own defines `init_buffers` and `check`, and runs by `Group.custom`.
+    """
 
     name = "custom"
     _kind: ClassVar[moves.Kind | None] = None
@@ -91,7 +96,7 @@ class Collective:
         return bool(prog._check_standard())
 
     def get_buffer_index(self, rank: int, buffer: Any, index: int) -> tuple[Any, int]:
-        """In place, a slot of the smaller buffer is one of the larger."""
+        """Return a slot's one name. In place, the smaller buffer is part of the larger."""
         if self._kind is None or not isinstance(buffer, Buffer):
             return buffer, index
         slot = self._shape().canonical(moves.Slot(rank, buffer.value, index))
@@ -114,28 +119,28 @@ class Collective:
 
 
 class AllReduce(Collective):
-    """`chunk_factor` is the number of chunks in the buffer."""
+    """An all-reduce. `chunk_factor` is the number of chunks in the buffer."""
 
     name = "allreduce"
     _kind = "all_reduce"
 
 
 class AllGather(Collective):
-    """`chunk_factor` is the number of chunks that each rank gives."""
+    """An all-gather. `chunk_factor` is the number of chunks that each rank gives."""
 
     name = "allgather"
     _kind = "all_gather"
 
 
 class ReduceScatter(Collective):
-    """`chunk_factor` is the number of chunks that each rank gets."""
+    """A reduce-scatter. `chunk_factor` is the number of chunks that each rank gets."""
 
     name = "reduce_scatter"
     _kind = "reduce_scatter"
 
 
 class AllToAll(Collective):
-    """`chunk_factor` is the number of chunks that each rank has for each rank."""
+    """An all-to-all. `chunk_factor` is the number of chunks that each rank has for each rank."""
 
     name = "alltoall"
     _kind = "all_to_all"

@@ -25,12 +25,14 @@ _current: ContextVar["MSCCLProgram | None"] = ContextVar("program", default=None
 
 
 class ThreadblockPolicy(Enum):
+    """MSCCL's ways to assign thread blocks. Both mean `auto` here."""
+
     auto = "auto"
     manual = "manual"
 
 
 class MSCCLProgram:
-    """`chunk`, `Check` and `XML` act on the program whose `with` block they are in.
+    """A schedule being written: `chunk`, `Check` and `XML` act on it in its `with` block.
 
     The arguments after `protocol` tune MSCCL's GPU kernels, as do a transfer's `sendtb` and
     `recvtb`. They are taken and not used: thread blocks are always assigned automatically.
@@ -171,7 +173,7 @@ class MSCCLProgram:
 
 @dataclass(frozen=True)
 class Ref:
-    """`size` slots in a row, whatever they hold when it is used."""
+    """A reference to `size` slots in a row, whatever they hold when it is used."""
 
     rank: int
     buffer: Any
@@ -187,7 +189,7 @@ class Ref:
         return [Ref(self.rank, self.buffer, start, size, self.prog) for start in starts]
 
     def group(self, other: "Ref") -> "Ref":
-        """From the first slot of either to the last."""
+        """Return a reference from the first slot of either to the last."""
         if (self.rank, self.buffer) != (other.rank, other.buffer):
             raise InputError(f"{self} and {other} are in different buffers, and cannot be grouped.")
         start = min(self.index, other.index)

@@ -1,4 +1,4 @@
-"""Schedules: reading, checking, drawing and writing them. Only `Schedule` is public."""
+"""Reads, checks, draws and writes schedules; `Schedule` is public. May import ir and topologies."""
 
 from ibsync.collectives.schedule.checked import Schedule
 

@@ -16,6 +16,7 @@ _DGX1_RING = (1, 3, 2, 6, 7, 5, 4, 0)
 
 
 def make_program(name: str, ranks: int) -> Program:
+    """Return the built-in all-reduce of this name for so many ranks."""
     if name not in NAMES:
         raise InputError(f"There is no built-in schedule {name!r}. There are: {', '.join(NAMES)}.")
     if not isinstance(ranks, int) or not 1 <= ranks <= _MAX_RANKS.get(name, 1024):
@@ -34,7 +35,7 @@ def make_program(name: str, ranks: int) -> Program:
 
 
 def _dgx1(machines: int) -> list[Transfer]:
-    """Each machine sums along its NVLink ring into GPU 0, and later spreads the total back.
+    """Return an all-reduce in which each machine sums along its NVLink ring into GPU 0, and back.
 
     In between, machines swap sums in pairs, at doubling distances: a sum leaves from GPU 0 and
     arrives at the partner's GPU 1. Machines beyond a power of two hand theirs to a partner first.

@@ -1,4 +1,4 @@
-"""The checker's verdict on a program."""
+"""Checks that a program computes its collective, with no deadlock, race or missing link."""
 
 import dataclasses
 import functools
@@ -18,6 +18,8 @@ _MAX_PROBLEMS_SHOWN = 10
 
 @dataclass(eq=False)
 class CheckResult:
+    """A program's moves, and what is wrong with it."""
+
     collective: Collective
     moves: list[Move]  # By round, so that what can run side by side is not queued behind the rest.
     rounds: list[int]  # Of each move.
@@ -30,6 +32,7 @@ class CheckResult:
         return hashlib.sha256(repr((self.collective, self.moves)).encode()).hexdigest()
 
     def explain(self, name: str, limit: int | None = _MAX_PROBLEMS_SHOWN) -> str:
+        """Return the problems as a message of several lines."""
         slots = self.collective.ranks * self.collective.output_chunks
         wrong = f": {self.wrong_slots} of its {slots} slots end up wrong" * bool(self.wrong_slots)
         shown = self.problems[:limit]
@@ -40,6 +43,7 @@ class CheckResult:
 
 
 def check(program: Program, topology: Topology | None = None) -> CheckResult:
+    """Check a program, and with a topology also that each transfer has a link."""
     result = _check_as(program, program.collective)
     if program.also_out_of_place and not result.problems:
         other = _check_as(program, dataclasses.replace(program.collective, inplace=False))

@@ -12,6 +12,7 @@ _MAX_RUNS_SHOWN = 3
 
 
 def draw(result: CheckResult) -> Iterator[str]:
+    """Yield the lines of the picture."""
     ranks = result.collective.ranks
     width = max(len(str(ranks - 1)) + 1, 4 if ranks <= 16 else 0)
     rows: defaultdict[tuple[int, int, int, bool], list[tuple[Slot, Slot]]] = defaultdict(list)

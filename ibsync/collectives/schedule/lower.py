@@ -1,4 +1,4 @@
-"""Deals a list of transfers out to blocks of steps.
+"""Lowers a list of transfers to MSCCL's blocks of steps.
 
 Each side of a connection gets a block, and local work gets one for each channel. All blocks follow
 one order of the transfers, so they cannot deadlock.
@@ -29,6 +29,7 @@ class Transfer(NamedTuple):
 
 
 def lower(transfers: Sequence[Transfer], instances: int = 1) -> list[Block]:
+    """Return the blocks of all ranks, with each transfer cut into so many instances."""
     all_of_them = list(_replicate(list(_merge_scratch(transfers)), instances))
     found = rounds((each.slots(each.source), each.slots(each.target)) for each in all_of_them)
     assigner = _BlockAssigner()
@@ -71,6 +72,8 @@ def _replicate(transfers: Sequence[Transfer], instances: int) -> Iterator[Transf
 
 
 class _BlockAssigner:
+    """Appends each transfer's steps to their blocks, with the waits that they need."""
+
     def __init__(self) -> None:
         self.blocks: dict[tuple[int, int, int, int], Block] = {}
         self._counts: dict[int, int] = {}
@@ -117,5 +120,7 @@ class _BlockAssigner:
 
 @dataclass(eq=False)
 class _Placed:
+    """The position of a step in its block."""
+
     block: Block
     index: int = -1

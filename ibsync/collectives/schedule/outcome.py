@@ -21,6 +21,8 @@ class _Value(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
+    """How the slots' final values compare with the collective's."""
+
     problems: list[str]
     wrong_slots: int
     same_bits: bool  # Whether all ranks add in the same order.
@@ -29,7 +31,7 @@ class Outcome:
 def find_outcome(
     moves: Sequence[Move], collective: Collective, locate: Callable[[int], str]
 ) -> Outcome:
-    """`locate` says where the move with this index was written."""
+    """Run the moves symbolically. `locate` says where the move with an index was written."""
     formulas: dict[tuple[int, int], int] = {}
     values: dict[Slot, _Value | None] = {
         collective.canonical(Slot(rank, INPUT, chunk)): _Value(chunk, 1 << rank, formula=~rank)

@@ -7,6 +7,8 @@ from ibsync.collectives.ir.moves import Collective
 
 
 class Effect(NamedTuple):
+    """What a type of step does."""
+
     receives: bool = False
     reads: bool = False  # Its source.
     writes: bool = False  # Its target.
@@ -28,6 +30,8 @@ EFFECTS = {
 
 @dataclass
 class Step:
+    """One instruction of a block: a send, a receive, a copy or a sum of chunks."""
+
     type: str
     source: tuple[str, int]  # A buffer and the first chunk in it.
     target: tuple[str, int]
@@ -39,6 +43,8 @@ class Step:
 
 @dataclass(eq=False)
 class Block:
+    """A thread block: steps that run in order, with at most one peer each way."""
+
     rank: int
     id: int
     send: int  # A peer, or -1.
@@ -53,6 +59,8 @@ class Block:
 
 @dataclass
 class Program:
+    """A whole schedule: its collective and the blocks of all ranks."""
+
     name: str
     protocol: str
     collective: Collective

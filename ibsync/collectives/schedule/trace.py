@@ -22,6 +22,8 @@ _MAX_WAITS_SHOWN = 6
 
 @dataclass
 class Trace:
+    """The moves that a program made, and the races and deadlocks that were found."""
+
     moves: list[Move] = field(default_factory=list)
     origins: list[_Origin] = field(default_factory=list)  # The step that made each move.
     problems: list[str] = field(default_factory=list)
@@ -30,17 +32,23 @@ class Trace:
 
 @dataclass(eq=False)
 class _Message:
+    """A send that has not been received yet."""
+
     origin: _Origin
     slots: list[Slot]  # Where its chunks are: at the sender, for as long as they stay unchanged.
     past: int
 
 
 def trace(program: Program, collective: Collective) -> Trace:
+    """Run the program's blocks symbolically, and return their moves."""
     return _Tracer(program.blocks, collective).run()
 
 
 class _Tracer:
-    """A `past` has a bit for each step that must have run, numbered as the steps were traced."""
+    """Steps through all blocks.
+
+    A `past` has a bit for each step that must have run, numbered as the steps were traced.
+    """
 
     def __init__(self, blocks: list[Block], collective: Collective) -> None:
         self._blocks, self._collective = blocks, collective

@@ -27,6 +27,8 @@ _LARGEST = 2**63 - 1
 
 @dataclass
 class _Element:
+    """An XML element that knows its line, for errors."""
+
     source: str
     line: int
     tag: str
@@ -57,6 +59,7 @@ class _Element:
 
 
 def read_file(path: Path) -> Program:
+    """Read a program from a file."""
     try:
         with path.open("rb") as file:
             return read_text(file.read(MAX_FILE_BYTES + 1), str(path))
@@ -65,6 +68,7 @@ def read_file(path: Path) -> Program:
 
 
 def read_text(text: bytes | str, source: str) -> Program:
+    """Read a program from XML. Errors call it `source`."""
     if len(text) > MAX_FILE_BYTES:
         raise InputError(
             f"{source} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a schedule. "

@@ -9,6 +9,7 @@ from ibsync.collectives.schedule.xml_in import KINDS
 
 
 def write_text(program: Program) -> str:
+    """Return the program as XML."""
     collective = program.collective
     algo = _element(
         None,

@@ -1,4 +1,4 @@
-"""Which ranks have a link to which, under MSCCL's names."""
+"""Which ranks have a link to which, in MSCCL's modules and names. Imports only config."""
 
 from ibsync.collectives.topologies.distributed import (
     distributed_fully_connected,

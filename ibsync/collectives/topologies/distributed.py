@@ -8,7 +8,7 @@ __all__ = ["Topology", "distributed_fully_connected", "distributed_hub_and_spoke
 def distributed_fully_connected(
     local_topology: Topology, num_copies: int, remote_bw: float
 ) -> Topology:
-    """Each rank also has a link to every rank of the other machines."""
+    """Return copies of a machine, with links between all ranks of different copies."""
     size = local_topology.num_nodes()
 
     def link(a: int, b: int) -> float:

@@ -9,7 +9,7 @@ __all__ = ["Topology"]
 
 
 class Topology:
-    """`links[receiver][sender]` is a bandwidth in any unit, and 0 where there is no link.
+    """A table of links: `links[receiver][sender]` is a bandwidth in any unit, or 0 for none.
 
     Only whether a link exists matters here. `switches` is taken for MSCCL's sake, and not used.
     """

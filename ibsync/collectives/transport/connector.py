@@ -1,4 +1,4 @@
-"""A process's place in a group: its port, and the making of links to the peers that it needs.
+"""Listens on a rank's port, and makes the links to the peers that it needs.
 
 Links are made on first use, so a rank of a large group has only a few. The higher rank of a pair
 dials the lower, and both authenticate with the key first.
@@ -44,7 +44,7 @@ _Incoming = tuple[Connection, str]  # An authenticated connection, and its endpo
 
 
 class Connector:
-    """Gather every process's `address`, and give them all to `connect_group` in each.
+    """Makes one rank's links. Gather all ranks' `address`, and give them to `connect_group`.
 
     `host` is an address of this machine that the others can reach. Errors call the process
     `label`, or else "rank N on HOST".
@@ -90,6 +90,7 @@ class Connector:
         return ""
 
     def set_ranks(self, rank: int, addresses: Sequence[bytes]) -> None:
+        """Learn this rank's number and all ranks' addresses."""
         if not 0 <= rank < len(addresses) or addresses[rank] != self.address:
             raise InputError(f"Address {rank} of the {len(addresses)} given is not this process's.")
         self.rank = rank
@@ -103,7 +104,7 @@ class Connector:
             self._datagrams = DatagramLinks(self.rdma.open_channel(), self.peer_table, rank)
 
     def connect(self, peers: Collection[int]) -> None:
-        """Each of these peers must call this too, and name this rank."""
+        """Make links to these peers. Each of them must call this too, and name this rank."""
         if missing := set(peers) - self._linked:
             self._loop.run(self._connect_all(missing))
 

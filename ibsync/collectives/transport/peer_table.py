@@ -1,4 +1,4 @@
-"""What a process tells the others before they form a group, and what follows from all of it."""
+"""The address that each rank publishes, and the transports that follow from all of them."""
 
 import dataclasses
 import hashlib
@@ -27,6 +27,8 @@ _IN_WORDS = {
 
 @dataclass(frozen=True)
 class Address:
+    """Where a rank listens, and which transports it can use."""
+
     host: str
     port: int
     label: str  # What errors call it, if not "rank N on HOST".
@@ -58,7 +60,7 @@ class Address:
 
 
 def this_machine() -> str:
-    """The same for processes that can pass each other memory: one boot, one network namespace."""
+    """Return an id that processes share if they can share memory: boot and network namespace."""
     try:
         return f"{boot_id() or secrets.token_hex(16)} {Path('/proc/self/ns/net').readlink()}"
     except OSError:
@@ -66,7 +68,7 @@ def this_machine() -> str:
 
 
 class PeerTable:
-    """Every rank works the same one out."""
+    """The peers' addresses and the transport to each. Identical on all ranks."""
 
     def __init__(self, encoded: Sequence[bytes]) -> None:
         self.addresses = addresses = [Address.decode(each) for each in encoded]

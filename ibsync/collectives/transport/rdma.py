@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 
 def largest_slot_bytes() -> int:
-    """A link locks 32 slots, and the limit is for all the links of all this user's ranks."""
+    """Return the largest slot for an RC link that the locked-memory limit allows.
+
+    A link locks 32 slots, and the limit is for all the links of all this user's ranks.
+    """
     limit_bytes = memlock.limit_bytes()
     if limit_bytes is None:
         return 128 << 10
@@ -28,7 +31,7 @@ def largest_slot_bytes() -> int:
 
 
 class RdmaPort:
-    """Without `has_rc`, as on EFA or through pyverbs, it carries only datagrams."""
+    """An open RDMA port. Without `has_rc`, as on EFA or through pyverbs, it has only datagrams."""
 
     def __init__(self, settings: NetworkSettings, host: str) -> None:
         self._settings, self._host = settings, host

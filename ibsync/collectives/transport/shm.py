@@ -16,7 +16,7 @@ _TOKEN_BYTES = 16
 
 
 class LinkReceiver:
-    """The receiving end. Any process may send to its name, but only the peer knows the token."""
+    """Receives a link's descriptors. Anyone may send to it, but only the peer has the token."""
 
     def __init__(self) -> None:
         name = secrets.token_hex(16)
@@ -26,7 +26,7 @@ class LinkReceiver:
         self.endpoint = f"{name} {self._token.hex()}"
 
     def receive(self) -> ShmLink:
-        """Call once the peer has said that it has sent."""
+        """Return the link. Call this once the peer has said that it has sent it."""
         while True:
             token, fds, _, _ = socket.recv_fds(self._socket, _TOKEN_BYTES, 3)
             if len(fds) == 3 and hmac.compare_digest(token, self._token):
@@ -42,6 +42,7 @@ class LinkReceiver:
 
 
 def send_link(endpoint: str) -> ShmLink:
+    """Make a link, send its descriptors to the peer's `LinkReceiver`, and return this end."""
     name, token = endpoint.split()
     with (
         forks.blocked(),

@@ -1,4 +1,4 @@
-// Learns that a peer has gone, and spreads the news. It has a thread of its own, so a rank that
+// Detects that a peer has gone, and tells the others. It has a thread of its own, so a rank that
 // computes for an hour between two calls, or holds the GIL, is not taken for dead.
 //
 // Each link has a control socket beside it. A message there is its kind, a 16-bit length and a

@@ -1,1 +1,1 @@
-"""`ibsync report`: metrics files to one HTML page."""
+"""`ibsync report`: turns metrics files into one HTML page. May import the rest of monitor."""

@@ -33,11 +33,14 @@ _STYLE: dict[Any, Any] = {
 
 
 class Line(NamedTuple):
+    """One curve of a chart."""
+
     points: Sequence[tuple[float, float]]
     colour: str
 
 
 def colour(index: int) -> str:
+    """Return the colour of the line with this index."""
     return _COLOURS[index % len(_COLOURS)]
 
 
@@ -47,7 +50,7 @@ def draw(
     marks: Sequence[tuple[float, str]] = (),
     from_zero: bool = False,
 ) -> str:
-    """`marks` are places on the x axis, each with the kind of change that happened there."""
+    """Return a chart as SVG. `marks` are places on the x axis, each with its kind of change."""
     values = [y for line in lines for _, y in line.points]
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(5, 2.4))

@@ -24,7 +24,10 @@ class LibraryRun:
     _zero_s: float = 0.0
 
     def is_continued_by(self, event: Event) -> bool:
-        """Counters only grow, and a later leader has a higher rank. Sync mode writes once."""
+        """Return whether an event belongs to this run.
+
+        Counters only grow, and a later leader has a higher rank. Sync mode writes once.
+        """
         now, last = _numbers(event), self.last
         if "sync" in (self.mode, _mode(event)) or now["rank"] < last["rank"]:
             return False

@@ -33,11 +33,14 @@ _LIBRARY_CHARTS = {
 
 
 class _Chart(NamedTuple):
+    """A drawn chart and its title."""
+
     title: str
     svg: Markup
 
 
 def make_page(all_runs: Sequence[Run | LibraryRun]) -> str:
+    """Return the HTML of the report."""
     runs = [run for run in all_runs if isinstance(run, Run)]
     library_runs = [run for run in all_runs if isinstance(run, LibraryRun)]
     environment = jinja2.Environment(

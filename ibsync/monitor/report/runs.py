@@ -22,6 +22,8 @@ _LONGEST_LINE = 1 << 24
 
 
 class Change(NamedTuple):
+    """A rank that joined or left, or a resume."""
+
     time_s: float
     iteration: int
     kind: str  # join, leave or resume.
@@ -90,7 +92,7 @@ class Run:
 
 
 def read_runs(path: Path, label: str) -> list[Run | LibraryRun]:
-    """A file has several runs if a job that started afresh has appended to it."""
+    """Return a file's runs: several, if jobs that started afresh have appended to it."""
     runs: list[Run | LibraryRun] = []
     broken: list[int] = []
     for number, line in enumerate(_lines(path), 1):

@@ -8,6 +8,8 @@ _MOST_POINTS = 512
 
 
 class Point(NamedTuple):
+    """A value at one iteration and time."""
+
     iteration: float
     time_s: float
     value: float
@@ -15,7 +17,7 @@ class Point(NamedTuple):
 
 
 class Series:
-    """When it grows too long, neighbours are averaged."""
+    """The points of a curve. When there are too many, neighbours are averaged."""
 
     def __init__(self) -> None:
         self.points: list[Point] = []
@@ -49,6 +51,7 @@ def _merge(points: Sequence[Point]) -> Point:
 
 
 def finite(value: float) -> float:
+    """Return the value, or raise `ValueError` if it is NaN or infinite."""
     if not math.isfinite(value):
         raise ValueError
     return value
