@@ -1,4 +1,4 @@
-"""What watching a job costs: LeNet on two ranks, with every outlet on.
+"""What watching a job costs: LeNet on two ranks, with every sink on.
 
     python benchmarks/monitor_cost.py [--iterations N] [--repeats N]
 

@@ -1,4 +1,4 @@
-"""A rank's place and its GPUs, from what launchers set."""
+"""A rank's launch and its GPUs, from what launchers set."""
 
 import pytest
 
@@ -25,13 +25,13 @@ def srun(rank, size=4, local=4, **more):
     return {f"SLURM_{k}": v for k, v in values.items()} | more
 
 
-def place(environment):
+def launch(environment):
     return launch_from_environment({name: str(value) for name, value in environment.items()})
 
 
 def gpus(environment, visible):
     texts = {name: str(value) for name, value in environment.items()}
-    return choose_devices(None, True, visible, place(environment), texts)
+    return choose_devices(None, True, visible, launch(environment), texts)
 
 
 @pytest.mark.parametrize(
@@ -49,16 +49,16 @@ def test_compressed_node_lists(nodes, first):
 
 @pytest.mark.parametrize(("launcher", "server"), [(torchrun, "head"), (srun, "gpu08")])
 def test_a_launcher_that_knows_rank_0s_machine(launcher, server):
-    first, last = place(launcher(0, local=2)), place(launcher(3, local=2))
+    first, last = launch(launcher(0, local=2)), launch(launcher(3, local=2))
     assert (first.clients, last.server, last.rank, last.local_rank) == (3, server, 3, 1)
     assert first.port == last.port != 29500 and not first.loopback_only
 
 
 def test_only_mpirun_across_machines_needs_the_address():
-    assert place(mpirun(1)).server == "127.0.0.1" and place(mpirun(0)).loopback_only
+    assert launch(mpirun(1)).server == "127.0.0.1" and launch(mpirun(0)).loopback_only
     with pytest.raises(InputError, match="mpirun -x IBSYNC_SERVER"):
-        place(mpirun(1, local=2))
-    given = place(mpirun(1, local=2, IBSYNC_SERVER=" [fd00::1]:7000\n"))
+        launch(mpirun(1, local=2))
+    given = launch(mpirun(1, local=2, IBSYNC_SERVER=" [fd00::1]:7000\n"))
     assert (given.server, given.port) == ("fd00::1", 7000)
 
 
@@ -67,20 +67,20 @@ def test_only_mpirun_across_machines_needs_the_address():
     [(torchrun, "MASTER_PORT"), (mpirun, "PMIX_NAMESPACE"), (srun, "SLURM_STEP_ID")],
 )
 def test_two_jobs_on_one_machine_are_kept_apart(launcher, other):
-    one, two = place(launcher(1)), place(launcher(1, **{other: 1}))
-    assert one.port != two.port and one.launch != two.launch
+    one, two = launch(launcher(1)), launch(launcher(1, **{other: 1}))
+    assert one.port != two.port and one.launch_id != two.launch_id
 
 
 def test_the_innermost_launcher_counts():
-    assert place(srun(1, 2, 1) | torchrun(5, 8)).rank == 5
-    assert place(srun(1, 2, 1) | mpirun(2)).rank == 2
-    assert place(srun(3, local=2) | {"PMI_RANK": 3, "PMI_SIZE": 4}).server == "gpu08"
-    assert place({"SLURM_PROCID": 0, "SLURM_NTASKS": 4}).alone  # A batch script, without srun.
+    assert launch(srun(1, 2, 1) | torchrun(5, 8)).rank == 5
+    assert launch(srun(1, 2, 1) | mpirun(2)).rank == 2
+    assert launch(srun(3, local=2) | {"PMI_RANK": 3, "PMI_SIZE": 4}).server == "gpu08"
+    assert launch({"SLURM_PROCID": 0, "SLURM_NTASKS": 4}).alone  # A batch script, without srun.
 
 
 def test_nodes_with_different_numbers_of_tasks():
     uneven = {"SLURM_STEP_TASKS_PER_NODE": "3(x2),1,2"}
-    sizes = [place(srun(1, 9, **uneven, SLURM_NODEID=node)).local_size for node in range(4)]
+    sizes = [launch(srun(1, 9, **uneven, SLURM_NODEID=node)).local_size for node in range(4)]
     assert sizes == [3, 3, 1, 2]
 
 
@@ -98,7 +98,7 @@ def test_nodes_with_different_numbers_of_tasks():
 @pytest.mark.parametrize("rank", [0, 1])
 def test_bad_variables_are_named(bad, rank):
     with pytest.raises(InputError, match=next(iter(bad))):
-        place(torchrun(rank) | bad)
+        launch(torchrun(rank) | bad)
 
 
 @pytest.mark.parametrize("launcher", [torchrun, mpirun, srun])
@@ -116,7 +116,7 @@ def test_a_wrapper_that_exports_some_of_torchruns_variables(launcher):
         exported = {k: v for k, v in torchrun(rank, 4, 2).items() if k != "LOCAL_WORLD_SIZE"}
         return launcher(rank, 4, 2) | exported
 
-    assert place(wrapped(3)).server == "head"
+    assert launch(wrapped(3)).server == "head"
     assert [gpus(wrapped(rank), 2) for rank in (2, 3)] == [["cuda:0"], ["cuda:1"]]
 
 

@@ -23,7 +23,7 @@ def group_from_store(store: Store, rank: int, size: int, timeout_s: float) -> Gr
     """Exchange addresses through the store, and return the connected group."""
     settings = GroupSettings.read({})
     settings = dataclasses.replace(settings, call_timeout=settings.call_timeout or timeout_s)
-    turn = store.add(f"ibsync/turns/{rank}", 1)  # A store outlives the groups that meet at it.
+    turn = store.add(f"ibsync/turns/{rank}", 1)  # A store outlives the groups that use it.
 
     def share(what: str, value: bytes) -> list[bytes]:
         store.set(f"ibsync/{turn}/{what}/{rank}", value.decode())
