@@ -183,19 +183,6 @@ class Group:
         """Leave the group, without waiting for the others. A second call does nothing."""
         self._communicator.close()
 
-    @staticmethod
-    def _from_connector(connector: Connector, rank: int, addresses: Sequence[bytes]) -> "Group":
-        return connect_group(connector, rank, addresses)
-
-    def _abort(self, reason: str) -> None:
-        self._communicator.abort(reason)
-
-    def _meet(self, name: str) -> None:
-        self._communicator.barrier(name)
-
-    def _is_sound(self) -> bool:
-        return self._communicator.is_healthy()
-
     def _divisible(self, data: object) -> Operand:
         source = Operand(data, read=True, written=False)
         if source.flat.size % self._size:

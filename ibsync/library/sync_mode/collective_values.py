@@ -4,25 +4,16 @@ import hashlib
 import json
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
-from ibsync.collectives.group import Group
+from ibsync.collectives.group import Group, all_gather_json
 from ibsync.library.model.serialization import bytes_of, decode, encode
-
-
-def gather(group: Group, value: object) -> list[Any]:
-    """Return every rank's `value`, which JSON must be able to hold."""
-    text = json.dumps(value).encode()
-    size_bytes = int(group.all_reduce(np.array([len(text)]), "max")[0])
-    rows = group.all_gather(np.frombuffer(text.ljust(size_bytes), np.uint8))
-    return [json.loads(row.tobytes()) for row in rows]
 
 
 def broadcast(group: Group, value: object, root: int) -> Any:
     """Return the root's `value`. Other ranks get new tensors, on the CPU."""
     tensors: list[Tensor] = []
-    tree = gather(group, encode(value, tensors) if group.rank == root else None)[root]
+    tree = all_gather_json(group, encode(value, tensors) if group.rank == root else None)[root]
     if group.rank != root:
         value = decode(tree, tensors)
     for tensor in tensors:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from ibsync.collectives.group import Group
+from ibsync.collectives.group import Group, all_gather_json
 from ibsync.errors import ClusterError, DivergedError, InputError
 from ibsync.library.sync_mode import collective_values, shared_state, write_tracker
 from ibsync.library.sync_mode.gradients import Gradients, Selection
@@ -234,7 +234,7 @@ class SyncModel:
         statuses = [_Status(*row) for row in rows]
         _check_points(statuses)
         if len({each.forms_crc for each in statuses}) > 1:
-            raise _mismatch(collective_values.gather(self._group, self._tensors.forms))
+            raise _mismatch(all_gather_json(self._group, self._tensors.forms))
         return statuses
 
     def _select(self, statuses: Sequence[_Status], wanted: Sequence[str]) -> Selection:

@@ -9,12 +9,11 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ibsync.collectives.group import Group, Operation
+from ibsync.collectives.group import Group, Operation, communicator_of, connect_group
 from ibsync.collectives.operands import check_storage, view_as_numpy
 from ibsync.collectives.transport.connector import Connector
-from ibsync.config.group_settings import GroupSettings
 from ibsync.config.launch import LaunchConfig
-from ibsync.config.settings import Settings
+from ibsync.config.settings import GroupSettings, Settings
 from ibsync.errors import DivergedError, InputError
 from ibsync.library.model.array import describe_array, unsupported_model
 from ibsync.library.rank import Rank
@@ -74,11 +73,11 @@ class SyncRank(Rank):
     def start(self) -> None:
         self._join(self._trained.description)
         assert self._connector
-        self._group = Group._from_connector(self._connector, self.rank, self._path.addresses)
+        self._group = connect_group(self._connector, self.rank, self._path.addresses)
         self._trained.start(self._group)
 
     def ready(self) -> bool:
-        return self._group is not None and self._group._is_sound()
+        return self._group is not None and communicator_of(self._group).is_healthy()
 
     def step(self) -> None:
         self._trained.step()
@@ -92,7 +91,7 @@ class SyncRank(Rank):
 
     def close(self) -> None:
         assert self._group
-        self._group._meet("IBSync.close()")
+        communicator_of(self._group).barrier("IBSync.close()")
         self._trained.flush()
         self._trained.close()
         self._group.close()
@@ -103,7 +102,7 @@ class SyncRank(Rank):
     def leave(self, reason: str) -> None:
         try:
             if self._group:
-                self._group._abort(f"has left: {reason.rstrip('.')}")
+                communicator_of(self._group).abort(f"has left: {reason.rstrip('.')}")
             self._trained.close()
             if ours := self._group or self._connector:
                 ours.close()

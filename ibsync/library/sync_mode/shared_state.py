@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ibsync.collectives.group import Group
+from ibsync.collectives.group import Group, all_gather_json
 from ibsync.errors import ClusterError
-from ibsync.library.sync_mode.collective_values import broadcast, digest, gather
+from ibsync.library.sync_mode.collective_values import broadcast, digest
 from ibsync.library.sync_mode.tensors import ModelTensors, describe, overwrite
 
 log = logging.getLogger("ibsync")
@@ -42,7 +42,7 @@ class Sources:
     def take_rest_from(self, group: Group, tensors: ModelTensors, rank: int) -> None:
         """Add all that `state_dict()` holds besides the parameters."""
         persistent = [name for name in tensors.buffers if tensors.is_persistent(name)]
-        self.buffers |= dict.fromkeys(gather(group, persistent)[rank], rank)
+        self.buffers |= dict.fromkeys(all_gather_json(group, persistent)[rank], rank)
         self.take_extra_states_from(group, tensors, rank)
 
     def take_extra_states_from(self, group: Group, tensors: ModelTensors, rank: int) -> list[str]:
@@ -53,7 +53,7 @@ class Sources:
             if type(module).get_extra_state is not nn.Module.get_extra_state
             and type(module).set_extra_state is not nn.Module.set_extra_state
         }
-        digests = gather(group, own)
+        digests = all_gather_json(group, own)
         for prefix, found in digests[rank].items():
             if found and any(each.get(prefix, found) != found for each in digests):
                 self.extra_states[prefix] = rank
@@ -83,7 +83,7 @@ def start_from_rank_0(group: Group, tensors: ModelTensors) -> None:
     sources = Sources(dict.fromkeys(tensors.parameters, 0), dict.fromkeys(tensors.buffers, 0))
     sources.take_extra_states_from(group, tensors, 0)
     states = [each.state_dict() for each in tensors.optimizers]
-    digests = gather(group, [digest(each) and digest(each["state"]) for each in states])
+    digests = all_gather_json(group, [digest(each) and digest(each["state"]) for each in states])
     for index, found in enumerate(zip(*digests, strict=True)):
         if found[0] and len(set(found)) > 1:
             sources.optimizers[index] = 0
@@ -99,7 +99,7 @@ def merge_rest(group: Group, tensors: ModelTensors) -> list[str]:
         name: [describe(name, each), each.numel(), digest(each), tensors.is_persistent(name)]
         for name, each in tensors.buffers.items()
     }
-    everyone, sources = gather(group, own), Sources()
+    everyone, sources = all_gather_json(group, own), Sources()
     means = {}
     for name in sorted({name for each in everyone for name in each}):
         forms, sizes, digests, persistent = zip(
@@ -125,7 +125,9 @@ def compare_weights(
 ) -> None:
     """Give all ranks rank 0's weights, and raise if they differed by more than rounding."""
     parameters = tensors.parameters
-    summaries = zip(*gather(group, [summarize(each) for each in parameters.values()]), strict=True)
+    summaries = zip(
+        *all_gather_json(group, [summarize(each) for each in parameters.values()]), strict=True
+    )
     names = [name for name, found in zip(parameters, summaries, strict=True) if len(set(found)) > 1]
     if not names:
         return
@@ -133,7 +135,7 @@ def compare_weights(
     trained = [each.detach() for each in parameters.values() if _is_inexact(each) and each.numel()]
     largest = max((float(each.abs().nan_to_num(0, 0).max()) for each in trained), default=0.0)
     gaps = {name: _gap(parameters[name], value, largest) for name, value in values.items()}
-    everyone = gather(group, {name: gap for name, gap in gaps.items() if gap})
+    everyone = all_gather_json(group, {name: gap for name, gap in gaps.items() if gap})
     for name, value in values.items():
         overwrite(parameters[name], value)
     for rank, found in enumerate(everyone):
@@ -153,7 +155,9 @@ def _take_custom_entries(group: Group, tensors: ModelTensors) -> None:
     custom = any(type(each)._save_to_state_dict is not plain for each in tensors.modules.values())
     state = model.state_dict(keep_vars=True) if custom else {}
     known = set(map(id, [*tensors.parameters.values(), *tensors.buffers.values()]))
-    digests = gather(group, {key: digest(v) for key, v in state.items() if id(v) not in known})
+    digests = all_gather_json(
+        group, {key: digest(v) for key, v in state.items() if id(v) not in known}
+    )
     keys = [
         key
         for key, found in digests[0].items()

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ibsync.collectives.group import Group
+from ibsync.collectives.group import Group, all_gather_json
 from ibsync.collectives.operands import span
 from ibsync.library.sync_mode import collective_values, shared_state
 from ibsync.library.sync_mode.tensors import ModelTensors, crc
@@ -100,7 +100,7 @@ def spread(group: Group, tensors: ModelTensors, own: Writes, *, are_updates: boo
     Where ranks wrote different values, the one that changed most wins, and of equals the lowest.
     So a load wins over a clamp. With `are_updates`, what all of them wrote is averaged instead.
     """
-    writes = [Writes(*each) for each in collective_values.gather(group, own)]
+    writes = [Writes(*each) for each in all_gather_json(group, own)]
     order = sorted(
         range(group.size),
         key=lambda rank: (-writes[rank].changed_samples, -sum(writes[rank].parameters.values())),

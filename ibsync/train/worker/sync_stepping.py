@@ -7,10 +7,9 @@ import numpy as np
 import torch
 
 from ibsync.caffe.solver.solver import Solver, StepResult
-from ibsync.collectives.group import Group
+from ibsync.collectives.group import Group, communicator_of, connect_group
 from ibsync.collectives.transport.connector import Connector
-from ibsync.config.group_settings import GroupSettings
-from ibsync.config.settings import Settings
+from ibsync.config.settings import GroupSettings, Settings
 from ibsync.sync.allreduce.buckets import FlatAverager
 from ibsync.train.protocol.heartbeat import Heartbeat
 
@@ -46,7 +45,7 @@ class SyncStepper:
     def meet(self, index: int, addresses: list[bytes], first_iteration: int) -> str:
         """Connect to all other solvers, take the first one's weights, and return the transport."""
         solver = self._solver
-        self._group = Group._from_connector(self._connector, index, addresses)
+        self._group = connect_group(self._connector, index, addresses)
         self._group.broadcast(solver.weights.detach())
         learnt = [blob for blob in solver.net.parameters.blobs if blob.lr_mult]
         spans = [(blob.offset, blob.offset + blob.size) for blob in learnt]
@@ -97,4 +96,4 @@ class SyncStepper:
 
     def _give_up(self) -> None:
         if self._group:
-            self._group._abort("has stopped, as the job has lost a solver.")
+            communicator_of(self._group).abort("has stopped, as the job has lost a solver.")

@@ -1,3 +1,0 @@
-from ibsync.config.settings import GroupSettings
-
-__all__ = ["GroupSettings"]
