@@ -1,9 +1,11 @@
-"""Times a collective at each size, and counts the values that it gets wrong."""
+"""Times a collective at each size, counts wrong values, and prints nccl-tests' table or JSON."""
 
 import dataclasses
 import functools
+import json
+import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -16,8 +18,10 @@ from numpy.typing import NDArray
 from ibsync.collectives.group import Group
 from ibsync.collectives.ir.moves import Kind
 from ibsync.collectives.schedule import Schedule
+from ibsync.collectives.schedule.checked import checked_for
 from ibsync.config.launch import LaunchConfig
 from ibsync.errors import InputError
+from ibsync.text import say
 
 _TYPES = {"half": "float16", "float": "float32", "double": "float64"}
 _PERIOD = 4099  # Of the test data. A prime, so that a chunk in the wrong place shows.
@@ -25,9 +29,15 @@ _CONTRIBUTORS = 6  # To each element, so that every sum and product is exact in 
 _REDUCERS: dict[str, Any] = {"prod": np.prod, "max": np.max, "min": np.min}
 _PIECE = 256 * _PERIOD
 
+_JSON_VERSION = 1
+_LEFT = "{:>11}  {:>12}  {:>8}  {:>6}  {:>6}"
+_SIDE = "  {:>8}  {:>6}  {:>6}  {:>6}"
+
 
 @dataclass(frozen=True)
 class Sweep:
+    """The collective, and the sizes, types and operations to measure it with."""
+
     kind: Kind
     sizes: tuple[int, ...]  # In bytes, of the larger buffer.
     types: tuple[str, ...]  # These and the operations have nccl-tests' names.
@@ -46,6 +56,8 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Result:
+    """The time, bandwidths and wrong values of one case, in place or out of place."""
+
     time_us: float
     algbw: float  # GB/s, as is busbw.
     busbw: float
@@ -54,6 +66,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Row:
+    """One line of the table: one size, type and operation."""
+
     size: int
     count: int
     type: str
@@ -69,11 +83,13 @@ class Row:
 
 @dataclass(frozen=True)
 class Memory:
+    """Where the benchmark's buffers are: in host memory or on a GPU."""
+
     name: str
     device: str = "cpu"
 
     def make(self, values: NDArray[Any], type_name: str, count: int) -> Any:
-        """`values`, repeated. It is a numpy array if that can hold the type and is in the place."""
+        """Return a buffer of `values`, repeated: a numpy array if possible, else a tensor."""
         if self.device == "cpu" and type_name != "bfloat16":
             return np.resize(values.astype(type_name), count)
         import torch
@@ -83,6 +99,7 @@ class Memory:
 
 
 def choose_memory(launch: LaunchConfig, wants_gpu: bool, sweep: Sweep) -> Memory:
+    """Choose this rank's memory, or raise `InputError` if the sweep cannot fit."""
     needed_bytes, free_bytes = (
         2 * sweep.sizes[-1] * launch.local_size,
         psutil.virtual_memory().available,
@@ -108,8 +125,9 @@ def choose_memory(launch: LaunchConfig, wants_gpu: bool, sweep: Sweep) -> Memory
 
 
 def measure(group: Group, sweep: Sweep, memory: Memory, schedule: Schedule | None) -> Iterator[Row]:
+    """Return the rows, each measured as it is read. Every rank must read them all."""
     if schedule:
-        schedule._verdict_for(sweep.kind, group.size)
+        checked_for(schedule, sweep.kind, group.size)
     if sweep.root >= group.size:
         raise InputError(f"The root (-r) is {sweep.root}, but the last rank is {group.size - 1}.")
     return (
@@ -129,6 +147,8 @@ def _patterns(ranks: int, operation: str) -> NDArray[np.int8]:
 
 
 class _Case:
+    """The measurement of one row."""
+
     def __init__(
         self,
         group: Group,
@@ -223,3 +243,72 @@ class _Case:
 
     def _make(self, period: NDArray[Any], count: int) -> Any:
         return self._memory.make(period, self._type, count)
+
+
+@dataclass(frozen=True)
+class TableHeader:
+    """What the table and the JSON say about the run."""
+
+    sweep: Sweep
+    ranks: int
+    transport: str
+    memory: str
+    schedule: str | None
+
+
+def print_table(header: TableHeader, rows: Iterable[Row]) -> list[Row]:
+    """Print each row as it is measured, and return them all."""
+    sweep = header.sweep
+    names = _SIDE.format("time", "algbw", "busbw", "#wrong")
+    units = _SIDE.format("(us)", "(GB/s)", "(GB/s)", "")
+    head = [
+        f" minBytes {sweep.sizes[0]} maxBytes {sweep.sizes[-1]} warmup iters: {sweep.warm_up} "
+        f"iters: {sweep.iterations} validation: {sweep.checks}",
+        f" {sweep.kind} on {header.ranks} ranks, over {header.transport}; "
+        f"buffers in {header.memory}",
+        *([f" Schedule: {header.schedule}"] if header.schedule else []),
+        "",
+        f"{'':51}{'out-of-place':^34}{'in-place':^34}",
+        _LEFT.format("size", "count", "type", "redop", "root") + 2 * names,
+        _LEFT.format("(B)", "(elements)", "", "", "") + 2 * units,
+    ]
+    for line in head:
+        say(f"#{line}".rstrip())
+    shown = []
+    for row in rows:
+        left = _LEFT.format(row.size, row.count, row.type, row.redop, row.root)
+        say(f" {left}{_side(row.out_of_place)}{_side(row.in_place)}")
+        shown.append(row)
+    wrong = sum(row.wrong for row in shown)
+    status = "FAILED" if wrong else "OK" if sweep.checks else "NOT CHECKED"
+    say(f"# Out of bounds values : {wrong} {status}")
+    say(f"# Avg bus bandwidth : {_mean_busbw(shown):g}")
+    say("#")
+    return shown
+
+
+def print_json(header: TableHeader, rows: Iterable[Row]) -> list[Row]:
+    """Print the rows as one JSON object, and return them."""
+    rows = list(rows)
+    document = {
+        "version": _JSON_VERSION,
+        "collective": header.sweep.kind,
+        **{name: getattr(header, name) for name in ("ranks", "transport", "memory", "schedule")},
+        "iterations": header.sweep.iterations,
+        "rows": [dataclasses.asdict(row) for row in rows],
+        "out_of_bounds": sum(row.wrong for row in rows) if header.sweep.checks else None,
+        "avg_bus_bandwidth": _mean_busbw(rows),
+    }
+    print(json.dumps(document, indent=1))
+    return rows
+
+
+def _side(result: Result) -> str:
+    decimals = (result.time_us < 100) + (result.time_us < 10_000)
+    wrong = "N/A" if result.wrong is None else result.wrong
+    rates = f"{result.algbw:.2f}", f"{result.busbw:.2f}"
+    return _SIDE.format(f"{result.time_us:.{decimals}f}", *rates, wrong)
+
+
+def _mean_busbw(rows: list[Row]) -> float:
+    return statistics.fmean(side.busbw for row in rows for side in (row.out_of_place, row.in_place))

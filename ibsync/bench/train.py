@@ -1,4 +1,4 @@
-"""Training speed. Each point of a sweep is a fresh ib-train, or DDP, on the first ranks."""
+"""Measures training speed. Each point is a fresh ib-train, or DDP, on the first ranks."""
 
 import json
 import math
@@ -8,8 +8,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,14 +19,19 @@ from ibsync.bench import train_models
 from ibsync.collectives.group import Group
 from ibsync.config.launch import LaunchConfig
 from ibsync.errors import ClusterError, InputError
+from ibsync.text import say
 from ibsync.train import cores
 
 _CPU_WARM_UP_STEPS, _GPU_WARM_UP_STEPS = 3, 20
 _GPU_DISPLAY_STEPS = 20  # A loss that is displayed makes the host wait for the GPU.
 
+_JSON_VERSION = 1
+
 
 @dataclass(frozen=True)
 class Sweep:
+    """The model, and the batch sizes and numbers of ranks and solvers to measure it with."""
+
     model: str
     batches: tuple[int, ...]  # Empty, or 0 steps, is the default.
     ranks: tuple[int, ...]
@@ -38,6 +43,8 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Setting:
+    """The model and hardware that all rows share."""
+
     model: str
     device: str
     cores: int  # That rank 0 may use.
@@ -47,6 +54,8 @@ class Setting:
 
 @dataclass(frozen=True)
 class Row:
+    """The speed of one system at one point of the sweep."""
+
     system: str
     batch: int
     ranks: int
@@ -58,6 +67,8 @@ class Row:
 
 
 class Bench:
+    """One rank's part in a sweep."""
+
     def __init__(
         self, group: Group, launch: LaunchConfig, sweep: Sweep, options: Mapping[str, str]
     ) -> None:
@@ -73,7 +84,7 @@ class Bench:
                     f"--solvers goes up to {max(sweep.solvers)}, but rank {group.rank} has "
                     f"{len(self._gpus)} GPUs to itself. Lower it, or pass --cpu."
                 )
-        self._steps = sweep.steps or train_models.usual_steps(sweep.model, bool(self._gpus))
+        self._steps = sweep.steps or train_models.default_steps(sweep.model, bool(self._gpus))
         self._warm_up_steps = _GPU_WARM_UP_STEPS if self._gpus else _CPU_WARM_UP_STEPS
         threads = cores.threads_for_each(len(neighbours) * max(sweep.solvers))
         device = torch.cuda.get_device_name(self._gpus[0]) if self._gpus else "CPU"
@@ -81,11 +92,11 @@ class Bench:
         self.setting = Setting(sweep.model, device, usable, len(neighbours), threads)
 
     def rows(self) -> Iterator[Row]:
-        """All ranks must go through them; the figures are rank 0's."""
+        """Yield each row as it is measured. All ranks must read them; the figures are rank 0's."""
         sweep, size = self._sweep, self._group.size
         counts = sweep.ranks or {size, *(2**power for power in range(size.bit_length()))}
         points = sorted({(1, 1), *((r, s) for r in counts for s in sweep.solvers)})
-        for batch in sweep.batches or (train_models.usual_batch(sweep.model),):
+        for batch in sweep.batches or (train_models.default_batch(sweep.model),):
             alone: dict[str, float] = {}
             for ranks, solvers in points:
                 for system in ("ibsync", "DDP") if sweep.ddp else ("ibsync",):
@@ -188,3 +199,24 @@ _CHILD = (
     "import sys; from ibsync.train.worker.processes import die_with_parent; "
     "die_with_parent({parent}); from {module} import main; sys.exit(main())"
 )
+
+
+def print_table(setting: Setting, rows: Iterable[Row]) -> None:
+    """Print each row as it is measured."""
+    say(f"# {setting.model} on synthetic data; device: {setting.device}")
+    say(
+        f"# Rank 0's machine: cores {setting.cores}, ranks {setting.ranks_on_machine}, "
+        f"threads for each solver {setting.threads}"
+    )
+    say("system  batch  ranks  solvers    images/s  speed-up  efficiency  link")
+    for row in rows:
+        say(
+            f"{row.system:6} {row.batch:6} {row.ranks:6} {row.solvers:8} {row.images_per_s:11.1f} "
+            f"{row.speed_up:9.2f} {row.efficiency:11.0%}  {row.link or '-'}"
+        )
+
+
+def print_json(setting: Setting, rows: Iterable[Row]) -> None:
+    """Print the rows as one JSON object."""
+    results = [asdict(row) for row in rows]
+    print(json.dumps({"version": _JSON_VERSION, **asdict(setting), "results": results}))

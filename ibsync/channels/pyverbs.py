@@ -22,7 +22,7 @@ from pyverbs.pyverbs_error import PyverbsError
 from pyverbs.qp import QP, QPAttr, QPCap, QPInitAttr
 from pyverbs.wr import SGE, RecvWR, SendWR
 
-from ibsync.channels.rdma import ROUTE
+from ibsync.channels.channel import RDMA_ROUTE
 from ibsync.engine._native import EVERYONE
 
 # The kernel's numbers. pyverbs has moved its names for them between versions.
@@ -32,8 +32,8 @@ _QKEY = 0x01234567
 _GRH_BYTES = 40
 
 _BATCH = 64
-_SEND_PATIENCE_S = 0.1
-_SHORTEST_NAP_S, _LONGEST_NAP_S = 0.0002, 0.01
+_SEND_TIMEOUT_S = 0.1
+_SHORTEST_SLEEP_S, _LONGEST_SLEEP_S = 0.0002, 0.01
 
 
 @contextmanager
@@ -45,6 +45,8 @@ def _as_os_error() -> Iterator[None]:
 
 
 class PyverbsChannel:
+    """An unreliable-datagram queue pair and its multicast group, driven from Python."""
+
     def __init__(
         self,
         device: str,
@@ -91,7 +93,7 @@ class PyverbsChannel:
         return SGE(start, size or self._slot_bytes, self._ring.lkey)
 
     def join(self, local_ip: str, group_ip: str, timeout_ns: int) -> None:
-        """Only rdma_cm's own queue pair can be attached here, so it receives and ours sends.
+        """Join a multicast group, on rdma_cm's own queue pair, as ours cannot be attached.
 
         pyverbs cannot put a deadline on the join; the kernel has one.
         """
@@ -119,7 +121,7 @@ class PyverbsChannel:
             self._group = group
 
     def set_peer(self, slot: int, address: bytes) -> None:
-        gid, qp_number, lid, routed = ROUTE.unpack(address)
+        gid, qp_number, lid, routed = RDMA_ROUTE.unpack(address)
         self._destinations.pop(slot, None)
         if (gid, lid) not in self._handles:
             destination = GID(ipaddress.IPv6Address(gid).exploded)
@@ -137,7 +139,7 @@ class PyverbsChannel:
     def send(self, datagrams: list[tuple[int, bytes]]) -> None:
         self._active_at = time.monotonic()
         for to, datagram in datagrams:
-            give_up_at = time.monotonic() + _SEND_PATIENCE_S
+            give_up_at = time.monotonic() + _SEND_TIMEOUT_S
             while not self._free_slots:
                 self._free_slots += [each.wr_id for each in self._sends.poll(_BATCH)[1]]
                 if not self._free_slots and time.monotonic() > give_up_at:
@@ -167,8 +169,10 @@ class PyverbsChannel:
         return datagrams
 
     def wait(self, doorbell_fd: int, timeout_s: float) -> None:
-        nap_s = min(max((time.monotonic() - self._active_at) / 4, _SHORTEST_NAP_S), _LONGEST_NAP_S)
-        select.select([doorbell_fd], [], [], min(timeout_s, nap_s))
+        sleep_s = min(
+            max((time.monotonic() - self._active_at) / 4, _SHORTEST_SLEEP_S), _LONGEST_SLEEP_S
+        )
+        select.select([doorbell_fd], [], [], min(timeout_s, sleep_s))
 
     def close(self) -> None:
         if self._group:

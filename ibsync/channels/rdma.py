@@ -2,19 +2,15 @@
 
 import errno
 import importlib
-import struct
 from typing import Protocol
 
 from ibsync import forks
 from ibsync.channels import memlock
 from ibsync.channels.adapters import Port, choose_ports
-from ibsync.channels.channel import ipv4_group
+from ibsync.channels.channel import RDMA_ROUTE, ipv4_group
 from ibsync.config.settings import NetworkSettings, Transport
 from ibsync.engine import _native
 from ibsync.errors import ChannelError, IBSyncError
-
-# GID, queue pair, LID, and whether to use a routing header: IBChannel::Route in ib_channel.h.
-ROUTE = struct.Struct("<16sIH?")
 
 _RECEIVE_DEPTHS = (2048, 1024, 512, 256, 128, 64)  # Tried in turn, as locked memory allows.
 _PYVERBS_DEPTH = 256  # Each of its multicast slots is a registration, and it is too slow for more.
@@ -31,6 +27,8 @@ AMPLE_MEMLOCK_BYTES = _MEMLOCK_SHARES * _locked_bytes(_RECEIVE_DEPTHS[0])
 
 
 class _Queues(Protocol):
+    """What `IBChannel` and `PyverbsChannel` have in common."""
+
     @property
     def qp_number(self) -> int: ...
     @property
@@ -67,7 +65,7 @@ def choose_library(transport: Transport) -> Transport:
 
 
 def working_ports(settings: NetworkSettings, host: str | None) -> dict[Port, str]:
-    """Those of the ports to choose from that can be opened, best first, each with its network."""
+    """Return the ports that can be opened, best first, each with its network."""
     found, errors = {}, []
     for port in choose_ports(settings, host):
         try:
@@ -83,6 +81,8 @@ def working_ports(settings: NetworkSettings, host: str | None) -> dict[Port, str
 
 
 class RdmaChannel:
+    """An `OpenChannel` on an RDMA port."""
+
     def __init__(
         self, port: Port, settings: NetworkSettings, host: str | None, *, shallow: bool = False
     ) -> None:
@@ -95,7 +95,9 @@ class RdmaChannel:
         forks.disown_in_child(self)
         self.name = port.device if port.number == 1 else str(port)
         self.datagram_bytes = self._queues.mtu_bytes
-        self.address = ROUTE.pack(self._gid.value.packed, self._queues.qp_number, port.lid, False)
+        self.address = RDMA_ROUTE.pack(
+            self._gid.value.packed, self._queues.qp_number, port.lid, False
+        )
         self.fabric = port.fabric
         self.network = port.network(self._gid)
         where = self._gid.kind if port.is_roce else port.link_layer
@@ -148,10 +150,10 @@ class RdmaChannel:
             ) from None
 
     def route(self, host: str, address: bytes) -> bytes:
-        gid, qp_number, lid, _ = ROUTE.unpack(address)
+        gid, qp_number, lid, _ = RDMA_ROUTE.unpack(address)
         # InfiniBand goes by LID within a subnet. RoCE and EFA always need the routing header.
         routed = not self._port.is_infiniband or gid[:8] != self._gid.value.packed[:8]
-        return ROUTE.pack(gid, qp_number, lid, routed)
+        return RDMA_ROUTE.pack(gid, qp_number, lid, routed)
 
     def native(self, slot: int) -> _native.Channel:
         if isinstance(self._queues, _native.Channel):

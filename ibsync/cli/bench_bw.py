@@ -12,13 +12,14 @@ examples:
 import argparse
 import dataclasses
 
-from ibsync.cli.arguments import whole_number
 from ibsync.cli.bench_ranks import add_rank_arguments, run_ranks, size_in_bytes
-from ibsync.config.group_settings import GroupSettings
+from ibsync.cli.command import whole_number
 from ibsync.config.launch import LaunchConfig
+from ibsync.config.settings import GroupSettings
 from ibsync.errors import InputError
 
 _SWEEP = tuple(2 << power for power in range(23))
+_DEFAULT_MESSAGES, _DEFAULT_BYTES, _DEFAULT_DEPTH = 5000, 256 << 20, 128
 _LARGEST_BYTES = 1 << 30
 _MOST_BYTES_A_SIZE = 1 << 40
 
@@ -34,14 +35,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--iters",
         metavar="N",
         type=whole_number(1, 10**7),
-        help="messages of each size (default 5000, or as many as make 256 MiB)",
+        help=f"messages of each size (default {_DEFAULT_MESSAGES}, or as many as make "
+        f"{_DEFAULT_BYTES >> 20} MiB)",
     )
     add(
         "-t",
         "--tx-depth",
         metavar="N",
         type=whole_number(1, 8192),
-        help="writes under way (default 128), or datagrams (half of what the receiver holds)",
+        help=f"writes under way (default {_DEFAULT_DEPTH}), or datagrams "
+        "(half of what the receiver holds)",
     )
     add("-c", "--connection", type=str.upper, choices=("RC", "UD"), help="only writes or datagrams")
     add("--report_gbits", action="store_true", help="in Gb/s, not MiB/s")
@@ -57,10 +60,14 @@ def run(arguments: argparse.Namespace) -> int:
     if sizes[-1] * (arguments.iters or 1) > _MOST_BYTES_A_SIZE:
         raise InputError("That is over 1 TiB at one size. Lower -n.")
 
-    from ibsync.bench import bandwidth, bandwidth_table
-    from ibsync.collectives.group import Group
+    from ibsync.bench import bandwidth
+    from ibsync.collectives.group import launch_group
 
-    sweep = bandwidth.Sweep(sizes, arguments.iters, arguments.tx_depth, arguments.connection)
+    messages = tuple(
+        arguments.iters or min(_DEFAULT_MESSAGES, max(_DEFAULT_BYTES // size, 5)) for size in sizes
+    )
+    depth = arguments.tx_depth
+    sweep = bandwidth.Sweep(sizes, messages, depth or _DEFAULT_DEPTH, depth, arguments.connection)
     description = {f"the benchmark's {name}": str(value) for name, value in vars(sweep).items()}
     # Ranks agree by TCP, so that they can still say what is wrong if RDMA does not work.
     by_tcp = dataclasses.replace(settings.network, transport="udp")
@@ -71,16 +78,16 @@ def run(arguments: argparse.Namespace) -> int:
                 "Bandwidth is between ranks. Give <nclients | server host> <port> on each machine, "
                 "or --local 2."
             )
-        agreeing = dataclasses.replace(settings, network=by_tcp)
-        with Group._from_launch(launch, agreeing, description) as group:
+        control_settings = dataclasses.replace(settings, network=by_tcp)
+        with launch_group(launch, control_settings, description) as group:
             tables = bandwidth.measure(group, sweep, settings, launch)
             if not prints:
                 for table in tables:
                     list(table.rows)
             elif arguments.json:
-                bandwidth_table.print_json(tables)
+                bandwidth.print_json(tables)
             else:
-                bandwidth_table.print_tables(tables, arguments.report_gbits)
+                bandwidth.print_tables(tables, arguments.report_gbits)
         return 0
 
     return run_ranks(arguments, work)

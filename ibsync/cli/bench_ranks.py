@@ -9,10 +9,9 @@ import re
 import signal
 from collections.abc import Callable
 
-from ibsync.cli.arguments import find_place, whole_number
-from ibsync.cli.exits import status_of
-from ibsync.config.group_settings import OPTIONS
+from ibsync.cli.command import add_local, add_options, parse_launch, status_of
 from ibsync.config.launch import LaunchConfig
+from ibsync.config.settings import GROUP_OPTIONS
 from ibsync.errors import ClusterError, InputError
 
 # Is given its place and whether it is to print, and returns an exit status.
@@ -22,7 +21,7 @@ _LARGEST_BYTES = 1 << 40
 
 
 def size_in_bytes(text: str) -> int:
-    """8, 64K, 1.5M or 2GiB, in powers of two."""
+    """Parse a size such as 8, 64K, 1.5M or 2GiB, in powers of two."""
     if found := re.fullmatch(r"(\d{1,13}(?:\.\d{1,9})?) ?(?:([KMG])i?)?B?", text, re.I | re.ASCII):
         size = int(float(found[1]) * 1024 ** " KMG".index((found[2] or " ").upper()))
         if size <= _LARGEST_BYTES:
@@ -31,39 +30,41 @@ def size_in_bytes(text: str) -> int:
 
 
 def add_rank_arguments(parser: argparse.ArgumentParser, aliases: dict[str, list[str]]) -> None:
+    """Add the address, `--local`, `--json` and the network's options."""
     parser.usage = "%(prog)s [<nclients | server host> <port>] [options]"
     parser.add_argument("address", nargs="*", help=argparse.SUPPRESS)
-    add = parser.add_argument
-    add("--local", metavar="N", type=whole_number(1, 256), help="start N ranks on this machine")
-    add("--json", action="store_true", help="print one JSON object in place of the table")
-    add = parser.add_argument_group("network (also IBSYNC_* variables)").add_argument
-    for option in OPTIONS:
-        add(option.flag, *aliases.get(option.name, ()), metavar=option.metavar, help=option.help)
+    add_local(parser)
+    about = "print one JSON object in place of the table"
+    parser.add_argument("--json", action="store_true", help=about)
+    add_options(parser, "network", GROUP_OPTIONS.values(), aliases)
 
 
 def run_ranks(arguments: argparse.Namespace, work: Work, ranks_each: int = 1) -> int:
-    """Each process that the user or a launcher has started stands for `ranks_each` ranks."""
+    """Run `work` on each rank of this process, and return the exit status.
+
+    Each process that the user or a launcher has started stands for `ranks_each` ranks.
+    """
     from ibsync.train.local import run_local
     from ibsync.train.worker import processes
 
     if len(arguments.address) not in (0, 2):
         raise InputError("Give <nclients | server host> <port>, or --local N, or use a launcher.")
-    launch = find_place(arguments.address, arguments.local)
+    launch = parse_launch(arguments.address, arguments.local)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # A native measurement would not notice Python's.
     if launch.alone:
         if (count := (arguments.local or 1) * ranks_each) == 1:
             return work(launch, True)
         logging.getLogger("ibsync").setLevel(logging.WARNING)
         return run_local(count, lambda launch, _: work(launch, launch.rank == 0))
-    first, *rest = (_place_of(index, ranks_each, launch) for index in range(ranks_each))
-    children = [processes.fork(functools.partial(_help, work, each)) for each in rest]
+    first, *rest = (_launch_of(index, ranks_each, launch) for index in range(ranks_each))
+    children = [processes.fork(functools.partial(_run_extra_rank, work, each)) for each in rest]
     status = work(first, not launch.rank)
     for child in children:
         os.waitpid(child, 0)
     return status
 
 
-def _place_of(index: int, count: int, launch: LaunchConfig) -> LaunchConfig:
+def _launch_of(index: int, count: int, launch: LaunchConfig) -> LaunchConfig:
     serves = launch.clients is not None and index == 0
     return dataclasses.replace(
         launch,
@@ -75,7 +76,7 @@ def _place_of(index: int, count: int, launch: LaunchConfig) -> LaunchConfig:
     )
 
 
-def _help(work: Work, launch: LaunchConfig) -> int:
+def _run_extra_rank(work: Work, launch: LaunchConfig) -> int:
     def quietly() -> int:
         try:
             return work(launch, False)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ibsync.errors import InputError
+from ibsync.text import printable, printable_errors, say
 
 if TYPE_CHECKING:
     from ibsync.collectives.schedule.checker import CheckResult
@@ -47,28 +48,30 @@ def run(arguments: argparse.Namespace) -> int:
     from ibsync.collectives.schedule.checker import check
 
     program = read_program(arguments.schedule)
-    verdict = check(program, _topology(arguments.topology, program.collective.ranks))
+    result = check(program, _topology(arguments.topology, program.collective.ranks))
+    summary = _summary(program, result)
     if arguments.action == "show":
-        print(_summary(program, verdict), "", *drawing.draw(verdict), "", drawing.LEGEND, sep="\n")
-    if verdict.problems:
+        for line in summary, "", *drawing.draw(result), "", drawing.LEGEND:
+            say(line)
+    if result.problems:
         everything = [None] if arguments.all else []
-        raise InputError(verdict.explain(arguments.schedule, *everything))
-    if arguments.action == "xml":
-        print(xml_out.write_text(program))
+        raise InputError(result.explain(printable(arguments.schedule), *everything))
+    if arguments.action == "xml":  # XML's own escapes keep a name from commanding a terminal.
+        print(xml_out.write_text(program).encode("ascii", "xmlcharrefreplace").decode())
     elif arguments.action == "check":
-        print(
-            f"{arguments.schedule} is right.", _summary(program, verdict), *verdict.notes, sep="\n"
-        )
+        for line in f"{arguments.schedule} is right.", summary, *result.notes:
+            say(line)
     return 0
 
 
 def read_program(word: str, ranks: int | None = None) -> "Program":
-    """A file, or a built-in schedule, which may leave out the number of ranks if that is known."""
+    """Read a file or make a built-in schedule. `ranks` serves a name that gives none."""
     from ibsync.collectives.schedule import builtin, xml_in
 
     named = re.fullmatch(rf"({'|'.join(builtin.NAMES)})(?::([0-9]{{1,9}}))?", word)
     if not named or Path(word).is_file():
-        return xml_in.read_file(Path(word))
+        with printable_errors():
+            return xml_in.read_file(Path(word))
     if not (named[2] or ranks):
         raise InputError(f"Give the number of ranks too, as in {word}:16.")
     return builtin.make_program(named[1], int(named[2] or ranks or 0))
@@ -83,12 +86,12 @@ def _topology(name: str | None, ranks: int) -> "Topology | None":
     return getattr(topologies, name)(ranks) if name else None
 
 
-def _summary(program: "Program", verdict: "CheckResult") -> str:
+def _summary(program: "Program", result: "CheckResult") -> str:
     collective = program.collective
     chunks = max(collective.input_chunks, collective.output_chunks)
-    transfers = sum(move.source.rank != move.target.rank for move in verdict.moves)
+    transfers = sum(move.source.rank != move.target.rank for move in result.moves)
     return (
         f"{program.name}: {collective.kind} {'in' if collective.inplace else 'out of'} place; "
         f"ranks {collective.ranks}, chunks {chunks}, transfers {transfers}, "
-        f"rounds {1 + max(verdict.rounds, default=-1)}."
+        f"rounds {1 + max(result.rounds, default=-1)}."
     )

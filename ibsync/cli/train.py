@@ -12,11 +12,18 @@ from typing import TYPE_CHECKING
 
 import ibsync
 from ibsync.caffe.ops.openmp import limit_spinning
-from ibsync.cli.arguments import find_place, log_tag, whole_number
-from ibsync.cli.exits import Parser, status_of
+from ibsync.cli.command import (
+    Parser,
+    add_local,
+    add_options,
+    log_tag,
+    parse_launch,
+    status_of,
+    whole_number,
+)
 from ibsync.config.devices import Devices, parse_devices, parse_gpu_flag
 from ibsync.config.launch import MAX_RANKS, LaunchConfig
-from ibsync.config.options import OPTIONS, read_options
+from ibsync.config.settings import OPTIONS, Settings
 from ibsync.errors import InputError
 from ibsync.monitor.glog import can_show_footer, log_as_caffe
 
@@ -48,6 +55,7 @@ rank leave; if all ranks get it, the job writes a snapshot first."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run `ib-train`, and return its exit status."""
     arguments = _make_parser().parse_intermixed_args(argv)
     return status_of(lambda: _train(arguments), "ib-train")
 
@@ -74,9 +82,10 @@ def _make_parser() -> Parser:
     for name, default in (("sigint_effect", "stop"), ("sighup_effect", "snapshot")):
         add(f"--{name}", f"-{name}", choices=("stop", "snapshot", "none"), default=default)
 
-    add = parser.add_argument_group("the run").add_argument
+    group = parser.add_argument_group("the run")
+    add = group.add_argument
     add("--set", action="append", default=[], metavar="FIELD=VALUE", help="change a solver field")
-    add("--local", metavar="N", type=whole_number(1, 256), help="start N ranks on this machine")
+    add_local(group)
     add(
         "--keep-snapshots",
         metavar="N",
@@ -102,9 +111,7 @@ def _make_parser() -> Parser:
     )
     add("--no-live", action="store_true", help="show the plain log on a terminal too")
 
-    add = parser.add_argument_group("sync and network (also IBSYNC_* variables)").add_argument
-    for option in OPTIONS:
-        add(option.flag, metavar=option.metavar, help=option.help)
+    add_options(parser, "sync and network", OPTIONS.values())
     return parser
 
 
@@ -115,7 +122,7 @@ def _listening_address(text: str) -> tuple[str, int]:
 
 def _train(arguments: argparse.Namespace) -> int:
     address, solver, devices = _split_words(arguments.words, arguments.solver)
-    launch = find_place(address, arguments.local)
+    launch = parse_launch(address, arguments.local)
     arguments.live = can_show_footer() and not arguments.no_live
     log_as_caffe(log_tag(launch), arguments.live)
     limit_spinning()
@@ -138,7 +145,10 @@ def _train(arguments: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def _importing() -> Iterator[None]:
-    """torch's objects live for good. Scanning them is slow, and unshares the forks' pages."""
+    """Keep what the block imports out of garbage collection.
+
+    torch's objects live for good. Scanning them is slow, and unshares the forks' pages.
+    """
     gc.disable()
     try:
         yield
@@ -176,11 +186,10 @@ def _make_request(
     arguments: argparse.Namespace, solver: str, devices: Devices | None, launch: LaunchConfig
 ) -> "Request":
     from ibsync.caffe.formats.config import load_solver
-    from ibsync.config.settings import Settings
     from ibsync.monitor.sinks import SinkSettings
     from ibsync.train.protocol.request import Request
 
-    settings = Settings.from_options(read_options(vars(arguments), as_flags=True))
+    settings = Settings.read(vars(arguments), as_flags=True)
     latest = arguments.snapshot == "latest"
     if arguments.weights and arguments.snapshot and not latest:
         raise InputError("Give --snapshot to resume or --weights to fine-tune, not both.")

@@ -13,11 +13,13 @@ from typing import Any
 import torch
 
 from ibsync import forks
-from ibsync.collectives.group import Group
+from ibsync.collectives.group import Group, communicator_of
 from ibsync.collectives.operands import in_background
 
 
 class Overlap:
+    """A queue of a group's calls, and the thread that runs them."""
+
     def __init__(self, group: Group) -> None:
         self._group = group
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="ibsync-collectives")
@@ -32,7 +34,10 @@ class Overlap:
         return self._last is None or self._last.done()
 
     def start(self, work: Callable[[], None], tensors: Iterable[torch.Tensor]) -> Future[None]:
-        """`work` sees these tensors as what has been queued on their GPUs so far leaves them."""
+        """Queue `work`, and return its future.
+
+        `work` sees these tensors as what has been queued on their GPUs so far leaves them.
+        """
         devices = {tensor.device for tensor in tensors if tensor.is_cuda}
         events = {device: torch.cuda.current_stream(device).record_event() for device in devices}
         call: Future[None] = Future()
@@ -40,18 +45,18 @@ class Overlap:
             self._complete(call, work, events)
             return call
         if self.idle:
-            self._group._set_urgent(False)
+            communicator_of(self._group).set_spinning(False)
         self._last = self._thread.submit(self._complete, call, work, events)
         self._last.add_done_callback(lambda _: call.cancel())  # If `close` kept it from running.
         return call
 
-    def hurry(self) -> None:
-        """The caller is about to wait, so calls may as well poll."""
-        self._group._set_urgent(True)
+    def start_spinning(self) -> None:
+        """Let calls poll, since the caller is about to wait for them."""
+        communicator_of(self._group).set_spinning(True)
 
     def drain(self) -> None:
         """Wait for all that was started. The caller may then use the group itself."""
-        self.hurry()
+        self.start_spinning()
         if (last := self._last) and not self._in_callback():
             last.exception()
 

@@ -8,7 +8,6 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
 from ibsync.config.launch import launch_from_keywords
-from ibsync.config.options import read_options
 from ibsync.config.settings import Settings
 from ibsync.errors import ClosedError, InputError
 from ibsync.library.async_mode.rank import AsyncRank
@@ -78,7 +77,7 @@ class IBSync:
         peer_timeout: float | None = None,
         metrics: str | os.PathLike[str] | None = None,
     ) -> None:
-        settings = Settings.from_options(read_options(locals(), as_flags=False))
+        settings = Settings.read(locals())
         launch = launch_from_keywords(clients, server, port)
         ramp_steps = _whole("ramp_steps", ramp_steps, 10**9)
         look_ahead = _whole("look_ahead", look_ahead, _MAX_LOOK_AHEAD)
@@ -227,7 +226,7 @@ class IBSync:
     def _record(self) -> None:
         if self._metrics and self.is_leader:
             job = {"version": FORMAT_VERSION, "rank": self.rank, "ranks": self.size}
-            self._metrics.take(make_event("stats", **job, job_steps=self.steps, **self.stats()))
+            self._metrics.emit(make_event("stats", **job, job_steps=self.steps, **self.stats()))
 
     def _leave(self, reason: str) -> None:
         if self._closed or os.getpid() != self._pid:

@@ -13,7 +13,7 @@ log = logging.getLogger("ibsync")
 
 
 class MetricsFile:
-    """Appends, so that a resumed run or a new leader goes on in the same file."""
+    """The sink that appends to the file, so that a resumed run or a new leader goes on in it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -34,7 +34,7 @@ class MetricsFile:
         if start and not (start.startswith(b"{") and b'"event"' in start):
             raise InputError(f"--metrics {path} exists and is not a metrics file. Name another.")
 
-    def take(self, event: Event) -> None:
+    def emit(self, event: Event) -> None:
         line = json.dumps(_without_non_finite(event), ensure_ascii=True) + "\n"
         try:
             # Opened anew each time: over NFS only that makes another machine's lines visible.
@@ -54,7 +54,7 @@ class MetricsFile:
 
 
 def _without_non_finite(value: object) -> object:
-    """JSON has no NaN."""
+    """Replace NaN and infinities, which JSON lacks, with None."""
     if isinstance(value, dict):
         return {key: _without_non_finite(each) for key, each in value.items()}
     if isinstance(value, list):

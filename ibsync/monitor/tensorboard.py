@@ -19,7 +19,10 @@ log = logging.getLogger("ibsync")
 
 
 class TensorBoard:
-    """tensorboardX's own writers would hold the job up: they wait for the disk at each flush."""
+    """The sink that appends scalars to an event file.
+
+    tensorboardX's own writers would hold the job up: they wait for the disk at each flush.
+    """
 
     def __init__(self, folder: Path, state: JobState) -> None:
         self._folder, self._state = folder, state
@@ -33,7 +36,7 @@ class TensorBoard:
                 f"--tensorboard {folder} cannot be written: {error.strerror}."
             ) from None
 
-    def take(self, event: Event) -> None:
+    def emit(self, event: Event) -> None:
         step, time = event.get("iteration", self._state.iteration), event["time"]
         record = Record(wall_time=time, step=step)
         if event["event"] == "start":  # TensorBoard then hides what a resumed run does again.

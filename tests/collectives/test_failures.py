@@ -1,6 +1,7 @@
 """A dead peer or a mismatched call is an error on every rank, and never a hang."""
 
 import gc
+import inspect
 import signal
 import socket
 import sys
@@ -10,14 +11,14 @@ import time
 import numpy as np
 import psutil
 import pytest
-from collectives.threads import make_seats, run_ranks, start_ranks
+from collectives.threads import make_connectors, run_ranks, start_ranks
 
 from harness import Hosts, Process, free_port
 from harness.processes import wait_until
 from ibsync import ChannelError, ClosedError, ClusterError, InputError
-from ibsync.collectives.group import Group
-from ibsync.collectives.transport import connector, peer_table
-from ibsync.config.group_settings import GroupSettings
+from ibsync.collectives.group import Group, communicator_of, connect_group
+from ibsync.collectives.transport import connector
+from ibsync.config.settings import GROUP_OPTIONS, GroupSettings
 
 LOOP = """
 import os, signal, sys, time
@@ -176,24 +177,24 @@ def test_a_limit_on_waiting_for_a_live_rank():
 
 @pytest.mark.parametrize("gone", [0, 1])
 def test_a_rank_that_ends_before_it_connects(gone):
-    connectors = make_seats("ab")
+    connectors = make_connectors("ab")
     connectors[gone].close()
     with pytest.raises(ClusterError, match=f"cannot connect to rank {gone}"):
-        Group._from_connector(connectors[1 - gone], 1 - gone, [each.address for each in connectors])
+        connect_group(connectors[1 - gone], 1 - gone, [each.address for each in connectors])
 
 
 def test_a_rank_with_another_key_gets_no_link(monkeypatch):
-    (ours,) = make_seats("a")
+    (ours,) = make_connectors("a")
     monkeypatch.setenv("IBSYNC_KEY", "another key")
-    (theirs,) = make_seats("a")
+    (theirs,) = make_connectors("a")
     with pytest.raises(ClusterError, match="different key"):
-        Group._from_connector(theirs, 1, [ours.address, theirs.address])
+        connect_group(theirs, 1, [ours.address, theirs.address])
     ours.close()
 
 
 def test_stray_connections_disturb_nothing():
     def work(group):
-        port = peer_table.Address.decode(group._connector.address).port
+        port = communicator_of(group).peer_table.addresses[group.rank].port
         with (
             socket.create_connection(("127.0.0.1", port)),
             socket.create_connection(("127.0.0.1", port)) as talkative,
@@ -225,9 +226,9 @@ def test_an_unused_adapter_is_warned_of(monkeypatch, caplog):
 
 
 def test_another_version_is_refused():
-    (ours,) = make_seats("a")
+    (ours,) = make_connectors("a")
     with pytest.raises(ClusterError, match="same ibsync"):
-        Group._from_connector(ours, 0, [ours.address, b'{"version": 0}'])
+        connect_group(ours, 0, [ours.address, b'{"version": 0}'])
 
 
 def test_closing_leaves_nothing_behind():
@@ -256,3 +257,8 @@ def test_options(monkeypatch):
         Group(clients=1)
     with Group() as alone:
         assert (alone.rank, alone.size) == (0, 1)
+
+
+def test_every_option_of_a_group_is_a_keyword():
+    keywords = set(inspect.signature(Group).parameters) - {"clients", "server", "port"}
+    assert keywords == set(GROUP_OPTIONS)

@@ -71,7 +71,7 @@ def test_a_published_schedule_passes_and_runs(name, capsys):
     assert "is right" in capsys.readouterr().out
     schedule = Schedule.load(path)
     run(schedule)
-    assert Schedule.from_xml(schedule.to_xml())._verdict.digest == schedule._verdict.digest
+    assert Schedule.from_xml(schedule.to_xml())._result.digest == schedule._result.digest
 
 
 @published
@@ -116,7 +116,7 @@ def test_dgx1_keeps_to_its_links_on_any_number_of_machines(machines, capsys):
 def test_the_built_in_all_reduces_pass_the_checker(name):
     for ranks in (*range(1, 12), 33):
         again = Schedule.from_xml(Schedule.builtin(name, ranks).to_xml())
-        assert not again._verdict.notes
+        assert not again._result.notes
     run(Schedule.builtin(name, 3))
 
 
@@ -365,6 +365,23 @@ def test_show_draws_each_round(tmp_path, capsys):
     assert main(["schedule", "show", str(tmp_path / "a.xml")]) == 0
     picture = "round  0   1\n    1  o---+   input[0]\n    2  <---o   input[0]\n"
     assert picture in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("action", ["check", "show", "xml"])
+def test_a_schedules_name_stays_text(action, tmp_path, capsys):
+    xml = Schedule.builtin("ring", 2).to_xml().replace("allreduce_ring", "a&#10;forged&#155;2J")
+    (path := tmp_path / "b\x1b.xml").write_text(xml)
+    assert main(["schedule", action, str(path)]) == 0
+    output = capsys.readouterr().out
+    assert output.replace("\n", "").isprintable() and "\nforged" not in output
+    assert action != "xml" or Schedule.from_xml(output).name == "a\nforged\x9b2J"
+
+
+@pytest.mark.parametrize("text", ["<algo", Schedule.builtin("ring", 4).to_xml()], ids=len)
+def test_a_files_name_forges_no_line_of_an_error(text, tmp_path, capsys):
+    (path := tmp_path / "a\nforged").write_text(text)
+    assert main(["schedule", "check", str(path), "--topology", "line"]) == 2
+    assert r"a\nforged" in capsys.readouterr().err
 
 
 def test_ranks_must_use_the_same_schedule_for_its_own_purpose():

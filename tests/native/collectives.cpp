@@ -6,10 +6,10 @@
 
 #include "collective/communicator.h"
 #include "collective/datagram_mux.h"
-#include "collective/bandwidth_test.h"
 #include "collective/shm_link.h"
 #include "collective/tcp_link.h"
 #include "loopback.h"
+#include "probe/prober.h"
 
 using namespace ibsync;
 using namespace ibsync::collective;
@@ -17,7 +17,7 @@ using namespace ibsync::collective;
 namespace {
 
 constexpr int kRanks = 3;
-constexpr Nanoseconds kPatience = 120 * kSecond;
+constexpr Nanoseconds kTimeout = 120 * kSecond;
 enum class Medium { kStream, kShared, kDatagrams };
 
 // Loses every seventh datagram that it is given.
@@ -50,10 +50,10 @@ struct Group {
   explicit Group(Medium medium) {
     for (int rank = 0; rank < kRanks; ++rank) {
       const std::vector<std::string> names{"rank 0", "rank 1", "rank 2"};
-      ranks[rank] = std::make_unique<Communicator>(rank, names, kPatience);
+      ranks[rank] = std::make_unique<Communicator>(rank, names, kTimeout);
       if (medium != Medium::kDatagrams) continue;
       const auto channel = std::make_shared<LossyChannel>(open_channel(rank, routes[rank]));
-      couriers[rank] = std::make_unique<DatagramMux>(channel, 7, rank, kPatience);
+      muxes[rank] = std::make_unique<DatagramMux>(channel, 7, rank, kTimeout);
     }
     for (int low = 0; low < kRanks; ++low) {
       for (int high = low + 1; high < kRanks; ++high) {
@@ -67,8 +67,8 @@ struct Group {
 
   std::array<std::shared_ptr<Link>, 2> connect(Medium medium, int low, int high) {
     if (medium == Medium::kDatagrams) {
-      return {couriers[low]->open_link(high, routes[high], 1400, 64),
-              couriers[high]->open_link(low, routes[low], 1400, 64)};
+      return {muxes[low]->open_link(high, routes[high], 1400, 64),
+              muxes[high]->open_link(low, routes[low], 1400, 64)};
     }
     if (medium == Medium::kStream) {
       const auto fds = socket_pair();
@@ -88,7 +88,7 @@ struct Group {
   }
 
   std::string routes[kRanks];
-  std::unique_ptr<DatagramMux> couriers[kRanks];
+  std::unique_ptr<DatagramMux> muxes[kRanks];
   std::unique_ptr<Communicator> ranks[kRanks];
 };
 
@@ -194,21 +194,29 @@ void check_arithmetic() {
   require(found == 78, "operations are missing");
 }
 
-void check_flood() {
+void check_prober() {
   std::string routes[2];
-  const auto near = open_channel(0, routes[0]), far = open_channel(1, routes[1]);
-  BandwidthTest sender(near, routes[1], 7), absorber(far, routes[0], 7);
-  const std::jthread thread([&] { absorber.absorb(); });
-  const auto [posted, through, share] = sender.send(10'001, 20, 1400, 16, kPatience);
-  absorber.stop();
-  require(through.size() == 20 && share > 0, "the flood has not arrived");
+  const auto near = std::make_shared<LossyChannel>(open_channel(0, routes[0]));
+  Prober sender(near, 7, 0), receiver(open_channel(1, routes[1]), 7, 1);
+  sender.set_peer(1, routes[1]);
+  receiver.set_peer(0, routes[0]);
+  require(sender.measure(1, {1400, 1, kMillisecond, 0, 1}).timed_out, "nobody could have answered");
+  const std::jthread thread([&](std::stop_token stop) {
+    while (!stop.stop_requested()) receiver.serve(kMillisecond);
+  });
+  const auto counted = sender.measure(1, {1400, 16, kTimeout, 0, 20, 7});
+  require(counted.posted_ns.size() == 20 && counted.completed_ns.size() == 20, "messages are left");
+  require(counted.sent == 140, "polls count as data");
+  require(counted.arrived > 70 && counted.arrived < 140, "the loss is not seen");
+  const auto timed = sender.measure(1, {1400, 1, kTimeout, kMillisecond});
+  require(!timed.timed_out && timed.sent && timed.round_trip_ns, "no round trip is measured");
 }
 
 }  // namespace
 
 int main() {
   check_arithmetic();
-  check_flood();
+  check_prober();
   for (const Medium medium : {Medium::kStream, Medium::kShared, Medium::kDatagrams}) {
     check_sums(medium);
     check_mismatch(medium);

@@ -1,4 +1,4 @@
-"""The `torch.distributed` backend "ibsync".
+"""The `torch.distributed` backend "ibsync". May import `Group` and transport.
 
 torch imports this module in every program, through the entry point in pyproject.toml. So it loads
 nothing more until a process group is asked for.
@@ -17,6 +17,6 @@ def register_backend() -> None:
 
 def _create(store: Any, rank: int, size: int, timeout: Any) -> Any:
     from ibsync.collectives.backend.process_group import ProcessGroup
-    from ibsync.collectives.backend.store import meet_at_store
+    from ibsync.collectives.backend.store import group_from_store
 
-    return ProcessGroup(meet_at_store(store, rank, size, timeout.total_seconds()))
+    return ProcessGroup(group_from_store(store, rank, size, timeout.total_seconds()))

@@ -1,4 +1,4 @@
-"""Forms a group through the key-value store at which torch's ranks have met."""
+"""Forms a group through the key-value store of torch's rendezvous."""
 
 import dataclasses
 import json
@@ -10,19 +10,20 @@ from torch._C._distributed_c10d import Store
 from ibsync import forks
 from ibsync.channels.interfaces import address_of
 from ibsync.cluster.tcp.connection import is_loopback
-from ibsync.collectives.group import Group
+from ibsync.collectives.group import Group, connect_group
 from ibsync.collectives.transport.connector import Connector
 from ibsync.collectives.transport.peer_table import this_machine
-from ibsync.config.group_settings import GroupSettings
+from ibsync.config.settings import GroupSettings
 from ibsync.errors import ClusterError
 
 _LOOPBACK = "127.0.0.1"
 
 
-def meet_at_store(store: Store, rank: int, size: int, timeout_s: float) -> Group:
+def group_from_store(store: Store, rank: int, size: int, timeout_s: float) -> Group:
+    """Exchange addresses through the store, and return the connected group."""
     settings = GroupSettings.read({})
     settings = dataclasses.replace(settings, call_timeout=settings.call_timeout or timeout_s)
-    turn = store.add(f"ibsync/turns/{rank}", 1)  # A store outlives the groups that meet at it.
+    turn = store.add(f"ibsync/turns/{rank}", 1)  # A store outlives the groups that use it.
 
     def share(what: str, value: bytes) -> list[bytes]:
         store.set(f"ibsync/{turn}/{what}/{rank}", value.decode())
@@ -48,7 +49,7 @@ def meet_at_store(store: Store, rank: int, size: int, timeout_s: float) -> Group
     except BaseException:
         connector.close()
         raise
-    return Group._from_connector(connector, rank, addresses)
+    return connect_group(connector, rank, addresses)
 
 
 def _route_to(store: Store) -> tuple[str, str]:

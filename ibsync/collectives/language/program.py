@@ -11,7 +11,7 @@ from ibsync.collectives.ir import moves
 from ibsync.collectives.ir.moves import Move, Slot
 from ibsync.collectives.language.collectives import Buffer, Chunk, Collective
 from ibsync.collectives.schedule import xml_out
-from ibsync.collectives.schedule.checked import Schedule
+from ibsync.collectives.schedule.checked import Schedule, make_schedule
 from ibsync.collectives.schedule.checker import CheckResult
 from ibsync.collectives.schedule.lower import Transfer, lower
 from ibsync.collectives.schedule.outcome import find_outcome
@@ -25,12 +25,14 @@ _current: ContextVar["MSCCLProgram | None"] = ContextVar("program", default=None
 
 
 class ThreadblockPolicy(Enum):
+    """MSCCL's ways to assign thread blocks. Both mean `auto` here."""
+
     auto = "auto"
     manual = "manual"
 
 
 class MSCCLProgram:
-    """`chunk`, `Check` and `XML` act on the program whose `with` block they are in.
+    """A schedule being written: `chunk`, `Check` and `XML` act on it in its `with` block.
 
     The arguments after `protocol` tune MSCCL's GPU kernels, as do a transfer's `sendtb` and
     `recvtb`. They are taken and not used: thread blocks are always assigned automatically.
@@ -88,8 +90,8 @@ class MSCCLProgram:
             raise InputError(problems)
         if self.collective._kind is None:  # No instances, so that any size divides into its chunks.
             program = Program(self.name, self.protocol, self._shape(), lower(self._transfers))
-            return Schedule._of(program, self.name, self.topo)
-        return Schedule._of(self._lower(), self.name, self.topo)
+            return make_schedule(program, self.name, self.topo)
+        return make_schedule(self._lower(), self.name, self.topo)
 
     def _shape(self) -> moves.Collective:
         if self.collective._kind:
@@ -117,8 +119,8 @@ class MSCCLProgram:
                 all_moves.append(Move(source, target, target if each.adds else None))
                 lines.append(line)
         outcome = find_outcome(all_moves, shape, lines.__getitem__)
-        verdict = CheckResult(shape, [], [], outcome.problems, outcome.wrong_slots, [])
-        return verdict.explain(self.name) if outcome.problems else ""
+        result = CheckResult(shape, [], [], outcome.problems, outcome.wrong_slots, [])
+        return result.explain(self.name) if outcome.problems else ""
 
     def _lower(self) -> Program:
         collective = self.collective
@@ -171,7 +173,7 @@ class MSCCLProgram:
 
 @dataclass(frozen=True)
 class Ref:
-    """`size` slots in a row, whatever they hold when it is used."""
+    """A reference to `size` slots in a row, whatever they hold when it is used."""
 
     rank: int
     buffer: Any
@@ -187,7 +189,7 @@ class Ref:
         return [Ref(self.rank, self.buffer, start, size, self.prog) for start in starts]
 
     def group(self, other: "Ref") -> "Ref":
-        """From the first slot of either to the last."""
+        """Return a reference from the first slot of either to the last."""
         if (self.rank, self.buffer) != (other.rank, other.buffer):
             raise InputError(f"{self} and {other} are in different buffers, and cannot be grouped.")
         start = min(self.index, other.index)

@@ -1,4 +1,4 @@
-"""Deals a list of transfers out to blocks of steps.
+"""Lowers a list of transfers to MSCCL's blocks of steps.
 
 Each side of a connection gets a block, and local work gets one for each channel. All blocks follow
 one order of the transfers, so they cannot deadlock.
@@ -29,12 +29,13 @@ class Transfer(NamedTuple):
 
 
 def lower(transfers: Sequence[Transfer], instances: int = 1) -> list[Block]:
+    """Return the blocks of all ranks, with each transfer cut into so many instances."""
     all_of_them = list(_replicate(list(_merge_scratch(transfers)), instances))
     found = rounds((each.slots(each.source), each.slots(each.target)) for each in all_of_them)
-    dealer = _Dealer()
+    assigner = _BlockAssigner()
     for index in sorted(range(len(found)), key=found.__getitem__):
-        dealer.deal(all_of_them[index])
-    return sorted(dealer.blocks.values(), key=lambda block: (block.rank, block.id))
+        assigner.assign(all_of_them[index])
+    return sorted(assigner.blocks.values(), key=lambda block: (block.rank, block.id))
 
 
 def _merge_scratch(transfers: Sequence[Transfer]) -> Iterator[Transfer]:
@@ -70,14 +71,16 @@ def _replicate(transfers: Sequence[Transfer], instances: int) -> Iterator[Transf
                 yield Transfer(source, target, each.adds, 1, each.channel + part * channels)
 
 
-class _Dealer:
+class _BlockAssigner:
+    """Appends each transfer's steps to their blocks, with the waits that they need."""
+
     def __init__(self) -> None:
         self.blocks: dict[tuple[int, int, int, int], Block] = {}
         self._counts: dict[int, int] = {}
         self._hazards: Hazards[_Placed] = Hazards()
         self._awaited: dict[tuple[Block, Block], int] = {}  # How far one has waited for the other.
 
-    def deal(self, transfer: Transfer) -> None:
+    def assign(self, transfer: Transfer) -> None:
         source, target, adds, chunks, channel = transfer
         reads, writes = transfer.slots(source), transfer.slots(target)
         start, end = source[1:], target[1:]
@@ -117,5 +120,7 @@ class _Dealer:
 
 @dataclass(eq=False)
 class _Placed:
+    """The position of a step in its block."""
+
     block: Block
     index: int = -1

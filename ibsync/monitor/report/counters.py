@@ -24,13 +24,16 @@ class LibraryRun:
     _zero_s: float = 0.0
 
     def is_continued_by(self, event: Event) -> bool:
-        """Counters only grow, and a later leader has a higher rank. Sync mode writes once."""
+        """Return whether an event belongs to this run.
+
+        Counters only grow, and a later leader has a higher rank. Sync mode writes once.
+        """
         now, last = _numbers(event), self.last
         if "sync" in (self.mode, _mode(event)) or now["rank"] < last["rank"]:
             return False
         return now["rank"] > last["rank"] or all(now[name] >= last[name] for name in _COUNTS)
 
-    def take(self, event: Event) -> None:
+    def add_event(self, event: Event) -> None:
         now, last = _numbers(event), self.last
         if not last:
             self._zero_s = now["time"]

@@ -1,4 +1,4 @@
-"""Meets the other ranks as a job would, and measures every link between them.
+"""Finds the other ranks as a job would, and measures every link between them.
 
 Every rank runs the same steps, and sharing values through the cluster keeps them in step.
 """
@@ -21,8 +21,9 @@ from ibsync.cluster.cluster import Cluster, rendezvous
 from ibsync.cluster.control_pb2 import JoinRequest
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import NetworkSettings, Settings
-from ibsync.doctor.diagnosis import End, Machine, diagnose
+from ibsync.doctor.diagnosis import Endpoint, RankReport, diagnose
 from ibsync.doctor.findings import Finding, LinkResult, Report
+from ibsync.engine._probe import Traffic
 from ibsync.errors import ChannelError, IBSyncError
 
 log = logging.getLogger("ibsync")
@@ -30,10 +31,16 @@ log = logging.getLogger("ibsync")
 _SIZES_BYTES = (SMALL_BYTES, 1024, 1472, 2048, 4096)
 _LATENCY_S, _LOSS_S, _BANDWIDTH_S = 0.05, 0.1, 0.2
 _GENTLE_WINDOW, _FULL_WINDOW = 8, 256
+_TIMEOUT_NS = 2 * 10**9
 
 
-async def survey(launch: LaunchConfig, settings: Settings, findings: Sequence[Finding]) -> Report:
-    """`findings` are this machine's own. Every rank gets all findings, and rank 0 the links."""
+async def check_links(
+    launch: LaunchConfig, settings: Settings, findings: Sequence[Finding]
+) -> Report:
+    """Test all links, and return the report.
+
+    `findings` are this machine's own. Every rank gets all findings, and rank 0 the links.
+    """
     network = settings.network
     request = JoinRequest(
         description={"the program": "ibsync doctor", "--multicast": network.multicast},
@@ -46,17 +53,17 @@ async def survey(launch: LaunchConfig, settings: Settings, findings: Sequence[Fi
         channels, no_rdma = await _open_channels(cluster, launch, network, timeout_s)
         for channel in channels:
             stack.callback(channel.close)
-        ends, links = [], []
+        endpoints, links = [], []
         for rail, channel in enumerate(channels):
             log.info("Testing %s", channel.description)
-            end, found = await _Rail(cluster, channel, rail, timeout_s).test(settings)
-            ends.append(end)
+            end, found = await _RailTest(cluster, channel, rail, timeout_s).test(settings)
+            endpoints.append(end)
             links += found
-        own = Machine(f"{socket.gethostname()}, {host}", host, no_rdma, ends, findings)
+        own = RankReport(f"{socket.gethostname()}, {host}", host, no_rdma, endpoints, findings)
         every_link: list[LinkResult] = []
 
         def conclude(reports: list[Any]) -> object:
-            machines = [Machine.from_json(machine) for machine, _ in reports]
+            machines = [RankReport.from_json(machine) for machine, _ in reports]
             every_link.extend(LinkResult(*link) for _, links in reports for link in links)
             concluded = diagnose(machines, every_link, network.multicast)
             return [each.name for each in machines], [asdict(each) for each in concluded]
@@ -84,7 +91,7 @@ async def _open_channels(
     return [udp], no_rdma
 
 
-class _Rail:
+class _RailTest:
     """Tests one rail, on all ranks at once."""
 
     def __init__(self, cluster: Cluster, channel: OpenChannel, rail: int, timeout_s: float) -> None:
@@ -92,7 +99,7 @@ class _Rail:
         self._all_gather = functools.partial(cluster.all_gather, timeout_s=timeout_s)
         self._barrier = functools.partial(cluster.all_reduce, None, len, timeout_s)
 
-    async def test(self, settings: Settings) -> tuple[End, list[LinkResult]]:
+    async def test(self, settings: Settings) -> tuple[Endpoint, list[LinkResult]]:
         """Return this rank's end of the rail, and the links that start at it."""
         cluster, channel = self._cluster, self._channel
         no_multicast = "--multicast is off"
@@ -112,7 +119,7 @@ class _Rail:
         probe = Probe(channel, cluster.job.id ^ self._rail, cluster.rank, routes)
         size = min(sizes)  # As in a job. A larger datagram would break a receiver's queue.
         joined = set() if no_multicast else {rank for rank in routes if not refusals[rank]}
-        arrivals = await self._greet(
+        arrivals = await self._ping(
             probe, size, joined, not no_multicast, settings.peer_timeout / 3
         )
         window = max(_GENTLE_WINDOW, min(_FULL_WINDOW, min(capacities) // 2))
@@ -123,23 +130,23 @@ class _Rail:
             peer = (cluster.rank + shift) % count
             links.append(await self._measure(probe, peer, *arrivals[peer], window))
         kind = channel.fabric if isinstance(channel, rdma.RdmaChannel) else "UDP"
-        return End(channel.name, kind, channel.datagram_bytes, no_multicast), links
+        return Endpoint(channel.name, kind, channel.datagram_bytes, no_multicast), links
 
-    async def _greet(
-        self, probe: Probe, size: int, joined: set[int], multicast: bool, patience_s: float
+    async def _ping(
+        self, probe: Probe, size: int, joined: set[int], multicast: bool, timeout_s: float
     ) -> list[tuple[int, bool]]:
         """Return, by rank, the largest of our datagrams that it got, and whether multicast did."""
         ranks = range(len(self._cluster.members))
 
         def arrived(rank: int) -> tuple[int, bool]:
-            heard = probe.heard.get(rank)
+            reach = probe.reached_by.get(rank)
             # A path that drops all large datagrams is not one that drops multicast.
             return (
-                (heard.unicast, heard.multicast >= max(1, heard.unicast)) if heard else (0, False)
+                (reach.unicast, reach.multicast >= max(1, reach.unicast)) if reach else (0, False)
             )
 
-        with probe.answering([*(each for each in _SIZES_BYTES if each < size), size], multicast):
-            deadline = time.monotonic() + patience_s
+        with probe.serving([*(each for each in _SIZES_BYTES if each < size), size], multicast):
+            deadline = time.monotonic() + timeout_s
             while time.monotonic() < deadline and not all(
                 arrived(rank) >= (size, rank in joined)
                 for rank in ranks
@@ -168,12 +175,13 @@ class _Rail:
             (size, window, _BANDWIDTH_S),
         ]
         results = []
-        for plan in plans:
-            if size and peer in probe.heard and probe.heard[peer].unicast:
-                results.append(probe.stream(peer, *plan))
-            with probe.answering():
+        for size_bytes, most_unacked, duration_s in plans:
+            if size and peer in probe.reached_by and probe.reached_by[peer].unicast:
+                traffic = Traffic(size_bytes, most_unacked, _TIMEOUT_NS, round(duration_s * 1e9))
+                results.append(probe.measure(peer, traffic))
+            with probe.serving():
                 await self._barrier()
-        if not results or not all(each.arrived for each in results):
+        if not results or not all(each.sent for each in results) or not results[-1].arrived:
             return LinkResult(*link)
         latency, gentle, full = results
         return LinkResult(
