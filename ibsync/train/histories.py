@@ -1,7 +1,7 @@
-"""Brings the other solvers' histories to the chief, for a snapshot in async mode.
+"""Brings the other solvers' histories to the lead solver, for a snapshot in async mode.
 
-A solver hands its history over at its next step's boundary. The chief waits only briefly, and the
-snapshot goes without those that are late.
+A solver hands its history over at its next step's boundary. The lead solver waits only briefly,
+and the snapshot goes without those that are late.
 """
 
 import asyncio
@@ -12,9 +12,15 @@ from collections.abc import Callable, Sequence
 
 from ibsync.cluster.event_loop import within
 from ibsync.train.pool import WorkerPool
-from ibsync.train.protocol.messages import GiveHistory, History, WantHistories
+from ibsync.train.protocol.messages import CollectHistories, History, SendHistory
 from ibsync.train.scheduler.coordinator import SolverId
-from ibsync.train.train_pb2 import HistoryPiece, HistoryRequest, Note, Order, StatePiece
+from ibsync.train.train_pb2 import (
+    HistoryPiece,
+    HistoryRequest,
+    LeaderMessage,
+    RankMessage,
+    StatePiece,
+)
 
 log = logging.getLogger("ibsync")
 
@@ -24,88 +30,90 @@ _IN_FLIGHT_BYTES = 8 << 20  # From all solvers together.
 class HistoryCollector:
     """On the rank that leads."""
 
-    def __init__(self, send: Callable[[int, Order], None]) -> None:
+    def __init__(self, send: Callable[[int, LeaderMessage], None]) -> None:
         self._send = send
         self._request = HistoryRequest()
         self._coming: dict[SolverId, bytearray] = {}
         self._whole: dict[SolverId, bytes] = {}
         self._done = asyncio.Event()
 
-    async def collect(self, solvers: Sequence[SolverId], wish: WantHistories) -> list[bytes]:
+    async def collect(self, solvers: Sequence[SolverId], request: CollectHistories) -> list[bytes]:
         """Return, in order, the histories that come in time."""
         if not solvers:
             return []
         self._request = HistoryRequest(
             ticket=secrets.randbits(62),  # Answers to an earlier leader may still come.
-            most_bytes=_IN_FLIGHT_BYTES // len(solvers),
-            slowest_step_s=wish.slowest_step_s,
+            max_bytes=_IN_FLIGHT_BYTES // len(solvers),
+            slowest_step_s=request.slowest_step_s,
         )
         self._coming, self._whole = {solver: bytearray() for solver in solvers}, {}
         self._done.clear()
         for solver in solvers:
             self._ask(solver)
         with contextlib.suppress(asyncio.TimeoutError):
-            await within(self._done.wait(), wish.patience_s)
+            await within(self._done.wait(), request.timeout_s)
         whole, self._coming, self._whole = self._whole, {}, {}
         found = [whole[solver] for solver in solvers if whole.get(solver)]
         if missing := len(solvers) - len(found):
             log.info("The snapshot goes without the histories of %d slow or dead solvers", missing)
         return found
 
-    def take(self, rank: int, answer: HistoryPiece) -> None:
-        solver = rank, answer.solver
-        if answer.ticket != self._request.ticket or solver not in self._coming:
+    def take(self, rank: int, reply: HistoryPiece) -> None:
+        solver = rank, reply.solver
+        if reply.ticket != self._request.ticket or solver not in self._coming:
             return
-        self._coming[solver] += answer.part.piece
-        if len(self._coming[solver]) < answer.part.total_bytes:
+        self._coming[solver] += reply.part.piece
+        if len(self._coming[solver]) < reply.part.total_bytes:
             self._ask(solver)
             return
         history = self._coming.pop(solver)
-        self._whole[solver] = bytes(history) if answer.part.total_bytes else b""
+        self._whole[solver] = bytes(history) if reply.part.total_bytes else b""
         if not self._coming:
             self._done.set()
 
-    def give_up(self) -> None:
+    def cancel(self) -> None:
         """A change of view has lost what was on its way."""
         self._done.set()
 
     def _ask(self, solver: SolverId) -> None:
         request = HistoryRequest(solver=solver[1], offset=len(self._coming[solver]))
         request.MergeFrom(self._request)
-        self._send(solver[0], Order(history=request))
+        self._send(solver[0], LeaderMessage(history=request))
 
 
-class HistoryLender:
+class HistoryServer:
     """On every rank. It answers with nothing for a solver that cannot be asked."""
 
-    def __init__(self, pool: WorkerPool, tell: Callable[[Note], None]) -> None:
-        self._pool, self._tell = pool, tell
-        self._owed: dict[int, HistoryRequest] = {}
+    def __init__(self, pool: WorkerPool, send: Callable[[RankMessage], None]) -> None:
+        self._pool, self._send = pool, send
+        self._pending: dict[int, HistoryRequest] = {}
         self._held: dict[int, bytes] = {}
 
-    def take_request(self, request: HistoryRequest, busy_s: float) -> None:
+    def on_request(self, request: HistoryRequest, busy_s: float) -> None:
         """`busy_s` is how long the solver may be at its present step."""
         solver = self._pool.solvers[request.solver]
         if request.offset:
-            self._answer(request, self._held.pop(solver.index, b""))
-        elif busy_s > request.slowest_step_s or solver.error or solver.index in self._owed:
-            self._answer(request, b"")
+            self._reply(request, self._held.pop(solver.index, b""))
+        elif busy_s > request.slowest_step_s or solver.error or solver.index in self._pending:
+            self._reply(request, b"")
         else:
-            self._owed[solver.index] = request
-            solver.send(GiveHistory())
+            self._pending[solver.index] = request
+            solver.send(SendHistory())
 
-    def take_history(self, solver: int, history: History) -> None:
-        self._answer(self._owed.pop(solver), history.encoded)
+    def on_history(self, solver: int, history: History) -> None:
+        self._reply(self._pending.pop(solver), history.encoded)
 
     def forget(self) -> None:
         """In a new view, nobody asks for the rest of a history."""
         self._held.clear()
 
-    def _answer(self, request: HistoryRequest, history: bytes) -> None:
-        stop = request.offset + request.most_bytes
+    def _reply(self, request: HistoryRequest, history: bytes) -> None:
+        stop = request.offset + request.max_bytes
         if stop < len(history):
             self._held[request.solver] = history
         part = StatePiece(total_bytes=len(history), piece=history[request.offset : stop])
-        self._tell(
-            Note(history=HistoryPiece(ticket=request.ticket, solver=request.solver, part=part))
+        self._send(
+            RankMessage(
+                history=HistoryPiece(ticket=request.ticket, solver=request.solver, part=part)
+            )
         )

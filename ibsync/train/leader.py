@@ -1,4 +1,4 @@
-"""Connects the coordinator to the job and to the chief, on the rank that leads."""
+"""Connects the coordinator to the job and to the lead solver, on the rank that leads."""
 
 import asyncio
 import json
@@ -10,9 +10,9 @@ from ibsync.errors import IBSyncError
 from ibsync.monitor.events import Event, timestamp
 from ibsync.train.histories import HistoryCollector
 from ibsync.train.pool import WorkerPool
-from ibsync.train.protocol.messages import OtherHistories, WantHistories
+from ibsync.train.protocol.messages import CollectHistories, OtherHistories
 from ibsync.train.scheduler.coordinator import Coordinator, SolverId
-from ibsync.train.train_pb2 import Note, Order, StatePiece
+from ibsync.train.train_pb2 import LeaderMessage, RankMessage, StatePiece
 
 # Ranks ask for one piece at a time, so that no link's queue grows with the model.
 _PIECE_BYTES = 4 << 20
@@ -23,7 +23,7 @@ class Leader:
         self,
         coordinator: Coordinator,
         pool: WorkerPool,
-        send: Callable[[int, Order], None],
+        send: Callable[[int, LeaderMessage], None],
         show: Callable[[Event], None],
     ) -> None:
         self.coordinator = coordinator
@@ -39,69 +39,71 @@ class Leader:
         self.coordinator.on_view({member.rank for member in view.members})
         self._solvers = [(m.rank, index) for m in view.members for index in range(m.solvers)]
         self._asked.clear()
-        self._histories.give_up()
+        self._histories.cancel()
 
     def close(self) -> None:
-        """Stop waiting for other ranks. A chief that waits for histories gets those that came."""
+        """Stop waiting for other ranks. The lead solver gets the histories that have come."""
         self._asked.clear()
-        self._histories.give_up()
+        self._histories.cancel()
 
-    def fetch_histories(self, chief: SolverId, wish: WantHistories) -> None:
+    def fetch_histories(self, lead_solver: SolverId, request: CollectHistories) -> None:
         async def fetch() -> None:
-            others = [solver for solver in self._solvers if solver != chief]
-            found = await self._histories.collect(others[: wish.most], wish)
-            self._pool.solvers[chief[1]].send(OtherHistories(found))
+            others = [solver for solver in self._solvers if solver != lead_solver]
+            found = await self._histories.collect(others[: request.max_count], request)
+            self._pool.solvers[lead_solver[1]].send(OtherHistories(found))
 
-        if self._collecting:  # For a chief that has died since.
+        if self._collecting:  # For a lead solver that has died since.
             self._collecting.cancel()
         self._collecting = asyncio.create_task(fetch())
 
-    def take_note(self, rank: int, note: Note) -> None:
+    def on_message(self, rank: int, message: RankMessage) -> None:
         coordinator, now = self.coordinator, time.monotonic()
-        match note.WhichOneof("body"):
-            case "holdings":
-                coordinator.take_holdings(rank, note.holdings, now)
-            case "standing":
-                coordinator.take_standing(rank, note.standing, now)
-            case "progress":
-                coordinator.take_progress(rank, note.progress, now)
+        match message.WhichOneof("body"):
+            case "lease_state":
+                coordinator.on_lease_state(rank, message.lease_state, now)
+            case "status":
+                coordinator.on_status(rank, message.status, now)
+            case "step_report":
+                coordinator.on_step_report(rank, message.step_report, now)
             case "snapshot":
-                coordinator.want_snapshot()
+                coordinator.request_snapshot()
             case "event":
                 # The machines' clocks may differ, so all events go by this one's.
-                self.publish(json.loads(note.event) | {"time": timestamp()})
+                self.publish(json.loads(message.event) | {"time": timestamp()})
             case "state_offset":
-                self._asked[rank] = note.state_offset
+                self._asked[rank] = message.state_offset
             case "history":
-                self._histories.take(rank, note.history)
-        self.carry_out()
+                self._histories.take(rank, message.history)
+        self.flush()
 
     def tick(self) -> None:
         coordinator = self.coordinator
         coordinator.tick(time.monotonic())
-        if coordinator.informed and all(each.ready for each in coordinator.standings.values()):
+        if coordinator.has_all_states and all(each.ready for each in coordinator.statuses.values()):
             self._state = None  # A rank that joins later gets a fresh one.
-        self.carry_out()
+        self.flush()
 
     def publish(self, event: Event) -> None:
         self._show(event)
-        for rank, standing in self.coordinator.standings.items():
-            if standing.watching:
-                self._send(rank, Order(event=json.dumps(event)))
+        for rank, status in self.coordinator.statuses.items():
+            if status.wants_events:
+                self._send(rank, LeaderMessage(event=json.dumps(event)))
 
-    def carry_out(self) -> None:
+    def flush(self) -> None:
         while self.coordinator.outbox:
             match self.coordinator.outbox.pop(0):
-                case (rank, order):
-                    self._send(rank, order)
-                case duty if self._pool.alive:
-                    self._pool.alive[0].send(duty)
+                case (rank, message):
+                    self._send(rank, message)
+                case task if self._pool.alive:
+                    self._pool.alive[0].send(task)
         if self._asked and self._state is None and self._exporting is None:
             self._exporting = asyncio.create_task(self._export())
         while self._asked and self._state is not None:
             rank, offset = self._asked.popitem()
             piece = self._state[offset : offset + _PIECE_BYTES]
-            self._send(rank, Order(state=StatePiece(total_bytes=len(self._state), piece=piece)))
+            self._send(
+                rank, LeaderMessage(state=StatePiece(total_bytes=len(self._state), piece=piece))
+            )
 
     async def _export(self) -> None:
         try:
@@ -109,4 +111,4 @@ class Leader:
         except IBSyncError:
             return  # This rank is ending, and the next leader will be asked.
         self._exporting = None
-        self.carry_out()
+        self.flush()

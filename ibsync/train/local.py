@@ -38,12 +38,12 @@ def run_local(count: int, run_rank: RunRank) -> int:
                 launch = dataclasses.replace(server, rank=rank, local_rank=rank, **changes)  # type: ignore[arg-type]
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             with theirs:
-                live = functools.partial(_live, run_rank, launch, listener, theirs)
-                children[ours] = processes.fork(live)
-    return _Family(children).wait()
+                child_main = functools.partial(_main, run_rank, launch, listener, theirs)
+                children[ours] = processes.fork(child_main)
+    return _Supervisor(children).wait()
 
 
-def _live(
+def _main(
     run_rank: RunRank, launch: LaunchConfig, listener: socket.socket, parent: socket.socket
 ) -> int:
     if not launch.listener:
@@ -58,7 +58,7 @@ def _live(
         return error._exit_status
 
 
-class _Family:
+class _Supervisor:
     """Each child says when it has started or why it failed, so that one message is shown."""
 
     def __init__(self, children: dict[socket.socket, int]) -> None:
@@ -70,14 +70,14 @@ class _Family:
 
     def wait(self) -> int:
         for number in processes.JOB_SIGNALS:
-            signal.signal(number, lambda number, _: self._pass_on(number))
+            signal.signal(number, lambda number, _: self._forward(number))
         poller = select.poll()
         by_descriptor = {child.fileno(): child for child in self._children}
         for child in self._children:
             poller.register(child, select.POLLIN)
         while self._children:
             for descriptor, _ in poller.poll():
-                if not self._hear(by_descriptor[descriptor]):
+                if not self._receive(by_descriptor[descriptor]):
                     poller.unregister(descriptor)
         if 0 in self._statuses:
             return 0
@@ -85,7 +85,7 @@ class _Family:
             raise self._errors[0]
         return 128 + self._signal if self._signal else max(self._statuses)
 
-    def _hear(self, child: socket.socket) -> bool:
+    def _receive(self, child: socket.socket) -> bool:
         """Return whether it is still there."""
         if message := child.recv(_MAX_MESSAGE_BYTES):
             if error := pickle.loads(message):
@@ -103,7 +103,7 @@ class _Family:
             self._send(signal.SIGTERM, list(self._children.values()))
         return False
 
-    def _pass_on(self, number: int) -> None:
+    def _forward(self, number: int) -> None:
         pids = list(self._children.values())
         if number == signal.SIGHUP:
             del pids[1:]  # One snapshot is enough.

@@ -17,11 +17,11 @@ from ibsync.sync.job.job import Job
 from ibsync.sync.merge.advice import StalenessAdvice
 from ibsync.sync.merge.policy import FREE_LAG_STEPS, LOOK_AHEAD_STEPS, RAMP_STEPS, SAFE_LAG_STEPS
 from ibsync.train.pool import SolverDiedError, WorkerPool
-from ibsync.train.protocol.messages import Built
+from ibsync.train.protocol.messages import BuildResult
 from ibsync.train.protocol.request import Request
 from ibsync.train.scheduler.coordinator import Coordinator
 from ibsync.train.scheduler.sync_coordinator import SyncCoordinator
-from ibsync.train.worker.sync_stepping import GIVE_UP_SIGNAL
+from ibsync.train.worker.sync_stepping import ABORT_SIGNAL
 
 log = logging.getLogger("ibsync")
 
@@ -36,7 +36,7 @@ class Mode(ABC):
     needs_every_solver: bool  # Then each takes every step, and the loss of one ends the job.
 
     @abstractmethod
-    def prepare(self, built: Built) -> None:
+    def prepare(self, built: BuildResult) -> None:
         """Take the first solver's weights, before the job starts."""
 
     @abstractmethod
@@ -81,7 +81,7 @@ class AsyncMode(Mode):
         self._merges = not (launch.alone and len(pool.solvers) == 1)
         self._advice = StalenessAdvice() if request.settings.merge == "adaptive" else None
 
-    def prepare(self, built: Built) -> None:
+    def prepare(self, built: BuildResult) -> None:
         self.path.set_weights(built.floats, built.weights)
 
     async def attach(self, job: Job, states: Sequence[bytes | None], run: Run, first: int) -> None:
@@ -125,7 +125,7 @@ class SyncMode(Mode):
         self.path = AllReducePath(self._open_connectors, heartbeats=True)
         self._pool = pool
 
-    def prepare(self, built: Built) -> None:
+    def prepare(self, built: BuildResult) -> None:
         """The first weights travel through the group."""
 
     async def attach(self, job: Job, states: Sequence[bytes | None], run: Run, first: int) -> None:
@@ -137,7 +137,7 @@ class SyncMode(Mode):
         log.info("Gradients are averaged: %s", (await asyncio.gather(*calls))[0])
 
     def abandon_step(self) -> None:
-        self._pool.signal_all(GIVE_UP_SIGNAL)
+        self._pool.signal_all(ABORT_SIGNAL)
 
     async def final_digests(self) -> dict[int, str]:
         digests = {}

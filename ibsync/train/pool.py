@@ -18,12 +18,12 @@ import psutil
 from ibsync.errors import IBSyncError
 from ibsync.train.protocol import messages
 from ibsync.train.protocol.heartbeat import Heartbeat
-from ibsync.train.protocol.messages import Answer, Call, Failed, Logged
+from ibsync.train.protocol.messages import Call, LogMessage, Reply, TaskFailed
 from ibsync.train.worker import processes
 
 log = logging.getLogger("ibsync")
 
-_EXIT_PATIENCE_S = 3.0
+_EXIT_TIMEOUT_S = 3.0
 
 # Is given a solver's index, its end of the socket pair, where the buffer's descriptors come, and
 # its heartbeat.
@@ -34,7 +34,7 @@ class SolverDiedError(IBSyncError):
     pass
 
 
-class Observer(Protocol):
+class PoolObserver(Protocol):
     def on_solver_message(self, solver: int, message: object) -> None: ...
     def on_solver_death(self, solver: int, error: SolverDiedError) -> None: ...
     def fail(self, error: BaseException) -> None: ...
@@ -53,13 +53,13 @@ class SolverProcess:
         self.connection, self.fd_slot = connection, fd_slot
         self.error: IBSyncError | None = None  # Why it is no longer there.
         self._writer: asyncio.StreamWriter | None = None
-        self._answers: deque[asyncio.Future[Any]] = deque()
+        self._replies: deque[asyncio.Future[Any]] = deque()
         self._wait_status: int | None = None
         self._killed_because = ""
 
     @property
-    def owes_answer(self) -> bool:
-        return bool(self._answers)
+    def has_pending_call(self) -> bool:
+        return bool(self._replies)
 
     @property
     def is_stopped(self) -> bool:
@@ -77,28 +77,28 @@ class SolverProcess:
         """Run a method of its `Worker`, after all that has been sent before."""
         if self.error:
             raise self.error
-        self._answers.append(answer := asyncio.get_running_loop().create_future())
+        self._replies.append(reply := asyncio.get_running_loop().create_future())
         self.send(Call(method, arguments))
-        return await answer
+        return await reply
 
     async def connect(self) -> asyncio.StreamReader:
         reader, self._writer = await asyncio.open_connection(sock=self.connection)
         return reader
 
-    async def listen(self, reader: asyncio.StreamReader, observer: Observer) -> None:
+    async def listen(self, reader: asyncio.StreamReader, observer: PoolObserver) -> None:
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 size = messages.body_bytes(await reader.readexactly(messages.HEADER_BYTES))
                 match message := pickle.loads(await reader.readexactly(size)):
-                    case Answer(value):
-                        if not (answer := self._answers.popleft()).done():
-                            answer.set_result(value)
-                    case Logged(record):
+                    case Reply(value):
+                        if not (reply := self._replies.popleft()).done():
+                            reply.set_result(value)
+                    case LogMessage(record):
                         log.handle(logging.makeLogRecord(record))
-                    case Failed(error, answers_call):
+                    case TaskFailed(error, is_reply):
                         observer.fail(error)
-                        if answers_call and not (answer := self._answers.popleft()).done():
-                            answer.set_exception(error)
+                        if is_reply and not (reply := self._replies.popleft()).done():
+                            reply.set_exception(error)
                     case _:
                         observer.on_solver_message(self.index, message)
         wait_status = await self.reap()
@@ -107,9 +107,9 @@ class SolverProcess:
             how = processes.describe_exit(wait_status)
         self.error = SolverDiedError(f"Solver {self.index} (process {self.pid}) {how}.")
         observer.on_solver_death(self.index, self.error)
-        for answer in self._answers:
-            if not answer.done():
-                answer.set_exception(self.error)
+        for reply in self._replies:
+            if not reply.done():
+                reply.set_exception(self.error)
 
     def signal(self, number: int) -> None:
         if self._wait_status is None:  # After that its id may be another process's.
@@ -119,9 +119,9 @@ class SolverProcess:
         """Kill it, and count it as dead even if it is stuck in the kernel."""
         self._killed_because = self._killed_because or because
         self.signal(signal.SIGKILL)
-        self.dismiss()
+        self.disconnect()
 
-    def dismiss(self) -> None:
+    def disconnect(self) -> None:
         if self._writer:
             self._writer.transport.abort()
         else:
@@ -130,7 +130,7 @@ class SolverProcess:
 
     async def reap(self) -> int | None:
         """Return its wait status, or None if not even SIGKILL ends it."""
-        deadline = time.monotonic() + _EXIT_PATIENCE_S
+        deadline = time.monotonic() + _EXIT_TIMEOUT_S
         while self._wait_status is None:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
             if pid:
@@ -140,7 +140,7 @@ class SolverProcess:
                 if self._killed_because:
                     break
                 self.kill("did not exit")
-                deadline += _EXIT_PATIENCE_S
+                deadline += _EXIT_TIMEOUT_S
             await asyncio.sleep(0.005)
         return self._wait_status
 
@@ -152,7 +152,7 @@ class WorkerPool:
         self._listeners: list[asyncio.Task[None]] = []
         ours = list(not_inherited)
 
-        def live(
+        def child_main(
             index: int, connection: socket.socket, fd_slot: socket.socket, heartbeat: Heartbeat
         ) -> int:
             for each in ours:
@@ -166,7 +166,7 @@ class WorkerPool:
             heartbeat = Heartbeat()
             with their_connection, their_fd_slot:
                 pid = processes.fork(
-                    functools.partial(live, index, their_connection, their_fd_slot, heartbeat)
+                    functools.partial(child_main, index, their_connection, their_fd_slot, heartbeat)
                 )
             self.solvers.append(SolverProcess(index, pid, connection, fd_slot, heartbeat))
 
@@ -174,17 +174,17 @@ class WorkerPool:
     def alive(self) -> list[SolverProcess]:
         return [solver for solver in self.solvers if solver.error is None]
 
-    async def open(self, observer: Observer) -> None:
-        def heed(task: asyncio.Task[None]) -> None:
+    async def open(self, observer: PoolObserver) -> None:
+        def on_done(task: asyncio.Task[None]) -> None:
             if not task.cancelled() and (error := task.exception()):
                 observer.fail(error)
 
         for solver in self.solvers:
             listener = asyncio.create_task(solver.listen(await solver.connect(), observer))
-            listener.add_done_callback(heed)
+            listener.add_done_callback(on_done)
             self._listeners.append(listener)
 
-    def tell_all(self, message: object) -> None:
+    def send_all(self, message: object) -> None:
         for solver in self.alive:
             solver.send(message)
 
@@ -220,5 +220,5 @@ class WorkerPool:
         for listener in self._listeners:
             listener.cancel()
         for solver in self.solvers:
-            solver.dismiss()
+            solver.disconnect()
         await asyncio.gather(*(solver.reap() for solver in self.solvers))

@@ -27,11 +27,11 @@ from ibsync.train import cores
 from ibsync.train.agent import RankAgent
 from ibsync.train.modes import Mode, make_mode
 from ibsync.train.pool import WorkerPool
-from ibsync.train.protocol.messages import Built, Hurry, Threads
+from ibsync.train.protocol.messages import BuildResult, SetThreads, Stop
 from ibsync.train.protocol.request import Request
 from ibsync.train.scheduler.coordinator import Coordinator, Schedule
 from ibsync.train.shutdown import Shutdown
-from ibsync.train.train_pb2 import Ending, Ledger, Note, Outcome, Standing
+from ibsync.train.train_pb2 import Outcome, RankMessage, RankStatus, RunProgress, StopReason
 from ibsync.train.worker import worker
 from ibsync.train.worker.processes import JOB_SIGNALS
 
@@ -107,19 +107,19 @@ class Rank:
         self._batch_size = 0  # Of one solver.
         self._iteration_size = 0
         self._monitor: Monitor | None = None
-        self._living: asyncio.Task[int]
+        self._main_task: asyncio.Task[int]
         self._signal, self._signalled_at = 0, 0.0
 
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
         await self._pool.open(self._agent)
-        self._living = asyncio.create_task(self._live())
+        self._main_task = asyncio.create_task(self._main())
         ticker = asyncio.create_task(self._agent.tick_forever())
         for number in JOB_SIGNALS:
             loop.add_signal_handler(number, self._on_signal, number)
         reason = "it left."
         try:
-            return await self._living
+            return await self._main_task
         except asyncio.CancelledError:
             reason = "it was stopped."
             return 128 + self._signal
@@ -141,32 +141,32 @@ class Rank:
         return self._mode.coordinator(schedule, rank, time.monotonic())
 
     def _on_signal(self, number: int) -> None:
-        standing, now = self._agent.standing, time.monotonic()
+        status, now = self._agent.status, time.monotonic()
         effect = self._request.signal_effects.get(number, "leave")
         if effect in ("snapshot", "none"):
-            if standing.ready and effect == "snapshot":
+            if status.ready and effect == "snapshot":
                 log.info("%s: asking for a snapshot", signal.Signals(number).name)
-                self._agent.tell(Note(snapshot=True))
+                self._agent.send(RankMessage(snapshot=True))
             return
         first, again = not self._signal, now > self._signalled_at + _SAME_SIGNAL_S
         if first:
             self._signal, self._signalled_at = number, now
-        if not standing.ready or (not first and again and number == signal.SIGINT):
-            self._living.cancel()
-        elif first and self._agent.ending is not None:
+        if not status.ready or (not first and again and number == signal.SIGINT):
+            self._main_task.cancel()
+        elif first and self._agent.stop_reason is not None:
             log.info("The job is ending already. A second SIGINT stops this rank at once")
-            self._pool.tell_all(Hurry(drop_steps=False))
+            self._pool.send_all(Stop(drop_steps=False))
         elif first:
             if effect == "stop" or self._mode.needs_every_solver:
                 log.info("Writing a snapshot and stopping. A second SIGINT stops at once")
-                self._agent.wish_end(Ending(signal=number))
+                self._agent.request_stop(StopReason(signal=number))
             else:
                 log.info("SIGTERM: leaving the job")
-                standing.leaving = True
-                self._agent.tell_standing()
+                status.leaving = True
+                self._agent.send_status()
             self._job.notify()
 
-    async def _live(self) -> int:
+    async def _main(self) -> int:
         await self._start()
         try:
             ended = await self._train()
@@ -186,17 +186,17 @@ class Rank:
     async def _train(self) -> tuple[Outcome, str] | None:
         """Return the job's outcome and the weights' digest, or None if this rank has left."""
         job, agent = self._job, self._agent
-        await job.until(lambda: agent.ending is not None or agent.standing.leaving)
+        await job.until(lambda: agent.stop_reason is not None or agent.status.leaving)
         await job.guard(self._shutdown.finish_solvers())
         log.info("This rank took %d of the job's steps", agent.totals.steps)
-        await job.until(lambda: agent.ending is not None or agent.dismissed)
-        if agent.ending is None:
+        await job.until(lambda: agent.stop_reason is not None or agent.may_leave)
+        if agent.stop_reason is None:
             await job.hand_over()
             job.check()
             return None
-        if not agent.ending.failure:
-            agent.standing.digests.update(await job.guard(self._mode.final_digests()))
-            agent.tell_standing()
+        if not agent.stop_reason.failure:
+            agent.status.digests.update(await job.guard(self._mode.final_digests()))
+            agent.send_status()
         await job.converge()
         self._stop_monitor()
         digest = await job.guard(self._pool.call_first("digest"))
@@ -207,7 +207,8 @@ class Rank:
         """Name the emergency snapshot. Batch scripts requeue a job that says how to resume."""
         words = f"This rank's weights are saved in {state}."
         interrupted = (
-            isinstance(error, ClusterError | ChannelError) and self._agent.ending != Ending()
+            isinstance(error, ClusterError | ChannelError)
+            and self._agent.stop_reason != StopReason()
         )
         if (
             interrupted
@@ -218,11 +219,11 @@ class Rank:
 
     async def _start(self) -> None:
         job, agent, pool = self._job, self._agent, self._pool
-        founder = self._launch.server is None
-        description = await job.guard(self._build(founder))
+        is_first = self._launch.server is None
+        description = await job.guard(self._build(is_first))
         await job.start(agent, description, cores.machine_tag())
         state = None
-        if not founder:
+        if not is_first:
             await job.until(lambda: agent.state is not None)
             state, agent.state = agent.state, None
         await job.guard(self._attach(state))
@@ -232,23 +233,25 @@ class Rank:
         )
         self._log_start()
         self._on_start()
-        agent.standing.ready = True
-        agent.standing.solvers.extend(solver.index for solver in pool.alive)
-        agent.tell_standing()
+        agent.status.ready = True
+        agent.status.solvers.extend(solver.index for solver in pool.alive)
+        agent.send_status()
 
-    async def _build(self, founder: bool) -> dict[str, str]:
+    async def _build(self, is_first: bool) -> dict[str, str]:
         """Have the solvers build their nets. Return what must be the same on all ranks."""
         request, param, solvers = self._request, self._param, self._pool.solvers
-        self._pool.tell_all(Threads(cores.threads_for_each(len(solvers) * self._launch.local_size)))
-        calls = [solver.call("build", founder and not solver.index) for solver in solvers]
-        built: Built = (await asyncio.gather(*calls))[0]
+        self._pool.send_all(
+            SetThreads(cores.threads_for_each(len(solvers) * self._launch.local_size))
+        )
+        calls = [solver.call("build", is_first and not solver.index) for solver in solvers]
+        built: BuildResult = (await asyncio.gather(*calls))[0]
         self._batch_size = built.batch_size
-        if founder:
+        if is_first:
             first = built.first_iteration
             next_test = first if first or param.test_initialization else 1
             run = await asyncio.to_thread(snapshot.begin_run, request.config.snapshot_prefix)
             self._snapshot_run = run
-            ledger = Ledger(
+            progress = RunProgress(
                 first=first,
                 done_below=first,
                 done_count=first,
@@ -257,7 +260,7 @@ class Rank:
                 run_id=run.id,
                 run_number=run.number,
             )
-            self._agent.found(ledger)
+            self._agent.begin_run(progress)
         description = request.config.describe()
         description |= {f"the shape of {name}": shape for name, shape in built.blobs.items()}
         description["--min-ranks"] = str(request.min_ranks)
@@ -270,12 +273,12 @@ class Rank:
         if state is None and len(solvers) > 1:
             states[1:] = [await solvers[0].call("export_state")] * (len(solvers) - 1)
         if state is not None:  # Its folder may be another than rank 0's.
-            prefix, ledger = self._request.config.snapshot_prefix, agent.ledger
+            prefix, progress = self._request.config.snapshot_prefix, agent.progress
             self._snapshot_run = await asyncio.to_thread(
-                snapshot.begin_run, prefix, ledger.run_id, ledger.run_number
+                snapshot.begin_run, prefix, progress.run_id, progress.run_number
             )
         run, mode = self._snapshot_run, self._mode
-        await mode.attach(job, states, run, agent.ledger.first)
+        await mode.attach(job, states, run, agent.progress.first)
         position = await solvers[0].call("export_position") if mode.buffer else None
         self._shutdown = Shutdown(self._request, job, agent, self._pool, mode, run, position)
         everyone = sum(member.solvers for member in job.view.members)
@@ -298,23 +301,23 @@ class Rank:
                 "start",
                 version=FORMAT_VERSION,
                 name=config.name,
-                iteration=self._agent.ledger.first,
+                iteration=self._agent.progress.first,
                 max_iter=self._param.max_iter,
                 batch_size=self._iteration_size,
                 mode=settings.mode,
                 ranks=len(job.view.members),
                 solvers=solvers,
             )
-            self._agent.tell_event(event)
+            self._agent.send_event(event)
 
     def _on_sample(self, last: Sample, now: Sample) -> None:
         job, agent = self._job, self._agent
         if self._monitor and job.error is None:
             host = job.member.host
-            agent.tell_event(describe_rank(job.rank, host, self._batch_size, last, now))
+            agent.send_event(describe_rank(job.rank, host, self._batch_size, last, now))
             if agent.leader:
                 iteration = agent.leader.coordinator.iteration
-                agent.tell_event(make_event("progress", iteration=iteration))
+                agent.send_event(make_event("progress", iteration=iteration))
             self._mode.on_sample(last, now)
 
     def _stop_monitor(self) -> None:
@@ -324,27 +327,29 @@ class Rank:
 
     async def _close_run(self, digest: str) -> bytes:
         job, agent = self._job, self._agent
-        assert agent.leader and agent.ending is not None
+        assert agent.leader and agent.stop_reason is not None
         coordinator = agent.leader.coordinator
-        await job.until(lambda: coordinator.informed)
-        if error := _compare_digests(coordinator.standings):
+        await job.until(lambda: coordinator.has_all_states)
+        if error := _compare_digests(coordinator.statuses):
             job.abort(error)
             raise error
-        iteration, ledger = coordinator.iteration, coordinator.ledger
-        await job.guard(self._pool.call_first("close_run", iteration, agent.ending != Ending()))
-        images = (iteration - ledger.first) * self._iteration_size
-        rate = images / max(ledger.training_s - ledger.testing_s, 1e-9)
+        iteration, progress = coordinator.iteration, coordinator.progress
+        await job.guard(
+            self._pool.call_first("close_run", iteration, agent.stop_reason != StopReason())
+        )
+        images = (iteration - progress.first) * self._iteration_size
+        rate = images / max(progress.training_s - progress.testing_s, 1e-9)
         event = make_event("end", iteration=iteration, images_per_s=round(rate, 2), digest=digest)
-        agent.tell_event(event)
-        outcome = Outcome(ending=agent.ending, images_per_s=rate)
+        agent.send_event(event)
+        outcome = Outcome(stop_reason=agent.stop_reason, images_per_s=rate)
         return outcome.SerializeToString()
 
 
-def _compare_digests(standings: Mapping[int, Standing]) -> ClusterError | None:
+def _compare_digests(statuses: Mapping[int, RankStatus]) -> ClusterError | None:
     """Return an error that names two solvers whose final weights differ, if there are such."""
     names: dict[str, str] = {}
-    for rank in sorted(standings):
-        for index, digest in sorted(standings[rank].digests.items()):
+    for rank in sorted(statuses):
+        for index, digest in sorted(statuses[rank].digests.items()):
             names.setdefault(digest, f"solver {index} of rank {rank}")
     if len(names) <= 1:
         return None
@@ -358,12 +363,13 @@ def _compare_digests(standings: Mapping[int, Standing]) -> ClusterError | None:
 
 def _report_outcome(outcome: Outcome, digest: str) -> int:
     """Log how the job ended, and return the exit status."""
-    stopped = outcome.ending != Ending()
+    stopped = outcome.stop_reason != StopReason()
     log.info("Optimization %s", "stopped early." if stopped else "Done.")
     log.info("Throughput: %.1f images/s", outcome.images_per_s)
-    if outcome.ending.failure:
+    if outcome.stop_reason.failure:
         raise ClusterError(
-            f"{outcome.ending.failure} A snapshot has been written; resume with --snapshot latest."
+            f"{outcome.stop_reason.failure} A snapshot has been written; resume with "
+            "--snapshot latest."
         )
     log.info("Weights digest: %s", digest)
-    return 128 + outcome.ending.signal if stopped else 0
+    return 128 + outcome.stop_reason.signal if stopped else 0

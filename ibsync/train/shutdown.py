@@ -11,10 +11,10 @@ from ibsync.sync.job.job import Job
 from ibsync.train.agent import RankAgent
 from ibsync.train.modes import Mode
 from ibsync.train.pool import SolverProcess, WorkerPool
-from ibsync.train.protocol.messages import Hurry
+from ibsync.train.protocol.messages import Stop
 from ibsync.train.protocol.request import Request
 from ibsync.train.scheduler.coordinator import STOPPING_S
-from ibsync.train.train_pb2 import Ending
+from ibsync.train.train_pb2 import StopReason
 from ibsync.train.worker import emergency
 from ibsync.train.worker.processes import INTERRUPT_SIGNAL
 
@@ -40,11 +40,11 @@ class Shutdown:
     async def finish_solvers(self) -> None:
         """Have the solvers hand over their last changes, as the job ends or this rank leaves."""
         agent, pool = self._agent, self._pool
-        if agent.ending != Ending():
-            pool.tell_all(Hurry(drop_steps=True))
-        if agent.ending and agent.ending.failure:
+        if agent.stop_reason != StopReason():
+            pool.send_all(Stop(drop_steps=True))
+        if agent.stop_reason and agent.stop_reason.failure:
             self._mode.abandon_step()
-        del agent.standing.solvers[:]
+        del agent.status.solvers[:]
         alive = 0
         watchdog = asyncio.create_task(self._kill_stuck_solvers(can_ask_leader=True))
         try:
@@ -55,8 +55,8 @@ class Shutdown:
             watchdog.cancel()
             agent.stuck.clear()
         if agent.leader:
-            agent.leader.coordinator.on_chief_lost()
-        agent.tell_standing()
+            agent.leader.coordinator.on_lead_solver_lost()
+        agent.send_status()
 
     async def leave_and_save(self, error: Exception) -> Path | None:
         """Leave the job after a failure, and write an emergency snapshot.
@@ -66,7 +66,7 @@ class Shutdown:
         job, agent, pool = self._job, self._agent, self._pool
         job.fail(error)
         agent.detach()
-        pool.tell_all(Hurry(drop_steps=True))
+        pool.send_all(Stop(drop_steps=True))
         self._mode.abandon_step()
         await job.close(f"it failed: {error}")
         if agent.killed_last_solver:
@@ -75,13 +75,13 @@ class Shutdown:
         solvers = pool.alive
         try:
             calls = [solver.call("finish") for solver in solvers]
-            answers = await asyncio.gather(*calls, return_exceptions=True)
+            replies = await asyncio.gather(*calls, return_exceptions=True)
         finally:
             watchdog.cancel()
         iteration = min(agent.iteration, self._request.config.param.max_iter)
-        if iteration <= agent.ledger.first:
+        if iteration <= agent.progress.first:
             return None
-        stopped = [each for each, answer in zip(solvers, answers, strict=True) if answer is None]
+        stopped = [each for each, reply in zip(solvers, replies, strict=True) if reply is None]
         return await self._save(stopped, iteration)
 
     async def _save(self, solvers: list[SolverProcess], iteration: int) -> Path | None:
@@ -113,7 +113,7 @@ class Shutdown:
         agent, pool = self._agent, self._pool
         slowest_s = max((agent.step_s(each.index) for each in pool.alive), default=0)
         await asyncio.sleep(STOPPING_S + 3 * slowest_s)
-        stuck = [solver for solver in pool.alive if solver.owes_answer]
+        stuck = [solver for solver in pool.alive if solver.has_pending_call]
         if len(stuck) == len(pool.alive) and self._position is None:
             for solver in stuck:
                 log.warning("Waiting for solver %d (process %d) to stop", solver.index, solver.pid)
@@ -123,5 +123,5 @@ class Shutdown:
                 return
             await asyncio.sleep(agent.hang_s)
         for solver in stuck:
-            if solver.owes_answer:
+            if solver.has_pending_call:
                 solver.kill("has not stopped in time")

@@ -13,41 +13,41 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18ibsync/train/train.proto\x12\x0cibsync.train\"#\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\r\"\xb4\x01\n\x06Ledger\x12\r\n\x05\x66irst\x18\x01 \x01(\r\x12\x12\n\ndone_below\x18\x02 \x01(\r\x12\x11\n\tnext_test\x18\x03 \x01(\r\x12\x15\n\rnext_snapshot\x18\x04 \x01(\r\x12\x12\n\ntraining_s\x18\x05 \x01(\x01\x12\x11\n\ttesting_s\x18\x06 \x01(\x01\x12\x12\n\ndone_count\x18\x07 \x01(\r\x12\x0e\n\x06run_id\x18\x08 \x01(\x04\x12\x12\n\nrun_number\x18\t \x01(\x04\"?\n\x05Lease\x12\x0e\n\x06solver\x18\x01 \x01(\r\x12&\n\niterations\x18\x02 \x03(\x0b\x32\x12.ibsync.train.Span\"\x9f\x01\n\x08Holdings\x12!\n\x04held\x18\x01 \x03(\x0b\x32\x13.ibsync.train.Lease\x12 \n\x04\x64one\x18\x02 \x03(\x0b\x32\x12.ibsync.train.Span\x12$\n\x06ledger\x18\x03 \x01(\x0b\x32\x14.ibsync.train.Ledger\x12(\n\x08standing\x18\x04 \x01(\x0b\x32\x16.ibsync.train.Standing\"\xfb\x01\n\x08Standing\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x0f\n\x07solvers\x18\x02 \x03(\r\x12\x0f\n\x07leaving\x18\x03 \x01(\x08\x12$\n\x06\x65nding\x18\x04 \x01(\x0b\x32\x14.ibsync.train.Ending\x12\x10\n\x08watching\x18\x05 \x01(\x08\x12\x0c\n\x04hung\x18\x07 \x03(\r\x12\x12\n\nresponsive\x18\x08 \x01(\x08\x12\x34\n\x07\x64igests\x18\t \x03(\x0b\x32#.ibsync.train.Standing.DigestsEntry\x1a.\n\x0c\x44igestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\")\n\x06\x45nding\x12\x0e\n\x06signal\x18\x01 \x01(\r\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\"L\n\x08Progress\x12\x0e\n\x06solver\x18\x01 \x01(\r\x12 \n\x04\x64one\x18\x02 \x03(\x0b\x32\x12.ibsync.train.Span\x12\x0e\n\x06step_s\x18\x03 \x01(\x01\"\xfe\x01\n\x04Note\x12*\n\x08holdings\x18\x01 \x01(\x0b\x32\x16.ibsync.train.HoldingsH\x00\x12*\n\x08standing\x18\x02 \x01(\x0b\x32\x16.ibsync.train.StandingH\x00\x12*\n\x08progress\x18\x03 \x01(\x0b\x32\x16.ibsync.train.ProgressH\x00\x12\x0f\n\x05\x65vent\x18\x04 \x01(\tH\x00\x12\x12\n\x08snapshot\x18\x05 \x01(\x08H\x00\x12\x16\n\x0cstate_offset\x18\x06 \x01(\x04H\x00\x12-\n\x07history\x18\x07 \x01(\x0b\x32\x1a.ibsync.train.HistoryPieceH\x00\x42\x06\n\x04\x62ody\"l\n\x0eHistoryRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\x0e\n\x06solver\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x12\n\nmost_bytes\x18\x04 \x01(\r\x12\x16\n\x0eslowest_step_s\x18\x05 \x01(\x01\"V\n\x0cHistoryPiece\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\x0e\n\x06solver\x18\x02 \x01(\r\x12&\n\x04part\x18\x03 \x01(\x0b\x32\x18.ibsync.train.StatePiece\"0\n\nStatePiece\x12\x13\n\x0btotal_bytes\x18\x01 \x01(\x04\x12\r\n\x05piece\x18\x02 \x01(\x0c\"\xb7\x02\n\x05Order\x12$\n\x06ledger\x18\x01 \x01(\x0b\x32\x14.ibsync.train.Ledger\x12$\n\x05lease\x18\x02 \x01(\x0b\x32\x13.ibsync.train.LeaseH\x00\x12&\n\x06\x65nding\x18\x03 \x01(\x0b\x32\x14.ibsync.train.EndingH\x00\x12\x13\n\tdismissal\x18\x04 \x01(\x08H\x00\x12\x0f\n\x05\x65vent\x18\x05 \x01(\tH\x00\x12)\n\x05state\x18\x06 \x01(\x0b\x32\x18.ibsync.train.StatePieceH\x00\x12/\n\x07history\x18\t \x01(\x0b\x32\x1c.ibsync.train.HistoryRequestH\x00\x12\x0e\n\x04kill\x18\n \x01(\rH\x00\x12 \n\x04\x64one\x18\x08 \x03(\x0b\x32\x12.ibsync.train.SpanB\x06\n\x04\x62ody\"E\n\x07Outcome\x12$\n\x06\x65nding\x18\x01 \x01(\x0b\x32\x14.ibsync.train.Ending\x12\x14\n\x0cimages_per_s\x18\x02 \x01(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18ibsync/train/train.proto\x12\x0cibsync.train\"#\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\r\"\xb9\x01\n\x0bRunProgress\x12\r\n\x05\x66irst\x18\x01 \x01(\r\x12\x12\n\ndone_below\x18\x02 \x01(\r\x12\x11\n\tnext_test\x18\x03 \x01(\r\x12\x15\n\rnext_snapshot\x18\x04 \x01(\r\x12\x12\n\ntraining_s\x18\x05 \x01(\x01\x12\x11\n\ttesting_s\x18\x06 \x01(\x01\x12\x12\n\ndone_count\x18\x07 \x01(\r\x12\x0e\n\x06run_id\x18\x08 \x01(\x04\x12\x12\n\nrun_number\x18\t \x01(\x04\"?\n\x05Lease\x12\x0e\n\x06solver\x18\x01 \x01(\r\x12&\n\niterations\x18\x02 \x03(\x0b\x32\x12.ibsync.train.Span\"\xa8\x01\n\nLeaseState\x12!\n\x04held\x18\x01 \x03(\x0b\x32\x13.ibsync.train.Lease\x12 \n\x04\x64one\x18\x02 \x03(\x0b\x32\x12.ibsync.train.Span\x12+\n\x08progress\x18\x03 \x01(\x0b\x32\x19.ibsync.train.RunProgress\x12(\n\x06status\x18\x04 \x01(\x0b\x32\x18.ibsync.train.RankStatus\"\x8c\x02\n\nRankStatus\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x0f\n\x07solvers\x18\x02 \x03(\r\x12\x0f\n\x07leaving\x18\x03 \x01(\x08\x12-\n\x0bstop_reason\x18\x04 \x01(\x0b\x32\x18.ibsync.train.StopReason\x12\x14\n\x0cwants_events\x18\x05 \x01(\x08\x12\x0c\n\x04hung\x18\x07 \x03(\r\x12\x12\n\nresponsive\x18\x08 \x01(\x08\x12\x36\n\x07\x64igests\x18\t \x03(\x0b\x32%.ibsync.train.RankStatus.DigestsEntry\x1a.\n\x0c\x44igestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"-\n\nStopReason\x12\x0e\n\x06signal\x18\x01 \x01(\r\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\"N\n\nStepReport\x12\x0e\n\x06solver\x18\x01 \x01(\r\x12 \n\x04\x64one\x18\x02 \x03(\x0b\x32\x12.ibsync.train.Span\x12\x0e\n\x06step_s\x18\x03 \x01(\x01\"\x8f\x02\n\x0bRankMessage\x12/\n\x0blease_state\x18\x01 \x01(\x0b\x32\x18.ibsync.train.LeaseStateH\x00\x12*\n\x06status\x18\x02 \x01(\x0b\x32\x18.ibsync.train.RankStatusH\x00\x12/\n\x0bstep_report\x18\x03 \x01(\x0b\x32\x18.ibsync.train.StepReportH\x00\x12\x0f\n\x05\x65vent\x18\x04 \x01(\tH\x00\x12\x12\n\x08snapshot\x18\x05 \x01(\x08H\x00\x12\x16\n\x0cstate_offset\x18\x06 \x01(\x04H\x00\x12-\n\x07history\x18\x07 \x01(\x0b\x32\x1a.ibsync.train.HistoryPieceH\x00\x42\x06\n\x04\x62ody\"k\n\x0eHistoryRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\x0e\n\x06solver\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x11\n\tmax_bytes\x18\x04 \x01(\r\x12\x16\n\x0eslowest_step_s\x18\x05 \x01(\x01\"V\n\x0cHistoryPiece\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\x0e\n\x06solver\x18\x02 \x01(\r\x12&\n\x04part\x18\x03 \x01(\x0b\x32\x18.ibsync.train.StatePiece\"0\n\nStatePiece\x12\x13\n\x0btotal_bytes\x18\x01 \x01(\x04\x12\r\n\x05piece\x18\x02 \x01(\x0c\"\xcf\x02\n\rLeaderMessage\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x19.ibsync.train.RunProgress\x12$\n\x05lease\x18\x02 \x01(\x0b\x32\x13.ibsync.train.LeaseH\x00\x12/\n\x0bstop_reason\x18\x03 \x01(\x0b\x32\x18.ibsync.train.StopReasonH\x00\x12\x13\n\tmay_leave\x18\x04 \x01(\x08H\x00\x12\x0f\n\x05\x65vent\x18\x05 \x01(\tH\x00\x12)\n\x05state\x18\x06 \x01(\x0b\x32\x18.ibsync.train.StatePieceH\x00\x12/\n\x07history\x18\t \x01(\x0b\x32\x1c.ibsync.train.HistoryRequestH\x00\x12\x0e\n\x04kill\x18\n \x01(\rH\x00\x12 \n\x04\x64one\x18\x08 \x03(\x0b\x32\x12.ibsync.train.SpanB\x06\n\x04\x62ody\"N\n\x07Outcome\x12-\n\x0bstop_reason\x18\x01 \x01(\x0b\x32\x18.ibsync.train.StopReason\x12\x14\n\x0cimages_per_s\x18\x02 \x01(\x01\x62\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ibsync.train.train_pb2', globals())
 if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
-  _STANDING_DIGESTSENTRY._options = None
-  _STANDING_DIGESTSENTRY._serialized_options = b'8\001'
+  _RANKSTATUS_DIGESTSENTRY._options = None
+  _RANKSTATUS_DIGESTSENTRY._serialized_options = b'8\001'
   _SPAN._serialized_start=42
   _SPAN._serialized_end=77
-  _LEDGER._serialized_start=80
-  _LEDGER._serialized_end=260
-  _LEASE._serialized_start=262
-  _LEASE._serialized_end=325
-  _HOLDINGS._serialized_start=328
-  _HOLDINGS._serialized_end=487
-  _STANDING._serialized_start=490
-  _STANDING._serialized_end=741
-  _STANDING_DIGESTSENTRY._serialized_start=695
-  _STANDING_DIGESTSENTRY._serialized_end=741
-  _ENDING._serialized_start=743
-  _ENDING._serialized_end=784
-  _PROGRESS._serialized_start=786
-  _PROGRESS._serialized_end=862
-  _NOTE._serialized_start=865
-  _NOTE._serialized_end=1119
-  _HISTORYREQUEST._serialized_start=1121
-  _HISTORYREQUEST._serialized_end=1229
-  _HISTORYPIECE._serialized_start=1231
-  _HISTORYPIECE._serialized_end=1317
-  _STATEPIECE._serialized_start=1319
-  _STATEPIECE._serialized_end=1367
-  _ORDER._serialized_start=1370
-  _ORDER._serialized_end=1681
-  _OUTCOME._serialized_start=1683
-  _OUTCOME._serialized_end=1752
+  _RUNPROGRESS._serialized_start=80
+  _RUNPROGRESS._serialized_end=265
+  _LEASE._serialized_start=267
+  _LEASE._serialized_end=330
+  _LEASESTATE._serialized_start=333
+  _LEASESTATE._serialized_end=501
+  _RANKSTATUS._serialized_start=504
+  _RANKSTATUS._serialized_end=772
+  _RANKSTATUS_DIGESTSENTRY._serialized_start=726
+  _RANKSTATUS_DIGESTSENTRY._serialized_end=772
+  _STOPREASON._serialized_start=774
+  _STOPREASON._serialized_end=819
+  _STEPREPORT._serialized_start=821
+  _STEPREPORT._serialized_end=899
+  _RANKMESSAGE._serialized_start=902
+  _RANKMESSAGE._serialized_end=1173
+  _HISTORYREQUEST._serialized_start=1175
+  _HISTORYREQUEST._serialized_end=1282
+  _HISTORYPIECE._serialized_start=1284
+  _HISTORYPIECE._serialized_end=1370
+  _STATEPIECE._serialized_start=1372
+  _STATEPIECE._serialized_end=1420
+  _LEADERMESSAGE._serialized_start=1423
+  _LEADERMESSAGE._serialized_end=1758
+  _OUTCOME._serialized_start=1760
+  _OUTCOME._serialized_end=1838
 # @@protoc_insertion_point(module_scope)

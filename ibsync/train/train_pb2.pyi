@@ -43,7 +43,7 @@ class Span(_message.Message):
 Global___Span: _TypeAlias = Span  # noqa: Y015
 
 @_typing.final
-class Ledger(_message.Message):
+class RunProgress(_message.Message):
     """What a new leader must know of the past. Every field only grows."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -90,7 +90,7 @@ class Ledger(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Ledger: _TypeAlias = Ledger  # noqa: Y015
+Global___RunProgress: _TypeAlias = RunProgress  # noqa: Y015
 
 @_typing.final
 class Lease(_message.Message):
@@ -116,41 +116,41 @@ class Lease(_message.Message):
 Global___Lease: _TypeAlias = Lease  # noqa: Y015
 
 @_typing.final
-class Holdings(_message.Message):
+class LeaseState(_message.Message):
     """A rank's first message in each view."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     HELD_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
-    LEDGER_FIELD_NUMBER: _builtins.int
-    STANDING_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def held(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lease]: ...
     @_builtins.property
     def done(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]: ...
     @_builtins.property
-    def ledger(self) -> Global___Ledger: ...
+    def progress(self) -> Global___RunProgress: ...
     @_builtins.property
-    def standing(self) -> Global___Standing: ...
+    def status(self) -> Global___RankStatus: ...
     def __init__(
         self,
         *,
         held: _abc.Iterable[Global___Lease] | None = ...,
         done: _abc.Iterable[Global___Span] | None = ...,
-        ledger: Global___Ledger | None = ...,
-        standing: Global___Standing | None = ...,
+        progress: Global___RunProgress | None = ...,
+        status: Global___RankStatus | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ledger", b"ledger", "standing", b"standing"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "held", b"held", "ledger", b"ledger", "standing", b"standing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "held", b"held", "progress", b"progress", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Holdings: _TypeAlias = Holdings  # noqa: Y015
+Global___LeaseState: _TypeAlias = LeaseState  # noqa: Y015
 
 @_typing.final
-class Standing(_message.Message):
+class RankStatus(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
@@ -176,15 +176,15 @@ class Standing(_message.Message):
     READY_FIELD_NUMBER: _builtins.int
     SOLVERS_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
-    ENDING_FIELD_NUMBER: _builtins.int
-    WATCHING_FIELD_NUMBER: _builtins.int
+    STOP_REASON_FIELD_NUMBER: _builtins.int
+    WANTS_EVENTS_FIELD_NUMBER: _builtins.int
     HUNG_FIELD_NUMBER: _builtins.int
     RESPONSIVE_FIELD_NUMBER: _builtins.int
     DIGESTS_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     """It has the job's weights and solver state."""
     leaving: _builtins.bool
-    watching: _builtins.bool
+    wants_events: _builtins.bool
     """It wants the job's events."""
     responsive: _builtins.bool
     """It has a solver that is not hung."""
@@ -193,7 +193,7 @@ class Standing(_message.Message):
         """Those that take leases."""
 
     @_builtins.property
-    def ending(self) -> Global___Ending:
+    def stop_reason(self) -> Global___StopReason:
         """That it wishes for, or has been told of."""
 
     @_builtins.property
@@ -210,22 +210,22 @@ class Standing(_message.Message):
         ready: _builtins.bool = ...,
         solvers: _abc.Iterable[_builtins.int] | None = ...,
         leaving: _builtins.bool = ...,
-        ending: Global___Ending | None = ...,
-        watching: _builtins.bool = ...,
+        stop_reason: Global___StopReason | None = ...,
+        wants_events: _builtins.bool = ...,
         hung: _abc.Iterable[_builtins.int] | None = ...,
         responsive: _builtins.bool = ...,
         digests: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digests", b"digests", "ending", b"ending", "hung", b"hung", "leaving", b"leaving", "ready", b"ready", "responsive", b"responsive", "solvers", b"solvers", "watching", b"watching"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digests", b"digests", "hung", b"hung", "leaving", b"leaving", "ready", b"ready", "responsive", b"responsive", "solvers", b"solvers", "stop_reason", b"stop_reason", "wants_events", b"wants_events"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Standing: _TypeAlias = Standing  # noqa: Y015
+Global___RankStatus: _TypeAlias = RankStatus  # noqa: Y015
 
 @_typing.final
-class Ending(_message.Message):
+class StopReason(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SIGNAL_FIELD_NUMBER: _builtins.int
@@ -244,10 +244,10 @@ class Ending(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Ending: _TypeAlias = Ending  # noqa: Y015
+Global___StopReason: _TypeAlias = StopReason  # noqa: Y015
 
 @_typing.final
-class Progress(_message.Message):
+class StepReport(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SOLVER_FIELD_NUMBER: _builtins.int
@@ -270,17 +270,17 @@ class Progress(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Progress: _TypeAlias = Progress  # noqa: Y015
+Global___StepReport: _TypeAlias = StepReport  # noqa: Y015
 
 @_typing.final
-class Note(_message.Message):
+class RankMessage(_message.Message):
     """From a rank to the leader."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    HOLDINGS_FIELD_NUMBER: _builtins.int
-    STANDING_FIELD_NUMBER: _builtins.int
-    PROGRESS_FIELD_NUMBER: _builtins.int
+    LEASE_STATE_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    STEP_REPORT_FIELD_NUMBER: _builtins.int
     EVENT_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     STATE_OFFSET_FIELD_NUMBER: _builtins.int
@@ -292,33 +292,33 @@ class Note(_message.Message):
     state_offset: _builtins.int
     """Asks for the next piece of the solver state."""
     @_builtins.property
-    def holdings(self) -> Global___Holdings: ...
+    def lease_state(self) -> Global___LeaseState: ...
     @_builtins.property
-    def standing(self) -> Global___Standing: ...
+    def status(self) -> Global___RankStatus: ...
     @_builtins.property
-    def progress(self) -> Global___Progress: ...
+    def step_report(self) -> Global___StepReport: ...
     @_builtins.property
     def history(self) -> Global___HistoryPiece: ...
     def __init__(
         self,
         *,
-        holdings: Global___Holdings | None = ...,
-        standing: Global___Standing | None = ...,
-        progress: Global___Progress | None = ...,
+        lease_state: Global___LeaseState | None = ...,
+        status: Global___RankStatus | None = ...,
+        step_report: Global___StepReport | None = ...,
         event: _builtins.str = ...,
         snapshot: _builtins.bool = ...,
         state_offset: _builtins.int = ...,
         history: Global___HistoryPiece | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "event", b"event", "history", b"history", "holdings", b"holdings", "progress", b"progress", "snapshot", b"snapshot", "standing", b"standing", "state_offset", b"state_offset"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "event", b"event", "history", b"history", "lease_state", b"lease_state", "snapshot", b"snapshot", "state_offset", b"state_offset", "status", b"status", "step_report", b"step_report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "event", b"event", "history", b"history", "holdings", b"holdings", "progress", b"progress", "snapshot", b"snapshot", "standing", b"standing", "state_offset", b"state_offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "event", b"event", "history", b"history", "lease_state", b"lease_state", "snapshot", b"snapshot", "state_offset", b"state_offset", "status", b"status", "step_report", b"step_report"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["holdings", "standing", "progress", "event", "snapshot", "state_offset", "history"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["lease_state", "status", "step_report", "event", "snapshot", "state_offset", "history"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
-Global___Note: _TypeAlias = Note  # noqa: Y015
+Global___RankMessage: _TypeAlias = RankMessage  # noqa: Y015
 
 @_typing.final
 class HistoryRequest(_message.Message):
@@ -327,13 +327,13 @@ class HistoryRequest(_message.Message):
     TICKET_FIELD_NUMBER: _builtins.int
     SOLVER_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
-    MOST_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_BYTES_FIELD_NUMBER: _builtins.int
     SLOWEST_STEP_S_FIELD_NUMBER: _builtins.int
     ticket: _builtins.int
     """One for each snapshot."""
     solver: _builtins.int
     offset: _builtins.int
-    most_bytes: _builtins.int
+    max_bytes: _builtins.int
     slowest_step_s: _builtins.float
     """A solver at work on steps longer than this is not waited for."""
     def __init__(
@@ -342,12 +342,12 @@ class HistoryRequest(_message.Message):
         ticket: _builtins.int = ...,
         solver: _builtins.int = ...,
         offset: _builtins.int = ...,
-        most_bytes: _builtins.int = ...,
+        max_bytes: _builtins.int = ...,
         slowest_step_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["most_bytes", b"most_bytes", "offset", b"offset", "slowest_step_s", b"slowest_step_s", "solver", b"solver", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_bytes", b"max_bytes", "offset", b"offset", "slowest_step_s", b"slowest_step_s", "solver", b"solver", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -404,31 +404,31 @@ class StatePiece(_message.Message):
 Global___StatePiece: _TypeAlias = StatePiece  # noqa: Y015
 
 @_typing.final
-class Order(_message.Message):
+class LeaderMessage(_message.Message):
     """From the leader to a rank."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    LEDGER_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
-    ENDING_FIELD_NUMBER: _builtins.int
-    DISMISSAL_FIELD_NUMBER: _builtins.int
+    STOP_REASON_FIELD_NUMBER: _builtins.int
+    MAY_LEAVE_FIELD_NUMBER: _builtins.int
     EVENT_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     HISTORY_FIELD_NUMBER: _builtins.int
     KILL_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
-    dismissal: _builtins.bool
+    may_leave: _builtins.bool
     """The job goes on, and the rank may leave."""
     event: _builtins.str
     kill: _builtins.int
     """A hung solver."""
     @_builtins.property
-    def ledger(self) -> Global___Ledger: ...
+    def progress(self) -> Global___RunProgress: ...
     @_builtins.property
     def lease(self) -> Global___Lease: ...
     @_builtins.property
-    def ending(self) -> Global___Ending: ...
+    def stop_reason(self) -> Global___StopReason: ...
     @_builtins.property
     def state(self) -> Global___StatePiece: ...
     @_builtins.property
@@ -440,25 +440,25 @@ class Order(_message.Message):
     def __init__(
         self,
         *,
-        ledger: Global___Ledger | None = ...,
+        progress: Global___RunProgress | None = ...,
         lease: Global___Lease | None = ...,
-        ending: Global___Ending | None = ...,
-        dismissal: _builtins.bool = ...,
+        stop_reason: Global___StopReason | None = ...,
+        may_leave: _builtins.bool = ...,
         event: _builtins.str = ...,
         state: Global___StatePiece | None = ...,
         history: Global___HistoryRequest | None = ...,
         kill: _builtins.int = ...,
         done: _abc.Iterable[Global___Span] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dismissal", b"dismissal", "ending", b"ending", "event", b"event", "history", b"history", "kill", b"kill", "lease", b"lease", "ledger", b"ledger", "state", b"state"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "event", b"event", "history", b"history", "kill", b"kill", "lease", b"lease", "may_leave", b"may_leave", "progress", b"progress", "state", b"state", "stop_reason", b"stop_reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "dismissal", b"dismissal", "done", b"done", "ending", b"ending", "event", b"event", "history", b"history", "kill", b"kill", "lease", b"lease", "ledger", b"ledger", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "done", b"done", "event", b"event", "history", b"history", "kill", b"kill", "lease", b"lease", "may_leave", b"may_leave", "progress", b"progress", "state", b"state", "stop_reason", b"stop_reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["lease", "ending", "dismissal", "event", "state", "history", "kill"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["lease", "stop_reason", "may_leave", "event", "state", "history", "kill"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
-Global___Order: _TypeAlias = Order  # noqa: Y015
+Global___LeaderMessage: _TypeAlias = LeaderMessage  # noqa: Y015
 
 @_typing.final
 class Outcome(_message.Message):
@@ -466,20 +466,20 @@ class Outcome(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    ENDING_FIELD_NUMBER: _builtins.int
+    STOP_REASON_FIELD_NUMBER: _builtins.int
     IMAGES_PER_S_FIELD_NUMBER: _builtins.int
     images_per_s: _builtins.float
     @_builtins.property
-    def ending(self) -> Global___Ending: ...
+    def stop_reason(self) -> Global___StopReason: ...
     def __init__(
         self,
         *,
-        ending: Global___Ending | None = ...,
+        stop_reason: Global___StopReason | None = ...,
         images_per_s: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ending", b"ending", "images_per_s", b"images_per_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images_per_s", b"images_per_s", "stop_reason", b"stop_reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

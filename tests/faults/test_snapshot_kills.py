@@ -10,7 +10,7 @@ from harness import Process, jobs
 # Forks a writer for each moment, which dies just before that call into the file system.
 WRITER = """
 import itertools, os, shutil, signal, sys
-from ibsync.caffe import snapshot
+from ibsync.caffe.solver import snapshot
 from ibsync.caffe.formats.config import load_solver
 from ibsync.caffe.solver.solver import Solver
 

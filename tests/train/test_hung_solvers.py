@@ -7,7 +7,7 @@ import pytest
 
 from harness import free_port, jobs
 from ibsync.train.scheduler.coordinator import Coordinator, Schedule
-from ibsync.train.train_pb2 import Holdings, Standing
+from ibsync.train.train_pb2 import LeaseState, RankStatus
 
 HANG = {"FAULT": "time.sleep(10**6)", "FAULT_AT": 20}
 QUICK = ("--peer-timeout", 1)
@@ -88,19 +88,19 @@ def test_solvers_that_hang_together_are_waited_for():
     coordinator = Coordinator(Schedule(max_iter=100, hang_grace_s=30), rank=0, now=0)
     coordinator.on_view({0, 1})
 
-    def standing(hung):
-        return Standing(ready=True, solvers=[0], hung=[0] * hung, responsive=not hung)
+    def status(hung):
+        return RankStatus(ready=True, solvers=[0], hung=[0] * hung, responsive=not hung)
 
     def killed_by(now):
         coordinator.tick(now)
-        orders = [each for each in coordinator.outbox if isinstance(each, tuple)]
-        return [rank for rank, order in orders if order.HasField("kill")]
+        messages = [each for each in coordinator.outbox if isinstance(each, tuple)]
+        return [rank for rank, message in messages if message.HasField("kill")]
 
     for rank in (0, 1):
-        coordinator.take_holdings(rank, Holdings(standing=standing(hung=False)), now=0)
-    coordinator.take_standing(0, standing(hung=True), now=30)
-    coordinator.take_standing(1, standing(hung=True), now=50)
+        coordinator.on_lease_state(rank, LeaseState(status=status(hung=False)), now=0)
+    coordinator.on_status(0, status(hung=True), now=30)
+    coordinator.on_status(1, status(hung=True), now=50)
     assert killed_by(1000) == []
-    coordinator.take_standing(1, standing(hung=False), now=1000)
+    coordinator.on_status(1, status(hung=False), now=1000)
     assert killed_by(1029) == []
     assert killed_by(1031) == [0]

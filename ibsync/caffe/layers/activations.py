@@ -1,8 +1,10 @@
-"""Layers that apply one function to each value."""
+"""Layers that apply one function to each value, and Dropout."""
 
 import math
 from collections.abc import Sequence
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -148,3 +150,40 @@ def _log_of_base(layer: Layer, settings: caffe_pb2.ExpParameter | caffe_pb2.LogP
     if not 0 < settings.base < math.inf:
         raise layer.error(f"has base {settings.base:g}. It must be above 0, or -1 for e.")
     return math.log(settings.base)
+
+
+@register("ReLU")
+class ReLU(Layer):
+    def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        slope = self.param.relu_param.negative_slope
+        if slope:
+            return [functional.leaky_relu(bottoms[0], slope, self.may_overwrite and slope > 0)]
+        return [functional.relu(bottoms[0], self.may_overwrite)]
+
+
+@register("Dropout")
+class Dropout(Layer):
+    """Zeroes values at random when training, and scales the others up so that the mean stays."""
+
+    def configure(self) -> None:
+        self._ratio = self.param.dropout_param.dropout_ratio
+        if not 0 <= self._ratio < 1:
+            raise self.error(
+                f"has dropout_ratio {self._ratio:g}. It is the share of values to drop: at least "
+                "0 and below 1."
+            )
+
+    def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
+        x = bottoms[0]
+        if not self.training or self._ratio == 0:
+            return [x]
+        if self.context.tracing:
+            return [torch.dropout(x, self._ratio, train=True)]
+        # The mask is drawn in x's own memory order, so that the product is one straight pass.
+        mask = torch.empty_like(x, requires_grad=False)
+        flat = mask.as_strided((mask.numel(),), (1,))
+        if x.device.type == "cpu" and x.dtype == torch.float32:
+            self.rng().random(dtype=np.float32, out=flat.numpy())  # Faster than torch's generator.
+        else:
+            flat.uniform_(generator=self.generator())
+        return [x * mask.ge_(self._ratio).mul_(1 / (1 - self._ratio))]

@@ -3,19 +3,22 @@
 import contextlib
 import copy
 import importlib
+import logging
+import random
 import sys
+import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ibsync.caffe.formats import blobproto
 from ibsync.caffe.layers import pycaffe
 from ibsync.caffe.layers.base import MANY, Layer, MissingFileError, Shape, register
-from ibsync.caffe.layers.python_place import LaunchConfig
 from ibsync.caffe.ops.blob import to_numpy
 
 
@@ -36,7 +39,7 @@ class Python(Layer):
                 f"{self.spec.label} is the Python class {self.settings.module}."
                 f"{self.settings.layer}, which is not run by a check."
             )
-        self._launch = LaunchConfig(self)
+        self._cursor = BatchCursor(self)
         user_class = self._find_class()
         self.bottom = pycaffe.BlobVec(pycaffe.Blob(*shape) for shape in bottoms)
         in_place = dict(zip(self.param.bottom, self.bottom, strict=True))
@@ -88,7 +91,7 @@ class Python(Layer):
     def running(self, stage: str) -> Iterator[None]:
         """Turn an exception in the user's code into one line that points at that code."""
         try:
-            with self._launch.own_random_state():
+            with self._cursor.own_random_state():
                 yield
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
@@ -107,7 +110,7 @@ class Python(Layer):
         return [blob.shape for blob in self.top]
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        self._launch.go_to(self.context.batch, self.run_user)
+        self._cursor.go_to(self.context.batch, self.run_user)
         weights = [blob.data for blob in self.blobs]
         return list(_Call.apply(self, *bottoms, *weights))  # type: ignore[no-untyped-call]
 
@@ -149,3 +152,54 @@ class _Call(torch.autograd.Function):
             torch.tensor(blob.diff, device=layer.context.device).reshape(shape) if wanted else None
             for blob, shape, wanted in blobs
         )
+
+
+log = logging.getLogger("ibsync")
+
+_LOG_INTERVAL_S = 10.0
+
+
+class BatchCursor:
+    """One layer's next batch, and its own state of `random` and `numpy.random`."""
+
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+        self._next_batch = 0
+        self._skips = not layer.param.bottom
+        self._states = random.getstate(), np.random.get_state()
+        self._reseed("setup")
+
+    @contextlib.contextmanager
+    def own_random_state(self) -> Iterator[None]:
+        self._swap_states()
+        try:
+            yield
+        finally:
+            self._swap_states()
+
+    def go_to(self, batch: int, run_one: Callable[[], None]) -> None:
+        """Prepare for this batch. `run_one` makes the layer produce one that nobody uses."""
+        logged_s = time.monotonic()
+        while self._skips and self._next_batch < batch:
+            run_one()
+            self._next_batch += 1
+            if time.monotonic() >= logged_s + _LOG_INTERVAL_S:
+                logged_s = time.monotonic()
+                message = "%s has been run through %d of the %d batches before this solver's next"
+                log.info(message, self._layer.spec.label, self._next_batch, batch)
+        # A data layer cannot go back, as to a dead solver's batch, and gives its next instead.
+        if not self._skips and batch != self._next_batch:
+            self._reseed(batch)
+            self._next_batch = batch
+        self._next_batch += 1
+
+    def _reseed(self, purpose: int | str) -> None:
+        seed = self._layer.derive_seed("python", purpose)
+        with self.own_random_state():
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+
+    def _swap_states(self) -> None:
+        (python, numpy), self._states = self._states, (random.getstate(), np.random.get_state())
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -79,7 +79,7 @@ class Solver:
         self.run: snapshot_order.Run | None = None
         """The run that its snapshots belong to. If none is set, the first snapshot begins one."""
         self._restored_histories: list[bytes] = []  # The other solvers', until the first update.
-        self._verdict: StepStatus | None = None  # Of the last step that was only queued.
+        self._status: StepStatus | None = None  # Of the last step that was only queued.
         self.net.context.runs_ahead = torch.device(device).type == "cuda"
         self.net.debug_info |= param.debug_info
         self.net.build(weight_copies=2 + history_rows(param.type))
@@ -136,19 +136,19 @@ class Solver:
         """
         losses, _ = self._backpropagate(iteration, None)
         finite = self._update(iteration, self.config.rate(iteration) * rate_scale, nesterov)
-        verdict = StepStatus(iteration, torch.stack(losses).mean(), finite)
+        status = StepStatus(iteration, torch.stack(losses).mean(), finite)
         self.settle()
-        self._verdict = verdict
+        self._status = status
 
     def settle(self) -> None:
         """Raise if a step that was queued has diverged."""
-        if verdict := self._verdict:
-            self._verdict = None
-            loss, finite = verdict.read()
+        if status := self._status:
+            self._status = None
+            loss, finite = status.read()
             if not math.isfinite(loss):
-                raise self._diverged(verdict.iteration, f"the loss is {loss}")
+                raise self._diverged(status.iteration, f"the loss is {loss}")
             if not finite:
-                raise self._diverged(verdict.iteration, self._first_non_finite())
+                raise self._diverged(status.iteration, self._first_non_finite())
 
     def compute_gradients(
         self, iteration: int, on_ready: Callable[[int, int], None] | None = None

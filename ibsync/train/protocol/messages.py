@@ -40,7 +40,7 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Call:
-    """Run a method of the worker, and send an `Answer`."""
+    """Run a method of the worker, and send an `Reply`."""
 
     method: str
     arguments: tuple[Any, ...]
@@ -50,26 +50,26 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Threads:
+class SetThreads:
     count: int
 
 
 @dataclass(frozen=True)
-class Epoch:
+class SetEpoch:
     """The rank has installed a view with this number."""
 
     number: int
 
 
 @dataclass(frozen=True)
-class Hurry:
+class Stop:
     """The job is stopping: skip tests, and with `drop_steps` all other work that is queued."""
 
     drop_steps: bool
 
 
 @dataclass(frozen=True)
-class GiveHistory:
+class SendHistory:
     """Send a `History`."""
 
 
@@ -87,21 +87,21 @@ class History:
 
 
 @dataclass(frozen=True)
-class WantHistories:
-    """The chief is writing a snapshot, and waits for `OtherHistories`."""
+class CollectHistories:
+    """The lead solver is writing a snapshot, and waits for `OtherHistories`."""
 
-    most: int
+    max_count: int
     slowest_step_s: float
-    patience_s: float
+    timeout_s: float
 
 
 @dataclass(frozen=True)
-class Answer:
+class Reply:
     value: Any
 
 
 @dataclass(frozen=True)
-class Built:
+class BuildResult:
     floats: int
     blobs: dict[str, str]
     batch_size: int
@@ -110,7 +110,7 @@ class Built:
 
 
 @dataclass(frozen=True)
-class Stepped:
+class StepsDone:
     iterations: list[range]
     step_s: float
     staleness_sum: int  # These two count from the start.
@@ -119,31 +119,31 @@ class Stepped:
 
 
 @dataclass(frozen=True)
-class Served:
-    duty: Test | Snapshot
+class TaskDone:
+    task: Test | Snapshot
     took_s: float
 
 
 @dataclass(frozen=True)
-class Happened:
+class EventMessage:
     event: Event
 
 
 @dataclass(frozen=True)
-class Logged:
+class LogMessage:
     record: dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Broken:
+class GroupFailed:
     """In sync mode: the solvers' group has lost one, and this one can take no more steps."""
 
     reason: str
 
 
 @dataclass(frozen=True)
-class Failed:
+class TaskFailed:
     """A task has raised. From now on the solver only answers calls."""
 
     error: IBSyncError
-    answers_call: bool
+    is_reply: bool

@@ -3,8 +3,8 @@
 It does no I/O: it takes the ranks' notes and the time, and lists orders. The rules:
 
 - Each iteration is leased to one solver, and given out again if that solver goes before it is done.
-- A test or a snapshot is queued for the leader's first solver, the chief, when the leases reach its
-  iteration. So one solver alone does everything in Caffe's order.
+- A test or a snapshot is queued for the lead solver, which is the leader's first, when the leases
+  reach its iteration. So one solver alone does everything in Caffe's order.
 - A solver that hangs while another is responsive is killed. If all hang, as when the data's disk
   is away, the job waits.
 - In a new view nothing is leased until every rank has said what it holds.
@@ -14,9 +14,17 @@ import logging
 import math
 from dataclasses import dataclass, field
 
-from ibsync.train.protocol.messages import Hurry, Snapshot, Test
+from ibsync.train.protocol.messages import Snapshot, Stop, Test
 from ibsync.train.protocol.spans import Spans
-from ibsync.train.train_pb2 import Ending, Holdings, Lease, Ledger, Order, Progress, Standing
+from ibsync.train.train_pb2 import (
+    LeaderMessage,
+    Lease,
+    LeaseState,
+    RankStatus,
+    RunProgress,
+    StepReport,
+    StopReason,
+)
 
 log = logging.getLogger("ibsync")
 
@@ -30,7 +38,7 @@ LEAVING_GRACE_S = 2.0
 STOPPING_S = 10.0
 _STOPPING_HANG_GRACE_S = 2.0
 _NOTABLE_WAIT_S = 30.0
-_BRIEFING_INTERVAL_S = 1.0
+_SUCCESSOR_INTERVAL_S = 1.0
 
 SolverId = tuple[int, int]  # A rank, and an index in it.
 
@@ -45,41 +53,41 @@ class Schedule:
 
 
 @dataclass
-class _Holder:
+class _Leaseholder:
     held: Spans = field(default_factory=Spans)
     step_s: float = math.inf
 
 
-def merge_ledgers(ledger: Ledger, other: Ledger) -> None:
+def merge_progress(progress: RunProgress, other: RunProgress) -> None:
     for descriptor, value in other.ListFields():
-        setattr(ledger, descriptor.name, max(value, getattr(ledger, descriptor.name)))
+        setattr(progress, descriptor.name, max(value, getattr(progress, descriptor.name)))
 
 
 class Coordinator:
     def __init__(self, schedule: Schedule, rank: int, now: float) -> None:
-        self.ledger = Ledger()
-        self.ending: Ending | None = None
-        self.standings: dict[int, Standing] = {}
-        # For a rank, or for the chief. Their order matters.
-        self.outbox: list[tuple[int, Order] | Test | Snapshot | Hurry] = []
+        self.progress = RunProgress()
+        self.stop_reason: StopReason | None = None
+        self.statuses: dict[int, RankStatus] = {}
+        # For a rank, or for the lead solver. Their order matters.
+        self.outbox: list[tuple[int, LeaderMessage] | Test | Snapshot | Stop] = []
         self._schedule, self._rank = schedule, rank
         self._ranks: set[int] = set()
-        self._holders: dict[SolverId, _Holder] = {}
+        self._leaseholders: dict[SolverId, _Leaseholder] = {}
         self._done, self._free = Spans(), Spans()
         self._frontier = 0  # No iteration from here on has been leased.
         self._next_test = self._next_snapshot = 0
-        self._duties: list[Test | Snapshot] = []  # That the chief has not finished.
+        self._tasks: list[Test | Snapshot] = []  # That the lead solver has not finished.
         self._leaving_since: dict[int, float] = {}
-        self._dismissed: set[int] = set()
+        self._may_leave: set[int] = set()
         self._hung_since: dict[SolverId, float] = {}
         self._testing_s = 0.0  # Of tests that no step has followed yet.
         self._begun = False
-        self._clock = self._progress_at = self._briefed_at = now
+        self._clock = self._progress_at = self._successor_updated_at = now
 
     @property
-    def informed(self) -> bool:
+    def has_all_states(self) -> bool:
         """Whether every rank of the view has said what it holds."""
-        return self._ranks <= self.standings.keys()
+        return self._ranks <= self.statuses.keys()
 
     @property
     def iteration(self) -> int:
@@ -87,126 +95,128 @@ class Coordinator:
         return len(self._done)
 
     def on_view(self, ranks: set[int]) -> None:
-        self._ranks, self.standings, self._holders, self._dismissed = ranks, {}, {}, set()
+        self._ranks, self.statuses, self._leaseholders, self._may_leave = ranks, {}, {}, set()
         self._hung_since = {}
         self._leaving_since = {r: at for r, at in self._leaving_since.items() if r in ranks}
 
-    def take_holdings(self, rank: int, holdings: Holdings, now: float) -> None:
-        merge_ledgers(self.ledger, holdings.ledger)
-        self._done.add([range(self.ledger.done_below), *holdings.done])
-        for lease in holdings.held:
-            self._holders[rank, lease.solver] = _Holder(Spans(lease.iterations))
-        self.standings[rank] = holdings.standing
-        self._order(rank, Order(ending=self.ending))
-        if self.informed:
-            self._take_stock()
-        self.take_standing(rank, holdings.standing, now)
+    def on_lease_state(self, rank: int, lease_state: LeaseState, now: float) -> None:
+        merge_progress(self.progress, lease_state.progress)
+        self._done.add([range(self.progress.done_below), *lease_state.done])
+        for lease in lease_state.held:
+            self._leaseholders[rank, lease.solver] = _Leaseholder(Spans(lease.iterations))
+        self.statuses[rank] = lease_state.status
+        self._send(rank, LeaderMessage(stop_reason=self.stop_reason))
+        if self.has_all_states:
+            self._rebuild_free_set()
+        self.on_status(rank, lease_state.status, now)
 
-    def take_standing(self, rank: int, standing: Standing, now: float) -> None:
-        self.standings[rank] = standing
-        for solver in [each for each in self._holders if each[0] == rank]:
-            if solver[1] not in standing.solvers:
-                self._free.add(self._holders.pop(solver).held)
-        for index in standing.solvers:
-            self._holders.setdefault((rank, index), _Holder())
-        if standing.leaving:
+    def on_status(self, rank: int, status: RankStatus, now: float) -> None:
+        self.statuses[rank] = status
+        for solver in [each for each in self._leaseholders if each[0] == rank]:
+            if solver[1] not in status.solvers:
+                self._free.add(self._leaseholders.pop(solver).held)
+        for index in status.solvers:
+            self._leaseholders.setdefault((rank, index), _Leaseholder())
+        if status.leaving:
             self._leaving_since.setdefault(rank, now)
-            self._brief_heir(now)
-        if standing.HasField("ending"):
-            self._end(standing.ending)
+            self._update_successor(now)
+        if status.HasField("stop_reason"):
+            self._end(status.stop_reason)
         self.tick(now)
 
-    def take_progress(self, rank: int, progress: Progress, now: float) -> None:
+    def on_step_report(self, rank: int, step_report: StepReport, now: float) -> None:
         if self._begun:
-            self.ledger.training_s += now - self._clock
-        self.ledger.testing_s += self._testing_s
+            self.progress.training_s += now - self._clock
+        self.progress.testing_s += self._testing_s
         self._testing_s = 0.0
         self._clock = self._progress_at = now
-        self._count(rank, progress)
-        if holder := self._holders.get((rank, progress.solver)):
-            holder.held.remove(progress.done)
-            holder.step_s = progress.step_s
-        self.ledger.done_count = max(self.ledger.done_count, self.iteration)
-        self.ledger.done_below = self._done.first().stop if self._done.first().start == 0 else 0
+        self._count(rank, step_report)
+        if holder := self._leaseholders.get((rank, step_report.solver)):
+            holder.held.remove(step_report.done)
+            holder.step_s = step_report.step_s
+        self.progress.done_count = max(self.progress.done_count, self.iteration)
+        self.progress.done_below = self._done.first().stop if self._done.first().start == 0 else 0
         if self._running() and not self._end_if_done():
-            self._lease((rank, progress.solver))
+            self._lease((rank, step_report.solver))
 
-    def take_served(self, duty: Test | Snapshot, took_s: float, now: float) -> None:
-        if duty in self._duties:
-            self._duties.remove(duty)
-        if isinstance(duty, Test):
-            self.ledger.next_test = max(self.ledger.next_test, duty.iteration + 1)
+    def on_task_done(self, task: Test | Snapshot, took_s: float, now: float) -> None:
+        if task in self._tasks:
+            self._tasks.remove(task)
+        if isinstance(task, Test):
+            self.progress.next_test = max(self.progress.next_test, task.iteration + 1)
             self._testing_s += took_s / self._parallelism()
         else:
-            self.ledger.next_snapshot = max(self.ledger.next_snapshot, duty.iteration + 1)
+            self.progress.next_snapshot = max(self.progress.next_snapshot, task.iteration + 1)
         self._progress_at = now
         self.tick(now)
 
-    def on_chief_lost(self) -> None:
-        """What the chief had yet to do falls to the next."""
-        self._duties.clear()
-        self._next_test, self._next_snapshot = self.ledger.next_test, self.ledger.next_snapshot
+    def on_lead_solver_lost(self) -> None:
+        """What the lead solver had yet to do falls to the next."""
+        self._tasks.clear()
+        self._next_test, self._next_snapshot = self.progress.next_test, self.progress.next_snapshot
 
-    def want_snapshot(self) -> None:
-        waiting = sum(isinstance(duty, Snapshot) for duty in self._duties)
-        if self.ending is None and waiting < 2 and Snapshot(self._frontier) not in self._duties:
+    def request_snapshot(self) -> None:
+        waiting = sum(isinstance(task, Snapshot) for task in self._tasks)
+        if self.stop_reason is None and waiting < 2 and Snapshot(self._frontier) not in self._tasks:
             self._assign(Snapshot(self._frontier))
 
     def tick(self, now: float) -> None:
         self._kill_hung_solvers(now)
-        if not self.informed or self.ending is not None:
+        if not self.has_all_states or self.stop_reason is not None:
             return
-        self._judge_members(now)
-        if not self._begun and all(each.ready for each in self.standings.values()):
+        self._check_members(now)
+        if not self._begun and all(each.ready for each in self.statuses.values()):
             self._begun, self._clock, self._progress_at = True, now, now
         if self._running() and not self._end_if_done():
-            for solver in sorted(self._holders):
+            for solver in sorted(self._leaseholders):
                 self._lease(solver)
-            self._explain_wait(now)
-            if now > self._briefed_at + _BRIEFING_INTERVAL_S:
-                self._brief_heir(now)
+            self._log_wait(now)
+            if now > self._successor_updated_at + _SUCCESSOR_INTERVAL_S:
+                self._update_successor(now)
 
     def _running(self) -> bool:
-        return self._begun and self.informed and self.ending is None
+        return self._begun and self.has_all_states and self.stop_reason is None
 
-    def _count(self, rank: int, progress: Progress) -> None:
-        self._done.add(progress.done)
-        self._free.remove(progress.done)
+    def _count(self, rank: int, step_report: StepReport) -> None:
+        self._done.add(step_report.done)
+        self._free.remove(step_report.done)
 
     def _parallelism(self) -> int:
         """How many iterations can be under way at once."""
-        return max(1, len(self._holders))
+        return max(1, len(self._leaseholders))
 
-    def _take_stock(self) -> None:
+    def _rebuild_free_set(self) -> None:
         taken = Spans(self._done)
-        for holder in self._holders.values():
+        for holder in self._leaseholders.values():
             taken.add(holder.held)
         self._frontier = max([self._frontier, *(each.stop for each in taken)])
         self._free = Spans([range(self._schedule.max_iter)])
         self._free.remove(taken)
-        self._next_test = max(self._next_test, self.ledger.next_test)
-        self._next_snapshot = max(self._next_snapshot, self.ledger.next_snapshot)
-        self._begun |= self.ledger.training_s > 0
+        self._next_test = max(self._next_test, self.progress.next_test)
+        self._next_snapshot = max(self._next_snapshot, self.progress.next_snapshot)
+        self._begun |= self.progress.training_s > 0
 
-    def _judge_members(self, now: float) -> None:
-        staying = [each for each in self.standings.values() if not each.leaving]
+    def _check_members(self, now: float) -> None:
+        staying = [each for each in self.statuses.values() if not each.leaving]
         leavers = self._leaving_since
         least = self._schedule.min_ranks
         if leavers and not any(each.ready for each in staying) and (self._begun or not staying):
-            self._end(Ending(signal=15))
+            self._end(StopReason(signal=15))
         elif len(staying) < least and all(now > at + LEAVING_GRACE_S for at in leavers.values()):
-            self._end(Ending(failure=f"The job is down to {len(staying)} of --min-ranks {least}."))
+            self._end(
+                StopReason(failure=f"The job is down to {len(staying)} of --min-ranks {least}.")
+            )
         elif len(staying) >= least:
             for rank, since in leavers.items():
-                if now > since + LEAVING_GRACE_S and rank not in self._dismissed:
-                    self._dismissed.add(rank)
-                    self._order(rank, Order(dismissal=True))
+                if now > since + LEAVING_GRACE_S and rank not in self._may_leave:
+                    self._may_leave.add(rank)
+                    self._send(rank, LeaderMessage(may_leave=True))
 
     def _kill_hung_solvers(self, now: float) -> None:
-        running, standings = self.ending is None, self.standings
-        hung = [(rank, index) for rank, each in standings.items() for index in each.hung]
+        running, statuses = self.stop_reason is None, self.statuses
+        hung = [(rank, index) for rank, each in statuses.items() for index in each.hung]
         if not any(
-            each.responsive and not (each.leaving and running) for each in standings.values()
+            each.responsive and not (each.leaving and running) for each in statuses.values()
         ):
             hung = []
         self._hung_since = {solver: self._hung_since.get(solver, now) for solver in hung}
@@ -214,40 +224,40 @@ class Coordinator:
         for (rank, index), since in self._hung_since.items():
             if now > since + grace_s:
                 self._hung_since[rank, index] = now
-                self._order(rank, Order(kill=index))
+                self._send(rank, LeaderMessage(kill=index))
 
     def _end_if_done(self) -> bool:
-        if self.ledger.done_below >= self._schedule.max_iter and not self._duties:
-            self._end(Ending())
-        return self.ending is not None
+        if self.progress.done_below >= self._schedule.max_iter and not self._tasks:
+            self._end(StopReason())
+        return self.stop_reason is not None
 
-    def _end(self, ending: Ending) -> None:
-        if self.ending is None:
-            self.ending = ending
-            for rank in self.standings:
-                self._order(rank, Order(ending=ending))
+    def _end(self, stop_reason: StopReason) -> None:
+        if self.stop_reason is None:
+            self.stop_reason = stop_reason
+            for rank in self.statuses:
+                self._send(rank, LeaderMessage(stop_reason=stop_reason))
 
     def _lease(self, solver: SolverId) -> None:
-        holder = self._holders.get(solver)
+        holder = self._leaseholders.get(solver)
         if holder is None:
             return
         wanted = self._lease_size(holder) - len(holder.held)
-        while self._queue_duties() and wanted > 0 and (free := self._free.first()):
-            if self._duties and self._parallelism() > 1 and solver == self._chief():
+        while self._queue_tasks() and wanted > 0 and (free := self._free.first()):
+            if self._tasks and self._parallelism() > 1 and solver == self._lead_solver():
                 return  # The others can do these steps sooner.
             if free.start >= self._frontier:
-                free = range(free.start, min(free.stop, self._next_duty()))
+                free = range(free.start, min(free.stop, self._next_task_at()))
             self._grant(solver, free[:wanted])
             wanted -= len(free[:wanted])
 
     def _grant(self, solver: SolverId, iterations: range) -> None:
         self._free.remove([iterations])
         self._frontier = max(self._frontier, iterations.stop)
-        self._holders[solver].held.add([iterations])
+        self._leaseholders[solver].held.add([iterations])
         lease = Lease(solver=solver[1], iterations=Spans([iterations]).encode())
-        self._order(solver[0], Order(lease=lease))
+        self._send(solver[0], LeaderMessage(lease=lease))
 
-    def _lease_size(self, holder: _Holder) -> int:
+    def _lease_size(self, holder: _Leaseholder) -> int:
         solvers = self._parallelism()
         ahead_s = max(LEASE_S, 2 * solvers / _LEASES_PER_S)
         # Leases shrink towards the end, so that the solvers finish together. Two is the least that
@@ -255,24 +265,24 @@ class Coordinator:
         fair = len(self._free) // solvers if solvers > 1 else _MAX_LEASE
         return max(2, min(int(ahead_s / max(holder.step_s, 1e-6)), fair, _MAX_LEASE))
 
-    def _chief(self) -> SolverId | None:
-        standing = self.standings[self._rank]
-        return (self._rank, standing.solvers[0]) if standing.solvers else None
+    def _lead_solver(self) -> SolverId | None:
+        status = self.statuses[self._rank]
+        return (self._rank, status.solvers[0]) if status.solvers else None
 
-    def _next_duty(self) -> int:
+    def _next_task_at(self) -> int:
         """The first iteration after the frontier at which something may be due."""
         intervals = (self._schedule.test_interval, self._schedule.snapshot_interval)
         ahead = [(self._frontier // each + 1) * each for each in intervals if each]
         return min(ahead, default=self._schedule.max_iter)
 
-    def _queue_duties(self) -> bool:
+    def _queue_tasks(self) -> bool:
         """Queue what is due at the frontier. Return whether the leases may pass it."""
-        if self._chief() is None:
+        if self._lead_solver() is None:
             return True  # This rank is leaving, and the next leader catches up.
         due = self._last_due(self._schedule.snapshot_interval)
         if due >= self._next_snapshot:
-            queued = self._parallelism() > 1 and self._owes(Snapshot)
-            if queued and not self._owes(Test):
+            queued = self._parallelism() > 1 and self._is_pending(Snapshot)
+            if queued and not self._is_pending(Test):
                 return False
             self._next_snapshot = due + 1
             if queued:
@@ -282,38 +292,38 @@ class Coordinator:
         due = self._last_due(self._schedule.test_interval)
         if due >= self._next_test:
             self._next_test = due + 1
-            if self._parallelism() > 1 and self._owes(Test):
+            if self._parallelism() > 1 and self._is_pending(Test):
                 log.info("No test at iteration %d, as the last one is still running", due)
             else:
                 self._assign(Test(due))
         return True
 
-    def _owes(self, kind: type[Test | Snapshot]) -> bool:
-        return any(isinstance(duty, kind) for duty in self._duties)
+    def _is_pending(self, kind: type[Test | Snapshot]) -> bool:
+        return any(isinstance(task, kind) for task in self._tasks)
 
     def _last_due(self, interval: int) -> int:
         """What is due at `max_iter` is left to the end of the run."""
         reached = min(self._frontier, self._schedule.max_iter - 1)
         return reached // interval * interval if interval else -1
 
-    def _assign(self, duty: Test | Snapshot) -> None:
-        self._duties.append(duty)
-        self.outbox.append(duty)
+    def _assign(self, task: Test | Snapshot) -> None:
+        self._tasks.append(task)
+        self.outbox.append(task)
 
-    def _brief_heir(self, now: float) -> None:
+    def _update_successor(self, now: float) -> None:
         """The ledger stops at the first gap, which one slow solver can hold far back."""
-        self._briefed_at = now
-        staying = (rank for rank, standing in self.standings.items() if not standing.leaving)
-        if heirs := set(staying) - {self._rank}:
-            self._order(min(heirs), Order(done=self._done.encode()))
+        self._successor_updated_at = now
+        staying = (rank for rank, status in self.statuses.items() if not status.leaving)
+        if successors := set(staying) - {self._rank}:
+            self._send(min(successors), LeaderMessage(done=self._done.encode()))
 
-    def _explain_wait(self, now: float) -> None:
-        busy = [solver for solver, holder in self._holders.items() if holder.held]
-        if busy and not self._duties and now > self._progress_at + _NOTABLE_WAIT_S:
+    def _log_wait(self, now: float) -> None:
+        busy = [solver for solver, holder in self._leaseholders.items() if holder.held]
+        if busy and not self._tasks and now > self._progress_at + _NOTABLE_WAIT_S:
             self._progress_at = now
-            (rank, index), iteration = busy[0], self._holders[busy[0]].held.first().start
+            (rank, index), iteration = busy[0], self._leaseholders[busy[0]].held.first().start
             log.info("Waiting for solver %d of rank %d, at iteration %d", index, rank, iteration)
 
-    def _order(self, rank: int, order: Order) -> None:
-        order.ledger.CopyFrom(self.ledger)
-        self.outbox.append((rank, order))
+    def _send(self, rank: int, message: LeaderMessage) -> None:
+        message.progress.CopyFrom(self.progress)
+        self.outbox.append((rank, message))

@@ -15,23 +15,23 @@ from ibsync.train.protocol import messages
 from ibsync.train.protocol.heartbeat import Heartbeat
 from ibsync.train.protocol.messages import (
     Call,
-    Epoch,
-    GiveHistory,
+    CollectHistories,
     History,
-    Hurry,
-    Logged,
+    LogMessage,
     OtherHistories,
+    SendHistory,
+    SetEpoch,
+    SetThreads,
     Snapshot,
     Steps,
+    Stop,
     Test,
-    Threads,
-    WantHistories,
 )
 
 _IDLE_BEAT_MS = 500
 
 
-class Dismissed(BaseException):
+class ParentClosed(BaseException):
     """The rank has closed its end."""
 
 
@@ -42,7 +42,7 @@ class Inbox(logging.Handler):
         super().__init__()
         self.tasks: deque[Steps | Test | Snapshot | Call] = deque()
         self.announced: list[range] = []  # Steps whose batches are yet to be prefetched.
-        self.hurrying = False
+        self.stopping = False
         self.epoch = 0
         self.heartbeat = heartbeat
         self.export_history: Callable[[], bytes] = bytes
@@ -59,12 +59,12 @@ class Inbox(logging.Handler):
             with self._sending:
                 self._connection.sendall(messages.pack(message))
         except OSError:
-            raise Dismissed from None
+            raise ParentClosed from None
 
     def emit(self, record: logging.LogRecord) -> None:
         kept = ("levelno", "levelname", "filename", "lineno", "created", "process")
         fields = {name: getattr(record, name) for name in kept}
-        self.send(Logged({**fields, "name": "ibsync", "msg": record.getMessage()}))
+        self.send(LogMessage({**fields, "name": "ibsync", "msg": record.getMessage()}))
 
     def collect(self, wait: bool = False) -> None:
         """Beat, and read all that has come. With `wait`, go on until there is a task."""
@@ -72,14 +72,14 @@ class Inbox(logging.Handler):
             self.heartbeat.beat()
             idle = wait and not self.tasks
             if self._readable.poll(_IDLE_BEAT_MS if idle else 0):
-                self._take_message()
+                self._receive()
             elif not idle:
                 return
 
-    def fetch_histories(self, wish: WantHistories) -> list[bytes]:
-        self.send(wish)
+    def fetch_histories(self, request: CollectHistories) -> list[bytes]:
+        self.send(request)
         while self._histories is None:
-            self._take_message()
+            self._receive()
         histories, self._histories = self._histories, None
         return histories
 
@@ -89,18 +89,18 @@ class Inbox(logging.Handler):
     def steps_queued(self) -> int:
         return sum(len(task.iterations) for task in self.tasks if isinstance(task, Steps))
 
-    def _take_message(self) -> None:
+    def _receive(self) -> None:
         size = messages.body_bytes(self._read(messages.HEADER_BYTES))
         match message := pickle.loads(self._read(size)):
-            case Threads(count):
+            case SetThreads(count):
                 torch.set_num_threads(count)
-            case Epoch(number):
+            case SetEpoch(number):
                 self.epoch = number
-            case Hurry(drop_steps):
-                self.hurrying = True
+            case Stop(drop_steps):
+                self.stopping = True
                 if drop_steps:
                     self.drop_steps()
-            case GiveHistory():
+            case SendHistory():
                 self.send(History(self.export_history()))
             case OtherHistories(encoded):
                 self._histories = encoded
@@ -115,8 +115,8 @@ class Inbox(logging.Handler):
             try:
                 parts.append(self._connection.recv(size, socket.MSG_WAITALL))
             except OSError:
-                raise Dismissed from None
+                raise ParentClosed from None
             if not parts[-1]:
-                raise Dismissed
+                raise ParentClosed
             size -= len(parts[-1])
         return b"".join(parts)

@@ -15,7 +15,7 @@ from ibsync.sync.allreduce.buckets import FlatAverager
 from ibsync.train.protocol.heartbeat import Heartbeat
 
 # From the rank, to a solver that may be waiting for others which will never come.
-GIVE_UP_SIGNAL = signal.SIGUSR1
+ABORT_SIGNAL = signal.SIGUSR1
 
 
 class SyncStepper:
@@ -41,9 +41,9 @@ class SyncStepper:
         self._group: Group | None = None
         self._averager: FlatAverager | None = None
         self._next_iteration = 0
-        signal.signal(GIVE_UP_SIGNAL, lambda *_: self._give_up())
+        signal.signal(ABORT_SIGNAL, lambda *_: self._abort_group())
 
-    def meet(self, index: int, addresses: list[bytes], first_iteration: int) -> str:
+    def join_group(self, index: int, addresses: list[bytes], first_iteration: int) -> str:
         """Connect to all other solvers, take the first one's weights, and return the transport."""
         solver = self._solver
         self._group = Group._from_connector(self._connector, index, addresses)
@@ -95,6 +95,6 @@ class SyncStepper:
         self._group.all_reduce(values, "min")
         return float(values[0])
 
-    def _give_up(self) -> None:
+    def _abort_group(self) -> None:
         if self._group:
             self._group._abort("has stopped, as the job has lost a solver.")

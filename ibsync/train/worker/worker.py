@@ -25,22 +25,22 @@ from ibsync.monitor.events import Event, make_event
 from ibsync.sync.tensors.contexts import cores_near_gpu
 from ibsync.train.protocol.heartbeat import SLOWDOWN, Heartbeat
 from ibsync.train.protocol.messages import (
-    Answer,
-    Broken,
-    Built,
+    BuildResult,
     Call,
-    Failed,
-    Happened,
-    Served,
+    CollectHistories,
+    EventMessage,
+    GroupFailed,
+    Reply,
     Snapshot,
-    Stepped,
     Steps,
+    StepsDone,
+    TaskDone,
+    TaskFailed,
     Test,
-    WantHistories,
 )
 from ibsync.train.protocol.request import Request
 from ibsync.train.worker import emergency
-from ibsync.train.worker.inbox import Dismissed, Inbox
+from ibsync.train.worker.inbox import Inbox, ParentClosed
 from ibsync.train.worker.processes import INTERRUPT_SIGNAL
 from ibsync.train.worker.stepping import AsyncStepper, Stepper
 from ibsync.train.worker.sync_stepping import SyncStepper
@@ -50,15 +50,17 @@ log = logging.getLogger("ibsync")
 # The most that a snapshot holds of the other solvers' histories.
 _OTHER_HISTORIES_BYTES = 256 << 20
 _SLOW_LINK_BYTES_PER_S = 50e6
-_BRIEF_S = 0.25  # A solver with longer steps than this, and than three of the chief's, is slow.
-_FROZEN_S = 2.0  # One that has frozen costs the chief this once.
-_LAST_PATIENCE_S = 30.0  # After the last iteration, waiting holds up no training.
+_BRIEF_S = (
+    0.25  # A solver whose steps exceed this, and three of the lead solver's, is slow.
+)
+_FROZEN_S = 2.0  # One that has frozen costs the lead solver this once.
+_LAST_TIMEOUT_S = 30.0  # After the last iteration, waiting holds up no training.
 # Work that has never been timed may take this many peer timeouts before its solver counts as hung.
 _UNTIMED_TIMEOUTS = 30
 _SLOW_DISK_BYTES_PER_S = 1e6
 
 
-class _TestCutShort(Exception):
+class _TestInterrupted(Exception):
     pass
 
 
@@ -77,7 +79,7 @@ def serve(
     """The whole life of a solver's process."""
     inbox = Inbox(connection, heartbeat)
     log.handlers = [inbox]
-    with contextlib.suppress(Dismissed):
+    with contextlib.suppress(ParentClosed):
         Worker(request, devices, index, inbox, fd_slot).run()
     return 0
 
@@ -129,8 +131,8 @@ class Worker:
                     traceback.print_exc()
                     self._fail(IBSyncError(f"Solver {self._index} raised {error!r}."), task)
 
-    def build(self, founder: bool) -> Built:
-        """The `founder` gives the job its first weights and state."""
+    def build(self, is_first: bool) -> BuildResult:
+        """The `is_first` gives the job its first weights and state."""
         if self._device.type == "cuda":
             if near := (cores_near_gpu(self._device.index) or set()) & os.sched_getaffinity(0):
                 os.sched_setaffinity(0, near)
@@ -142,12 +144,12 @@ class Worker:
         log.setLevel(level)
         self._solver = self._cleanup.enter_context(contextlib.closing(solver))
         first_iteration, weights = 0, None
-        if founder:
+        if is_first:
             first_iteration = self._load_start()
             solver.prepare_tests()
             weights = solver.weights.detach().cpu().numpy()
         floats, blobs = solver.weights.numel(), solver.describe_blobs()
-        return Built(floats, blobs, solver.batch_size, first_iteration, weights)
+        return BuildResult(floats, blobs, solver.batch_size, first_iteration, weights)
 
     def export_state(self) -> bytes:
         return self._solver.export_state()
@@ -162,7 +164,7 @@ class Worker:
         """
         _, fds, _, _ = socket.recv_fds(self._fd_slot, 1, 1 + _native.MAX_RAILS)
         buffer, settings = _native.Buffer.attach(fds), self._request.settings
-        self._take_state(state, run, number)
+        self._import_state(state, run, number)
         self._stepper = AsyncStepper(self._solver, buffer, settings, self._inbox.collect, joinable)
         self._cleanup.callback(self._stepper.close)
         self._inbox.export_history = self._solver.export_history
@@ -179,8 +181,8 @@ class Worker:
     ) -> str:
         """Sync mode: take the job's state, and its weights from the group. Return its transport."""
         assert isinstance(self._stepper, SyncStepper)
-        self._take_state(state, run, 0)  # All solvers need the same history.
-        return self._stepper.meet(number, addresses, first)
+        self._import_state(state, run, 0)  # All solvers need the same history.
+        return self._stepper.join_group(number, addresses, first)
 
     def finish(self) -> None:
         self._stepper.finish()
@@ -195,12 +197,12 @@ class Worker:
         param, iteration = self._param, self._stepper.last_iteration(iteration)
         due = param.snapshot and iteration and iteration % param.snapshot == 0
         if stopped or param.snapshot_after_train or due:
-            self._snapshot(iteration, _FROZEN_S if stopped else _LAST_PATIENCE_S, last=True)
+            self._snapshot(iteration, _FROZEN_S if stopped else _LAST_TIMEOUT_S, last=True)
         if stopped:
             return
         if param.display and iteration % param.display == 0:
             self._losses.append(self._solver.forward(iteration).loss)
-            self._tell(make_event("train", iteration=iteration, loss=self._mean_loss()))
+            self._send_event(make_event("train", iteration=iteration, loss=self._mean_loss()))
         if param.test_interval and iteration % param.test_interval == 0:
             self._test(iteration)
 
@@ -209,10 +211,10 @@ class Worker:
         if self._wrote_last_snapshot:
             return None
         self._stepper.take_last()
-        self._note_epoch()
+        self._update_epoch()
         return emergency.write(self._solver, self._stepper.last_iteration(iteration), rank)
 
-    def _take_state(self, state: bytes | None, run: Run, history: int) -> None:
+    def _import_state(self, state: bytes | None, run: Run, history: int) -> None:
         self._solver.run = run
         signal.signal(INTERRUPT_SIGNAL, lambda *_: self._interrupt())
         if state is not None:
@@ -222,7 +224,7 @@ class Worker:
         match task:
             case Call(method, arguments):
                 with self._inbox.heartbeat.allowing(self._untimed_s):
-                    self._inbox.send(Answer(getattr(self, method)(*arguments)))
+                    self._inbox.send(Reply(getattr(self, method)(*arguments)))
             case _ if self._failed:
                 pass
             case Steps(iterations):
@@ -231,17 +233,17 @@ class Worker:
                 with self._inbox.heartbeat.allowing(SLOWDOWN * self._step_s or self._untimed_s):
                     self._step(iterations[0])
             case Test() | Snapshot():
-                self._serve_duty(task)
+                self._run_task(task)
 
     def _fail(self, error: IBSyncError, task: object) -> None:
         self._failed = True
-        self._inbox.send(Failed(error, answers_call=isinstance(task, Call)))
+        self._inbox.send(TaskFailed(error, is_reply=isinstance(task, Call)))
 
     def _interrupt(self) -> None:
         if self._solver.interruptible:
             raise _Interrupted
 
-    def _note_epoch(self) -> None:
+    def _update_epoch(self) -> None:
         assert self._solver.run
         self._solver.run.epoch = self._inbox.epoch
 
@@ -270,7 +272,7 @@ class Worker:
             result = self._stepper.step(iteration, to_display < self._param.average_loss)
         except ClusterError as error:
             self._inbox.drop_steps()
-            self._inbox.send(Broken(str(error)))
+            self._inbox.send(GroupFailed(str(error)))
             return
         took_s = time.monotonic() - began
         self._step_s = (3 * self._step_s + took_s) / 4 if self._step_s else took_s
@@ -286,46 +288,46 @@ class Worker:
         done, self._unreported = self._unreported, []
         stepper = self._stepper
         staleness = stepper.staleness_sum, stepper.waited_s, stepper.max_staleness
-        self._inbox.send(Stepped(done, self._step_s, *staleness))
+        self._inbox.send(StepsDone(done, self._step_s, *staleness))
 
     def _display(self, iteration: int, result: StepResult) -> None:
         loss, outputs = self._mean_loss(), _plain(result.outputs)
-        self._tell(
+        self._send_event(
             make_event("train", iteration=iteration, loss=loss, rate=result.rate, outputs=outputs)
         )
 
     def _mean_loss(self) -> float:
         return statistics.fmean(self._losses)
 
-    def _serve_duty(self, duty: Test | Snapshot) -> None:
+    def _run_task(self, task: Test | Snapshot) -> None:
         began = time.monotonic()
         self._stepper.refresh()
-        if isinstance(duty, Test):
-            self._test(duty.iteration)
+        if isinstance(task, Test):
+            self._test(task.iteration)
         else:
             try:
-                self._snapshot(duty.iteration)
+                self._snapshot(task.iteration)
             except DivergedError:
                 raise
             except IBSyncError as error:
                 # Stopping would lose all since the last snapshot, and the disk may yet be freed.
                 log.error("%s Training goes on", error)
         self._stepper.refresh()
-        self._inbox.send(Served(duty, time.monotonic() - began))
+        self._inbox.send(TaskDone(task, time.monotonic() - began))
 
     def _test(self, iteration: int) -> None:
         with self._inbox.heartbeat.allowing(SLOWDOWN * self._test_batch_s or self._untimed_s):
             self._run_test(iteration)
 
     def _run_test(self, iteration: int) -> None:
-        heeded_at, longest_s = time.monotonic(), 0.0
+        polled_at, longest_s = time.monotonic(), 0.0
 
-        def heed_rank() -> None:
-            nonlocal heeded_at, longest_s
-            longest_s, heeded_at = max(longest_s, time.monotonic() - heeded_at), time.monotonic()
+        def poll_rank() -> None:
+            nonlocal polled_at, longest_s
+            longest_s, polled_at = max(longest_s, time.monotonic() - polled_at), time.monotonic()
             self._inbox.collect()
-            if self._inbox.hurrying:
-                raise _TestCutShort
+            if self._inbox.stopping:
+                raise _TestInterrupted
 
         try:
             self._solver.prepare_tests()
@@ -333,45 +335,47 @@ class Worker:
             log.error("This rank cannot test: %s", error)
             return
         try:
-            heed_rank()
+            poll_rank()
             log.info("Running the tests of iteration %d", iteration)
-            results = self._solver.test(heed_rank)
-        except _TestCutShort:
+            results = self._solver.test(poll_rank)
+        except _TestInterrupted:
             log.info("Test interrupted.")
             return
-        self._test_batch_s = max(longest_s, time.monotonic() - heeded_at)
+        self._test_batch_s = max(longest_s, time.monotonic() - polled_at)
         for net, result in enumerate(results):
             loss = {"loss": result.loss} if self._param.test_compute_loss else {}
             outputs = _plain(result.outputs)
-            self._tell(make_event("test", iteration=iteration, net=net, outputs=outputs, **loss))
+            self._send_event(
+                make_event("test", iteration=iteration, net=net, outputs=outputs, **loss)
+            )
 
-    def _snapshot(self, iteration: int, patience_s: float = _FROZEN_S, last: bool = False) -> None:
+    def _snapshot(self, iteration: int, timeout_s: float = _FROZEN_S, last: bool = False) -> None:
         solver, heartbeat = self._solver, self._inbox.heartbeat
-        with heartbeat.allowing(self._untimed_s + patience_s):
-            histories = self._fetch_histories(patience_s)
+        with heartbeat.allowing(self._untimed_s + timeout_s):
+            histories = self._fetch_histories(timeout_s)
             size_bytes = solver.weights.nbytes + solver.history_bytes + sum(map(len, histories))
-            self._note_epoch()
+            self._update_epoch()
             with heartbeat.allowing(size_bytes / _SLOW_DISK_BYTES_PER_S):
                 paths = solver.snapshot(iteration, histories)
             self._wrote_last_snapshot = last
-            self._tell(make_event("snapshot", iteration=iteration, path=str(paths.state)))
+            self._send_event(make_event("snapshot", iteration=iteration, path=str(paths.state)))
             if keep := self._request.keep_snapshots:
                 snapshot.prune(self._request.config.snapshot_prefix, keep, paths)
 
-    def _fetch_histories(self, patience_s: float) -> list[bytes]:
+    def _fetch_histories(self, timeout_s: float) -> list[bytes]:
         each_bytes, others = self._solver.history_bytes, self._stepper.other_histories
         if not (each_bytes and others):
             return []
-        most = _OTHER_HISTORIES_BYTES // each_bytes
-        if most < others:
-            log.info("The snapshot has room for the histories of only %d solvers", most + 1)
+        max_count = _OTHER_HISTORIES_BYTES // each_bytes
+        if max_count < others:
+            log.info("The snapshot has room for the histories of only %d solvers", max_count + 1)
         slowest_step_s = max(_BRIEF_S, 3 * self._step_s)
-        wire_s = min(most, others) * each_bytes / _SLOW_LINK_BYTES_PER_S
-        wish = WantHistories(most, slowest_step_s, patience_s + slowest_step_s + wire_s)
-        return self._inbox.fetch_histories(wish)
+        wire_s = min(max_count, others) * each_bytes / _SLOW_LINK_BYTES_PER_S
+        request = CollectHistories(max_count, slowest_step_s, timeout_s + slowest_step_s + wire_s)
+        return self._inbox.fetch_histories(request)
 
-    def _tell(self, event: Event) -> None:
-        self._inbox.send(Happened(event))
+    def _send_event(self, event: Event) -> None:
+        self._inbox.send(EventMessage(event))
 
 
 def _plain(outputs: Sequence[Output]) -> list[dict[str, object]]:

@@ -93,7 +93,7 @@ def test_a_slow_data_layer_repeats_no_batch_and_tells_why_it_takes_long(
     write_class(SHUFFLES)
     alone = draw(simple("Python", MINE), range(40))
     clock = SimpleNamespace(monotonic=itertools.count(step=100).__next__)
-    monkeypatch.setattr("ibsync.caffe.layers.python_place.time", clock)
+    monkeypatch.setattr("ibsync.caffe.layers.python.time", clock)
     for batches in (range(0, 40, 2), range(31, 40, 2)):
         assert draw(simple("Python", MINE), batches) == [alone[batch] for batch in batches]
     assert "has been run through 30 of the 31 batches before" in logged.text
