@@ -3004,6 +3004,62 @@ class ResumeState(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class TestBlob(_message.Message):
+        """A blob that a test net has and the train net lacks."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        NET_FIELD_NUMBER: _builtins.int
+        LAYER_FIELD_NUMBER: _builtins.int
+        INDEX_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        net: _builtins.int
+        """Counts the test nets from 0."""
+        layer: _builtins.str
+        index: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___BlobProto: ...
+        def __init__(
+            self,
+            *,
+            net: _builtins.int | None = ...,
+            layer: _builtins.str | None = ...,
+            index: _builtins.int | None = ...,
+            value: Global___BlobProto | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "layer", b"layer", "net", b"net", "value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "layer", b"layer", "net", b"net", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Iterations(_message.Message):
+        """A set of iterations."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        EDGES_FIELD_NUMBER: _builtins.int
+        ITER_SIZE_FIELD_NUMBER: _builtins.int
+        iter_size: _builtins.int
+        """With another iter_size, the same iterations would read other batches."""
+        @_builtins.property
+        def edges(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """The start and the stop of each range."""
+
+        def __init__(
+            self,
+            *,
+            edges: _abc.Iterable[_builtins.int] | None = ...,
+            iter_size: _builtins.int | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["iter_size", b"iter_size"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["edges", b"edges", "iter_size", b"iter_size"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSION_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     NEXT_BATCH_FIELD_NUMBER: _builtins.int
@@ -3012,6 +3068,8 @@ class ResumeState(_message.Message):
     WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
     OTHER_HISTORIES_FIELD_NUMBER: _builtins.int
+    TEST_BLOBS_FIELD_NUMBER: _builtins.int
+    DONE_FIELD_NUMBER: _builtins.int
     ORDER_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """Raised when an older reader would misread the rest."""
@@ -3033,6 +3091,12 @@ class ResumeState(_message.Message):
         """Those of the job's other solvers, in order. Each is an encoded History."""
 
     @_builtins.property
+    def test_blobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___ResumeState.TestBlob]: ...
+    @_builtins.property
+    def done(self) -> Global___ResumeState.Iterations:
+        """The iterations that were done. If it is absent, they are those below `SolverState.iter`."""
+
+    @_builtins.property
     def order(self) -> Global___SnapshotOrder:
         """Must stay the highest number, as it is read from the encoded message's end."""
 
@@ -3047,11 +3111,13 @@ class ResumeState(_message.Message):
         weights_digest: _builtins.str | None = ...,
         checksum: _builtins.int | None = ...,
         other_histories: _abc.Iterable[_builtins.bytes] | None = ...,
+        test_blobs: _abc.Iterable[Global___ResumeState.TestBlob] | None = ...,
+        done: Global___ResumeState.Iterations | None = ...,
         order: Global___SnapshotOrder | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "next_batch", b"next_batch", "order", b"order", "seed", b"seed", "version", b"version", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "done", b"done", "next_batch", b"next_batch", "order", b"order", "seed", b"seed", "version", b"version", "weights_digest", b"weights_digest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["carried", b"carried", "checksum", b"checksum", "next_batch", b"next_batch", "next_test_batch", b"next_test_batch", "order", b"order", "other_histories", b"other_histories", "seed", b"seed", "version", b"version", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["carried", b"carried", "checksum", b"checksum", "done", b"done", "next_batch", b"next_batch", "next_test_batch", b"next_test_batch", "order", b"order", "other_histories", b"other_histories", "seed", b"seed", "test_blobs", b"test_blobs", "version", b"version", "weights_digest", b"weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

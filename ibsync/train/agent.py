@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ibsync.cluster.control_pb2 import View
 from ibsync.errors import ClusterError
@@ -19,13 +19,13 @@ from ibsync.train.histories import HistoryServer
 from ibsync.train.leader import Leader
 from ibsync.train.pool import SolverDiedError, SolverProcess, WorkerPool
 from ibsync.train.protocol.messages import (
-    CollectHistories,
+    CollectSnapshotData,
     EventMessage,
     GroupFailed,
     History,
-    OtherHistories,
     SetEpoch,
     SetThreads,
+    SnapshotData,
     Steps,
     StepsDone,
     TaskDone,
@@ -84,15 +84,22 @@ class RankAgent:
         self._uncounted = 0  # This rank's steps since the leader's count last came.
         self._detached = False
 
-    def begin_run(self, progress: RunProgress) -> None:
-        """On rank 0, before the job starts."""
+    def begin_run(self, progress: RunProgress, done: Sequence[range]) -> None:
+        """On rank 0, before the job starts: take the progress of the runs that this one resumes."""
         self.progress, self._pieces = progress, None
+        self._done.add(done)
+        self._done.remove([range(progress.done_below)])
+
+    @property
+    def done(self) -> list[range]:
+        """The iterations that this rank knows to have been done."""
+        return list(Spans([range(self.progress.done_below), *self._done]))
 
     @property
     def iteration(self) -> int:
         """How many iterations this rank knows to have been done."""
         progress = self.progress
-        return max(progress.done_count + self._uncounted, progress.done_below + len(self._done))
+        return max(progress.done_count + self._uncounted, sum(map(len, self.done)))
 
     @property
     def own_steps(self) -> int:
@@ -106,6 +113,7 @@ class RankAgent:
         """Stop following or leading the job. The solvers' last steps are still counted."""
         if self.leader:
             self._update_count(self.leader.coordinator.iteration)
+            self._done.add(self.leader.coordinator.done)
             self.leader.close()
         self.leader, self._detached = None, True
         del self.status.solvers[:]
@@ -176,10 +184,10 @@ class RankAgent:
                 )
             case History():
                 self._history_server.on_history(solver, message)
-            case CollectHistories() if self.leader:
-                self.leader.fetch_histories((self._job.rank, solver), message)
-            case CollectHistories():
-                self._pool.solvers[solver].send(OtherHistories([]))
+            case CollectSnapshotData() if self.leader:
+                self.leader.collect_snapshot_data((self._job.rank, solver), message)
+            case CollectSnapshotData():
+                self._pool.solvers[solver].send(SnapshotData([], self.done))
             case TaskDone(task, took_s) if self.leader:
                 self.leader.coordinator.on_task_done(task, took_s, time.monotonic())
                 self.leader.flush()

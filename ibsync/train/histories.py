@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from ibsync.cluster.event_loop import within
 from ibsync.train.pool import WorkerPool
-from ibsync.train.protocol.messages import CollectHistories, History, SendHistory
+from ibsync.train.protocol.messages import CollectSnapshotData, History, SendHistory
 from ibsync.train.scheduler.coordinator import SolverId
 from ibsync.train.train_pb2 import (
     HistoryPiece,
@@ -37,7 +37,9 @@ class HistoryCollector:
         self._whole: dict[SolverId, bytes] = {}
         self._done = asyncio.Event()
 
-    async def collect(self, solvers: Sequence[SolverId], request: CollectHistories) -> list[bytes]:
+    async def collect(
+        self, solvers: Sequence[SolverId], request: CollectSnapshotData
+    ) -> list[bytes]:
         """Return, in order, the histories that come in time."""
         if not solvers:
             return []

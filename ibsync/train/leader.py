@@ -10,7 +10,7 @@ from ibsync.errors import IBSyncError
 from ibsync.monitor.events import Event, timestamp
 from ibsync.train.histories import HistoryCollector
 from ibsync.train.pool import WorkerPool
-from ibsync.train.protocol.messages import CollectHistories, OtherHistories
+from ibsync.train.protocol.messages import CollectSnapshotData, SnapshotData
 from ibsync.train.scheduler.coordinator import Coordinator, SolverId
 from ibsync.train.train_pb2 import LeaderMessage, RankMessage, StatePiece
 
@@ -46,11 +46,11 @@ class Leader:
         self._asked.clear()
         self._histories.cancel()
 
-    def fetch_histories(self, lead_solver: SolverId, request: CollectHistories) -> None:
+    def collect_snapshot_data(self, lead_solver: SolverId, request: CollectSnapshotData) -> None:
         async def fetch() -> None:
             others = [solver for solver in self._solvers if solver != lead_solver]
             found = await self._histories.collect(others[: request.max_count], request)
-            self._pool.solvers[lead_solver[1]].send(OtherHistories(found))
+            self._pool.solvers[lead_solver[1]].send(SnapshotData(found, self.coordinator.done))
 
         if self._collecting:  # For a lead solver that has died since.
             self._collecting.cancel()

@@ -29,6 +29,7 @@ from ibsync.train.modes import Mode, make_mode
 from ibsync.train.pool import WorkerPool
 from ibsync.train.protocol.messages import BuildResult, SetThreads, Stop
 from ibsync.train.protocol.request import Request
+from ibsync.train.protocol.spans import Spans
 from ibsync.train.scheduler.coordinator import Coordinator, Schedule
 from ibsync.train.shutdown import Shutdown
 from ibsync.train.train_pb2 import Outcome, RankMessage, RankStatus, RunProgress, StopReason
@@ -248,24 +249,33 @@ class Rank:
         self._batch_size = built.batch_size
         if is_first:
             first = built.first_iteration
+            done = self._resumed_iterations(built)
             next_test = first if first or param.test_initialization else 1
             run = await asyncio.to_thread(snapshot.begin_run, request.config.snapshot_prefix)
             self._snapshot_run = run
             progress = RunProgress(
-                first=first,
-                done_below=first,
-                done_count=first,
+                first=len(done),
+                done_below=0 if done.first().start else done.first().stop,
+                done_count=len(done),
                 next_test=next_test,
                 next_snapshot=first + 1,
                 run_id=run.id,
                 run_number=run.number,
             )
-            self._agent.begin_run(progress)
+            self._agent.begin_run(progress, list(done))
         description = request.config.describe()
         description |= {f"the shape of {name}": shape for name, shape in built.blobs.items()}
         description["--min-ranks"] = str(request.min_ranks)
         self._mode.prepare(built)
         return description
+
+    def _resumed_iterations(self, built: BuildResult) -> Spans:
+        """Return the iterations that this run leaves out, as the snapshot has done them."""
+        first, max_iter = built.first_iteration, self._param.max_iter
+        # In sync mode an iteration reads other batches, and none can be left out.
+        if built.done is None or first >= max_iter or self._mode.needs_every_solver:
+            return Spans([range(first)])
+        return Spans(range(each.start, min(each.stop, max_iter)) for each in built.done)
 
     async def _attach(self, state: bytes | None) -> None:
         job, agent, solvers = self._job, self._agent, self._pool.solvers

@@ -89,7 +89,7 @@ class Shutdown:
         for solver in solvers:
             try:
                 state: Path | None = await solver.call(
-                    "write_emergency_snapshot", iteration, job.rank
+                    "write_emergency_snapshot", iteration, self._agent.done, job.rank
                 )
                 return state
             except IBSyncError as error:
@@ -102,7 +102,7 @@ class Shutdown:
         asyncio.get_running_loop().remove_signal_handler(signal.SIGINT)
         try:
             return emergency.write_from_buffer(
-                config, buffer, self._position, self._run, iteration, job.rank
+                config, buffer, self._position, self._run, iteration, self._agent.done, job.rank
             )
         except IBSyncError as error:
             log.error("%s", error)

@@ -435,7 +435,7 @@ class LeaderMessage(_message.Message):
     def history(self) -> Global___HistoryRequest: ...
     @_builtins.property
     def done(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]:
-        """For the rank that would lead next."""
+        """All for the rank that would lead next, else the lowest few."""
 
     def __init__(
         self,

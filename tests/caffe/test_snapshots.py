@@ -428,13 +428,68 @@ def test_names_that_hdf5_would_change_are_refused_at_the_start(project, name):
     assert_resumes_exactly(project)
 
 
-def test_weights_reach_a_layer_that_only_a_test_net_has(project, logged):
+TESTS = "test_iter=1", "test_interval=1"
+
+
+@pytest.fixture
+def whole(project):
+    """A solver that trains a Bias layer. The net is then changed to have it only in tests."""
     project.insert("Bias", 'bias_param { filler { type: "gaussian" } }')
-    tests = "test_iter=1", "test_interval=1"
-    whole = project.solver(*tests, seed=2)
+    whole = project.solver(*TESTS, seed=2)
     project.edit('top: "bias"', 'top: "data" include { phase: TEST }')
     project.edit('bottom: "bias"', 'bottom: "data"')
-    solver = project.solver(*tests)
+    return whole
+
+
+def test_weights_reach_a_layer_that_only_a_test_net_has(project, whole, logged):
+    solver = project.solver(*TESTS)
     solver.load_weights([whole.snapshot(0).model])
     assert solver.test() == whole.test()
     assert "unused" not in logged.text
+
+
+@both_formats
+@pytest.mark.parametrize("built", [False, True], ids=["before the first test", "after it"])
+def test_a_layer_that_only_a_test_net_has_is_resumed(project, whole, form, built):
+    first, resumed = (project.solver(*TESTS, f"snapshot_format={form}") for _ in range(2))
+    first.load_weights([whole.snapshot(0).model])
+    if built:
+        resumed.test()
+    resumed.restore(first.snapshot(1).state)
+    assert resumed.test() == whole.test()
+
+
+def test_a_layer_that_only_a_test_net_has_passes_through_a_rank_that_never_tests(project, whole):
+    first, other, resumed = (project.solver(*TESTS) for _ in range(3))
+    first.load_weights([whole.snapshot(0).model])
+    other.import_state(first.export_state())
+    other.weights.copy_(first.weights)
+    resumed.restore(other.snapshot(1).state)
+    assert resumed.test() == other.test() == whole.test()
+
+
+def test_a_layer_that_only_a_test_net_has_must_keep_its_shape(project, whole):
+    first = project.solver(*TESTS)
+    first.load_weights([whole.snapshot(0).model])
+    state = first.snapshot(1).state
+    project.edit("bias_param {", "bias_param { axis: 2")
+    resumed = project.solver(*TESTS)
+    resumed.restore(state)
+    with pytest.raises(InputError, match=r'"bias" has a blob of 6, but one of 3 in the snapshot'):
+        resumed.prepare_tests()
+
+
+@both_formats
+@pytest.mark.parametrize(
+    ("done", "override", "restored"),
+    [
+        ([range(2), range(4, 5)], "iter_size=1", [range(2), range(4, 5)]),
+        ([], "iter_size=1", []),
+        ([range(3)], "iter_size=1", None),
+        ([range(2), range(4, 5)], "iter_size=2", None),
+    ],
+)
+def test_a_state_lists_the_iterations_that_were_done(project, form, done, override, restored):
+    state = project.solver(f"snapshot_format={form}").snapshot(3, done=done).state
+    resumed = project.solver(override)
+    assert (resumed.restore(state), resumed.restored_done) == (3, restored)

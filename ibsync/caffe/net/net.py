@@ -48,9 +48,12 @@ class Net:
         seed: int = 0,
         device: str | torch.device = "cpu",
         shapes_only: bool = False,
+        on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         self.spec = spec
-        self.context = Context(torch.device(device), seed, spec.path.parent, shapes_only)
+        self.context = Context(
+            torch.device(device), seed, spec.path.parent, shapes_only, on_progress
+        )
         self.context.native = self.context.device.type == "cpu"
         self.layers = [create_layer(layer, self.context) for layer in spec.layers]
         self.nodes = graph.connect(self.layers)

@@ -27,6 +27,7 @@ from ibsync.caffe.ops import memory
 from ibsync.caffe.ops.blob import format_shape, to_numpy
 from ibsync.caffe.solver import snapshot, snapshot_order
 from ibsync.caffe.solver.saveable import require_saveable
+from ibsync.caffe.solver.testing import TestNets
 from ibsync.caffe.solver.update import Updater, history_rows
 from ibsync.engine import _compute
 from ibsync.errors import DivergedError, InputError
@@ -53,7 +54,11 @@ class _AgreeingUpdater(Updater):
 
 
 class Solver:
-    """`seed` is the same for all solvers of a job; `index` is this one's number in it."""
+    """Caffe's solver: a train net, test nets and an update rule.
+
+    `seed` is the same for all solvers of a job, and `index` is this one's number in its rank.
+    `on_progress` is called while a data layer catches up with a late batch.
+    """
 
     def __init__(
         self,
@@ -62,15 +67,19 @@ class Solver:
         device: str | torch.device = "cpu",
         seed: int,
         index: int = 0,
+        on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         self.config, self.index = config, index
         param = self._param = config.param
         # Each step frees and allocates the same tensors, and must not fault their pages in anew.
         _compute.keep_freed_memory()
-        self.net = Net(config.train_net, seed=seed, device=device)
-        self._test_nets = [Net(spec, seed=seed, device=device) for spec in config.test_nets]
-        self._test_nets_built = 0
-        self._next_test_batch = [0] * len(self._test_nets)
+        self.net, *tested = self._nets = [
+            Net(spec, seed=seed, device=device, on_progress=on_progress)
+            for spec in (config.train_net, *config.test_nets)
+        ]
+        self._tests = TestNets(tested, self.net)
+        self.restored_done: list[range] | None = None
+        """The iterations that a restored snapshot had done, unless all those below its own."""
         self._origin = (0, 0)
         """An iteration, and the first batch that it reads."""
         self._share = (0, 1)
@@ -202,9 +211,7 @@ class Solver:
 
     def prepare_tests(self) -> None:
         """Open the test nets' data now, so that a fault in it shows before training."""
-        for net in self._test_nets[self._test_nets_built :]:
-            net.build(trained=self.net, weight_copies=1)
-            self._test_nets_built += 1
+        self._tests.build()
 
     def test(self, before_batch: Callable[[], None] = lambda: None) -> list[TestResult]:
         """Run each test net for its `test_iter` batches, from where its last test stopped.
@@ -212,38 +219,39 @@ class Solver:
         `before_batch` may raise, to cut the test short. It then counts as not begun.
         """
         self.prepare_tests()
-        plan = zip(self._next_test_batch, self._param.test_iter, strict=False)
-        ranges = [range(start, start + count) for start, count in plan]
 
         def between_batches() -> None:
             with self._passing(False):
                 before_batch()
 
         with self._passing():
-            results = [
-                evaluate.average(net, evaluate.run_batches(net, batches, between_batches))
-                for net, batches in zip(self._test_nets, ranges, strict=True)
-            ]
-        self._next_test_batch = [batches.stop for batches in ranges]
-        return results
+            return self._tests.run(self._param.test_iter, between_batches)
 
     def close(self) -> None:
-        for net in (self.net, *self._test_nets):
+        for net in self._nets:
             net.close()
 
     def load_weights(self, paths: Sequence[str | Path]) -> None:
         """Copy in the layers of these files that match by name. Each may be a list with commas."""
         if found := weights.find(paths, self.config.path.parent):
             self.prepare_tests()
-            weights.load(self.net, found, self._test_nets)
+            weights.load(self.net, found, self._tests.nets)
 
     def digest(self) -> str:
         return weights.digest(self.net)
 
     def snapshot(
-        self, iteration: int, other_histories: Sequence[bytes] = (), *, emergency_prefix: str = ""
+        self,
+        iteration: int,
+        other_histories: Sequence[bytes] = (),
+        *,
+        done: Sequence[range] | None = None,
+        emergency_prefix: str = "",
     ) -> snapshot.Paths:
-        """Write the weights, and the state from which `iteration` is the next to run."""
+        """Write the weights, and the state from which `iteration` is the next to run.
+
+        If solvers finish iterations out of order, `done` lists those that a resume leaves out.
+        """
         if not (self.weights.isfinite().all() and self._updater.history.isfinite().all()):
             raise self._diverged(iteration, self._first_non_finite())
         hdf5 = self._param.snapshot_format == SolverParameter.HDF5
@@ -255,6 +263,9 @@ class Solver:
         resume.order.CopyFrom(self.run.next_order(self.index, emergency=bool(emergency_prefix)))
         resume.weights_digest = self.digest()
         resume.other_histories.extend(other_histories)
+        if done is not None and (list(done) or [range(0)]) != [range(iteration)]:
+            resume.done.edges.extend(edge for each in done for edge in (each.start, each.stop))
+            resume.done.iter_size = self._param.iter_size
         step = rates.steps_taken(self._param, iteration - 1)
         with snapshot.staging(final, self.run) as staged:
             log.info("Snapshotting to %s file %s", kind, final.model)
@@ -278,6 +289,10 @@ class Solver:
         elif state.resume.other_histories:
             self._restored_histories = list(state.resume.other_histories)
             log.info("It holds the histories of %d solvers", 1 + len(self._restored_histories))
+        self.restored_done = None
+        if state.resume and state.resume.done.iter_size == self._param.iter_size:
+            edges = state.resume.done.edges
+            self.restored_done = list(map(range, edges[::2], edges[1::2]))
         if state.learned_net:
             # The pair may have been moved, and another run may have taken its old place.
             model = path.with_name(Path(state.learned_net).name or path.name)
@@ -351,8 +366,8 @@ class Solver:
             version=saved_files.RESUME_VERSION,
             seed=self.net.context.seed,
             next_batch=self._first_batch(iteration),
-            next_test_batch=self._next_test_batch,
         )
+        self._tests.export_to(state)
         for (net, name), layer in self._named_layers().items():
             for key, value in layer.state.items():
                 carried = state.carried.add(net=net, layer=name, key=key)
@@ -360,7 +375,7 @@ class Solver:
         return state
 
     def _named_layers(self) -> dict[tuple[int, str], Layer]:
-        nets = enumerate((self.net, *self._test_nets))
+        nets = enumerate(self._nets)
         return {(index, layer.name): layer for index, net in nets for layer in net.layers}
 
     def _set_state(self, state: saved_files.State, name: str) -> None:
@@ -383,9 +398,8 @@ class Solver:
         # Caffe's own snapshots hold no position, and Caffe starts again at the first record.
         resume = state.resume or ResumeState(seed=self.net.context.seed)
         self._origin = (state.iteration, resume.next_batch)
-        if len(resume.next_test_batch) == len(self._test_nets):
-            self._next_test_batch = list(resume.next_test_batch)
-        for net in (self.net, *self._test_nets):
+        self._tests.import_from(resume)
+        for net in self._nets:
             net.context.seed = resume.seed
         layers = self._named_layers()
         for each in resume.carried:

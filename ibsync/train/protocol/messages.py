@@ -74,8 +74,9 @@ class SendHistory:
 
 
 @dataclass(frozen=True)
-class OtherHistories:
-    encoded: list[bytes]
+class SnapshotData:
+    histories: list[bytes]
+    done: list[range]
 
 
 # From a solver.
@@ -87,8 +88,8 @@ class History:
 
 
 @dataclass(frozen=True)
-class CollectHistories:
-    """The lead solver is writing a snapshot, and waits for `OtherHistories`."""
+class CollectSnapshotData:
+    """The lead solver is writing a snapshot, and waits for `SnapshotData`."""
 
     max_count: int
     slowest_step_s: float
@@ -106,6 +107,7 @@ class BuildResult:
     blobs: dict[str, str]
     batch_size: int
     first_iteration: int
+    done: list[range] | None  # As `Solver.restored_done`.
     weights: Weights | None  # From the solver that gives the job its first.
 
 

@@ -28,8 +28,10 @@ class Spans:
     def first(self) -> range:
         return range(*self._edges[:2]) if self._edges else range(0)
 
-    def encode(self) -> list[Span]:
-        return [Span(start=each.start, stop=each.stop) for each in self]
+    def encode(self, max_count: int | None = None) -> list[Span]:
+        """Return the ranges as messages: all of them, or the lowest `max_count`."""
+        edges = self._edges[: max_count and 2 * max_count]
+        return [Span(start=a, stop=b) for a, b in zip(edges[::2], edges[1::2], strict=True)]
 
     def _paint(self, start: int, stop: int, inside: bool) -> None:
         if start < stop:

@@ -32,6 +32,7 @@ log = logging.getLogger("ibsync")
 LEASE_S = 0.2
 _LEASES_PER_S = 1000
 _MAX_LEASE = 1000
+_MAX_DONE_SPANS = 32  # In a lease. Each solver's work in progress leaves one gap.
 # A scheduler's SIGTERM reaches all machines within this time.
 LEAVING_GRACE_S = 2.0
 # A solver has this long, and three steps, to stop. Schedulers commonly allow 30 s after SIGTERM.
@@ -93,6 +94,11 @@ class Coordinator:
     def iteration(self) -> int:
         """How many iterations have been done, in this run and those that it resumes."""
         return len(self._done)
+
+    @property
+    def done(self) -> list[range]:
+        """The iterations that have been reported as done."""
+        return list(self._done)
 
     def on_view(self, ranks: set[int]) -> None:
         self._ranks, self.statuses, self._leaseholders, self._may_leave = ranks, {}, {}, set()
@@ -326,4 +332,6 @@ class Coordinator:
 
     def _send(self, rank: int, message: LeaderMessage) -> None:
         message.progress.CopyFrom(self.progress)
+        if not message.done:  # For the rank's emergency snapshot.
+            message.done.extend(self._done.encode(_MAX_DONE_SPANS))
         self.outbox.append((rank, message))

@@ -18,11 +18,11 @@ from ibsync.errors import DivergedError, IBSyncError
 log = logging.getLogger("ibsync")
 
 
-def write(solver: Solver, iteration: int, rank: int) -> Path:
+def write(solver: Solver, iteration: int, done: list[range] | None, rank: int) -> Path:
     """Write beside the job's snapshots, or else in a temporary folder. Return the state's path."""
     prefix = snapshot.emergency_prefix(solver.config.snapshot_prefix, rank)
     try:
-        return solver.snapshot(iteration, emergency_prefix=prefix).state
+        return solver.snapshot(iteration, done=done, emergency_prefix=prefix).state
     except DivergedError:
         raise
     except IBSyncError as error:
@@ -32,7 +32,7 @@ def write(solver: Solver, iteration: int, rank: int) -> Path:
     except OSError as error:
         raise IBSyncError(f"No temporary folder can be made: {error.strerror}.") from None
     prefix = str(Path(folder) / Path(prefix).name)
-    return solver.snapshot(iteration, emergency_prefix=prefix).state
+    return solver.snapshot(iteration, done=done, emergency_prefix=prefix).state
 
 
 def write_from_buffer(
@@ -41,6 +41,7 @@ def write_from_buffer(
     position: bytes,
     run: Run,
     iteration: int,
+    done: list[range],
     rank: int,
 ) -> Path:
     """As `write`, in the rank's own process when no solver is left. The history is zero.
@@ -53,4 +54,4 @@ def write_from_buffer(
         solver.import_state(position)
         solver.weights.copy_(torch.from_numpy(weights))
         solver.run = run
-        return write(solver, iteration, rank)
+        return write(solver, iteration, done, rank)

@@ -15,14 +15,14 @@ from ibsync.train.protocol import messages
 from ibsync.train.protocol.heartbeat import Heartbeat
 from ibsync.train.protocol.messages import (
     Call,
-    CollectHistories,
+    CollectSnapshotData,
     History,
     LogMessage,
-    OtherHistories,
     SendHistory,
     SetEpoch,
     SetThreads,
     Snapshot,
+    SnapshotData,
     Steps,
     Stop,
     Test,
@@ -46,7 +46,7 @@ class Inbox(logging.Handler):
         self.epoch = 0
         self.heartbeat = heartbeat
         self.export_history: Callable[[], bytes] = bytes
-        self._histories: list[bytes] | None = None
+        self._snapshot_data: SnapshotData | None = None
         self._connection = connection
         self._sending = threading.Lock()
         self._readable = select.poll()
@@ -76,12 +76,12 @@ class Inbox(logging.Handler):
             elif not idle:
                 return
 
-    def fetch_histories(self, request: CollectHistories) -> list[bytes]:
+    def collect_snapshot_data(self, request: CollectSnapshotData) -> SnapshotData:
         self.send(request)
-        while self._histories is None:
+        while self._snapshot_data is None:
             self._receive()
-        histories, self._histories = self._histories, None
-        return histories
+        data, self._snapshot_data = self._snapshot_data, None
+        return data
 
     def drop_steps(self) -> None:
         self.tasks = deque(task for task in self.tasks if isinstance(task, Call))
@@ -102,8 +102,8 @@ class Inbox(logging.Handler):
                     self.drop_steps()
             case SendHistory():
                 self.send(History(self.export_history()))
-            case OtherHistories(encoded):
-                self._histories = encoded
+            case SnapshotData():
+                self._snapshot_data = message
             case _:
                 self.tasks.append(message)
                 if isinstance(message, Steps):

@@ -37,7 +37,10 @@ class Stepper(Protocol):
         """Take the weights on which the ranks have agreed."""
 
     def last_iteration(self, counted: int) -> int:
-        """How far this solver's weights have come, given the leader's count."""
+        """Return how far this solver's weights have come, given the leader's count."""
+
+    def done(self, reported: list[range]) -> list[range] | None:
+        """Return the iterations that the weights hold, or None for all up to `last_iteration`."""
 
     def close(self) -> None: ...
 
@@ -104,6 +107,9 @@ class AsyncStepper:
 
     def last_iteration(self, counted: int) -> int:
         return counted
+
+    def done(self, reported: list[range]) -> list[range] | None:
+        return reported
 
     def close(self) -> None:
         self._context.close()

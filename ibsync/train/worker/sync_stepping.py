@@ -84,6 +84,9 @@ class SyncStepper:
         """After a failure some solvers may have finished a step that others have not."""
         return self._next_iteration
 
+    def done(self, reported: list[range]) -> list[range] | None:
+        return None
+
     def close(self) -> None:
         if self._averager:
             self._averager.close()

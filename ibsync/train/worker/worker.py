@@ -27,11 +27,12 @@ from ibsync.train.protocol.heartbeat import SLOWDOWN, Heartbeat
 from ibsync.train.protocol.messages import (
     BuildResult,
     Call,
-    CollectHistories,
+    CollectSnapshotData,
     EventMessage,
     GroupFailed,
     Reply,
     Snapshot,
+    SnapshotData,
     Steps,
     StepsDone,
     TaskDone,
@@ -50,9 +51,7 @@ log = logging.getLogger("ibsync")
 # The most that a snapshot holds of the other solvers' histories.
 _OTHER_HISTORIES_BYTES = 256 << 20
 _SLOW_LINK_BYTES_PER_S = 50e6
-_BRIEF_S = (
-    0.25  # A solver whose steps exceed this, and three of the lead solver's, is slow.
-)
+_BRIEF_S = 0.25  # A solver whose steps exceed this, and three of the lead solver's, is slow.
 _FROZEN_S = 2.0  # One that has frozen costs the lead solver this once.
 _LAST_TIMEOUT_S = 30.0  # After the last iteration, waiting holds up no training.
 # Work that has never been timed may take this many peer timeouts before its solver counts as hung.
@@ -140,7 +139,13 @@ class Worker:
         seed = self._param.random_seed if self._param.random_seed >= 0 else secrets.randbits(62)
         level = log.level
         log.setLevel(logging.ERROR if self._index else level)  # The first solver says it all.
-        solver = Solver(self._request.config, device=self._device, seed=seed, index=self._index)
+        solver = Solver(
+            self._request.config,
+            device=self._device,
+            seed=seed,
+            index=self._index,
+            on_progress=self._inbox.heartbeat.beat,
+        )
         log.setLevel(level)
         self._solver = self._cleanup.enter_context(contextlib.closing(solver))
         first_iteration, weights = 0, None
@@ -149,7 +154,9 @@ class Worker:
             solver.prepare_tests()
             weights = solver.weights.detach().cpu().numpy()
         floats, blobs = solver.weights.numel(), solver.describe_blobs()
-        return BuildResult(floats, blobs, solver.batch_size, first_iteration, weights)
+        return BuildResult(
+            floats, blobs, solver.batch_size, first_iteration, solver.restored_done, weights
+        )
 
     def export_state(self) -> bytes:
         return self._solver.export_state()
@@ -167,7 +174,7 @@ class Worker:
         self._import_state(state, run, number)
         self._stepper = AsyncStepper(self._solver, buffer, settings, self._inbox.collect, joinable)
         self._cleanup.callback(self._stepper.close)
-        self._inbox.export_history = self._solver.export_history
+        self._inbox.export_history = self._export_history
 
     def open_connector(self, host: str, label: str) -> bytes:
         """Sync mode: return the address by which the other solvers find this one."""
@@ -206,13 +213,15 @@ class Worker:
         if param.test_interval and iteration % param.test_interval == 0:
             self._test(iteration)
 
-    def write_emergency_snapshot(self, iteration: int, rank: int) -> Path | None:
+    def write_emergency_snapshot(self, iteration: int, done: list[range], rank: int) -> Path | None:
         """Call after `finish`. Return the state's path, or None if all has been saved already."""
         if self._wrote_last_snapshot:
             return None
         self._stepper.take_last()
         self._update_epoch()
-        return emergency.write(self._solver, self._stepper.last_iteration(iteration), rank)
+        return emergency.write(
+            self._solver, self._stepper.last_iteration(iteration), self._stepper.done(done), rank
+        )
 
     def _import_state(self, state: bytes | None, run: Run, history: int) -> None:
         self._solver.run = run
@@ -290,6 +299,11 @@ class Worker:
         staleness = stepper.staleness_sum, stepper.waited_s, stepper.max_staleness
         self._inbox.send(StepsDone(done, self._step_s, *staleness))
 
+    def _export_history(self) -> bytes:
+        if self._unreported:  # The snapshot is to list these as done.
+            self._report()
+        return self._solver.export_history()
+
     def _display(self, iteration: int, result: StepResult) -> None:
         loss, outputs = self._mean_loss(), _plain(result.outputs)
         self._send_event(
@@ -352,27 +366,32 @@ class Worker:
     def _snapshot(self, iteration: int, timeout_s: float = _FROZEN_S, last: bool = False) -> None:
         solver, heartbeat = self._solver, self._inbox.heartbeat
         with heartbeat.allowing(self._untimed_s + timeout_s):
-            histories = self._fetch_histories(timeout_s)
+            data = self._collect_snapshot_data(timeout_s)
+            histories = data.histories
+            if not last:
+                self._stepper.refresh()  # As late as can be, so that the weights match `done`.
             size_bytes = solver.weights.nbytes + solver.history_bytes + sum(map(len, histories))
             self._update_epoch()
             with heartbeat.allowing(size_bytes / _SLOW_DISK_BYTES_PER_S):
-                paths = solver.snapshot(iteration, histories)
+                paths = solver.snapshot(iteration, histories, done=self._stepper.done(data.done))
             self._wrote_last_snapshot = last
             self._send_event(make_event("snapshot", iteration=iteration, path=str(paths.state)))
             if keep := self._request.keep_snapshots:
                 snapshot.prune(self._request.config.snapshot_prefix, keep, paths)
 
-    def _fetch_histories(self, timeout_s: float) -> list[bytes]:
+    def _collect_snapshot_data(self, timeout_s: float) -> SnapshotData:
         each_bytes, others = self._solver.history_bytes, self._stepper.other_histories
         if not (each_bytes and others):
-            return []
+            return self._inbox.collect_snapshot_data(CollectSnapshotData(0, 0.0, 0.0))
         max_count = _OTHER_HISTORIES_BYTES // each_bytes
         if max_count < others:
             log.info("The snapshot has room for the histories of only %d solvers", max_count + 1)
         slowest_step_s = max(_BRIEF_S, 3 * self._step_s)
         wire_s = min(max_count, others) * each_bytes / _SLOW_LINK_BYTES_PER_S
-        request = CollectHistories(max_count, slowest_step_s, timeout_s + slowest_step_s + wire_s)
-        return self._inbox.fetch_histories(request)
+        request = CollectSnapshotData(
+            max_count, slowest_step_s, timeout_s + slowest_step_s + wire_s
+        )
+        return self._inbox.collect_snapshot_data(request)
 
     def _send_event(self, event: Event) -> None:
         self._inbox.send(EventMessage(event))
