@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ibsync.cluster.control_pb2 import View
 from ibsync.errors import ClusterError
@@ -26,6 +26,7 @@ from ibsync.train.protocol.messages import (
     SetEpoch,
     SetThreads,
     SnapshotData,
+    SolverEvent,
     Steps,
     StepsDone,
     TaskDone,
@@ -64,11 +65,11 @@ class RankAgent:
         self.progress = RunProgress()
         self.status = RankStatus(wants_events=sinks.watching)
         self.leader: Leader | None = None  # On the rank that leads.
-        self.state: bytes | None = None  # The solver state, once all of it has come.
+        self._state: bytes | None = None  # The solver state, once all of it has come.
         self.stop_reason: StopReason | None = None  # As the leader has ordered it.
         self.may_leave = False
         self.hang_s = hang_s
-        self.stuck: set[int] = set()  # Solvers that have not stopped in time.
+        self._stuck: set[int] = set()  # Solvers that have not stopped in time.
         self.killed_last_solver = False  # On the leader's order, so another solver lives.
         self._needs_every_solver = needs_every_solver
         self.totals = SolverTotals(len(pool.solvers))
@@ -116,7 +117,38 @@ class RankAgent:
             self._done.add(self.leader.coordinator.done)
             self.leader.close()
         self.leader, self._detached = None, True
+        self.refuse_leases()
+
+    async def receive_state(self) -> bytes:
+        """On a rank that joins: wait for the leader's solver state, and return it."""
+        await self._job.until(lambda: self._state is not None)
+        state, self._state = self._state, None
+        assert state is not None
+        return state
+
+    def accept_leases(self) -> None:
+        """Report that this rank's solvers are ready to train."""
+        self.status.ready = True
+        self.status.solvers.extend(solver.index for solver in self._pool.alive)
+        self.send_status()
+
+    def refuse_leases(self) -> None:
+        """Pass no more leases on. The leader learns of it with the next status."""
         del self.status.solvers[:]
+
+    def request_leave(self) -> None:
+        """Ask the leader to let this rank go."""
+        self.status.leaving = True
+        self.send_status()
+
+    def report_digests(self, digests: Mapping[int, str]) -> None:
+        """Send the leader the digest of each solver's final weights."""
+        self.status.digests.update(digests)
+        self.send_status()
+
+    def report_stuck(self, solvers: Sequence[SolverProcess]) -> None:
+        """Count these solvers as hung, as they have not stopped in time."""
+        self._stuck = {solver.index for solver in solvers}
 
     def step_s(self, solver: int) -> float:
         """How long this solver's last steps took."""
@@ -172,7 +204,7 @@ class RankAgent:
         else:
             self._on_leader_message(LeaderMessage.FromString(payload))
 
-    def on_solver_message(self, solver: int, message: object) -> None:
+    def on_solver_message(self, solver: int, message: SolverEvent) -> None:
         match message:
             case StepsDone():
                 self._on_steps_done(solver, message)
@@ -227,7 +259,7 @@ class RankAgent:
             self.fail(error)
 
     def _is_hung(self, solver: SolverProcess) -> bool:
-        return solver.index in self.stuck or solver.heartbeat.overdue_s > self.hang_s
+        return solver.index in self._stuck or solver.heartbeat.overdue_s > self.hang_s
 
     def _report_hung_solvers(self) -> None:
         status, alive = self.status, self._pool.alive
@@ -235,7 +267,7 @@ class RankAgent:
         # Beside a stopped process, the others may only be waiting for a lock that it holds.
         hung = [index for index in hung if self._pool.solvers[index].is_stopped] or hung
         if (hung, len(hung) < len(alive)) != (list(status.hung), status.responsive):
-            for index in sorted(set(hung) - set(status.hung) - self.stuck):
+            for index in sorted(set(hung) - set(status.hung) - self._stuck):
                 pid = self._pool.solvers[index].pid
                 log.warning("Solver %d (process %d) seems to hang", index, pid)
             status.hung[:], status.responsive = hung, len(hung) < len(alive)
@@ -244,7 +276,7 @@ class RankAgent:
     def _kill_if_hung(self, solver: SolverProcess) -> None:
         if solver.error is None and self._is_hung(solver):
             self.killed_last_solver = len(self._pool.alive) == 1
-            solver.kill("has not stopped in time" if solver.index in self.stuck else "hung")
+            solver.kill("has not stopped in time" if solver.index in self._stuck else "hung")
 
     def _update_count(self, done_count: int) -> None:
         if done_count > self.progress.done_count:
@@ -319,7 +351,7 @@ class RankAgent:
                 if len(self._pieces) < message.state.total_bytes:
                     self.send(RankMessage(state_offset=len(self._pieces)))
                 else:
-                    self.state, self._pieces = bytes(self._pieces), None
+                    self._state, self._pieces = bytes(self._pieces), None
         self._job.notify()
 
     def _show(self, event: Event) -> None:

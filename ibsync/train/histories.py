@@ -60,7 +60,7 @@ class HistoryCollector:
             log.info("The snapshot goes without the histories of %d slow or dead solvers", missing)
         return found
 
-    def take(self, rank: int, reply: HistoryPiece) -> None:
+    def on_piece(self, rank: int, reply: HistoryPiece) -> None:
         solver = rank, reply.solver
         if reply.ticket != self._request.ticket or solver not in self._coming:
             return

@@ -10,7 +10,7 @@ from ibsync.errors import IBSyncError
 from ibsync.monitor.events import Event, timestamp
 from ibsync.train.histories import HistoryCollector
 from ibsync.train.pool import WorkerPool
-from ibsync.train.protocol.messages import CollectSnapshotData, SnapshotData
+from ibsync.train.protocol.messages import CollectSnapshotData, ExportState, SnapshotData
 from ibsync.train.scheduler.coordinator import Coordinator, SolverId
 from ibsync.train.train_pb2 import LeaderMessage, RankMessage, StatePiece
 
@@ -49,7 +49,7 @@ class Leader:
     def collect_snapshot_data(self, lead_solver: SolverId, request: CollectSnapshotData) -> None:
         async def fetch() -> None:
             others = [solver for solver in self._solvers if solver != lead_solver]
-            found = await self._histories.collect(others[: request.max_count], request)
+            found = await self._histories.collect(others[: request.max_histories], request)
             self._pool.solvers[lead_solver[1]].send(SnapshotData(found, self.coordinator.done))
 
         if self._collecting:  # For a lead solver that has died since.
@@ -73,7 +73,7 @@ class Leader:
             case "state_offset":
                 self._asked[rank] = message.state_offset
             case "history":
-                self._histories.take(rank, message.history)
+                self._histories.on_piece(rank, message.history)
         self.flush()
 
     def tick(self) -> None:
@@ -107,7 +107,7 @@ class Leader:
 
     async def _export(self) -> None:
         try:
-            self._state = await self._pool.call_first("export_state")
+            self._state = await self._pool.call_first(ExportState())
         except IBSyncError:
             return  # This rank is ending, and the next leader will be asked.
         self._exporting = None

@@ -17,7 +17,13 @@ from ibsync.sync.job.job import Job
 from ibsync.sync.merge.advice import StalenessAdvice
 from ibsync.sync.merge.policy import FREE_LAG_STEPS, LOOK_AHEAD_STEPS, RAMP_STEPS, SAFE_LAG_STEPS
 from ibsync.train.pool import SolverDiedError, WorkerPool
-from ibsync.train.protocol.messages import BuildResult
+from ibsync.train.protocol.messages import (
+    AttachBuffer,
+    BuildResult,
+    Digest,
+    JoinGroup,
+    OpenConnector,
+)
 from ibsync.train.protocol.request import Request
 from ibsync.train.scheduler.coordinator import Coordinator
 from ibsync.train.scheduler.sync_coordinator import SyncCoordinator
@@ -88,7 +94,7 @@ class AsyncMode(Mode):
         self._pool.share_fds(self.path.buffer.fds)
         before = _solvers_before(job)
         calls = [
-            solver.call("attach_buffer", state, run, before + solver.index, self._merges)
+            solver.call(AttachBuffer(state, run, before + solver.index, self._merges))
             for solver, state in zip(self._pool.solvers, states, strict=True)
         ]
         await asyncio.gather(*calls)
@@ -131,7 +137,7 @@ class SyncMode(Mode):
     async def attach(self, job: Job, states: Sequence[bytes | None], run: Run, first: int) -> None:
         before = _solvers_before(job)
         calls = [
-            solver.call("join_group", state, run, before + solver.index, self.path.addresses, first)
+            solver.call(JoinGroup(state, run, before + solver.index, self.path.addresses, first))
             for solver, state in zip(self._pool.solvers, states, strict=True)
         ]
         log.info("Gradients are averaged: %s", (await asyncio.gather(*calls))[0])
@@ -143,12 +149,12 @@ class SyncMode(Mode):
         digests = {}
         for solver in self._pool.alive:
             with contextlib.suppress(SolverDiedError):
-                digests[solver.index] = await solver.call("digest")
+                digests[solver.index] = await solver.call(Digest())
         return digests
 
     async def _open_connectors(self, host: str, rank: int) -> list[bytes]:
         calls = [
-            solver.call("open_connector", host, f"solver {solver.index} of rank {rank}")
+            solver.call(OpenConnector(host, f"solver {solver.index} of rank {rank}"))
             for solver in self._pool.solvers
         ]
         return list(await asyncio.gather(*calls))

@@ -11,22 +11,31 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import psutil
 
 from ibsync.errors import IBSyncError
 from ibsync.train.protocol import messages
 from ibsync.train.protocol.heartbeat import Heartbeat
-from ibsync.train.protocol.messages import Call, LogMessage, Reply, TaskFailed
+from ibsync.train.protocol.messages import (
+    Call,
+    LogMessage,
+    RankToSolver,
+    Reply,
+    SolverEvent,
+    TaskFailed,
+)
 from ibsync.train.worker import processes
 
 log = logging.getLogger("ibsync")
 
 _EXIT_TIMEOUT_S = 3.0
 
-# Is given a solver's index, its end of the socket pair, where the buffer's descriptors come, and
-# its heartbeat.
+_T = TypeVar("_T")
+
+# A solver's main function. It takes its index, its end of the socket pair, the socket on which the
+# buffer's descriptors come, and its heartbeat.
 Serve = Callable[[int, socket.socket, socket.socket, Heartbeat], int]
 
 
@@ -35,7 +44,7 @@ class SolverDiedError(IBSyncError):
 
 
 class PoolObserver(Protocol):
-    def on_solver_message(self, solver: int, message: object) -> None: ...
+    def on_solver_message(self, solver: int, message: SolverEvent) -> None: ...
     def on_solver_death(self, solver: int, error: SolverDiedError) -> None: ...
     def fail(self, error: BaseException) -> None: ...
 
@@ -69,16 +78,17 @@ class SolverProcess:
             return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         return False
 
-    def send(self, message: object) -> None:
+    def send(self, message: RankToSolver) -> None:
         if self._writer and not self._writer.is_closing():
             self._writer.write(messages.pack(message))
 
-    async def call(self, method: str, *arguments: object) -> Any:
-        """Run a method of its `Worker`, after all that has been sent before."""
+    async def call(self, call: Call[_T]) -> _T:
+        """Return the result of a call, which the solver does after all earlier tasks."""
         if self.error:
             raise self.error
-        self._replies.append(reply := asyncio.get_running_loop().create_future())
-        self.send(Call(method, arguments))
+        reply: asyncio.Future[_T] = asyncio.get_running_loop().create_future()
+        self._replies.append(reply)
+        self.send(call)
         return await reply
 
     async def connect(self) -> asyncio.StreamReader:
@@ -184,7 +194,7 @@ class WorkerPool:
             listener.add_done_callback(on_done)
             self._listeners.append(listener)
 
-    def send_all(self, message: object) -> None:
+    def send_all(self, message: RankToSolver) -> None:
         for solver in self.alive:
             solver.send(message)
 
@@ -197,18 +207,18 @@ class WorkerPool:
             with contextlib.suppress(ConnectionError):
                 socket.send_fds(solver.fd_slot, [b"."], fds)
 
-    async def call_first(self, method: str, *arguments: object) -> Any:
+    async def call_first(self, call: Call[_T]) -> _T:
         """Call the first solver, or if it dies the next."""
         while True:
             try:
-                return await (self.alive or self.solvers)[0].call(method, *arguments)
+                return await (self.alive or self.solvers)[0].call(call)
             except SolverDiedError:
                 if not self.alive:
                     raise
 
-    async def call_all(self, method: str, *arguments: object) -> list[Any]:
+    async def call_all(self, call: Call[_T]) -> list[_T]:
         """Return the answers of those that live to give one."""
-        calls = [solver.call(method, *arguments) for solver in self.alive or self.solvers]
+        calls = [solver.call(call) for solver in self.alive or self.solvers]
         results = await asyncio.gather(*calls, return_exceptions=True)
         for result in results:
             survivable = isinstance(result, SolverDiedError) and self.alive

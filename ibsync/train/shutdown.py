@@ -1,6 +1,7 @@
 """Stops a rank's solvers, at the job's end or after a failure, without losing their weights."""
 
 import asyncio
+import dataclasses
 import logging
 import signal
 from pathlib import Path
@@ -11,11 +12,11 @@ from ibsync.sync.job.job import Job
 from ibsync.train.agent import RankAgent
 from ibsync.train.modes import Mode
 from ibsync.train.pool import SolverProcess, WorkerPool
-from ibsync.train.protocol.messages import Stop
+from ibsync.train.protocol.messages import Finish, Stop, WriteEmergencySnapshot
 from ibsync.train.protocol.request import Request
 from ibsync.train.scheduler.coordinator import STOPPING_S
 from ibsync.train.train_pb2 import StopReason
-from ibsync.train.worker import emergency
+from ibsync.train.worker import snapshots
 from ibsync.train.worker.processes import INTERRUPT_SIGNAL
 
 log = logging.getLogger("ibsync")
@@ -44,16 +45,16 @@ class Shutdown:
             pool.send_all(Stop(drop_steps=True))
         if agent.stop_reason and agent.stop_reason.failure:
             self._mode.abandon_step()
-        del agent.status.solvers[:]
+        agent.refuse_leases()
         alive = 0
         watchdog = asyncio.create_task(self._kill_stuck_solvers(can_ask_leader=True))
         try:
             while alive != len(pool.alive):  # One that died in mid-merge has told no engine of it.
                 alive = len(pool.alive)
-                await pool.call_all("finish")
+                await pool.call_all(Finish())
         finally:
             watchdog.cancel()
-            agent.stuck.clear()
+            agent.report_stuck([])
         if agent.leader:
             agent.leader.coordinator.on_lead_solver_lost()
         agent.send_status()
@@ -74,7 +75,7 @@ class Shutdown:
         watchdog = asyncio.create_task(self._kill_stuck_solvers(can_ask_leader=False))
         solvers = pool.alive
         try:
-            calls = [solver.call("finish") for solver in solvers]
+            calls = [solver.call(Finish()) for solver in solvers]
             replies = await asyncio.gather(*calls, return_exceptions=True)
         finally:
             watchdog.cancel()
@@ -86,24 +87,20 @@ class Shutdown:
 
     async def _save(self, solvers: list[SolverProcess], iteration: int) -> Path | None:
         job, config = self._job, self._request.config
+        call = WriteEmergencySnapshot(iteration, self._agent.done, job.rank)
         for solver in solvers:
             try:
-                state: Path | None = await solver.call(
-                    "write_emergency_snapshot", iteration, self._agent.done, job.rank
-                )
-                return state
+                return await solver.call(call)
             except IBSyncError as error:
                 log.error("%s", error)
         if (buffer := self._mode.buffer) is None or self._position is None:
             return None
         log.info("No solver can write a snapshot, so this one holds no history")
-        self._run.epoch = job.view.epoch
+        run = dataclasses.replace(self._run, epoch=job.view.epoch)
         # The write blocks the loop, which could then not act on a SIGINT.
         asyncio.get_running_loop().remove_signal_handler(signal.SIGINT)
         try:
-            return emergency.write_from_buffer(
-                config, buffer, self._position, self._run, iteration, self._agent.done, job.rank
-            )
+            return snapshots.write_from_buffer(config, buffer, self._position, run, call)
         except IBSyncError as error:
             log.error("%s", error)
             return None
@@ -119,7 +116,7 @@ class Shutdown:
                 log.warning("Waiting for solver %d (process %d) to stop", solver.index, solver.pid)
                 solver.signal(INTERRUPT_SIGNAL)
             if can_ask_leader:  # It knows whether another rank has the weights.
-                agent.stuck.update(solver.index for solver in stuck)
+                agent.report_stuck(stuck)
                 return
             await asyncio.sleep(agent.hang_s)
         for solver in stuck:

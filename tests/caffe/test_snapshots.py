@@ -1,5 +1,6 @@
 """Snapshots resume exactly, pass between Caffe and ibsync, and are refused when damaged."""
 
+import functools
 import os
 import shutil
 from pathlib import Path
@@ -258,11 +259,12 @@ def latest():
     return snapshot.find_latest("out").name.split(".")[0]
 
 
-def solver_of_run(project, form, run_id, epoch):
+def solver_of_run(project, form, run_id, epoch, **options):
     """As on a rank whose last view of the job has this number."""
-    solver = project.solver(f"snapshot_format={form}")
+    solver = project.solver(f"snapshot_format={form}", **options)
     solver.run = snapshot.begin_run("out", run_id)
     solver.run.epoch = epoch
+    solver.snapshot = functools.partial(solver.snapshot, run=solver.run)
     return solver
 
 
@@ -349,8 +351,7 @@ def test_a_rank_that_wakes_during_a_later_run_comes_before_it(project, earlier_w
 
 
 def test_a_solver_that_takes_over_the_snapshots_comes_after_the_last(project):
-    first, second = project.solver(), project.solver(index=1)
-    first.run, second.run = (snapshot.begin_run("out", 7) for _ in range(2))
+    first, second = (solver_of_run(project, "BINARYPROTO", 7, 0, index=index) for index in (0, 1))
     first.snapshot(3), first.snapshot(6), second.snapshot(5)
     assert latest() == "out_iter_5"
 

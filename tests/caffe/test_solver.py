@@ -1,5 +1,6 @@
 """What the trainer relies on when several solvers share one job."""
 
+import functools
 from unittest.mock import Mock
 
 import pytest
@@ -8,9 +9,13 @@ import torch
 from ibsync.errors import DivergedError
 
 
+def watch_steps(net, after_step):
+    net.forward = functools.partial(net.forward, after_step=after_step)
+
+
 def labels_read(solver, iterations):
     seen = []
-    solver.net.after_step = lambda node, tops: node.bottoms or seen.extend(tops[1].int().tolist())
+    watch_steps(solver.net, lambda node, tops: node.bottoms or seen.extend(tops[1].int().tolist()))
     for iteration in iterations:
         solver.compute_gradients(iteration)
     return seen
@@ -69,7 +74,7 @@ def test_gradients_are_reported_once_when_final_and_last_layers_first(project, i
         if node.layer is first_layer:
             tops[0].register_hook(lambda _: steps.append(len(reports)))
 
-    watched.net.after_step = watch
+    watch_steps(watched.net, watch)
     plain.compute_gradients(0)
     watched.compute_gradients(0, lambda a, b: reports.append((a, watched.gradients[a:b].clone())))
     assert torch.equal(watched.gradients, plain.gradients)

@@ -13,10 +13,10 @@ from harness import Process, free_port, jobs
 STAGED = """
 import os, sys
 from ibsync.cli.train import main
-from ibsync.sync import contexts
+from ibsync.sync.tensors import contexts
 from ibsync.train.worker.worker import Worker
 
-build = Worker.build
+build = Worker._build
 def build_staged(self, *arguments):
     def is_in_host_memory(_):
         os.write(1, b"Solver %d\\n" % self._index)
@@ -28,7 +28,7 @@ def build_staged(self, *arguments):
     self._solver.net.context.runs_ahead = self._index != 2
     return built
 
-Worker.build = build_staged
+Worker._build = build_staged
 sys.exit(main())
 """
 

@@ -55,8 +55,7 @@ def load_caffe(
             )
     if not names:
         raise InputError(f"{prototxt} predicts nothing. Name the tops to return with outputs=.")
-    net = Net(_cut(whole, names, shapes or {}), seed=_draw_seed())
-    net.context.native = False
+    net = Net(_cut(whole, names, shapes or {}), seed=_draw_seed(), native=False)
     net.build(weight_copies=1)
     if caffemodel is not None and (fresh := weight_files.load(net, [Path(caffemodel)])):
         message = f"{caffemodel} has no weights for {', '.join(fresh)}: they are the fillers'."

@@ -22,7 +22,7 @@ from ibsync.caffe.net import graph
 from ibsync.caffe.net.graph import Node, Top
 from ibsync.caffe.net.parameters import Parameters
 from ibsync.caffe.ops import memory
-from ibsync.caffe.ops.blob import Blob, add_gradients, format_shape
+from ibsync.caffe.ops.blob import Blob, Shape, add_gradients, format_shape
 from ibsync.engine import _compute
 from ibsync.text import printable
 
@@ -48,22 +48,30 @@ class Net:
         seed: int = 0,
         device: str | torch.device = "cpu",
         shapes_only: bool = False,
+        stand_in: Shape | None = None,
+        native: bool = True,
+        runs_ahead: bool = False,
+        debug_info: bool = False,
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         self.spec = spec
         self.context = Context(
-            torch.device(device), seed, spec.path.parent, shapes_only, on_progress
+            torch.device(device),
+            seed,
+            spec.path.parent,
+            shapes_only,
+            on_progress,
+            stand_in=stand_in,
+            native=native and torch.device(device).type == "cpu",
+            runs_ahead=runs_ahead,
         )
-        self.context.native = self.context.device.type == "cpu"
         self.layers = [create_layer(layer, self.context) for layer in spec.layers]
         self.nodes = graph.connect(self.layers)
         self.tops = {top.name: top for node in self.nodes for top in node.tops if top.name}
         """The last top of each name."""
         self.outputs = graph.find_outputs(self.nodes)
-        self.debug_info = spec.debug_info
+        self.debug_info = spec.debug_info or debug_info
         self.weights = self.gradients = torch.empty(0)
-        self.after_step: Callable[[Node, list[Tensor]], None] | None = None
-        """Hears of each step of `forward`: its last layer, and that layer's tops."""
 
     def infer_shapes(self) -> None:
         """Set the layers up. With `shapes_only`, those that depend on a missing file are left."""
@@ -147,8 +155,12 @@ class Net:
         batch: int = 0,
         inputs: Mapping[str, Tensor] | None = None,
         keep: Collection[str] = (),
+        after_step: Callable[[Node, list[Tensor]], None] | None = None,
     ) -> Pass:
-        """Run one batch. `inputs` replace the tops of layers without bottoms, by name."""
+        """Run one batch. `inputs` replace the tops of layers without bottoms, by name.
+
+        `after_step` is called after each layer or fused pair, with the last node and its tops.
+        """
         self.context.batch = batch
         self.context.uploads.clear()
         wanted = self.outputs | {name: self.tops[name] for name in keep}
@@ -174,8 +186,8 @@ class Net:
                 results = [fused]
             else:
                 results = node.run(bottoms)
-            if self.after_step:
-                self.after_step(node, results)
+            if after_step:
+                after_step(node, results)
             for top, result in zip(node.tops, results, strict=False):
                 value = values[top] = given.get(top.name, result)
                 if top.loss_weight:

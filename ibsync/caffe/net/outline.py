@@ -56,9 +56,9 @@ class Outline:
 
 
 def _try_stand_ins(spec: NetSpec) -> tuple[Net, Net]:
-    nets, errors = (Net(spec, shapes_only=True), Net(spec, shapes_only=True)), []
-    for net, shape in zip(nets, _STAND_INS, strict=True):
-        net.context.stand_in = shape
+    small, large = (Net(spec, shapes_only=True, stand_in=shape) for shape in _STAND_INS)
+    nets, errors = (small, large), []
+    for net in nets:
         try:
             net.infer_shapes()
         except InputError as error:

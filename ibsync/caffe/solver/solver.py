@@ -43,16 +43,6 @@ class StepResult(NamedTuple):
     rate: float
 
 
-class _AgreeingUpdater(Updater):
-    """An update rule whose clipping factor can be agreed on with other solvers."""
-
-    agree: Callable[[float], float] | None = None
-
-    def _clipping(self) -> float:
-        factor = super()._clipping()
-        return self.agree(factor) if self.agree else factor
-
-
 class Solver:
     """Caffe's solver: a train net, test nets and an update rule.
 
@@ -73,10 +63,19 @@ class Solver:
         param = self._param = config.param
         # Each step frees and allocates the same tensors, and must not fault their pages in anew.
         _compute.keep_freed_memory()
-        self.net, *tested = self._nets = [
+        self.net = Net(
+            config.train_net,
+            seed=seed,
+            device=device,
+            runs_ahead=torch.device(device).type == "cuda",
+            debug_info=param.debug_info,
+            on_progress=on_progress,
+        )
+        tested = [
             Net(spec, seed=seed, device=device, on_progress=on_progress)
-            for spec in (config.train_net, *config.test_nets)
+            for spec in config.test_nets
         ]
+        self._nets = [self.net, *tested]
         self._tests = TestNets(tested, self.net)
         self.restored_done: list[range] | None = None
         """The iterations that a restored snapshot had done, unless all those below its own."""
@@ -85,12 +84,10 @@ class Solver:
         self._share = (0, 1)
         self.interruptible = False
         """True during a pass through a net, when an exception leaves the weights whole."""
-        self.run: snapshot_order.Run | None = None
-        """The run that its snapshots belong to. If none is set, the first snapshot begins one."""
+        self._own_run: snapshot_order.Run | None = None  # For snapshots that are given none.
+        self._agree_clipping: Callable[[float], float] | None = None
         self._restored_histories: list[bytes] = []  # The other solvers', until the first update.
         self._status: StepStatus | None = None  # Of the last step that was only queued.
-        self.net.context.runs_ahead = torch.device(device).type == "cuda"
-        self.net.debug_info |= param.debug_info
         self.net.build(weight_copies=2 + history_rows(param.type))
         self.weights, self.gradients = self.net.weights, self.net.gradients
         blobs = self.net.parameters.blobs
@@ -98,7 +95,7 @@ class Solver:
         """The start and stop of each range of `weights` that is a running statistic."""
         self.batch_size = param.iter_size * self.net.batch_size
         with memory.explaining_exhaustion(config.train_net.path):
-            self._updater = _AgreeingUpdater(param, blobs, self.weights, self.gradients)
+            self._updater = Updater(param, blobs, self.weights, self.gradients)
         try:
             require_saveable(config, self.net)
         except InputError:
@@ -122,7 +119,7 @@ class Solver:
     def share_clipping(self, agree: Callable[[float], float]) -> None:
         """Pass each clipping factor through `agree`. Its last bits depend on CPU and threads."""
         if self._param.clip_gradients >= 0:
-            self._updater.agree = agree
+            self._agree_clipping = agree
 
     def prefetch(self, iterations: Sequence[int]) -> None:
         """Announce iterations that will be run, in order, after those already announced."""
@@ -198,7 +195,9 @@ class Solver:
         with self.net.computing():
             before = self.weights.clone() if self._param.snapshot_diff else None
             native = self.net.context.native
-            finite = self._updater.apply(iteration, rate, nesterov=nesterov, native=native)
+            finite = self._updater.apply(
+                iteration, rate, nesterov=nesterov, native=native, agree=self._agree_clipping
+            )
             if before is not None:  # What Caffe saves as `diff` is the update.
                 torch.sub(before, self.weights, out=self.gradients)
         return finite
@@ -245,11 +244,13 @@ class Solver:
         iteration: int,
         other_histories: Sequence[bytes] = (),
         *,
+        run: snapshot_order.Run | None = None,
         done: Sequence[range] | None = None,
         emergency_prefix: str = "",
     ) -> snapshot.Paths:
         """Write the weights, and the state from which `iteration` is the next to run.
 
+        Without a `run`, this solver's snapshots make a run of their own.
         If solvers finish iterations out of order, `done` lists those that a resume leaves out.
         """
         if not (self.weights.isfinite().all() and self._updater.history.isfinite().all()):
@@ -258,16 +259,17 @@ class Solver:
         kind = "HDF5" if hdf5 else "binary proto"
         prefix = self.config.snapshot_prefix
         final = snapshot.paths(emergency_prefix or prefix, iteration, hdf5=hdf5)
-        self.run = self.run or snapshot.begin_run(prefix)
+        if run is None:
+            run = self._own_run = self._own_run or snapshot.begin_run(prefix)
         resume = self._resume_state(iteration)
-        resume.order.CopyFrom(self.run.next_order(self.index, emergency=bool(emergency_prefix)))
+        resume.order.CopyFrom(run.next_order(self.index, emergency=bool(emergency_prefix)))
         resume.weights_digest = self.digest()
         resume.other_histories.extend(other_histories)
         if done is not None and (list(done) or [range(0)]) != [range(iteration)]:
             resume.done.edges.extend(edge for each in done for edge in (each.start, each.stop))
             resume.done.iter_size = self._param.iter_size
         step = rates.steps_taken(self._param, iteration - 1)
-        with snapshot.staging(final, self.run) as staged:
+        with snapshot.staging(final, run) as staged:
             log.info("Snapshotting to %s file %s", kind, final.model)
             weights.save(self.net, staged.model, hdf5=hdf5, with_diff=self._param.snapshot_diff)
             log.info("Snapshotting solver state to %s file %s", kind, final.state)

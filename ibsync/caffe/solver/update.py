@@ -1,7 +1,7 @@
 """Caffe's six update rules over the flat weights: by native kernels, or else by torch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -56,17 +56,29 @@ class Updater:
         launch = launcher.find(weights.device)
         self._fused = FusedUpdate(launch, self._segments, weights.device) if launch else None
 
-    def apply(self, iteration: int, rate: float, *, nesterov: bool, native: bool) -> bool | Tensor:
-        """Update weights and history. Return whether the weights are finite, without waiting."""
+    def apply(
+        self,
+        iteration: int,
+        rate: float,
+        *,
+        nesterov: bool,
+        native: bool,
+        agree: Callable[[float], float] | None = None,
+    ) -> bool | Tensor:
+        """Update weights and history. Return whether the weights are finite, without waiting.
+
+        `agree` replaces the clipping factor with the one that all solvers use.
+        """
         param = self._param
         rule = "Nesterov" if nesterov and param.type == "SGD" else param.type
         if rule == "Adam":
             count = iteration + 1
             rate *= math.sqrt(1 - param.momentum2**count) / (1 - param.momentum**count)
         is_l1 = param.regularization_type == "L1"
+        clipping = agree(self._clipping()) if agree else self._clipping()
         step = Step(
             rate=rate,
-            gradient_scale=self._clipping() / param.iter_size,
+            gradient_scale=clipping / param.iter_size,
             l1_decay=param.weight_decay * is_l1,
             l2_decay=param.weight_decay * (not is_l1),
             momentum=param.momentum,

@@ -24,7 +24,6 @@ class _Stopwatch:
         self.backward_s: dict[Node | None, float] = defaultdict(float)
         self.fused: dict[str, str] = {}
         """For each layer that has no step of its own, the one that is charged for both."""
-        net.after_step = self._after_forward
 
     def run(self, batch: int) -> float:
         """Return the loss."""
@@ -33,7 +32,7 @@ class _Stopwatch:
         self._running: Node | None = None
         self._last_s = time.perf_counter()
         with self._net.computing():
-            loss, tops = self._net.forward(batch)
+            loss, tops = self._net.forward(batch, after_step=self._after_forward)
             # Caffe also runs the backward pass of a net that has no loss.
             target = loss if loss.requires_grad else sum((x.sum() for x in tops.values()), loss)
             self.forward_s[None] += self._lap()

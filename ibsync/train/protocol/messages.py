@@ -1,26 +1,20 @@
-"""What a rank and its solver processes tell each other, over a socket pair of their own."""
+"""The messages between a rank and its solver processes, over a socket pair for each."""
 
 import pickle
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Generic, TypeVar
 
+from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.errors import IBSyncError
 from ibsync.monitor.events import Event
 from ibsync.sync.merge.context import Weights
 
 HEADER_BYTES = 8
 
+_Result_co = TypeVar("_Result_co", covariant=True)
 
-def pack(message: object) -> bytes:
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return len(body).to_bytes(HEADER_BYTES, "little") + body
-
-
-def body_bytes(header: bytes) -> int:
-    return int.from_bytes(header, "little")
-
-
-# To a solver. It takes these up in order...
+# Tasks, which a solver does in order.
 
 
 @dataclass(frozen=True)
@@ -38,15 +32,90 @@ class Snapshot:
     iteration: int
 
 
+class Call(Generic[_Result_co]):
+    """A task whose result comes back in a `Reply`. A solver that has failed still does these."""
+
+
 @dataclass(frozen=True)
-class Call:
-    """Run a method of the worker, and send an `Reply`."""
+class BuildResult:
+    floats: int
+    blobs: dict[str, str]
+    batch_size: int
+    first_iteration: int
+    done: list[range] | None  # As `Solver.restored_done`.
+    weights: Weights | None  # Only from the job's first solver.
 
-    method: str
-    arguments: tuple[Any, ...]
+
+@dataclass(frozen=True)
+class Build(Call[BuildResult]):
+    """Build the nets. The job's first solver also loads the weights or the snapshot."""
+
+    is_first: bool
 
 
-# ...and these at its next step or test batch.
+class ExportState(Call[bytes]):
+    """Return `Solver.export_state`."""
+
+
+class ExportPosition(Call[bytes]):
+    """Return `Solver.export_position`."""
+
+
+@dataclass(frozen=True)
+class AttachBuffer(Call[None]):
+    """Async mode: take the job's state, and its weights from the buffer that has been sent."""
+
+    state: bytes | None
+    run: Run
+    number: int  # Among the solvers of all ranks.
+    joinable: bool
+
+
+@dataclass(frozen=True)
+class OpenConnector(Call[bytes]):
+    """Sync mode: return the address by which the other solvers find this one."""
+
+    host: str
+    label: str
+
+
+@dataclass(frozen=True)
+class JoinGroup(Call[str]):
+    """Sync mode: take the job's state, and its weights from the group. Return its transport."""
+
+    state: bytes | None
+    run: Run
+    number: int
+    addresses: list[bytes]
+    first_iteration: int
+
+
+class Finish(Call[None]):
+    """Merge all that the solver has learnt."""
+
+
+class Digest(Call[str]):
+    """Take the weights on which the ranks have agreed, and return their digest."""
+
+
+@dataclass(frozen=True)
+class CloseRun(Call[None]):
+    """Do what Caffe does after its last iteration, or only the snapshot if the job was stopped."""
+
+    iteration: int
+    stopped: bool
+
+
+@dataclass(frozen=True)
+class WriteEmergencySnapshot(Call[Path | None]):
+    """Follows `Finish`. Return the state's path, or None if all has been saved already."""
+
+    iteration: int
+    done: list[range]
+    rank: int
+
+
+# Messages on which a solver acts at its next step or test batch.
 
 
 @dataclass(frozen=True)
@@ -68,18 +137,19 @@ class Stop:
     drop_steps: bool
 
 
-@dataclass(frozen=True)
 class SendHistory:
-    """Send a `History`."""
+    """Report all finished steps, and send a `History`."""
 
 
 @dataclass(frozen=True)
 class SnapshotData:
+    """The other solvers' histories, and the iterations that have been reported as done."""
+
     histories: list[bytes]
     done: list[range]
 
 
-# From a solver.
+# Messages from a solver.
 
 
 @dataclass(frozen=True)
@@ -89,26 +159,16 @@ class History:
 
 @dataclass(frozen=True)
 class CollectSnapshotData:
-    """The lead solver is writing a snapshot, and waits for `SnapshotData`."""
+    """The lead solver is about to write a snapshot, and waits for `SnapshotData`."""
 
-    max_count: int
-    slowest_step_s: float
-    timeout_s: float
+    max_histories: int = 0
+    slowest_step_s: float = 0.0  # A solver with longer steps is not asked.
+    timeout_s: float = 0.0
 
 
 @dataclass(frozen=True)
 class Reply:
-    value: Any
-
-
-@dataclass(frozen=True)
-class BuildResult:
-    floats: int
-    blobs: dict[str, str]
-    batch_size: int
-    first_iteration: int
-    done: list[range] | None  # As `Solver.restored_done`.
-    weights: Weights | None  # From the solver that gives the job its first.
+    value: object
 
 
 @dataclass(frozen=True)
@@ -133,19 +193,36 @@ class EventMessage:
 
 @dataclass(frozen=True)
 class LogMessage:
-    record: dict[str, Any]
+    record: dict[str, object]
 
 
 @dataclass(frozen=True)
 class GroupFailed:
-    """In sync mode: the solvers' group has lost one, and this one can take no more steps."""
+    """Sync mode: the solvers' group has lost one, and this one can take no more steps."""
 
     reason: str
 
 
 @dataclass(frozen=True)
 class TaskFailed:
-    """A task has raised. From now on the solver only answers calls."""
+    """A task has raised. From now on the solver does only calls."""
 
     error: IBSyncError
     is_reply: bool
+
+
+Task = Steps | Test | Snapshot | Call[object]
+RankToSolver = Task | SetThreads | SetEpoch | Stop | SendHistory | SnapshotData
+SolverEvent = StepsDone | TaskDone | EventMessage | GroupFailed | History | CollectSnapshotData
+SolverToRank = SolverEvent | Reply | TaskFailed | LogMessage
+
+
+def pack(message: RankToSolver | SolverToRank) -> bytes:
+    """Return a message's bytes, after a header that gives their count."""
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(body).to_bytes(HEADER_BYTES, "little") + body
+
+
+def body_bytes(header: bytes) -> int:
+    """Return the size of the message that follows this header."""
+    return int.from_bytes(header, "little")

@@ -11,21 +11,23 @@ from collections.abc import Callable
 
 import torch
 
+from ibsync.monitor.events import Event
 from ibsync.train.protocol import messages
 from ibsync.train.protocol.heartbeat import Heartbeat
 from ibsync.train.protocol.messages import (
     Call,
     CollectSnapshotData,
+    EventMessage,
     History,
     LogMessage,
     SendHistory,
     SetEpoch,
     SetThreads,
-    Snapshot,
     SnapshotData,
+    SolverToRank,
     Steps,
     Stop,
-    Test,
+    Task,
 )
 
 _IDLE_BEAT_MS = 500
@@ -38,14 +40,16 @@ class ParentClosed(BaseException):
 class Inbox(logging.Handler):
     """Also the process's log handler: the rank writes all lines, so that they stay in order."""
 
-    def __init__(self, connection: socket.socket, heartbeat: Heartbeat) -> None:
+    def __init__(
+        self, connection: socket.socket, heartbeat: Heartbeat, export_history: Callable[[], bytes]
+    ) -> None:
         super().__init__()
-        self.tasks: deque[Steps | Test | Snapshot | Call] = deque()
+        self.tasks: deque[Task] = deque()
         self.announced: list[range] = []  # Steps whose batches are yet to be prefetched.
         self.stopping = False
         self.epoch = 0
         self.heartbeat = heartbeat
-        self.export_history: Callable[[], bytes] = bytes
+        self._export_history = export_history
         self._snapshot_data: SnapshotData | None = None
         self._connection = connection
         self._sending = threading.Lock()
@@ -54,12 +58,15 @@ class Inbox(logging.Handler):
         # A Python layer's own processes must not hide this one's death from the rank.
         os.register_at_fork(after_in_child=connection.close)
 
-    def send(self, message: object) -> None:
+    def send(self, message: SolverToRank) -> None:
         try:
             with self._sending:
                 self._connection.sendall(messages.pack(message))
         except OSError:
             raise ParentClosed from None
+
+    def send_event(self, event: Event) -> None:
+        self.send(EventMessage(event))
 
     def emit(self, record: logging.LogRecord) -> None:
         kept = ("levelno", "levelname", "filename", "lineno", "created", "process")
@@ -101,7 +108,7 @@ class Inbox(logging.Handler):
                 if drop_steps:
                     self.drop_steps()
             case SendHistory():
-                self.send(History(self.export_history()))
+                self.send(History(self._export_history()))
             case SnapshotData():
                 self._snapshot_data = message
             case _:

@@ -1,0 +1,137 @@
+"""Takes a rank from its forked solvers to a member of the job that is ready to train."""
+
+import asyncio
+import logging
+
+from ibsync.caffe.solver import snapshot
+from ibsync.caffe.solver.snapshot_order import Run
+from ibsync.config.launch import LaunchConfig
+from ibsync.monitor.events import FORMAT_VERSION, make_event
+from ibsync.sync.job.job import Job
+from ibsync.train import cores
+from ibsync.train.agent import RankAgent
+from ibsync.train.modes import Mode
+from ibsync.train.pool import WorkerPool
+from ibsync.train.protocol.messages import (
+    Build,
+    BuildResult,
+    ExportPosition,
+    ExportState,
+    SetThreads,
+)
+from ibsync.train.protocol.request import Request
+from ibsync.train.protocol.spans import Spans
+from ibsync.train.shutdown import Shutdown
+from ibsync.train.train_pb2 import RunProgress
+
+log = logging.getLogger("ibsync")
+
+
+class Startup:
+    """Builds the nets, joins the job, and gives the solvers the job's weights and state."""
+
+    def __init__(
+        self,
+        request: Request,
+        launch: LaunchConfig,
+        job: Job,
+        agent: RankAgent,
+        pool: WorkerPool,
+        mode: Mode,
+    ) -> None:
+        self.batch_size = 0  # Of one solver.
+        self.iteration_size = 0
+        self._request, self._param, self._launch = request, request.config.param, launch
+        self._job, self._agent, self._pool, self._mode = job, agent, pool, mode
+        self._run: Run
+
+    async def run(self) -> Shutdown:
+        """Start this rank, and return what will stop it."""
+        job, is_first = self._job, self._launch.server is None
+        description = await job.guard(self._build(is_first))
+        await job.start(self._agent, description, cores.machine_tag())
+        state = None if is_first else await self._agent.receive_state()
+        return await job.guard(self._attach(state))
+
+    def log_start(self) -> None:
+        """Log the job's settings, and on rank 0 send the start event."""
+        config, settings, job = self._request.config, self._request.settings, self._job
+        solvers = sum(member.solvers for member in job.view.members)
+        log.info("Solving %s", config.name)
+        log.info("Learning Rate Policy: %s", self._param.lr_policy)
+        log.info(
+            "The job has %d solver%s. An iteration is one step of %s of them, on a batch of %d",
+            *(solvers, "s" * (solvers > 1), "all" if self._mode.needs_every_solver else "any"),
+            self.iteration_size,
+        )
+        self._mode.log_start()
+        log.info("Start training")
+        if job.rank == 0:
+            event = make_event(
+                "start",
+                version=FORMAT_VERSION,
+                name=config.name,
+                iteration=self._agent.progress.first,
+                max_iter=self._param.max_iter,
+                batch_size=self.iteration_size,
+                mode=settings.mode,
+                ranks=len(job.view.members),
+                solvers=solvers,
+            )
+            self._agent.send_event(event)
+
+    async def _build(self, is_first: bool) -> dict[str, str]:
+        """Have the solvers build their nets. Return what must be the same on all ranks."""
+        request, param, solvers = self._request, self._param, self._pool.solvers
+        self._pool.send_all(
+            SetThreads(cores.threads_for_each(len(solvers) * self._launch.local_size))
+        )
+        calls = [solver.call(Build(is_first and not solver.index)) for solver in solvers]
+        built = (await asyncio.gather(*calls))[0]
+        self.batch_size = built.batch_size
+        if is_first:
+            first = built.first_iteration
+            done = self._resumed_iterations(built)
+            next_test = first if first or param.test_initialization else 1
+            run = await asyncio.to_thread(snapshot.begin_run, request.config.snapshot_prefix)
+            self._run = run
+            progress = RunProgress(
+                first=len(done),
+                done_below=0 if done.first().start else done.first().stop,
+                done_count=len(done),
+                next_test=next_test,
+                next_snapshot=first + 1,
+                run_id=run.id,
+                run_number=run.number,
+            )
+            self._agent.begin_run(progress, list(done))
+        description = request.config.describe()
+        description |= {f"the shape of {name}": shape for name, shape in built.blobs.items()}
+        description["--min-ranks"] = str(request.min_ranks)
+        self._mode.prepare(built)
+        return description
+
+    def _resumed_iterations(self, built: BuildResult) -> Spans:
+        """Return the iterations that this run leaves out, as the snapshot has done them."""
+        first, max_iter = built.first_iteration, self._param.max_iter
+        # In sync mode an iteration reads other batches, and none can be left out.
+        if built.done is None or first >= max_iter or self._mode.needs_every_solver:
+            return Spans([range(first)])
+        return Spans(range(each.start, min(each.stop, max_iter)) for each in built.done)
+
+    async def _attach(self, state: bytes | None) -> Shutdown:
+        job, agent, solvers = self._job, self._agent, self._pool.solvers
+        states = [state] * len(solvers)
+        if state is None and len(solvers) > 1:
+            states[1:] = [await solvers[0].call(ExportState())] * (len(solvers) - 1)
+        if state is not None:  # Its folder may be another than rank 0's.
+            prefix, progress = self._request.config.snapshot_prefix, agent.progress
+            self._run = await asyncio.to_thread(
+                snapshot.begin_run, prefix, progress.run_id, progress.run_number
+            )
+        run, mode = self._run, self._mode
+        await mode.attach(job, states, run, agent.progress.first)
+        position = await solvers[0].call(ExportPosition()) if mode.buffer else None
+        everyone = sum(member.solvers for member in job.view.members)
+        self.iteration_size = self.batch_size * (everyone if mode.needs_every_solver else 1)
+        return Shutdown(self._request, job, agent, self._pool, mode, run, position)
