@@ -12,7 +12,7 @@ from ibsync.caffe.caffe_pb2 import BlobProto
 from ibsync.caffe.datasets.progress import progress
 from ibsync.caffe.datasets.staging import staging_folder
 from ibsync.caffe.readers import datums
-from ibsync.caffe.readers.database import open_database
+from ibsync.caffe.readers.datums import open_database
 from ibsync.errors import InputError
 
 

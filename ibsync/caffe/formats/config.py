@@ -18,7 +18,7 @@ from ibsync.caffe.caffe_pb2 import LayerParameter, NetState, SolverParameter
 from ibsync.caffe.formats import files, forks, prototxt, rates
 from ibsync.caffe.formats.netspec import NetFile, NetSpec
 from ibsync.caffe.readers import datums
-from ibsync.caffe.readers.database import open_database
+from ibsync.caffe.readers.datums import open_database
 from ibsync.errors import InputError
 
 log = logging.getLogger("ibsync")

@@ -10,7 +10,7 @@ from ibsync.caffe.caffe_pb2 import DataParameter, Datum
 from ibsync.caffe.layers.base import Shape, register
 from ibsync.caffe.layers.batches import Batch, ImageSource
 from ibsync.caffe.readers import datums, images
-from ibsync.caffe.readers.database import Database
+from ibsync.caffe.readers.datums import Database
 from ibsync.caffe.readers.leveldb import LevelDb
 from ibsync.caffe.readers.lmdb_file import LmdbFile
 

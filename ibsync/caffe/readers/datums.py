@@ -1,16 +1,20 @@
-"""The records of Caffe's databases."""
+"""Opens Caffe's databases, and parses their records."""
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from ibsync.caffe.caffe_pb2 import Datum
+from ibsync.caffe.formats import files
 from ibsync.caffe.readers import images
+from ibsync.caffe.readers.leveldb import LevelDb
+from ibsync.caffe.readers.lmdb_file import LmdbFile
 from ibsync.errors import InputError
 
 _MAX_TAIL_BYTES = 16  # A negative label takes 11, and `encoded: false` 2.
@@ -100,3 +104,13 @@ def to_image(datum: Datum, name: str, colors: images.Colors = "stored") -> image
     if not content and not np.isfinite(values).all():
         raise InputError(f"{name} holds values that are not finite. Make the data again.")
     return values.reshape(shape)
+
+
+class Database(Protocol):
+    def read(self, position: int) -> tuple[bytes, bytes]: ...
+    def close(self) -> None: ...
+
+
+def open_database(path: Path) -> Database:
+    """Open an LMDB or a LevelDB, whichever is there."""
+    return LevelDb(path) if files.search(str(path / "CURRENT")) else LmdbFile(path)

@@ -26,7 +26,7 @@ from ibsync.caffe.net.net import Net
 from ibsync.caffe.ops import memory
 from ibsync.caffe.ops.blob import format_shape, to_numpy
 from ibsync.caffe.solver import snapshot, snapshot_order
-from ibsync.caffe.solver.saveable import require_saveable
+from ibsync.caffe.solver.checks import require_saveable
 from ibsync.caffe.solver.testing import TestNets
 from ibsync.caffe.solver.update import Updater, history_rows
 from ibsync.engine import _compute

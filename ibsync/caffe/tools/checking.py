@@ -12,7 +12,7 @@ from ibsync.caffe.formats.config import load_solver
 from ibsync.caffe.formats.netspec import NetFile, NetSpec
 from ibsync.caffe.net.net import Net
 from ibsync.caffe.net.outline import Outline
-from ibsync.caffe.solver.saveable import require_saveable
+from ibsync.caffe.solver.checks import require_saveable
 from ibsync.caffe.solver.update import history_rows
 from ibsync.errors import InputError
 
