@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 
-from harness import Process, free_port, jobs
+from harness import Hosts, Process, free_port, jobs
 from ibsync.caffe.formats.config import load_solver
 from ibsync.caffe.solver.solver import Solver
 
@@ -64,6 +64,23 @@ def test_a_death_ends_the_job_with_a_snapshot(ranks, train, paced, tmp_path, vic
     job.pop(victim).signal(signal.SIGKILL)
     assert "is needed" in job[0].finish(1)
     assert len(list(tmp_path.glob("out/*.solverstate"))) == 1
+
+
+@pytest.mark.hosts
+def test_it_trains_with_udp_blocked_and_finds_a_silent_rank_by_tcp(paced):
+    env = {"PYTHONPATH": paced.parent, "OMP_NUM_THREADS": 1}
+    options = (7000, paced, *SYNC, "--peer-timeout", 2, *jobs.settings(max_iter=10**8))
+    with Hosts(2) as hosts:
+        for host in range(2):
+            hosts.drop(host, "meta l4proto udp counter")
+        server = hosts.start(0, ["ib-train", 1, *options], env=env)
+        client = hosts.start(1, ["ib-train", hosts.address(0), *options], env=env)
+        server.wait_for(r"Iteration 650 \(")  # Its paced steps outlast the peer timeout.
+        assert jobs.accuracy(server.output) > 0.95 and "is gone" not in server.output
+        assert hosts.dropped(0) == hosts.dropped(1) == 0
+        client.signal(signal.SIGSTOP, whole_family=True)
+        assert "A snapshot has been written" in server.finish(1)
+    assert f"Rank 1 on {hosts.address(1)} is gone" in server.output
 
 
 CHANGE_A_WEIGHT = {"FAULT": "self.blobs[0].data[0] += 1", "FAULT_AT": 5, "FAULT_ONCE": 1}
