@@ -12,6 +12,7 @@ import torch
 
 from ibsync.caffe.caffe_pb2 import SolverParameter
 from ibsync.caffe.solver import snapshot
+from ibsync.caffe.solver.checks import require_extras
 from ibsync.config.devices import choose_devices
 from ibsync.config.launch import LaunchConfig
 from ibsync.errors import DivergedError, IBSyncError, InputError
@@ -43,6 +44,7 @@ def run_rank(
     request: Request, launch: LaunchConfig, on_start: Callable[[], None] = lambda: None
 ) -> int:
     """Train, and return the exit status. The process must have no other thread yet."""
+    require_extras(request.config)
     wants_gpu = request.config.param.solver_mode == SolverParameter.GPU
     devices = choose_devices(request.devices, wants_gpu, torch.cuda.device_count(), launch)
     _check_snapshot_folder(request, launch)

@@ -1,6 +1,5 @@
 """Reads a solver and its nets, and refuses what cannot work. Needs no data and no torch."""
 
-import contextlib
 import hashlib
 import logging
 import math
@@ -12,13 +11,10 @@ from pathlib import Path
 from google.protobuf import text_encoding, text_format
 from google.protobuf.message import Message
 
-from ibsync import extras
 from ibsync.caffe import caffe_pb2
 from ibsync.caffe.caffe_pb2 import LayerParameter, NetState, SolverParameter
 from ibsync.caffe.formats import files, forks, prototxt, rates
 from ibsync.caffe.formats.netspec import NetFile, NetSpec
-from ibsync.caffe.readers import datums
-from ibsync.caffe.readers.datums import open_database
 from ibsync.errors import InputError
 
 log = logging.getLogger("ibsync")
@@ -94,30 +90,7 @@ def load_solver(
         prefix = str(path.with_suffix(""))
     elif prefix.endswith("/") or os.path.isdir(prefix):  # noqa: PTH112 (never raises)
         prefix = str(Path(prefix) / path.stem)
-    config = SolverConfig(path, param, reader.train_net(), reader.test_nets(), prefix)
-    _require_extras(config)
-    return config
-
-
-def _require_extras(config: SolverConfig) -> None:
-    """Refuse nets that decode images, if OpenCV is absent.
-
-    The test nets count on every rank, as any rank may come to run them.
-    """
-    if extras.is_installed("images"):
-        return
-    for net in (config.train_net, *config.test_nets):
-        for layer in net.layers:
-            if _decodes_images(layer.param, net.path.parent):
-                extras.require("images", f"{layer.label} decodes images, and so")
-
-
-def _decodes_images(layer: LayerParameter, folder: Path) -> bool:
-    if layer.type == "Data" and (path := files.search(layer.data_param.source, folder)):
-        # The layer reports a database that it cannot read.
-        with contextlib.suppress(InputError), contextlib.closing(open_database(path)) as database:
-            return datums.parse(database.read(0)[1], "").encoded
-    return layer.type in ("ImageData", "WindowData")
+    return SolverConfig(path, param, reader.train_net(), reader.test_nets(), prefix)
 
 
 class _Reader:

@@ -1,5 +1,6 @@
 """The Data layer: records of an LMDB or a LevelDB, in the order of their keys."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,17 @@ from ibsync.caffe.readers import datums, images
 from ibsync.caffe.readers.datums import Database
 from ibsync.caffe.readers.leveldb import LevelDb
 from ibsync.caffe.readers.lmdb_file import LmdbFile
+from ibsync.errors import InputError
+
+
+def holds_encoded_images(path: Path) -> bool:
+    """Tell whether a database's first record is an image file. False if it cannot be read."""
+    with (
+        contextlib.suppress(InputError),
+        contextlib.closing(datums.open_database(path)) as database,
+    ):
+        return datums.parse(database.read(0)[1], "").encoded
+    return False
 
 
 @register("Data")

@@ -1,12 +1,29 @@
-"""Refuses, before training, a net whose snapshots or tests would go wrong."""
+"""Refuses, before training, a solver whose data, snapshots or tests would go wrong later."""
 
+from ibsync import extras
 from ibsync.caffe.caffe_pb2 import SolverParameter
-from ibsync.caffe.formats import blobproto
+from ibsync.caffe.formats import blobproto, files
 from ibsync.caffe.formats.config import SolverConfig
 from ibsync.caffe.layers.base import Layer
+from ibsync.caffe.layers.database import holds_encoded_images
 from ibsync.caffe.net.net import Net
 from ibsync.caffe.solver.update import history_rows
 from ibsync.errors import InputError
+
+
+def require_extras(config: SolverConfig) -> None:
+    """Refuse nets that decode images, if OpenCV is absent.
+
+    The test nets count on every rank, as any rank may come to run them.
+    """
+    if extras.is_installed("images"):
+        return
+    for net in (config.train_net, *config.test_nets):
+        for layer in net.layers:
+            kind, source = layer.param.type, layer.param.data_param.source
+            path = files.search(source, net.path.parent) if kind == "Data" else None
+            if kind in ("ImageData", "WindowData") or (path and holds_encoded_images(path)):
+                extras.require("images", f"{layer.label} decodes images, and so")
 
 
 def require_saveable(config: SolverConfig, net: Net) -> None:

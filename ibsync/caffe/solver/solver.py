@@ -26,7 +26,7 @@ from ibsync.caffe.net.net import Net
 from ibsync.caffe.ops import memory
 from ibsync.caffe.ops.blob import format_shape, to_numpy
 from ibsync.caffe.solver import snapshot, snapshot_order
-from ibsync.caffe.solver.checks import require_saveable
+from ibsync.caffe.solver.checks import require_extras, require_saveable
 from ibsync.caffe.solver.testing import TestNets
 from ibsync.caffe.solver.update import Updater, history_rows
 from ibsync.engine import _compute
@@ -59,6 +59,7 @@ class Solver:
         index: int = 0,
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
+        require_extras(config)
         self.config, self.index = config, index
         param = self._param = config.param
         # Each step frees and allocates the same tensors, and must not fault their pages in anew.

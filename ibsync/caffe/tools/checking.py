@@ -12,7 +12,7 @@ from ibsync.caffe.formats.config import load_solver
 from ibsync.caffe.formats.netspec import NetFile, NetSpec
 from ibsync.caffe.net.net import Net
 from ibsync.caffe.net.outline import Outline
-from ibsync.caffe.solver.checks import require_saveable
+from ibsync.caffe.solver.checks import require_extras, require_saveable
 from ibsync.caffe.solver.update import history_rows
 from ibsync.errors import InputError
 
@@ -38,6 +38,7 @@ def check(path: Path, say: Say, *, stages: Sequence[str] = (), level: int = 0) -
 
 def _check_solver(path: Path, say: Say, stages: Sequence[str], level: int) -> None:
     config = load_solver(path, stages=stages, level=level, on_misplaced_net=say)
+    require_extras(config)
     param = config.param
     say(
         f"Solver: {param.type} for {param.max_iter:,} iterations, with base_lr {param.base_lr:g} "
