@@ -1,4 +1,1 @@
-"""Caffe's files, layers, nets, data and update rules, on torch. Knows no network.
-
-`config` and `snapshot` work without torch; `net`, `solver` and `module` import it.
-"""
+"""Caffe's files, layers, nets, data and update rules, on torch. Of ibsync it imports `engine`."""

@@ -48,7 +48,10 @@ log = logging.getLogger("ibsync")
 
 
 class RankAgent:
-    """The job's `Program`, and the crew's `PoolObserver`."""
+    """Relays between a rank's solvers and the leader, and tracks this rank's leases.
+
+    It is the job's `Program` and the pool's `PoolObserver`.
+    """
 
     def __init__(
         self,
@@ -66,11 +69,11 @@ class RankAgent:
         self.status = RankStatus(wants_events=sinks.watching)
         self.leader: Leader | None = None  # On the rank that leads.
         self._state: bytes | None = None  # The solver state, once all of it has come.
-        self.stop_reason: StopReason | None = None  # As the leader has ordered it.
+        self.stop_reason: StopReason | None = None  # As the leader has announced it.
         self.may_leave = False
         self.hang_s = hang_s
         self._stuck: set[int] = set()  # Solvers that have not stopped in time.
-        self.killed_last_solver = False  # On the leader's order, so another solver lives.
+        self.killed_last_solver = False  # As the leader asked, so another solver lives.
         self._needs_every_solver = needs_every_solver
         self.totals = SolverTotals(len(pool.solvers))
         self._job, self._pool, self._sinks, self._caffe_log = job, pool, sinks, caffe_log
@@ -151,13 +154,14 @@ class RankAgent:
         self._stuck = {solver.index for solver in solvers}
 
     def step_s(self, solver: int) -> float:
-        """How long this solver's last steps took."""
+        """Return how long this solver's last steps took."""
         return self._last_reports[solver].step_s if solver in self._last_reports else 0.0
 
     def send_status(self) -> None:
         self.send(RankMessage(status=self.status))
 
     def request_stop(self, stop_reason: StopReason) -> None:
+        """Ask the leader to stop the job, unless it is stopping already."""
         if self.stop_reason is None:
             self.status.stop_reason.CopyFrom(stop_reason)
             self.send_status()
@@ -166,12 +170,14 @@ class RankAgent:
         self.send(RankMessage(event=json.dumps(event)))
 
     def send(self, message: RankMessage) -> None:
+        """Send a message to the leader, which may be this rank."""
         if self.leader:
             self.leader.on_message(self._job.rank, message)
         elif self._view.members and not self._detached:
             self._job.send(self._job.leader, message.SerializeToString())
 
     def on_view(self, view: View) -> None:
+        """Start or update the `Leader` if this rank leads, and send it this rank's leases."""
         if self._detached:
             return
         before, self._view = self._view, view
@@ -225,6 +231,7 @@ class RankAgent:
                 self.leader.flush()
 
     def on_solver_death(self, solver: int, error: SolverDiedError) -> None:
+        """Fail this rank, stop the job or return the solver's leases, as the mode needs."""
         if self._detached:
             log.warning("%s", error)
             return
@@ -248,6 +255,7 @@ class RankAgent:
         self._job.fail(error)
 
     async def tick_forever(self) -> None:
+        """Watch for hung solvers, and give the `Leader` the time."""
         try:
             while self._job.error is None:
                 if self.status.ready:

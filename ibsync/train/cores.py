@@ -1,4 +1,4 @@
-"""How many threads each solver gets."""
+"""Shares a machine's cores among the solvers that run on it."""
 
 import hashlib
 import math
@@ -10,7 +10,7 @@ from ibsync.machine import boot_id, cpu_quotas
 
 
 def machine_tag() -> bytes:
-    """The same for ranks that compete for the same cores, whatever their addresses."""
+    """Return a tag that is equal for ranks that compete for the same cores."""
     boot = boot_id() or os.uname().nodename
     # Containers with a quota each have their share already.
     private = os.uname().nodename if _quota() < math.inf else ""
@@ -18,7 +18,7 @@ def machine_tag() -> bytes:
 
 
 def threads_for_each(solvers: int) -> int:
-    """For so many solvers on this process's cores. OMP_NUM_THREADS overrides it."""
+    """Return each solver's threads, for so many on these cores. OMP_NUM_THREADS overrides it."""
     if (text := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(text):
         return int(text)
     cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or math.inf, _quota())

@@ -28,7 +28,7 @@ _IN_FLIGHT_BYTES = 8 << 20  # From all solvers together.
 
 
 class HistoryCollector:
-    """On the rank that leads."""
+    """Fetches the solvers' histories in pieces, on the leader."""
 
     def __init__(self, send: Callable[[int, LeaderMessage], None]) -> None:
         self._send = send
@@ -61,6 +61,7 @@ class HistoryCollector:
         return found
 
     def on_piece(self, rank: int, reply: HistoryPiece) -> None:
+        """Store a piece of a history, and ask for the next."""
         solver = rank, reply.solver
         if reply.ticket != self._request.ticket or solver not in self._coming:
             return
@@ -74,7 +75,7 @@ class HistoryCollector:
             self._done.set()
 
     def cancel(self) -> None:
-        """A change of view has lost what was on its way."""
+        """Stop waiting, as when a change of view has lost what was on its way."""
         self._done.set()
 
     def _ask(self, solver: SolverId) -> None:
@@ -84,7 +85,7 @@ class HistoryCollector:
 
 
 class HistoryServer:
-    """On every rank. It answers with nothing for a solver that cannot be asked."""
+    """Serves a rank's histories to the leader. That of a solver that cannot be asked is empty."""
 
     def __init__(self, pool: WorkerPool, send: Callable[[RankMessage], None]) -> None:
         self._pool, self._send = pool, send
@@ -92,7 +93,7 @@ class HistoryServer:
         self._held: dict[int, bytes] = {}
 
     def on_request(self, request: HistoryRequest, busy_s: float) -> None:
-        """`busy_s` is how long the solver may be at its present step."""
+        """Send a piece, or ask the solver first. Its present step may last `busy_s`."""
         solver = self._pool.solvers[request.solver]
         if request.offset:
             self._reply(request, self._held.pop(solver.index, b""))
@@ -103,10 +104,11 @@ class HistoryServer:
             solver.send(SendHistory())
 
     def on_history(self, solver: int, history: History) -> None:
+        """Send the first piece of the history that a solver has given."""
         self._reply(self._pending.pop(solver), history.encoded)
 
     def forget(self) -> None:
-        """In a new view, nobody asks for the rest of a history."""
+        """Drop the histories that are partly sent, as nobody asks for the rest in a new view."""
         self._held.clear()
 
     def _reply(self, request: HistoryRequest, history: bytes) -> None:

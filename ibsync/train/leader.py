@@ -19,6 +19,8 @@ _PIECE_BYTES = 4 << 20
 
 
 class Leader:
+    """Does the coordinator's I/O, and serves the solver state to ranks that join."""
+
     def __init__(
         self,
         coordinator: Coordinator,
@@ -47,6 +49,8 @@ class Leader:
         self._histories.cancel()
 
     def collect_snapshot_data(self, lead_solver: SolverId, request: CollectSnapshotData) -> None:
+        """Start gathering the `SnapshotData` for which the lead solver waits."""
+
         async def fetch() -> None:
             others = [solver for solver in self._solvers if solver != lead_solver]
             found = await self._histories.collect(others[: request.max_histories], request)
@@ -84,12 +88,14 @@ class Leader:
         self.flush()
 
     def publish(self, event: Event) -> None:
+        """Show an event here, and send it to the ranks that want events."""
         self._show(event)
         for rank, status in self.coordinator.statuses.items():
             if status.wants_events:
                 self._send(rank, LeaderMessage(event=json.dumps(event)))
 
     def flush(self) -> None:
+        """Send the coordinator's outbox, and the pieces of state that ranks have asked for."""
         while self.coordinator.outbox:
             match self.coordinator.outbox.pop(0):
                 case (rank, message):

@@ -16,14 +16,14 @@ from ibsync.config.launch import LaunchConfig
 from ibsync.errors import IBSyncError
 from ibsync.train.worker import processes
 
-# Is given the rank's place and what to call once it trains, and returns its exit status.
+# Takes a rank's launch settings and what to call once it trains, and returns its exit status.
 RunRank = Callable[[LaunchConfig, Callable[[], None]], int]
 
 _MAX_MESSAGE_BYTES = 1 << 16
 
 
 def run_local(count: int, run_rank: RunRank) -> int:
-    """Return the job's status: 0 if it finished, even if some of its ranks did not."""
+    """Fork the ranks, and return 0 if the job finished, even if some of its ranks did not."""
     os.environ.setdefault("IBSYNC_KEY", secrets.token_hex(32))
     children: dict[socket.socket, int] = {}
     with listen(0, "127.0.0.1") as listener:
@@ -59,7 +59,7 @@ def _main(
 
 
 class _Supervisor:
-    """Each child says when it has started or why it failed, so that one message is shown."""
+    """Waits for the ranks, forwards signals to them, and raises the first one's error."""
 
     def __init__(self, children: dict[socket.socket, int]) -> None:
         self._children = children
@@ -86,7 +86,7 @@ class _Supervisor:
         return 128 + self._signal if self._signal else max(self._statuses)
 
     def _receive(self, child: socket.socket) -> bool:
-        """Return whether it is still there."""
+        """Read a child's message or reap it. Return whether it still runs."""
         if message := child.recv(_MAX_MESSAGE_BYTES):
             if error := pickle.loads(message):
                 self._errors.append(error)

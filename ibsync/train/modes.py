@@ -64,16 +64,17 @@ class Mode(ABC):
         """After a failure, end the solvers' waits for others that will never come."""
 
     async def final_digests(self) -> dict[int, str]:
-        """By solver, for weights that the data path does not compare itself."""
+        """Return each solver's digest, unless the data path compares the weights itself."""
         return {}
 
 
 def make_mode(request: Request, launch: LaunchConfig, pool: WorkerPool) -> Mode:
+    """Return the mode that `--mode` names."""
     return SyncMode(pool) if request.settings.mode == "sync" else AsyncMode(request, launch, pool)
 
 
 class AsyncMode(Mode):
-    """Solvers merge into the rank's flat buffer."""
+    """Async mode: solvers merge into the rank's flat buffer."""
 
     path: EnginePath
     coordinator = Coordinator
@@ -120,7 +121,7 @@ class AsyncMode(Mode):
 
 
 class SyncMode(Mode):
-    """Solvers average their gradients in a group of their own."""
+    """Sync mode: solvers average their gradients in a group of their own."""
 
     path: AllReducePath
     coordinator = SyncCoordinator
@@ -132,7 +133,7 @@ class SyncMode(Mode):
         self._pool = pool
 
     def prepare(self, built: BuildResult) -> None:
-        """The first weights travel through the group."""
+        """Do nothing, as the first weights travel through the group."""
 
     async def attach(self, job: Job, states: Sequence[bytes | None], run: Run, first: int) -> None:
         before = _solvers_before(job)

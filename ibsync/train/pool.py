@@ -40,16 +40,20 @@ Serve = Callable[[int, socket.socket, socket.socket, Heartbeat], int]
 
 
 class SolverDiedError(IBSyncError):
-    pass
+    """A solver's process has ended."""
 
 
 class PoolObserver(Protocol):
+    """Receives the solvers' messages, deaths and errors."""
+
     def on_solver_message(self, solver: int, message: SolverEvent) -> None: ...
     def on_solver_death(self, solver: int, error: SolverDiedError) -> None: ...
     def fail(self, error: BaseException) -> None: ...
 
 
 class SolverProcess:
+    """A rank's connection to one solver's process."""
+
     def __init__(
         self,
         index: int,
@@ -96,6 +100,7 @@ class SolverProcess:
         return reader
 
     async def listen(self, reader: asyncio.StreamReader, observer: PoolObserver) -> None:
+        """Dispatch the solver's messages until it ends, then report its death."""
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 size = messages.body_bytes(await reader.readexactly(messages.HEADER_BYTES))
@@ -132,6 +137,7 @@ class SolverProcess:
         self.disconnect()
 
     def disconnect(self) -> None:
+        """Close the sockets, which makes the solver exit."""
         if self._writer:
             self._writer.transport.abort()
         else:
@@ -156,8 +162,10 @@ class SolverProcess:
 
 
 class WorkerPool:
+    """A rank's solver processes."""
+
     def __init__(self, count: int, serve: Serve, not_inherited: Sequence[socket.socket]) -> None:
-        """Forks the solvers, so make it before the event loop and any thread."""
+        """Fork the solvers. Call it before the event loop and any thread are started."""
         self.solvers: list[SolverProcess] = []
         self._listeners: list[asyncio.Task[None]] = []
         ours = list(not_inherited)
@@ -185,6 +193,8 @@ class WorkerPool:
         return [solver for solver in self.solvers if solver.error is None]
 
     async def open(self, observer: PoolObserver) -> None:
+        """Start passing the solvers' messages to `observer`."""
+
         def on_done(task: asyncio.Task[None]) -> None:
             if not task.cancelled() and (error := task.exception()):
                 observer.fail(error)
@@ -203,6 +213,7 @@ class WorkerPool:
             solver.signal(number)
 
     def share_fds(self, fds: Sequence[int]) -> None:
+        """Send each solver copies of these file descriptors."""
         for solver in self.alive:
             with contextlib.suppress(ConnectionError):
                 socket.send_fds(solver.fd_slot, [b"."], fds)
@@ -217,7 +228,7 @@ class WorkerPool:
                     raise
 
     async def call_all(self, call: Call[_T]) -> list[_T]:
-        """Return the answers of those that live to give one."""
+        """Call each solver, and return the results of those that survive."""
         calls = [solver.call(call) for solver in self.alive or self.solvers]
         results = await asyncio.gather(*calls, return_exceptions=True)
         for result in results:

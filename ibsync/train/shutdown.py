@@ -23,6 +23,8 @@ log = logging.getLogger("ibsync")
 
 
 class Shutdown:
+    """Stops the solvers, kills those that hang, and has an emergency snapshot written."""
+
     def __init__(
         self,
         request: Request,

@@ -1,4 +1,4 @@
-"""What a rank of `ib-train` does on SIGHUP, SIGINT and SIGTERM."""
+"""Handles SIGHUP, SIGINT and SIGTERM in a rank of `ib-train`."""
 
 import asyncio
 import logging

@@ -1,1 +1,1 @@
-"""Making LMDBs and mean files, from published data sets or from images. Does not import torch."""
+"""Makers of LMDBs and mean files. It imports `formats` and `readers`, and not torch."""

@@ -26,6 +26,8 @@ class PublishedFile:
 
 @dataclass(frozen=True)
 class Dataset:
+    """A published data set."""
+
     name: str
     credit: str
     files: tuple[PublishedFile, ...]

@@ -1,4 +1,4 @@
-"""Writing records to a new LMDB."""
+"""Writes records to a new LMDB."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,7 +12,7 @@ _TRANSACTION_BYTES = 16 << 20
 
 
 def write_lmdb(path: Path, records: Iterable[tuple[bytes, Datum]], count: int) -> None:
-    """Writes `count` records, which come in the order of their keys, with bounded memory."""
+    """Write `count` records, which come in the order of their keys, with bounded memory."""
     # Readers map as much as the writer asked for, so the map starts small and grows as needed.
     with (
         lmdb.open(str(path), map_size=1 << 20, lock=False, sync=False, mode=0o777) as database,

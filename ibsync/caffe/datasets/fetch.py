@@ -1,4 +1,4 @@
-"""Getting a data set's files: from a folder, from Debian, or from a web server."""
+"""Gets a data set's files from a folder, from Debian, or from a web server."""
 
 import gzip
 import hashlib
@@ -27,7 +27,7 @@ Files = dict[str, bytes]
 
 
 def fetch(dataset: Dataset, source: str | None = None) -> Files:
-    """The data set's files by name, each checked against its hash.
+    """Return the data set's files by name, each checked against its hash.
 
     `source` is a folder or a URL, and then nothing else is tried.
     """

@@ -23,7 +23,7 @@ class Split:
 
 
 def read_idx(files: Mapping[str, bytes]) -> Iterator[Split]:
-    """The four IDX files of MNIST and its look-alikes."""
+    """Read the four IDX files of MNIST and its look-alikes."""
     for name, prefix in (("train", "train"), ("test", "t10k")):
         images = _idx_array(files[f"{prefix}-images-idx3-ubyte"])
         labels = _idx_array(files[f"{prefix}-labels-idx1-ubyte"])
@@ -37,7 +37,7 @@ def _idx_array(content: bytes) -> NDArray[np.uint8]:
 
 
 def read_cifar10(files: Mapping[str, bytes]) -> Iterator[Split]:
-    """The binary CIFAR-10 archive, whose rows are a label and three planes of pixels.
+    """Read the binary CIFAR-10 archive, whose rows are a label and three planes of pixels.
 
     The planes stay in the archive's red, green, blue order, as Caffe's converter leaves them.
     """

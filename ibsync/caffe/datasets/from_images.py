@@ -1,4 +1,4 @@
-"""Making an LMDB of image files, with the records that Caffe's `convert_imageset` writes."""
+"""Makes an LMDB of image files, with the records that Caffe's `convert_imageset` writes."""
 
 import os
 import random
@@ -26,6 +26,8 @@ _MAX_KEY_BYTES = 511  # LMDB's limit.
 
 @dataclass(frozen=True)
 class Conversion:
+    """The options of `ibsync data images`."""
+
     size: tuple[int, int] | None = None
     """The width and height to stretch each image to."""
     gray: bool = False

@@ -1,4 +1,4 @@
-"""Mean images."""
+"""Computes and writes mean images."""
 
 import contextlib
 import itertools

@@ -14,12 +14,13 @@ _LINE_INTERVAL_S = 10.0
 
 
 def say(message: str) -> None:
+    """Print a line on standard error."""
     print(printable(message), file=sys.stderr, flush=True)
 
 
 @contextmanager
 def progress(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with each amount of work done, out of `total` if it is known."""
+    """Yield a function to call with each amount of work done, out of `total` if it is known."""
     console = Console(stderr=True)
     if not console.is_interactive:
         yield _Lines(description, total).advance
@@ -36,7 +37,7 @@ def progress(description: str, total: int | None) -> Iterator[Callable[[int], No
 
 
 class _Lines:
-    """A log file gets a line at the start, and one now and then while the work lasts."""
+    """Shows progress in a log file: a line at the start, and one now and then."""
 
     def __init__(self, description: str, total: int | None) -> None:
         self._description = description

@@ -1,4 +1,4 @@
-"""Turning a published data set into the LMDBs and the mean file that Caffe's tools would make."""
+"""Turns a published data set into the LMDBs and the mean file that Caffe's tools would make."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +22,7 @@ _OUTPUTS = {
 
 
 def prepare(dataset: Dataset, folder: Path, source: str | None = None) -> bool:
-    """Writes whichever outputs `folder` lacks. Returns False if it lacked none.
+    """Write whichever outputs `folder` lacks. Return False if it lacked none.
 
     Every run makes the same records, so it does not matter which of two runs at once gets to
     publish an output.

@@ -1,4 +1,4 @@
-"""Finding labelled images: in a list file, or in a folder with one subfolder for each class."""
+"""Finds labelled images in a list file, or in a folder with one subfolder for each class."""
 
 import os
 import unicodedata
@@ -15,6 +15,8 @@ _SUFFIXES = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", "
 
 
 class Sample(NamedTuple):
+    """An image file and its label."""
+
     name: str
     """As the list has it, or relative to the folder. Part of the record's key."""
     path: str

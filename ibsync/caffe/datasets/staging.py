@@ -1,4 +1,4 @@
-"""Outputs are made in a hidden folder and then renamed, so that nobody sees half of one."""
+"""Makes outputs in a hidden folder and then renames them, so that nobody sees half of one."""
 
 import errno
 import os
@@ -17,7 +17,7 @@ from ibsync.errors import InputError
 
 @contextmanager
 def staging_folder(parent: Path) -> Iterator[Path]:
-    """A private folder inside `parent`, removed afterwards. Failed writes become one error."""
+    """Yield a temporary folder inside `parent`. Failed writes become one error."""
     prefix = f".partial-{socket.gethostname()}@"
     try:
         parent.mkdir(parents=True, exist_ok=True)
@@ -40,7 +40,7 @@ def _remove_abandoned(parent: Path, prefix: str) -> None:
 
 
 def publish(staged: Path, destination: Path) -> bool:
-    """Moves a finished file or folder into place. False if a folder with contents is there."""
+    """Move a finished file or folder into place. Return False if a full folder is there."""
     try:
         staged.rename(destination)
     except OSError as error:

@@ -29,6 +29,8 @@ _PATH_FIELDS = ("source", "mean_file", "root_folder", "file_name")
 
 @dataclass(frozen=True)
 class SolverConfig:
+    """A checked solver file, with its nets."""
+
     path: Path
     param: SolverParameter
     """With overrides applied, and `solver_type` turned into `type`."""

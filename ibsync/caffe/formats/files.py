@@ -1,4 +1,4 @@
-"""Finding and decoding the files that people write by hand."""
+"""Finds and decodes the files that people write by hand."""
 
 import logging
 import os

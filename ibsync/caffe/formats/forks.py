@@ -90,6 +90,7 @@ def _is_typo(typed: str, word: str) -> bool:
 
 
 def explain_field(name: str, message: str, known: Sequence[str]) -> str:
+    """Return a message about an unknown field: its fork, or its likely spelling."""
     problem = f'stock Caffe has no field "{name}" in {message}.'
     lacking = "so the results would differ without it."
     if name in _FORK_OF:
@@ -103,6 +104,7 @@ def explain_field(name: str, message: str, known: Sequence[str]) -> str:
 
 
 def explain_layer(name: str, known: Sequence[str]) -> str:
+    """Return a message about an unknown layer type: its fork, or its likely spelling."""
     if not name:
         return f"has no type. The types are {', '.join(known)}."
     problem = f'has type "{name}", which stock Caffe lacks.'

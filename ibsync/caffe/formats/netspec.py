@@ -18,6 +18,8 @@ MAX_LAYERS = 100_000
 
 @dataclass(frozen=True)
 class LayerSpec:
+    """A layer's settings, and its place in the file."""
+
     param: LayerParameter
     where: str
     """`file:line`."""
@@ -31,6 +33,8 @@ class LayerSpec:
 
 @dataclass(frozen=True)
 class NetSpec:
+    """The layers of a net in one phase, level and set of stages."""
+
     name: str
     path: Path
     layers: tuple[LayerSpec, ...]

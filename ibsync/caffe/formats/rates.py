@@ -31,6 +31,7 @@ def steps_taken(param: SolverParameter, iteration: int) -> int:
 
 
 def rate(param: SolverParameter, iteration: int) -> float:
+    """Return the learning rate at this iteration."""
     try:
         return param.base_lr * _factor(param, iteration)
     except OverflowError:

@@ -21,6 +21,8 @@ _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 class SavedBlob(NamedTuple):
+    """A blob as a .caffemodel holds it."""
+
     values: Array
     diff: Array | None
     is_owner: bool
@@ -29,6 +31,8 @@ class SavedBlob(NamedTuple):
 
 @dataclass
 class State:
+    """The contents of a .solverstate."""
+
     iteration: int
     learned_net: str
     history: Sequence[Array]
@@ -48,6 +52,7 @@ class State:
 def write_model(
     path: Path, name: str, layers: Iterable[tuple[LayerParameter, list[SavedBlob]]], *, hdf5: bool
 ) -> None:
+    """Write a .caffemodel."""
     if hdf5:
         with _writing_hdf5(path) as file:
             data = file.create_group("data")
@@ -71,6 +76,7 @@ def write_model(
 
 
 def write_state(path: Path, state: State, *, hdf5: bool) -> None:
+    """Write a .solverstate, with a checksum in ibsync's part."""
     if state.resume is not None:
         state.resume.checksum = state.checksum()
     if hdf5:
@@ -125,6 +131,7 @@ def read_model(path: Path) -> dict[str, dict[int, Array]]:
 
 
 def read_state(path: Path) -> State:
+    """Read a .solverstate of either format, and check its version and checksum."""
     if _is_hdf5(path):
         with _reading_hdf5(path) as file:
             if "history" not in file:
@@ -155,6 +162,7 @@ def read_state(path: Path) -> State:
 
 
 def decode_state(message: SolverState, name: str) -> State:
+    """Return the state in a message. `name` starts any error."""
     history = [
         blobproto.decode(blob, f"{name}: history blob {index}")
         for index, blob in enumerate(message.history)

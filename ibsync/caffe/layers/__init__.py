@@ -1,4 +1,7 @@
-"""The layer types. Every module here is imported on first use, so a new one needs no listing."""
+"""The layer types. It imports `formats`, `ops` and `readers`.
+
+Every module here is imported on first use, so a new one needs no listing.
+"""
 
 import functools
 import importlib

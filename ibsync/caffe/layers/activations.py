@@ -13,6 +13,8 @@ from ibsync.caffe.layers.base import Layer, Shape, format_shape, register
 
 
 class Activation(Layer):
+    """A layer with one bottom, and one top of the same shape."""
+
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         return [self.apply(bottoms[0])]
 
@@ -101,7 +103,7 @@ class PReLU(Activation):
 
 @register("Power")
 class Power(Activation):
-    """(scale * x + shift) ^ power"""
+    """Computes (scale * x + shift) ^ power."""
 
     def apply(self, x: Tensor) -> Tensor:
         settings = self.param.power_param
@@ -114,7 +116,7 @@ class Power(Activation):
 
 @register("Exp")
 class Exp(Activation):
-    """base ^ (scale * x + shift)"""
+    """Computes base ^ (scale * x + shift)."""
 
     def configure(self) -> None:
         self._log_base = _log_of_base(self, self.param.exp_param)

@@ -1,4 +1,4 @@
-"""What a layer is. A new type is one subclass with one decorator, in any module of this folder:
+"""The base class of layers. A new type is one subclass with one decorator, in any module here:
 
     @register("Bias")
     class Bias(Layer):
@@ -172,7 +172,7 @@ class Layer:
         raise NotImplementedError
 
     def prefetch(self, batches: Sequence[int]) -> None:
-        """Hear which batches come next, in order."""
+        """Start loading the batches that come next, in this order."""
 
     def close(self) -> None:
         """Release threads and files. May be called at any stage, and twice."""

@@ -10,7 +10,7 @@ from ibsync.caffe.layers.base import Layer, Shape, register
 
 @register("BatchNorm")
 class BatchNorm(Layer):
-    """Its blobs are decaying sums of the means, of the unbiased variances, and of ones."""
+    """Batch normalisation. Its blobs are decaying sums of means, unbiased variances and ones."""
 
     top_is_scratch = True
 

@@ -20,13 +20,18 @@ log = logging.getLogger("ibsync")
 
 
 class Batch(NamedTuple):
+    """The tops' values for one batch, and the names of its samples."""
+
     tops: list[Array]
     names: Sequence[str]
     """Of the samples, as in `record 00001734 of train_lmdb`."""
 
 
 class BatchSource(Layer):
-    """`load(n)` runs on another thread, and depends only on n, the files and the seed."""
+    """A layer that loads batches from files, ahead of their use.
+
+    `load(n)` runs on another thread, and depends only on n, the files and the seed.
+    """
 
     bottom_count = (0, 0)
     top_count = (1, 2)

@@ -21,7 +21,7 @@ from ibsync.errors import InputError
 
 @register("HDF5Data")
 class HDF5Data(BatchSource):
-    """Each top is the data set of its name. Shuffling mixes the files, and the rows of each."""
+    """Reads each top from the data set of its name. Shuffling mixes files, and the rows of each."""
 
     top_count = (1, MANY)
     _file: Any = None

@@ -36,7 +36,7 @@ class Source(Layer):
 
 @register("Input")
 class Input(Source):
-    """Zeros, unless the caller of the net gives values."""
+    """Gives zeros, unless the caller of the net gives values."""
 
     def configure(self) -> None:
         self.shapes = self.one_for_each_top([shape.dim for shape in self.param.input_param.shape])

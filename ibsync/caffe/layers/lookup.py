@@ -53,7 +53,7 @@ class Embed(Layer):
 
 @register("Parameter")
 class Parameter(Layer):
-    """Its top is its blob, which starts as zeros."""
+    """Gives its blob, which starts as zeros, as its top."""
 
     bottom_count = (0, 0)
 

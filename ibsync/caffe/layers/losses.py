@@ -106,7 +106,7 @@ class ContrastiveLoss(PairedLoss):
 
 @register("HingeLoss")
 class HingeLoss(PerSampleLoss):
-    """One class against all others."""
+    """The hinge loss of one class against all others."""
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         scores, labels = self.rows_and_labels(bottoms)
@@ -118,7 +118,7 @@ class HingeLoss(PerSampleLoss):
 
 @register("MultinomialLogisticLoss")
 class MultinomialLogisticLoss(PerSampleLoss):
-    """Takes probabilities, not scores."""
+    """The logistic loss of probabilities, not of scores."""
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         probabilities, labels = self.rows_and_labels(bottoms)

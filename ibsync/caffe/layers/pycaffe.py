@@ -49,12 +49,14 @@ class Blob:
 
 
 class BlobVec(list[Blob]):
+    """A list of blobs, as pycaffe passes bottoms, tops and weights."""
+
     def add_blob(self, *shape: int) -> None:
         self.append(Blob(*shape))
 
 
 class Layer:
-    """What a Python layer derives from."""
+    """The base class of users' Python layers."""
 
     type = "Python"
     param_str: str

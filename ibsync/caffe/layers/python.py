@@ -24,6 +24,8 @@ from ibsync.caffe.ops.blob import to_numpy
 
 @register("Python")
 class Python(Layer):
+    """Runs a user's class."""
+
     bottom_count = (0, MANY)
     top_count = (0, MANY)
 
@@ -160,7 +162,12 @@ _LOG_INTERVAL_S = 10.0
 
 
 class BatchCursor:
-    """One layer's next batch, and its own state of `random` and `numpy.random`."""
+    """Keeps a Python layer, which knows nothing of batch numbers, in step with them.
+
+    Caffe calls such a layer once for every batch. Here a solver sees only some batches, or begins
+    at a late one. So a data layer is run through those in between. Any other layer gets fresh
+    states of `random` and `numpy.random`, so that it does not repeat another solver's numbers.
+    """
 
     def __init__(self, layer: Layer) -> None:
         self._layer = layer

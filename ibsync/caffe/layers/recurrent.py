@@ -11,7 +11,7 @@ from ibsync.caffe.layers.base import Blob, Layer, Shape, format_shape, register
 
 
 class Recurrent(Layer):
-    """What LSTM and RNN share.
+    """The base of LSTM and RNN.
 
     The bottoms are the sequence, flags that are 0 where a stream starts anew, optionally an input
     that is the same at every step, and with `expose_hidden` the first states. Otherwise each batch

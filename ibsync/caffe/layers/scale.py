@@ -10,7 +10,7 @@ from ibsync.caffe.layers.base import Layer, Shape, format_shape, register
 
 
 class Broadcast(Layer):
-    """The array is the second bottom if there is one, and otherwise the first blob."""
+    """The base of Scale and Bias. Their array is the second bottom, or else the first blob."""
 
     bottom_count = (1, 2)
     top_is_scratch = True

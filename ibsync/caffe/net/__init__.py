@@ -1,0 +1,1 @@
+"""Nets: their graphs, weights and passes. It imports `formats`, `ops` and `layers`."""

@@ -21,11 +21,14 @@ class Output(NamedTuple):
 
 
 class TestResult(NamedTuple):
+    """A test net's mean loss and outputs."""
+
     outputs: list[Output]
     loss: float
 
 
 def list_outputs(net: Net, tops: dict[str, Tensor]) -> list[Output]:
+    """Return each element of a net's outputs."""
     return [
         Output(name, value, top.loss_weight)
         for name, top in net.outputs.items()
@@ -46,6 +49,7 @@ def run_batches(
 
 
 def average(net: Net, results: Iterator[tuple[Tensor, dict[str, Tensor]]]) -> TestResult:
+    """Return the means of the batches' losses and outputs."""
     sums: dict[str, Tensor] = {}
     count, total_loss = 0, 0.0
     for loss, tops in results:

@@ -1,4 +1,4 @@
-"""Which layer reads which top, and what follows from that."""
+"""Connects layers into a graph of nodes and tops."""
 
 import itertools
 from collections.abc import Sequence
@@ -33,6 +33,8 @@ class Top:
 
 @dataclass(eq=False)
 class Node:
+    """A layer, with the tops that it reads and writes."""
+
     layer: Layer
     bottoms: list[Top]
     tops: list[Top]
@@ -63,6 +65,7 @@ class Node:
 
 
 def connect(layers: Sequence[Layer]) -> list[Node]:
+    """Return a node for each layer, in order."""
     nodes = []
     latest: dict[str, Top] = {}
     for layer in layers:

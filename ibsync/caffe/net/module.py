@@ -90,7 +90,10 @@ def _is_argument_name(name: str) -> bool:
 
 
 class CaffeModule(nn.Module):
-    """Takes `inputs` by position or by name. Returns a tensor, or a dict of several `outputs`."""
+    """A Caffe net as a torch module.
+
+    Takes `inputs` by position or by name. Returns a tensor, or a dict of several `outputs`.
+    """
 
     forward = _Forward()
 

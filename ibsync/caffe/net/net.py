@@ -32,6 +32,8 @@ MAX_AXES = 32
 
 
 class Pass(NamedTuple):
+    """The result of a forward pass."""
+
     loss: Tensor
     """The weighted sum of all losses."""
     tops: dict[str, Tensor]
@@ -39,7 +41,10 @@ class Pass(NamedTuple):
 
 
 class Net:
-    """Making one checks all settings and reads no data. `build` makes it ready to run."""
+    """A net's layers, flat weights and flat gradients.
+
+    Making one checks all settings and reads no data. `build` makes it ready to run.
+    """
 
     def __init__(
         self,
@@ -141,7 +146,7 @@ class Net:
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
-        """Surrounds passes and updates."""
+        """Flush denormals and explain a lack of memory, during a pass or an update."""
         # The history of a dead unit decays into denormals, which the CPU handles 100 times slower.
         torch.set_flush_denormal(True)
         try:

@@ -20,7 +20,7 @@ _UNKNOWN = "?"
 
 
 class Outline:
-    """Raises `InputError` for a fault that no data could mend."""
+    """A table of a net's layers. Raises `InputError` for a fault that no data could mend."""
 
     def __init__(self, spec: NetSpec) -> None:
         self.net = Net(spec, shapes_only=True)

@@ -22,7 +22,7 @@ def is_tracing() -> bool:
 
 @contextlib.contextmanager
 def traced(net: Net) -> Iterator[None]:
-    """Surrounds a recorded pass. It starts with no recurrent state, and changes no attribute."""
+    """Prepare a net for a recorded pass, with no recurrent state, and restore it afterwards."""
     blobs = [blob for layer in net.layers for blob in layer.blobs]
     saved = [(each, vars(each).copy()) for each in (net.context, *net.nodes, *net.layers, *blobs)]
     net.context.tracing = True

@@ -120,6 +120,8 @@ def _match(
 
 
 def save(net: Net, path: Path, *, hdf5: bool = False, with_diff: bool = False) -> None:
+    """Write a net's weights as a .caffemodel."""
+
     def saved(blob: Blob) -> saved_files.SavedBlob:
         owner = net.parameters.owner[blob]
         diff = None

@@ -15,12 +15,16 @@ Shape = tuple[int, ...]
 
 
 def format_shape(shape: Sequence[int]) -> str:
+    """Return a shape as messages show it."""
     return " x ".join(map(str, shape)) or "scalar"
 
 
 @dataclass(eq=False)
 class Blob:
-    """Declared by a layer; given its place in the flat weights once all layers have declared."""
+    """An array of weights or statistics, and its gradient.
+
+    Declared by a layer; given its place in the flat weights once all layers have declared.
+    """
 
     name: str
     shape: Shape

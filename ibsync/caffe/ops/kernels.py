@@ -20,7 +20,7 @@ LANES = next((lanes for lanes in (16, 8) if _compute.can_convolve(lanes)), 0)
 
 
 class Window(NamedTuple):
-    """Each is for rows and for columns."""
+    """The geometry of a kernel's windows. Each field is for rows and for columns."""
 
     kernel: Shape
     stride: Shape
@@ -28,10 +28,12 @@ class Window(NamedTuple):
 
 
 def stored(images: Tensor) -> Tensor:
+    """Return images in the order in which they are stored: channels last."""
     return images.detach().permute(0, 2, 3, 1).contiguous()
 
 
 def shown(images: Tensor) -> Tensor:
+    """Return stored images with their axes in Caffe's order."""
     # Detached, as autograd lets no later layer work in place on a view that a Function returned.
     return images.permute(0, 3, 1, 2).detach()
 

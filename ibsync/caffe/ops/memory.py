@@ -45,6 +45,7 @@ def explaining_exhaustion(path: Path | str) -> Iterator[None]:
 
 
 def require(needed_bytes: int, device: torch.device, path: Path, largest: str) -> None:
+    """Raise `InputError` if the device cannot hold so many bytes."""
     capacity = capacity_bytes(device)
     if needed_bytes > capacity:
         place = "this machine" if device.type == "cpu" else device

@@ -39,6 +39,8 @@ def pays(filters: Shape, groups: int, top: Shape) -> bool:
 
 
 class Winograd(torch.autograd.Function):
+    """A convolution by Winograd's algorithm, and its gradients."""
+
     @staticmethod
     def forward(
         ctx: Any, images: Tensor, weights: Tensor, bias: Tensor | None, groups: int, pad: Shape

@@ -1,1 +1,1 @@
-"""Reading training data: databases, images and lists. Needs no torch."""
+"""Readers of databases, images and lists. It imports `formats`, and not torch."""

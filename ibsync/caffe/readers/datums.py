@@ -21,12 +21,13 @@ _MAX_TAIL_BYTES = 16  # A negative label takes 11, and `encoded: false` 2.
 
 
 def name_record(key: bytes, database: object) -> str:
+    """Return the words by which an error names a record."""
     text = key[:200].decode(errors="replace")
     return f"record {text if text.isprintable() else key[:100].hex()} of {database}"
 
 
 class Names(Sequence[str]):
-    """Of a batch's records. Only an error needs one, so none is made before."""
+    """The names of a batch's records, each made only when an error needs it."""
 
     def __init__(self, keys: Sequence[bytes], database: object) -> None:
         self._keys, self._database = keys, database
@@ -39,7 +40,7 @@ class Names(Sequence[str]):
 
 
 def stack(values: Sequence[bytes]) -> tuple[NDArray[np.uint8], list[int]] | None:
-    """The images and labels, if all records are sound, plain bytes of one shape.
+    """Return the images and labels, if all records are sound, plain bytes of one shape.
 
     Parsing costs more than the rest of a small image's way into a batch. So only the first record
     is parsed. The others must have the same bytes before their pixels, and only a label after them.
@@ -77,6 +78,7 @@ def _label(tail: bytes) -> int | None:
 
 
 def parse_all(values: Sequence[bytes], names: Sequence[str]) -> list[Datum]:
+    """Parse a batch's records, or name one that is corrupt."""
     try:
         return list(map(Datum.FromString, values))
     except DecodeError:  # Only now is it worth naming each.
@@ -84,6 +86,7 @@ def parse_all(values: Sequence[bytes], names: Sequence[str]) -> list[Datum]:
 
 
 def parse(value: bytes, name: str) -> Datum:
+    """Parse a record, or name it as corrupt."""
     try:
         return Datum.FromString(value)
     except DecodeError:
@@ -91,7 +94,7 @@ def parse(value: bytes, name: str) -> Datum:
 
 
 def to_image(datum: Datum, name: str, colors: images.Colors = "stored") -> images.Image:
-    """`colors` applies to encoded images only."""
+    """Return a record's image. `colors` applies to encoded images only."""
     if datum.encoded:
         return images.decode(datum.data, colors, name)
     content, shape = datum.data, (datum.channels, datum.height, datum.width)
@@ -107,6 +110,8 @@ def to_image(datum: Datum, name: str, colors: images.Colors = "stored") -> image
 
 
 class Database(Protocol):
+    """Reads records by position: an LMDB or a LevelDB."""
+
     def read(self, position: int) -> tuple[bytes, bytes]: ...
     def close(self) -> None: ...
 

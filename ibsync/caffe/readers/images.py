@@ -32,6 +32,7 @@ def _opencv() -> ModuleType:
 
 
 def decode(content: bytes, colors: Colors, name: str) -> Image:
+    """Return the image in a file's bytes."""
     extras.require("images", f"Decoding {name}")
     cv2 = _opencv()
     flags = {"color": cv2.IMREAD_COLOR, "gray": cv2.IMREAD_GRAYSCALE, "stored": -1}[colors]
@@ -48,6 +49,7 @@ def decode(content: bytes, colors: Colors, name: str) -> Image:
 
 
 def read(path: Path, colors: Colors) -> Image:
+    """Return the image in a file."""
     return decode(files.read_bytes(path, MAX_FILE_BYTES), colors, str(path))
 
 

@@ -21,7 +21,7 @@ _EXAMPLE = "cats/1.jpg 0"
 
 
 class ImageList:
-    """Each line is a path and, after the last space, a label.
+    """A list of images. Each line is a path and, after the last space, a label.
 
     Where that label is absent or no number, Caffe takes the digits that the last word starts with,
     or else 0. It drops a fraction.
@@ -49,7 +49,7 @@ class ImageList:
         return name, found, _label(word)
 
     def _check_lines(self) -> None:
-        """A bad line should show now, not hours from now."""
+        """Check the lines now, so that a bad one does not show hours into training."""
         odd, first = 0, 0
         for index, line in enumerate(self._lines):
             name, word = _split(line)

@@ -20,6 +20,8 @@ _MAX_BOOKMARKS = 4096
 
 
 class LevelDb:
+    """A LevelDB, read with no lock."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._reading():

@@ -20,7 +20,7 @@ _FOOTER_BYTES = 48
 
 
 class Entry(NamedTuple):
-    """Sorts by key, and then the newest first."""
+    """One version of a record. Entries sort by key, and then the newest first."""
 
     key: bytes
     age: int
@@ -29,6 +29,8 @@ class Entry(NamedTuple):
 
 
 class Table(NamedTuple):
+    """A sorted table, as the manifest lists it."""
+
     first_key: bytes
     last_key: bytes
     number: int

@@ -30,6 +30,8 @@ Route = tuple[int, ...]
 
 
 class LmdbFile:
+    """An LMDB, read with no lock."""
+
     _first: int
     """The position of the first record in the leaf at hand."""
     _offsets: Sequence[int]
@@ -95,7 +97,7 @@ class LmdbFile:
             raise self._damaged("its header is wrong")
 
     def _check_end(self) -> None:
-        """Most cuts lose the last record, and should show now, not an epoch from now."""
+        """Read the last record, so that a cut file shows now and not an epoch later."""
         _, self._leaf = next(self._leaves(self._root, (-1,) * self._depth))
         self._offsets = self._node_offsets(self._leaf)
         self._first = self._count - len(self._offsets)
@@ -145,7 +147,7 @@ class LmdbFile:
         return [offset + self._base for offset in offsets] if self._base else offsets
 
     def _leaf_page(self, number: int) -> bytes:
-        """Leaves that follow each other in the file are read many at a time."""
+        """Return a leaf page. Leaves that follow each other in the file are read together."""
         size = self._page_size
         start = (number - self._ahead_from) * size
         if not 0 <= start <= len(self._ahead) - size:

@@ -13,7 +13,7 @@ _AHEAD_BYTES = 4 << 20
 
 
 class Prefetcher(Generic[_Batch]):
-    """All calls of `load` come from one thread.
+    """Loads announced batches ahead. All calls of `load` come from one thread.
 
     Waking that thread costs more than loading a small batch. So more of those are kept ready, and
     they are loaded several in a row.

@@ -17,7 +17,7 @@ def _size(shape: Sequence[int]) -> str:
 
 
 class Transform:
-    """`error` makes an exception from words that follow the layer's name."""
+    """A layer's `transform_param`. `error` makes an exception of words that follow its name."""
 
     def __init__(
         self, settings: TransformationParameter, training: bool, error: Callable[[str], InputError]

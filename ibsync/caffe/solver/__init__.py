@@ -1,0 +1,1 @@
+"""Solvers: update rules, tests and snapshots. It imports `net` and what that may import."""

@@ -27,7 +27,7 @@ def require_extras(config: SolverConfig) -> None:
 
 
 def require_saveable(config: SolverConfig, net: Net) -> None:
-    """`net` is the train net, with its shapes inferred."""
+    """Refuse a train net, with its shapes inferred, that a snapshot could not hold."""
     param = config.param
     is_saved = param.snapshot or param.snapshot_after_train
     if is_saved or config.test_nets:

@@ -24,6 +24,8 @@ _STAGED = re.compile(r"\.(.*_iter_\d+\.(?:caffemodel|solverstate)(?:\.h5)?)\.(\d
 
 
 class Paths(NamedTuple):
+    """The two files of a snapshot."""
+
     model: Path
     state: Path
 
@@ -35,6 +37,7 @@ class _Found(NamedTuple):
 
 
 def paths(prefix: str, iteration: int, *, hdf5: bool = False) -> Paths:
+    """Return the names that Caffe gives a snapshot's files."""
     stem, suffix = f"{prefix}_iter_{iteration}", ".h5" if hdf5 else ""
     return Paths(Path(f"{stem}.caffemodel{suffix}"), Path(f"{stem}.solverstate{suffix}"))
 

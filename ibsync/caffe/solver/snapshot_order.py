@@ -20,7 +20,7 @@ from ibsync.caffe.caffe_pb2 import ResumeState, SnapshotOrder
 
 @dataclass
 class Run:
-    """What one solver needs to give its snapshots their order."""
+    """A run's identity, from which a solver gives its snapshots their order."""
 
     id: int
     number: int

@@ -38,6 +38,8 @@ log = logging.getLogger("ibsync")
 
 
 class StepResult(NamedTuple):
+    """An iteration's loss, outputs and learning rate."""
+
     loss: float
     outputs: list[Output]
     rate: float
@@ -109,7 +111,7 @@ class Solver:
         return {blob.name: format_shape(blob.shape) for blob in self.net.parameters.blobs}
 
     def share_data(self, index: int, count: int, first_iteration: int | None = None) -> None:
-        """Be solver `index` of `count` that all run each iteration, and take turns at the batches.
+        """Read share `index` of each iteration's batches, which `count` solvers divide.
 
         To change the count during a run, give the iteration from which the new one holds.
         """
@@ -137,7 +139,7 @@ class Solver:
     def queue_step(
         self, iteration: int, *, rate_scale: float = 1.0, nesterov: bool = False
     ) -> None:
-        """As `step`, but wait only for the step before, so that a GPU always has work queued.
+        """Run an iteration, but wait only for the one before, so that a GPU always has work.
 
         Divergence is therefore raised one step late, or by `settle`.
         """
@@ -330,7 +332,7 @@ class Solver:
         return message.SerializeToString()
 
     def import_state(self, exported: bytes, number: int = 0) -> None:
-        """Be solver `number` of the job. Saved histories are dealt out to the solvers in turn."""
+        """Take an exported state as solver `number`, with the saved history of that turn."""
         name = "The state from another solver"
         state = saved_files.decode_state(SolverState.FromString(exported), name)
         state.history = state.history or [np.zeros_like(each) for each in self._history()]
@@ -345,7 +347,7 @@ class Solver:
         return self._updater.history.nbytes
 
     def export_history(self) -> bytes:
-        """Return it for another solver's snapshot; or nothing, if it is not finite."""
+        """Return the history for another solver's snapshot, or nothing if it is not finite."""
         message = ResumeState.History()
         if self._updater.history.isfinite().all():
             for values in self._history():
@@ -442,6 +444,8 @@ class Solver:
 
 
 class StepStatus:
+    """The loss of a queued step and whether it stayed finite, on their way from the device."""
+
     def __init__(self, iteration: int, loss: Tensor, finite: bool | Tensor) -> None:
         self.iteration = iteration
         flag = finite if isinstance(finite, Tensor) else torch.full_like(loss, finite)

@@ -37,10 +37,13 @@ class Step(NamedTuple):
 
 
 def history_rows(solver_type: str) -> int:
+    """Return how many arrays of the weights' size this rule keeps."""
     return 2 if solver_type in ("AdaDelta", "Adam") else 1
 
 
 class Updater:
+    """An update rule and its history."""
+
     def __init__(
         self, param: SolverParameter, blobs: Sequence[Blob], weights: Tensor, gradients: Tensor
     ) -> None:
@@ -108,6 +111,7 @@ def update_natively(
     gradients: Tensor,
     history: Tensor,
 ) -> bool:
+    """Apply one update with the CPU kernels. Return whether the weights are finite."""
     update = _compute.Update(getattr(_compute.Rule, rule), *step)
     arrays = weights.numpy(), gradients.numpy(), history.numpy()
 
@@ -130,6 +134,7 @@ def update_with_torch(
     gradients: Tensor,
     history: Tensor,
 ) -> Tensor:
+    """Apply one update with torch's functions. Return whether the weights are finite."""
     momentum, decay, delta = step.momentum, step.square_decay, step.delta
     for start, stop, lr_mult, decay_mult in segments:
         if not lr_mult:

@@ -1,0 +1,1 @@
+"""What `ibsync check` and `ibsync time` run. It imports `formats`, `ops`, `net` and `solver`."""

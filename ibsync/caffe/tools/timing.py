@@ -64,6 +64,7 @@ class _Stopwatch:
 
 
 def log_times(net: Net, iterations: int) -> None:
+    """Run so many passes of a net, and log each layer's mean times."""
     _compute.keep_freed_memory()
     log.info("Performing Forward")
     log.info("Initial loss: %g", _Stopwatch(net).run(0))

@@ -1,3 +1,4 @@
+// Builds the convolution kernels for each instruction set, and chooses among them.
 #include "convolution.h"
 
 #include <algorithm>

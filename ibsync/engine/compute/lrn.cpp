@@ -1,3 +1,4 @@
+// The forward and backward kernels of a rectifier followed by LRN.
 #include "lrn.h"
 
 #include <algorithm>

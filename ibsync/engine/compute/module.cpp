@@ -1,4 +1,4 @@
-// The Python face of the kernels that a solver runs on the CPU. See _compute.pyi.
+// Python bindings for the kernels that a solver runs on the CPU. See _compute.pyi.
 #include <malloc.h>
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>

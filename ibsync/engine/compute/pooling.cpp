@@ -1,3 +1,4 @@
+// The forward and backward kernels of max and average pooling.
 #include "pooling.h"
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// The kernels of Caffe's update rules.
 #include "update.h"
 
 #include <bit>

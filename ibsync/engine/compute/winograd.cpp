@@ -1,3 +1,4 @@
+// Builds the Winograd kernels for each instruction set, and chooses among them.
 #include "winograd.h"
 
 #include <algorithm>

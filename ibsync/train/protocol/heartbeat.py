@@ -11,7 +11,7 @@ SLOWDOWN = 10
 
 
 class Heartbeat:
-    """Make it before the solver is forked. The solver beats, and the rank reads `overdue_s`."""
+    """A deadline that a solver renews and its rank reads. Make it before the solver is forked."""
 
     def __init__(self) -> None:
         self._due_at = memoryview(mmap.mmap(-1, 8)).cast("d")

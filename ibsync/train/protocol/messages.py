@@ -19,16 +19,22 @@ _Result_co = TypeVar("_Result_co", covariant=True)
 
 @dataclass(frozen=True)
 class Steps:
+    """Train on these iterations."""
+
     iterations: range
 
 
 @dataclass(frozen=True)
 class Test:
+    """Run the test nets, and report their scores for this iteration."""
+
     iteration: int
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """Write the snapshot that is due at this iteration."""
+
     iteration: int
 
 
@@ -38,6 +44,8 @@ class Call(Generic[_Result_co]):
 
 @dataclass(frozen=True)
 class BuildResult:
+    """The sizes of a solver's net, and where its run starts."""
+
     floats: int
     blobs: dict[str, str]
     batch_size: int
@@ -120,6 +128,8 @@ class WriteEmergencySnapshot(Call[Path | None]):
 
 @dataclass(frozen=True)
 class SetThreads:
+    """Compute on so many threads."""
+
     count: int
 
 
@@ -154,6 +164,8 @@ class SnapshotData:
 
 @dataclass(frozen=True)
 class History:
+    """A solver's history, from `Solver.export_history`."""
+
     encoded: bytes
 
 
@@ -168,11 +180,15 @@ class CollectSnapshotData:
 
 @dataclass(frozen=True)
 class Reply:
+    """The result of the oldest `Call` that has none yet."""
+
     value: object
 
 
 @dataclass(frozen=True)
 class StepsDone:
+    """The iterations done since the last such message, and the solver's counters."""
+
     iterations: list[range]
     step_s: float
     staleness_sum: int  # These two count from the start.
@@ -182,6 +198,8 @@ class StepsDone:
 
 @dataclass(frozen=True)
 class TaskDone:
+    """A test or a snapshot has ended."""
+
     task: Test | Snapshot
     took_s: float
 

@@ -12,6 +12,8 @@ from ibsync.monitor.sinks import SinkSettings
 
 @dataclass(frozen=True)
 class Request:
+    """The solver and the options of one `ib-train` command."""
+
     config: SolverConfig
     settings: Settings
     signal_effects: Mapping[int, str]  # Of SIGINT and SIGHUP: stop, snapshot or none.

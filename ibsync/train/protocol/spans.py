@@ -7,6 +7,8 @@ from ibsync.train.train_pb2 import Span
 
 
 class Spans:
+    """A set of integers, which iterates as sorted, disjoint ranges."""
+
     def __init__(self, ranges: Iterable[range | Span] = ()) -> None:
         self._edges: list[int] = []  # Start, stop, start, stop...
         self.add(ranges)
@@ -26,6 +28,7 @@ class Spans:
             self._paint(each.start, each.stop, inside=False)
 
     def first(self) -> range:
+        """Return the lowest range, or an empty one."""
         return range(*self._edges[:2]) if self._edges else range(0)
 
     def encode(self, max_count: int | None = None) -> list[Span]:

@@ -1,0 +1,1 @@
+"""The leasing of iterations, with no I/O. Of `train`'s folders it imports only `protocol`."""

@@ -1,6 +1,6 @@
-"""The leader's part in a run: who does which iteration, when to test and snapshot, when to end.
+"""Leases iterations to solvers, and decides when to test, snapshot and stop.
 
-It does no I/O: it takes the ranks' notes and the time, and lists orders. The rules:
+It does no I/O: it takes the ranks' messages and the time, and lists what to send. The rules:
 
 - Each iteration is leased to one solver, and given out again if that solver goes before it is done.
 - A test or a snapshot is queued for the lead solver, which is the leader's first, when the leases
@@ -46,6 +46,8 @@ SolverId = tuple[int, int]  # A rank, and an index in it.
 
 @dataclass(frozen=True)
 class Schedule:
+    """The settings by which a coordinator plans a run."""
+
     max_iter: int
     test_interval: int = 0
     snapshot_interval: int = 0
@@ -55,16 +57,21 @@ class Schedule:
 
 @dataclass
 class _Leaseholder:
+    """A solver's unfinished iterations and its speed."""
+
     held: Spans = field(default_factory=Spans)
     step_s: float = math.inf
 
 
 def merge_progress(progress: RunProgress, other: RunProgress) -> None:
+    """Raise each field of `progress` to that of `other`."""
     for descriptor, value in other.ListFields():
         setattr(progress, descriptor.name, max(value, getattr(progress, descriptor.name)))
 
 
 class Coordinator:
+    """The leader's state machine. Its methods leave the messages to send in `outbox`."""
+
     def __init__(self, schedule: Schedule, rank: int, now: float) -> None:
         self.progress = RunProgress()
         self.stop_reason: StopReason | None = None
@@ -101,11 +108,13 @@ class Coordinator:
         return list(self._done)
 
     def on_view(self, ranks: set[int]) -> None:
+        """Forget the ranks' leases and statuses, which each now sends again."""
         self._ranks, self.statuses, self._leaseholders, self._may_leave = ranks, {}, {}, set()
         self._hung_since = {}
         self._leaving_since = {r: at for r, at in self._leaving_since.items() if r in ranks}
 
     def on_lease_state(self, rank: int, lease_state: LeaseState, now: float) -> None:
+        """Record a rank's first message of a view. With the last, leasing goes on."""
         merge_progress(self.progress, lease_state.progress)
         self._done.add([range(self.progress.done_below), *lease_state.done])
         for lease in lease_state.held:
@@ -117,6 +126,7 @@ class Coordinator:
         self.on_status(rank, lease_state.status, now)
 
     def on_status(self, rank: int, status: RankStatus, now: float) -> None:
+        """Record a rank's status, and take back the leases of solvers that it lacks."""
         self.statuses[rank] = status
         for solver in [each for each in self._leaseholders if each[0] == rank]:
             if solver[1] not in status.solvers:
@@ -131,6 +141,7 @@ class Coordinator:
         self.tick(now)
 
     def on_step_report(self, rank: int, step_report: StepReport, now: float) -> None:
+        """Count a solver's finished iterations, and lease it more."""
         if self._begun:
             self.progress.training_s += now - self._clock
         self.progress.testing_s += self._testing_s
@@ -146,6 +157,7 @@ class Coordinator:
             self._lease((rank, step_report.solver))
 
     def on_task_done(self, task: Test | Snapshot, took_s: float, now: float) -> None:
+        """Record that the lead solver has ended a test or a snapshot."""
         if task in self._tasks:
             self._tasks.remove(task)
         if isinstance(task, Test):
@@ -157,16 +169,18 @@ class Coordinator:
         self.tick(now)
 
     def on_lead_solver_lost(self) -> None:
-        """What the lead solver had yet to do falls to the next."""
+        """Plan the lead solver's unfinished tests and snapshots again, for the next."""
         self._tasks.clear()
         self._next_test, self._next_snapshot = self.progress.next_test, self.progress.next_snapshot
 
     def request_snapshot(self) -> None:
+        """Queue a snapshot at the highest leased iteration."""
         waiting = sum(isinstance(task, Snapshot) for task in self._tasks)
         if self.stop_reason is None and waiting < 2 and Snapshot(self._frontier) not in self._tasks:
             self._assign(Snapshot(self._frontier))
 
     def tick(self, now: float) -> None:
+        """Act on deadlines, and fill up the leases."""
         self._kill_hung_solvers(now)
         if not self.has_all_states or self.stop_reason is not None:
             return
@@ -308,7 +322,7 @@ class Coordinator:
         return any(isinstance(task, kind) for task in self._tasks)
 
     def _last_due(self, interval: int) -> int:
-        """What is due at `max_iter` is left to the end of the run."""
+        """Return the last multiple of `interval` that the leases have reached, below `max_iter`."""
         reached = min(self._frontier, self._schedule.max_iter - 1)
         return reached // interval * interval if interval else -1
 
@@ -317,7 +331,7 @@ class Coordinator:
         self.outbox.append(task)
 
     def _update_successor(self, now: float) -> None:
-        """The ledger stops at the first gap, which one slow solver can hold far back."""
+        """Send the rank that would lead next all finished iterations, past any gap."""
         self._successor_updated_at = now
         staying = (rank for rank, status in self.statuses.items() if not status.leaving)
         if successors := set(staying) - {self._rank}:

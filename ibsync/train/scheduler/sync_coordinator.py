@@ -1,4 +1,4 @@
-"""The leader's part in sync mode, where every solver runs every iteration.
+"""Leases iterations in sync mode, where every solver runs every iteration.
 
 What is leased to the lead solver is leased to all, and only its steps are counted.
 """
@@ -10,6 +10,8 @@ from ibsync.train.train_pb2 import LeaderMessage, Lease, StepReport, StopReason
 
 
 class SyncCoordinator(Coordinator):
+    """A coordinator that gives all solvers the same leases, and stops when one goes."""
+
     def __init__(self, schedule: Schedule, rank: int, now: float) -> None:
         super().__init__(schedule, rank, now)
         self._requested_stop: StopReason | None = (

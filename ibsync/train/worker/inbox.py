@@ -38,7 +38,10 @@ class ParentClosed(BaseException):
 
 
 class Inbox(logging.Handler):
-    """Also the process's log handler: the rank writes all lines, so that they stay in order."""
+    """Queues the rank's tasks, acts on its other messages, and sends the solver's.
+
+    It is also the process's log handler: the rank writes all lines, so that they stay in order.
+    """
 
     def __init__(
         self, connection: socket.socket, heartbeat: Heartbeat, export_history: Callable[[], bytes]
@@ -84,6 +87,7 @@ class Inbox(logging.Handler):
                 return
 
     def collect_snapshot_data(self, request: CollectSnapshotData) -> SnapshotData:
+        """Send the request, and wait for its answer."""
         self.send(request)
         while self._snapshot_data is None:
             self._receive()
@@ -91,6 +95,7 @@ class Inbox(logging.Handler):
         return data
 
     def drop_steps(self) -> None:
+        """Drop all queued tasks but calls."""
         self.tasks = deque(task for task in self.tasks if isinstance(task, Call))
 
     def steps_queued(self) -> int:

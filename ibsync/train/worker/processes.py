@@ -45,12 +45,14 @@ def fork(work: Callable[[], int]) -> int:
 
 
 def die_with_parent(parent: int) -> None:
+    """Have the kernel kill this process when `parent` ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
 
 
 def describe_exit(wait_status: int) -> str:
+    """Return how a process ended, in words that follow its name."""
     code = os.waitstatus_to_exitcode(wait_status)
     if code >= 0:
         return f"exited with status {code}"

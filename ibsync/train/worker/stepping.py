@@ -1,4 +1,4 @@
-"""How one solver's steps reach the others."""
+"""The interface of a solver's steps in either mode, and its implementation for async mode."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -11,6 +11,8 @@ from ibsync.sync.tensors.contexts import open_context
 
 
 class Stepper(Protocol):
+    """Takes one solver's steps, and shares their results with the other solvers."""
+
     displays: bool  # Whether this solver's losses go to the log.
 
     @property
@@ -25,13 +27,13 @@ class Stepper(Protocol):
         """How many of the job's solvers have a history that differs from this one's."""
 
     def step(self, iteration: int, shown: bool) -> StepResult | None:
-        """Unless its loss is to be `shown`, a GPU's step is only queued, and gives None."""
+        """Run an iteration. Unless its loss is `shown`, a GPU only queues it and gives None."""
 
     def refresh(self) -> None:
         """Bring the weights up to date, around a test or a snapshot."""
 
     def finish(self) -> None:
-        """Hand over all that this solver has learnt."""
+        """Merge all that this solver has learnt."""
 
     def take_last(self) -> None:
         """Take the weights on which the ranks have agreed."""
@@ -46,6 +48,8 @@ class Stepper(Protocol):
 
 
 class AsyncStepper:
+    """Takes one solver's steps in async mode, and merges them into the flat buffer."""
+
     displays = True
 
     def __init__(

@@ -81,7 +81,7 @@ class SyncStepper:
     finish = take_last = refresh
 
     def last_iteration(self, counted: int) -> int:
-        """After a failure some solvers may have finished a step that others have not."""
+        """Return this solver's own count, as after a failure the solvers' may differ."""
         return self._next_iteration
 
     def done(self, reported: list[range]) -> list[range] | None:
