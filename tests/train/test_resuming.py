@@ -9,6 +9,7 @@ import pytest
 
 from harness import free_port, jobs
 from harness.processes import wait_until
+from ibsync.caffe.caffe_pb2 import NetParameter
 from ibsync.caffe.formats import saved_files
 
 FIELDS = {"max_iter": 10**6, "test_interval": 0, "display": 1}
@@ -109,3 +110,25 @@ def test_a_python_layer_that_catches_up_gives_a_sign_of_life_at_each_batch(train
     train(solver, max_iter=30, **fields).finish()
     resumed = train(solver, "--snapshot", "latest", max_iter=31, **fields).finish()
     assert re.findall(r"silent = (\d+)", resumed) == ["0"]
+
+
+TEST_ONLY = """layer { name: "unit" type: "DummyData" top: "unit" include { phase: TEST }
+  dummy_data_param { shape { dim: [1, 1] } } }
+layer { name: "mark" type: "Bias" bottom: "unit" top: "mark" include { phase: TEST } }"""
+
+
+def test_a_new_leader_and_a_resume_keep_a_layer_that_only_the_test_net_has(train, tmp_path):
+    solver, port = jobs.write_job(tmp_path, paced=True, middle=TEST_ONLY), free_port()
+    weights = NetParameter(
+        layer=[{"name": "mark", "blobs": [{"shape": {"dim": [1]}, "data": [7]}]}]
+    )
+    (tmp_path / "mark.caffemodel").write_bytes(weights.SerializeToString())
+    fields = {"max_iter": 10**6, "test_interval": 50, "test_iter": 1}
+    server = train(1, port, solver, "--weights", "mark.caffemodel", **fields)
+    client = train("127.0.0.1", port, solver, **fields)
+    server.wait_for("mark = 7")
+    server.signal(signal.SIGKILL)
+    assert client.wait_for(r"mark = (\d+)") == "7"
+    client.signal(signal.SIGINT)
+    client.finish(130)
+    assert train(solver, "--snapshot", "latest", **fields).wait_for(r"mark = (\d+)") == "7"
