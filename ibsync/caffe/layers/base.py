@@ -91,7 +91,7 @@ class Context:
     """Of the net's file: where relative paths are tried after the working folder."""
     shapes_only: bool = False
     """True under `ibsync check`: no `forward` will follow."""
-    on_progress: Callable[[], None] = lambda: None
+    on_progress: Callable[[], None] | None = None
     """To be called during work that may take far longer than a batch, to show that it advances."""
     batch: int = 0
     """The number of the batch being computed."""

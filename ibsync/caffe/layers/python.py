@@ -190,7 +190,8 @@ class BatchCursor:
         while self._skips and self._next_batch < batch:
             run_one()
             self._next_batch += 1
-            self._layer.context.on_progress()
+            if on_progress := self._layer.context.on_progress:
+                on_progress()
             if time.monotonic() >= logged_s + _LOG_INTERVAL_S:
                 logged_s = time.monotonic()
                 message = "%s has been run through %d of the %d batches before this solver's next"

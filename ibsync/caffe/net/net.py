@@ -57,7 +57,7 @@ class Net:
         native: bool = True,
         runs_ahead: bool = False,
         debug_info: bool = False,
-        on_progress: Callable[[], None] = lambda: None,
+        on_progress: Callable[[], None] | None = None,
     ) -> None:
         self.spec = spec
         self.context = Context(

@@ -59,7 +59,7 @@ class Solver:
         device: str | torch.device = "cpu",
         seed: int,
         index: int = 0,
-        on_progress: Callable[[], None] = lambda: None,
+        on_progress: Callable[[], None] | None = None,
     ) -> None:
         require_extras(config)
         self.config, self.index = config, index
