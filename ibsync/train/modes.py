@@ -17,11 +17,17 @@ from ibsync.sync.job.job import Job
 from ibsync.sync.merge.advice import StalenessAdvice
 from ibsync.sync.merge.policy import FREE_LAG_STEPS, LOOK_AHEAD_STEPS, RAMP_STEPS, SAFE_LAG_STEPS
 from ibsync.train.pool import SolverDiedError, WorkerPool
-from ibsync.train.protocol.messages import Built
+from ibsync.train.protocol.messages import (
+    AttachBuffer,
+    BuildResult,
+    Digest,
+    JoinGroup,
+    OpenConnector,
+)
 from ibsync.train.protocol.request import Request
 from ibsync.train.scheduler.coordinator import Coordinator
 from ibsync.train.scheduler.sync_coordinator import SyncCoordinator
-from ibsync.train.worker.sync_stepping import GIVE_UP_SIGNAL
+from ibsync.train.worker.sync_stepping import ABORT_SIGNAL
 
 log = logging.getLogger("ibsync")
 
@@ -36,7 +42,7 @@ class Mode(ABC):
     needs_every_solver: bool  # Then each takes every step, and the loss of one ends the job.
 
     @abstractmethod
-    def prepare(self, built: Built) -> None:
+    def prepare(self, built: BuildResult) -> None:
         """Take the first solver's weights, before the job starts."""
 
     @abstractmethod
@@ -58,16 +64,17 @@ class Mode(ABC):
         """After a failure, end the solvers' waits for others that will never come."""
 
     async def final_digests(self) -> dict[int, str]:
-        """By solver, for weights that the data path does not compare itself."""
+        """Return each solver's digest, unless the data path compares the weights itself."""
         return {}
 
 
 def make_mode(request: Request, launch: LaunchConfig, pool: WorkerPool) -> Mode:
+    """Return the mode that `--mode` names."""
     return SyncMode(pool) if request.settings.mode == "sync" else AsyncMode(request, launch, pool)
 
 
 class AsyncMode(Mode):
-    """Solvers merge into the rank's flat buffer."""
+    """Async mode: solvers merge into the rank's flat buffer."""
 
     path: EnginePath
     coordinator = Coordinator
@@ -81,14 +88,14 @@ class AsyncMode(Mode):
         self._merges = not (launch.alone and len(pool.solvers) == 1)
         self._advice = StalenessAdvice() if request.settings.merge == "adaptive" else None
 
-    def prepare(self, built: Built) -> None:
+    def prepare(self, built: BuildResult) -> None:
         self.path.set_weights(built.floats, built.weights)
 
     async def attach(self, job: Job, states: Sequence[bytes | None], run: Run, first: int) -> None:
         self._pool.share_fds(self.path.buffer.fds)
         before = _solvers_before(job)
         calls = [
-            solver.call("attach_buffer", state, run, before + solver.index, self._merges)
+            solver.call(AttachBuffer(state, run, before + solver.index, self._merges))
             for solver, state in zip(self._pool.solvers, states, strict=True)
         ]
         await asyncio.gather(*calls)
@@ -114,7 +121,7 @@ class AsyncMode(Mode):
 
 
 class SyncMode(Mode):
-    """Solvers average their gradients in a group of their own."""
+    """Sync mode: solvers average their gradients in a group of their own."""
 
     path: AllReducePath
     coordinator = SyncCoordinator
@@ -125,30 +132,30 @@ class SyncMode(Mode):
         self.path = AllReducePath(self._open_connectors, heartbeats=True)
         self._pool = pool
 
-    def prepare(self, built: Built) -> None:
-        """The first weights travel through the group."""
+    def prepare(self, built: BuildResult) -> None:
+        """Do nothing, as the first weights travel through the group."""
 
     async def attach(self, job: Job, states: Sequence[bytes | None], run: Run, first: int) -> None:
         before = _solvers_before(job)
         calls = [
-            solver.call("join_group", state, run, before + solver.index, self.path.addresses, first)
+            solver.call(JoinGroup(state, run, before + solver.index, self.path.addresses, first))
             for solver, state in zip(self._pool.solvers, states, strict=True)
         ]
         log.info("Gradients are averaged: %s", (await asyncio.gather(*calls))[0])
 
     def abandon_step(self) -> None:
-        self._pool.signal_all(GIVE_UP_SIGNAL)
+        self._pool.signal_all(ABORT_SIGNAL)
 
     async def final_digests(self) -> dict[int, str]:
         digests = {}
         for solver in self._pool.alive:
             with contextlib.suppress(SolverDiedError):
-                digests[solver.index] = await solver.call("digest")
+                digests[solver.index] = await solver.call(Digest())
         return digests
 
     async def _open_connectors(self, host: str, rank: int) -> list[bytes]:
         calls = [
-            solver.call("open_connector", host, f"solver {solver.index} of rank {rank}")
+            solver.call(OpenConnector(host, f"solver {solver.index} of rank {rank}"))
             for solver in self._pool.solvers
         ]
         return list(await asyncio.gather(*calls))

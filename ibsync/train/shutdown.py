@@ -1,6 +1,7 @@
 """Stops a rank's solvers, at the job's end or after a failure, without losing their weights."""
 
 import asyncio
+import dataclasses
 import logging
 import signal
 from pathlib import Path
@@ -11,17 +12,19 @@ from ibsync.sync.job.job import Job
 from ibsync.train.agent import RankAgent
 from ibsync.train.modes import Mode
 from ibsync.train.pool import SolverProcess, WorkerPool
-from ibsync.train.protocol.messages import Hurry
+from ibsync.train.protocol.messages import Finish, Stop, WriteEmergencySnapshot
 from ibsync.train.protocol.request import Request
 from ibsync.train.scheduler.coordinator import STOPPING_S
-from ibsync.train.train_pb2 import Ending
-from ibsync.train.worker import emergency
+from ibsync.train.train_pb2 import StopReason
+from ibsync.train.worker import snapshots
 from ibsync.train.worker.processes import INTERRUPT_SIGNAL
 
 log = logging.getLogger("ibsync")
 
 
 class Shutdown:
+    """Stops the solvers, kills those that hang, and has an emergency snapshot written."""
+
     def __init__(
         self,
         request: Request,
@@ -40,23 +43,23 @@ class Shutdown:
     async def finish_solvers(self) -> None:
         """Have the solvers hand over their last changes, as the job ends or this rank leaves."""
         agent, pool = self._agent, self._pool
-        if agent.ending != Ending():
-            pool.tell_all(Hurry(drop_steps=True))
-        if agent.ending and agent.ending.failure:
+        if agent.stop_reason != StopReason():
+            pool.send_all(Stop(drop_steps=True))
+        if agent.stop_reason and agent.stop_reason.failure:
             self._mode.abandon_step()
-        del agent.standing.solvers[:]
+        agent.refuse_leases()
         alive = 0
         watchdog = asyncio.create_task(self._kill_stuck_solvers(can_ask_leader=True))
         try:
             while alive != len(pool.alive):  # One that died in mid-merge has told no engine of it.
                 alive = len(pool.alive)
-                await pool.call_all("finish")
+                await pool.call_all(Finish())
         finally:
             watchdog.cancel()
-            agent.stuck.clear()
+            agent.report_stuck([])
         if agent.leader:
-            agent.leader.coordinator.on_chief_lost()
-        agent.tell_standing()
+            agent.leader.coordinator.on_lead_solver_lost()
+        agent.send_status()
 
     async def leave_and_save(self, error: Exception) -> Path | None:
         """Leave the job after a failure, and write an emergency snapshot.
@@ -66,7 +69,7 @@ class Shutdown:
         job, agent, pool = self._job, self._agent, self._pool
         job.fail(error)
         agent.detach()
-        pool.tell_all(Hurry(drop_steps=True))
+        pool.send_all(Stop(drop_steps=True))
         self._mode.abandon_step()
         await job.close(f"it failed: {error}")
         if agent.killed_last_solver:
@@ -74,36 +77,32 @@ class Shutdown:
         watchdog = asyncio.create_task(self._kill_stuck_solvers(can_ask_leader=False))
         solvers = pool.alive
         try:
-            calls = [solver.call("finish") for solver in solvers]
-            answers = await asyncio.gather(*calls, return_exceptions=True)
+            calls = [solver.call(Finish()) for solver in solvers]
+            replies = await asyncio.gather(*calls, return_exceptions=True)
         finally:
             watchdog.cancel()
         iteration = min(agent.iteration, self._request.config.param.max_iter)
-        if iteration <= agent.ledger.first:
+        if iteration <= agent.progress.first:
             return None
-        stopped = [each for each, answer in zip(solvers, answers, strict=True) if answer is None]
+        stopped = [each for each, reply in zip(solvers, replies, strict=True) if reply is None]
         return await self._save(stopped, iteration)
 
     async def _save(self, solvers: list[SolverProcess], iteration: int) -> Path | None:
         job, config = self._job, self._request.config
+        call = WriteEmergencySnapshot(iteration, self._agent.done, job.rank)
         for solver in solvers:
             try:
-                state: Path | None = await solver.call(
-                    "write_emergency_snapshot", iteration, job.rank
-                )
-                return state
+                return await solver.call(call)
             except IBSyncError as error:
                 log.error("%s", error)
         if (buffer := self._mode.buffer) is None or self._position is None:
             return None
         log.info("No solver can write a snapshot, so this one holds no history")
-        self._run.epoch = job.view.epoch
+        run = dataclasses.replace(self._run, epoch=job.view.epoch)
         # The write blocks the loop, which could then not act on a SIGINT.
         asyncio.get_running_loop().remove_signal_handler(signal.SIGINT)
         try:
-            return emergency.write_from_buffer(
-                config, buffer, self._position, self._run, iteration, job.rank
-            )
+            return snapshots.write_from_buffer(config, buffer, self._position, run, call)
         except IBSyncError as error:
             log.error("%s", error)
             return None
@@ -113,15 +112,15 @@ class Shutdown:
         agent, pool = self._agent, self._pool
         slowest_s = max((agent.step_s(each.index) for each in pool.alive), default=0)
         await asyncio.sleep(STOPPING_S + 3 * slowest_s)
-        stuck = [solver for solver in pool.alive if solver.owes_answer]
+        stuck = [solver for solver in pool.alive if solver.has_pending_call]
         if len(stuck) == len(pool.alive) and self._position is None:
             for solver in stuck:
                 log.warning("Waiting for solver %d (process %d) to stop", solver.index, solver.pid)
                 solver.signal(INTERRUPT_SIGNAL)
             if can_ask_leader:  # It knows whether another rank has the weights.
-                agent.stuck.update(solver.index for solver in stuck)
+                agent.report_stuck(stuck)
                 return
             await asyncio.sleep(agent.hang_s)
         for solver in stuck:
-            if solver.owes_answer:
+            if solver.has_pending_call:
                 solver.kill("has not stopped in time")

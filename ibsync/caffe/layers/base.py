@@ -1,4 +1,4 @@
-"""What a layer is. A new type is one subclass with one decorator, in any module of this folder:
+"""The base class of layers. A new type is one subclass with one decorator, in any module here:
 
     @register("Bias")
     class Bias(Layer):
@@ -91,6 +91,8 @@ class Context:
     """Of the net's file: where relative paths are tried after the working folder."""
     shapes_only: bool = False
     """True under `ibsync check`: no `forward` will follow."""
+    on_progress: Callable[[], None] | None = None
+    """To be called during work that may take far longer than a batch, to show that it advances."""
     batch: int = 0
     """The number of the batch being computed."""
     missing: list[MissingFileError] = field(default_factory=list)
@@ -170,7 +172,7 @@ class Layer:
         raise NotImplementedError
 
     def prefetch(self, batches: Sequence[int]) -> None:
-        """Hear which batches come next, in order."""
+        """Start loading the batches that come next, in this order."""
 
     def close(self) -> None:
         """Release threads and files. May be called at any stage, and twice."""

@@ -20,7 +20,7 @@ _UNKNOWN = "?"
 
 
 class Outline:
-    """Raises `InputError` for a fault that no data could mend."""
+    """A table of a net's layers. Raises `InputError` for a fault that no data could mend."""
 
     def __init__(self, spec: NetSpec) -> None:
         self.net = Net(spec, shapes_only=True)
@@ -56,9 +56,9 @@ class Outline:
 
 
 def _try_stand_ins(spec: NetSpec) -> tuple[Net, Net]:
-    nets, errors = (Net(spec, shapes_only=True), Net(spec, shapes_only=True)), []
-    for net, shape in zip(nets, _STAND_INS, strict=True):
-        net.context.stand_in = shape
+    small, large = (Net(spec, shapes_only=True, stand_in=shape) for shape in _STAND_INS)
+    nets, errors = (small, large), []
+    for net in nets:
         try:
             net.infer_shapes()
         except InputError as error:

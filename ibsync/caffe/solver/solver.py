@@ -26,7 +26,8 @@ from ibsync.caffe.net.net import Net
 from ibsync.caffe.ops import memory
 from ibsync.caffe.ops.blob import format_shape, to_numpy
 from ibsync.caffe.solver import snapshot, snapshot_order
-from ibsync.caffe.solver.saveable import require_saveable
+from ibsync.caffe.solver.checks import require_extras, require_saveable
+from ibsync.caffe.solver.testing import TestNets
 from ibsync.caffe.solver.update import Updater, history_rows
 from ibsync.engine import _compute
 from ibsync.errors import DivergedError, InputError
@@ -37,23 +38,19 @@ log = logging.getLogger("ibsync")
 
 
 class StepResult(NamedTuple):
+    """An iteration's loss, outputs and learning rate."""
+
     loss: float
     outputs: list[Output]
     rate: float
 
 
-class _AgreeingUpdater(Updater):
-    """An update rule whose clipping factor can be agreed on with other solvers."""
-
-    agree: Callable[[float], float] | None = None
-
-    def _clipping(self) -> float:
-        factor = super()._clipping()
-        return self.agree(factor) if self.agree else factor
-
-
 class Solver:
-    """`seed` is the same for all solvers of a job; `index` is this one's number in it."""
+    """Caffe's solver: a train net, test nets and an update rule.
+
+    `seed` is the same for all solvers of a job, and `index` is this one's number in its rank.
+    `on_progress` is called while a data layer catches up with a late batch.
+    """
 
     def __init__(
         self,
@@ -62,26 +59,38 @@ class Solver:
         device: str | torch.device = "cpu",
         seed: int,
         index: int = 0,
+        on_progress: Callable[[], None] | None = None,
     ) -> None:
+        require_extras(config)
         self.config, self.index = config, index
         param = self._param = config.param
         # Each step frees and allocates the same tensors, and must not fault their pages in anew.
         _compute.keep_freed_memory()
-        self.net = Net(config.train_net, seed=seed, device=device)
-        self._test_nets = [Net(spec, seed=seed, device=device) for spec in config.test_nets]
-        self._test_nets_built = 0
-        self._next_test_batch = [0] * len(self._test_nets)
+        self.net = Net(
+            config.train_net,
+            seed=seed,
+            device=device,
+            runs_ahead=torch.device(device).type == "cuda",
+            debug_info=param.debug_info,
+            on_progress=on_progress,
+        )
+        tested = [
+            Net(spec, seed=seed, device=device, on_progress=on_progress)
+            for spec in config.test_nets
+        ]
+        self._nets = [self.net, *tested]
+        self._tests = TestNets(tested, self.net)
+        self.restored_done: list[range] | None = None
+        """The iterations that a restored snapshot had done, unless all those below its own."""
         self._origin = (0, 0)
         """An iteration, and the first batch that it reads."""
         self._share = (0, 1)
         self.interruptible = False
         """True during a pass through a net, when an exception leaves the weights whole."""
-        self.run: snapshot_order.Run | None = None
-        """The run that its snapshots belong to. If none is set, the first snapshot begins one."""
+        self._own_run: snapshot_order.Run | None = None  # For snapshots that are given none.
+        self._agree_clipping: Callable[[float], float] | None = None
         self._restored_histories: list[bytes] = []  # The other solvers', until the first update.
-        self._verdict: StepStatus | None = None  # Of the last step that was only queued.
-        self.net.context.runs_ahead = torch.device(device).type == "cuda"
-        self.net.debug_info |= param.debug_info
+        self._status: StepStatus | None = None  # Of the last step that was only queued.
         self.net.build(weight_copies=2 + history_rows(param.type))
         self.weights, self.gradients = self.net.weights, self.net.gradients
         blobs = self.net.parameters.blobs
@@ -89,7 +98,7 @@ class Solver:
         """The start and stop of each range of `weights` that is a running statistic."""
         self.batch_size = param.iter_size * self.net.batch_size
         with memory.explaining_exhaustion(config.train_net.path):
-            self._updater = _AgreeingUpdater(param, blobs, self.weights, self.gradients)
+            self._updater = Updater(param, blobs, self.weights, self.gradients)
         try:
             require_saveable(config, self.net)
         except InputError:
@@ -102,7 +111,7 @@ class Solver:
         return {blob.name: format_shape(blob.shape) for blob in self.net.parameters.blobs}
 
     def share_data(self, index: int, count: int, first_iteration: int | None = None) -> None:
-        """Be solver `index` of `count` that all run each iteration, and take turns at the batches.
+        """Read share `index` of each iteration's batches, which `count` solvers divide.
 
         To change the count during a run, give the iteration from which the new one holds.
         """
@@ -113,7 +122,7 @@ class Solver:
     def share_clipping(self, agree: Callable[[float], float]) -> None:
         """Pass each clipping factor through `agree`. Its last bits depend on CPU and threads."""
         if self._param.clip_gradients >= 0:
-            self._updater.agree = agree
+            self._agree_clipping = agree
 
     def prefetch(self, iterations: Sequence[int]) -> None:
         """Announce iterations that will be run, in order, after those already announced."""
@@ -130,25 +139,25 @@ class Solver:
     def queue_step(
         self, iteration: int, *, rate_scale: float = 1.0, nesterov: bool = False
     ) -> None:
-        """As `step`, but wait only for the step before, so that a GPU always has work queued.
+        """Run an iteration, but wait only for the one before, so that a GPU always has work.
 
         Divergence is therefore raised one step late, or by `settle`.
         """
         losses, _ = self._backpropagate(iteration, None)
         finite = self._update(iteration, self.config.rate(iteration) * rate_scale, nesterov)
-        verdict = StepStatus(iteration, torch.stack(losses).mean(), finite)
+        status = StepStatus(iteration, torch.stack(losses).mean(), finite)
         self.settle()
-        self._verdict = verdict
+        self._status = status
 
     def settle(self) -> None:
         """Raise if a step that was queued has diverged."""
-        if verdict := self._verdict:
-            self._verdict = None
-            loss, finite = verdict.read()
+        if status := self._status:
+            self._status = None
+            loss, finite = status.read()
             if not math.isfinite(loss):
-                raise self._diverged(verdict.iteration, f"the loss is {loss}")
+                raise self._diverged(status.iteration, f"the loss is {loss}")
             if not finite:
-                raise self._diverged(verdict.iteration, self._first_non_finite())
+                raise self._diverged(status.iteration, self._first_non_finite())
 
     def compute_gradients(
         self, iteration: int, on_ready: Callable[[int, int], None] | None = None
@@ -189,7 +198,9 @@ class Solver:
         with self.net.computing():
             before = self.weights.clone() if self._param.snapshot_diff else None
             native = self.net.context.native
-            finite = self._updater.apply(iteration, rate, nesterov=nesterov, native=native)
+            finite = self._updater.apply(
+                iteration, rate, nesterov=nesterov, native=native, agree=self._agree_clipping
+            )
             if before is not None:  # What Caffe saves as `diff` is the update.
                 torch.sub(before, self.weights, out=self.gradients)
         return finite
@@ -202,9 +213,7 @@ class Solver:
 
     def prepare_tests(self) -> None:
         """Open the test nets' data now, so that a fault in it shows before training."""
-        for net in self._test_nets[self._test_nets_built :]:
-            net.build(trained=self.net, weight_copies=1)
-            self._test_nets_built += 1
+        self._tests.build()
 
     def test(self, before_batch: Callable[[], None] = lambda: None) -> list[TestResult]:
         """Run each test net for its `test_iter` batches, from where its last test stopped.
@@ -212,51 +221,58 @@ class Solver:
         `before_batch` may raise, to cut the test short. It then counts as not begun.
         """
         self.prepare_tests()
-        plan = zip(self._next_test_batch, self._param.test_iter, strict=False)
-        ranges = [range(start, start + count) for start, count in plan]
 
         def between_batches() -> None:
             with self._passing(False):
                 before_batch()
 
         with self._passing():
-            results = [
-                evaluate.average(net, evaluate.run_batches(net, batches, between_batches))
-                for net, batches in zip(self._test_nets, ranges, strict=True)
-            ]
-        self._next_test_batch = [batches.stop for batches in ranges]
-        return results
+            return self._tests.run(self._param.test_iter, between_batches)
 
     def close(self) -> None:
-        for net in (self.net, *self._test_nets):
+        for net in self._nets:
             net.close()
 
     def load_weights(self, paths: Sequence[str | Path]) -> None:
         """Copy in the layers of these files that match by name. Each may be a list with commas."""
         if found := weights.find(paths, self.config.path.parent):
             self.prepare_tests()
-            weights.load(self.net, found, self._test_nets)
+            weights.load(self.net, found, self._tests.nets)
 
     def digest(self) -> str:
         return weights.digest(self.net)
 
     def snapshot(
-        self, iteration: int, other_histories: Sequence[bytes] = (), *, emergency_prefix: str = ""
+        self,
+        iteration: int,
+        other_histories: Sequence[bytes] = (),
+        *,
+        run: snapshot_order.Run | None = None,
+        done: Sequence[range] | None = None,
+        emergency_prefix: str = "",
     ) -> snapshot.Paths:
-        """Write the weights, and the state from which `iteration` is the next to run."""
+        """Write the weights, and the state from which `iteration` is the next to run.
+
+        Without a `run`, this solver's snapshots make a run of their own.
+        If solvers finish iterations out of order, `done` lists those that a resume leaves out.
+        """
         if not (self.weights.isfinite().all() and self._updater.history.isfinite().all()):
             raise self._diverged(iteration, self._first_non_finite())
         hdf5 = self._param.snapshot_format == SolverParameter.HDF5
         kind = "HDF5" if hdf5 else "binary proto"
         prefix = self.config.snapshot_prefix
         final = snapshot.paths(emergency_prefix or prefix, iteration, hdf5=hdf5)
-        self.run = self.run or snapshot.begin_run(prefix)
+        if run is None:
+            run = self._own_run = self._own_run or snapshot.begin_run(prefix)
         resume = self._resume_state(iteration)
-        resume.order.CopyFrom(self.run.next_order(self.index, emergency=bool(emergency_prefix)))
+        resume.order.CopyFrom(run.next_order(self.index, emergency=bool(emergency_prefix)))
         resume.weights_digest = self.digest()
         resume.other_histories.extend(other_histories)
+        if done is not None and (list(done) or [range(0)]) != [range(iteration)]:
+            resume.done.edges.extend(edge for each in done for edge in (each.start, each.stop))
+            resume.done.iter_size = self._param.iter_size
         step = rates.steps_taken(self._param, iteration - 1)
-        with snapshot.staging(final, self.run) as staged:
+        with snapshot.staging(final, run) as staged:
             log.info("Snapshotting to %s file %s", kind, final.model)
             weights.save(self.net, staged.model, hdf5=hdf5, with_diff=self._param.snapshot_diff)
             log.info("Snapshotting solver state to %s file %s", kind, final.state)
@@ -278,6 +294,10 @@ class Solver:
         elif state.resume.other_histories:
             self._restored_histories = list(state.resume.other_histories)
             log.info("It holds the histories of %d solvers", 1 + len(self._restored_histories))
+        self.restored_done = None
+        if state.resume and state.resume.done.iter_size == self._param.iter_size:
+            edges = state.resume.done.edges
+            self.restored_done = list(map(range, edges[::2], edges[1::2]))
         if state.learned_net:
             # The pair may have been moved, and another run may have taken its old place.
             model = path.with_name(Path(state.learned_net).name or path.name)
@@ -312,7 +332,7 @@ class Solver:
         return message.SerializeToString()
 
     def import_state(self, exported: bytes, number: int = 0) -> None:
-        """Be solver `number` of the job. Saved histories are dealt out to the solvers in turn."""
+        """Take an exported state as solver `number`, with the saved history of that turn."""
         name = "The state from another solver"
         state = saved_files.decode_state(SolverState.FromString(exported), name)
         state.history = state.history or [np.zeros_like(each) for each in self._history()]
@@ -327,7 +347,7 @@ class Solver:
         return self._updater.history.nbytes
 
     def export_history(self) -> bytes:
-        """Return it for another solver's snapshot; or nothing, if it is not finite."""
+        """Return the history for another solver's snapshot, or nothing if it is not finite."""
         message = ResumeState.History()
         if self._updater.history.isfinite().all():
             for values in self._history():
@@ -351,8 +371,8 @@ class Solver:
             version=saved_files.RESUME_VERSION,
             seed=self.net.context.seed,
             next_batch=self._first_batch(iteration),
-            next_test_batch=self._next_test_batch,
         )
+        self._tests.export_to(state)
         for (net, name), layer in self._named_layers().items():
             for key, value in layer.state.items():
                 carried = state.carried.add(net=net, layer=name, key=key)
@@ -360,7 +380,7 @@ class Solver:
         return state
 
     def _named_layers(self) -> dict[tuple[int, str], Layer]:
-        nets = enumerate((self.net, *self._test_nets))
+        nets = enumerate(self._nets)
         return {(index, layer.name): layer for index, net in nets for layer in net.layers}
 
     def _set_state(self, state: saved_files.State, name: str) -> None:
@@ -383,9 +403,8 @@ class Solver:
         # Caffe's own snapshots hold no position, and Caffe starts again at the first record.
         resume = state.resume or ResumeState(seed=self.net.context.seed)
         self._origin = (state.iteration, resume.next_batch)
-        if len(resume.next_test_batch) == len(self._test_nets):
-            self._next_test_batch = list(resume.next_test_batch)
-        for net in (self.net, *self._test_nets):
+        self._tests.import_from(resume)
+        for net in self._nets:
             net.context.seed = resume.seed
         layers = self._named_layers()
         for each in resume.carried:
@@ -425,6 +444,8 @@ class Solver:
 
 
 class StepStatus:
+    """The loss of a queued step and whether it stayed finite, on their way from the device."""
+
     def __init__(self, iteration: int, loss: Tensor, finite: bool | Tensor) -> None:
         self.iteration = iteration
         flag = finite if isinstance(finite, Tensor) else torch.full_like(loss, finite)

@@ -1,116 +1,194 @@
-"""What a rank and its solver processes tell each other, over a socket pair of their own."""
+"""The messages between a rank and its solver processes, over a socket pair for each."""
 
 import pickle
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Generic, TypeVar
 
+from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.errors import IBSyncError
 from ibsync.monitor.events import Event
 from ibsync.sync.merge.context import Weights
 
 HEADER_BYTES = 8
 
+_Result_co = TypeVar("_Result_co", covariant=True)
 
-def pack(message: object) -> bytes:
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return len(body).to_bytes(HEADER_BYTES, "little") + body
-
-
-def body_bytes(header: bytes) -> int:
-    return int.from_bytes(header, "little")
-
-
-# To a solver. It takes these up in order...
+# Tasks, which a solver does in order.
 
 
 @dataclass(frozen=True)
 class Steps:
+    """Train on these iterations."""
+
     iterations: range
 
 
 @dataclass(frozen=True)
 class Test:
+    """Run the test nets, and report their scores for this iteration."""
+
     iteration: int
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """Write the snapshot that is due at this iteration."""
+
     iteration: int
 
 
-@dataclass(frozen=True)
-class Call:
-    """Run a method of the worker, and send an `Answer`."""
-
-    method: str
-    arguments: tuple[Any, ...]
-
-
-# ...and these at its next step or test batch.
+class Call(Generic[_Result_co]):
+    """A task whose result comes back in a `Reply`. A solver that has failed still does these."""
 
 
 @dataclass(frozen=True)
-class Threads:
+class BuildResult:
+    """The sizes of a solver's net, and where its run starts."""
+
+    floats: int
+    blobs: dict[str, str]
+    batch_size: int
+    first_iteration: int
+    done: list[range] | None  # As `Solver.restored_done`.
+    weights: Weights | None  # Only from the job's first solver.
+
+
+@dataclass(frozen=True)
+class Build(Call[BuildResult]):
+    """Build the nets. The job's first solver also loads the weights or the snapshot."""
+
+    is_first: bool
+
+
+class ExportState(Call[bytes]):
+    """Return `Solver.export_state`."""
+
+
+class ExportPosition(Call[bytes]):
+    """Return `Solver.export_position`."""
+
+
+@dataclass(frozen=True)
+class AttachBuffer(Call[None]):
+    """Async mode: take the job's state, and its weights from the buffer that has been sent."""
+
+    state: bytes | None
+    run: Run
+    number: int  # Among the solvers of all ranks.
+    joinable: bool
+
+
+@dataclass(frozen=True)
+class OpenConnector(Call[bytes]):
+    """Sync mode: return the address by which the other solvers find this one."""
+
+    host: str
+    label: str
+
+
+@dataclass(frozen=True)
+class JoinGroup(Call[str]):
+    """Sync mode: take the job's state, and its weights from the group. Return its transport."""
+
+    state: bytes | None
+    run: Run
+    number: int
+    addresses: list[bytes]
+    first_iteration: int
+
+
+class Finish(Call[None]):
+    """Merge all that the solver has learnt."""
+
+
+class Digest(Call[str]):
+    """Take the weights on which the ranks have agreed, and return their digest."""
+
+
+@dataclass(frozen=True)
+class CloseRun(Call[None]):
+    """Do what Caffe does after its last iteration, or only the snapshot if the job was stopped."""
+
+    iteration: int
+    stopped: bool
+
+
+@dataclass(frozen=True)
+class WriteEmergencySnapshot(Call[Path | None]):
+    """Follows `Finish`. Return the state's path, or None if all has been saved already."""
+
+    iteration: int
+    done: list[range]
+    rank: int
+
+
+# Messages on which a solver acts at its next step or test batch.
+
+
+@dataclass(frozen=True)
+class SetThreads:
+    """Compute on so many threads."""
+
     count: int
 
 
 @dataclass(frozen=True)
-class Epoch:
+class SetEpoch:
     """The rank has installed a view with this number."""
 
     number: int
 
 
 @dataclass(frozen=True)
-class Hurry:
+class Stop:
     """The job is stopping: skip tests, and with `drop_steps` all other work that is queued."""
 
     drop_steps: bool
 
 
-@dataclass(frozen=True)
-class GiveHistory:
-    """Send a `History`."""
+class SendHistory:
+    """Report all finished steps, and send a `History`."""
 
 
 @dataclass(frozen=True)
-class OtherHistories:
-    encoded: list[bytes]
+class SnapshotData:
+    """The other solvers' histories, and the iterations that have been reported as done."""
+
+    histories: list[bytes]
+    done: list[range]
 
 
-# From a solver.
+# Messages from a solver.
 
 
 @dataclass(frozen=True)
 class History:
+    """A solver's history, from `Solver.export_history`."""
+
     encoded: bytes
 
 
 @dataclass(frozen=True)
-class WantHistories:
-    """The chief is writing a snapshot, and waits for `OtherHistories`."""
+class CollectSnapshotData:
+    """The lead solver is about to write a snapshot, and waits for `SnapshotData`."""
 
-    most: int
-    slowest_step_s: float
-    patience_s: float
-
-
-@dataclass(frozen=True)
-class Answer:
-    value: Any
+    max_histories: int = 0
+    slowest_step_s: float = 0.0  # A solver with longer steps is not asked.
+    timeout_s: float = 0.0
 
 
 @dataclass(frozen=True)
-class Built:
-    floats: int
-    blobs: dict[str, str]
-    batch_size: int
-    first_iteration: int
-    weights: Weights | None  # From the solver that gives the job its first.
+class Reply:
+    """The result of the oldest `Call` that has none yet."""
+
+    value: object
 
 
 @dataclass(frozen=True)
-class Stepped:
+class StepsDone:
+    """The iterations done since the last such message, and the solver's counters."""
+
     iterations: list[range]
     step_s: float
     staleness_sum: int  # These two count from the start.
@@ -119,31 +197,50 @@ class Stepped:
 
 
 @dataclass(frozen=True)
-class Served:
-    duty: Test | Snapshot
+class TaskDone:
+    """A test or a snapshot has ended."""
+
+    task: Test | Snapshot
     took_s: float
 
 
 @dataclass(frozen=True)
-class Happened:
+class EventMessage:
     event: Event
 
 
 @dataclass(frozen=True)
-class Logged:
-    record: dict[str, Any]
+class LogMessage:
+    record: dict[str, object]
 
 
 @dataclass(frozen=True)
-class Broken:
-    """In sync mode: the solvers' group has lost one, and this one can take no more steps."""
+class GroupFailed:
+    """Sync mode: the solvers' group has lost one, and this one can take no more steps."""
 
     reason: str
 
 
 @dataclass(frozen=True)
-class Failed:
-    """A task has raised. From now on the solver only answers calls."""
+class TaskFailed:
+    """A task has raised. From now on the solver does only calls."""
 
     error: IBSyncError
-    answers_call: bool
+    is_reply: bool
+
+
+Task = Steps | Test | Snapshot | Call[object]
+RankToSolver = Task | SetThreads | SetEpoch | Stop | SendHistory | SnapshotData
+SolverEvent = StepsDone | TaskDone | EventMessage | GroupFailed | History | CollectSnapshotData
+SolverToRank = SolverEvent | Reply | TaskFailed | LogMessage
+
+
+def pack(message: RankToSolver | SolverToRank) -> bytes:
+    """Return a message's bytes, after a header that gives their count."""
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(body).to_bytes(HEADER_BYTES, "little") + body
+
+
+def body_bytes(header: bytes) -> int:
+    """Return the size of the message that follows this header."""
+    return int.from_bytes(header, "little")

@@ -11,42 +11,49 @@ from collections.abc import Callable
 
 import torch
 
+from ibsync.monitor.events import Event
 from ibsync.train.protocol import messages
 from ibsync.train.protocol.heartbeat import Heartbeat
 from ibsync.train.protocol.messages import (
     Call,
-    Epoch,
-    GiveHistory,
+    CollectSnapshotData,
+    EventMessage,
     History,
-    Hurry,
-    Logged,
-    OtherHistories,
-    Snapshot,
+    LogMessage,
+    SendHistory,
+    SetEpoch,
+    SetThreads,
+    SnapshotData,
+    SolverToRank,
     Steps,
-    Test,
-    Threads,
-    WantHistories,
+    Stop,
+    Task,
 )
 
 _IDLE_BEAT_MS = 500
 
 
-class Dismissed(BaseException):
+class ParentClosed(BaseException):
     """The rank has closed its end."""
 
 
 class Inbox(logging.Handler):
-    """Also the process's log handler: the rank writes all lines, so that they stay in order."""
+    """Queues the rank's tasks, acts on its other messages, and sends the solver's.
 
-    def __init__(self, connection: socket.socket, heartbeat: Heartbeat) -> None:
+    It is also the process's log handler: the rank writes all lines, so that they stay in order.
+    """
+
+    def __init__(
+        self, connection: socket.socket, heartbeat: Heartbeat, export_history: Callable[[], bytes]
+    ) -> None:
         super().__init__()
-        self.tasks: deque[Steps | Test | Snapshot | Call] = deque()
+        self.tasks: deque[Task] = deque()
         self.announced: list[range] = []  # Steps whose batches are yet to be prefetched.
-        self.hurrying = False
+        self.stopping = False
         self.epoch = 0
         self.heartbeat = heartbeat
-        self.export_history: Callable[[], bytes] = bytes
-        self._histories: list[bytes] | None = None
+        self._export_history = export_history
+        self._snapshot_data: SnapshotData | None = None
         self._connection = connection
         self._sending = threading.Lock()
         self._readable = select.poll()
@@ -54,17 +61,20 @@ class Inbox(logging.Handler):
         # A Python layer's own processes must not hide this one's death from the rank.
         os.register_at_fork(after_in_child=connection.close)
 
-    def send(self, message: object) -> None:
+    def send(self, message: SolverToRank) -> None:
         try:
             with self._sending:
                 self._connection.sendall(messages.pack(message))
         except OSError:
-            raise Dismissed from None
+            raise ParentClosed from None
+
+    def send_event(self, event: Event) -> None:
+        self.send(EventMessage(event))
 
     def emit(self, record: logging.LogRecord) -> None:
         kept = ("levelno", "levelname", "filename", "lineno", "created", "process")
         fields = {name: getattr(record, name) for name in kept}
-        self.send(Logged({**fields, "name": "ibsync", "msg": record.getMessage()}))
+        self.send(LogMessage({**fields, "name": "ibsync", "msg": record.getMessage()}))
 
     def collect(self, wait: bool = False) -> None:
         """Beat, and read all that has come. With `wait`, go on until there is a task."""
@@ -72,38 +82,40 @@ class Inbox(logging.Handler):
             self.heartbeat.beat()
             idle = wait and not self.tasks
             if self._readable.poll(_IDLE_BEAT_MS if idle else 0):
-                self._take_message()
+                self._receive()
             elif not idle:
                 return
 
-    def fetch_histories(self, wish: WantHistories) -> list[bytes]:
-        self.send(wish)
-        while self._histories is None:
-            self._take_message()
-        histories, self._histories = self._histories, None
-        return histories
+    def collect_snapshot_data(self, request: CollectSnapshotData) -> SnapshotData:
+        """Send the request, and wait for its answer."""
+        self.send(request)
+        while self._snapshot_data is None:
+            self._receive()
+        data, self._snapshot_data = self._snapshot_data, None
+        return data
 
     def drop_steps(self) -> None:
+        """Drop all queued tasks but calls."""
         self.tasks = deque(task for task in self.tasks if isinstance(task, Call))
 
     def steps_queued(self) -> int:
         return sum(len(task.iterations) for task in self.tasks if isinstance(task, Steps))
 
-    def _take_message(self) -> None:
+    def _receive(self) -> None:
         size = messages.body_bytes(self._read(messages.HEADER_BYTES))
         match message := pickle.loads(self._read(size)):
-            case Threads(count):
+            case SetThreads(count):
                 torch.set_num_threads(count)
-            case Epoch(number):
+            case SetEpoch(number):
                 self.epoch = number
-            case Hurry(drop_steps):
-                self.hurrying = True
+            case Stop(drop_steps):
+                self.stopping = True
                 if drop_steps:
                     self.drop_steps()
-            case GiveHistory():
-                self.send(History(self.export_history()))
-            case OtherHistories(encoded):
-                self._histories = encoded
+            case SendHistory():
+                self.send(History(self._export_history()))
+            case SnapshotData():
+                self._snapshot_data = message
             case _:
                 self.tasks.append(message)
                 if isinstance(message, Steps):
@@ -115,8 +127,8 @@ class Inbox(logging.Handler):
             try:
                 parts.append(self._connection.recv(size, socket.MSG_WAITALL))
             except OSError:
-                raise Dismissed from None
+                raise ParentClosed from None
             if not parts[-1]:
-                raise Dismissed
+                raise ParentClosed
             size -= len(parts[-1])
         return b"".join(parts)
