@@ -35,8 +35,12 @@ def pytest_collection_modifyitems(items):
     """Each file stays with one worker, and so do the verbs tests. The longest go first."""
     items.sort(key=lambda item: (not item.get_closest_marker("verbs"), item.path.stem not in LONG))
     for item in items:
-        group = "verbs" if item.get_closest_marker("verbs") else item.path.stem
+        group = "verbs" if item.get_closest_marker("verbs") else _file_of(item)
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+def _file_of(item):
+    return str(item.path.relative_to(Path(__file__).parent))
 
 
 def pytest_collection_finish():

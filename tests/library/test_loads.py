@@ -360,6 +360,21 @@ def test_regular_writes_are_merged_with_the_steps(device, write, caplog):
     assert "loaded" not in caplog.text
 
 
+def test_steps_of_an_earlier_optimizer_that_end_the_loop_are_no_load(device):
+    together = barrier(2)
+
+    def work(_, join):
+        pair = [nn.Parameter(torch.zeros(5, device=device)) for _ in range(2)]
+        optimizers = [torch.optim.SGD([each], 1) for each in pair]
+        with join(pair, optimizers, merge="sum"):
+            pair[0].grad = -torch.ones_like(pair[0])
+            optimizers[0].step()
+            together()
+        return pair[0].tolist()
+
+    assert run_ranks(2, work) == [[2] * 5] * 2
+
+
 def test_a_load_that_is_not_finite_reaches_nobody():
     def work(index, join):
         with join(net := make_net(), sgd(net)):

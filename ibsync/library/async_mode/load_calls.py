@@ -17,6 +17,7 @@ Watcher = Callable[[nn.Module], contextlib.AbstractContextManager[None]]
 _lock = threading.Lock()
 _watchers: list[Watcher] = []
 _original = nn.Module.load_state_dict
+_is_wrapped = False  # It stays so if other code has put a wrapper of its own around ours.
 
 
 @functools.wraps(_original)
@@ -29,16 +30,18 @@ def _load_state_dict(module: nn.Module, *arguments: Any, **keywords: Any) -> Any
 
 def watch(watcher: Watcher) -> None:
     """Run each call, on any module, inside the context that `watcher` returns."""
-    global _original
+    global _original, _is_wrapped
     with _lock:
-        if not _watchers and nn.Module.load_state_dict is not _load_state_dict:
-            _original = nn.Module.load_state_dict
+        if not _is_wrapped:
+            _original, _is_wrapped = nn.Module.load_state_dict, True
             nn.Module.load_state_dict = _load_state_dict  # type: ignore[method-assign,assignment]
         _watchers.append(watcher)
 
 
 def unwatch(watcher: Watcher) -> None:
+    global _is_wrapped
     with _lock:
         _watchers.remove(watcher)
         if not _watchers and nn.Module.load_state_dict is _load_state_dict:
             nn.Module.load_state_dict = _original  # type: ignore[method-assign]
+            _is_wrapped = False

@@ -40,6 +40,7 @@ class AsyncSolver:
         self._is_newcomer = joined_late  # Until its first step.
         self._exact = exact
         self._touched: set[int] = set()  # Tensors whose versions user code has raised.
+        self._unmerged_steps = 0  # Of any optimizer.
         self.has_just_loaded = False  # By `load_state_dict`, with no step since.
         self._history: WeightHistory | None = None
         if exclusive_load:
@@ -64,6 +65,7 @@ class AsyncSolver:
             if self._history:
                 self._target.after_step()
                 self._history.mark_step()
+                self._unmerged_steps += 1
             if is_last:
                 self._merge(Context.step, after_step=True)
 
@@ -94,7 +96,7 @@ class AsyncSolver:
 
     def finish(self) -> None:
         """Make the last merge. It looks for a load in all values, and not only in a sample."""
-        if self._target.has_optimizer and not self._context.held_steps:
+        if self._target.has_optimizer and not (self._context.held_steps or self._unmerged_steps):
             self._touched.update(n for n, t in enumerate(self._target.tensors) if not t.is_buffer)
         self.by_hand(lambda context: context.merge())
 
@@ -134,7 +136,8 @@ class AsyncSolver:
 
     def _take_up_loads(self, after_step: bool) -> None:
         touched, self._touched = self._touched, set()
-        unmerged_steps = self._context.held_steps + after_step
+        unmerged_steps = self._context.held_steps + max(self._unmerged_steps, after_step)
+        self._unmerged_steps = 0
         writes = self._detector.find(touched, after_step=after_step, unmerged_steps=unmerged_steps)
         is_declared = any(each.is_declared for each in writes)
         unmerged = self._target.collect_unmerged_loads(even_unchanged=is_declared)
