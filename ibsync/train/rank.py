@@ -15,7 +15,7 @@ from ibsync.caffe.solver import snapshot
 from ibsync.caffe.solver.checks import require_extras
 from ibsync.config.devices import choose_devices
 from ibsync.config.launch import LaunchConfig
-from ibsync.errors import DivergedError, IBSyncError, InputError
+from ibsync.errors import ClusterError, DivergedError, IBSyncError, InputError
 from ibsync.monitor.caffe_log import CaffeLog
 from ibsync.monitor.events import describe_rank, make_event
 from ibsync.monitor.monitor import Monitor
@@ -170,11 +170,11 @@ class Rank:
         await job.guard(shutdown.finish_solvers())
         log.info("This rank took %d of the job's steps", agent.totals.steps)
         await job.until(lambda: agent.stop_reason is not None or agent.may_leave)
-        if agent.stop_reason is None:
-            await job.hand_over()
-            job.check()
+        if agent.stop_reason is None and await self._hand_over():
             return None
-        if not agent.stop_reason.failure:
+        stop_reason = agent.stop_reason
+        assert stop_reason is not None
+        if not stop_reason.failure:
             agent.report_digests(await job.guard(self._mode.final_digests()))
         await job.converge()
         self._stop_monitor()
@@ -182,6 +182,21 @@ class Rank:
         size = self._startup.iteration_size
         result = await job.conclude(lambda: outcome.close_run(job, agent, self._pool, digest, size))
         return Outcome.FromString(result), digest
+
+    async def _hand_over(self) -> bool:
+        """Return True if the job goes on with this rank's work, False if this rank must end it."""
+        job, agent = self._job, self._agent
+        confirmed = await job.hand_over()
+        job.check()
+        if len(job.view.members) == 1:
+            await job.until(lambda: agent.stop_reason is not None)
+            return False
+        # Its engines take no more deltas, so it cannot converge with other ranks.
+        if agent.stop_reason is not None:
+            raise ClusterError("The job began to end while this rank was leaving it.")
+        if not confirmed:
+            raise ClusterError("This rank is leaving, but the others have not confirmed its work.")
+        return True
 
     def _on_sample(self, last: Sample, now: Sample) -> None:
         job, agent = self._job, self._agent
