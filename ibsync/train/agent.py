@@ -258,7 +258,7 @@ class RankAgent:
         """Watch for hung solvers, and give the `Leader` the time."""
         try:
             while self._job.error is None:
-                if self.status.ready:
+                if self._view.members:
                     self._report_hung_solvers()
                 if self.leader:
                     self.leader.tick()
@@ -274,11 +274,12 @@ class RankAgent:
         hung = [solver.index for solver in alive if self._is_hung(solver)]
         # Beside a stopped process, the others may only be waiting for a lock that it holds.
         hung = [index for index in hung if self._pool.solvers[index].is_stopped] or hung
-        if (hung, len(hung) < len(alive)) != (list(status.hung), status.responsive):
+        responsive = status.ready and len(hung) < len(alive)  # Else it can replace no solver.
+        if (hung, responsive) != (list(status.hung), status.responsive):
             for index in sorted(set(hung) - set(status.hung) - self._stuck):
                 pid = self._pool.solvers[index].pid
                 log.warning("Solver %d (process %d) seems to hang", index, pid)
-            status.hung[:], status.responsive = hung, len(hung) < len(alive)
+            status.hung[:], status.responsive = hung, responsive
             self.send_status()
 
     def _kill_if_hung(self, solver: SolverProcess) -> None:
@@ -341,6 +342,9 @@ class RankAgent:
                     self._pool.solvers[message.lease.solver].send(
                         Steps(range(span.start, span.stop))
                     )
+            case "stop_reason" if not self.status.ready:  # The others would wait for it.
+                words = "The job ended before this rank was ready to train."
+                self.fail(ClusterError(f"{words} {message.stop_reason.failure}".rstrip()))
             case "stop_reason":
                 self.stop_reason = message.stop_reason
                 self.status.stop_reason.CopyFrom(message.stop_reason)
