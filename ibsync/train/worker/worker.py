@@ -19,7 +19,7 @@ from ibsync.caffe.solver import snapshot
 from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.caffe.solver.solver import Solver, StepResult
 from ibsync.engine import _native
-from ibsync.errors import ClusterError, IBSyncError
+from ibsync.errors import ClusterError, IBSyncError, InputError
 from ibsync.monitor.events import make_event
 from ibsync.sync.tensors.contexts import cores_near_gpu
 from ibsync.train.protocol.heartbeat import SLOWDOWN, Heartbeat
@@ -64,6 +64,15 @@ class _Interrupted(BaseException):
     """Abandons a step or a test. It is no `Exception`, so that layers do not catch it."""
 
 
+def _describe_exit(error: SystemExit) -> InputError:
+    """Return the error for a `sys.exit`. No signal raises one here, so a user's code has."""
+    frames = traceback.extract_tb(error.__traceback__)
+    last = next((each for each in reversed(frames) if each.filename[:1] != "<"), frames[-1])
+    return InputError(
+        f"A Python layer called sys.exit({error.code!r}) at {last.filename}:{last.lineno}."
+    )
+
+
 class Worker:
     """Does the tasks that a rank sends to one of its solvers."""
 
@@ -78,7 +87,8 @@ class Worker:
     ) -> None:
         self._request, self._param = request, request.config.param
         self._device, self._index = torch.device(devices[index]), index
-        self._has_siblings = len(devices) > 1
+        # Whether the rank goes on, and has the weights, if this process ends.
+        self._is_expendable = len(devices) > 1 and request.settings.mode != "sync"
         self._inbox = Inbox(connection, heartbeat, self._export_history)
         self._fd_slot = fd_slot
         self._solver: Solver
@@ -112,10 +122,15 @@ class Worker:
                     self._inbox.drop_steps()
                 except IBSyncError as error:
                     self._fail(error, task)
-                except Exception as error:
-                    if self._has_siblings:
-                        raise  # They go on without it.
-                    traceback.print_exc()
+                except SystemExit as error:
+                    self._fail(_describe_exit(error), task)
+                except ParentClosed:
+                    raise
+                except BaseException as error:
+                    for line in traceback.format_exc().splitlines():
+                        log.error("%s", line)
+                    if self._is_expendable:
+                        return 1
                     self._fail(IBSyncError(f"Solver {self._index} raised {error!r}."), task)
 
         return 0
