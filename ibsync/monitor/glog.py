@@ -3,13 +3,19 @@
 import contextlib
 import logging
 import os
+import queue
+import signal
 import sys
+import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TextIO
 
 from ibsync.text import printable
 
 _CLEAR_BELOW, _NO_WRAP, _WRAP = "\r\x1b[J", "\x1b[?7l", "\x1b[?7h"
+_MAX_QUEUED = 100_000  # Messages.
+_FLUSH_S = 2.0  # After this, a signal may cut the wait for the log's reader short.
 
 
 class Lines:
@@ -40,15 +46,90 @@ class _Formatter(logging.Formatter):
         return "\n".join(printable(prefix + line, keep_tabs=True) for line in lines)
 
 
+def _discard_output(stream: TextIO) -> None:
+    """A reader that has gone, as after Ctrl-C in a pipe, must not cost the last snapshot."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class _QueuedStream:
+    """A stream that never blocks. A thread writes its text, in order, to another's descriptor."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._queue: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(
+            target=self._run, args=(stream,), name="ibsync-log", daemon=True
+        )
+        self._thread.start()
+
+    @property
+    def is_full(self) -> bool:
+        return self._queue.qsize() >= _MAX_QUEUED
+
+    def write(self, text: str) -> None:
+        self._queue.put(text)
+
+    def close(self) -> None:
+        """Wait until all is written."""
+        self._queue.put(None)
+        self._thread.join(_FLUSH_S)
+        if self._thread.is_alive():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_DFL)
+            self._thread.join()
+
+    def _run(self, stream: TextIO) -> None:
+        # A file object of its own, as a blocked write holds that object's lock.
+        with open(
+            stream.fileno(), "w", encoding=stream.encoding, errors=stream.errors, closefd=False
+        ) as file:
+            while (text := self._queue.get()) is not None:
+                try:
+                    file.write(text)
+                    file.flush()
+                except OSError:
+                    _discard_output(file)
+
+
 class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
-    """Writes records to standard error."""
+    """Writes records to standard error. It drops and counts those that find its queue full."""
+
+    _dropped = 0
+
+    @property
+    def is_full(self) -> bool:
+        return isinstance(self.stream, _QueuedStream) and self.stream.is_full
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.is_full:
+            self._dropped += 1
+        else:
+            self._report_dropped()
+            super().emit(record)
 
     def handleError(self, record: logging.LogRecord) -> None:
-        """A reader that has gone, as after Ctrl-C in a pipe, must not cost the last snapshot."""
         if isinstance(sys.exc_info()[1], OSError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+            _discard_output(self.stream)
         else:
             super().handleError(record)
+
+    @contextlib.contextmanager
+    def queueing(self) -> Iterator[None]:
+        direct, queued = self.stream, _QueuedStream(self.stream)
+        self.setStream(queued)
+        try:
+            yield
+        finally:
+            assert self.lock
+            with self.lock:
+                self._report_dropped()
+                queued.close()
+                self.stream = direct
+
+    def _report_dropped(self) -> None:
+        if self._dropped:
+            words = f"{self._dropped} messages were dropped here, as the log was not being read"
+            super().emit(logging.LogRecord("ibsync", logging.WARNING, __file__, 0, words, (), None))
+            self._dropped = 0
 
 
 class _TerminalHandler(_Handler):
@@ -70,8 +151,9 @@ class _TerminalHandler(_Handler):
         assert self.lock
         with self.lock, contextlib.suppress(OSError):
             self.terminator = "\n" + footer
-            self.stream.write(_CLEAR_BELOW + footer)
-            self.flush()
+            if not self.is_full:
+                self.stream.write(_CLEAR_BELOW + footer)
+                self.flush()
 
 
 def can_show_footer() -> bool:
@@ -84,6 +166,19 @@ def set_footer(lines: Sequence[str]) -> None:
     for handler in logging.getLogger("ibsync").handlers:
         if isinstance(handler, _TerminalHandler):
             handler.set_footer(lines)
+
+
+@contextlib.contextmanager
+def queued_log() -> Iterator[None]:
+    """Have a thread write the log, so that a stalled reader blocks nothing but the block's end.
+
+    Enter it on the main thread, after the process's last fork.
+    """
+    with contextlib.ExitStack() as stack:
+        for handler in logging.getLogger("ibsync").handlers:
+            if isinstance(handler, _Handler) and handler.stream:
+                stack.enter_context(handler.queueing())
+        yield
 
 
 def log_as_caffe(tag: str = "", with_footer: bool = False) -> None:

@@ -18,6 +18,7 @@ from ibsync.config.launch import LaunchConfig
 from ibsync.errors import ClusterError, DivergedError, IBSyncError, InputError
 from ibsync.monitor.caffe_log import CaffeLog
 from ibsync.monitor.events import describe_rank, make_event
+from ibsync.monitor.glog import queued_log
 from ibsync.monitor.monitor import Monitor
 from ibsync.monitor.sample import Sample
 from ibsync.monitor.sinks import Sinks
@@ -54,7 +55,8 @@ def run_rank(
         lambda index, *links: Worker(request, devices, index, *links).run(),
         [launch.listener] if launch.listener else [],
     )
-    return asyncio.run(_run(request, launch, pool, on_start))
+    with queued_log():
+        return asyncio.run(_run(request, launch, pool, on_start))
 
 
 def _check_snapshot_folder(request: Request, launch: LaunchConfig) -> None:
