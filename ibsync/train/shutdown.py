@@ -12,7 +12,7 @@ from ibsync.sync.job.job import Job
 from ibsync.train.agent import RankAgent
 from ibsync.train.modes import Mode
 from ibsync.train.pool import SolverProcess, WorkerPool
-from ibsync.train.protocol.messages import Finish, Stop, WriteEmergencySnapshot
+from ibsync.train.protocol.messages import Finish, SnapshotTemplate, Stop, WriteEmergencySnapshot
 from ibsync.train.protocol.request import Request
 from ibsync.train.scheduler.coordinator import STOPPING_S
 from ibsync.train.train_pb2 import StopReason
@@ -20,6 +20,8 @@ from ibsync.train.worker import snapshots
 from ibsync.train.worker.processes import INTERRUPT_SIGNAL
 
 log = logging.getLogger("ibsync")
+
+_INTERRUPTED_S = 2.0  # From a solver's interruption to its kill, if its weights are not needed.
 
 
 class Shutdown:
@@ -33,11 +35,11 @@ class Shutdown:
         pool: WorkerPool,
         mode: Mode,
         run: Run,
-        position: bytes | None,
+        template: SnapshotTemplate | None,
     ) -> None:
-        """`position` is from `Solver.export_position`; None if the buffer is not kept current."""
+        """`template` is None if the buffer is not kept current."""
         self._request, self._job, self._agent, self._pool = request, job, agent, pool
-        self._run, self._position = run, position
+        self._run, self._template = run, template
         self._mode = mode
 
     async def finish_solvers(self) -> None:
@@ -95,32 +97,32 @@ class Shutdown:
                 return await solver.call(call)
             except IBSyncError as error:
                 log.error("%s", error)
-        if (buffer := self._mode.buffer) is None or self._position is None:
+        if (buffer := self._mode.buffer) is None or self._template is None:
             return None
         log.info("No solver can write a snapshot, so this one holds no history")
         run = dataclasses.replace(self._run, epoch=job.view.epoch)
         # The write blocks the loop, which could then not act on a SIGINT.
         asyncio.get_running_loop().remove_signal_handler(signal.SIGINT)
         try:
-            return snapshots.write_from_buffer(config, buffer, self._position, run, call)
+            return snapshots.write_from_buffer(config, buffer, self._template, run, call)
         except IBSyncError as error:
             log.error("%s", error)
             return None
 
     async def _kill_stuck_solvers(self, can_ask_leader: bool) -> None:
-        """Kill solvers that do not stop in time. Interrupt them if they alone have the weights."""
+        """Interrupt solvers that do not stop in time, and kill those that still do not."""
         agent, pool = self._agent, self._pool
         slowest_s = max((agent.step_s(each.index) for each in pool.alive), default=0)
         await asyncio.sleep(STOPPING_S + 3 * slowest_s)
         stuck = [solver for solver in pool.alive if solver.has_pending_call]
-        if len(stuck) == len(pool.alive) and self._position is None:
-            for solver in stuck:
-                log.warning("Waiting for solver %d (process %d) to stop", solver.index, solver.pid)
-                solver.signal(INTERRUPT_SIGNAL)
-            if can_ask_leader:  # It knows whether another rank has the weights.
-                agent.report_stuck(stuck)
-                return
-            await asyncio.sleep(agent.hang_s)
+        for solver in stuck:
+            log.warning("Waiting for solver %d (process %d) to stop", solver.index, solver.pid)
+            solver.signal(INTERRUPT_SIGNAL)
+        only_they_have_weights = len(stuck) == len(pool.alive) and self._template is None
+        if only_they_have_weights and can_ask_leader:  # It knows whether another rank has them.
+            agent.report_stuck(stuck)
+            return
+        await asyncio.sleep(agent.hang_s if only_they_have_weights else _INTERRUPTED_S)
         for solver in stuck:
             if solver.has_pending_call:
                 solver.kill("has not stopped in time")

@@ -15,8 +15,8 @@ from ibsync.train.pool import WorkerPool
 from ibsync.train.protocol.messages import (
     Build,
     BuildResult,
-    ExportPosition,
     ExportState,
+    ExportTemplate,
     SetThreads,
 )
 from ibsync.train.protocol.request import Request
@@ -131,7 +131,7 @@ class Startup:
             )
         run, mode = self._run, self._mode
         await mode.attach(job, states, run, agent.progress.first)
-        position = await solvers[0].call(ExportPosition()) if mode.buffer else None
+        template = await solvers[0].call(ExportTemplate()) if mode.buffer else None
         everyone = sum(member.solvers for member in job.view.members)
         self.iteration_size = self.batch_size * (everyone if mode.needs_every_solver else 1)
-        return Shutdown(self._request, job, agent, self._pool, mode, run, position)
+        return Shutdown(self._request, job, agent, self._pool, mode, run, template)

@@ -2,16 +2,18 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
+from ibsync.caffe.caffe_pb2 import LayerParameter
 from ibsync.caffe.formats import blobproto, files, saved_files
 from ibsync.caffe.formats.blobproto import Array
 from ibsync.caffe.layers.base import Layer
 from ibsync.caffe.net.net import Net
-from ibsync.caffe.ops.blob import Blob, format_shape, to_numpy
+from ibsync.caffe.ops.blob import Blob, Shape, format_shape, to_numpy
 from ibsync.errors import InputError
 from ibsync.text import printable
 
@@ -119,24 +121,53 @@ def _match(
     return pairs
 
 
-def save(net: Net, path: Path, *, hdf5: bool = False, with_diff: bool = False) -> None:
+class Layout:
+    """Where a built net's blobs lie in its flat weights. It needs no net, and can be pickled."""
+
+    def __init__(self, net: Net) -> None:
+        owners = net.parameters.owner
+        places = {
+            blob: Blob(
+                blob.name,
+                blob.shape,
+                blob.filler,
+                channels_last=blob.channels_last,
+                offset=blob.offset,
+            )
+            for blob in net.parameters.blobs
+        }
+        self._name, self._places = net.spec.name, list(places.values())
+        self._layers = [
+            (layer.param, [(places[owners[b]], b.shape, owners[b] is b) for b in layer.blobs])
+            for layer in net.layers
+        ]
+
+    def split(self, rows: Tensor) -> list[Array]:
+        """Return the blobs of each row that is laid out like the weights, shared ones once."""
+        return [to_numpy(place.view(row)) for row in rows for place in self._places]
+
+    def save(self, path: Path, flat: Tensor, diffs: Tensor | None, *, hdf5: bool) -> None:
+        """Write flat weights as a .caffemodel."""
+        saved_files.write_model(path, self._name, self._saved(flat, diffs), hdf5=hdf5)
+
+    def digest(self, flat: Tensor) -> str:
+        """Return the SHA-256 of the float32 blobs of the binary snapshot, in order."""
+        total = hashlib.sha256()
+        for _, blobs in self._saved(flat, None):
+            for blob in blobs:
+                total.update(blob.values.tobytes())
+        return total.hexdigest()
+
+    def _saved(
+        self, flat: Tensor, diffs: Tensor | None
+    ) -> Iterator[tuple[LayerParameter, list[saved_files.SavedBlob]]]:
+        def saved(place: Blob, shape: Shape, is_owner: bool) -> saved_files.SavedBlob:
+            diff = None if diffs is None else to_numpy(place.view(diffs)).reshape(shape)
+            return saved_files.SavedBlob(to_numpy(place.view(flat)).reshape(shape), diff, is_owner)
+
+        return ((param, [saved(*each) for each in blobs]) for param, blobs in self._layers)
+
+
+def save(net: Net, path: Path, *, hdf5: bool = False) -> None:
     """Write a net's weights as a .caffemodel."""
-
-    def saved(blob: Blob) -> saved_files.SavedBlob:
-        owner = net.parameters.owner[blob]
-        diff = None
-        if with_diff and owner.gradient is not None:
-            diff = to_numpy(owner.gradient).reshape(blob.shape)
-        return saved_files.SavedBlob(to_numpy(blob.data), diff, owner is blob)
-
-    layers = ((layer.param, [saved(blob) for blob in layer.blobs]) for layer in net.layers)
-    saved_files.write_model(path, net.spec.name, layers, hdf5=hdf5)
-
-
-def digest(net: Net) -> str:
-    """Return the SHA-256 of the float32 blobs of the net's binary snapshot, in order."""
-    total = hashlib.sha256()
-    for layer in net.layers:
-        for blob in layer.blobs:
-            total.update(to_numpy(blob.data).tobytes())
-    return total.hexdigest()
+    Layout(net).save(path, net.weights, None, hdf5=hdf5)

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ibsync.caffe.caffe_pb2 import ResumeState, SolverParameter, SolverState
-from ibsync.caffe.formats import blobproto, files, rates, saved_files
+from ibsync.caffe.caffe_pb2 import ResumeState, SolverState
+from ibsync.caffe.formats import blobproto, files, saved_files
 from ibsync.caffe.formats.config import SolverConfig
 from ibsync.caffe.layers.base import Layer
 from ibsync.caffe.layers.batch_norm import BatchNorm
@@ -27,6 +27,7 @@ from ibsync.caffe.ops import memory
 from ibsync.caffe.ops.blob import format_shape, to_numpy
 from ibsync.caffe.solver import snapshot, snapshot_order
 from ibsync.caffe.solver.checks import require_extras, require_saveable
+from ibsync.caffe.solver.snapshot_contents import SnapshotContents
 from ibsync.caffe.solver.testing import TestNets
 from ibsync.caffe.solver.update import Updater, history_rows
 from ibsync.engine import _compute
@@ -93,6 +94,7 @@ class Solver:
         self._status: StepStatus | None = None  # Of the last step that was only queued.
         self.net.build(weight_copies=2 + history_rows(param.type))
         self.weights, self.gradients = self.net.weights, self.net.gradients
+        self.layout = weights.Layout(self.net)
         blobs = self.net.parameters.blobs
         self.statistics = [(b.offset, b.offset + b.size) for b in blobs if b.statistic]
         """The start and stop of each range of `weights` that is a running statistic."""
@@ -240,7 +242,7 @@ class Solver:
             weights.load(self.net, found, self._tests.nets)
 
     def digest(self) -> str:
-        return weights.digest(self.net)
+        return self.layout.digest(self.weights)
 
     def snapshot(
         self,
@@ -256,31 +258,19 @@ class Solver:
         Without a `run`, this solver's snapshots make a run of their own.
         If solvers finish iterations out of order, `done` lists those that a resume leaves out.
         """
+        contents = self.snapshot_contents(iteration)
+        contents.resume.other_histories.extend(other_histories)
+        if run is None:
+            run = self._own_run = self._own_run or snapshot.begin_run(self.config.snapshot_prefix)
+        return contents.write(run, done, emergency_prefix)
+
+    def snapshot_contents(self, iteration: int) -> SnapshotContents:
+        """Return what `snapshot` would write, with no copy of it. Raise unless it is finite."""
         if not (self.weights.isfinite().all() and self._updater.history.isfinite().all()):
             raise self._diverged(iteration, self._first_non_finite())
-        hdf5 = self._param.snapshot_format == SolverParameter.HDF5
-        kind = "HDF5" if hdf5 else "binary proto"
-        prefix = self.config.snapshot_prefix
-        final = snapshot.paths(emergency_prefix or prefix, iteration, hdf5=hdf5)
-        if run is None:
-            run = self._own_run = self._own_run or snapshot.begin_run(prefix)
+        tensors = self.weights, self.gradients, self._updater.history
         resume = self._resume_state(iteration)
-        resume.order.CopyFrom(run.next_order(self.index, emergency=bool(emergency_prefix)))
-        resume.weights_digest = self.digest()
-        resume.other_histories.extend(other_histories)
-        if done is not None and (list(done) or [range(0)]) != [range(iteration)]:
-            resume.done.edges.extend(edge for each in done for edge in (each.start, each.stop))
-            resume.done.iter_size = self._param.iter_size
-        step = rates.steps_taken(self._param, iteration - 1)
-        with snapshot.staging(final, run) as staged:
-            log.info("Snapshotting to %s file %s", kind, final.model)
-            weights.save(self.net, staged.model, hdf5=hdf5, with_diff=self._param.snapshot_diff)
-            log.info("Snapshotting solver state to %s file %s", kind, final.state)
-            state = saved_files.State(iteration, str(final.model), self._history(), step, resume)
-            saved_files.write_state(staged.state, state, hdf5=hdf5)
-            if not hdf5:
-                snapshot_order.append(staged.state, resume.order)
-        return final
+        return SnapshotContents(self.config, self.layout, iteration, *tensors, resume, self.index)
 
     def restore(self, path: str | Path) -> int:
         """Load a .solverstate and its weights. Return the iteration to run next."""
@@ -363,8 +353,7 @@ class Solver:
             self.interruptible = before
 
     def _history(self) -> list[blobproto.Array]:
-        blobs = self.net.parameters.blobs
-        return [to_numpy(blob.view(row)) for row in self._updater.history for blob in blobs]
+        return self.layout.split(self._updater.history)
 
     def _resume_state(self, iteration: int) -> ResumeState:
         state = ResumeState(

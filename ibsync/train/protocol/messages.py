@@ -3,12 +3,15 @@
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.errors import IBSyncError
 from ibsync.monitor.events import Event
 from ibsync.sync.merge.context import Weights
+
+if TYPE_CHECKING:
+    from ibsync.caffe.net.weights import Layout
 
 HEADER_BYTES = 8
 
@@ -65,8 +68,16 @@ class ExportState(Call[bytes]):
     """Return `Solver.export_state`."""
 
 
-class ExportPosition(Call[bytes]):
-    """Return `Solver.export_position`."""
+@dataclass(frozen=True)
+class SnapshotTemplate:
+    """What a rank needs, besides its buffer, to write a snapshot with no solver."""
+
+    layout: "Layout"
+    position: bytes  # From `Solver.export_position`.
+
+
+class ExportTemplate(Call[SnapshotTemplate]):
+    """Return the solver's `SnapshotTemplate`."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Writes a job's snapshots: the regular ones, and that of a rank that fails or loses the job."""
 
-import contextlib
 import logging
 import tempfile
 from pathlib import Path
@@ -10,12 +9,18 @@ import torch
 
 from ibsync.caffe.formats.config import SolverConfig
 from ibsync.caffe.solver import snapshot
+from ibsync.caffe.solver.snapshot_contents import SnapshotContents
 from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.caffe.solver.solver import Solver
 from ibsync.engine import _native
 from ibsync.errors import DivergedError, IBSyncError
 from ibsync.monitor.events import make_event
-from ibsync.train.protocol.messages import CollectSnapshotData, SnapshotData, WriteEmergencySnapshot
+from ibsync.train.protocol.messages import (
+    CollectSnapshotData,
+    SnapshotData,
+    SnapshotTemplate,
+    WriteEmergencySnapshot,
+)
 from ibsync.train.worker.inbox import Inbox
 from ibsync.train.worker.stepping import Stepper
 
@@ -73,7 +78,7 @@ class SnapshotWriter:
         stepper, self._run.epoch = self._stepper, self._inbox.epoch
         stepper.take_last()
         iteration, done = stepper.last_iteration(call.iteration), stepper.done(call.done)
-        return _write_emergency(self._solver, self._run, iteration, done, call.rank)
+        return _write_emergency(self._solver.snapshot_contents(iteration), self._run, done, call)
 
     def _write(self, iteration: int, data: SnapshotData, is_last: bool) -> None:
         solver, done = self._solver, self._stepper.done(data.done)
@@ -105,31 +110,29 @@ class SnapshotWriter:
 def write_from_buffer(
     config: SolverConfig,
     buffer: _native.Buffer,
-    position: bytes,
+    template: SnapshotTemplate,
     run: Run,
     call: WriteEmergencySnapshot,
 ) -> Path:
     """Write an emergency snapshot in the rank's own process, when no solver is left.
 
-    Its history is zero. `position` is from `Solver.export_position`.
+    Its history is zero. It builds no net, as the data may be what has stopped the solvers.
     """
     weights = np.empty(buffer.floats, np.float32)
     buffer.read(weights)
-    with contextlib.closing(Solver(config, seed=0)) as solver:
-        solver.import_state(position)
-        solver.weights.copy_(torch.from_numpy(weights))
-        return _write_emergency(solver, run, call.iteration, call.done, call.rank)
+    contents = SnapshotContents.of_weights(
+        config, template.layout, template.position, call.iteration, torch.from_numpy(weights)
+    )
+    return _write_emergency(contents, run, call.done, call)
 
 
 def _write_emergency(
-    solver: Solver, run: Run, iteration: int, done: list[range] | None, rank: int
+    contents: SnapshotContents, run: Run, done: list[range] | None, call: WriteEmergencySnapshot
 ) -> Path:
     """Write beside the job's snapshots, or else in a temporary folder. Return the state's path."""
-    prefix = snapshot.emergency_prefix(solver.config.snapshot_prefix, rank)
+    prefix = snapshot.emergency_prefix(contents.config.snapshot_prefix, call.rank)
     try:
-        return solver.snapshot(iteration, run=run, done=done, emergency_prefix=prefix).state
-    except DivergedError:
-        raise
+        return contents.write(run, done, prefix).state
     except IBSyncError as error:
         log.error("%s Trying a temporary folder", error)
     try:
@@ -137,4 +140,4 @@ def _write_emergency(
     except OSError as error:
         raise IBSyncError(f"No temporary folder can be made: {error.strerror}.") from None
     prefix = str(Path(folder) / Path(prefix).name)
-    return solver.snapshot(iteration, run=run, done=done, emergency_prefix=prefix).state
+    return contents.write(run, done, prefix).state

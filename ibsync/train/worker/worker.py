@@ -30,14 +30,15 @@ from ibsync.train.protocol.messages import (
     Call,
     CloseRun,
     Digest,
-    ExportPosition,
     ExportState,
+    ExportTemplate,
     Finish,
     GroupFailed,
     JoinGroup,
     OpenConnector,
     Reply,
     Snapshot,
+    SnapshotTemplate,
     Steps,
     StepsDone,
     Task,
@@ -163,8 +164,8 @@ class Worker:
                 return self._build(is_first)
             case ExportState():
                 return self._solver.export_state()
-            case ExportPosition():
-                return self._solver.export_position()
+            case ExportTemplate():
+                return SnapshotTemplate(self._solver.layout, self._solver.export_position())
             case AttachBuffer():
                 self._attach_buffer(call)
             case OpenConnector(host, label):
