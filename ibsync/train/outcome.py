@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ibsync.caffe.solver import snapshot
-from ibsync.errors import ChannelError, ClusterError, IBSyncError
+from ibsync.errors import ChannelError, ClusterError, DivergedError, IBSyncError
 from ibsync.monitor.events import make_event
 from ibsync.sync.job.job import Job
 from ibsync.train.agent import RankAgent
@@ -68,6 +68,11 @@ def report(outcome: Outcome, digest: str) -> int:
 
 def describe_saved(error: IBSyncError, state: Path, prefix: str, reason: StopReason | None) -> str:
     """Name the emergency snapshot. Batch scripts requeue a job that says how to resume."""
+    if isinstance(error, DivergedError):
+        return (
+            f"This rank's last finite weights are saved in {state}. To go on from them, give "
+            "that path to --snapshot."
+        )
     words = f"This rank's weights are saved in {state}."
     interrupted = isinstance(error, ClusterError | ChannelError) and reason != StopReason()
     if interrupted and state.parent == snapshot.paths(prefix, 0).state.parent:

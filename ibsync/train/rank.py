@@ -15,7 +15,7 @@ from ibsync.caffe.solver import snapshot
 from ibsync.caffe.solver.checks import require_extras
 from ibsync.config.devices import choose_devices
 from ibsync.config.launch import LaunchConfig
-from ibsync.errors import ClusterError, DivergedError, IBSyncError, InputError
+from ibsync.errors import ClusterError, IBSyncError, InputError
 from ibsync.monitor.caffe_log import CaffeLog
 from ibsync.monitor.events import describe_rank, make_event
 from ibsync.monitor.glog import queued_log
@@ -150,8 +150,6 @@ class Rank:
         self._agent.accept_leases()
         try:
             ended = await self._train(shutdown)
-        except DivergedError:
-            raise  # A resumed run would start from the weights that led there.
         except Exception as error:
             self._stop_monitor()
             saved = await shutdown.leave_and_save(error)

@@ -6,8 +6,9 @@ import logging
 import signal
 from pathlib import Path
 
+from ibsync.caffe.solver.snapshot import diverged_prefix, emergency_prefix
 from ibsync.caffe.solver.snapshot_order import Run
-from ibsync.errors import IBSyncError
+from ibsync.errors import DivergedError, IBSyncError
 from ibsync.sync.job.job import Job
 from ibsync.train.agent import RankAgent
 from ibsync.train.modes import Mode
@@ -87,11 +88,15 @@ class Shutdown:
         if iteration <= agent.progress.first:
             return None
         stopped = [each for each, reply in zip(solvers, replies, strict=True) if reply is None]
-        return await self._save(stopped, iteration)
+        # Weights that have led to divergence are not what an unattended resume should take.
+        name = diverged_prefix if isinstance(error, DivergedError) else emergency_prefix
+        prefix = name(self._request.config.snapshot_prefix, job.rank)
+        return await self._save(stopped, WriteEmergencySnapshot(iteration, agent.done, prefix))
 
-    async def _save(self, solvers: list[SolverProcess], iteration: int) -> Path | None:
+    async def _save(
+        self, solvers: list[SolverProcess], call: WriteEmergencySnapshot
+    ) -> Path | None:
         job, config = self._job, self._request.config
-        call = WriteEmergencySnapshot(iteration, self._agent.done, job.rank)
         for solver in solvers:
             try:
                 return await solver.call(call)

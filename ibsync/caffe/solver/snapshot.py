@@ -47,6 +47,11 @@ def emergency_prefix(prefix: str, rank: int) -> str:
     return f"{prefix}_emergency_rank{rank}"
 
 
+def diverged_prefix(prefix: str, rank: int) -> str:
+    """Return the prefix of a rank's last finite weights. `find_latest` and `prune` pass it by."""
+    return f"{prefix}_diverged_rank{rank}"
+
+
 def begin_run(prefix: str, run_id: int | None = None, least_number: int = 1) -> Run:
     """Number a run above the others in this folder. Give the id of one that has begun elsewhere."""
     run = Run(secrets.randbits(63) if run_id is None else run_id, least_number, 0)

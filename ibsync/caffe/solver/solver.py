@@ -98,6 +98,8 @@ class Solver:
         blobs = self.net.parameters.blobs
         self.statistics = [(b.offset, b.offset + b.size) for b in blobs if b.statistic]
         """The start and stop of each range of `weights` that is a running statistic."""
+        spans = [torch.arange(*span) for span in self.statistics]
+        self._statistic_indices = torch.cat(spans).to(self.weights.device) if spans else None
         self.batch_size = param.iter_size * self.net.batch_size
         with memory.explaining_exhaustion(config.train_net.path):
             self._updater = Updater(param, blobs, self.weights, self.gradients)
@@ -169,10 +171,24 @@ class Solver:
         `on_ready(start, stop)` hears of ranges of `gradients` that are final, while others are
         still being computed. It hears of none twice, and of some not at all.
         """
-        losses, tops = self._backpropagate(iteration, on_ready)
-        self.settle()
-        loss = sum(float(each) / self._param.iter_size for each in losses)
-        return self._result(iteration, loss, tops)
+        with self._restoring_statistics():
+            losses, tops = self._backpropagate(iteration, on_ready)
+            self.settle()
+            loss = sum(float(each) / self._param.iter_size for each in losses)
+            return self._result(iteration, loss, tops)
+
+    @contextlib.contextmanager
+    def _restoring_statistics(self) -> Iterator[None]:
+        """If the block raises, undo what its forward passes did to the running statistics."""
+        if (indices := self._statistic_indices) is None:
+            yield
+            return
+        before = self.weights.index_select(0, indices)
+        try:
+            yield
+        except BaseException:
+            self.weights.index_copy_(0, indices, before)
+            raise
 
     def _backpropagate(
         self, iteration: int, on_ready: Callable[[int, int], None] | None

@@ -131,7 +131,7 @@ class WriteEmergencySnapshot(Call[Path | None]):
 
     iteration: int
     done: list[range]
-    rank: int
+    prefix: str
 
 
 # Messages on which a solver acts at its next step or test batch.

@@ -78,7 +78,9 @@ class SnapshotWriter:
         stepper, self._run.epoch = self._stepper, self._inbox.epoch
         stepper.take_last()
         iteration, done = stepper.last_iteration(call.iteration), stepper.done(call.done)
-        return _write_emergency(self._solver.snapshot_contents(iteration), self._run, done, call)
+        return _write_emergency(
+            self._solver.snapshot_contents(iteration), self._run, done, call.prefix
+        )
 
     def _write(self, iteration: int, data: SnapshotData, is_last: bool) -> None:
         solver, done = self._solver, self._stepper.done(data.done)
@@ -123,14 +125,13 @@ def write_from_buffer(
     contents = SnapshotContents.of_weights(
         config, template.layout, template.position, call.iteration, torch.from_numpy(weights)
     )
-    return _write_emergency(contents, run, call.done, call)
+    return _write_emergency(contents, run, call.done, call.prefix)
 
 
 def _write_emergency(
-    contents: SnapshotContents, run: Run, done: list[range] | None, call: WriteEmergencySnapshot
+    contents: SnapshotContents, run: Run, done: list[range] | None, prefix: str
 ) -> Path:
     """Write beside the job's snapshots, or else in a temporary folder. Return the state's path."""
-    prefix = snapshot.emergency_prefix(contents.config.snapshot_prefix, call.rank)
     try:
         return contents.write(run, done, prefix).state
     except IBSyncError as error:
