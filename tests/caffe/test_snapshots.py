@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 from ibsync.caffe.caffe_pb2 import NetParameter, SolverState, V1LayerParameter
 from ibsync.caffe.formats import blobproto, saved_files
 from ibsync.caffe.solver import snapshot
+from ibsync.caffe.solver.snapshot_contents import SnapshotContents
 from ibsync.errors import IBSyncError, InputError
 
 both_formats = pytest.mark.parametrize("form", ["BINARYPROTO", "HDF5"])
@@ -494,3 +496,17 @@ def test_a_state_lists_the_iterations_that_were_done(project, form, done, overri
     state = project.solver(f"snapshot_format={form}").snapshot(3, done=done).state
     resumed = project.solver(override)
     assert (resumed.restore(state), resumed.restored_done) == (3, restored)
+
+
+@both_formats
+def test_flat_weights_and_a_layout_make_a_snapshot(project, form):
+    add_layers(project)
+    overrides = (f"snapshot_format={form}", "type=Adam", "iter_size=2")
+    solver = project.solver(*overrides)
+    layout, position = pickle.loads(pickle.dumps(solver.layout)), solver.export_position()
+    project.train(solver, 0, 3)
+    contents = SnapshotContents.of_weights(solver.config, layout, position, 3, solver.weights)
+    state = contents.write(snapshot.begin_run("out"), None).state
+    resumed = project.solver(*overrides, seed=99)
+    assert resumed.restore(state) == 3 and resumed.digest() == solver.digest()
+    assert resumed.compute_gradients(3).loss == solver.compute_gradients(3).loss

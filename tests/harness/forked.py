@@ -13,8 +13,13 @@ _forks.set_forkserver_preload(["ibsync.cli.train", "ibsync.train.rank", __name__
 class ForkedTrain(Process):
     """Takes `ib-train`'s arguments. It cannot show what happens before or during its imports."""
 
+    def __init__(self, command, cwd=None, env=None, pipe=None):
+        """With `pipe`, a descriptor, the output goes there and not to `output`."""
+        self._pipe = pipe
+        super().__init__(command, cwd, env)
+
     def _start(self, command, cwd, env, stdin):
-        log = f"/proc/{os.getpid()}/fd/{self._log.fileno()}"
+        log = f"/proc/{os.getpid()}/fd/{self._pipe or self._log.fileno()}"
         return _Child(_forks.Process(target=_train, args=(command, cwd, env, log)))
 
 

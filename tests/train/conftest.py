@@ -24,9 +24,9 @@ def faulty(tmp_path):
 def train(tmp_path):
     """Starts ib-train. Keywords set solver fields."""
 
-    def start(*arguments, env=None, **fields):
+    def start(*arguments, env=None, pipe=None, **fields):
         env = {"PYTHONPATH": tmp_path, "OMP_NUM_THREADS": 1, "TMPDIR": tmp_path, **(env or {})}
-        return ForkedTrain([*arguments, *jobs.settings(**fields)], cwd=tmp_path, env=env)
+        return ForkedTrain([*arguments, *jobs.settings(**fields)], cwd=tmp_path, env=env, pipe=pipe)
 
     return start
 

@@ -101,6 +101,7 @@ def test_a_rank_that_wakes_after_the_job_displaces_nothing(ranks, paced, resume,
 
 FAULTS = {
     "bad input": ("1 / 0", 2),
+    "sys.exit": ("import sys; sys.exit('no such image')", 2),
     "an unforeseen exception": (
         "import ibsync.caffe.solver.solver as s; s.Solver.apply_update = 0",
         1,
@@ -116,9 +117,54 @@ def test_a_failed_step_costs_no_earlier_one(train, faulty, fault, mode):
     failed = train(*options, max_iter=60, env={"FAULT": statement, "FAULT_AT": 41, **quick})
     assert RESUME not in failed.finish(status, traceback="another exception")
     assert jobs.emergency_snapshot(failed.output)[1] == 40
+    if fault == "sys.exit":
+        assert failed.find(r"ib-train: .*'no such image'.*fault\.py:\d+")
     resumed = train(*options, max_iter=60, env=quick).finish()
     unbroken = train(*options, max_iter=60, snapshot_prefix="unbroken", env=quick).finish()
     assert jobs.digests(resumed) == jobs.digests(unbroken)
+
+
+def test_both_solvers_of_a_rank_raise_in_sync_mode(train, faulty):
+    env = {"FAULT": FAULTS["an unforeseen exception"][0], "FAULT_AT": 11}
+    output = train(faulty, 2, "--mode", "sync", env=env).finish(1, traceback="another exception")
+    state, iteration = jobs.emergency_snapshot(output)
+    assert state.exists() and iteration == 10
+
+
+@pytest.mark.parametrize("mode", ["async", "sync"])
+def test_a_batch_that_is_not_finite_costs_no_earlier_step(train, tmp_path, mode):
+    (tmp_path / "fault.py").write_text(jobs.FAULT)
+    norm = 'layer { name: "norm" type: "BatchNorm" bottom: "hidden" top: "hidden" }'
+    solver = jobs.write_job(tmp_path, paced=True, middle=jobs.FAULTY + norm)
+    options = (solver, "--mode", mode, "--snapshot", "latest", "--keep-snapshots", 1)
+    env = {"FAULT": "top[0].data[...] = float('inf')", "FAULT_AT": 21}
+    failed = train(*options, max_iter=30, env=env).finish(1)
+    state, iteration = jobs.emergency_snapshot(failed)
+    assert iteration == 20 and "diverged at iteration 20" in failed and RESUME not in failed
+    unbroken = train(*options, max_iter=30).finish()
+    assert "No snapshot starts with" in unbroken
+    resumed = train(solver, "--mode", mode, "--snapshot", state, max_iter=30).finish()
+    assert jobs.digests(resumed) == jobs.digests(unbroken)
+
+
+def test_a_rank_that_leaves_beside_silent_ones_saves_its_weights(ranks, paced, tmp_path):
+    leader, client = ranks(2, paced, "--peer-timeout", 4, **ENDLESS)
+    leader.wait_for(r"Iteration 50 \(")
+    client.signal(signal.SIGSTOP, whole_family=True)
+    leader.signal(signal.SIGTERM)
+    leader.wait_for("Snapshotting solver state")
+    status = leader.popen.wait()  # It depends on whether the client was given up by then.
+    assert status in (1, 143) and "the job goes on" not in leader.finish(status)
+    assert snapshot.find_latest(f"{tmp_path}/out/tiny")
+
+
+def test_a_leaving_rank_that_loses_the_majority_saves_its_weights(ranks, paced):
+    leader, *others = ranks(3, paced, "--peer-timeout", 4, **ENDLESS)
+    leader.wait_for(r"Iteration 50 \(")
+    for rank in others:
+        rank.signal(signal.SIGSTOP, whole_family=True)
+    leader.signal(signal.SIGTERM)
+    assert jobs.emergency_snapshot(leader.finish(1))[0].exists()
 
 
 def test_a_fault_on_every_rank(ranks, faulty, resume):
@@ -129,13 +175,15 @@ def test_a_fault_on_every_rank(ranks, faulty, resume):
     resume(faulty, state, saved[state])
 
 
-def test_the_buffer_is_saved_when_all_solvers_are_killed(train, paced, resume):
+def test_the_buffer_is_saved_with_no_solver_and_no_data(train, paced, resume, tmp_path):
     run = train(paced, 2, **ENDLESS)
     run.wait_for(r"Iteration 300 \(")
+    away = (tmp_path / "records").rename(tmp_path / "away")
     for solver in run.family()[1:]:
         os.kill(solver, signal.SIGKILL)
     state, iteration = jobs.emergency_snapshot(run.finish(1))
     assert iteration > 200
+    away.rename(tmp_path / "records")
     assert "holds no data position" not in resume(paced, state, iteration)
 
 

@@ -39,11 +39,43 @@ def test_a_rank_whose_only_solver_hangs_leaves(train, faulty, tmp_path, victim):
     assert jobs.accuracy(job[0].finish()) > 0.95 and states(tmp_path) == {"tiny_iter_600"}
 
 
-def test_a_signal_saves_the_weights_when_all_solvers_hang(train, faulty):
-    run = train(faulty, 2, env=HANG)
-    run.wait_for("Fault in process", 2)
-    run.signal(signal.SIGTERM)
-    assert jobs.emergency_snapshot(run.finish(1))[1] > 0
+def test_a_signal_saves_the_weights_when_all_solvers_hang(train, faulty, tmp_path):
+    interruptible = train(faulty, 2, env=HANG)
+    deaf = "import signal; signal.signal(signal.SIGUSR2, signal.SIG_IGN); time.sleep(10**6)"
+    stuck = train(faulty, 2, env={**HANG, "FAULT": deaf}, snapshot_prefix="stuck")
+    for run in (interruptible, stuck):
+        run.wait_for("Fault in process", 2)
+        run.signal(signal.SIGTERM)
+    assert "killed" not in interruptible.finish(143) and states(tmp_path) == {"tiny_iter_38"}
+    assert jobs.emergency_snapshot(stuck.finish(1))[1] > 0
+
+
+# The solver freezes between building its net and its first step.
+FREEZE_WHILE_JOINING = """
+import signal
+from ibsync.train.worker.worker import Worker
+
+def freeze(worker, call):
+    print("Frozen", flush=True)
+    with worker._inbox.heartbeat.allowing(-float(os.environ["LATE_S"])):
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+if "LATE_S" in os.environ:
+    Worker._attach_buffer = freeze
+"""
+
+
+@pytest.mark.parametrize("overdue", [False, True], ids=["the job ends", "it is overdue"])
+def test_a_joiner_whose_solver_hangs_leaves(ranks, train, paced, tmp_path, overdue):
+    (tmp_path / "pace.py").write_text(jobs.PACE + FREEZE_WHILE_JOINING)
+    [server] = ranks(1, paced, *QUICK, max_iter=10**8)
+    env = {"LATE_S": 1000 if overdue else -1000}
+    joiner = train("127.0.0.1", server.port, paced, *QUICK, env=env, max_iter=10**8)
+    joiner.wait_for("hung, so ibsync killed it" if overdue else "Frozen")
+    server.signal(signal.SIGINT)
+    server.finish(130)
+    assert len(states(tmp_path)) == 1
+    assert ("before this rank was ready" in joiner.finish(1)) != overdue
 
 
 def test_a_signal_interrupts_the_only_solver(train, faulty, tmp_path):

@@ -67,12 +67,16 @@ def test_bad_arguments(arguments, words, solver, capsys, monkeypatch):
         ("--set snapshot_prefix=net.prototxt/x", 2, "cannot be written in net.prototxt"),
         ("--metrics net.prototxt", 2, "is not a metrics file"),
         ("--interface nothing0", 2, "There is no interface 'nothing0'"),
-        ("--local 2 --set base_lr=1e38", 1, "diverged"),
     ],
 )
 def test_faults_that_show_once_solvers_start(train, solver, arguments, status, words):
     assert words in message(train(solver, *arguments.split()).finish(status))
     assert not list(solver.parent.glob("out/*"))
+
+
+def test_a_rate_that_diverges_leaves_nothing_that_latest_takes(train, solver):
+    assert "diverged" in message(train(solver, "--local", 2, base_lr=1e38).finish(1))
+    assert all("_diverged_rank" in path.name for path in solver.parent.glob("out/*"))
 
 
 def test_a_fault_that_every_rank_finds_is_told_once(train, tmp_path):
