@@ -1,5 +1,6 @@
 """Lists of images in the forms that people write, and JPEGs that lack their end."""
 
+import re
 from pathlib import Path
 
 import cv2
@@ -125,13 +126,31 @@ def with_thumbnail(content):
         jpeg(40, cv2.IMWRITE_JPEG_PROGRESSIVE, 1),
         jpeg(40, cv2.IMWRITE_JPEG_RST_INTERVAL, 1),
         with_thumbnail(jpeg(40)),
+        jpeg(40).replace(b"\xff\xdb", b"\0\0\xff\xdb", 1),
+        jpeg(40, cv2.IMWRITE_JPEG_RST_INTERVAL, 1).replace(b"\xff\xd1", bytes(20) + b"\xff\xd1"),
+        jpeg(40).replace(b"JFIF\0\1", b"JFIF\0\2"),
+        jpeg(40).replace(b"\3\x11\0\x3f\0", b"\3\x11\0\0\0"),
     ],
-    ids=["baseline", "progressive", "restarts", "thumbnail"],
+    ids=["baseline", "progressive", "restarts", "thumbnail", "gap", "gap in data", "JFIF 2", "SOS"],
 )
 def test_a_jpeg_may_lack_its_end_marker_and_no_more(whole):
     expected = images.decode(whole, "color", "x")
-    for content in (whole[:-1], whole[:-2], whole + b"a camera's trailer \xff\xda"):
+    for content in (
+        whole[:-1],
+        whole[:-2],
+        whole[:-2] + bytes(64),
+        whole + b"a camera's trailer \xff\xda",
+    ):
         np.testing.assert_array_equal(images.decode(content, "color", "x"), expected)
     for lacking in range(4, 150):
         with pytest.raises(InputError, match="x is cut short"):
             images.decode(whole[:-lacking], "color", "x")
+
+
+@pytest.mark.parametrize("option", [cv2.IMWRITE_JPEG_PROGRESSIVE, cv2.IMWRITE_JPEG_RST_INTERVAL])
+def test_a_jpeg_that_is_cut_at_a_marker_ends_early(option):
+    whole = jpeg(40, option, 1)
+    for marker in re.finditer(rb"\xff[\xc4\xd0-\xd7\xda]", whole):
+        for size in range(marker.start(), marker.end() + 2):
+            with pytest.raises(InputError, match="x is cut short"):
+                images.decode(whole[:size], "color", "x")

@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from ibsync import extras
 from ibsync.caffe.formats import files
+from ibsync.caffe.readers import jpeg
 from ibsync.errors import InputError
 
 Image = NDArray[Any]
 Colors = Literal["color", "gray", "stored"]
 
 MAX_FILE_BYTES = 1 << 30
-_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 
 
 @functools.cache
@@ -71,13 +71,4 @@ def _with_end(content: bytes) -> bytes | None:
     """
     if content.startswith(b"\x89PNG") and b"IEND" not in content:
         return None
-    # An earlier end marker may be a thumbnail's.
-    if content.startswith(_JPEG_START) and content.rfind(_JPEG_END) <= content.rfind(_JPEG_SCAN):
-        import simplejpeg
-
-        content += _JPEG_END
-        try:
-            simplejpeg.decode_jpeg(content, min_height=1, min_width=1, strict=True)
-        except ValueError:
-            return None
-    return content
+    return jpeg.with_end(content) if content.startswith(jpeg.START) else content
