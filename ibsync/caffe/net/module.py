@@ -1,13 +1,12 @@
 """A Caffe net as a `torch.nn.Module`."""
 
-import contextlib
 import dataclasses
 import inspect
 import keyword
 import os
 import types
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,26 +62,21 @@ def load_caffe(
     return CaffeModule(net, names).eval()
 
 
-class _Forward:
-    """Gives each module a `forward` whose signature lists the inputs of its own net.
+def _with_signature(module: "CaffeModule") -> Callable[..., Any]:
+    """Return a `forward` whose signature lists the inputs of the module's own net.
 
     torch's exporters match `dynamic_shapes` and `dynamic_axes` against that signature.
     """
 
-    def __get__(self, module: "CaffeModule | None", _: type) -> Callable[..., Any]:
-        if module is None:
-            return CaffeModule._forward
+    def forward(self: CaffeModule, /, *positional: Tensor, **named: Tensor) -> Any:
+        return CaffeModule.forward(self, *positional, **named)
 
-        def forward(self: CaffeModule, /, *positional: Tensor, **named: Tensor) -> Any:
-            return self._forward(*positional, **named)
-
-        names = ["self", *module.inputs]
-        if len(set(names)) < len(names) or not all(map(_is_argument_name, names)):
-            names[1:] = (f"input_{index}" for index in range(len(module.inputs)))
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
-        vars(forward)["__signature__"] = signature
-        return types.MethodType(forward, module)
+    names = ["self", *module.inputs]
+    if len(set(names)) < len(names) or not all(map(_is_argument_name, names)):
+        names[1:] = (f"input_{index}" for index in range(len(module.inputs)))
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    vars(forward)["__signature__"] = inspect.Signature([inspect.Parameter(n, kind) for n in names])
+    return types.MethodType(forward, module)
 
 
 def _is_argument_name(name: str) -> bool:
@@ -95,8 +89,6 @@ class CaffeModule(nn.Module):
     Takes `inputs` by position or by name. Returns a tensor, or a dict of several `outputs`.
     """
 
-    forward = _Forward()
-
     def __init__(self, net: Net, outputs: Sequence[str]) -> None:
         super().__init__()
         self._net = net
@@ -105,36 +97,59 @@ class CaffeModule(nn.Module):
         self.outputs = tuple(outputs)
         self.params = nn.ModuleDict()
         """As in pycaffe, `params["conv1"][0]` is a layer's first blob."""
-        self._places: list[tuple[Blob, _Blobs, int]] = []
         tensors = {blob: _own_tensor(blob) for blob in net.parameters.blobs}
         for layer in net.layers:
             if layer.blobs:
                 key = layer.name.replace(".", "_") or "_"
                 while hasattr(self.params, key):  # The name of an earlier layer, or of a method.
                     key += "_"
-                held = _Blobs([tensors[net.parameters.owner[blob]] for blob in layer.blobs])
-                self.params[key] = held
-                self._places += [(blob, held, index) for index, blob in enumerate(layer.blobs)]
+                self.params[key] = _Blobs([tensors[net.parameters.owner[b]] for b in layer.blobs])
         net.weights = torch.empty(0)
-        self._bind()
+        self._bind(self._tensors())
+        self._prepare_export()
 
-    def _forward(self, /, *positional: Tensor, **named: Tensor) -> Tensor | dict[str, Tensor]:
-        recording = tracing.traced(self._net) if tracing.is_tracing() else contextlib.nullcontext()
-        with printable_errors(), recording:
-            return self._run(positional, named)
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        del state["forward"]
+        return state
 
-    def _run(
-        self, positional: Sequence[Tensor], named: dict[str, Tensor]
-    ) -> Tensor | dict[str, Tensor]:
-        given = dict(zip(self.inputs, positional, strict=False)) | named
-        if len(positional) + len(named) != len(self.inputs) or given.keys() != set(self.inputs):
-            raise InputError(
-                f"{self._net.spec.path} takes one tensor for each of: {', '.join(self.inputs)}."
-            )
-        self._bind()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._prepare_export()
+
+    def _prepare_export(self) -> None:
+        """Set what is bound to this object, and so cannot be copied to another."""
+        vars(self)["forward"] = _with_signature(self)
+        self._key = tracing.register(self._run_traced)
+
+    def forward(self, /, *positional: Tensor, **named: Tensor) -> Tensor | dict[str, Tensor]:
+        given = dict(zip(self.inputs, positional, strict=False))
+        given.update(named)
+        if len(positional) + len(named) != len(self.inputs) or set(given) != set(self.inputs):
+            message = f"takes one tensor for each of: {', '.join(self.inputs)}."
+            raise InputError(printable(f"{self._net.spec.path} {message}"))
+        values, tensors = [given[name] for name in self.inputs], self._tensors()
+        if torch.compiler.is_dynamo_compiling():
+            from ibsync.caffe.net import dynamo
+
+            if dynamo.is_exporting():
+                return self._name(dynamo.call(self._key, values, tensors))
+        return self._name(
+            (self._run_traced if tracing.is_tracing() else self._run)(values, tensors)
+        )
+
+    def _name(self, tops: list[Tensor]) -> Tensor | dict[str, Tensor]:
+        return tops[0] if len(tops) == 1 else dict(zip(self.outputs, tops, strict=True))
+
+    def _run_traced(self, values: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+        with tracing.traced(self._net):
+            return self._run(values, tensors)
+
+    def _run(self, values: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+        self._bind(tensors)
         context = self._net.context
-        inputs = {name: _as_tensor(value) for name, value in given.items()}
-        like = self._places[0][0].data if self._places else [*inputs.values(), torch.empty(0)][0]
+        inputs = {name: _as_tensor(value) for name, value in zip(self.inputs, values, strict=True)}
+        like = tensors[0] if tensors else [*inputs.values(), torch.empty(0)][0]
         # To Caffe's layers, labels and indices are floating-point numbers too.
         dtype = like.dtype if like.is_floating_point() else torch.float32
         inputs = {n: x if x.is_floating_point() else x.to(dtype) for n, x in inputs.items()}
@@ -143,18 +158,21 @@ class CaffeModule(nn.Module):
             context.seed = _draw_seed()
         for layer in self._net.layers:
             layer.training = self.training
-        tops = self._net.forward(0, inputs, keep=self.outputs).tops
-        if len(self.outputs) == 1:
-            return tops[self.outputs[0]]
-        return {name: tops[name] for name in self.outputs}
+        with printable_errors():
+            tops = self._net.forward(0, inputs, keep=self.outputs).tops
+        return [tops[name] for name in self.outputs]
 
     def extra_repr(self) -> str:
         return f"{self._net.spec.name!r}, inputs={self.inputs}, outputs={self.outputs}"
 
-    def _bind(self) -> None:
-        """Give the layers the module's tensors, which `to` and the like may have replaced."""
-        for blob, held, index in self._places:
-            tensor = held[index]
+    def _tensors(self) -> list[Tensor]:
+        """Return the tensor of each blob of each layer, which `to` and the like may replace."""
+        layers: Iterable[Any] = self.params.values()
+        return [tensor for held in layers for tensor in held.tensors()]
+
+    def _bind(self, tensors: Sequence[Tensor]) -> None:
+        blobs = (blob for layer in self._net.layers for blob in layer.blobs)
+        for blob, tensor in zip(blobs, tensors, strict=True):
             blob.data = tensor.reshape(blob.shape) if blob.is_shared else tensor
 
 
@@ -174,8 +192,10 @@ class _Blobs(nn.Module):
         return self._count
 
     def __getitem__(self, index: int) -> Tensor:
-        tensor: Tensor = getattr(self, str(range(self._count)[index]))
-        return tensor
+        return self.tensors()[index]
+
+    def tensors(self) -> list[Tensor]:
+        return [getattr(self, str(index)) for index in range(self._count)]
 
     def extra_repr(self) -> str:
         return ", ".join(str(tuple(self[index].shape)) for index in range(self._count))

@@ -5,12 +5,28 @@ may outlast the recording.
 """
 
 import contextlib
+import itertools
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 
 import torch
+from torch import Tensor
 
 from ibsync.caffe.net.net import Net
+
+Run = Callable[[list[Tensor], list[Tensor]], list[Tensor]]
+"""A module's method that records a pass, from its inputs and its blobs to its outputs."""
+
+runs: dict[int, weakref.WeakMethod[Run]] = {}
+_keys = itertools.count()
+
+
+def register(run: Run) -> int:
+    """Return a key to `runs`, as a node of Dynamo's graph takes only tensors and constants."""
+    key = next(_keys)
+    runs[key] = weakref.WeakMethod(run, lambda _: runs.pop(key))
+    return key
 
 
 def is_tracing() -> bool:

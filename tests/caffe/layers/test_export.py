@@ -61,10 +61,14 @@ def shapes(inputs, dynamic):
     return tuple({0: batch} if dynamic else None for _ in inputs)
 
 
-def export(model, inputs, dynamic):
+def export(model, inputs, dynamic, strict=False):
     return torch.export.export(
-        model, inputs, dynamic_shapes=shapes(inputs, dynamic), strict=False
+        model, inputs, dynamic_shapes=shapes(inputs, dynamic), strict=strict
     ).module()
+
+
+def strict_export(model, inputs, dynamic):
+    return export(model, inputs, dynamic, strict=True)
 
 
 def run_onnx(content):
@@ -109,7 +113,7 @@ def model(tmp_path):
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
-@pytest.mark.parametrize("convert", [trace, export, onnx_by_trace, onnx_by_export])
+@pytest.mark.parametrize("convert", [trace, export, strict_export, onnx_by_trace, onnx_by_export])
 def test_a_fresh_net_is_converted_and_stays_usable(model, convert):
     converted = convert(model, (torch.rand(2, 3, 13, 13),), dynamic=True)
     torch.save(model, io.BytesIO())
@@ -118,11 +122,35 @@ def test_a_fresh_net_is_converted_and_stays_usable(model, convert):
         torch.testing.assert_close(converted(images), copy.deepcopy(model)(images))
 
 
-def test_an_input_is_exported_by_its_name(model):
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_input_is_exported_by_its_name(model, strict):
     shapes = {"data": {0: torch.export.Dim("batch")}}
     example, images = torch.rand(2, 3, 13, 13), torch.rand(5, 3, 13, 13)
-    program = torch.export.export(model, (), {"data": example}, dynamic_shapes=shapes, strict=False)
+    program = torch.export.export(
+        model, (), {"data": example}, dynamic_shapes=shapes, strict=strict
+    )
     torch.testing.assert_close(program.module()(data=images), model(images))
+
+
+def test_a_strict_export_holds_the_weights_and_needs_no_ibsync(model):
+    images = torch.rand(2, 3, 13, 13)
+    program = torch.export.export(copy.deepcopy(model), (images,), strict=True)
+    assert program.state_dict.keys() == model.state_dict().keys()
+    assert "ibsync" not in " ".join(str(node.target) for node in program.graph.nodes)
+    torch.export.save(program, file := io.BytesIO())
+    loaded = torch.export.load(io.BytesIO(file.getvalue()))
+    torch.testing.assert_close(loaded.module()(images), model(images))
+
+
+def test_a_compiled_net_is_not_traced_and_so_keeps_its_state(tmp_path):
+    case = CHOSEN["RNN"]
+    model = load(case, tmp_path)
+    compiled = torch.compile(copy.deepcopy(model), backend="eager")
+    inputs = [torch.tensor(each) for each in case.inputs(0)]
+    inputs[1].fill_(1)  # Each sequence goes on from the last batch.
+    first, second = model(*inputs), model(*inputs)
+    assert not torch.allclose(first, second)
+    torch.testing.assert_close([compiled(*inputs), compiled(*inputs)], [first, second])
 
 
 @pytest.mark.parametrize("name", ["in", "self", "data/1"])
@@ -134,7 +162,7 @@ def test_an_input_may_have_any_name(tmp_path, name):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")  # That its runs differ.
-@pytest.mark.parametrize("convert", [trace, export])
+@pytest.mark.parametrize("convert", [trace, export, strict_export])
 def test_dropout_stays_random(model, convert):
     images = torch.rand(2, 3, 13, 13)
     converted = convert(model.train(), (images,), dynamic=True)
@@ -152,6 +180,6 @@ def test_each_type_of_layer_is_converted(kind, tmp_path):
     if dynamic:
         other = tuple(torch.cat([each, each[:1]]) for each in other)
     expected = copy.deepcopy(model)(*other)
-    for convert in (trace, export, onnx_by_trace):
+    for convert in (trace, export, strict_export, onnx_by_trace):
         found = convert(copy.deepcopy(model), example, dynamic)(*other)
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
