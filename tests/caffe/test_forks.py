@@ -89,7 +89,21 @@ def test_ceil_mode_is_round_mode(setting, side):
     [
         ("ReLU6", "", "clip_param { min: 0 max: 6 }"),
         ("ConvolutionDepthwise", "", "a group equal to its input channels"),
+        ("ConvolutionDepthwise", "", "a num_output and a group"),
+        ("ReLU6", "relu_param { negative_slope: 0.1 }", "With one, write it as a Python layer"),
         ("Interp", "", "DeepLab"),
+        ("Lstm", "", "caffe-lstm"),
+        *[
+            (kind, "", "If it is a fork's")
+            for kind in ("RReLU", "PELU", "EELU", "PSP", "SSwish", "SoftmaxWithFLoss", "ImageSData")
+        ],
+        *[
+            ("ReLU", f"{stem}_param {{}}", "would differ without it")
+            for stem in ("rrelu", "pelu", "selu", "psp")
+        ],
+        ("Pooling", "pooling_param { hole: 2 }", "would differ without it"),
+        ("BatchNorm", "batch_norm_param { scale_filler { value: 2 } }", "Scale layer's filler"),
+        ("BatchNorm", "batch_norm_param { bias_filler { value: 2 } }", "Scale layer's bias_filler"),
         *[
             (kind, "", "If it is a fork's")
             for kind in ("SELU", "GELU", "CReLU", "Mish", "Pooling3D", "NdPooling", "SoftmaxFocal")
@@ -128,6 +142,13 @@ def test_a_forks_name_is_no_typo(kind, settings, advice):
 def test_a_typo_is_corrected(kind, settings, meant):
     with pytest.raises(InputError, match=f'Did you mean "{meant}"'):
         load(layer(kind, settings))
+
+
+@pytest.mark.parametrize("value", ["false", "0", "False", "# true\n f"])
+def test_a_batch_norm_without_scale_and_bias_is_advised_none(value):
+    with pytest.raises(InputError, match="Remove it") as caught:
+        load(layer("BatchNorm", f"batch_norm_param {{ eps: 1 scale_bias: {value} }}"))
+    assert "Scale" not in str(caught.value)
 
 
 def test_a_forks_solver_is_no_typo(project):

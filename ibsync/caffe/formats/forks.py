@@ -5,7 +5,7 @@ No advice here changes what a net computes without saying so.
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 _NAMES = {
     "Intel Caffe": """warmup_iter warmup_start_lr engine disabled_update compile_net_state
@@ -29,25 +29,38 @@ _NAMES = {
     "forks for SENet": "Axpy",
     "forks such as SegNet and PSPNet": "BN bn_param",
     "the HED fork": "ImageLabelmapData",
+    "the caffe-lstm fork": "Lstm lstm_param",
     "CaffeOnSpark": "source_class cos_data_param CoSData",
 }
 _FORK_OF = {name: fork for fork, names in _NAMES.items() for name in names.split()}
 
-_SAME_RESULT = {
-    "Remove it: it only chooses the speed or the precision, and ibsync computes in float32.": """
-        engine default_forward_type default_backward_type default_forward_math
-        default_backward_math forward_type backward_type forward_math backward_math
-        solver_data_type global_grad_scale global_grad_scale_adaptive use_gpu_transform
-        cudnn_convolution_algo_seeker per_parameter_reduce""",
-    "For the same net, put a Scale layer with bias_term: true right after the BatchNorm, and then "
-    "remove the field. Trained scales and biases are loaded into that layer.": """
-        scale_bias scale_filler""",
-    "For the same net, write dilation in its place.": "hole",
-    'For the same net, use "Convolution", with a group equal to its input channels.': """
-        ConvolutionDepthwise DepthwiseConvolution""",
-    'For the same net, use "Clip", with clip_param { min: 0 max: 6 }.': "ReLU6",
+_SPEED_OR_PRECISION = """engine default_forward_type default_backward_type default_forward_math
+    default_backward_math forward_type backward_type forward_math backward_math solver_data_type
+    global_grad_scale global_grad_scale_adaptive use_gpu_transform cudnn_convolution_algo_seeker
+    per_parameter_reduce"""
+_SCALE = (
+    "For the same net, put a Scale layer with bias_term: true right after the BatchNorm, unless "
+    "you did so for another of its fields, and {}. Trained scales and biases are loaded into "
+    "that layer."
+)
+# Each key is a pattern for `Message.field: value`, as advice may hold for only some of those.
+_FIELD_ADVICE = {
+    rf".+\.({'|'.join(_SPEED_OR_PRECISION.split())}):.*": (
+        "Remove it: it only chooses the speed or the precision, and ibsync computes in float32."
+    ),
+    r"BatchNormParameter\.scale_bias: (false|False|f|0)": "Remove it: false is the default.",
+    r"BatchNormParameter\.scale_bias: (true|True|t|1)": _SCALE.format("remove the field"),
+    r"BatchNormParameter\.scale_filler:.*": _SCALE.format("make this the Scale layer's filler"),
+    r"BatchNormParameter\.bias_filler:.*": _SCALE.format("make this the Scale layer's bias_filler"),
+    r"ConvolutionParameter\.hole:.*": "For the same net, write dilation in its place.",
 }
-_ADVICE = {name: advice for advice, names in _SAME_RESULT.items() for name in names.split()}
+_DEPTHWISE = 'For the same net, use "Convolution", with {} equal to its input channels.'
+_LAYER_ADVICE = {
+    "DepthwiseConvolution": _DEPTHWISE.format("a group"),
+    "ConvolutionDepthwise": _DEPTHWISE.format("a num_output and a group"),  # It ignores both.
+    "ReLU6": 'Without a negative_slope, it equals "Clip" with clip_param { min: 0 max: 6 }. '
+    "With one, write it as a Python layer.",
+}
 
 
 def suggest(name: str, known: Sequence[str]) -> str:
@@ -64,7 +77,7 @@ def suggest_spelling(name: str, known: Sequence[str]) -> str:
     """
     typed = _letters(name[:100])
     meant = [each for each in known if _letters(each) == typed]
-    meant = meant or [each for each in known if _is_typo(typed, _letters(each))]
+    meant = meant or [each for each in known if re.fullmatch("|".join(_typos(each)), typed)]
     return f' Did you mean "{meant[0]}"?' if len(meant) == 1 else ""
 
 
@@ -72,30 +85,36 @@ def _letters(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.lower())
 
 
-def _is_typo(typed: str, word: str) -> bool:
-    """Whether a letter is doubled, dropped or swapped, or is wrong within a long word."""
-    if len(typed) < 3 or re.sub(r"\D", "", typed) != re.sub(r"\D", "", word):
-        return False
-    slips = {f"{word}s"}
-    for at in range(len(word)):
-        before, letter, after = word[:at], word[at], word[at + 1 :]
-        slips |= {before + letter * 2 + after, before + after[:1] + letter + after[1:]}
-        if len(word) > 4:
-            slips.add(before + after)
-        # Variants differ in a first or a last letter, as stride_d does from stride_h.
-        if len(word) > 5 and at > 0 and (after or len(word) > 7):
-            wrong = typed[at : at + 1]
-            slips |= {before + wrong + after, before + wrong + letter + after}
-    return typed in slips
+def _typos(name: str) -> Iterator[str]:
+    """Yield patterns for a name's plural, and for one slip within one of its words.
+
+    Variants differ in an abbreviation or at the start of a word, as RReLU does from ReLU,
+    pelu_param from prelu_param and stride_d from stride_h. So no slip is looked for there.
+    """
+    yield f"{re.escape(_letters(name))}s"
+    for word in re.finditer(r"[A-Za-z][a-z]{3,}", name):
+        for at in range(word.start() + 1, word.end()):
+            before, after = (re.escape(_letters(part)) for part in (name[:at], name[at + 1 :]))
+            letter, is_last, is_long = name[at], at + 1 == word.end(), len(word[0]) > 5
+            yield before + letter * 2 + after
+            if not is_last:
+                yield before + after[0] + letter + after[1:]
+            if is_last or is_long:
+                yield before + after
+            if is_long and not is_last:
+                yield f"{before}[a-z]{letter}?{after}"
 
 
-def explain_field(name: str, message: str, known: Sequence[str]) -> str:
+def explain_field(name: str, message: str, known: Sequence[str], value: str = "") -> str:
     """Return a message about an unknown field: its fork, or its likely spelling."""
     problem = f'stock Caffe has no field "{name}" in {message}.'
     lacking = "so the results would differ without it."
-    if name in _FORK_OF:
-        advice = _ADVICE.get(name, f"ibsync lacks that feature, {lacking}")
-        return f"{problem} It comes from {_FORK_OF[name]}. {advice}"
+    is_nvcaffes_filler = (message, name) == ("BatchNormParameter", "bias_filler")
+    if fork := _FORK_OF.get("scale_filler" if is_nvcaffes_filler else name):
+        setting = f"{message}.{name}: {value}"
+        fitting = (text for key, text in _FIELD_ADVICE.items() if re.fullmatch(key, setting))
+        advice = next(fitting, f"ibsync lacks that feature, {lacking}")
+        return f"{problem} It comes from {fork}. {advice}"
     return problem + (
         suggest_spelling(name, known)
         or " Check which block it belongs in. Remove it only if it is a mistake: a fork's field "
@@ -109,7 +128,7 @@ def explain_layer(name: str, known: Sequence[str]) -> str:
         return f"has no type. The types are {', '.join(known)}."
     problem = f'has type "{name}", which stock Caffe lacks.'
     if name in _FORK_OF:
-        advice = _ADVICE.get(name, "Write it as a Python layer.")
+        advice = _LAYER_ADVICE.get(name, "Write it as a Python layer.")
         return f"{problem} It comes from {_FORK_OF[name]}. {advice}"
     return problem + (
         suggest_spelling(name, known)

@@ -54,10 +54,11 @@ def read(path: Path, message: Message) -> Source:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # Of an unknown escape in a path.
-            text_format.Parse(text, message)
+            text_format.Parse(text.replace("\ufeff", " "), message)  # A zero-width space is blank.
     except text_format.ParseError as error:
         line = error.GetLine() or text.count("\n") + 1
-        raise InputError(f"{path}:{line}: {explain(error, message)}") from None
+        rest = text.split("\n", line - 1)[-1][(error.GetColumn() or 1) - 1 :]
+        raise InputError(f"{path}:{line}: {explain(error, message, rest)}") from None
     return source
 
 
@@ -66,12 +67,17 @@ def top_level_fields(path: Path) -> set[str]:
     return {str(route[0]) for route in _locate_fields(path, files.read_text(path, MAX_BYTES))}
 
 
-def explain(error: text_format.ParseError, root: Message) -> str:
-    """Reword the parser's complaint for someone who does not know the schema."""
+def explain(error: text_format.ParseError, root: Message, rest: str = "") -> str:
+    """Reword the parser's complaint for someone who does not know the schema.
+
+    `rest` is the text from the place of the error on.
+    """
     text = re.sub(r"^\d+:\d+ : ('.*?': )?", "", str(error))
     if match := _UNKNOWN_FIELD.search(text):
         owner, name = match.groups()
-        return _explain_unknown_field(owner, name, root.DESCRIPTOR.name)
+        tokens = (each[0] for each in _TOKEN.finditer(rest) if each[0][0] not in "#\n:")
+        value = next((token for token in tokens if token != name), "")
+        return _explain_unknown_field(owner, name, value, root.DESCRIPTOR.name)
     if match := _REPEATED_FIELD.search(text):
         alias = " (or ceil_mode)" * (match[1] == "round_mode")
         return f'"{match[1]}"{alias} is given twice. Keep one.'
@@ -87,7 +93,7 @@ def explain(error: text_format.ParseError, root: Message) -> str:
     return text if len(text) < 300 else f"{text[:300]}..."
 
 
-def _explain_unknown_field(owner: str, name: str, root: str) -> str:
+def _explain_unknown_field(owner: str, name: str, value: str, root: str) -> str:
     def fields(message: str) -> list[str]:
         return list(caffe_pb2.DESCRIPTOR.message_types_by_name[message].fields_by_name)
 
@@ -104,7 +110,7 @@ def _explain_unknown_field(owner: str, name: str, root: str) -> str:
         )
     if owner == "V1LayerParameter" and name in fields("LayerParameter"):
         return f'"{name}" needs the new "layer" syntax, but this block is an old "layers".'
-    return forks.explain_field(name, owner, fields(owner))
+    return forks.explain_field(name, owner, fields(owner), value)
 
 
 def _rewrite_ceil_mode(text: str) -> str:
