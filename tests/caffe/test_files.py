@@ -21,6 +21,7 @@ SAVED = {
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16, big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "Windows-1252": lambda text: text.encode("cp1252"),
     "tabs": lambda text: re.sub(r"(?m) (?=\d$)|(?<=:) ", "\t", text).encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", " \n\t\n\n")).encode(),
@@ -72,13 +73,23 @@ def test_names_that_are_not_utf_8_are_found_by_their_bytes(project):
 def test_a_list_in_another_code_page_names_files_by_their_bytes(project):
     use_list(project, "ImageData")
     expected = project.train(project.solver())
-    folder = "あ写真".encode("shift_jis") + b"\x81\x41"  # Windows-1252 lacks 0x81.
+    folder = "あ写".encode("shift_jis")
     Path(os.fsdecode(folder)).mkdir()
     for label in range(8):
         Path(f"mes données/été {label}.png").rename(os.fsdecode(b"%s/%d.png" % (folder, label)))
     lines = [b"%s/%d.png %d\n" % (folder, label, label) for label in range(8)]
     Path("liste à lire.txt").write_bytes(b"".join(lines))
     assert project.train(project.solver()) == expected
+
+
+def test_a_byte_of_no_known_encoding_matters_only_in_a_path(project):
+    use_list(project, "ImageData")
+    expected, unknown = project.train(project.solver()), "、".encode("shift_jis")
+    Path("solver.prototxt").write_bytes(b"# %s\n" % unknown + Path("solver.prototxt").read_bytes())
+    assert project.train(project.solver()) == expected
+    Path("liste à lire.txt").write_bytes(unknown + b".png 0\n")
+    with pytest.raises(InputError, match=r"^liste à lire.txt:1 .* save it as UTF-8"):
+        project.solver()
 
 
 def test_accents_in_a_locale_that_has_none(project):

@@ -12,8 +12,8 @@ from bs4 import UnicodeDammit
 from ibsync.errors import InputError
 from ibsync.text import printable
 
-# Of a file with no byte-order mark. The last keeps the bytes of any other code page.
-_ENCODINGS = ["utf-8", "cp1252", "latin-1"]
+# Of a file with no byte-order mark. Unless told, UnicodeDammit asks chardet, if that is installed.
+_ENCODINGS = ["utf-8", "cp1252"]
 
 logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # It complains of an empty file.
 
@@ -52,6 +52,8 @@ def find(name: str, folder: Path, named_by: str) -> Path:
     # The text format turns the \t of "data\train" into a tab.
     if "\\" in name or not name.isprintable():
         hint = "It seems to be written with backslashes; separate folders with / instead."
+    elif "\ufffd" in name:
+        hint = "The file that names it is not in UTF-8, UTF-16 or Windows-1252; save it as UTF-8."
     elif name.startswith("~") or "$" in name:
         hint = "Neither ~ nor a variable is expanded here; write the path out."
     elif Path(name).is_absolute():
@@ -85,5 +87,4 @@ def read_text(path: Path, limit_bytes: int) -> str:
     text = UnicodeDammit(read_bytes(path, limit_bytes), user_encodings=_ENCODINGS).unicode_markup
     if text is None or "\0" in text:
         raise InputError(f"{path} is a binary file, but a text file is needed here.")
-    text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
-    return text.replace("\n\ufeff", "\n")  # Files that were joined keep their byte-order marks.
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")

@@ -18,7 +18,7 @@ class Lines:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._text = files.read_text(path, MAX_BYTES) + "\n"
-        found = re.finditer(r"\S.*", self._text)
+        found = re.finditer(r"[^\s\ufeff].*", self._text)  # A zero-width space is blank too.
         self._starts = np.fromiter((match.start() for match in found), np.uint32)
         if not len(self._starts):
             raise InputError(f"{path} lists nothing. Write one file on each line.")
