@@ -60,12 +60,18 @@ def table(results: Sequence[Result]) -> str:
     return "\n".join(lines)
 
 
+def read(path: Path) -> tuple[str, dict[str, list[Result]]]:
+    """The machine and the results in a JSON file."""
+    whole = json.loads(path.read_text())
+    stored = whole["benchmarks"]
+    return whole["machine"], {name: list(map(_from_json, group)) for name, group in stored.items()}
+
+
 def load(folder: Path) -> dict[str, list[Result]]:
     """The folder's results, unless they are another machine's."""
     path = folder / "results.json"
-    whole = json.loads(path.read_text()) if path.exists() else {}
-    stored = whole["benchmarks"] if whole.get("machine") == describe_machine() else {}
-    return {name: list(map(_from_json, group)) for name, group in stored.items()}
+    machine, stored = read(path) if path.exists() else ("", {})
+    return stored if machine == describe_machine() else {}
 
 
 def save(name: str, results: Sequence[Result], folder: Path) -> None:
