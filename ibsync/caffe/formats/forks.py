@@ -101,7 +101,7 @@ def _typos(name: str) -> Iterator[str]:
                 yield before + after[0] + letter + after[1:]
             if is_last or is_long:
                 yield before + after
-            if is_long and not is_last:
+            if len(word[0]) > (7 if is_last else 5):
                 yield f"{before}[a-z]{letter}?{after}"
 
 
