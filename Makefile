@@ -10,8 +10,9 @@ WORKERS ?= 3
 SEED ?= 0
 RUNS ?= 10000
 MINUTES ?= 20
+RESULTS ?= results/results.json
 
-.PHONY: demo setup test lint bench simulate soak protos
+.PHONY: demo setup test test-fast lint bench figures simulate soak protos
 
 demo: setup  # LeNet on Fashion-MNIST, on two local ranks.
 	ibsync data fashion-mnist
@@ -22,6 +23,9 @@ setup: .venv/built
 test: setup
 	pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder --durations 15 $(TESTS)
 
+test-fast: setup  # Needs no root.
+	pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder -m "not slow" $(TESTS)
+
 lint: setup
 	ruff check .
 	ruff format --check .
@@ -30,6 +34,9 @@ lint: setup
 bench: setup  # ONLY names the benchmarks to run: see benchmarks/run.py --help.
 	ibsync data fashion-mnist
 	python benchmarks/run.py $(ONLY)
+
+figures: setup  # Writes one run's results into the tables of docs/performance.md.
+	python benchmarks/figures.py $(RESULTS)
 
 simulate: setup  # With RANKS, it measures one job of that size.
 	cd tests && python -m simulator --seed $(SEED) --runs $(RUNS) $(if $(RANKS),--ranks $(RANKS))

@@ -17,6 +17,22 @@ NEEDS = {
     "launchers": ("mpirun",),
 }
 LONG = {"test_sanitizers", "test_examples", "test_lenet", "test_simulator", "test_install"}
+# These, the long ones and all that need root or other programs are left out of `make test-fast`.
+SLOW = {
+    "caffe/layers/test_export.py",
+    "caffe/test_public_files.py",
+    "collectives/test_backend.py",
+    "collectives/test_datagrams.py",
+    "collectives/test_failures.py",
+    "faults/test_snapshot_kills.py",
+    "library/test_weight_copies.py",
+    "train/test_bench.py",
+    "train/test_blocked_log.py",
+    "train/test_emergency_snapshots.py",
+    "train/test_hung_solvers.py",
+    "train/test_signals.py",
+    "train/test_stability.py",
+}
 
 
 def pytest_configure():
@@ -37,6 +53,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "verbs" if item.get_closest_marker("verbs") else _file_of(item)
         item.add_marker(pytest.mark.xdist_group(group))
+        needs_more = any(map(item.get_closest_marker, [*NEEDS, "install", "real_caffe"]))
+        if needs_more or item.path.stem in LONG or _file_of(item) in SLOW:
+            item.add_marker(pytest.mark.slow)
 
 
 def _file_of(item):

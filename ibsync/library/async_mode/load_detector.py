@@ -134,7 +134,11 @@ class LoadDetector:
         norm = history.norm_each(history.after_merge())
         # A projection, such as a clamp, may have to correct all that the last merge brought.
         merged = history.norm_each(history.last_merge.read())
-        least = np.maximum(LOAD_RATIO * usual, merged) * is_regular
+        # The writes to a few values vary widely, so those to the other weights are a floor.
+        alike = is_regular & ~self._buffers
+        mean_square = np.square(usual[alike]).sum() / max(1, history.counts[alike].sum())
+        expected = np.maximum(usual, np.sqrt(mean_square * history.counts))
+        least = np.maximum(LOAD_RATIO * expected, merged) * is_regular
         if after_step and history.recent_steps:  # The smallest, as a rollback may undo the last.
             steps = np.min([history.norm_each(each.read()) for each in history.recent_steps], 0)
             least = np.maximum(least, LOAD_RATIO * steps)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ibsync.errors import InputError
 from ibsync.library.async_mode.weight_history import Movement, WeightHistory
+from ibsync.sync.merge.context import Weights
 
 _LEAST_PROBED_VALUES = 8
 _SUSPECT_SHARE = 0.6  # Of a merge, that the next step took back.
@@ -17,6 +18,7 @@ _WATCHED_STEPS = 16  # In a row, at first and after an undone merge. Otherwise o
 _FIRST_MERGES = 8
 _GROWTH = 4  # Over the largest of the first merges.
 _GROWN_MERGES = 3
+_CLIPPED_SHARE = 0.25
 
 
 def overwrite_error(name: str) -> InputError:
@@ -64,7 +66,7 @@ class OverwriteCheck:
             self._watched_until = self._steps + _WATCHED_STEPS
         if self._merges <= _FIRST_MERGES:
             self._first_size = max(self._first_size, size)
-        elif is_undone and size > _GROWTH * self._first_size:
+        elif is_undone and size > _GROWTH * self._first_size and not self._is_clipped(merged):
             # Newton's method undoes merges too, but only an overwrite makes them grow.
             self._grown.append(self._merges)
             if len(self._grown) == _GROWN_MERGES and self._merges - self._grown[0] < _FIRST_MERGES:
@@ -74,3 +76,8 @@ class OverwriteCheck:
             return None
         self._probe_at = 2 * self._merges + 2
         return int(np.where(suspects, taken_back, -np.inf).argmax())
+
+    def _is_clipped(self, merged: Weights) -> bool:
+        """Whether many of the weights that a merge moved are at one bound, which undoes it too."""
+        _, counts = np.unique(np.abs(self._history.latest()[merged != 0]), return_counts=True)
+        return bool(counts.max() >= max(2, _CLIPPED_SHARE * counts.sum()))

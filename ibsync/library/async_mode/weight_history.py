@@ -67,12 +67,12 @@ class WeightHistory:
         self.written, self.stepped = Movement(), Movement()
         self.recent_steps: deque[Movement] = deque(maxlen=_RECENT_STEPS)
         self.last_merge = Movement()
-        self.after_merge = self.after_write = self._latest = self.take_sample()
+        self.after_merge = self.after_write = self.latest = self.take_sample()
 
     def mark_writes(self) -> None:
         """User code has run since the last mark."""
         self._mark(self.written)
-        self.after_write = self._latest
+        self.after_write = self.latest
 
     def mark_step(self) -> None:
         """An optimizer has taken a step since the last mark."""
@@ -81,7 +81,7 @@ class WeightHistory:
     def mark_merge(self, *, after_step: bool) -> None:
         self.last_merge = Movement()
         self._mark(self.last_merge)
-        self.after_merge = self._latest
+        self.after_merge = self.latest
         if after_step:
             self.recent_steps.append(self.stepped)
         self.written, self.stepped = Movement(), Movement()
@@ -101,5 +101,5 @@ class WeightHistory:
         return float(np.abs(values[self._offsets[tensor] :][: self.counts[tensor]]).max())
 
     def _mark(self, movement: Movement) -> None:
-        before, self._latest = self._latest, self.take_sample()
-        movement.add(before, self._latest)
+        before, self.latest = self.latest, self.take_sample()
+        movement.add(before, self.latest)
