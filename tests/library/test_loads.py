@@ -360,6 +360,26 @@ def test_regular_writes_are_merged_with_the_steps(device, write, caplog):
     assert "loaded" not in caplog.text
 
 
+@pytest.mark.parametrize("inside_the_step", [False, True])
+def test_many_ranks_that_clip_hard_do_not_overshoot(inside_the_step):
+    together = barrier(6)
+
+    def work(index, join):
+        optimizer = torch.optim.RMSprop((net := make_net()).parameters(), 5e-3)
+
+        def clip(*_):
+            for each in net.parameters():
+                each.data.clamp_(-0.01, 0.01)
+
+        if inside_the_step:
+            optimizer.register_step_post_hook(clip)
+        with join(net, optimizer, ramp_steps=10):
+            train(net, optimizer, 60, index, after_step=lambda: (clip(), together()))
+        return loss_of(net).item()
+
+    assert max(run_ranks(6, work)) < loss_of(make_net())
+
+
 def test_steps_of_an_earlier_optimizer_that_end_the_loop_are_no_load(device):
     together = barrier(2)
 

@@ -34,7 +34,8 @@ class OverwriteCheck:
 
     def __init__(self, history: WeightHistory) -> None:
         self._history = history
-        self._learnt = np.repeat([not each.is_buffer for each in history.tensors], history.counts)
+        self.step_clips = False  # Whether the last step undid a merge by clipping the weights.
+        self._learnt = np.arange(history.counts.sum()) < history.learnt_values
         self._pair: tuple[Movement, Movement] | None = None
         self._steps = self._merges = self._probe_at = 0
         self._watched_until = _WATCHED_STEPS  # A count of steps.
@@ -48,7 +49,7 @@ class OverwriteCheck:
         It looks at the step before this one, which a GPU has finished.
         """
         last, self._pair = self._pair, (self._history.last_merge, step)
-        self._steps += 1
+        self._steps, self.step_clips = self._steps + 1, False
         if self._steps > self._watched_until and self._steps % _WATCHED_STEPS:
             return None
         if not last or (merged := last[0].read()) is None or (stepped := last[1].read()) is None:
@@ -64,9 +65,10 @@ class OverwriteCheck:
             singly = self._can_probe & (rest < _UNDONE_REST * each)
         if is_undone or self._merges <= _WATCHED_STEPS:
             self._watched_until = self._steps + _WATCHED_STEPS
+        self.step_clips = bool(is_undone) and self._is_clipped(merged)
         if self._merges <= _FIRST_MERGES:
             self._first_size = max(self._first_size, size)
-        elif is_undone and size > _GROWTH * self._first_size and not self._is_clipped(merged):
+        elif is_undone and size > _GROWTH * self._first_size and not self.step_clips:
             # Newton's method undoes merges too, but only an overwrite makes them grow.
             self._grown.append(self._merges)
             if len(self._grown) == _GROWN_MERGES and self._merges - self._grown[0] < _FIRST_MERGES:

@@ -61,6 +61,7 @@ class AsyncRank(Rank):
             ramp_steps=ramp_steps,
             job_steps=lambda: self.steps,
             look_ahead=look_ahead,
+            projected_share=lambda: self._solver.projected_share if self._solver else 0.0,
         )
         self._context: Context | None = None
         self._solver: AsyncSolver | None = None

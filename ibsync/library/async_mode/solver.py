@@ -9,6 +9,7 @@ import numpy as np
 from ibsync.errors import ClusterError, DivergedError
 from ibsync.library.async_mode.load_detector import LOAD_RATIO, LoadDetector, Write
 from ibsync.library.async_mode.overwrite_check import OverwriteCheck
+from ibsync.library.async_mode.projection import ProjectionMeter
 from ibsync.library.async_mode.targets import Target
 from ibsync.library.async_mode.weight_history import WeightHistory
 from ibsync.sync.job_pb2 import Load
@@ -52,7 +53,13 @@ class AsyncSolver:
                 exact=exact and not target.has_optimizer,
             )
             self._overwrites = OverwriteCheck(history)
+            self._projection = ProjectionMeter(history, has_optimizer=target.has_optimizer)
         target.hook(self)
+
+    @property
+    def projected_share(self) -> float:
+        """The part of recent merges that the loop has taken back, as by a clamp."""
+        return self._projection.share if self._history else 0.0
 
     def before_step(self, optimizer: object, *, has_closure: bool) -> None:
         with self._target.in_use():
@@ -124,6 +131,7 @@ class AsyncSolver:
                 if (suspect := self._overwrites.after_step(step)) is not None:
                     steps = (history.largest(m.read(), suspect) for m in history.recent_steps)
                     target.plan_probe(suspect, min(steps, default=0))
+                self._projection.update(step_clips=self._overwrites.step_clips)
             self._take_up_loads(after_step)
             with target.moving():
                 merge(self._context)
@@ -208,6 +216,7 @@ class AsyncSolver:
             Load.Span(start=each.start, end=each.span.stop, whole=each.whole)
             for each in loads.values()
         ]
+        self._projection.share = 0.0  # A load takes merges back too, but only once.
         self._context.settle()
         with self._exclusive_load(spans):
             self._context.assign([*loads.values(), *unmerged])

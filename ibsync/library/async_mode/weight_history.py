@@ -64,6 +64,8 @@ class WeightHistory:
         self.take_sample = functools.partial(sample, most)
         self.counts = np.array([-(-t.count // sample_stride(t.count, most)) for t in tensors])
         self._offsets = self.counts.cumsum() - self.counts
+        # The parameters come first, and then the buffers.
+        self.learnt_values = int(self.counts[[not each.is_buffer for each in tensors]].sum())
         self.written, self.stepped = Movement(), Movement()
         self.recent_steps: deque[Movement] = deque(maxlen=_RECENT_STEPS)
         self.last_merge = Movement()

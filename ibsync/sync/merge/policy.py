@@ -26,6 +26,8 @@ FREE_LAG_STEPS = 6
 # At this age the brake has taken nearly half of the rate.
 _BEARABLE_LAG_STEPS = 20
 USUAL_STALENESS = 4
+# A correction that comes late dies down while its rate times its delay is under pi / 2.
+_STABLE_GAIN = 1.5
 
 _RULES = {"adaptive": _native.Rule.ADAPTIVE, "mean": _native.Rule.MEAN, "sum": _native.Rule.SUM}
 
@@ -67,6 +69,7 @@ class MergeOptions:
     ramp_steps: int = 0
     job_steps: Callable[[], int] = lambda: 0
     look_ahead: int = 0
+    projected_share: Callable[[], float] = lambda: 0.0  # Of merges, that the loop takes back.
     threads: int = 1
     paced: bool = False  # Whether quick steps may share a merge.
     name_value: Callable[[int], str] = "Value {} of the weights".format
@@ -168,6 +171,10 @@ class MergePolicy:
             if merge_options.ramp_steps:
                 rate = min(rate, brake(solvers, self.staleness))
             ahead = merge_options.look_ahead if training else 0
+            # So many solvers correct one error before they hear of each other.
+            gain = merge_options.projected_share() * solvers * (1 + self.staleness)
+            if gain * rate * (1 + ahead) > _STABLE_GAIN:
+                rate, ahead = min(rate, _STABLE_GAIN / gain), 0
         for piece in pieces:
             bad = self._merger.merge(
                 piece,
