@@ -27,7 +27,7 @@ class Rank(ABC):
 
     @property
     def ranks(self) -> list[int]:
-        return [member.rank for member in self._job.view.members]
+        return self._job.ranks
 
     @property
     def is_leader(self) -> bool:

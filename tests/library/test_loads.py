@@ -14,6 +14,7 @@ from torch import nn
 from harness import free_port
 from harness.processes import PATIENCE_S, wait_until
 from ibsync import DivergedError, IBSync
+from ibsync.sync.merge.context import Context
 
 
 def by_state_dict(net, state):
@@ -161,6 +162,62 @@ def test_a_load_of_the_weights_that_a_rank_has_undoes_what_others_did_since(devi
 
     (best, last), (_, others) = run_ranks(2, work)
     assert_same([last, others], [best, best])
+
+
+def test_a_restore_by_copies_holds_however_far_the_others_have_drifted(device):
+    stopped, drifted = barrier(2), barrier(2)
+
+    def work(index, join):
+        with join(net := make_net(device=device), optimizer := sgd(net), ramp_steps=0) as sync:
+            train(net, optimizer, 40 * (not index))
+            best = copy_state(net)
+            train(net, optimizer, 3 * (not index))
+            stopped()
+            if index:
+                train(net, optimizer, 60, scale=-3)
+                sync.flush()
+            drifted()
+            if not index:
+                by_copies(net, best)
+        return best, copy_state(net)
+
+    (best, last), (_, others) = run_ranks(2, work)
+    assert_same([last, others], [best, best])
+
+
+def test_an_array_that_has_stood_still_is_loaded():
+    together = barrier(3)
+
+    def work(_, join):
+        with join(array := np.ones(500, np.float32)) as sync:
+            for step in range(25):
+                array += 0.01 * (step < 5)
+                sync.step()
+            together()
+            array[...] = 3
+        return set(array)
+
+    assert run_ranks(3, work) == [{3}] * 3
+
+
+@pytest.mark.parametrize(("ranks", "loader"), [(2, 0), (2, 1), (3, 0), (3, 2)])
+def test_a_load_that_its_rank_does_not_finish_is_taken_back(ranks, loader, monkeypatch):
+    assign = Context.assign
+
+    def assign_half(context, assignments):
+        assign(context, assignments[:1])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Context, "assign", assign_half)
+
+    def work(_, join):
+        with join(net := make_net(), sgd(net)) as sync:
+            if sync.rank == loader:
+                net.load_state_dict(copy_state(make_net(9)))
+        return copy_state(net)
+
+    states = [each.result() for each in start_ranks(ranks, work) if not each.exception()]
+    assert_same(states, [copy_state(make_net())] * (ranks - 1))
 
 
 def test_a_rollback_by_copies_undoes_a_single_large_step(device):

@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from library.problems import assert_same, copy_state, loss_of, make_net, train
@@ -15,7 +16,9 @@ from torch.optim import Optimizer
 from harness import free_port
 from harness.processes import PATIENCE_S, wait_until
 from ibsync import IBSync, InputError
+from ibsync.library.async_mode.overwrite_check import OverwriteCheck
 from ibsync.library.async_mode.weight_copies import WeightCopies
+from ibsync.library.async_mode.weight_history import TensorSpan, WeightHistory
 
 
 class Base(Optimizer):
@@ -275,6 +278,26 @@ def test_a_wrapper_that_skips_the_base_classs_constructor(mode):
         loss_of(net).backward()
         wrapper.step()
     assert sync.steps == 1
+
+
+def test_a_warm_up_from_zero_makes_no_small_merge_look_grown():
+    """Steps that undo each merge, as near an optimum, while the rate climbs a thousandfold."""
+    weights = np.random.default_rng(0).standard_normal(64).astype(np.float32)
+    history = WeightHistory([TensorSpan("w", 0, 64, 1e-7)], lambda _: weights.copy().copy)
+    check, merged = OverwriteCheck(history), np.zeros_like(weights)
+    for step in range(1, 100):
+        weights -= merged
+        history.mark_writes()
+        check.after_step(history.written, can_probe=False)
+        weights += (merged := np.full_like(weights, 1e-6 * step**2))
+        history.mark_merge(after_step=True)
+    with pytest.raises(InputError, match="overwrites w"):
+        for _ in range(20):
+            weights -= merged
+            history.mark_writes()
+            check.after_step(history.written, can_probe=False)
+            weights += (merged := 2 * merged)
+            history.mark_merge(after_step=True)
 
 
 def test_copies_in_a_loop_with_no_optimizer_are_refused():

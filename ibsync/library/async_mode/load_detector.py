@@ -3,7 +3,7 @@
 A load replaces the job's values. Any other write is merged with the step, by the merge rule.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ _LEARNING_RATIO = 16
 _LEARNING_SHARE = 0.01  # Of the tensor's norm. Less is never taken for a load among such writes.
 # Writes are regular once there have been so many within so many steps.
 _REGULAR_WRITES, _REGULAR_STEPS = 3, 16
+_REMEMBERED_MERGES = 4096  # An older checkpoint is far enough away to be known by its size.
+_LEAST_RETURNED_VALUES = 4  # Fewer may come back to earlier values by chance.
 _LEAST_ROUNDING = 2e-6  # What is left of a write that was undone, as a share of the tensor's norm.
 
 _Mask = NDArray[np.bool_]
@@ -29,7 +31,7 @@ class Write(NamedTuple):
 
     tensor: int
     least_change: float | None  # Only values that have moved further are loaded. None for all.
-    is_declared: bool = False  # By `load_state_dict`, so that it is a load for certain.
+    is_declared: bool = False  # By `load_state_dict`, or a return to earlier weights.
 
 
 class _Declaration(NamedTuple):
@@ -59,6 +61,7 @@ class LoadDetector:
         self._written_at = np.full_like(self._sizes, -np.inf)
         self._steps = 0
         self._declaration: _Declaration | None = None
+        self._earlier: OrderedDict[int, int] = OrderedDict()  # Steps, by their sample's hash.
         self._declared_at = deque([-np.inf] * _REGULAR_WRITES, _REGULAR_WRITES)
 
     @property
@@ -79,6 +82,9 @@ class LoadDetector:
         """Call once before each merge. `touched` tensors may have writes that samples miss."""
         self._steps += after_step
         written = self._history.written.read()
+        self._earlier.setdefault(self._hash(self._history.after_merge), self._steps)
+        if len(self._earlier) > _REMEMBERED_MERGES:
+            self._earlier.popitem(last=False)
         if written is None and self._declaration is None and not touched:
             return []
         with np.errstate(all="ignore"):
@@ -87,7 +93,22 @@ class LoadDetector:
             if not self._exact:
                 judged = self._judge(written, touched, after_step, unmerged_steps)
                 writes = {each.tensor: each for each in judged} | writes
+                if written is not None and self._is_return(written):
+                    writes = {
+                        tensor: Write(tensor, None, True) for tensor in range(len(self._buffers))
+                    }
         return list(writes.values())
+
+    def _hash(self, sample: WeightSample) -> int:
+        return hash(sample()[: self._history.learnt_values].tobytes())
+
+    def _is_return(self, written: Weights) -> bool:
+        """Whether all the weights are back at values that this rank has had, as at a checkpoint."""
+        count = self._history.learnt_values
+        if np.count_nonzero(written[:count]) < _LEAST_RETURNED_VALUES:
+            return False
+        # A loop that only rejects its last step has made no load.
+        return self._earlier.get(self._hash(self._history.after_write), np.inf) < self._steps - 1
 
     def _judge(
         self, written: Weights | None, touched: Collection[int], after_step: bool, unmerged: int
@@ -105,11 +126,12 @@ class LoadDetector:
         if not (is_new | (size > LOAD_RATIO * usual)).any():
             return []
 
-        least = self._least_loads(is_regular, recent[-1], usual, after_step)
-        loaded = size > least
-        whole = loaded.copy()
+        mostly = np.zeros_like(is_touched)
         if written is not None:
-            whole &= history.sum_each((written != 0).astype(np.float32)) > history.counts / 2
+            mostly = history.sum_each((written != 0).astype(np.float32)) > history.counts / 2
+        least = self._least_loads(is_regular, recent[-1], mostly, usual, after_step)
+        loaded = size > least
+        whole = loaded & mostly
         weights = ~self._buffers
         if 2 * np.count_nonzero(whole & weights) > np.count_nonzero(weights):  # A checkpoint.
             loaded[:], whole = True, whole | self._buffers
@@ -127,7 +149,7 @@ class LoadDetector:
         ]
 
     def _least_loads(
-        self, is_regular: _Mask, is_recent: _Mask, usual: Weights, after_step: bool
+        self, is_regular: _Mask, is_recent: _Mask, mostly: _Mask, usual: Weights, after_step: bool
     ) -> Weights:
         """For each tensor, the size above which a write may be a load."""
         history = self._history
@@ -144,7 +166,8 @@ class LoadDetector:
             least = np.maximum(least, LOAD_RATIO * steps)
 
         learning = np.maximum(_LEARNING_RATIO * usual, _LEARNING_SHARE * norm)
-        learning = np.where(is_regular, learning if after_step else LOAD_RATIO * usual, np.inf)
+        is_known = is_regular | mostly & ~self._buffers & (self._steps > _REGULAR_WRITES)
+        learning = np.where(is_known, learning if after_step else LOAD_RATIO * usual, np.inf)
         if self._steps - after_step == 0:  # No first step replaces half of the weights.
             learning = np.where(~self._buffers & (norm > 0), norm / 2, learning)
         is_constant = self._buffers & ~is_recent & (self._steps > _REGULAR_WRITES)

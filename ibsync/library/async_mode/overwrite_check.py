@@ -17,6 +17,7 @@ _UNDONE_REST = 0.3  # What is left of a merge that a step has all but undone.
 _WATCHED_STEPS = 16  # In a row, at first and after an undone merge. Otherwise one in so many.
 _FIRST_MERGES = 8
 _GROWTH = 4  # Over the largest of the first merges.
+_GROWN_SHARE = 0.1
 _GROWN_MERGES = 3
 _CLIPPED_SHARE = 0.25
 
@@ -43,7 +44,7 @@ class OverwriteCheck:
         self._first_size = 0.0
         self._grown: deque[int] = deque(maxlen=_GROWN_MERGES)  # The last that were also undone.
 
-    def after_step(self, step: Movement) -> int | None:
+    def after_step(self, step: Movement, *, can_probe: bool) -> int | None:
         """Return a tensor to probe, whose step seems to undo merges. Raise if it surely does.
 
         It looks at the step before this one, which a GPU has finished.
@@ -68,7 +69,7 @@ class OverwriteCheck:
         self.step_clips = bool(is_undone) and self._is_clipped(merged)
         if self._merges <= _FIRST_MERGES:
             self._first_size = max(self._first_size, size)
-        elif is_undone and size > _GROWTH * self._first_size and not self.step_clips:
+        elif is_undone and not (can_probe or self.step_clips) and self._has_grown(size):
             # Newton's method undoes merges too, but only an overwrite makes them grow.
             self._grown.append(self._merges)
             if len(self._grown) == _GROWN_MERGES and self._merges - self._grown[0] < _FIRST_MERGES:
@@ -78,6 +79,12 @@ class OverwriteCheck:
             return None
         self._probe_at = 2 * self._merges + 2
         return int(np.where(suspects, taken_back, -np.inf).argmax())
+
+    def _has_grown(self, size: float) -> bool:
+        """Whether a merge is far beyond the first ones, and no longer small beside the weights."""
+        weights = self._history.latest()[: self._history.learnt_values]
+        least = max(_GROWTH * self._first_size, _GROWN_SHARE * float(np.linalg.norm(weights)))
+        return size > least and bool(self._can_probe.any())  # In a few values it may be chance.
 
     def _is_clipped(self, merged: Weights) -> bool:
         """Whether many of the weights that a merge moved are at one bound, which undoes it too."""

@@ -165,11 +165,9 @@ class AsyncRank(Rank):
 
     @contextmanager
     def _exclusive_load(self, spans: Sequence[Load.Span]) -> Iterator[None]:
-        try:
-            self._loop.run(self._job.begin_load(spans))
-            yield
-        finally:
-            self._loop.run(self._job.end_load())
+        self._loop.run(self._job.begin_load(spans))
+        yield
+        self._loop.run(self._job.end_load())
 
     def _on_sample(self, last: Sample, now: Sample) -> None:
         if self._advice:

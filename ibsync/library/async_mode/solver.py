@@ -41,6 +41,7 @@ class AsyncSolver:
         self._is_newcomer = joined_late  # Until its first step.
         self._exact = exact
         self._touched: set[int] = set()  # Tensors whose versions user code has raised.
+        self._can_probe = False  # The last step was an optimizer's, with no closure.
         self._unmerged_steps = 0  # Of any optimizer.
         self.has_just_loaded = False  # By `load_state_dict`, with no step since.
         self._history: WeightHistory | None = None
@@ -65,6 +66,7 @@ class AsyncSolver:
         with self._target.in_use():
             if self._history:
                 self._mark_writes(self._history)
+            self._can_probe = not has_closure
             self._target.before_step(optimizer, has_closure=has_closure)
 
     def after_step(self, *, is_last: bool) -> None:
@@ -128,7 +130,9 @@ class AsyncSolver:
             self._check()
             if after_step:
                 step = history.stepped if target.has_optimizer else history.written
-                if (suspect := self._overwrites.after_step(step)) is not None:
+                if (
+                    suspect := self._overwrites.after_step(step, can_probe=self._can_probe)
+                ) is not None:
                     steps = (history.largest(m.read(), suspect) for m in history.recent_steps)
                     target.plan_probe(suspect, min(steps, default=0))
                 self._projection.update(step_clips=self._overwrites.step_clips)

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -119,6 +119,17 @@ class EnginePath(DataPath):
 
     def is_drained(self) -> bool:
         return all(status.drained for status in self.engines.statuses())
+
+    def save(self, spans: Sequence[tuple[int, int]]) -> Callable[[], None]:
+        saved = {start: np.empty(end - start, np.float32) for start, end in spans}
+        for start, values in saved.items():
+            self.buffer.read_part(values, start)
+
+        def restore() -> None:
+            for start, values in saved.items():
+                self.buffer.assign(values, start)
+
+        return restore
 
     def retire(self) -> None:
         self.engines.retire()

@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from ibsync.cluster.cluster import Cluster
 from ibsync.cluster.control_pb2 import View
@@ -49,6 +49,10 @@ class DataPath:
     def is_drained(self) -> bool:
         """Whether every rank has what this rank owns."""
         return True
+
+    def save(self, spans: Sequence[tuple[int, int]]) -> Callable[[], None]:
+        """Copy these spans of the weights. Return a function that makes them the job's again."""
+        return lambda: None
 
     def retire(self) -> None:
         """Take no more changes from other ranks."""

@@ -74,7 +74,7 @@ class Job:
         self.joined_late = False
         self.error: BaseException | None = None
         self.resumed_steps = 0  # Those of the checkpoint from which the job started.
-        self.loads = LoadFence()
+        self.loads = LoadFence(path)
         self._launch, self._settings, self._path = launch, settings, path
         self._host = interfaces.address_of(name) if (name := settings.network.interface) else ""
         self._cluster: Cluster | None = None
@@ -94,6 +94,10 @@ class Job:
     @property
     def leader(self) -> int:
         return self.view.members[0].rank
+
+    @property
+    def ranks(self) -> list[int]:
+        return [member.rank for member in self.view.members]
 
     @property
     def member(self) -> Member:
@@ -189,6 +193,7 @@ class Job:
         `loaded_state` is the part of a last load that the data path does not carry.
         """
         self._converging, self._loaded_state = True, loaded_state
+        self.loads.release()
         self._urgent.set()
         await self.until(lambda: self._agreed)
 
@@ -208,7 +213,7 @@ class Job:
     async def begin_load(self, spans: Sequence[Load.Span]) -> None:
         """Return when no other rank is loading, and all earlier deltas have reached their owners.
 
-        `end_load` must follow.
+        `end_load` must follow, unless this rank leaves. The load is then taken back.
         """
         self.loads.request(self.rank, spans)
         self._urgent.set()
@@ -262,6 +267,8 @@ class Job:
     def on_view(self, view: View) -> None:
         self._log_change(view)
         self.view = view
+        if self.loads.on_view(self.ranks):
+            self._stage = min(self._stage, READY)  # It has changes to flush again.
         self._path.on_view(view)
         self._aggregator = StatusAggregator(view, self.steps) if self.is_leader else None
         self._report, self._job_stage = None, STARTING
@@ -370,7 +377,7 @@ class Job:
         assert cluster
         cluster.tick(self._path.silent_s())
         eager = await self._advance_stage()
-        eager |= await self.loads.advance(self._path.is_settled)
+        eager |= await self.loads.advance(self.rank, self.ranks)
         report = Report(
             stage=self._stage,
             steps=self._program.own_steps,

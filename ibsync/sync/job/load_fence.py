@@ -3,19 +3,26 @@
 A rank reports the load that it wants to make. The leader announces one load at a time, and every
 rank *fences* it: it waits until the deltas that it has merged so far have reached their owners.
 Then the load is granted, so no older delta can land on the loaded values, and two loads never mix.
+If its rank leaves before it has finished, the next leader puts back the values from the fence.
 All of it is state in reports and summaries, which are sent again in each new view.
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Collection, Sequence
 
+from ibsync.sync.job.data_path import DataPath
 from ibsync.sync.job_pb2 import Load, Summary
+
+log = logging.getLogger("ibsync")
 
 
 class LoadFence:
     """The load that this rank wants to make, and the last one that it has fenced."""
 
-    def __init__(self) -> None:
+    def __init__(self, path: DataPath) -> None:
+        self._path = path
+        self._undo: Callable[[], None] | None = None  # Of the announced load, while it lasts.
         self.wanted: Load | None = None
         self.is_granted = False
         self.fenced = 0
@@ -30,7 +37,7 @@ class LoadFence:
 
     def close(self) -> None:
         """Let go of the solver."""
-        self._notify = lambda _: 0
+        self._notify, self._undo = lambda _: 0, None
 
     def request(self, rank: int, spans: Sequence[Load.Span]) -> None:
         self._count += 1
@@ -42,20 +49,34 @@ class LoadFence:
     def take_summary(self, summary: Summary) -> bool:
         """Return whether there is a new load to fence."""
         is_new = summary.load.id not in (0, self._announced.id)
+        if summary.load.id != self._announced.id:
+            self._undo = None
         if is_new:
             self._announced = summary.load
         if self.wanted and summary.load.id == self.wanted.id:
             self.is_granted |= summary.load_granted
         return is_new
 
-    async def advance(self, is_settled: Callable[[int], bool]) -> bool:
+    def on_view(self, ranks: Collection[int]) -> bool:
+        """Take back a load whose rank has gone before finishing it. Return whether that was so."""
+        if self._undo is None or self._announced.id >> 32 in ranks:
+            return False
+        undo, self._undo = self._undo, None
+        undo()
+        log.warning("A rank has gone in the middle of a load, which is taken back")
+        return True
+
+    async def advance(self, rank: int, ranks: Collection[int]) -> bool:
         """Fence the announced load. Return True while that waits for the engines."""
         load = self._announced
         if load.id == self.fenced:
             return False
         if self._waiting is None or self._waiting[0] != load.id:
             self._waiting = load.id, await asyncio.to_thread(self._notify, load.spans)
-        if not is_settled(self._waiting[1]):
+        if not self._path.is_settled(self._waiting[1]):
             return True
+        if rank == min({*ranks} - {load.id >> 32}, default=None):
+            spans = [(span.start, span.end) for span in load.spans]
+            self._undo = await asyncio.to_thread(self._path.save, spans)
         self.fenced = load.id
         return False
