@@ -136,8 +136,8 @@ class Bench:
         self, net: Path, port: int, batch: int, ranks: int, solvers: int
     ) -> tuple[float, str]:
         """The rate is taken from the log's events once every solver has warmed up."""
-        lockstep = self._options.get("--mode") == "sync"
-        each_round = 1 if lockstep else ranks * solvers  # Iterations in which all take one step.
+        is_sync = self._options.get("--mode") == "sync"
+        each_round = 1 if is_sync else ranks * solvers  # Iterations in which all take one step.
         total = (self._warm_up_steps + self._steps) * each_round + 1
         display = min(_GPU_DISPLAY_STEPS, self._steps // 4) if self._gpus else 1
         solver, metrics = train_models.write_solver(net, total, display), net.with_name("metrics")
@@ -155,7 +155,7 @@ class Bench:
         timed = sorted(times_s)[self._warm_up_steps * each_round // display :]
         images = (len(timed) - 1) * display * batch * ranks * solvers / each_round
         link = re.findall(
-            r"Gradients are averaged: (.*)" if lockstep else r"Channel 0: (.*)", output
+            r"Gradients are averaged: (.*)" if is_sync else r"Channel 0: (.*)", output
         )
         return images / max(timed[-1] - timed[0], 1e-3), "".join(link[:1])
 
