@@ -54,6 +54,18 @@ def test_the_mean_rule(mode):
     assert all((array == 6).all() for array in run_ranks(2, work))
 
 
+def test_a_first_step_from_zeros_is_no_load_on_a_rank_that_has_seen_anothers():
+    def work(index, join):
+        with join(array := zeros(), merge="mean") as sync:
+            if index:
+                wait_until(lambda: sync.flush() or (array == 1).all())
+            array += [2, 10][index]
+            sync.step()
+        return array
+
+    assert all((array == 6).all() for array in run_ranks(2, work))
+
+
 @pytest.mark.parametrize("failing", [0, 2])
 def test_an_exception_on_one_rank_leaves_the_others_training(failing):
     def work(index, join):

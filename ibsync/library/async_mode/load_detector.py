@@ -4,7 +4,7 @@ A load replaces the job's values. Any other write is merged with the step, by th
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -47,10 +47,20 @@ class LoadDetector:
     """Finds the tensors that may have been loaded since the last merge.
 
     With `exact`, only `load_state_dict` makes a load, since any write may be an update.
+    `starts_at_zero` says which tensors were all zeros in the job's first weights. This rank's own
+    first weights cannot tell, since they may hold other ranks' first steps.
     """
 
-    def __init__(self, history: WeightHistory, *, has_optimizer: bool, exact: bool) -> None:
+    def __init__(
+        self,
+        history: WeightHistory,
+        starts_at_zero: Sequence[bool],
+        *,
+        has_optimizer: bool,
+        exact: bool,
+    ) -> None:
         self._history, self._exact = history, exact
+        self._starts_at_zero = np.array(starts_at_zero)
         tensors = history.tensors
         self._buffers = np.array([each.is_buffer for each in tensors])
         self._learns_by_writes = self._buffers | (not has_optimizer)
@@ -169,7 +179,8 @@ class LoadDetector:
         is_known = is_regular | mostly & ~self._buffers & (self._steps > _REGULAR_WRITES)
         learning = np.where(is_known, learning if after_step else LOAD_RATIO * usual, np.inf)
         if self._steps - after_step == 0:  # No first step replaces half of the weights.
-            learning = np.where(~self._buffers & (norm > 0), norm / 2, learning)
+            has_scale = ~self._buffers & ~self._starts_at_zero & (norm > 0)
+            learning = np.where(has_scale, norm / 2, learning)
         is_constant = self._buffers & ~is_recent & (self._steps > _REGULAR_WRITES)
         least = np.where(self._learns_by_writes & ~is_constant, learning, least)
         result: Weights = np.maximum(least, self._rounding * norm)

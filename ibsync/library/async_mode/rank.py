@@ -53,7 +53,8 @@ class AsyncRank(Rank):
         on_sample: Callable[[], None],
     ) -> None:
         self._target: Target | None = _find_target(model, optimizer)
-        self._path = EnginePath(launch, settings)
+        self._path = EnginePath(launch, settings, self._find_zero_tensors)
+        self._starts_at_zero: list[bool] = []  # For each tensor.
         super().__init__(launch, settings, self._path)
         self._launch, self._settings, self._tell_sample = launch, settings, on_sample
         self._options = MergeOptions(
@@ -93,6 +94,7 @@ class AsyncRank(Rank):
             context,
             job.check,
             None if launch.alone else self._exclusive_load,
+            starts_at_zero=self._starts_at_zero,
             joined_late=job.joined_late,
             exact=settings.merge == "sum",
         )
@@ -162,6 +164,10 @@ class AsyncRank(Rank):
             # Those who keep the `IBSync` for its counters are not to keep the memory too.
             self._target = self._solver = self._context = None
             self._path.release()
+
+    def _find_zero_tensors(self) -> None:
+        if target := self._target:
+            self._starts_at_zero = [self._path.is_zero(each.span) for each in target.tensors]
 
     @contextmanager
     def _exclusive_load(self, spans: Sequence[Load.Span]) -> Iterator[None]:

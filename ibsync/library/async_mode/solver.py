@@ -33,6 +33,7 @@ class AsyncSolver:
         check: Callable[[], None],
         exclusive_load: Callable[[Sequence[Load.Span]], AbstractContextManager[None]] | None,
         *,
+        starts_at_zero: Sequence[bool],
         joined_late: bool,
         exact: bool,
     ) -> None:
@@ -50,6 +51,7 @@ class AsyncSolver:
                 self._history = history = WeightHistory(target.tensors, context.sample)
             self._detector = LoadDetector(
                 history,
+                starts_at_zero,
                 has_optimizer=target.has_optimizer,
                 exact=exact and not target.has_optimizer,
             )

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -25,19 +25,23 @@ from ibsync.sync.merge.policy import Weights
 log = logging.getLogger("ibsync")
 
 _SOLO_CHUNK_FLOATS = 1024
-_HASHED_FLOATS = 1 << 16  # At a time.
+_PART_FLOATS = 1 << 16
 
 
 class EnginePath(DataPath):
     """The flat buffer, its rails and their engines.
 
     Making it checks the network settings. `set_weights` must come before the job starts.
+    `on_ready` is called once, when the buffer holds the job's first weights and no rank has
+    changed them yet, unless this rank has joined late.
     """
 
     takeover = " Its chunks are taken over"
 
-    def __init__(self, launch: LaunchConfig, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(
+        self, launch: LaunchConfig, settings: Settings, on_ready: Callable[[], None] = lambda: None
+    ) -> None:
+        self._settings, self._on_ready = settings, on_ready
         self._rails = Rails(settings.network, launch.loopback_only)
         self._floats = 0
         self._first_weights: Weights | None = None
@@ -111,8 +115,14 @@ class EnginePath(DataPath):
         return {rank: link.silent_s for rank, link in links.items()}
 
     def is_ready(self, view: View) -> bool:
-        self._is_ready = self._is_ready or self._readiness.holds(view)
+        if not self._is_ready and self._readiness.holds(view):
+            self._on_ready()
+            self._is_ready = True
         return self._is_ready
+
+    def is_zero(self, span: slice) -> bool:
+        """Whether the buffer has only zeros there."""
+        return not any(part.any() for part in self._read_parts(span))
 
     def is_settled(self, ticket: int | None = None) -> bool:
         return self.buffer.settled >= (self.buffer.tickets if ticket is None else ticket)
@@ -135,12 +145,18 @@ class EnginePath(DataPath):
         self.engines.retire()
 
     def digest(self) -> bytes:
-        digest, room = hashlib.sha256(), np.empty(_HASHED_FLOATS, np.float32)
-        for start in range(0, self._floats, room.size):
-            part = room[: self._floats - start]
-            self.buffer.read_part(part, start)
+        digest = hashlib.sha256()
+        for part in self._read_parts(slice(0, self._floats)):
             digest.update(part.data)
         return digest.digest()
+
+    def _read_parts(self, span: slice) -> Iterator[Weights]:
+        """Yield the buffer's values in parts, of which each overwrites the last."""
+        room = np.empty(_PART_FLOATS, np.float32)
+        for start in range(span.start, span.stop, room.size):
+            part = room[: span.stop - start]
+            self.buffer.read_part(part, start)
+            yield part
 
     def sample(self, totals: SolverTotals) -> Sample:
         return self.engines.sample(totals)
