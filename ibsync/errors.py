@@ -17,6 +17,10 @@ class ClusterError(IBSyncError):
     """The job could not be formed, or cannot go on."""
 
 
+class CutOffError(ClusterError):
+    """This rank has lost its job, and may find it again or help to form it anew."""
+
+
 class DivergedError(IBSyncError):
     """A loss or a weight is no longer finite."""
 

@@ -57,6 +57,7 @@ class JobMessage(_message.Message):
     RESULT_BYTES_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
+    PATH_PAYLOAD_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
     abort: _builtins.bytes
     """A Failure of control.proto."""
@@ -66,6 +67,8 @@ class JobMessage(_message.Message):
     """The job is over, and every rank has the result."""
     payload: _builtins.bytes
     """For the program that runs on the job."""
+    path_payload: _builtins.bytes
+    """For its data path."""
     epoch: _builtins.int
     """Reports, summaries and payloads hold for this epoch only."""
     @_builtins.property
@@ -84,13 +87,14 @@ class JobMessage(_message.Message):
         result_bytes: _builtins.int = ...,
         finish: _builtins.bool = ...,
         payload: _builtins.bytes = ...,
+        path_payload: _builtins.bytes = ...,
         epoch: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "body", b"body", "finish", b"finish", "payload", b"payload", "report", b"report", "result_bytes", b"result_bytes", "result_piece", b"result_piece", "summary", b"summary"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "body", b"body", "finish", b"finish", "path_payload", b"path_payload", "payload", b"payload", "report", b"report", "result_bytes", b"result_bytes", "result_piece", b"result_piece", "summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "body", b"body", "epoch", b"epoch", "finish", b"finish", "payload", b"payload", "report", b"report", "result_bytes", b"result_bytes", "result_piece", b"result_piece", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "body", b"body", "epoch", b"epoch", "finish", b"finish", "path_payload", b"path_payload", "payload", b"payload", "report", b"report", "result_bytes", b"result_bytes", "result_piece", b"result_piece", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["report", "summary", "abort", "result_piece", "result_bytes", "finish", "payload"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["report", "summary", "abort", "result_piece", "result_bytes", "finish", "payload", "path_payload"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

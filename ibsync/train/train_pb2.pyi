@@ -186,7 +186,7 @@ class RankStatus(_message.Message):
     leaving: _builtins.bool
     wants_events: _builtins.bool
     responsive: _builtins.bool
-    """It has a solver that is not hung."""
+    """It is ready, and has a solver that is not hung."""
     @_builtins.property
     def solvers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Those that take leases."""

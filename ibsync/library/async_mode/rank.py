@@ -98,6 +98,7 @@ class AsyncRank(Rank):
             joined_late=job.joined_late,
             exact=settings.merge == "sum",
         )
+        target.hook(self._solver)
         self._termination = None if launch.alone else Termination()
         if settings.merge == "adaptive" and not launch.alone:
             log.info(

@@ -57,7 +57,6 @@ class AsyncSolver:
             )
             self._overwrites = OverwriteCheck(history)
             self._projection = ProjectionMeter(history, has_optimizer=target.has_optimizer)
-        target.hook(self)
 
     @property
     def projected_share(self) -> float:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from ibsync.cluster.cluster import Cluster
-from ibsync.sync.job.data_path import DataPath
+from ibsync.sync.job.data_path import DataPath, Send
 
 
 class AllReducePath(DataPath):
@@ -27,7 +27,7 @@ class AllReducePath(DataPath):
         addresses = await self._open_connectors(cluster.host, cluster.rank)
         return json.dumps([each.decode() for each in addresses])
 
-    def start(self, cluster: Cluster) -> None:
+    def start(self, cluster: Cluster, send: Send) -> None:
         endpoints = (json.loads(member.endpoint) for member in cluster.members)
         self.addresses = [address.encode() for each in endpoints for address in each]
 

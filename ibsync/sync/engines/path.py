@@ -19,7 +19,7 @@ from ibsync.monitor.sample import Sample, SolverTotals
 from ibsync.sync.engines.engines import Engines
 from ibsync.sync.engines.rails import Endpoint, Rails
 from ibsync.sync.engines.readiness import ReadinessCheck
-from ibsync.sync.job.data_path import DataPath
+from ibsync.sync.job.data_path import DataPath, Send
 from ibsync.sync.merge.policy import Weights
 
 log = logging.getLogger("ibsync")
@@ -69,7 +69,7 @@ class EnginePath(DataPath):
             return ""
         return (await self._rails.open(cluster, self._settings.peer_timeout)).encode()
 
-    def start(self, cluster: Cluster) -> None:
+    def start(self, cluster: Cluster, send: Send) -> None:
         plan, chunk_floats = self._rails.plan, _SOLO_CHUNK_FLOATS
         if not cluster.is_alone:
             sizes = (Endpoint.decode(each.endpoint).datagram_bytes for each in cluster.members)

@@ -9,6 +9,9 @@ from ibsync.cluster.control_pb2 import View
 from ibsync.cluster.rendezvous.server import JoinTerms
 from ibsync.monitor.sample import Sample, SolverTotals
 
+# Sends to the leader's data path, or from it. What is on its way is lost when the view changes.
+Send = Callable[[int, bytes], None]
+
 
 class DataPath:
     """A data path. The defaults suit one that has nothing in flight between steps."""
@@ -20,7 +23,7 @@ class DataPath:
         """Open this rank's end, and return the endpoint by which the others reach it."""
 
     @abstractmethod
-    def start(self, cluster: Cluster) -> None:
+    def start(self, cluster: Cluster, send: Send) -> None:
         """Begin, now that every member's endpoint is known."""
 
     @property
@@ -34,6 +37,9 @@ class DataPath:
 
     def on_view(self, view: View) -> None:
         """Follow a new view. The first comes right after `start`."""
+
+    def on_payload(self, sender: int, payload: bytes) -> None:
+        """Take what another rank's data path, or this one, has sent in this view."""
 
     def on_solvers(self, solvers: int) -> None:
         """Take note of how many solvers are alive in the whole job."""

@@ -141,7 +141,9 @@ class Job:
         if not cluster.is_alone:
             port = cluster.member.port
             log.info("Rank %d of %d, on port %d", self.rank, len(cluster.members), port)
-        self._path.start(cluster)
+        self._path.start(
+            cluster, lambda rank, data: self._send(rank, JobMessage(path_payload=data))
+        )
         self.on_view(cluster.view)
         self._ticker = asyncio.create_task(self._tick_forever())
         await self.until(lambda: self._started)
@@ -308,6 +310,8 @@ class Job:
             return
         elif kind == "payload":
             self._program.on_payload(sender, message.payload)
+        elif kind == "path_payload":
+            self._path.on_payload(sender, message.path_payload)
         elif kind == "report" and self._aggregator and self._aggregator.add(sender, message.report):
             self._urgent.set()
         elif kind == "summary":
