@@ -14,6 +14,7 @@ from ibsync.monitor.events import Event, make_event
 from ibsync.monitor.sample import SolverTotals
 from ibsync.monitor.sinks import Sinks
 from ibsync.sync.job.job import Job
+from ibsync.sync.job.spans import Spans
 from ibsync.train import cores
 from ibsync.train.histories import HistoryServer
 from ibsync.train.leader import Leader
@@ -30,8 +31,8 @@ from ibsync.train.protocol.messages import (
     Steps,
     StepsDone,
     TaskDone,
+    encode_spans,
 )
-from ibsync.train.protocol.spans import Spans
 from ibsync.train.scheduler.coordinator import Coordinator, merge_progress
 from ibsync.train.train_pb2 import (
     LeaderMessage,
@@ -192,9 +193,11 @@ class RankAgent:
                 coordinator = self._make_coordinator(self._job.rank)
                 self.leader = Leader(coordinator, self._pool, self._send_to_rank, self._show)
             self.leader.on_view(view)
-        held = [Lease(solver=index, iterations=each.encode()) for index, each in self._held.items()]
+        held = [
+            Lease(solver=index, iterations=encode_spans(each)) for index, each in self._held.items()
+        ]
         lease_state = LeaseState(
-            held=held, done=self._done.encode(), progress=self.progress, status=self.status
+            held=held, done=encode_spans(self._done), progress=self.progress, status=self.status
         )
         self.send(RankMessage(lease_state=lease_state))
         if self._pieces is not None:
@@ -320,7 +323,7 @@ class RankAgent:
         )
         self.send(
             RankMessage(
-                step_report=StepReport(solver=solver, done=done.encode(), step_s=report.step_s)
+                step_report=StepReport(solver=solver, done=encode_spans(done), step_s=report.step_s)
             )
         )
 

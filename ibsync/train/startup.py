@@ -8,6 +8,7 @@ from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.config.launch import LaunchConfig
 from ibsync.monitor.events import FORMAT_VERSION, make_event
 from ibsync.sync.job.job import Job
+from ibsync.sync.job.spans import Spans
 from ibsync.train import cores
 from ibsync.train.agent import RankAgent
 from ibsync.train.modes import Mode
@@ -20,7 +21,6 @@ from ibsync.train.protocol.messages import (
     SetThreads,
 )
 from ibsync.train.protocol.request import Request
-from ibsync.train.protocol.spans import Spans
 from ibsync.train.shutdown import Shutdown
 from ibsync.train.train_pb2 import RunProgress
 

@@ -1,6 +1,7 @@
 """The messages between a rank and its solver processes, over a socket pair for each."""
 
 import pickle
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
@@ -9,6 +10,7 @@ from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.errors import IBSyncError
 from ibsync.monitor.events import Event
 from ibsync.sync.merge.context import Weights
+from ibsync.train.train_pb2 import Span
 
 if TYPE_CHECKING:
     from ibsync.caffe.net.weights import Layout
@@ -255,3 +257,8 @@ def pack(message: RankToSolver | SolverToRank) -> bytes:
 def body_bytes(header: bytes) -> int:
     """Return the size of the message that follows this header."""
     return int.from_bytes(header, "little")
+
+
+def encode_spans(ranges: Iterable[range]) -> list[Span]:
+    """Return ranges of iterations as they travel between ranks."""
+    return [Span(start=each.start, stop=each.stop) for each in ranges]

@@ -14,8 +14,8 @@ import logging
 import math
 from dataclasses import dataclass, field
 
-from ibsync.train.protocol.messages import Snapshot, Stop, Test
-from ibsync.train.protocol.spans import Spans
+from ibsync.sync.job.spans import Spans
+from ibsync.train.protocol.messages import Snapshot, Stop, Test, encode_spans
 from ibsync.train.train_pb2 import (
     LeaderMessage,
     Lease,
@@ -274,7 +274,7 @@ class Coordinator:
         self._free.remove([iterations])
         self._frontier = max(self._frontier, iterations.stop)
         self._leaseholders[solver].held.add([iterations])
-        lease = Lease(solver=solver[1], iterations=Spans([iterations]).encode())
+        lease = Lease(solver=solver[1], iterations=encode_spans([iterations]))
         self._send(solver[0], LeaderMessage(lease=lease))
 
     def _lease_size(self, holder: _Leaseholder) -> int:
@@ -335,7 +335,7 @@ class Coordinator:
         self._successor_updated_at = now
         staying = (rank for rank, status in self.statuses.items() if not status.leaving)
         if successors := set(staying) - {self._rank}:
-            self._send(min(successors), LeaderMessage(done=self._done.encode()))
+            self._send(min(successors), LeaderMessage(done=encode_spans(self._done)))
 
     def _log_wait(self, now: float) -> None:
         busy = [solver for solver, holder in self._leaseholders.items() if holder.held]
@@ -347,5 +347,5 @@ class Coordinator:
     def _send(self, rank: int, message: LeaderMessage) -> None:
         message.progress.CopyFrom(self.progress)
         if not message.done:  # For the rank's emergency snapshot.
-            message.done.extend(self._done.encode(_MAX_DONE_SPANS))
+            message.done.extend(encode_spans(list(self._done)[:_MAX_DONE_SPANS]))
         self.outbox.append((rank, message))

@@ -3,8 +3,7 @@
 What is leased to the lead solver is leased to all, and only its steps are counted.
 """
 
-from ibsync.train.protocol.messages import Snapshot, Stop
-from ibsync.train.protocol.spans import Spans
+from ibsync.train.protocol.messages import Snapshot, Stop, encode_spans
 from ibsync.train.scheduler.coordinator import STOPPING_S, Coordinator, Schedule, SolverId
 from ibsync.train.train_pb2 import LeaderMessage, Lease, StepReport, StopReason
 
@@ -57,7 +56,7 @@ class SyncCoordinator(Coordinator):
     def _grant(self, solver: SolverId, iterations: range) -> None:
         super()._grant(solver, iterations)
         for rank, index in self._leaseholders.keys() - {solver}:
-            lease = Lease(solver=index, iterations=Spans([iterations]).encode())
+            lease = Lease(solver=index, iterations=encode_spans([iterations]))
             self._send(rank, LeaderMessage(lease=lease))
 
     def _end(self, stop_reason: StopReason) -> None:
