@@ -22,7 +22,7 @@ from ibsync.errors import InputError
 from ibsync.monitor.glog import log_as_caffe
 from ibsync.text import say
 
-_TRAINING_ONLY = ("mode", "merge", "max_staleness", "wire", "rails")
+_TRAINING_ONLY = ("mode", "merge", "max_staleness", "min_ranks", "rejoin_timeout", "wire", "rails")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

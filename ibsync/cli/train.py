@@ -22,7 +22,7 @@ from ibsync.cli.command import (
     whole_number,
 )
 from ibsync.config.devices import Devices, parse_devices, parse_gpu_flag
-from ibsync.config.launch import MAX_RANKS, LaunchConfig
+from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import OPTIONS, Settings
 from ibsync.errors import InputError
 from ibsync.monitor.glog import can_show_footer, log_as_caffe
@@ -91,13 +91,6 @@ def _make_parser() -> Parser:
         metavar="N",
         type=whole_number(1, 10**9),
         help="delete all but the last N",
-    )
-    add(
-        "--min-ranks",
-        metavar="N",
-        type=whole_number(1, MAX_RANKS),
-        default=1,
-        help="snapshot and stop when fewer ranks are left",
     )
 
     add = parser.add_argument_group("watching").add_argument
@@ -193,9 +186,9 @@ def _make_request(
     latest = arguments.snapshot == "latest"
     if arguments.weights and arguments.snapshot and not latest:
         raise InputError("Give --snapshot to resume or --weights to fine-tune, not both.")
-    ranks = arguments.local or 1 + (launch.clients or 0)
-    if launch.server is None and arguments.min_ranks > ranks:
-        raise InputError(f"--min-ranks is {arguments.min_ranks}, but the job starts with {ranks}.")
+    ranks = arguments.local or len(launch.peers) or 1 + (launch.clients or 0)
+    if launch.server is None and settings.min_ranks > ranks:
+        raise InputError(f"--min-ranks is {settings.min_ranks}, but the job starts with {ranks}.")
     stages = [stage for stage in arguments.stage.split(",") if stage]
     config = load_solver(solver, overrides=arguments.set, stages=stages, level=arguments.level)
     return Request(
@@ -206,7 +199,6 @@ def _make_request(
         snapshot=Path(arguments.snapshot) if arguments.snapshot and not latest else None,
         resume_latest=latest,
         keep_snapshots=arguments.keep_snapshots,
-        min_ranks=arguments.min_ranks,
         signal_effects={
             signal.SIGINT: arguments.sigint_effect,
             signal.SIGHUP: arguments.sighup_effect,

@@ -1,11 +1,11 @@
-"""How a rank was started: alone, as the server, as a client, or by torchrun, mpirun or srun."""
+"""How a rank was started: alone, among peers, as the server, as a client, or by a launcher."""
 
 import os
 import re
 import socket
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from ibsync.errors import InputError
 
@@ -16,7 +16,7 @@ MAX_RANKS = 4096
 class LaunchConfig:
     """A rank's role and address at its start.
 
-    With neither `clients` nor `server`, the rank runs alone and opens no port.
+    With no `clients`, `server` or `peers`, the rank runs alone and opens no port.
     """
 
     clients: int | None = None  # On the server: how many to wait for.
@@ -27,10 +27,14 @@ class LaunchConfig:
     local_size: int = 1
     launch_id: str = ""  # Tells apart two launchers' jobs that happen on the same port.
     loopback_only: bool = False
-    listener: socket.socket | None = None  # The server's socket, if it is bound already.
+    listener: socket.socket | None = None  # This rank's socket, if it is bound already.
     by_srun: bool = False  # And by no launcher inside it.
+    peers: tuple[tuple[str, int], ...] = ()  # The hosts and ports of the ranks that form the job.
+    suspension: bytes = b""  # What `Job.suspend` has kept of a job that this rank has lost.
 
     def __post_init__(self) -> None:
+        if self.peers and (self.clients is not None or self.server is not None):
+            raise InputError("Give peers= alone, without clients= or server=.")
         if self.clients is not None and self.server is not None:
             raise InputError("Give clients= on the server and server= on a client, not both.")
         if self.clients is not None and not _is_int(self.clients, 0, MAX_RANKS - 1):
@@ -47,7 +51,7 @@ class LaunchConfig:
 
     @property
     def alone(self) -> bool:
-        return self.clients is None and self.server is None
+        return self.clients is None and self.server is None and not self.peers
 
     @property
     def bind_host(self) -> str | None:
@@ -93,19 +97,74 @@ _LAUNCHERS = (
 )
 
 
-def launch_from_keywords(clients: int | None, server: str | None, port: int | None) -> LaunchConfig:
-    """Return the launch for `IBSync`'s or `Group`'s keywords, or else the launcher's."""
+def launch_from_keywords(
+    clients: int | None,
+    server: str | None,
+    port: int | None,
+    peers: str | Iterable[str] | None = None,
+) -> LaunchConfig:
+    """Return the launch for `IBSync`'s or `Group`'s keywords, or else the environment's."""
+    if peers is not None:
+        port = _port_variable(os.environ) if port is None else port
+        return replace(launch_from_peers(peers, port, "peers"), clients=clients, server=server)
     if clients is None and server is None:
-        if port is not None:
-            raise InputError("With port=, give clients= on the server and server= on a client.")
-        return launch_from_environment()
+        if port is None:
+            return launch_from_environment()
+        if not (listed := os.environ.get("IBSYNC_PEERS", "").strip()):
+            raise InputError(
+                "With port=, give clients= on the server and server= on a client, or peers= on all."
+            )
+        return launch_from_peers(listed, port, "IBSYNC_PEERS")
     if port is None:
         raise InputError("With clients= or server=, give port= too: the same on every rank.")
     return LaunchConfig(clients=clients, server=server, port=port)
 
 
+def launch_from_peers(peers: str | Iterable[str], port: int | None, source: str) -> LaunchConfig:
+    """Read a list of `host` or `host:port`, or a text with commas between. Errors name `source`."""
+    entries = peers.split(",") if isinstance(peers, str) else peers
+    if not isinstance(entries, Iterable) or not 1 <= len(entries := list(entries)) <= MAX_RANKS:
+        raise InputError(f"{source} is {peers!r}; it must list 1 to {MAX_RANKS} hosts.")
+    if port is not None and not _is_int(port, 1, 65535):
+        raise InputError(f"The port is {port!r}; it must be a number from 1 to 65535.")
+    addresses: dict[tuple[str, int], None] = {}
+    for entry in entries:
+        host, own_port = _split_address(entry.strip()) if isinstance(entry, str) else ("", None)
+        if not _is_host(host) or host.isdecimal() or not (own_port is None or 0 < own_port < 2**16):
+            raise InputError(
+                f"{source} has the entry {entry!r}. Write each as host or host:port, with commas "
+                "between, and an IPv6 address that has a port as [address]:port."
+            )
+        if not (own_port := own_port or port):
+            raise InputError(
+                f"{source} has no port for {host}. Give port= or IBSYNC_PORT, or write {host}:port."
+            )
+        if (host.lower(), own_port) in addresses:
+            raise InputError(
+                f"{source} lists {host} twice with port {own_port}. Give each rank of one machine "
+                "a port of its own, as host:port."
+            )
+        addresses[host.lower(), own_port] = None
+    return LaunchConfig(peers=tuple(addresses), port=port or next(iter(addresses))[1])
+
+
+def _port_variable(environment: Mapping[str, str]) -> int | None:
+    text = environment.get("IBSYNC_PORT", "").strip()
+    if text and not (re.fullmatch(r"\d{1,5}", text, re.ASCII) and _is_int(int(text), 1, 65535)):
+        raise InputError(f"IBSYNC_PORT is {text!r}; it must be a number from 1 to 65535.")
+    return int(text) if text else None
+
+
+def _split_address(text: str) -> tuple[str, int | None]:
+    if found := re.fullmatch(r"(?:\[(.*)\]|([^:]*))(?::(\d{1,9}))?", text, re.ASCII):
+        return found[1] or found[2] or "", int(found[3]) if found[3] else None
+    return text, None
+
+
 def launch_from_environment(environment: Mapping[str, str] = os.environ) -> LaunchConfig:
-    """Read what torchrun, mpirun or srun has set. With none of them, the rank is alone."""
+    """Read IBSYNC_PEERS, or what torchrun, mpirun or srun has set. With none, the rank is alone."""
+    if listed := environment.get("IBSYNC_PEERS", "").strip():
+        return launch_from_peers(listed, _port_variable(environment), "IBSYNC_PEERS")
     present = [each for each in _LAUNCHERS if {each.rank, each.size} <= environment.keys()]
     if not present:
         return LaunchConfig()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
+from ibsync.config.launch import MAX_RANKS
 from ibsync.config.options import Values, choice, options_of, read_options, seconds, whole
 from ibsync.errors import InputError
 
@@ -61,6 +62,10 @@ class Settings(_CommonSettings):
     max_staleness: Annotated[
         int | None, whole(0, 10**6), "steps a solver may run unmerged (default 4; 1 for many)"
     ] = None
+    min_ranks: Annotated[int, whole(1, MAX_RANKS), "stop when fewer ranks are left"] = 1
+    rejoin_timeout: Annotated[
+        float, seconds(0), "how long a rank that has lost its job tries to rejoin; 0 does not try"
+    ] = 600.0
 
     def __post_init__(self) -> None:
         if self.mode == "sync" and self.network.wire != "fp32":
@@ -79,6 +84,7 @@ class Settings(_CommonSettings):
         return {
             "--mode": self.mode,
             "--merge": self.merge,
+            "--min-ranks": str(self.min_ranks),
             "--peer-timeout": f"{self.peer_timeout:g}",
         }
 

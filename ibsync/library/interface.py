@@ -75,6 +75,8 @@ class IBSync:
         interface: str | None = None,
         join_timeout: float | None = None,
         peer_timeout: float | None = None,
+        rejoin_timeout: float | None = None,
+        min_ranks: int | None = None,
         metrics: str | os.PathLike[str] | None = None,
     ) -> None:
         settings = Settings.read(locals())

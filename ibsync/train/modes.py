@@ -5,6 +5,7 @@ import contextlib
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import cast
 
 from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.config.launch import LaunchConfig
@@ -15,7 +16,13 @@ from ibsync.sync.engines.path import EnginePath
 from ibsync.sync.job.data_path import DataPath
 from ibsync.sync.job.job import Job
 from ibsync.sync.merge.advice import StalenessAdvice
-from ibsync.sync.merge.policy import FREE_LAG_STEPS, LOOK_AHEAD_STEPS, RAMP_STEPS, SAFE_LAG_STEPS
+from ibsync.sync.merge.policy import (
+    FREE_LAG_STEPS,
+    LOOK_AHEAD_STEPS,
+    RAMP_STEPS,
+    SAFE_LAG_STEPS,
+    Weights,
+)
 from ibsync.train.pool import SolverDiedError, WorkerPool
 from ibsync.train.protocol.messages import (
     AttachBuffer,
@@ -89,7 +96,7 @@ class AsyncMode(Mode):
         self._advice = StalenessAdvice() if request.settings.merge == "adaptive" else None
 
     def prepare(self, built: BuildResult) -> None:
-        self.path.set_weights(built.floats, built.weights)
+        self.path.set_weights(built.floats, lambda: cast(Weights, built.weights))
 
     async def attach(self, job: Job, states: Sequence[bytes | None], run: Run, first: int) -> None:
         self._pool.share_fds(self.path.buffer.fds)

@@ -136,7 +136,8 @@ class Rank:
     def _make_coordinator(self, rank: int) -> Coordinator:
         param, request = self._param, self._request
         tests = param.test_interval if request.config.test_nets else 0
-        schedule = Schedule(param.max_iter, tests, param.snapshot, request.min_ranks, self._hang_s)
+        least = request.settings.min_ranks
+        schedule = Schedule(param.max_iter, tests, param.snapshot, least, self._hang_s)
         return self._mode.coordinator(schedule, rank, time.monotonic())
 
     async def _main(self) -> int:

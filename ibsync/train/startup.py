@@ -107,7 +107,6 @@ class Startup:
             self._agent.begin_run(progress, list(done))
         description = request.config.describe()
         description |= {f"the shape of {name}": shape for name, shape in built.blobs.items()}
-        description["--min-ranks"] = str(request.min_ranks)
         self._mode.prepare(built)
         return description
 

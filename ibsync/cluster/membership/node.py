@@ -18,7 +18,7 @@ from ibsync.cluster.tcp.connection import (
 )
 from ibsync.cluster.tcp.key import Key
 from ibsync.cluster.tcp.listener import reject
-from ibsync.errors import ClusterError
+from ibsync.errors import CutOffError
 
 log = logging.getLogger("ibsync")
 
@@ -151,7 +151,7 @@ class Node:
                 case protocol.Halt(reason):
                     self._closing = True
                     self._halt_reason = "it was cut off from the other ranks."
-                    self._observer.fail(ClusterError(reason))
+                    self._observer.fail(CutOffError(reason))
 
     def _send_heartbeats(self) -> dict[int, float]:
         """Return the silence of each rank to which this one is connected."""

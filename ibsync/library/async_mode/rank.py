@@ -84,7 +84,7 @@ class AsyncRank(Rank):
     def start(self) -> None:
         job, target, launch, settings = self._job, self._target, self._launch, self._settings
         assert target
-        self._path.set_weights(target.floats, None if launch.server else target.first_weights())
+        self._path.set_weights(target.floats, target.first_weights)
         self._join(target.description)
         self._context = context = target.open(self._path.buffer, settings, job.check, self._options)
         job.loads.watch(context.fence)

@@ -44,7 +44,7 @@ class EnginePath(DataPath):
         self._settings, self._on_ready = settings, on_ready
         self._rails = Rails(settings.network, launch.loopback_only)
         self._floats = 0
-        self._first_weights: Weights | None = None
+        self._first_weights: Callable[[], Weights] | None = None
         self._buffer: _native.Buffer | None = None
         self._engines: Engines | None = None
         self._is_ready = False
@@ -60,8 +60,8 @@ class EnginePath(DataPath):
         assert self._engines
         return self._engines
 
-    def set_weights(self, floats: int, first: Weights | None) -> None:
-        """Give the size of the weights, and on rank 0 their first values."""
+    def set_weights(self, floats: int, first: Callable[[], Weights]) -> None:
+        """Give the size of the weights. Only rank 0 of a job that forms calls `first`."""
         self._floats, self._first_weights = floats, first
 
     async def open(self, cluster: Cluster) -> str:
@@ -84,12 +84,11 @@ class EnginePath(DataPath):
             )
         self._buffer = _native.Buffer(self._floats, chunk_floats, plan.rails)
         first, self._first_weights = self._first_weights, None
-        if first is not None:
-            self._buffer.load(first)
+        if seeded := cluster.rank == 0:
+            assert first
+            self._buffer.load(first())
         bf16 = self._settings.network.wire == "bf16"
-        self._engines = Engines(
-            self._rails, self._buffer, cluster, seeded=first is not None, bf16=bf16
-        )
+        self._engines = Engines(self._rails, self._buffer, cluster, seeded=seeded, bf16=bf16)
         self._readiness = ReadinessCheck(self._rails, self._engines, self._settings)
         for index, channel in enumerate(self._rails.channels):
             log.info("Channel %d: %s", index, channel.description)

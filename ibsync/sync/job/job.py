@@ -118,11 +118,16 @@ class Job:
         return self._aggregator.loaded_state if self._aggregator else b""
 
     async def start(
-        self, program: Program, description: Mapping[str, str], cores: bytes = b""
+        self,
+        program: Program,
+        description: Mapping[str, str],
+        cores: bytes = b"",
+        progress: Sequence[int] = (),
     ) -> None:
         """Return when the first ranks are all ready, and this one is.
 
-        Ranks whose descriptions differ do not start. Those with the same `cores` share cores.
+        Ranks whose descriptions differ do not start. Those with the same `cores` share cores. Of
+        the ranks that form a job, the one with the highest `progress` becomes rank 0.
         """
         self._program, settings = program, self._settings
         request = JoinRequest(
@@ -259,6 +264,11 @@ class Job:
             await cluster.close(reason)
         self.loads.close()
         self._path.close()
+
+    async def suspend(self) -> LaunchConfig:
+        """After a `CutOffError`, in place of `close`: return the launch for the next `Job`."""
+        await self.close()
+        return self._launch
 
     def fail(self, error: BaseException) -> None:
         if self.error is None and not self._finished:

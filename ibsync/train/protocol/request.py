@@ -22,5 +22,4 @@ class Request:
     snapshot: Path | None = None
     resume_latest: bool = False
     keep_snapshots: int | None = None
-    min_ranks: int = 1
     sinks: SinkSettings = field(default_factory=SinkSettings)
