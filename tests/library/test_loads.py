@@ -101,6 +101,30 @@ def test_a_partial_load_leaves_the_other_tensors_their_steps(device, load):
     assert run_ranks(3, work) == [([15], [np.float32(0.1)])] * 3
 
 
+@pytest.mark.parametrize("rows", [2, 8])
+def test_a_write_is_a_load_however_far_the_others_have_come(device, rows):
+    stopped, trained = barrier(2), barrier(2)
+
+    def work(index, join):
+        table = nn.Parameter(torch.zeros(8, 4, device=device))
+        with join(table, optimizer := torch.optim.SGD([table], 1), merge="sum") as sync:
+            table.grad = -torch.ones_like(table)
+            if not index:
+                optimizer.step()
+                sync.flush()
+            stopped()
+            for _ in range(20 * index):
+                optimizer.step()
+            if index:
+                sync.flush()
+            trained()
+            if not index:
+                table.data[:rows] = 0.5
+        return table[:, 0].tolist()
+
+    assert run_ranks(2, work) == [[0.5] * rows + [21] * (8 - rows)] * 2
+
+
 def test_a_load_of_some_rows_leaves_the_others_their_steps(device):
     stepped, flushed = barrier(2), barrier(2)
 
@@ -183,6 +207,18 @@ def test_a_restore_by_copies_holds_however_far_the_others_have_drifted(device):
 
     (best, last), (_, others) = run_ranks(2, work)
     assert_same([last, others], [best, best])
+
+
+def test_an_average_that_lies_close_to_the_weights_is_loaded(device):
+    near = {k: v + 1e-4 * v.flip(0) for k, v in copy_state(make_net()).items()}
+
+    def work(index, join):
+        with join(net := make_net(device=device), sgd(net)):
+            if index:
+                by_copies(net, near)
+        return copy_state(net)
+
+    assert_same(run_ranks(2, work), [near, near])
 
 
 def test_an_array_that_has_stood_still_is_loaded():
@@ -353,6 +389,7 @@ def shift_and_back(net):
         shift_and_back,
         lambda net: net.double().float(),
         lambda net: net.bfloat16().float(),
+        lambda net: net.half().float(),
         lambda net: [each.data.mul_(0.999) for each in net.parameters()],
     ],
 )

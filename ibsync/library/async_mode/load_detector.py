@@ -22,6 +22,7 @@ _REGULAR_WRITES, _REGULAR_STEPS = 3, 16
 _REMEMBERED_MERGES = 4096  # An older checkpoint is far enough away to be known by its size.
 _LEAST_RETURNED_VALUES = 4  # Fewer may come back to earlier values by chance.
 _LEAST_ROUNDING = 2e-6  # What is left of a write that was undone, as a share of the tensor's norm.
+_SLIGHT_SHARE = 0.01  # Of a value. A rounding to 16 bits changes less, and so does a decay.
 
 _Mask = NDArray[np.bool_]
 
@@ -32,6 +33,7 @@ class Write(NamedTuple):
     tensor: int
     least_change: float | None  # Only values that have moved further are loaded. None for all.
     is_declared: bool = False  # By `load_state_dict`, or a return to earlier weights.
+    least_share: float = 0.0  # Of each value, which adds to `least_change`.
 
 
 class _Declaration(NamedTuple):
@@ -136,8 +138,11 @@ class LoadDetector:
         if not (is_new | (size > LOAD_RATIO * usual)).any():
             return []
 
-        mostly = np.zeros_like(is_touched)
+        mostly, least_share = np.zeros_like(is_touched), 0.0
         if written is not None:
+            if (slight := _find_slight(written, history.after_write())) is not None:
+                written, least_share = written * ~slight, _SLIGHT_SHARE
+                size = history.norm_each(written)
             mostly = history.sum_each((written != 0).astype(np.float32)) > history.counts / 2
         least = self._least_loads(is_regular, recent[-1], mostly, usual, after_step)
         loaded = size > least
@@ -154,7 +159,7 @@ class LoadDetector:
             return LOAD_RATIO * (unmerged * step + float(usual[tensor] * is_regular[tensor]))
 
         return [
-            Write(tensor, None if whole[tensor] else least_change(tensor))
+            Write(tensor, None if whole[tensor] else least_change(tensor), False, least_share)
             for tensor in np.flatnonzero(loaded | whole).tolist()
         ]
 
@@ -216,3 +221,19 @@ class LoadDetector:
         if after_step:
             self._declared_at.append(self._steps)
         return frozenset() if was_regular else declaration.tensors
+
+
+def _find_slight(written: Weights, after: Weights) -> _Mask | None:
+    """The values that a write has only rounded to 16 bits or decayed, if that is most of them.
+
+    Such a write brings no values of its own, however small the steps are beside it.
+    """
+    before, changed = after - written, written != 0
+    if not changed.any():
+        return None
+    bits = before.view(np.uint32)
+    as_bfloat16 = ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)
+    slight: _Mask = (after == as_bfloat16) | (after == before.astype(np.float16))
+    if -_SLIGHT_SHARE <= (decay := np.median(written[changed] / before[changed])) < 0:
+        slight |= np.abs(written - decay * before) <= _LEAST_ROUNDING * np.abs(before)
+    return slight if np.mean(slight[changed]) > 0.5 else None

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 import numpy as np
 
 from ibsync.errors import ClusterError, DivergedError
-from ibsync.library.async_mode.load_detector import LOAD_RATIO, LoadDetector, Write
+from ibsync.library.async_mode.load_detector import LoadDetector, Write
 from ibsync.library.async_mode.overwrite_check import OverwriteCheck
 from ibsync.library.async_mode.projection import ProjectionMeter
 from ibsync.library.async_mode.targets import Target
@@ -165,13 +165,8 @@ class AsyncSolver:
             self._load(loads, unmerged)
 
     def _choose_loads(self, writes: Sequence[Write]) -> dict[int, Assignment]:
-        """Return, by tensor, what the job is to take.
-
-        Writes that are small beside what other ranks have done meanwhile are left to the merge,
-        unless they are declared. Such is a conversion to bfloat16 and back during a long test.
-        """
+        """Return, by tensor, what the job is to take."""
         loads = {}
-        written = others = 0.0  # Squared distances from the weights at the last merge.
         for write in writes:
             tensor, values = self._target.tensors[write.tensor], self._target.read(write.tensor)
             if not np.isfinite(values).all():
@@ -179,21 +174,14 @@ class AsyncSolver:
                     f"A value of {tensor.name} is not finite; it was kept from the other solvers. "
                     "Check what was written to it, or lower the learning rate."
                 )
-            if write.is_declared:
-                loads[write.tensor] = Assignment(tensor.start, values, whole=True)
-                continue
-            baseline = self._context.baseline(tensor.span)
-            moved, unseen = values - baseline, self._context.shared(tensor.span) - baseline
             if write.least_change is not None:
-                stays = np.abs(moved) <= write.least_change + tensor.epsilon * np.abs(baseline)
+                baseline = self._context.baseline(tensor.span)
+                slack = (tensor.epsilon + write.least_share) * np.abs(baseline)
+                stays = np.abs(values - baseline) <= write.least_change + slack
                 if stays.all():
                     continue
-                values[stays], moved, unseen = np.nan, moved[~stays], unseen[~stays]
+                values[stays] = np.nan
             loads[write.tensor] = Assignment(tensor.start, values, write.least_change is None)
-            with np.errstate(over="ignore"):
-                written, others = written + float(moved @ moved), others + float(unseen @ unseen)
-        if LOAD_RATIO**2 * written < others and not self._is_newcomer:
-            return {each.tensor: loads[each.tensor] for each in writes if each.is_declared}
         return loads
 
     def _discard(self, *, has_loaded: bool, after_step: bool) -> None:

@@ -72,6 +72,15 @@ class Context(ABC):
         return brake(max(1, self._buffer.solvers), self._policy.staleness)
 
     @property
+    def settled_steps(self) -> int:
+        """How many of the steps have reached their owners. Any thread may read it.
+
+        On a GPU, the latest steps may be counted only after the next step or flush.
+        """
+        merges, settled = tuple(self._unsettled), self._buffer.settled
+        return max([self._settled_steps, *(steps for ticket, steps in merges if ticket <= settled)])
+
+    @property
     def max_staleness(self) -> int:
         given = self._settings.max_staleness
         return self._default_staleness() if given is None else given
@@ -93,7 +102,8 @@ class Context(ABC):
     def flush(self) -> None:
         """Merge, and wait until the change has reached its owners."""
         self._wait(self._hand_over())
-        self._flushed_at = self.steps
+        self._flushed_at = self._settled_steps = self.steps
+        self._unsettled.clear()
         self._resumed_ns = time.monotonic_ns()
 
     @abstractmethod
@@ -161,7 +171,8 @@ class Context(ABC):
     def _count_unsettled(self) -> int:
         settled = self._buffer.settled
         while self._unsettled and self._unsettled[0][0] <= settled:
-            self._settled_steps = self._unsettled.popleft()[1]
+            self._settled_steps = self._unsettled[0][1]  # First, for `settled_steps`.
+            self._unsettled.popleft()
         return self.steps - self._settled_steps
 
     def _wait(self, ticket: int) -> None:
