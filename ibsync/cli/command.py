@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import NamedTuple, NoReturn
 
-from ibsync.config.launch import LaunchConfig, launch_from_environment
+from ibsync.config.launch import LaunchConfig, launch_from_environment, launch_from_peers
 from ibsync.config.options import Option
 from ibsync.errors import IBSyncError, InputError, exit_status
 from ibsync.text import printable
@@ -74,10 +74,16 @@ def add_local(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--local", metavar="N", type=whole_number(1, 256), help=about)
 
 
-def parse_launch(address: Sequence[str], local: int | None) -> LaunchConfig:
-    """Return the launch for `<nclients | server host> <port>`, or else the launcher's."""
+def parse_launch(address: Sequence[str], local: int | None, *, peers: bool = False) -> LaunchConfig:
+    """Return the launch for `<nclients | server host> <port>`, or else the environment's.
+
+    Only a command that takes `peers` reads IBSYNC_PEERS, and a list in place of the host.
+    """
     if not address:
-        launch = launch_from_environment()
+        unread = () if peers else ("IBSYNC_PEERS",)
+        launch = launch_from_environment({k: v for k, v in os.environ.items() if k not in unread})
+        if local and launch.peers:
+            raise InputError("--local starts a whole job on this machine. Unset IBSYNC_PEERS.")
         if local and not launch.alone:
             raise InputError("--local starts ranks itself. Leave it out under a launcher.")
         return launch
@@ -89,6 +95,8 @@ def parse_launch(address: Sequence[str], local: int | None) -> LaunchConfig:
             f"The port is {port!r}; it must be a number from 1 to 65535. The order is "
             "<nclients | server host> <port>, and then the rest."
         )
+    if peers and "," in first:
+        return launch_from_peers(first.removesuffix(","), int(port), "The list of peers")
     if re.fullmatch(r"\d{1,18}", first, re.ASCII):
         return LaunchConfig(clients=int(first), port=int(port))
     if re.fullmatch(r"-\d+", first):

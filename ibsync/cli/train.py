@@ -33,17 +33,21 @@ if TYPE_CHECKING:
 log = logging.getLogger("ibsync")
 
 _USAGE = """\
-ib-train <nclients | server host> <port> <solver.prototxt> [devices] [options]
+ib-train <peer,peer,...> <port> <solver.prototxt> [devices] [options]
+       ib-train <nclients | server host> <port> <solver.prototxt> [devices] [options]
        ib-train <solver.prototxt> [devices] [options]"""
 
 _DESCRIPTION = """\
 Train a Caffe solver on one machine or on many.
 
 devices is [gpu:[gpu:...]]cpu_solvers: the last field always counts CPU solvers.
-With no address, the ranks are those of mpirun, srun or torchrun, if there is one."""
+With a list of peers, run the same command on each, and again whenever one dies:
+it rejoins the job, or resumes it from the latest snapshot on any peer's disk.
+With no address, the ranks are IBSYNC_PEERS, or those of mpirun, srun or torchrun."""
 
 _EXAMPLES = """\
 examples:
+  ib-train n0,n1,n2 7000 solver.prototxt       the same on n0, n1 and n2
   ib-train 3 7000 solver.prototxt 0:1:4        server: GPUs 0 and 1, 4 CPU solvers, 3 clients
   ib-train 10.0.0.5 7000 solver.prototxt 0:0   client, or a later joiner: GPU 0 only
   ib-train solver.prototxt 2                   alone, with 2 CPU solvers
@@ -115,7 +119,7 @@ def _listening_address(text: str) -> tuple[str, int]:
 
 def _train(arguments: argparse.Namespace) -> int:
     address, solver, devices = _split_words(arguments.words, arguments.solver)
-    launch = parse_launch(address, arguments.local)
+    launch = parse_launch(address, arguments.local, peers=True)
     arguments.live = can_show_footer() and not arguments.no_live
     log_as_caffe(log_tag(launch), arguments.live)
     limit_spinning()
@@ -161,8 +165,9 @@ def _split_words(words: list[str], solver: str | None) -> tuple[list[str], str, 
     forgot_solver = forgot_solver and (words[0].isdecimal() or int(words[1][:9]) > 256)
     if not 1 <= len(rest) <= 2 or forgot_solver:
         raise InputError(
-            "Give <nclients | server host> <port> <solver.prototxt> [devices], or to train alone "
-            "<solver.prototxt> [devices]. See ib-train --help."
+            "Give <nclients | server host> <port> <solver.prototxt> [devices], with a list of "
+            "peers as the first if you like, or to train alone <solver.prototxt> [devices]. See "
+            "ib-train --help."
         )
     return address, rest[0], rest[1] if len(rest) > 1 else None
 
@@ -183,7 +188,7 @@ def _make_request(
     from ibsync.train.protocol.request import Request
 
     settings = Settings.read(vars(arguments), as_flags=True)
-    latest = arguments.snapshot == "latest"
+    latest = arguments.snapshot == "latest" or (bool(launch.peers) and not arguments.snapshot)
     if arguments.weights and arguments.snapshot and not latest:
         raise InputError("Give --snapshot to resume or --weights to fine-tune, not both.")
     ranks = arguments.local or len(launch.peers) or 1 + (launch.clients or 0)

@@ -24,7 +24,7 @@ from ibsync.train.protocol.messages import (
     EventMessage,
     GroupFailed,
     History,
-    SetEpoch,
+    SetOrder,
     SetThreads,
     SnapshotData,
     SolverEvent,
@@ -34,6 +34,7 @@ from ibsync.train.protocol.messages import (
     encode_spans,
 )
 from ibsync.train.scheduler.coordinator import Coordinator, merge_progress
+from ibsync.train.start_state import StartState
 from ibsync.train.train_pb2 import (
     LeaderMessage,
     Lease,
@@ -72,6 +73,7 @@ class RankAgent:
         self._state: bytes | None = None  # The solver state, once all of it has come.
         self.stop_reason: StopReason | None = None  # As the leader has announced it.
         self.may_leave = False
+        self.start_state: StartState | None = None  # Until the first view.
         self.hang_s = hang_s
         self._stuck: set[int] = set()  # Solvers that have not stopped in time.
         self.killed_last_solver = False  # As the leader asked, so another solver lives.
@@ -89,11 +91,12 @@ class RankAgent:
         self._uncounted = 0  # This rank's steps since the leader's count last came.
         self._detached = False
 
-    def begin_run(self, progress: RunProgress, done: Sequence[range]) -> None:
-        """On rank 0, before the job starts: take the progress of the runs that this one resumes."""
-        self.progress, self._pieces = progress, None
-        self._done.add(done)
-        self._done.remove([range(progress.done_below)])
+    def raise_run_number(self, number: int) -> None:
+        """Have all ranks give the run at least this number, so that their disks compare."""
+        if number > self.progress.run_number:
+            self.progress.run_number = number
+            self._send_order()
+            self.send(RankMessage(run_number=number))
 
     @property
     def done(self) -> list[range]:
@@ -181,8 +184,15 @@ class RankAgent:
         """Start or update the `Leader` if this rank leads, and send it this rank's leases."""
         if self._detached:
             return
+        start, self.start_state = self.start_state, None
+        if start and self._job.rank == 0:
+            if start.error:
+                self._job.abort(start.error)
+                return
+            self.progress, self._pieces = start.progress, None
+            self._done.add(start.done)
         before, self._view = self._view, view
-        self._pool.send_all(SetEpoch(view.epoch))
+        self._send_order()
         self._share_cores()
         self._history_server.forget()
         if self._job.is_leader:
@@ -269,6 +279,9 @@ class RankAgent:
         except Exception as error:
             self.fail(error)
 
+    def _send_order(self) -> None:
+        self._pool.send_all(SetOrder(self.progress.run_number, self._view.epoch))
+
     def _is_hung(self, solver: SolverProcess) -> bool:
         return solver.index in self._stuck or solver.heartbeat.overdue_s > self.hang_s
 
@@ -335,7 +348,10 @@ class RankAgent:
 
     def _on_leader_message(self, message: LeaderMessage) -> None:
         self._update_count(message.progress.done_count)
+        run_number = self.progress.run_number
         merge_progress(self.progress, message.progress)
+        if self.progress.run_number != run_number:
+            self._send_order()
         self._done.add(message.done)
         self._done.remove([range(self.progress.done_below)])
         match message.WhichOneof("body"):
@@ -371,7 +387,7 @@ class RankAgent:
 
     def _show(self, event: Event) -> None:
         self._caffe_log.emit(event)
-        self._sinks.emit(event, leading=True)
+        self._sinks.emit(event, leading=not self.progress.was_finished)
 
 
 def _describe_change(before: View, after: View) -> list[Event]:

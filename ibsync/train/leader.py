@@ -71,6 +71,9 @@ class Leader:
                 coordinator.on_step_report(rank, message.step_report, now)
             case "snapshot":
                 coordinator.request_snapshot()
+            case "run_number":
+                progress = coordinator.progress
+                progress.run_number = max(progress.run_number, message.run_number)
             case "event":
                 # The machines' clocks may differ, so all events go by this one's.
                 self.publish(json.loads(message.event) | {"time": timestamp()})

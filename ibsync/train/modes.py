@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Callable, Sequence
 
 from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.config.launch import LaunchConfig
@@ -26,7 +25,6 @@ from ibsync.sync.merge.policy import (
 from ibsync.train.pool import SolverDiedError, WorkerPool
 from ibsync.train.protocol.messages import (
     AttachBuffer,
-    BuildResult,
     Digest,
     JoinGroup,
     OpenConnector,
@@ -49,8 +47,8 @@ class Mode(ABC):
     needs_every_solver: bool  # Then each takes every step, and the loss of one ends the job.
 
     @abstractmethod
-    def prepare(self, built: BuildResult) -> None:
-        """Take the first solver's weights, before the job starts."""
+    def prepare(self, floats: int, first: Callable[[], Weights]) -> None:
+        """Take the size of the weights, and what gives them if this rank is the source."""
 
     @abstractmethod
     async def attach(self, job: Job, states: Sequence[bytes | None], run: Run, first: int) -> None:
@@ -95,8 +93,8 @@ class AsyncMode(Mode):
         self._merges = not (launch.alone and len(pool.solvers) == 1)
         self._advice = StalenessAdvice() if request.settings.merge == "adaptive" else None
 
-    def prepare(self, built: BuildResult) -> None:
-        self.path.set_weights(built.floats, lambda: cast(Weights, built.weights))
+    def prepare(self, floats: int, first: Callable[[], Weights]) -> None:
+        self.path.set_weights(floats, first)
 
     async def attach(self, job: Job, states: Sequence[bytes | None], run: Run, first: int) -> None:
         self._pool.share_fds(self.path.buffer.fds)
@@ -139,7 +137,7 @@ class SyncMode(Mode):
         self.path = AllReducePath(self._open_connectors, heartbeats=True)
         self._pool = pool
 
-    def prepare(self, built: BuildResult) -> None:
+    def prepare(self, floats: int, first: Callable[[], Weights]) -> None:
         """Do nothing, as the first weights travel through the group."""
 
     async def attach(self, job: Job, states: Sequence[bytes | None], run: Run, first: int) -> None:

@@ -27,7 +27,8 @@ async def close_run(
         job.abort(error)
         raise error
     iteration, progress = coordinator.iteration, coordinator.progress
-    await job.guard(pool.call_first(CloseRun(iteration, agent.stop_reason != StopReason())))
+    stopped = agent.stop_reason != StopReason()
+    await job.guard(pool.call_first(CloseRun(iteration, stopped, progress.was_finished)))
     images = (iteration - progress.first) * iteration_size
     rate = images / max(progress.training_s - progress.testing_s, 1e-9)
     event = make_event("end", iteration=iteration, images_per_s=round(rate, 2), digest=digest)
@@ -75,6 +76,6 @@ def describe_saved(error: IBSyncError, state: Path, prefix: str, reason: StopRea
         )
     words = f"This rank's weights are saved in {state}."
     interrupted = isinstance(error, ClusterError | ChannelError) and reason != StopReason()
-    if interrupted and state.parent == snapshot.paths(prefix, 0).state.parent:
+    if interrupted and snapshot.is_beside(state, prefix):
         words += " Unless other ranks go on, resume with --snapshot latest."
     return words

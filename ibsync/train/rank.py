@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
+import gc
 import logging
 import signal
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -15,7 +18,7 @@ from ibsync.caffe.solver import snapshot
 from ibsync.caffe.solver.checks import require_extras
 from ibsync.config.devices import choose_devices
 from ibsync.config.launch import LaunchConfig
-from ibsync.errors import ClusterError, IBSyncError, InputError
+from ibsync.errors import ClusterError, CutOffError, IBSyncError, InputError
 from ibsync.monitor.caffe_log import CaffeLog
 from ibsync.monitor.events import describe_rank, make_event
 from ibsync.monitor.glog import queued_log
@@ -35,10 +38,21 @@ from ibsync.train.scheduler.coordinator import Coordinator, Schedule
 from ibsync.train.shutdown import Shutdown
 from ibsync.train.signals import SignalHandler
 from ibsync.train.startup import Startup
-from ibsync.train.train_pb2 import Outcome
+from ibsync.train.train_pb2 import Outcome, StopReason
 from ibsync.train.worker.worker import Worker
 
 log = logging.getLogger("ibsync")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pause:
+    """What a rank that has lost its job keeps, in order to start again and rejoin."""
+
+    launch: LaunchConfig
+    state: Path  # Its emergency snapshot.
+    cause: str
+    advice: str  # For the error, if it gives up.
+    signals: list[int] = dataclasses.field(default_factory=list)  # That came between two starts.
 
 
 def run_rank(
@@ -50,13 +64,26 @@ def run_rank(
     devices = choose_devices(request.devices, wants_gpu, torch.cuda.device_count(), launch)
     _check_snapshot_folder(request, launch)
     log.info("Solvers: %s", ", ".join(f"{index} on {name}" for index, name in enumerate(devices)))
-    pool = WorkerPool(
+    pause = None
+    while True:
+        pool = _fork_solvers(request, launch, devices)
+        with queued_log():
+            result = asyncio.run(_run(request, launch, pool, on_start, pause))
+        if isinstance(result, int):
+            return result
+        pause, launch = result, result.launch
+        # The folder may also have a later snapshot, of a side that went on for a while.
+        in_folder = snapshot.is_beside(pause.state, request.config.snapshot_prefix)
+        request = dataclasses.replace(request, snapshot=pause.state, resume_latest=in_folder)
+        gc.collect()  # The new solvers are not to inherit the old buffer.
+
+
+def _fork_solvers(request: Request, launch: LaunchConfig, devices: list[str]) -> WorkerPool:
+    return WorkerPool(
         len(devices),
         lambda index, *links: Worker(request, devices, index, *links).run(),
         [launch.listener] if launch.listener else [],
     )
-    with queued_log():
-        return asyncio.run(_run(request, launch, pool, on_start))
 
 
 def _check_snapshot_folder(request: Request, launch: LaunchConfig) -> None:
@@ -71,12 +98,16 @@ def _check_snapshot_folder(request: Request, launch: LaunchConfig) -> None:
 
 
 async def _run(
-    request: Request, launch: LaunchConfig, pool: WorkerPool, on_start: Callable[[], None]
-) -> int:
+    request: Request,
+    launch: LaunchConfig,
+    pool: WorkerPool,
+    on_start: Callable[[], None],
+    pause: _Pause | None,
+) -> int | _Pause:
     try:
         mode = make_mode(request, launch, pool)
         with contextlib.closing(Sinks(request.sinks)) as sinks:
-            return await Rank(request, launch, pool, mode, sinks, on_start).run()
+            return await Rank(request, launch, pool, mode, sinks, on_start, pause).run()
     finally:
         await pool.close()
 
@@ -92,7 +123,10 @@ class Rank:
         mode: Mode,
         sinks: Sinks,
         on_start: Callable[[], None],
+        pause: _Pause | None,
     ) -> None:
+        """`pause` is given to a rank that has lost its job, and starts again."""
+        self._pause = pause
         self._request, self._param = request, request.config.param
         self._pool, self._mode, self._on_start = pool, mode, on_start
         self._job = Job(launch, request.settings, mode.path)
@@ -108,19 +142,23 @@ class Rank:
         )
         self._startup = Startup(request, launch, self._job, self._agent, pool, mode)
         self._monitor: Monitor | None = None
+        self._signals: SignalHandler
 
-    async def run(self) -> int:
-        """Train, and return the exit status."""
+    async def run(self) -> int | _Pause:
+        """Train, and return the exit status, or what this rank needs in order to rejoin."""
         await self._pool.open(self._agent)
         main = asyncio.create_task(self._main())
         ticker = asyncio.create_task(self._agent.tick_forever())
         can_leave = not self._mode.needs_every_solver
-        signals = SignalHandler(
+        self._signals = signals = SignalHandler(
             self._request, self._job, self._agent, self._pool, main.cancel, can_leave=can_leave
         )
-        reason = "it left."
+        signals.replay(self._pause.signals if self._pause else [])
+        reason, collected = "it left.", None
         try:
-            return await main
+            if isinstance(result := await main, _Pause):
+                collected = result.signals
+            return result
         except asyncio.CancelledError:
             reason = "it was stopped."
             return 128 + signals.received
@@ -131,7 +169,7 @@ class Rank:
             ticker.cancel()
             self._stop_monitor()
             await self._job.close(reason)
-            signals.close()
+            signals.close(collected)
 
     def _make_coordinator(self, rank: int) -> Coordinator:
         param, request = self._param, self._request
@@ -140,8 +178,11 @@ class Rank:
         schedule = Schedule(param.max_iter, tests, param.snapshot, least, self._hang_s)
         return self._mode.coordinator(schedule, rank, time.monotonic())
 
-    async def _main(self) -> int:
-        shutdown = await self._startup.run()
+    async def _main(self) -> int | _Pause:
+        try:
+            shutdown = await self._startup.run()
+        except IBSyncError as error:
+            return await self._on_failed_start(error)
         self._monitor = Monitor(
             lambda: self._mode.path.sample(self._agent.totals),
             functools.partial(asyncio.get_running_loop().call_soon_threadsafe, self._on_sample),  # type: ignore[arg-type]
@@ -152,17 +193,43 @@ class Rank:
         try:
             ended = await self._train(shutdown)
         except Exception as error:
-            self._stop_monitor()
-            saved = await shutdown.leave_and_save(error)
-            if saved is None or not isinstance(error, IBSyncError):
-                raise
-            prefix = self._request.config.snapshot_prefix
-            words = outcome.describe_saved(error, saved, prefix, self._agent.stop_reason)
-            raise type(error)(f"{error} {words}") from None
+            return await self._on_failure(error, shutdown)
         if ended is None:
             log.info("This rank has handed over its work, and the job goes on")
             return 128 + signal.SIGTERM
         return outcome.report(*ended)
+
+    async def _on_failed_start(self, error: IBSyncError) -> int | _Pause:
+        if isinstance(error, ClusterError) and self._startup.has_final_snapshot:
+            log.warning("%s", error)
+            log.info("The latest snapshot is that of a finished job, so nothing is left to do")
+            return 0
+        if self._pause is None:
+            raise error
+        if isinstance(error, CutOffError):
+            return dataclasses.replace(self._pause, launch=await self._job.suspend(), signals=[])
+        raise type(error)(f"{self._pause.cause} {error} {self._pause.advice}") from None
+
+    async def _on_failure(self, error: Exception, shutdown: Shutdown) -> _Pause:
+        """Write an emergency snapshot. Pause if this rank may find its job again, or else raise."""
+        self._stop_monitor()
+        request, stop_reason = self._request, self._agent.stop_reason
+        # A job that is being stopped has nothing to go on with.
+        is_stopping = self._signals.received or stop_reason not in (None, StopReason())
+        timeout_s = request.settings.rejoin_timeout
+        to_rejoin = isinstance(error, CutOffError) and timeout_s > 0 and not is_stopping
+        saved = await shutdown.leave_and_save(error, to_rejoin=to_rejoin)
+        if saved is None or not isinstance(error, IBSyncError):
+            raise error
+        advice = outcome.describe_saved(error, saved, request.config.snapshot_prefix, stop_reason)
+        if not to_rejoin or not self._pool.alive:
+            raise type(error)(f"{error} {advice}") from None
+        log.warning(
+            "%s This rank's weights are saved in %s. It pauses, and for up to %g s tries to rejoin "
+            "the job or to form it again",
+            *(error, saved, timeout_s),
+        )
+        return _Pause(await self._job.suspend(), saved, str(error), advice)
 
     async def _train(self, shutdown: Shutdown) -> tuple[Outcome, str] | None:
         """Return the job's outcome and the weights' digest, or None if this rank has left."""

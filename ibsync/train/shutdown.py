@@ -64,17 +64,21 @@ class Shutdown:
             agent.leader.coordinator.on_lead_solver_lost()
         agent.send_status()
 
-    async def leave_and_save(self, error: Exception) -> Path | None:
+    async def leave_and_save(self, error: Exception, *, to_rejoin: bool) -> Path | None:
         """Leave the job after a failure, and write an emergency snapshot.
 
         Return its state's path, or None if there is nothing to save or it cannot be written.
+        With `to_rejoin` the job stays open for `Job.suspend`, and even the first weights are saved.
         """
         job, agent, pool = self._job, self._agent, self._pool
         job.fail(error)
         agent.detach()
         pool.send_all(Stop(drop_steps=True))
         self._mode.abandon_step()
-        await job.close(f"it failed: {error}")
+        if to_rejoin:
+            self._mode.path.close()
+        else:
+            await job.close(f"it failed: {error}")
         if agent.killed_last_solver:
             return None
         watchdog = asyncio.create_task(self._kill_stuck_solvers(can_ask_leader=False))
@@ -85,7 +89,7 @@ class Shutdown:
         finally:
             watchdog.cancel()
         iteration = min(agent.iteration, self._request.config.param.max_iter)
-        if iteration <= agent.progress.first:
+        if iteration <= agent.progress.first and not to_rejoin:
             return None
         stopped = [each for each, reply in zip(solvers, replies, strict=True) if reply is None]
         # Weights that have led to divergence are not what an unattended resume should take.
@@ -105,7 +109,9 @@ class Shutdown:
         if (buffer := self._mode.buffer) is None or self._template is None:
             return None
         log.info("No solver can write a snapshot, so this one holds no history")
-        run = dataclasses.replace(self._run, epoch=job.view.epoch)
+        run = dataclasses.replace(
+            self._run, number=self._agent.progress.run_number, epoch=job.view.epoch
+        )
         # The write blocks the loop, which could then not act on a SIGINT.
         asyncio.get_running_loop().remove_signal_handler(signal.SIGINT)
         try:

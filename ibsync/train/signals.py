@@ -42,11 +42,21 @@ class SignalHandler:
         for number in JOB_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
 
-    def close(self) -> None:
-        """Ignore the signals from now on."""
+    def replay(self, numbers: list[int]) -> None:
+        """Act on the signals that an earlier handler has collected."""
+        for number in numbers:
+            asyncio.get_running_loop().call_soon(self._on_signal, number)
+
+    def close(self, collected: list[int] | None = None) -> None:
+        """Ignore the signals from now on, or add them to `collected` for the next handler."""
         for number in JOB_SIGNALS:
             asyncio.get_running_loop().remove_signal_handler(number)
-            signal.signal(number, signal.SIG_IGN)
+            if collected is None:
+                signal.signal(number, signal.SIG_IGN)
+            else:
+                signal.signal(number, lambda number, _: collected.append(number))
+        if collected is not None and self.received:
+            collected.append(self.received)
 
     def _on_signal(self, number: int) -> None:
         status, now = self._agent.status, time.monotonic()

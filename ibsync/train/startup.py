@@ -8,21 +8,20 @@ from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.config.launch import LaunchConfig
 from ibsync.monitor.events import FORMAT_VERSION, make_event
 from ibsync.sync.job.job import Job
-from ibsync.sync.job.spans import Spans
+from ibsync.sync.merge.policy import Weights
 from ibsync.train import cores
 from ibsync.train.agent import RankAgent
 from ibsync.train.modes import Mode
 from ibsync.train.pool import WorkerPool
 from ibsync.train.protocol.messages import (
     Build,
-    BuildResult,
     ExportState,
     ExportTemplate,
     SetThreads,
 )
 from ibsync.train.protocol.request import Request
 from ibsync.train.shutdown import Shutdown
-from ibsync.train.train_pb2 import RunProgress
+from ibsync.train.start_state import load_start_state
 
 log = logging.getLogger("ibsync")
 
@@ -41,22 +40,26 @@ class Startup:
     ) -> None:
         self.batch_size = 0  # Of one solver.
         self.iteration_size = 0
+        self.has_final_snapshot = False  # This rank's latest is that of a finished run.
         self._request, self._param, self._launch = request, request.config.param, launch
         self._job, self._agent, self._pool, self._mode = job, agent, pool, mode
+        self._priority: tuple[int, ...] = ()
         self._run: Run
 
     async def run(self) -> Shutdown:
         """Start this rank, and return what will stop it."""
-        job, is_first = self._job, self._launch.server is None
-        description = await job.guard(self._build(is_first))
-        await job.start(self._agent, description, cores.machine_tag())
-        state = None if is_first else await self._agent.receive_state()
+        job = self._job
+        description = await job.guard(self._build())
+        await job.start(self._agent, description, cores.machine_tag(), self._priority)
+        state = await self._agent.receive_state() if job.rank else None
         return await job.guard(self._attach(state))
 
     def log_start(self) -> None:
         """Log the job's settings, and on rank 0 send the start event."""
         config, settings, job = self._request.config, self._request.settings, self._job
         solvers = sum(member.solvers for member in job.view.members)
+        if job.rank and self._priority:
+            log.info("This rank has taken the job's weights and state in place of its own")
         log.info("Solving %s", config.name)
         log.info("Learning Rate Policy: %s", self._param.lr_policy)
         log.info(
@@ -80,43 +83,26 @@ class Startup:
             )
             self._agent.send_event(event)
 
-    async def _build(self, is_first: bool) -> dict[str, str]:
+    async def _build(self) -> dict[str, str]:
         """Have the solvers build their nets. Return what must be the same on all ranks."""
-        request, param, solvers = self._request, self._param, self._pool.solvers
+        request, solvers = self._request, self._pool.solvers
         self._pool.send_all(
             SetThreads(cores.threads_for_each(len(solvers) * self._launch.local_size))
         )
-        calls = [solver.call(Build(is_first and not solver.index)) for solver in solvers]
-        built = (await asyncio.gather(*calls))[0]
+        built = (await asyncio.gather(*(solver.call(Build()) for solver in solvers)))[0]
         self.batch_size = built.batch_size
-        if is_first:
-            first = built.first_iteration
-            done = self._resumed_iterations(built)
-            next_test = first if first or param.test_initialization else 1
-            run = await asyncio.to_thread(snapshot.begin_run, request.config.snapshot_prefix)
-            self._run = run
-            progress = RunProgress(
-                first=len(done),
-                done_below=0 if done.first().start else done.first().stop,
-                done_count=len(done),
-                next_test=next_test,
-                next_snapshot=first + 1,
-                run_id=run.id,
-                run_number=run.number,
-            )
-            self._agent.begin_run(progress, list(done))
+        self._agent.start_state = start = await load_start_state(request, self._launch, solvers[0])
+        if start:
+            self._priority, self._run = start.priority, start.run
+            self.has_final_snapshot = start.progress.was_finished
         description = request.config.describe()
         description |= {f"the shape of {name}": shape for name, shape in built.blobs.items()}
-        self._mode.prepare(built)
+        self._mode.prepare(built.floats, self._first_weights)
         return description
 
-    def _resumed_iterations(self, built: BuildResult) -> Spans:
-        """Return the iterations that this run leaves out, as the snapshot has done them."""
-        first, max_iter = built.first_iteration, self._param.max_iter
-        # In sync mode an iteration reads other batches, and none can be left out.
-        if built.done is None or first >= max_iter or self._mode.needs_every_solver:
-            return Spans([range(first)])
-        return Spans(range(each.start, min(each.stop, max_iter)) for each in built.done)
+    def _first_weights(self) -> Weights:
+        assert self._agent.start_state
+        return self._agent.start_state.weights
 
     async def _attach(self, state: bytes | None) -> Shutdown:
         job, agent, solvers = self._job, self._agent, self._pool.solvers
@@ -128,6 +114,7 @@ class Startup:
             self._run = await asyncio.to_thread(
                 snapshot.begin_run, prefix, progress.run_id, progress.run_number
             )
+            agent.raise_run_number(self._run.number)
         run, mode = self._run, self._mode
         await mode.attach(job, states, run, agent.progress.first)
         template = await solvers[0].call(ExportTemplate()) if mode.buffer else None

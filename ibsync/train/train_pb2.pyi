@@ -57,6 +57,7 @@ class RunProgress(_message.Message):
     DONE_COUNT_FIELD_NUMBER: _builtins.int
     RUN_ID_FIELD_NUMBER: _builtins.int
     RUN_NUMBER_FIELD_NUMBER: _builtins.int
+    WAS_FINISHED_FIELD_NUMBER: _builtins.int
     first: _builtins.int
     """How many iterations were done when this run began."""
     done_below: _builtins.int
@@ -71,6 +72,8 @@ class RunProgress(_message.Message):
     run_id: _builtins.int
     """These two order the run's snapshots."""
     run_number: _builtins.int
+    was_finished: _builtins.bool
+    """It began from the last snapshot of a finished run, and writes nothing."""
     def __init__(
         self,
         *,
@@ -83,10 +86,11 @@ class RunProgress(_message.Message):
         done_count: _builtins.int = ...,
         run_id: _builtins.int = ...,
         run_number: _builtins.int = ...,
+        was_finished: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["done_below", b"done_below", "done_count", b"done_count", "first", b"first", "next_snapshot", b"next_snapshot", "next_test", b"next_test", "run_id", b"run_id", "run_number", b"run_number", "testing_s", b"testing_s", "training_s", b"training_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done_below", b"done_below", "done_count", b"done_count", "first", b"first", "next_snapshot", b"next_snapshot", "next_test", b"next_test", "run_id", b"run_id", "run_number", b"run_number", "testing_s", b"testing_s", "training_s", b"training_s", "was_finished", b"was_finished"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -284,12 +288,15 @@ class RankMessage(_message.Message):
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     STATE_OFFSET_FIELD_NUMBER: _builtins.int
     HISTORY_FIELD_NUMBER: _builtins.int
+    RUN_NUMBER_FIELD_NUMBER: _builtins.int
     event: _builtins.str
     """A line of the metrics file."""
     snapshot: _builtins.bool
     """One is wanted now."""
     state_offset: _builtins.int
     """Asks for the next piece of the solver state."""
+    run_number: _builtins.int
+    """The least that puts the run after all others on the rank's disk."""
     @_builtins.property
     def lease_state(self) -> Global___LeaseState: ...
     @_builtins.property
@@ -308,12 +315,13 @@ class RankMessage(_message.Message):
         snapshot: _builtins.bool = ...,
         state_offset: _builtins.int = ...,
         history: Global___HistoryPiece | None = ...,
+        run_number: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "event", b"event", "history", b"history", "lease_state", b"lease_state", "snapshot", b"snapshot", "state_offset", b"state_offset", "status", b"status", "step_report", b"step_report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "event", b"event", "history", b"history", "lease_state", b"lease_state", "run_number", b"run_number", "snapshot", b"snapshot", "state_offset", b"state_offset", "status", b"status", "step_report", b"step_report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "event", b"event", "history", b"history", "lease_state", b"lease_state", "snapshot", b"snapshot", "state_offset", b"state_offset", "status", b"status", "step_report", b"step_report"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "event", b"event", "history", b"history", "lease_state", b"lease_state", "run_number", b"run_number", "snapshot", b"snapshot", "state_offset", b"state_offset", "status", b"status", "step_report", b"step_report"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["lease_state", "status", "step_report", "event", "snapshot", "state_offset", "history"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["lease_state", "status", "step_report", "event", "snapshot", "state_offset", "history", "run_number"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

@@ -9,7 +9,8 @@ from harness import Hosts, free_port, jobs
 from ibsync.caffe.solver import snapshot
 
 ENDLESS = {"max_iter": 10**8, "test_interval": 0, "display": 10}
-QUICK = ("--peer-timeout", 2)
+NO_REJOIN = ("--rejoin-timeout", 0)
+QUICK = ("--peer-timeout", 2, *NO_REJOIN)
 RESUME = "resume with --snapshot latest"
 
 

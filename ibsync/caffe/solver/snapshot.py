@@ -87,6 +87,11 @@ def find_latest(prefix: str) -> Path | None:
     return found[-1].paths.state if found else None
 
 
+def is_beside(state: Path, prefix: str) -> bool:
+    """Return whether a state is in the folder where `find_latest` looks."""
+    return state.parent == paths(prefix, 0).state.parent
+
+
 def mend(folder: Path) -> None:
     """Give its name to each staged state whose weights already have theirs."""
     for state, name, _ in _staged_in(folder):

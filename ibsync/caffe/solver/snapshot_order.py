@@ -1,6 +1,7 @@
 """The order of snapshots, by what each stores. Neither a clock nor the iteration decides it.
 
-- A run is numbered above all whose snapshots were in the folder when it began.
+- A run is numbered above all whose snapshots were in any of its ranks' folders when that rank
+  began.
 - Within a run, a higher epoch is later. A side that goes on has installed a new view, and a rank
   that was cut off has not.
 - Within an epoch, the emergency snapshots are last.
@@ -90,6 +91,11 @@ def sort(iterations: Mapping[Path, int]) -> list[Path]:
     later = max(orders[ordered[-1]].unordered_below, iterations[ordered[-1]] + 1)
     earlier = sum(iterations[state] < later for state in unordered)
     return [*unordered[:earlier], *ordered, *unordered[earlier:]]
+
+
+def across_folders(order: SnapshotOrder, iteration: int) -> tuple[int, ...]:
+    """Return a key by which the latest snapshots of several folders compare."""
+    return order.run_number, order.epoch, int(order.emergency), iteration
 
 
 def _rank_runs(orders: Sequence[SnapshotOrder]) -> dict[int, tuple[int, bool]]:

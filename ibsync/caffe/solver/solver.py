@@ -347,6 +347,7 @@ class Solver:
             blobs = ResumeState.History.FromString(others[turn - 1]).blobs
             state.history = [blobproto.decode(blob, name) for blob in blobs]
         self._set_state(state, name)
+        self._restored_histories = []
 
     @property
     def history_bytes(self) -> int:

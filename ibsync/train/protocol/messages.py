@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from ibsync.caffe.solver.snapshot_order import Run
-from ibsync.errors import IBSyncError
+from ibsync.errors import IBSyncError, InputError
 from ibsync.monitor.events import Event
 from ibsync.sync.merge.context import Weights
 from ibsync.train.train_pb2 import Span
@@ -49,21 +49,34 @@ class Call(Generic[_Result_co]):
 
 @dataclass(frozen=True)
 class BuildResult:
-    """The sizes of a solver's net, and where its run starts."""
+    """The sizes of a solver's net."""
 
     floats: int
     blobs: dict[str, str]
     batch_size: int
-    first_iteration: int
-    done: list[range] | None  # As `Solver.restored_done`.
-    weights: Weights | None  # Only from the job's first solver.
+
+
+class Build(Call[BuildResult]):
+    """Build the nets."""
 
 
 @dataclass(frozen=True)
-class Build(Call[BuildResult]):
-    """Build the nets. The job's first solver also loads the weights or the snapshot."""
+class LoadResult:
+    """Where a run from a solver's state would start, or why none can."""
 
-    is_first: bool
+    weights: Weights
+    first_iteration: int
+    done: list[range] | None  # As `Solver.restored_done`.
+    error: InputError | None
+
+
+@dataclass(frozen=True)
+class LoadStart(Call[LoadResult]):
+    """Load the snapshot or else the weights, and with `proves_tests` open the test data."""
+
+    state: Path | None
+    weights: tuple[str, ...]
+    proves_tests: bool
 
 
 class ExportState(Call[bytes]):
@@ -125,6 +138,7 @@ class CloseRun(Call[None]):
 
     iteration: int
     stopped: bool
+    is_saved: bool  # The run has taken no step from a snapshot that it would write again.
 
 
 @dataclass(frozen=True)
@@ -147,10 +161,11 @@ class SetThreads:
 
 
 @dataclass(frozen=True)
-class SetEpoch:
-    """The rank has installed a view with this number."""
+class SetOrder:
+    """The run's number and the view's, by which snapshots are ordered."""
 
-    number: int
+    run_number: int
+    epoch: int
 
 
 @dataclass(frozen=True)
@@ -243,7 +258,7 @@ class TaskFailed:
 
 
 Task = Steps | Test | Snapshot | Call[object]
-RankToSolver = Task | SetThreads | SetEpoch | Stop | SendHistory | SnapshotData
+RankToSolver = Task | SetThreads | SetOrder | Stop | SendHistory | SnapshotData
 SolverEvent = StepsDone | TaskDone | EventMessage | GroupFailed | History | CollectSnapshotData
 SolverToRank = SolverEvent | Reply | TaskFailed | LogMessage
 

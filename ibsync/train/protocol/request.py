@@ -18,7 +18,7 @@ class Request:
     settings: Settings
     signal_effects: Mapping[int, str]  # Of SIGINT and SIGHUP: stop, snapshot or none.
     devices: Devices | None = None
-    weights: tuple[str, ...] = ()  # Rank 0 reads these, or else `snapshot`.
+    weights: tuple[str, ...] = ()  # The start, if there is no snapshot.
     snapshot: Path | None = None
     resume_latest: bool = False
     keep_snapshots: int | None = None

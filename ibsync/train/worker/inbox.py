@@ -21,7 +21,7 @@ from ibsync.train.protocol.messages import (
     History,
     LogMessage,
     SendHistory,
-    SetEpoch,
+    SetOrder,
     SetThreads,
     SnapshotData,
     SolverToRank,
@@ -50,7 +50,7 @@ class Inbox(logging.Handler):
         self.tasks: deque[Task] = deque()
         self.announced: list[range] = []  # Steps whose batches are yet to be prefetched.
         self.stopping = False
-        self.epoch = 0
+        self.order = SetOrder(0, 0)
         self.heartbeat = heartbeat
         self._export_history = export_history
         self._snapshot_data: SnapshotData | None = None
@@ -106,8 +106,8 @@ class Inbox(logging.Handler):
         match message := pickle.loads(self._read(size)):
             case SetThreads(count):
                 torch.set_num_threads(count)
-            case SetEpoch(number):
-                self.epoch = number
+            case SetOrder():
+                self.order = message
             case Stop(drop_steps):
                 self.stopping = True
                 if drop_steps:

@@ -75,25 +75,29 @@ class SnapshotWriter:
         """Return the state's path, or None if the last snapshot is written already."""
         if self._wrote_last:
             return None
-        stepper, self._run.epoch = self._stepper, self._inbox.epoch
+        stepper = self._stepper
         stepper.take_last()
         iteration, done = stepper.last_iteration(call.iteration), stepper.done(call.done)
         return _write_emergency(
-            self._solver.snapshot_contents(iteration), self._run, done, call.prefix
+            self._solver.snapshot_contents(iteration), self._current_run(), done, call.prefix
         )
 
     def _write(self, iteration: int, data: SnapshotData, is_last: bool) -> None:
         solver, done = self._solver, self._stepper.done(data.done)
         size_bytes = solver.weights.nbytes + solver.history_bytes + sum(map(len, data.histories))
-        self._run.epoch = self._inbox.epoch
         with self._inbox.heartbeat.allowing(self._untimed_s + size_bytes / _SLOW_DISK_BYTES_PER_S):
-            paths = solver.snapshot(iteration, data.histories, run=self._run, done=done)
+            paths = solver.snapshot(iteration, data.histories, run=self._current_run(), done=done)
             self._wrote_last = is_last
             self._inbox.send_event(
                 make_event("snapshot", iteration=iteration, path=str(paths.state))
             )
             if self._keep:
                 snapshot.prune(solver.config.snapshot_prefix, self._keep, paths)
+
+    def _current_run(self) -> Run:
+        order, run = self._inbox.order, self._run
+        run.number, run.epoch = max(run.number, order.run_number), order.epoch
+        return run
 
     def _collect(self, timeout_s: float, step_s: float) -> SnapshotData:
         each_bytes, others = self._solver.history_bytes, self._stepper.other_histories

@@ -15,7 +15,6 @@ from collections.abc import Sequence
 
 import torch
 
-from ibsync.caffe.solver import snapshot
 from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.caffe.solver.solver import Solver, StepResult
 from ibsync.engine import _native
@@ -35,6 +34,8 @@ from ibsync.train.protocol.messages import (
     Finish,
     GroupFailed,
     JoinGroup,
+    LoadResult,
+    LoadStart,
     OpenConnector,
     Reply,
     Snapshot,
@@ -160,8 +161,10 @@ class Worker:
 
     def _call(self, call: Call[object]) -> object:
         match call:
-            case Build(is_first):
-                return self._build(is_first)
+            case Build():
+                return self._build()
+            case LoadStart():
+                return self._load_start(call)
             case ExportState():
                 return self._solver.export_state()
             case ExportTemplate():
@@ -177,15 +180,15 @@ class Worker:
             case Digest():
                 self._stepper.take_last()
                 return self._solver.digest()
-            case CloseRun(iteration, stopped):
-                self._close_run(iteration, stopped)
+            case CloseRun():
+                self._close_run(call)
             case WriteEmergencySnapshot():
                 return self._snapshots.write_emergency(call)
             case _:
                 raise NotImplementedError(call)
         return None
 
-    def _build(self, is_first: bool) -> BuildResult:
+    def _build(self) -> BuildResult:
         if self._device.type == "cuda":
             if near := (cores_near_gpu(self._device.index) or set()) & os.sched_getaffinity(0):
                 os.sched_setaffinity(0, near)
@@ -203,15 +206,21 @@ class Worker:
         log.setLevel(level)
         self._solver = self._cleanup.enter_context(contextlib.closing(solver))
         self._tests = TestRunner(solver, self._inbox, self._untimed_s)
-        first_iteration, weights = 0, None
-        if is_first:
-            first_iteration = self._load_start()
-            solver.prepare_tests()
-            weights = solver.weights.detach().cpu().numpy()
-        floats, blobs = solver.weights.numel(), solver.describe_blobs()
-        return BuildResult(
-            floats, blobs, solver.batch_size, first_iteration, solver.restored_done, weights
-        )
+        return BuildResult(solver.weights.numel(), solver.describe_blobs(), solver.batch_size)
+
+    def _load_start(self, call: LoadStart) -> LoadResult:
+        solver, first_iteration, error = self._solver, 0, None
+        try:
+            if call.state:
+                first_iteration = solver.restore(call.state)
+            else:
+                solver.load_weights(call.weights or list(self._param.weights))
+            if call.proves_tests:
+                solver.prepare_tests()
+        except InputError as caught:
+            error = caught
+        weights = solver.weights.detach().cpu().numpy()
+        return LoadResult(weights, first_iteration, solver.restored_done, error)
 
     def _attach_buffer(self, call: AttachBuffer) -> None:
         _, fds, _, _ = socket.recv_fds(self._fd_slot, 1, 1 + _native.MAX_RAILS)
@@ -242,12 +251,12 @@ class Worker:
         if state is not None:
             solver.import_state(state, history)
 
-    def _close_run(self, iteration: int, stopped: bool) -> None:
-        param, iteration = self._param, self._stepper.last_iteration(iteration)
+    def _close_run(self, call: CloseRun) -> None:
+        param, iteration = self._param, self._stepper.last_iteration(call.iteration)
         due = param.snapshot and iteration and iteration % param.snapshot == 0
-        if stopped or param.snapshot_after_train or due:
-            self._snapshots.write_last(iteration, self._step_s, stopped=stopped)
-        if stopped:
+        if (call.stopped or param.snapshot_after_train or due) and not call.is_saved:
+            self._snapshots.write_last(iteration, self._step_s, stopped=call.stopped)
+        if call.stopped:
             return
         if param.display and iteration % param.display == 0:
             self._losses.append(self._solver.forward(iteration).loss)
@@ -262,18 +271,6 @@ class Worker:
     def _interrupt(self) -> None:
         if self._solver.interruptible:
             raise _Interrupted
-
-    def _load_start(self) -> int:
-        request = self._request
-        state = request.snapshot
-        if request.resume_latest:
-            state = snapshot.find_latest(request.config.snapshot_prefix)
-            if state is None:
-                log.info("No snapshot starts with %s yet", request.config.snapshot_prefix)
-        if state:
-            return self._solver.restore(state)
-        self._solver.load_weights(request.weights or list(self._param.weights))
-        return 0
 
     def _step_is_next(self) -> bool:
         return bool(self._inbox.tasks) and isinstance(self._inbox.tasks[0], Steps)
