@@ -5,6 +5,7 @@ they lie two bytes to a float, which is exact and finite. A table before them ha
 a number that changes at each load, and a checksum that tells when all of that load has arrived.
 """
 
+import itertools
 import secrets
 import zlib
 from collections.abc import Iterable
@@ -21,6 +22,7 @@ from ibsync.library.model.serialization import bytes_of
 from ibsync.sync.merge.policy import Assignment, Weights
 
 _STAMP_FLOATS = 3
+_ABSENT = -1  # In a stamp: the first rank had changed the tensor's form, and gave no values.
 
 
 class CopiedTensors:
@@ -36,8 +38,19 @@ class CopiedTensors:
             self.end += _count_floats(item)
 
     def write_first(self, flat: Weights) -> None:
-        for item in self.items:
-            flat[item.start : item.start + _count_floats(item)] = _words(item.tensor)
+        for index, item in enumerate(self.items):
+            if item.name in self._tensors.changed_buffers:  # In an earlier job.
+                flat[self._start + index * _STAMP_FLOATS] = _ABSENT
+            else:
+                flat[item.start : item.start + _count_floats(item)] = _words(item.tensor)
+
+    def open(self, buffer: _native.Buffer) -> None:
+        """Take a job's values, in the tensors that have their first form there and here."""
+        buffer.read_part(self._stamps, self._start)
+        changed, is_absent = self._tensors.changed_buffers, self._stamps[:, 0] == _ABSENT
+        present = itertools.compress(self.items, ~is_absent)
+        self.restore(buffer, [item for item in present if item.name not in changed])
+        self._stamps[~is_absent] = 0  # A load may be still arriving.
 
     def differs(self, buffer: _native.Buffer, item: Item) -> bool:
         """Whether this rank's tensor is not the job's."""

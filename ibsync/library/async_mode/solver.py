@@ -87,7 +87,11 @@ class AsyncSolver:
             return
         before = self._history.take_sample()
         yield written
-        if written:
+        if written and self._is_newcomer:  # At once, so that its first step can be kept.
+            self._discard_load()
+            self._history.mark_merge(after_step=False)
+            self._target.find_touched()
+        elif written:
             self._detector.declare(written, before, self._history.take_sample())
 
     def step(self) -> None:
@@ -160,7 +164,11 @@ class AsyncSolver:
         loads = self._choose_loads(writes) if writes else {}
         if self._is_newcomer:
             self._is_newcomer, self.has_just_loaded = not after_step, False
-            self._discard(has_loaded=bool(loads or unmerged), after_step=after_step)
+            if loads or unmerged:
+                self._discard_load()
+            elif self._may_hide_load(after_step):
+                log.info("This rank's first change is discarded, as it may hold an old checkpoint")
+                self._take()
         elif loads or unmerged:
             self._load(loads, unmerged)
 
@@ -184,23 +192,23 @@ class AsyncSolver:
             loads[write.tensor] = Assignment(tensor.start, values, write.least_change is None)
         return loads
 
-    def _discard(self, *, has_loaded: bool, after_step: bool) -> None:
-        """Drop what a rank that has just joined has written.
+    def _may_hide_load(self, after_step: bool) -> bool:
+        """Whether a joiner's change may hold an old checkpoint that no write has shown."""
+        if not self._target.has_optimizer:
+            return not self._exact
+        return after_step and not (self._exact or self._target.has_aligned_copies)
 
-        A restarted rank loads a checkpoint that is older than the job's weights. Its first step
-        may bring that too, unseen: from an optimizer's masters, or with no optimizer.
-        """
-        if has_loaded:
-            log.warning(
-                "This rank loaded weights just after it had joined a running job. They are "
-                "discarded, and it goes on from the job's weights"
-            )
-            self._target.restore_unmerged()
-        elif self._exact or (self._target.has_optimizer and not after_step):
-            return
-        else:
-            log.info("This rank's first change is discarded, as it may hold an old checkpoint")
-        with self._target.moving():
+    def _discard_load(self) -> None:
+        """Drop what a joiner has loaded, since a restarted rank's checkpoint is old."""
+        log.warning(
+            "This rank loaded weights just after it had joined a running job. They are "
+            "discarded, and it goes on from the job's weights"
+        )
+        self._target.restore_unmerged()
+        self._take()
+
+    def _take(self) -> None:
+        with self._target.in_use(), self._target.moving():
             self._context.take()
 
     def _load(self, loads: Mapping[int, Assignment], unmerged: Sequence[Assignment]) -> None:

@@ -32,6 +32,7 @@ class Target:
     description: Mapping[str, str]  # Ranks whose descriptions differ do not start.
     tensors: Sequence[TensorSpan]  # Those that are merged.
     has_optimizer = False
+    has_aligned_copies = False  # By `realign_copies`, since the last `open`.
 
     @abstractmethod
     def first_weights(self) -> Weights: ...
@@ -44,7 +45,7 @@ class Target:
         check: Callable[[], None],
         merge_options: MergeOptions,
     ) -> Context:
-        """Take the job's weights."""
+        """Take the job's weights. A rank that has lost its job calls it again for the next."""
 
     @abstractmethod
     def in_use(self) -> AbstractContextManager[object]:
@@ -57,6 +58,13 @@ class Target:
     def moving(self) -> AbstractContextManager[None]:
         """Goes around all that changes the weights, so that an optimizer's copies follow."""
         return nullcontext()
+
+    def export_copies(self) -> bytes:
+        """Where the optimizers' copies lie beside the weights. It goes with their state."""
+        return b""
+
+    def realign_copies(self, exported: bytes) -> None:
+        """Fit the optimizers' state, just loaded from another rank, to this rank's weights."""
 
     def hook(self, observer: StepObserver) -> None:
         """Tell the observer of steps and loads from now on."""
@@ -109,6 +117,7 @@ class ArrayTarget(Target):
         self._array, self._address = array, self.weights.ctypes.data
 
     def first_weights(self) -> Weights:
+        self.refresh()
         return self.weights
 
     def open(
@@ -118,6 +127,7 @@ class ArrayTarget(Target):
         check: Callable[[], None],
         merge_options: MergeOptions,
     ) -> Context:
+        self.refresh()
         self._context = HostContext(buffer, self._segments(), settings, check, merge_options)
         return self._context
 

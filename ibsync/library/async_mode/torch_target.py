@@ -72,7 +72,7 @@ class TorchTarget(Target):
 
     def first_weights(self) -> Weights:
         flat = torch.zeros(self.floats, dtype=torch.float32, device="cpu")
-        with self._on_callers_stream():
+        with self.in_use():
             for start, values in self._parts:
                 flat[start : start + len(values)] = values
         self._copied.write_first(flat.numpy())
@@ -85,10 +85,13 @@ class TorchTarget(Target):
         check: Callable[[], None],
         merge_options: MergeOptions,
     ) -> Context:
-        self._buffer = buffer
+        self.in_use()
+        self._buffer, self.has_aligned_copies = buffer, False
+        self._loaded.clear()
+        is_first = merge_options.joinable and self._copies is None
         if merge_options.joinable:
-            self.restore_unmerged()
-            self._copies = WeightCopies(self._optimizers)
+            self._copied.open(buffer)
+            self._copies = self._copies or WeightCopies(self._optimizers)
         merge_options = dataclasses.replace(
             merge_options,
             averaged=self._averaged,
@@ -98,7 +101,8 @@ class TorchTarget(Target):
         with self._on_callers_stream(), self.moving():
             self._context = open_parts(buffer, self._parts, settings, check, merge_options)
         if self._copies:
-            self._copies.note_start()
+            if is_first:
+                self._copies.note_start()
             self._versions = self._list_versions()
         return self._context
 
@@ -116,6 +120,15 @@ class TorchTarget(Target):
 
     def moving(self) -> contextlib.AbstractContextManager[None]:
         return self._copies.following() if self._copies else contextlib.nullcontext()
+
+    def export_copies(self) -> bytes:
+        offsets = self._copies.export_offsets() if self._copies else None
+        return serialization.pack(offsets) if offsets else b""
+
+    def realign_copies(self, exported: bytes) -> None:
+        if self._copies:
+            self._copies.import_offsets(serialization.unpack(exported) if exported else {})
+        self.has_aligned_copies = True
 
     def hook(self, observer: StepObserver) -> None:
         self._observer = observer
@@ -177,6 +190,7 @@ class TorchTarget(Target):
             self._copied.take_loads(self._buffer)
 
     def restore_unmerged(self) -> None:
+        self._loaded.clear()
         self._copied.restore(self._buffer, self._copied.items)
 
     def export_rest(self) -> bytes:
@@ -240,9 +254,9 @@ class TorchTarget(Target):
             self.in_use()
             changed = {item for item, version in versions.items() if _version(item) != version}
             written.update(n for n, item in enumerate(self._model.merged) if item in changed)
-        for item in changed & before.keys():
-            first, _ = self._loaded.get(item, (before[item], 0))
-            self._loaded[item] = first, fingerprint(item.tensor)
+            for item in changed & before.keys():
+                first, _ = self._loaded.get(item, (before[item], 0))
+                self._loaded[item] = first, fingerprint(item.tensor)
 
     def _list_versions(self) -> list[int]:
         """Return the parameters' versions, unless there is no optimizer to tell steps apart."""

@@ -6,6 +6,7 @@ while momentum and other statistics of the gradients do not.
 """
 
 import contextlib
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -43,12 +44,16 @@ class _Copy(NamedTuple):
         return _shaped_like(found, self.parameter)
 
 
+_Kinds = dict[Hashable, list[_Copy]]  # Those of one kind are judged together.
+
+
 class WeightCopies:
     """The optimizers' copies of the weights."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
-        self._copies: list[_Copy] = []
+        self._kinds: _Kinds = {}
+        self._copies: list[_Copy] = []  # Of those kinds, each tensor once.
         self._certain: set[Hashable] = set()  # Kinds of state that need not stay near the weights.
         self._first: dict[Tensor, Tensor] = {}  # Samples of the weights before the first step.
         self._steps = self._entries = 0
@@ -68,6 +73,23 @@ class WeightCopies:
             self._entries = entries
             self._search()
 
+    def export_offsets(self) -> dict[str, tuple[Tensor, bool]]:
+        """How far each copy lies from its parameter, and whether it surely is one."""
+        offsets = {}
+        for name, kind, copy in self._name_copies(self._kinds):
+            if (found := copy.find()) is not None:
+                offsets[name] = found - copy.parameter.data.to(found.device), kind in self._certain
+        return offsets
+
+    def import_offsets(self, offsets: Mapping[str, tuple[Tensor, bool]]) -> None:
+        """Put the copies as far from these weights as another rank's lay from its own."""
+        for name, kind, copy in self._name_copies(self._list_candidates()):
+            if name in offsets and (found := copy.find()) is not None:
+                offset, is_certain = offsets[name]
+                found.copy_(offset.to(found.device) + copy.parameter.data.to(found.device))
+                self._certain |= {kind} if is_certain else set()
+        self._search()
+
     def following(self) -> contextlib.AbstractContextManager[None]:
         """Add to each copy what its parameter gains inside this block."""
         return self._following() if self._copies else contextlib.nullcontext()
@@ -83,18 +105,33 @@ class WeightCopies:
             for copy, parameter in pairs:
                 copy.add_(parameter.data.to(copy.device))
 
-    def _search(self) -> None:
-        kinds: dict[Hashable, list[_Copy]] = defaultdict(list)
+    def _list_candidates(self) -> _Kinds:
+        kinds: _Kinds = defaultdict(list)
         for index, optimizer in enumerate(self._optimizers):
             for kind, copy in _candidates(optimizer):
                 kinds[index, kind].append(copy)
-        self._copies, seen = [], set()
+        return kinds
+
+    def _name_copies(self, kinds: _Kinds) -> Iterator[tuple[str, Hashable, _Copy]]:
+        """Give each copy a name that is the same on all ranks."""
+        parameters = (each for optimizer in self._optimizers for each in _parameters(optimizer))
+        numbers = {each: number for number, each in enumerate(parameters)}
         for kind, copies in kinds.items():
-            if kind in self._certain or self._holds_weights(kind, copies):
-                for copy in copies:
-                    if (found := copy.find()) is not None and found.data_ptr() not in seen:
-                        seen.add(found.data_ptr())
-                        self._copies.append(copy)
+            for copy in copies:
+                if copy.parameter in numbers:
+                    yield repr((kind, numbers[copy.parameter])), kind, copy
+
+    def _search(self) -> None:
+        self._kinds = {
+            kind: copies
+            for kind, copies in self._list_candidates().items()
+            if kind in self._certain or self._holds_weights(kind, copies)
+        }
+        self._copies, seen = [], set()
+        for copy in itertools.chain.from_iterable(self._kinds.values()):
+            if (found := copy.find()) is not None and found.data_ptr() not in seen:
+                seen.add(found.data_ptr())
+                self._copies.append(copy)
 
     def _holds_weights(self, kind: Hashable, copies: Sequence[_Copy]) -> bool:
         rows, epsilon = [], 0.0
