@@ -10,7 +10,7 @@ from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.config.launch import LaunchConfig
 from ibsync.engine import _native
 from ibsync.monitor.sample import Sample
-from ibsync.sync.allreduce.path import AllReducePath
+from ibsync.sync.allreduce.fixed_group import AllReducePath
 from ibsync.sync.engines.path import EnginePath
 from ibsync.sync.job.data_path import DataPath
 from ibsync.sync.job.job import Job

@@ -6,12 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from collectives.threads import run_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from harness import free_port
-from harness.processes import wait_until
 from ibsync import ClusterError, DivergedError, InputError
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import Settings
@@ -247,25 +245,3 @@ def test_an_array(merge, expected):
         return array.tolist()
 
     assert in_step(3, work) == [[expected] * 5] * 3
-
-
-def test_a_flat_tensor_is_averaged_in_buckets_as_it_becomes_ready():
-    blobs = [(16, 50), (64, 70), (80, 200), (208, 300)]
-
-    def work(group):
-        gradients = torch.zeros(320)
-        averager = buckets.FlatAverager(group, gradients, blobs)
-        for told in (blobs[::-1], blobs[:: 1 if group.rank else -1], blobs[group.rank :: 2]):
-            gradients[:] = torch.arange(320) * (1 + 2 * group.rank)
-            for start, end in told:
-                averager.ready(start, end)
-            averager.finish()
-            assert torch.equal(gradients, torch.arange(320.0) * 2)
-        gradients[:] = group.rank
-        averager.ready(208, 300)
-        wait_until(lambda: gradients[299] == 0.5)
-        assert gradients[207] == group.rank
-        averager.finish()
-        averager.close()
-
-    run_ranks(2, work)

@@ -108,6 +108,22 @@ class Connector:
         if missing := set(peers) - self._linked:
             self._loop.run(self._connect_all(missing))
 
+    def abort(self, reason: str) -> None:
+        """Fail all ranks' calls, or their connecting. Before `set_ranks` it does nothing."""
+        if hasattr(self, "native"):
+            self.native.abort(reason)
+
+    def find_silent(self) -> int | None:
+        """Return the rank whose silence has made the group fail, if any. Safe on any thread."""
+        try:
+            if hasattr(self, "native"):
+                self.native.check()
+        except _collective.GroupFailure as failure:
+            name, found, _ = str(failure).partition(" has been silent for ")
+            if found and name in self.peer_table.names:
+                return self.peer_table.names.index(name)
+        return None
+
     def close(self) -> None:
         if not self._closed:
             self._closed = True

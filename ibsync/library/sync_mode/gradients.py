@@ -13,7 +13,8 @@ from torch.utils.hooks import RemovableHandle
 from ibsync.collectives.group import Group
 from ibsync.errors import InputError
 from ibsync.library.sync_mode.tensors import ModelScanner, dense_strides, has_repeats
-from ibsync.sync.allreduce.buckets import Buckets, split_into_buckets
+from ibsync.sync.allreduce.buckets import split_into_buckets
+from ibsync.sync.allreduce.fixed_group import Buckets
 
 # The names of the parameters to average, and this rank's weight in the mean.
 Selection = tuple[Sequence[str], float]

@@ -6,13 +6,15 @@ solvers make the same calls, and a repeated run gives the same bits.
 
 import bisect
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 import torch
 
 from ibsync.collectives.group import Group
 from ibsync.collectives.overlap import Overlap
+from ibsync.sync.allreduce.elastic import ElasticGroup
+from ibsync.sync.allreduce.formation import SolverId
 
 _MIN_BUCKET_BYTES = 512 << 10
 _MAX_BUCKET_BYTES = 25 << 20
@@ -34,12 +36,22 @@ def split_into_buckets(sizes_bytes: Sequence[int]) -> list[range]:
 
 
 class Buckets:
-    """Averages each bucket in place once all its parts are ready, and those before it are."""
+    """Averages each bucket once all its parts are ready, and those before it are.
 
-    def __init__(self, group: Group, buckets: Sequence[torch.Tensor], parts: Sequence[int]) -> None:
-        self._group, self._buckets, self._parts = group, buckets, parts
-        self._overlap = Overlap(group)
-        for bucket in buckets:
+    The means go into `results`, or else replace the buckets' values.
+    """
+
+    def __init__(
+        self,
+        group: ElasticGroup,
+        buckets: Sequence[torch.Tensor],
+        parts: Sequence[int],
+        results: Sequence[torch.Tensor] = (),
+    ) -> None:
+        self._elastic, self._buckets, self._parts = group, buckets, parts
+        self._results = results or buckets
+        self._overlap: tuple[Group, Overlap] | None = None
+        for bucket in (*buckets, *results):
             if bucket.is_cpu:  # This fixes its storage's size, so background calls need no copy.
                 bucket.detach().view(torch.uint8).numpy()
         self._missing = list(parts)
@@ -47,25 +59,44 @@ class Buckets:
 
     def part_ready(self, bucket: int) -> None:
         self._missing[bucket] -= 1
+        if (group := self._elastic.current) is None:
+            return
         # Nothing is left to overlap with the last one.
         while (index := len(self._started)) < len(self._buckets) - 1 and not self._missing[index]:
-            work = functools.partial(self._average, self._buckets[index])
-            self._started.append(self._overlap.start(work, [self._buckets[index]]))
+            if self._overlap is None or self._overlap[0] is not group:
+                self.close()
+                self._overlap = group, Overlap(group)
+            work = functools.partial(self._average, group, index)
+            self._started.append(self._overlap[1].start(work, [self._buckets[index]]))
 
-    def finish(self) -> None:
-        """Take all parts to be ready, and return when every bucket holds the mean."""
+    def finish(self, refill: Callable[[], None] = lambda: None) -> list[SolverId]:
+        """Take all parts to be ready. Return the solvers whose mean the results then hold.
+
+        Before an attempt by other solvers than those who began, `refill` puts the inputs back.
+        """
         started, self._started, self._missing = self._started, [], list(self._parts)
-        self._overlap.drain()
-        for each in started:
-            each.result()
-        for bucket in self._buckets[len(started) :]:
-            self._average(bucket)
+        first = self._elastic.current
+        if started and self._overlap:
+            self._overlap[1].drain()
+
+        def attempt(group: Group) -> list[SolverId]:
+            if group is not first:
+                started.clear()
+                refill()
+            for each in started:
+                each.result()
+            for index in range(len(started), len(self._buckets)):
+                self._average(group, index)
+            return self._elastic.members
+
+        return self._elastic.run(attempt)
 
     def close(self) -> None:
-        self._overlap.close()
+        if self._overlap:
+            self._overlap[1].close()
 
-    def _average(self, bucket: torch.Tensor) -> None:
-        self._group.all_reduce(bucket, "mean")
+    def _average(self, group: Group, index: int) -> None:
+        group.all_reduce(self._buckets[index], "mean", out=self._results[index])
 
 
 class FlatAverager:
@@ -76,15 +107,20 @@ class FlatAverager:
     """
 
     def __init__(
-        self, group: Group, gradients: torch.Tensor, blobs: Sequence[tuple[int, int]]
+        self, group: ElasticGroup, gradients: torch.Tensor, blobs: Sequence[tuple[int, int]]
     ) -> None:
         self._starts = sorted({start for start, end in blobs if end > start})
         edges = [gradients.numel(), *self._starts[:0:-1], 0]
         sizes = [end - start for end, start in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
         spans = split_into_buckets([size * gradients.element_size() for size in sizes])
         self._bucket_of = [index for index, span in enumerate(spans) for _ in span][::-1]
-        tensors = [gradients[edges[span.stop] : edges[span.start]] for span in spans]
-        self._buckets = Buckets(group, tensors, [len(span) for span in spans])
+        # The gradients stay as they are until all solvers have the means.
+        self._gradients, self._means = gradients, torch.empty_like(gradients)
+        tensors, means = (
+            [whole[edges[span.stop] : edges[span.start]] for span in spans]
+            for whole in (gradients, self._means)
+        )
+        self._buckets = Buckets(group, tensors, [len(span) for span in spans], means)
 
     def ready(self, start: int, end: int) -> None:
         """The blobs that start in this range are final. Tell of each once in a step."""
@@ -92,9 +128,11 @@ class FlatAverager:
         for blob in range(first, last):
             self._buckets.part_ready(self._bucket_of[blob])
 
-    def finish(self) -> None:
-        """Return when the whole tensor holds the mean over all solvers."""
-        self._buckets.finish()
+    def finish(self) -> list[SolverId]:
+        """Return when the whole tensor holds the mean, with the solvers over which it was taken."""
+        solvers = self._buckets.finish()
+        self._gradients.copy_(self._means)
+        return solvers
 
     def close(self) -> None:
         self._buckets.close()

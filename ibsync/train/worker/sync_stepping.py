@@ -10,7 +10,7 @@ from ibsync.caffe.solver.solver import Solver, StepResult
 from ibsync.collectives.group import Group, communicator_of, connect_group
 from ibsync.collectives.transport.connector import Connector
 from ibsync.config.settings import GroupSettings, Settings
-from ibsync.sync.allreduce.buckets import FlatAverager
+from ibsync.sync.allreduce.fixed_group import FlatAverager
 from ibsync.train.protocol.heartbeat import Heartbeat
 
 # From the rank, to a solver that may be waiting for others which will never come.
