@@ -17,7 +17,7 @@ from ibsync.config.settings import GroupSettings, Settings
 from ibsync.errors import DivergedError, InputError
 from ibsync.library.model.array import describe_array, unsupported_model
 from ibsync.library.rank import Rank
-from ibsync.sync.allreduce.fixed_group import AllReducePath
+from ibsync.library.sync_mode.fixed_path import AllReducePath
 
 
 class _Trained(Protocol):
