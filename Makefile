@@ -45,7 +45,7 @@ soak: setup
 	cd tests && python -m harness.soak --minutes $(MINUTES)
 
 protos: setup  # Needs protoc 3.21, whose output every protobuf from 4.21 on can load.
-	for pair in cluster:control sync:job train:train caffe:caffe; do \
+	for pair in cluster:control sync:job library:library train:train caffe:caffe; do \
 	  package=ibsync/$${pair%:*}; \
 	  protoc --proto_path=$$package=protos --python_out=. --mypy_out=. $$package/$${pair#*:}.proto || exit; \
 	done

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from ibsync.collectives.backend import register_backend
     from ibsync.collectives.group import Group
     from ibsync.collectives.schedule import Schedule
+    from ibsync.library.data.sampler import Sampler
     from ibsync.library.interface import IBSync
-    from ibsync.library.sampler import Sampler
 
 __version__ = "0.1.0"
 __all__ = [
@@ -50,7 +50,7 @@ _LAZY = {
     "register_backend": "ibsync.collectives.backend",
     "IBSync": "ibsync.library.interface",
     "RawChannel": "ibsync.channels.raw",
-    "Sampler": "ibsync.library.sampler",
+    "Sampler": "ibsync.library.data.sampler",
 }
 
 if not TYPE_CHECKING:

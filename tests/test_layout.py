@@ -39,6 +39,8 @@ MAY_IMPORT = {
     "sync/allreduce": {"job"},
     "library": SYNC,
     "library/model": set(),
+    "library/coordination": {"model"},
+    "library/data": {"coordination"},
     "library/async_mode": {"model"},
     "library/sync_mode": {"model"},
     "caffe": {"engine"},

@@ -2,28 +2,33 @@
 
 import atexit
 import os
-from collections.abc import Mapping, Sequence, Sized
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from ibsync.config.launch import launch_from_keywords
 from ibsync.config.settings import Settings
-from ibsync.errors import ClosedError, InputError
+from ibsync.errors import ClusterError, InputError
 from ibsync.library.async_mode.rank import AsyncRank
+from ibsync.library.data.sampler import Sampler, Shards
+from ibsync.library.loop import TrainingLoop
 from ibsync.library.rank import Rank
-from ibsync.library.sampler import Sampler
+from ibsync.library.saved_state import is_count
 from ibsync.library.sync_mode.rank import SyncRank
+from ibsync.library.user_state import UserState
 from ibsync.monitor.events import FORMAT_VERSION, make_event
 from ibsync.monitor.metrics_file import MetricsFile
-from ibsync.sync.merge.policy import LOOK_AHEAD_STEPS, RAMP_STEPS
+from ibsync.sync.merge.policy import LOOK_AHEAD_STEPS, RAMP_STEPS, MergeOptions
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
+_T = TypeVar("_T")
 
-_STATE_VERSION = 1
 _MAX_LOOK_AHEAD = 64
+_INTERRUPTIONS = (ClusterError, SystemExit, KeyboardInterrupt)  # They leave sound weights.
 
 
 class IBSync:
@@ -33,22 +38,26 @@ class IBSync:
     Each step of `optimizer` ends in a merge; of several optimizers, each step of the last. With
     none, call `step` after each update.
 
-    One rank is the server, and is given `clients`, the number of others to wait for; they are
-    given `server`, its host. All are given the same `port`. With none of these, the ranks are those
-    of the launcher (torchrun, mpirun or srun), or else this one runs alone.
+    Give every rank the same `peers`, the list of all ranks' hosts, and `port`. Or make one the
+    server, with `clients`, the number of others to wait for, and give those `server`, its host.
+    With none of these, the ranks are those of IBSYNC_PEERS or of the launcher (torchrun, mpirun or
+    srun), or else this one runs alone.
+
+    A rank that finds the job running joins it, and gets its weights, optimizer state, step count,
+    samplers' places, schedulers and the objects in `state`. With `checkpoint`, the job resumes from
+    the most advanced such file that any rank has, and `save` and `close` write it.
 
     Under the adaptive rule, each of N ranks hands over a share of its change that climbs from 1/N
     to all of it in the job's first `ramp_steps` steps, and with it what its momentum will add in
     the next `look_ahead` steps. The other keywords are `ib-train`'s options; one that is left out
     is read from its IBSYNC_* variable.
 
-    The constructor returns when the job has started, with rank 0's weights in the model. After
-    that they change only inside the optimizer's step, `step`, `flush` and `close`, which are for
-    one thread.
+    The constructor returns when the job has started, with its weights in the model. After that
+    they change only inside the optimizer's step and this object's calls, which are for one thread.
 
     If another rank dies, this one goes on, and only that rank's last few steps are lost. If this
-    rank is cut off from most of the others, its next call raises `ClusterError`. In sync mode the
-    death of any rank does.
+    rank is cut off from most of the others, its next call waits for them, and raises
+    `ClusterError` after `rejoin_timeout`.
     """
 
     def __init__(
@@ -56,9 +65,12 @@ class IBSync:
         model: object,
         optimizer: "Optimizer | Sequence[Optimizer] | None" = None,
         *,
+        peers: Iterable[str] | str | None = None,
         clients: int | None = None,
         server: str | None = None,
         port: int | None = None,
+        state: Mapping[str, Any] | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
         mode: Literal["async", "sync"] | None = None,
         merge: Literal["adaptive", "mean", "sum"] | None = None,
         ramp_steps: int = RAMP_STEPS,
@@ -80,27 +92,34 @@ class IBSync:
         metrics: str | os.PathLike[str] | None = None,
     ) -> None:
         settings = Settings.read(locals())
-        launch = launch_from_keywords(clients, server, port)
-        ramp_steps = _whole("ramp_steps", ramp_steps, 10**9)
-        look_ahead = _whole("look_ahead", look_ahead, _MAX_LOOK_AHEAD)
+        launch = launch_from_keywords(clients, server, port, peers)
+        rule = MergeOptions(
+            ramp_steps=_whole("ramp_steps", ramp_steps, 10**9),
+            look_ahead=_whole("look_ahead", look_ahead, _MAX_LOOK_AHEAD),
+        )
         if not isinstance(metrics, str | os.PathLike | None):
             raise InputError(f"metrics is {metrics!r}; it must be the path of a file.")
         self._metrics = None if metrics is None else MetricsFile(Path(metrics))
-        self._pid = os.getpid()
-        self._samplers: list[Sampler] = []
-        self._sampler_states: list[dict[str, int]] = []  # Loaded for samplers yet to be made.
-        self._closed = False
-        self._rank: Rank
-        if settings.mode == "sync":
-            self._rank = SyncRank(model, optimizer, launch, settings)
-        else:
-            self._rank = AsyncRank(
-                model, optimizer, launch, settings, ramp_steps, look_ahead, self._record
-            )
+        self._pid, self._closed = os.getpid(), False
+        model = list(model) if isinstance(model, Iterator) else model
+        in_lockstep, file = settings.mode == "sync", None
+        if checkpoint is not None:
+            from ibsync.library.checkpoint import Checkpoint
+
+            file = Checkpoint(checkpoint, model)
+
+        def make_rank(loop: TrainingLoop) -> Rank:
+            if in_lockstep:
+                return SyncRank(model, optimizer, launch, settings, loop)
+            return AsyncRank(model, optimizer, launch, settings, loop, rule, self._record)
+
+        user = UserState(optimizer, state)
+        self._loop = TrainingLoop(make_rank, user, file, in_lockstep=in_lockstep)
+        self._rank, self._has_checkpoint = self._loop.rank, file is not None
         try:
-            self._rank.start()
+            self._loop.start()
         except BaseException:
-            self._rank.leave("it failed to start.")
+            self._leave("it failed to start.")
             raise
         atexit.register(self._leave, "its program ended without closing IBSync.")
 
@@ -117,14 +136,14 @@ class IBSync:
         if kind is None:
             self.close()
         else:
-            self._leave(f"its loop raised {kind.__name__}.")
+            self._leave(f"its loop raised {kind.__name__}.", saves=issubclass(kind, _INTERRUPTIONS))
 
     def __reduce__(self) -> str:
         raise InputError("An IBSync cannot be saved or copied. Save its state_dict().")
 
     @property
     def rank(self) -> int:
-        """This rank's number. It never changes, and no later rank gets it again."""
+        """This rank's number. It changes only when the rank has been cut off, and comes back."""
         return self._rank.rank
 
     @property
@@ -134,8 +153,13 @@ class IBSync:
 
     @property
     def is_leader(self) -> bool:
-        """True on one rank: rank 0, or the lowest rank left once it has gone."""
-        return self._rank.is_leader
+        """True on one rank: the lowest that still trains, and after `close` the lowest."""
+        return self._loop.is_leader
+
+    @property
+    def stopped(self) -> bool:
+        """Whether any rank has called `stop`."""
+        return self._loop.stopped
 
     @property
     def steps(self) -> int:
@@ -165,18 +189,67 @@ class IBSync:
         self._rank.flush()
 
     def sampler(self, data: Sized | int, *, shuffle: bool = True, seed: int = 0) -> Sampler:
-        """This rank's share of the indices of `data`. Give all ranks the same `seed`."""
+        """This rank's part of the indices of `data`. Give all ranks the same `seed`."""
         self._check()
+        return Sampler(self._loop.samplers.add(data, shuffle, seed, are_shards=False), self._loop)
 
-        def find_share() -> tuple[int, int]:
-            ranks = self._rank.ranks
-            return ranks.index(self.rank), len(ranks)
+    def shards(self, items: Iterable[_T], *, shuffle: bool = True, seed: int = 0) -> Shards[_T]:
+        """This rank's part of `items`, such as a stream's files. Give all ranks the same list.
 
-        sampler = Sampler(data, find_share, shuffle=shuffle, seed=seed, even=self._rank.pads_shares)
-        if self._sampler_states:
-            sampler._restore(self._sampler_states.pop(0))
-        self._samplers.append(sampler)
-        return sampler
+        An item is done when the loop asks for the next. If its rank dies, another gets it whole.
+        """
+        self._check()
+        if isinstance(items, str | bytes | set | frozenset) or not isinstance(items, Iterable):
+            raise InputError(
+                f"shards() takes a list, in one order on all ranks, not a {type(items).__name__}."
+            )
+        listed = list(items)
+        cursor = self._loop.samplers.add(listed, shuffle, seed, are_shards=True)
+        return Shards(Sampler(cursor, self._loop), listed)
+
+    def follow(self, scheduler: _T) -> _T:
+        """Make a torch scheduler track the job's progress, and return it. Call its `step` as ever.
+
+        Size it as for DDP, by `len(loader)`. `ReduceLROnPlateau` decides once for all ranks.
+        """
+        self._check()
+        self._loop.follow(scheduler)
+        return scheduler
+
+    def stop(self) -> None:
+        """End the samplers' loops on all ranks, and set their `stopped`."""
+        self._check()
+        self._loop.stop()
+
+    def mean(self, value: _T, *, weight: float = 1.0, key: object = None) -> _T:
+        """Return the weighted mean of a value over the ranks that train.
+
+        `value` is a number, an array or a tensor, or a list or dict of them. Calls match by `key`,
+        which by default is the caller's line.
+        """
+        self._check()
+        caller = sys._getframe(1)
+        line = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}"
+        mean: _T = self._loop.mean(value, weight, _name_call("mean", key, f"mean() at {line}"))
+        return mean
+
+    def broadcast(self, value: _T, *, key: object = None) -> _T:
+        """Return the leader's `value`, or if that is None the lowest rank's that is not."""
+        self._check()
+        chosen: _T = self._loop.broadcast(value, _name_call("broadcast", key, "broadcast()"))
+        return chosen
+
+    def barrier(self, *, key: object = None) -> None:
+        """Return when all ranks that train have called this with the same `key`."""
+        self._check()
+        self._loop.broadcast(None, _name_call("barrier", key, "barrier()"))
+
+    def save(self) -> None:
+        """Write the `checkpoint`, if this rank is the leader. The others need not call it."""
+        self._check()
+        if not self._has_checkpoint:
+            raise InputError('save() needs a file. Give IBSync checkpoint="last.pt".')
+        self._loop.save()
 
     def stats(self) -> dict[str, float]:
         """This rank's counters, from the start. They can still be read after `close`."""
@@ -186,24 +259,15 @@ class IBSync:
 
     def state_dict(self) -> dict[str, Any]:
         """The job's step count, which sets the ramp, and how far each sampler has come."""
-        samplers = [each._save() for each in self._samplers] + self._sampler_states
-        return {"version": _STATE_VERSION, "steps": self.steps, "samplers": samplers}
+        return self._loop.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from one rank's `state_dict`. Call it on every rank, before the first step.
 
-        A rank that has joined a running job keeps that job's step count.
+        A rank that has joined a running job keeps that job's step count and places.
         """
         self._check()
-        if not _is_state(state):
-            raise InputError(
-                f"This is not a state_dict of IBSync in format {_STATE_VERSION}. "
-                "If a later ibsync saved it, upgrade."
-            )
-        for sampler, saved in zip(self._samplers, state["samplers"], strict=False):
-            sampler._restore(saved)
-        self._sampler_states = list(state["samplers"][len(self._samplers) :])
-        self._rank.resume(state["steps"])
+        self._loop.load_state_dict(state)
 
     def close(self) -> None:
         """Hand over the last change, and return when all ranks have closed and hold the same bits.
@@ -212,50 +276,40 @@ class IBSync:
         """
         if self._closed:
             return
+        self._check()
         try:
-            self._check()
-            self._rank.close()
-        finally:
-            self._leave("it left before the end.")
+            self._loop.close()
+        except BaseException as error:
+            self._leave("it left before the end.", saves=isinstance(error, _INTERRUPTIONS))
+            raise
+        self._leave("it has finished.")
         self._record()
 
     def _check(self) -> None:
-        if self._closed:
-            raise ClosedError("This IBSync has been closed. Make a new one to train on.")
-        if os.getpid() != self._pid:
-            raise ClosedError("An IBSync cannot be used after a fork. Use it in its own process.")
+        self._loop.check_usable()
 
     def _record(self) -> None:
-        if self._metrics and self.is_leader:
+        if self._metrics and self._rank.job.is_leader:
             job = {"version": FORMAT_VERSION, "rank": self.rank, "ranks": self.size}
             self._metrics.emit(make_event("stats", **job, job_steps=self.steps, **self.stats()))
 
-    def _leave(self, reason: str) -> None:
+    def _leave(self, reason: str, *, saves: bool = False) -> None:
         if self._closed or os.getpid() != self._pid:
             return
         self._closed = True
         atexit.unregister(self._leave)
-        self._rank.leave(reason)
+        self._loop.leave(reason, saves=saves)
 
 
-def _is_count(value: object) -> bool:
-    return type(value) is int and value >= 0
+def _name_call(name: str, key: object, default: str) -> str:
+    """A key's repr is to be the same on all ranks."""
+    parts = key if isinstance(key, tuple) else [key]
+    if not all(each is None or type(each) in (str, int, float, bool) for each in parts):
+        raise InputError(f"The key is {key!r}; it must be a text, a number or a tuple of them.")
+    return default if key is None else f"{name}(key={key!r})"
 
 
 def _whole(name: str, value: int, highest: int) -> int:
-    if not _is_count(value) or value > highest:
+    if not is_count(value) or value > highest:
         raise InputError(f"{name} is {value!r}; it must be a whole number from 0 to {highest}.")
     return value
-
-
-def _is_state(state: object) -> bool:
-    def holds(saved: object, *keys: str) -> bool:
-        return isinstance(saved, Mapping) and all(_is_count(saved.get(key)) for key in keys)
-
-    return (
-        isinstance(state, Mapping)
-        and state.get("version") == _STATE_VERSION
-        and holds(state, "steps")
-        and isinstance(state.get("samplers"), list)
-        and all(holds(each, "samples", "epoch", "done") for each in state["samplers"])
-    )

@@ -1,7 +1,6 @@
-"""`IBSync` itself, on numpy arrays: joining, stepping, leaving, its state and its sampler."""
+"""`IBSync` itself, on numpy arrays: joining, stepping, leaving, and its state."""
 
 import inspect
-import itertools
 import json
 import pickle
 import subprocess
@@ -134,58 +133,6 @@ def test_no_look_ahead_is_left_at_the_end():
     assert all((array == 5).all() for array in run_ranks(2, work))
 
 
-@pytest.mark.parametrize(("mode", "lengths"), [("async", [3, 4, 4]), ("sync", [4, 4, 4])])
-def test_samplers_share_each_epoch(mode, lengths):
-    together = threading.Barrier(3, timeout=PATIENCE_S)
-
-    def work(_, join):
-        with join(zeros(), mode=mode) as sync:
-            sampler = sync.sampler("eleven here", seed=5)
-            together.wait()
-            return len(sampler), list(sampler), list(sampler)
-
-    told, first, second = zip(*run_ranks(3, work), strict=True)
-    assert sorted(told) == lengths and first != second
-    for epoch in (first, second):
-        assert tuple(map(len, epoch)) == told
-        assert {index for share in epoch for index in share} == set(range(11))
-
-
-@pytest.mark.parametrize("load_first", [True, False])
-def test_a_sampler_resumes_on_another_number_of_ranks(load_first):
-    with IBSync(zeros()) as sync:
-        sampler = sync.sampler(50)
-        list(sampler)
-        indices = iter(sampler)
-        for _ in range(20):
-            next(indices)
-        state = sync.state_dict()
-        rest, following = list(indices), list(sampler)
-
-    def work(_, join):
-        with join(zeros()) as sync:
-            if load_first:
-                sync.load_state_dict(state)
-            sampler = sync.sampler(50)
-            if not load_first:
-                sync.load_state_dict(state)
-            sampler.set_epoch(1)
-            return sampler.epoch, list(sampler), list(sampler)
-
-    assert run_ranks(2, work) == [(1, rest[rank::2], following[rank::2]) for rank in (0, 1)]
-
-
-def test_a_loop_that_counts_its_samples_gets_every_epoch():
-    with IBSync(zeros()) as sync:
-        sampler = sync.sampler(8)
-        for epoch in range(3):
-            assert sampler.epoch == epoch
-            assert sorted(itertools.islice(sampler, len(sampler))) == list(range(8))
-        for bad in (-1, None):
-            with pytest.raises(InputError, match=f"epoch is {bad}"):
-                sampler.set_epoch(bad)
-
-
 def test_it_takes_every_option_of_the_command_line(tmp_path):
     assert set(OPTIONS) <= set(inspect.signature(IBSync).parameters)
     with IBSync(zeros(), metrics=tmp_path / "run.jsonl") as sync:
@@ -241,7 +188,7 @@ def test_bad_states_and_samplers():
         for bad in (
             None,
             {},
-            good | {"version": 2},
+            good | {"version": 3},
             good | {"steps": -1},
             good | {"samplers": [1]},
         ):

@@ -1,20 +1,24 @@
 """Implements `IBSync` in async mode."""
 
+import asyncio
+import dataclasses
+import functools
 import logging
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import Settings
-from ibsync.errors import InputError
+from ibsync.errors import ClosedError, ClusterError, CutOffError, InputError
 from ibsync.library.async_mode.solver import AsyncSolver
 from ibsync.library.async_mode.targets import ArrayTarget, Target
-from ibsync.library.async_mode.termination import Termination
 from ibsync.library.model.array import unsupported_model
-from ibsync.library.rank import Rank
+from ibsync.library.rank import LoopObserver, Rank
 from ibsync.monitor.monitor import Monitor
 from ibsync.monitor.sample import Sample, SolverTotals
 from ibsync.sync.engines.path import EnginePath
@@ -38,9 +42,10 @@ _COUNTERS = (
 
 
 class AsyncRank(Rank):
-    """A rank that merges its weights at each step. It calls `on_sample` on the monitor's thread."""
+    """A rank that merges its weights at each step. It calls `on_sample` on the monitor's thread.
 
-    pads_shares = False
+    It is its target's `StepObserver`, and passes each event on to the solver of the present job.
+    """
 
     def __init__(
         self,
@@ -48,123 +53,199 @@ class AsyncRank(Rank):
         optimizer: object,
         launch: LaunchConfig,
         settings: Settings,
-        ramp_steps: int,
-        look_ahead: int,
+        observer: LoopObserver,
+        rule: MergeOptions,
         on_sample: Callable[[], None],
     ) -> None:
         self._target: Target | None = _find_target(model, optimizer)
         self._path = EnginePath(launch, settings, self._find_zero_tensors)
         self._starts_at_zero: list[bool] = []  # For each tensor.
-        super().__init__(launch, settings, self._path)
-        self._launch, self._settings, self._tell_sample = launch, settings, on_sample
-        self._options = MergeOptions(
+        super().__init__(launch, settings, observer)
+        self._tell_sample = on_sample
+        self._options = dataclasses.replace(
+            rule,
             joinable=not launch.alone,
-            ramp_steps=ramp_steps,
             job_steps=lambda: self.steps,
-            look_ahead=look_ahead,
             projected_share=lambda: self._solver.projected_share if self._solver else 0.0,
         )
         self._context: Context | None = None
         self._solver: AsyncSolver | None = None
         self._monitor: Monitor | None = None
-        self._last_sample: Sample | None = None
-        self._advice = StalenessAdvice() if settings.merge == "adaptive" and ramp_steps else None
-        self._termination: Termination | None = None
+        self._last_steps = 0  # The job's count, while this rank has no context.
+        self._earlier_totals: Counter[str] = Counter()  # Of the jobs that it has left.
+        adapts = settings.merge == "adaptive" and rule.ramp_steps
+        self._advice = StalenessAdvice() if adapts else None
 
     @property
     def own_steps(self) -> int:
-        if context := self._context:
-            return context.steps
-        return self._last_sample.totals.steps if self._last_sample else 0
+        return context.steps if (context := self._context) else 0
+
+    @property
+    def settled_steps(self) -> int:
+        return context.settled_steps if (context := self._context) else 0
 
     @property
     def steps(self) -> int:
-        return self._job.resumed_steps + self._job.steps
+        return self._job.resumed_steps + self._job.steps if self._context else self._last_steps
 
-    def start(self) -> None:
-        job, target, launch, settings = self._job, self._target, self._launch, self._settings
-        assert target
-        self._path.set_weights(target.floats, target.first_weights)
-        self._join(target.description)
-        self._context = context = target.open(self._path.buffer, settings, job.check, self._options)
-        job.loads.watch(context.fence)
-        self._monitor = Monitor(self._sample, self._on_sample)
-        self._solver = AsyncSolver(
-            target,
-            context,
-            job.check,
-            None if launch.alone else self._exclusive_load,
-            starts_at_zero=self._starts_at_zero,
-            joined_late=job.joined_late,
-            exact=settings.merge == "sum",
-        )
-        target.hook(self._solver)
-        self._termination = None if launch.alone else Termination()
-        if settings.merge == "adaptive" and not launch.alone:
+    def start(self, steps: int) -> None:
+        super().start(steps)
+        assert self._target
+        self._target.hook(self)
+        if self._settings.merge == "adaptive" and not self._launch.alone:
             log.info(
                 "While N ranks train, N > 1, the adaptive merge ramps their changes from 1/N "
                 "up to step %d, with look_ahead=%d",
                 *(self._options.ramp_steps, self._options.look_ahead),
             )
 
+    def before_step(self, optimizer: object, *, has_closure: bool) -> None:
+        self._observer.before_step()
+        self._present_solver().before_step(optimizer, has_closure=has_closure)
+
+    def after_step(self, *, is_last: bool) -> None:
+        self._run(functools.partial(self._present_solver().after_step, is_last=is_last), is_last)
+
+    def loading(self) -> AbstractContextManager[set[int]]:
+        return self._solver.loading() if self._solver else nullcontext(set())
+
+    def check(self) -> None:
+        if self._job.error and self._target and self._context:
+            with self._target.in_use(), self._target.moving():
+                self._context.merge_offline()
+        super().check()
+
     def step(self) -> None:
-        assert self._solver
-        self._solver.step()
+        assert self._target
+        if is_counted := not self._target.has_optimizer:
+            self._observer.before_step()
+        self._run(self._present_solver().step, is_counted)
 
     def flush(self) -> None:
-        assert self._solver
-        self._solver.by_hand(Context.flush)
+        self._run(functools.partial(self._present_solver().by_hand, Context.flush))
+
+    before_save = flush
+
+    def export_copies(self) -> bytes:
+        assert self._target
+        return self._target.export_copies()
+
+    def realign_copies(self, exported: bytes) -> None:
+        assert self._target
+        self._target.realign_copies(exported)
 
     def stats(self) -> dict[str, float]:
-        sample = self._last_sample or self._sample()
-        totals, rails = sample.totals, sample.rails
-        counters = {name: sum(rail.engine[name] for rail in rails) for name in _COUNTERS}
-        chunks = max(1, sum(rail.chunks for rail in rails))
-        return {
-            "steps": totals.steps,
-            "staleness": totals.staleness_sum / max(1, totals.steps),
-            "waited_s": totals.waited_s,
-            "cycles": sum(rail.engine["chunks_exchanged"] for rail in rails) / chunks,
-            **counters,
-        }
+        totals = self._earlier_totals.copy()
+        if self._monitor:
+            totals.update(_count(self._sample()))
+        staleness = totals.pop("staleness_sum", 0) / max(1, totals["steps"])
+        return {"steps": totals["steps"], "staleness": staleness, **totals}
 
     def close(self) -> None:
-        solver, target = self._solver, self._target
-        assert solver and target
+        while True:
+            try:
+                return self._close()
+            except CutOffError:
+                self.check()
+
+    def leave(self, reason: str) -> None:
+        if self._target:
+            self._target.close()
+        self._stop_monitor()
+        try:
+            super().leave(reason)
+        finally:
+            # Those who keep the `IBSync` for its counters are not to keep the memory too.
+            self._release()
+            self._target = None
+
+    def _enter(self, steps: int) -> None:
+        target, settings, is_alone = self._target, self._settings, self._launch.alone
+        assert target
+        if self._newest_job:
+            self._release()
+            self._path = EnginePath(self._launch, settings, self._find_zero_tensors)
+        self._path.set_weights(target.floats, target.first_weights)
+        self._join(self._path, target.description)
+        job = self._job
+        if job.rank == 0:
+            job.resume(steps)
+        self._context = context = target.open(
+            self._path.buffer, settings, self._check, self._options
+        )
+        job.loads.watch(context.fence)
+        self._monitor = Monitor(self._sample, self._on_sample)
+        self._solver = AsyncSolver(
+            target,
+            context,
+            self._check,
+            None if is_alone else self._exclusive_load,
+            starts_at_zero=self._starts_at_zero,
+            joined_late=job.joined_late,
+            exact=settings.merge == "sum",
+        )
+        self._observer.on_enter(self._observer.fetch_state())
+
+    def _rejoin(self) -> None:
+        self._stop_monitor()
+        super()._rejoin()
+
+    def _run(self, merge: Callable[[], None], is_step: bool = False) -> None:
+        """Merge. If that finds the job lost, the weights still hold the step, and are sound."""
+        try:
+            merge()
+        except CutOffError:
+            if is_step:
+                self._observer.after_step()
+            self._rejoin()
+        else:
+            if is_step:
+                self._observer.after_step()
+
+    def _present_solver(self) -> AsyncSolver:
+        if self._solver is None:
+            self._job.check()
+            raise ClosedError("This IBSync has lost its job. Make a new one to train on.")
+        return self._solver
+
+    def _check(self) -> None:
+        self._job.check()
+        if (size := len(self._job.view.members)) < (least := self._settings.min_ranks):
+            raise ClusterError(f"The job is down to {size} of min_ranks={least}.")
+
+    def _close(self) -> None:
+        solver, target, job = self._present_solver(), self._target, self._job
+        assert target
         solver.finish()
         loaded = target.export_rest() if solver.has_just_loaded else b""
         if len(loaded) > _MAX_REPORTED_BYTES:
             log.warning("The buffers that this rank resized and loaded are too large to send")
             loaded = b""
-        self._loop.run(self._job.converge(loaded))
+        self._loop.run(job.converge(loaded))
         solver.take_last()
         own = target.export_rest() if len(self.ranks) > 1 else b""
 
-        async def choose_rest() -> bytes:
-            return self._job.loaded_state or own
+        def finish() -> bytes:
+            if (chosen := job.loaded_state or own) != own:
+                target.import_rest(chosen)
+            self._observer.on_finish()
+            return chosen
 
-        if (agreed := self._loop.run(self._job.conclude(choose_rest))) != own:
+        if (agreed := self._loop.run(job.conclude(lambda: asyncio.to_thread(finish)))) != own:
             target.import_rest(agreed)
 
-    def leave(self, reason: str) -> None:
-        if self._target:
-            self._target.close()
-        if self._monitor:
-            self._last_sample = self._monitor.stop()
-        try:
-            if self._termination:
-                self._termination.close()
-                if self._termination.came:
-                    reason = "it left on SIGTERM."
-                    if not self._loop.run(self._job.hand_over()):
-                        log.warning("No other rank has confirmed this rank's work. Save its model")
-        finally:
-            super().leave(reason)
-            if self._context:
-                self._context.close()
-            # Those who keep the `IBSync` for its counters are not to keep the memory too.
-            self._target = self._solver = self._context = None
-            self._path.release()
+    def _stop_monitor(self) -> None:
+        if monitor := self._monitor:
+            last = monitor.stop()
+            self._monitor = None
+            self._earlier_totals.update(_count(last))
+
+    def _release(self) -> None:
+        self._last_steps = self.steps
+        if self._context:
+            self._context.close()
+        self._solver = self._context = None
+        self._path.release()
 
     def _find_zero_tensors(self) -> None:
         if target := self._target:
@@ -188,6 +269,19 @@ class AsyncRank(Rank):
             1, context.steps, context.staleness_sum, context.waited_s, context.max_staleness
         )
         return self._path.sample(totals)
+
+
+def _count(sample: Sample) -> dict[str, Any]:
+    """The counters of a sample, which add up over jobs."""
+    totals, rails = sample.totals, sample.rails
+    chunks = max(1, sum(rail.chunks for rail in rails))
+    return {
+        "steps": totals.steps,
+        "staleness_sum": totals.staleness_sum,
+        "waited_s": totals.waited_s,
+        "cycles": sum(rail.engine["chunks_exchanged"] for rail in rails) / chunks,
+        **{name: sum(rail.engine[name] for rail in rails) for name in _COUNTERS},
+    }
 
 
 def _find_target(model: object, optimizer: object) -> Target:

@@ -16,7 +16,7 @@ from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import GroupSettings, Settings
 from ibsync.errors import DivergedError, InputError
 from ibsync.library.model.array import describe_array, unsupported_model
-from ibsync.library.rank import Rank
+from ibsync.library.rank import LoopObserver, Rank
 from ibsync.library.sync_mode.fixed_path import AllReducePath
 
 
@@ -36,10 +36,13 @@ class _Trained(Protocol):
 class SyncRank(Rank):
     """A rank in step with all the others. None can join later, and the death of one ends all."""
 
-    pads_shares = True
-
     def __init__(
-        self, model: object, optimizer: object, launch: LaunchConfig, settings: Settings
+        self,
+        model: object,
+        optimizer: object,
+        launch: LaunchConfig,
+        settings: Settings,
+        observer: LoopObserver,
     ) -> None:
         if not isinstance(model, np.ndarray):
             if "torch" not in sys.modules:
@@ -51,15 +54,11 @@ class SyncRank(Rank):
         self._connector: Connector | None = None
         self._group: Group | None = None
         self._path = AllReducePath(self._open_connector, heartbeats=False)
-        super().__init__(launch, settings, self._path)
+        super().__init__(launch, settings, observer)
 
     @property
     def ranks(self) -> list[int]:
         return list(range(len(self._path.addresses)))
-
-    @property
-    def is_leader(self) -> bool:
-        return self.rank == 0
 
     @property
     def own_steps(self) -> int:
@@ -70,11 +69,14 @@ class SyncRank(Rank):
         """One step is a step of all ranks."""
         return self._job.resumed_steps + self.own_steps
 
-    def start(self) -> None:
-        self._join(self._trained.description)
+    def _enter(self, steps: int) -> None:
+        self._join(self._path, self._trained.description)
+        self._job.resume(steps)
         assert self._connector
         self._group = connect_group(self._connector, self.rank, self._path.addresses)
         self._trained.start(self._group)
+        self._observer.on_enter(None)
+        self._observer.take_reports(dict.fromkeys(self.ranks, self._observer.report()))
 
     def ready(self) -> bool:
         return self._group is not None and communicator_of(self._group).is_healthy()

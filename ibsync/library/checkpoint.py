@@ -1,0 +1,166 @@
+"""The file of `IBSync(checkpoint=)`, and those that ranks write beside it when they are cut off."""
+
+import glob
+import logging
+import os
+import pickle
+import secrets
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ibsync.errors import IBSyncError, InputError
+from ibsync.library.model import inventory, serialization
+from ibsync.library.saved_state import progress_of, read_state
+
+log = logging.getLogger("ibsync")
+
+_PACKED = "ibsync.packed"  # The key of a value that `torch.load` would refuse as it is.
+
+
+class Checkpoint:
+    """Reads and writes a dict of `model`, `optimizer`, `sync`, `schedules` and other objects."""
+
+    def __init__(self, path: object, model: Any) -> None:
+        if not isinstance(path, str | os.PathLike) or not Path(path).name or Path(path).is_dir():
+            raise InputError(f"checkpoint is {path!r}; it must be the path of a file.")
+        self.path = Path(path).absolute()
+        self._model = torch.from_numpy(model) if isinstance(model, np.ndarray) else model
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            draft = self._draft_of(self.path)
+            draft.touch()
+            draft.unlink()
+        except OSError as error:
+            raise InputError(
+                f"The checkpoint {self.path} cannot be written: {error.strerror}. Any rank may "
+                "come to lead, so give each a folder that it can write."
+            ) from None
+
+    def load(self) -> dict[str, Any] | None:
+        """Put the most advanced file's weights into the model, and return the rest of it."""
+        paths = [*filter(Path.exists, [self.path]), *self._cut_off_files()]
+        if not paths:
+            return None
+        path = max(paths, key=_read_progress)
+        saved = _read(path, mmap=False)
+        try:
+            self._load_weights(saved.pop("model"))
+        except (RuntimeError, KeyError, TypeError) as error:
+            cause = " ".join(str(error).split())
+            raise InputError(
+                f"The checkpoint {path} is of another model: {cause[:300]} Name another file."
+            ) from None
+        log.info("Read %s, at step %d", path, saved["sync"]["steps"])
+        return dict(_from_stored(saved))
+
+    def save(self, rest: Mapping[str, Any], cut_off_rank: int | None = None) -> Path:
+        """Replace the file whole or not at all. A rank that is cut off has a file of its own."""
+        path = self.path
+        if cut_off_rank is not None:
+            path = path.with_name(f"{path.stem}.cut-off-{cut_off_rank}{path.suffix}")
+        draft = self._draft_of(path)
+        try:
+            with draft.open("wb") as file:
+                torch.save({"model": self._weights(), **_to_stored(rest)}, file)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        except (OSError, RuntimeError) as error:
+            cause = getattr(error.__context__ or error, "strerror", None) or "the write failed"
+            raise IBSyncError(
+                f"The checkpoint {path} cannot be written: {cause}. The earlier one is intact."
+            ) from None
+        finally:
+            draft.unlink(missing_ok=True)
+        if cut_off_rank is None:
+            self._delete_older_than(progress_of(rest["sync"]))
+        return path
+
+    def _weights(self) -> Mapping[str, Tensor]:
+        if isinstance(self._model, nn.Module):
+            return getattr(self._model, "_orig_mod", self._model).state_dict()
+        return {name: each.detach() for name, each in inventory.name_tensors(self._model).items()}
+
+    def _load_weights(self, saved: Mapping[str, Tensor]) -> None:
+        if isinstance(self._model, nn.Module):
+            plain = {key.removeprefix("_orig_mod."): each for key, each in saved.items()}
+            is_plain = plain.keys() == saved.keys()  # Then its metadata still fits.
+            getattr(self._model, "_orig_mod", self._model).load_state_dict(
+                saved if is_plain else plain
+            )
+            return
+        weights = self._weights()
+        if {k: v.shape for k, v in weights.items()} != {k: v.shape for k, v in saved.items()}:
+            raise RuntimeError("Its tensors have other names or shapes.")
+        for name, each in weights.items():
+            each.copy_(saved[name])
+
+    def _cut_off_files(self) -> Iterator[Path]:
+        stem, suffix = glob.escape(self.path.stem), glob.escape(self.path.suffix)
+        return self.path.parent.glob(f"{stem}.cut-off-[0-9]*{suffix}")
+
+    def _delete_older_than(self, progress: tuple[int, int, int]) -> None:
+        for path in self._cut_off_files():
+            try:
+                if _read_progress(path) <= progress:
+                    path.unlink(missing_ok=True)
+            except (InputError, OSError) as error:
+                log.warning("%s is left as it is: %s", path, error)
+
+    def _draft_of(self, path: Path) -> Path:
+        return path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
+
+
+def _read_progress(path: Path) -> tuple[int, int, int]:
+    return progress_of(_read(path, mmap=True)["sync"])
+
+
+def _read(path: Path, *, mmap: bool) -> dict[str, Any]:
+    try:
+        saved = torch.load(path, "cpu", weights_only=True, mmap=mmap)
+    except (
+        OSError,
+        RuntimeError,
+        EOFError,
+        ValueError,
+        LookupError,
+        pickle.UnpicklingError,
+    ) as error:
+        cause = (
+            getattr(error, "strerror", None) or "it is damaged, or holds objects that need pickle"
+        )
+        raise InputError(
+            f"The checkpoint {path} cannot be read: {cause}. Move it away to start without it."
+        ) from None
+    if not isinstance(saved, dict) or not {"model", "sync"} <= saved.keys():
+        raise InputError(
+            f"{path} is no checkpoint of IBSync, and would be overwritten. Load its weights "
+            "yourself, and give checkpoint= another name."
+        )
+    return saved | {"sync": read_state(saved["sync"])}
+
+
+def _to_stored(value: Any) -> Any:
+    """The value in those types alone that can be read without running any code."""
+    if isinstance(value, Mapping):
+        return {key: _to_stored(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_to_stored, value))
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Tensor | int | float | str | None):
+        return value
+    return {_PACKED: torch.frombuffer(bytearray(serialization.pack(value)), dtype=torch.uint8)}
+
+
+def _from_stored(value: Any) -> Any:
+    if isinstance(value, dict) and _PACKED in value:
+        return serialization.unpack(value[_PACKED].numpy().tobytes())
+    if isinstance(value, dict):
+        return {key: _from_stored(each) for key, each in value.items()}
+    return type(value)(map(_from_stored, value)) if type(value) in (list, tuple) else value

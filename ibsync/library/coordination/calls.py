@@ -1,0 +1,64 @@
+"""Matches the ranks' calls of `mean`, `broadcast` and `barrier`. It does no I/O.
+
+Calls match by their operation and key. One waits for every rank that trains, but not for one
+that has gone past its position. If all such ranks wait, and in different calls, one of those ends
+without the rest, so no call hangs.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from ibsync.library.library_pb2 import Call, CallResult, RankStatus
+
+_Calls = dict[int, Call]  # By rank.
+
+
+def match_calls(
+    calls: Mapping[int, Call], statuses: Mapping[int, RankStatus], training: Collection[int]
+) -> list[CallResult]:
+    """Return the results of the calls that can end now."""
+    alike: dict[tuple[int, str], _Calls] = defaultdict(dict)
+    for rank, call in sorted(calls.items()):
+        alike[call.operation, call.key][rank] = call
+    results, blocked = [], []
+    for group in alike.values():
+        partners = {rank for call in group.values() for rank in call.group if rank in statuses}
+        absent = {
+            rank for rank in {*training, *partners} - group.keys() if not statuses[rank].closed
+        }
+        position = max(call.position for call in group.values())
+        awaited = {rank for rank in absent if statuses[rank].position <= position}
+        if not awaited:
+            results.append(_combine(group, is_whole=not absent))
+        elif awaited <= calls.keys():
+            blocked.append(group)
+    if not results and blocked and len(blocked) == len(alike):
+        results.append(_combine(min(blocked, key=_precedence), is_whole=False))
+    return results
+
+
+def _precedence(group: _Calls) -> tuple[object, ...]:
+    """Lowest for the ranks that are likeliest to come to the others' call next."""
+    rank, call = next(iter(group.items()))
+    return call.operation != Call.STOP, not call.in_pass, call.position, len(group), rank
+
+
+def _combine(group: _Calls, *, is_whole: bool) -> CallResult:
+    result = CallResult(tickets={r: call.ticket for r, call in group.items()}, is_whole=is_whole)
+    first_rank, first = next(iter(group.items()))
+    if first.operation != Call.MEAN:
+        result.value = next((call.value for call in group.values() if call.value), b"")
+    elif odd := [rank for rank, call in group.items() if call.form != first.form]:
+        result.error = (
+            f"mean() was given {first.form} on rank {first_rank}, but {group[odd[0]].form} on rank "
+            f"{odd[0]}. Give all ranks values of one form, and unrelated calls different keys."
+        )
+    else:
+        counted = [call for call in group.values() if call.weight] or list(group.values())
+        rows = np.stack([np.frombuffer(call.value, "<f8") for call in counted])
+        with np.errstate(all="ignore"):
+            mean = np.average(rows, 0, [call.weight or 1 for call in counted])
+        result.value = np.where((rows == rows[0]).all(0), rows[0], mean).astype("<f8").tobytes()
+    return result

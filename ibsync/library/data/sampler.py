@@ -1,0 +1,409 @@
+"""`Sampler`, which gives a rank its indices, and the cursor that counts which it has trained on."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from ibsync.errors import InputError
+from ibsync.library.coordination.leases import LedgerKey
+from ibsync.library.coordination.ledger import Ledger
+from ibsync.library.data.consumer import Consumer, find_consumer, is_peeking
+from ibsync.library.data.shares import Share
+from ibsync.sync.job.spans import Spans
+
+_T = TypeVar("_T")
+
+_EPOCH_LIMIT = 1 << 40
+
+
+class SamplerHost(Protocol):
+    """What a sampler needs of its rank."""
+
+    world_size: int  # Of the job at its start.
+
+    @property
+    def training_ranks(self) -> int: ...
+
+    @property
+    def caps_passes(self) -> bool:
+        """Whether a scheduler counts on a pass being no longer than the sampler's length."""
+
+    @property
+    def last_share(self) -> slice | None:
+        """Once the rank has closed, the part of each epoch that it takes with no lease."""
+
+    def is_stopped(self, cursor: "Cursor") -> bool: ...
+
+    def before_pass(self, cursor: "Cursor") -> None: ...
+
+    def skip_past_epochs(self) -> None:
+        """The loop counts its epochs from the samplers, and not from 0."""
+
+    def check_usable(self) -> None: ...
+
+
+class Sampler:
+    """This rank's indices for one epoch after another. `IBSync.sampler` makes it.
+
+    Each pass over it is the next epoch, or the rest of one that was broken off or restored. Over
+    all ranks each index comes once in an epoch, and counts once a step has followed its batch.
+    """
+
+    def __init__(self, cursor: "Cursor", host: SamplerHost) -> None:
+        self._cursor, self._host = cursor, host
+
+    @property
+    def epoch(self) -> int:
+        """The one that is under way, or comes next. The first is 0."""
+        self._host.skip_past_epochs()
+        return self._cursor.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass, as for `DistributedSampler`. It is optional."""
+        check_whole("epoch", epoch, min(_EPOCH_LIMIT, 2**62 // self._cursor.samples))
+        self._cursor.set_epoch(int(epoch))
+
+    def __len__(self) -> int:
+        """An equal share of an epoch among the ranks that started the job. It never changes."""
+        return self._cursor.length
+
+    def __iter__(self) -> Iterator[int]:
+        return self._cursor.iterate()
+
+    def __reduce__(self) -> str:
+        raise InputError(
+            "A sampler of IBSync cannot be saved, or sent to a DataLoader's workers. Give it as "
+            "sampler=, or loop over shards outside the DataLoader. To save, use state_dict()."
+        )
+
+
+class Shards(Generic[_T]):
+    """This rank's items for one epoch after another. `IBSync.shards` makes it."""
+
+    def __init__(self, sampler: Sampler, items: Sequence[_T]) -> None:
+        self._sampler, self._items = sampler, items
+
+    @property
+    def epoch(self) -> int:
+        """The one that is under way, or comes next. The first is 0."""
+        return self._sampler.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        self._sampler.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[_T]:
+        return (self._items[index] for index in self._sampler)
+
+
+@dataclass
+class _Pass:
+    """One iteration over a sampler."""
+
+    epoch: int
+    consumer: Consumer
+    given: int = 0  # Indices, to the consumer.
+    taken: int = 0  # From the share.
+    trained: int = 0
+    has_step: bool = False
+    is_exhausted: bool = False
+    is_closed: bool = False
+    is_repeat: bool = False  # Nothing was left, but the loop must have one batch to look at.
+
+    @property
+    def used(self) -> int:
+        return self.consumer.used(self.given)
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self.consumer.is_gone or (self.is_closed and not self.is_exhausted)
+
+    @property
+    def is_used_up(self) -> bool:
+        dropped = self.given % self.consumer.batch if self.consumer.drops_last else 0
+        return self.is_exhausted and not self.is_repeat and self.used >= self.given - dropped
+
+
+class Cursor:
+    """A sampler's place, as its rank sees it.
+
+    With `are_shards`, a sample is done when the loop asks for the next, and not at the next step.
+    """
+
+    def __init__(
+        self,
+        key: tuple[int, int],
+        seed: int | None,
+        host: SamplerHost,
+        make_share: Callable[[LedgerKey], Share],
+        *,
+        are_shards: bool,
+    ) -> None:
+        self.samples, self.key, self.are_shards = key[0], key, are_shards
+        self.share = make_share((*key, 0))
+        self.consumer = Consumer()  # Of the last pass.
+        self.first_epoch = 0  # Those below were over when this rank took the job's place.
+        self.is_trained_on = False
+        self._seed, self._host, self._make_share = seed, host, make_share
+        self._lock = threading.RLock()
+        self._pass: _Pass | None = None
+        self._epoch = 0  # Of that pass, or else the next.
+        self._passed = 0  # This rank's loop has been through the epochs below.
+        self._counted = 0, 0  # An epoch, and how many samples this rank has trained on in it.
+        self._own_total = self._earlier_total = self._restarts = 0
+        self._stopped_in: int | None = None
+        self._orders: dict[int, Any] = {}
+
+    @property
+    def length(self) -> int:
+        return -(-self.samples // self._host.world_size)
+
+    @property
+    def epoch(self) -> int:
+        current = self._pass
+        return current.epoch + self._is_complete(current) if current else self._epoch
+
+    @property
+    def last_epoch(self) -> int:
+        """That of the last pass to have begun."""
+        current = self._pass
+        return current.epoch if current else self._passed - 1
+
+    def position(self, *, counts_present: bool) -> int:
+        """A number that rises with each pass that has ended, or with `counts_present` begun."""
+        current, passed = self._pass, self._passed
+        if current and (counts_present or self._is_complete(current)):
+            passed = current.epoch + 1
+        return (self.key[1] + self._restarts) * _EPOCH_LIMIT + passed if passed else 0
+
+    @property
+    def in_pass(self) -> bool:
+        """Whether the caller is inside a loop over the sampler."""
+        current = self._pass
+        running = current is not None and not (current.is_abandoned or current.is_used_up)
+        return running or self.consumer.is_in_loop
+
+    @property
+    def is_fetching(self) -> bool:
+        return (current := self._pass) is not None and not current.is_abandoned
+
+    @property
+    def own_total(self) -> int:
+        """How many samples this rank's loop has had, but for those that are owed again."""
+        current = self._pass
+        return self._own_total + (current.used - current.trained if current else 0)
+
+    @property
+    def job_total(self) -> int:
+        """How many samples all ranks are known to have trained on."""
+        return self._earlier_total + len(self.share.known().done)
+
+    def set_epoch(self, epoch: int) -> None:
+        with self._lock:
+            current = self._pass
+            if current and current.epoch == epoch and not current.has_step:
+                self._drop_pass()  # The loop has only looked.
+            elif epoch != self.epoch:
+                self.end_pass()
+                if epoch < self._passed:
+                    self._restart(Ledger(self.samples), self._restarts + 1, self.job_total)
+                    self.first_epoch, self._counted, self._passed = 0, (epoch, 0), epoch
+                self._epoch = epoch
+
+    def skip_past_epochs(self) -> None:
+        with self._lock:
+            if self._pass is None:
+                self._epoch = max(self._epoch, self.first_epoch)
+
+    def iterate(self) -> Iterator[int]:
+        if last_share := self._host.last_share:
+            first, epoch = self.epoch * self.samples, self.epoch
+            self._pass, self._epoch = None, epoch + 1
+            yield from map(self._index_of, range(first, first + self.samples)[last_share])
+            return
+        self._host.check_usable()
+        current = self._begin(Consumer() if self.are_shards else find_consumer())
+        try:
+            while numbers := self._take(current):
+                for number in numbers:
+                    current.given += 1
+                    yield self._index_of(number)
+                    if self._pass is not current and not self._resume(current):
+                        return
+                if self.are_shards:
+                    self._commit(current, current.given)
+            if not current.given and not self.are_shards and is_peeking():
+                current.is_repeat = True
+                first = current.epoch * self.samples
+                numbers = [first + each % self.samples for each in range(current.consumer.batch)]
+                yield from map(self._index_of, numbers)
+            current.is_exhausted = True
+        finally:
+            current.is_closed = True
+
+    def after_step(self) -> None:
+        if (current := self._pass) is None:
+            return
+        with self._lock:
+            if current.is_repeat:  # It was to train on, so the loop is ready for the next epoch.
+                current.is_repeat, current.is_exhausted = False, True
+            # A pass that ended before any step was for something else, such as a validation.
+            was_over = current.is_used_up and not current.consumer.is_in_loop
+            if (
+                not current.has_step
+                and current.used
+                and (current.consumer.is_loader or not was_over)
+            ):
+                current.has_step = True
+                if not (was_over and current.consumer.is_gone):
+                    self.is_trained_on = True
+                    self.share.open()
+            if not self.are_shards:
+                self._commit(current, current.used)
+            if current.is_used_up:
+                self.end_pass()
+
+    def end_pass(self) -> None:
+        with self._lock:
+            if (current := self._pass) and self._is_complete(current):
+                self._commit(current, current.used)
+                self._epoch = self._passed = current.epoch + 1
+            self._drop_pass()
+
+    def save(self) -> dict[str, Any]:
+        with self._lock:
+            current = self._pass
+            if current and self._is_complete(current) and not self.in_pass:
+                self.end_pass()
+            elif current and not (
+                current.consumer.is_loader or current.is_closed or self.are_shards
+            ):
+                self._commit(current, current.used)
+            epoch = max(self._epoch, self.first_epoch)
+            epoch = epoch if self._stopped_in is None else self._stopped_in
+            ledger = self.share.known()
+            return {
+                "samples": self.samples,
+                "epoch": epoch,
+                "counted": self._count_in(epoch),
+                "opened": [[each.start, each.stop] for each in ledger.opened],
+                "done": [[each.start, each.stop] for each in ledger.done],
+                "restarts": self._restarts,
+                "earlier": self._earlier_total,
+            }
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Take the job's place. The epochs that it has left behind are empty from now on."""
+        with self._lock:
+            ledger = Ledger(self.samples, _decode(saved["opened"]), _decode(saved["done"]))
+            self._restart(ledger, saved["restarts"], saved["earlier"])
+            self.first_epoch, self._stopped_in = saved["epoch"], None
+            self.is_trained_on |= bool(ledger.opened)
+            if not self._own_total:  # Or else its own scheduler has its own count.
+                self._counted = saved["epoch"], saved["counted"]
+
+    def roll_back(self, saved: Mapping[str, Any]) -> None:
+        """Go to a saved place, also from one that is further on."""
+        with self._lock:
+            self._drop_pass()
+            self.restore({**saved, "restarts": self._restarts + bool(self._own_total)})
+            self._epoch = self._passed = saved["epoch"]
+            self._counted = saved["epoch"], saved["counted"]
+
+    def _restart(self, ledger: Ledger, restarts: int, earlier_total: int) -> None:
+        if restarts != self._restarts:
+            self._drop_pass()
+            self.share.close()
+            self.share = self._make_share((*self.key, restarts))
+        self.share.restart(ledger)
+        self._restarts, self._earlier_total = restarts, earlier_total
+
+    def _count_in(self, epoch: int) -> int:
+        return self._counted[1] if self._counted[0] == epoch else 0
+
+    def _is_complete(self, current: _Pass) -> bool:
+        # A loop that counts to the sampler's length never asks for one more.
+        count = self._count_in(current.epoch) + current.used - current.trained
+        is_counted_out = current.is_abandoned and count == self.length and not self.are_shards
+        return current.is_used_up or is_counted_out
+
+    def _begin(self, consumer: Consumer) -> _Pass:
+        self.end_pass()
+        self._host.before_pass(self)
+        with self._lock:
+            self._pass, self.consumer = _Pass(self._epoch, consumer), consumer
+            if self._epoch >= self.first_epoch:
+                self.share.begin(self._epoch, self._room_under_cap(self._pass))
+            return self._pass
+
+    def _resume(self, current: _Pass) -> bool:
+        """Go on with a pass during which the loop has begun another, to look at a batch."""
+        with self._lock:
+            other = self._pass
+            if other is None or other.epoch != current.epoch:
+                return False
+            if other.trained:
+                raise InputError(
+                    "Two loops are taking from one sampler at once. Give one DataLoader a data "
+                    "set of pairs, such as StackDataset, or give each its own sync.sampler()."
+                )
+            self._drop_pass()
+            self._pass, self.consumer = current, current.consumer
+            lacking, current.taken = current.taken - current.trained, current.trained
+            self.share.begin(current.epoch, self._room_under_cap(current))
+        current.taken += len(self.share.take(lacking, None, stopped=False)) if lacking else 0
+        return True
+
+    def _room_under_cap(self, current: _Pass) -> int | None:
+        if self.are_shards or not self._host.caps_passes:
+            return None
+        return max(0, self.length - self._count_in(current.epoch) - current.taken + current.trained)
+
+    def _take(self, current: _Pass) -> list[int]:
+        self._host.check_usable()
+        if current.epoch < self.first_epoch:
+            return []
+        stopped, room = self._host.is_stopped(self), self._room_under_cap(current)
+        if stopped and self._stopped_in is None:
+            self._stopped_in = current.epoch
+        # `list(sampler)` and a validation are quick, and are not to take the others' parts.
+        if not (current.has_step or (self.is_trained_on and current.consumer.is_loader)):
+            share = max(0, -(-self.samples // self._host.training_ranks) - current.taken)
+            room = share if room is None else min(room, share)
+        numbers = self.share.take(current.consumer.batch, room, stopped=stopped)
+        current.taken += len(numbers)
+        return numbers
+
+    def _commit(self, current: _Pass, used: int) -> None:
+        with self._lock:
+            if (count := used - current.trained) > 0:
+                current.trained = used
+                self._own_total += count
+                self._counted = current.epoch, self._count_in(current.epoch) + count
+                self.share.commit(count, current.consumer.batch)
+
+    def _drop_pass(self) -> None:
+        if self._pass:
+            self._pass = None
+            self.share.rewind()
+
+    def _index_of(self, number: int) -> int:
+        epoch, place = divmod(number, self.samples)
+        if self._seed is None:
+            return place
+        if epoch not in self._orders:
+            self._orders.clear()  # Samples come in rising order, with few exceptions.
+            order = np.random.default_rng([self._seed, epoch]).permutation(self.samples)
+            self._orders[epoch] = order
+        return int(self._orders[epoch].item(place))
+
+
+def check_whole(name: str, value: object, limit: int) -> None:
+    if not isinstance(value, int | np.integer) or not 0 <= value < limit:
+        raise InputError(f"The {name} is {value!r}; it must be a whole number, 0 to {limit - 1}.")
+
+
+def _decode(pairs: Sequence[Sequence[int]]) -> Spans:
+    return Spans(range(*each) for each in pairs)

@@ -1,0 +1,418 @@
+"""The user's loop, as a rank sees it: its samplers, its calls, and the state that it saves."""
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ibsync.errors import ClosedError, IBSyncError
+from ibsync.library import saved_state, schedules
+from ibsync.library.coordination.agent import LoopAgent
+from ibsync.library.coordination.caller import Caller
+from ibsync.library.coordination.leases import LedgerKey
+from ibsync.library.data.plan import PlannedShare
+from ibsync.library.data.sampler import Cursor
+from ibsync.library.data.samplers import SamplerSet
+from ibsync.library.data.shares import LeasedShare, Share
+from ibsync.library.library_pb2 import Call, CallResult
+from ibsync.library.model import serialization
+from ibsync.library.rank import Rank
+from ibsync.library.user_state import UserState
+from ibsync.sync.job.job import Job
+
+if TYPE_CHECKING:
+    from ibsync.library.checkpoint import Checkpoint
+
+log = logging.getLogger("ibsync")
+
+
+class TrainingLoop:
+    """Joins a rank to the samplers, the calls and the user's state. It is its `LoopObserver`.
+
+    `make_rank` is given this object. With `in_lockstep`, all ranks take each step together.
+    """
+
+    def __init__(
+        self,
+        make_rank: Callable[["TrainingLoop"], Rank],
+        user: UserState,
+        checkpoint: "Checkpoint | None",
+        *,
+        in_lockstep: bool,
+    ) -> None:
+        self.samplers = SamplerSet(self, self._make_share)
+        self.world_size = 1
+        self.own_steps = 0
+        self.is_closed = False
+        self._user, self._checkpoint, self._in_lockstep = user, checkpoint, in_lockstep
+        self._agent, self._caller = LoopAgent(self), Caller(self._send)
+        self._pid, self._thread = os.getpid(), threading.get_ident()
+        self._stepping = threading.Lock()  # Held from a step's beginning to its end.
+        self._is_stepping = self._has_entered = self._is_stopped = self._is_late = False
+        self._group: list[int] = []  # In sync mode.
+        self._rank_steps = 0  # In sync mode, the sum over all steps of the group's size.
+        self._brought = 0, 0, 0  # The progress of this rank's state, while it has no job.
+        self._run = 0  # Rises each time that the job is formed.
+        self._saved_steps: int | None = None  # Of the checkpoint from which the job started.
+        self._inherited: dict[str, Any] = {}  # To be loaded when the loop reaches the job's place.
+        self._followed: list[Any] = []
+        self._cleanup = contextlib.ExitStack()
+        if saved := checkpoint and checkpoint.load():
+            self._take_checkpoint(saved)
+        self.rank = make_rank(self)
+
+    def start(self) -> None:
+        self.rank.start(self._brought[-1])
+
+    # What the user asks.
+
+    @property
+    def is_leader(self) -> bool:
+        job = self.rank.job
+        training = [each for each in job.ranks if each not in self._agent.closed_ranks]
+        leader = job.leader if self.is_closed or not training else training[0]
+        return leader == job.rank and job.error is None
+
+    @property
+    def stopped(self) -> bool:
+        """In sync mode the ranks learn of a stop at one point of one step."""
+        is_told = self.is_closed or not self._in_lockstep
+        return self._is_stopped or (is_told and self._agent.stopped)
+
+    def stop(self) -> None:
+        cursor = self.samplers.training
+        if self.is_catching_up and self.samplers.is_behind:
+            log.info("stop() is ignored in an epoch that was over before this rank joined")
+            return
+        self._agent.set_status(stop=True)
+        if self._in_lockstep and not self._is_stopped and not (cursor and cursor.in_pass):
+            result = self._send(Call(operation=Call.STOP, key="stop()"))
+            self._is_stopped = bool(result and result.is_whole)
+
+    def mean(self, value: Any, weight: float, key: str) -> Any:
+        return self._caller.mean(value, weight, key)
+
+    def broadcast(self, value: Any, key: str) -> Any:
+        return self._caller.broadcast(value, key)
+
+    def follow(self, scheduler: Any) -> None:
+        if not any(each is scheduler for each in self._followed):
+            key = f"the step() of followed scheduler {len(self._followed)}"
+            self._cleanup.callback(schedules.follow(scheduler, self, key))
+            self._followed.append(scheduler)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "version": saved_state.VERSION,
+            "steps": self.rank.steps,
+            "run": self._run,
+            "view": self.rank.job.view.epoch,
+            "stopped": self.stopped,
+            "samplers": self.samplers.save(),
+        }
+
+    def load_state_dict(self, given: object) -> None:
+        state = saved_state.read_state(given)
+        if self._is_late and not self.own_steps:
+            self.samplers.skip_past_epochs()
+            return
+        self.samplers.roll_back(state["samplers"])
+        self._is_stopped = state["stopped"]
+        self._rank_steps = state["steps"] * self.world_size
+        self.rank.resume(state["steps"])
+
+    def save(self) -> None:
+        """On the leader, write the checkpoint. A failure is logged, as the disk may be freed."""
+        if self.is_leader:
+            state = self.state_dict()  # First, so that the weights hold all that it counts.
+            self.rank.before_save()
+            if self.is_leader:
+                with _logging_errors():
+                    self._write(state)
+
+    def close(self) -> None:
+        for cursor in self.samplers.cursors:
+            cursor.end_pass()
+        self._end_step()
+        self._agent.set_status(closed=True)
+        self.rank.close()
+        if self.rank.job.is_leader and not self._agent.stopped:
+            self.samplers.log_shortfall()
+
+    def leave(self, reason: str, *, saves: bool) -> None:
+        """With `saves`, first make sure that this rank's work outlives it."""
+        self.is_closed, rank = True, self.rank
+        self._cleanup.close()
+        try:
+            if self._has_entered and (saves or rank.is_terminated):
+                was_leading = rank.job.is_leader
+                if is_handed_over := rank.is_terminated and rank.hand_over():
+                    self._agent.set_status(closed=True)
+                if was_leading or not is_handed_over:  # All ranks may be leaving at once.
+                    self._save_cut_off()
+        finally:
+            rank.leave(reason)
+
+    def check_usable(self) -> None:
+        if self.is_closed:
+            raise ClosedError("This IBSync has been closed. Make a new one to train on.")
+        if os.getpid() != self._pid:
+            raise ClosedError(
+                "An IBSync cannot be used after a fork, as in a DataLoader's workers. Use it, and "
+                "loop over its shards, in its own process."
+            )
+
+    # For the samplers and the schedulers.
+
+    @property
+    def training_ranks(self) -> int:
+        return max(1, len({*self.rank.ranks} - self._agent.closed_ranks))
+
+    @property
+    def caps_passes(self) -> bool:
+        followed = {id(each.optimizer) for each in self._followed if not hasattr(each, "patience")}
+        return any(id(each) not in followed for each in self._user.scheduled_optimizers)
+
+    @property
+    def last_share(self) -> slice | None:
+        ranks = self.rank.ranks
+        return slice(ranks.index(self.rank.rank), None, len(ranks)) if self.is_closed else None
+
+    @property
+    def ddp_steps(self) -> float:
+        return (self._rank_steps if self._in_lockstep else self.rank.steps) / self.world_size
+
+    @property
+    def is_catching_up(self) -> bool:
+        return self._agent.catching_up
+
+    def is_stopped(self, cursor: Cursor) -> bool:
+        """A sampler that only serves a validation is not stopped."""
+        others = self.samplers.cursors
+        return self.stopped and (cursor.is_trained_on or not any(c.is_trained_on for c in others))
+
+    def before_pass(self, cursor: Cursor) -> None:
+        is_due = cursor is self.samplers.training and cursor.epoch >= cursor.first_epoch
+        if self._inherited and is_due:
+            self._load_inherited()
+
+    def skip_past_epochs(self) -> None:
+        self.samplers.skip_past_epochs()
+
+    def _make_share(self, key: LedgerKey, order: str, are_shards: bool) -> Share:
+        if self._in_lockstep and not are_shards:
+            return PlannedShare(key[0], lambda: (self.rank.rank, self._group))
+        # A shard's last records may still be waiting for their step.
+        return LeasedShare(self._agent, key, order, lambda: self.rank.own_steps + are_shards)
+
+    # For the agent.
+
+    def poll(self) -> tuple[int, int]:
+        return self.rank.settled_steps, self._position(counts_present=False)
+
+    def check(self) -> None:
+        if threading.get_ident() != self._thread:  # Such as one that prefetches.
+            self.check_usable()
+            return
+        self.rank.check()
+        if self._agent.state_wanted_since:
+            self._offer_state()
+
+    def serve_state(self) -> None:
+        if self._stepping.acquire(blocking=False):
+            try:
+                self._offer_state()
+            finally:
+                self._stepping.release()
+
+    def _send(self, call: Call) -> CallResult | None:
+        cursor = self.samplers.training
+        call.in_pass = bool(cursor and cursor.in_pass)
+        call.position = self._position(counts_present=True)
+        call.group.extend(self._group)
+        return None if self.is_catching_up else self._agent.call(call)
+
+    def _position(self, *, counts_present: bool) -> int:
+        if self._in_lockstep:
+            return self.rank.meetings
+        return self.samplers.position(counts_present=counts_present)
+
+    # For the rank.
+
+    @property
+    def description(self) -> dict[str, str]:
+        return {"the names in state=": ", ".join(sorted(self._user.objects)) or "none"}
+
+    @property
+    def progress(self) -> tuple[int, ...]:
+        return self._brought
+
+    @property
+    def wants_reports(self) -> bool:
+        return self._agent.stopped and not self._is_stopped
+
+    def on_view(self, job: Job) -> None:
+        self._agent.on_view(job)
+
+    def on_payload(self, sender: int, payload: bytes) -> None:
+        self._agent.on_payload(sender, payload)
+
+    def fetch_state(self) -> bytearray | None:
+        return self._agent.fetch_state()
+
+    def on_enter(self, state: bytes | bytearray | None) -> None:
+        job = self.rank.job
+        self._is_late = job.joined_late
+        if state is None:
+            self._run = self._brought[0] + 1
+            self.world_size = self.world_size if self._has_entered else len(job.ranks)
+            self._rank_steps = self._rank_steps or self._brought[-1] * self.world_size
+            self.samplers.restore(self.samplers.save(), must_fit=not self._has_entered)
+        else:
+            self._import_state(serialization.unpack(state))
+        self._has_entered = True
+        if state is None and len(job.ranks) > 1 and not self._in_lockstep:
+            self._offer_state()
+        self._agent.set_status(has_state=True)
+
+    def on_pause(self) -> None:
+        self._brought = saved_state.progress_of(self.state_dict())
+        self._save_cut_off()
+
+    def on_finish(self) -> None:
+        self.is_closed = True
+        self._write(self.state_dict())
+
+    def before_step(self) -> None:
+        self._thread = threading.get_ident()
+        if not self._is_stepping:
+            self._stepping.acquire()
+            self._is_stepping = True
+            if self._inherited:
+                self._load_inherited()
+            if self._agent.state_wanted_since:
+                self._offer_state()
+
+    def after_step(self) -> None:
+        self.own_steps += 1
+        self._rank_steps += len(self._group)
+        self._caller.has_stepped = True
+        for cursor in self.samplers.cursors:
+            cursor.after_step()
+        if self.is_catching_up and not self.samplers.is_behind:
+            self._agent.set_status(catching_up=False)
+        self._end_step()
+
+    def export_state(self) -> bytes:
+        is_fresh = not self.rank.steps
+        sends_optimizers = not self._in_lockstep and not is_fresh
+        state = {
+            "sync": self.state_dict(),
+            "world_size": self.world_size,
+            "rank_steps": self._rank_steps,
+            "saved_steps": self._saved_steps,
+            "resumed_steps": self.rank.job.resumed_steps,
+            "broadcasts": self._caller.export(),
+            "objects": {} if is_fresh else self._user.export_objects(),
+            "optimizers": self._export_optimizers() if sends_optimizers else None,
+            "schedules": None if is_fresh else self._export_schedules(),
+        }
+        return serialization.pack(state)
+
+    def report(self) -> Any:
+        return [self._agent.stopped, self.samplers.report()]
+
+    def take_reports(self, reports: Mapping[int, Any]) -> None:
+        self._group = sorted(reports)
+        self._is_stopped |= any(stopped for stopped, _ in reports.values())
+        fetched = {rank: each for rank, (_, each) in reports.items()}
+        self.samplers.take_reports(fetched, stopped=self._is_stopped)
+
+    def _end_step(self) -> None:
+        if self._is_stepping:
+            self._is_stepping = False
+            self._stepping.release()
+
+    def _offer_state(self) -> None:
+        self._agent.offer_state(self.export_state())
+
+    def _export_schedules(self) -> Any:
+        """Until its first pass, a loop that has resumed may not have made its scheduler yet."""
+        return self._inherited.get("schedules") or self._user.export_schedules()
+
+    def _import_state(self, state: dict[str, Any]) -> None:
+        sync = state["sync"]
+        self._run, self._is_stopped = sync["run"], sync["stopped"]
+        self.world_size, self._rank_steps = state["world_size"], state["rank_steps"]
+        self._saved_steps = state["saved_steps"]
+        if not self._in_lockstep:
+            self.rank.resume(state["resumed_steps"])
+        self.samplers.restore(sync["samplers"], must_fit=False)
+        self._caller.restore(state["broadcasts"])
+        self._user.import_objects(state["objects"])
+        if self.own_steps:  # Its own optimizers and schedulers fit the place of its loop.
+            return
+        if state["optimizers"] or self._is_late:
+            self._load_optimizers(state["optimizers"] or ([], np.zeros(0, np.uint8)))
+        # A restarted script may yet load its old checkpoint, and step a scheduler in empty epochs.
+        kept = ("objects", "optimizers", "schedules") if self._is_late else ("schedules",)
+        self._inherited = {key: state[key] for key in kept if state[key]}
+
+    def _load_inherited(self) -> None:
+        inherited, self._inherited = self._inherited, {}
+        if self._is_late and not self._is_stepping:
+            self.rank.before_save()  # Discards weights that were loaded, before they cost a batch.
+        self._user.import_objects(inherited.get("objects", {}))
+        if "optimizers" in inherited:
+            self._load_optimizers(inherited["optimizers"])
+        if "schedules" in inherited:
+            self._user.import_schedules(inherited["schedules"])
+
+    def _export_optimizers(self) -> tuple[list[Any], NDArray[np.uint8]]:
+        return self._user.export_optimizers(), np.frombuffer(self.rank.export_copies(), np.uint8)
+
+    def _load_optimizers(self, exported: tuple[list[Any], NDArray[np.uint8]]) -> None:
+        self._user.import_optimizers(exported[0])
+        self.rank.realign_copies(exported[1].tobytes())
+
+    def _take_checkpoint(self, saved: dict[str, Any]) -> None:
+        sync = saved["sync"]
+        self._brought, self._saved_steps = saved_state.progress_of(sync), sync["steps"]
+        self._is_stopped = sync["stopped"]
+        self._user.import_checkpoint(saved)
+        self.samplers.restore(sync["samplers"], must_fit=True)
+        self._inherited = {"schedules": saved["schedules"]} if "schedules" in saved else {}
+        if self._is_stopped:
+            log.info("The checkpoint is of a job that stop() has ended, so its samplers are empty")
+
+    def _save_cut_off(self) -> None:
+        if self._checkpoint and self.own_steps:
+            with _logging_errors():
+                self._write(self.state_dict(), self.rank.rank)
+
+    def _write(self, state: dict[str, Any], cut_off_rank: int | None = None) -> None:
+        """A job that has taken no step since its checkpoint writes nothing."""
+        if not self._checkpoint or state["steps"] == self._saved_steps:
+            return
+        optimizers = self._user.export_optimizers()
+        rest = {
+            "optimizer": optimizers[0] if len(optimizers) == 1 else optimizers,
+            "sync": state,
+            "schedules": self._export_schedules(),
+            **self._user.export_objects(),
+        }
+        path = self._checkpoint.save(rest, cut_off_rank)
+        log.info("Saved %s, at step %d", path, state["steps"])
+
+
+@contextlib.contextmanager
+def _logging_errors() -> Iterator[None]:
+    try:
+        yield
+    except IBSyncError as error:
+        log.error("%s", error)

@@ -1,0 +1,145 @@
+"""The user's optimizers, schedulers and other objects, as they go to joiners and checkpoints."""
+
+import gc
+import logging
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from ibsync.errors import InputError
+from ibsync.library.model import serialization
+
+log = logging.getLogger("ibsync")
+
+_RESERVED = ("model", "optimizer", "sync", "schedules")  # A checkpoint's own keys.
+
+
+class UserState:
+    """All that has a state besides the model. Schedulers are found by their optimizers."""
+
+    def __init__(self, optimizer: object, objects: Mapping[str, Any] | None) -> None:
+        listed = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        self.optimizers: list[Any] = [each for each in listed if hasattr(each, "param_groups")]
+        if not isinstance(objects, Mapping | None):
+            raise InputError('state= takes a dict of objects by name, such as {"scaler": scaler}.')
+        self.objects = dict(objects or {})
+        for name, each in self.objects.items():
+            if not isinstance(name, str) or name in _RESERVED:
+                raise InputError(
+                    f"state= has the name {name!r}. Use a text other than {', '.join(_RESERVED)}."
+                )
+            if not all(hasattr(each, method) for method in ("state_dict", "load_state_dict")):
+                raise InputError(
+                    f"state[{name!r}] is a {type(each).__name__}, which lacks state_dict or "
+                    "load_state_dict. Wrap it in an object that has both."
+                )
+        self.export_objects()
+
+    @property
+    def scheduled_optimizers(self) -> list[Any]:
+        """Those for which a scheduler has been made that counts steps. Each such leaves a mark."""
+        return [each for each in self.optimizers if "initial_lr" in each.param_groups[0]]
+
+    def import_checkpoint(self, saved: Mapping[str, Any]) -> None:
+        optimizers = saved.get("optimizer", [])
+        try:
+            self.import_optimizers(optimizers if isinstance(optimizers, list) else [optimizers])
+        except (ValueError, KeyError) as error:
+            raise InputError(
+                f"The checkpoint is of another optimizer: {error}. Name another file."
+            ) from None
+        if missing := sorted(self.objects.keys() - saved.keys()):
+            log.warning("The checkpoint has no state for %s", ", ".join(map(repr, missing)))
+        self.import_objects(saved)
+
+    def export_objects(self) -> dict[str, Any]:
+        states = {name: each.state_dict() for name, each in self.objects.items()}
+        for name, state in states.items():
+            if kind := _find_unsendable(state):
+                raise InputError(
+                    f"The state_dict of state[{name!r}] holds a {kind}, which only pickle could "
+                    "send. Keep it to tensors, arrays, numbers, text, lists, sets and dicts."
+                )
+        return states
+
+    def import_objects(self, states: Mapping[str, Any]) -> None:
+        for name in self.objects.keys() & states.keys():
+            self.objects[name].load_state_dict(states[name])
+
+    def export_optimizers(self) -> list[Any]:
+        """One that cannot be sent is None."""
+        return [_if_sendable(each) for each in self.optimizers]
+
+    def import_optimizers(self, states: list[Any]) -> None:
+        for optimizer, state in zip(self.optimizers, states, strict=False):
+            if state is not None:
+                optimizer.load_state_dict(state)
+
+    def export_schedules(self) -> dict[str, Any]:
+        """The schedulers' states, and the settings that they have given the optimizers."""
+        schedulers = [[type(each).__name__, _if_sendable(each)] for each in self._find_schedulers()]
+        settings = [
+            {key: value for key, value in group.items() if _is_setting(value)}
+            for group in self._groups()
+        ]
+        return {"schedulers": schedulers, "settings": settings if schedulers else []}
+
+    def import_schedules(self, saved: Mapping[str, Any]) -> None:
+        states = list(saved["schedulers"])
+        for scheduler in self._find_schedulers() if states else ():
+            kinds = [kind for kind, _ in states]
+            kind = type(scheduler).__name__
+            if kind in kinds and (state := states.pop(kinds.index(kind))[1]):
+                scheduler.load_state_dict(state)
+        for group, settings in zip(self._groups(), saved["settings"], strict=False):
+            for key in settings.keys() & group.keys():
+                if hasattr(group[key], "fill_"):
+                    group[key].fill_(settings[key])
+                else:
+                    group[key] = settings[key]
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for each in self.optimizers for group in each.param_groups]
+
+    def _find_schedulers(self) -> list[Any]:
+        """An optimizer does not know its schedulers, and one that needs `len(loader)` is made
+        too late for `state=`. So they are looked for among all objects.
+        """
+        if not self.optimizers:
+            return []
+        base = sys.modules["torch"].optim.lr_scheduler.LRScheduler
+        everything = gc.get_objects()
+        kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, base)}
+        found = [each for each in everything if type(each) in kinds] if kinds else []
+        inner = {id(part) for each in found for part in getattr(each, "_schedulers", ())}
+        return [
+            each
+            for optimizer in self.optimizers
+            for each in found
+            if getattr(each, "optimizer", None) is optimizer and id(each) not in inner
+        ]
+
+
+def _is_setting(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(isinstance(each, float) for each in value)
+    return isinstance(value, float) or getattr(value, "shape", None) == ()
+
+
+def _find_unsendable(value: object) -> str:
+    try:
+        serialization.encode(value, [])
+    except TypeError as error:
+        return str(error)
+    return ""
+
+
+def _if_sendable(holder: Any) -> Any:
+    state = holder.state_dict()
+    if kind := _find_unsendable(state):
+        log.warning(
+            "The state of %s holds a %s, which only pickle could send or save. It is left out",
+            *(type(holder).__name__, kind),
+        )
+        return None
+    return state

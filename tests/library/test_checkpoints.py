@@ -1,0 +1,165 @@
+"""`IBSync(checkpoint=)`, and the states that earlier versions saved."""
+
+import itertools
+import shutil
+from collections import Counter, deque
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from library.late import Killed, run_with_deaths
+from library.problems import assert_same, copy_state, loss_of, make_net
+from library.test_joiners import Box
+from library.threads import run_ranks
+from torch.utils.data import DataLoader
+
+from ibsync import IBSync, IBSyncError, InputError
+
+both_modes = pytest.mark.parametrize("mode", ["async", "sync"])
+RELEASED = Path(__file__).parent / "data/checkpoint-0.1.pt"
+# What the release's sampler gave after it had written that file.
+RELEASED_REST = [37, 38, 48, 42, 2, 29, 34, 3, 17, 9, 20, 14, 6, 36, 0]
+RELEASED_REST += [16, 7, 46, 4, 35, 1, 33, 26, 21, 30, 15, 47, 40, 22, 19]
+
+
+def run_script(path, join=IBSync, *, seed=0, end_at=None, end=Killed, follows=False):
+    """Return the last weights and the samples. At step `end_at` it saves, and raises `end`."""
+    net, seen, box = make_net(seed), [], Box(0)
+    optimizer = torch.optim.AdamW(net.parameters())
+    with join(net, optimizer, checkpoint=path, state={"steps": box}) as sync:
+        sampler = sync.sampler(80)
+        loader = DataLoader(range(80), 8, sampler=sampler)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 3 * len(loader))
+        sync.follow(scheduler) if follows else None
+        for _ in range(sampler.epoch, 3):
+            for rows in loader:
+                optimizer.zero_grad()
+                loss_of(net, rows).backward()
+                optimizer.step()
+                scheduler.step()
+                box.value += 1
+                seen += rows.tolist()
+                if box.value == end_at:
+                    sync.save() if end is Killed else None
+                    raise end
+    return copy_state(net), seen, box.value
+
+
+@pytest.mark.parametrize("follows", [False, True])
+@pytest.mark.parametrize("end", [Killed, SystemExit])
+@pytest.mark.parametrize("end_at", [10, 14])
+def test_a_resumed_run_computes_the_bits_of_an_unbroken_one(tmp_path, end_at, end, follows):
+    whole, samples, steps = run_script(tmp_path / "whole.pt")
+    with pytest.raises(end):
+        run_script(tmp_path / "out/last.pt", end_at=end_at, end=end, follows=follows)
+    resumed = run_script(tmp_path / "out/last.pt", seed=1, follows=follows)
+    assert_same(resumed[0], whole)
+    assert resumed[1:] == (samples[8 * end_at :], steps)
+    assert [each.name for each in (tmp_path / "out").iterdir()] == ["last.pt"]
+
+
+@both_modes
+def test_the_job_forms_from_the_most_advanced_file_on_any_disk(tmp_path, mode):
+    paths = [tmp_path / f"disk{index}/last.pt" for index in range(3)]
+    for path, end_at in ((paths[0], 4), (paths[2], 24)):
+        with pytest.raises(Killed):
+            run_script(path, end_at=end_at, follows=True)
+    samples = run_script(tmp_path / "whole.pt")[1]
+
+    def work(index, join):
+        return run_script(paths[index], join, seed=index, follows=True)
+
+    weights, seen, steps = zip(*run_ranks(3, work, mode=mode), strict=True)
+    assert Counter(itertools.chain(*seen)) == Counter(samples[8 * 24 :]) and min(steps) >= 24
+    assert_same(torch.load(paths[2])["model"], weights[0])
+
+
+@both_modes
+def test_restarting_a_finished_job_overwrites_nothing(tmp_path, mode):
+    def work(index, join):
+        return run_script(tmp_path / "last.pt", join, seed=index)
+
+    first = run_ranks(2, work, mode=mode)
+    before = (tmp_path / "last.pt").stat()
+    again = run_ranks(2, work, mode=mode)
+    assert (tmp_path / "last.pt").stat().st_ino == before.st_ino
+    assert [each[1] for each in again] == [[], []]
+    assert_same(again[1][0], first[0][0])
+
+
+def test_a_job_that_was_stopped_stays_so(tmp_path):
+    def run(goes_on=False):
+        with IBSync(array := np.zeros(3, np.float32), checkpoint=tmp_path / "last.pt") as sync:
+            sampler = sync.sampler(4)
+            if goes_on:
+                sync.load_state_dict(sync.state_dict() | {"stopped": False})
+            for _ in range(sampler.epoch, 5):
+                for _ in sampler:
+                    array += 1
+                    sync.step()
+                    sync.stop() if sync.steps == 6 else None
+        return array[0]
+
+    assert [run(), run(), run(goes_on=True)] == [6, 6, 20]
+
+
+def test_the_next_leader_writes_the_last_checkpoint_if_the_first_cannot(tmp_path):
+    def work(index, join):
+        path = tmp_path / f"disk{index}/last.pt"
+        try:
+            with join(array := np.zeros(3, np.float32), checkpoint=path, merge="sum") as sync:
+                shutil.rmtree(path.parent) if index == 0 else None
+                array += 1
+                sync.step()
+                sync.save()
+        except IBSyncError as error:
+            return str(error)
+        return torch.load(path)["model"]["the tensor"].tolist()
+
+    failed, saved = run_with_deaths(2, work)
+    assert "cannot be written: No such file" in failed and saved == [2, 2, 2]
+
+
+def test_states_of_every_plain_kind_come_back(tmp_path):
+    value = [np.float64(1), np.arange(3), np.random.RandomState(0).get_state(), deque([1], 4), {2}]
+    value += [Counter("aa"), b"x", torch.Size([1])]
+    for box in (Box(value), restored := Box(None)):
+        with IBSync(make_net(), checkpoint=tmp_path / "last.pt", state={"box": box}) as sync:
+            sync.step()
+    np.testing.assert_equal(restored.value, value)
+
+
+@pytest.mark.parametrize("by_hand", [True, False])
+def test_the_releases_checkpoint_resumes(tmp_path, by_hand):
+    saved, net = torch.load(RELEASED), torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
+    path = None if by_hand else shutil.copy(RELEASED, tmp_path)
+    with IBSync(net, optimizer, checkpoint=path) as sync:
+        if by_hand:
+            sync.load_state_dict(saved["sync"])
+        else:
+            assert_same(net.state_dict(), saved["model"])
+            assert_same(optimizer.state_dict()["state"], saved["optimizer"]["state"])
+        sampler = sync.sampler(50, seed=3)
+        assert (sync.steps, sampler.epoch, list(sampler)) == (14, 1, RELEASED_REST)
+
+
+def test_files_that_are_not_the_jobs_are_named_and_left_alone(tmp_path):
+    run_script(good := tmp_path / "good.pt")
+    torch.save(make_net().state_dict(), tmp_path / "weights.pt")
+    torch.save({"model": {}, "sync": print}, tmp_path / "code.pt")
+    (tmp_path / "cut.pt").write_bytes(good.read_bytes()[:-40])
+    (tmp_path / "empty.pt").touch()
+    (tmp_path / "text.pt").write_text("version https://git-lfs.github.com/spec/v1\n")
+    before = {each: each.read_bytes() for each in tmp_path.iterdir()}
+    for name, message in {
+        "weights.pt": "no checkpoint of IBSync",
+        "good.pt": "of another model",
+        "good.pt/last.pt": "cannot be written",
+        "": "must be the path of a file",
+        **dict.fromkeys(["code.pt", "cut.pt", "empty.pt", "text.pt"], "cannot be read"),
+    }.items():
+        with pytest.raises(InputError, match=message):
+            IBSync(torch.nn.Linear(1, 1), checkpoint=tmp_path / name)
+    assert {each: each.read_bytes() for each in tmp_path.iterdir()} == before

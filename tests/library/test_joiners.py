@@ -1,0 +1,106 @@
+"""What a rank gets when it joins a running job."""
+
+import copy
+import threading
+
+import numpy as np
+import pytest
+import torch
+from library.late import run_with_joiners
+from library.problems import assert_same, copy_state, make_net, train
+from library.threads import start_ranks
+
+from harness.processes import PATIENCE_S, wait_until
+from ibsync import IBSync, InputError
+
+
+class Box:
+    def __init__(self, value):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+@pytest.mark.parametrize("leader", ["steps", "idles", "waits in a call", "has closed"])
+def test_a_joiner_gets_all_state_whatever_the_leader_does(device, leader):
+    """The state takes several pieces."""
+    may_join, has_joined = threading.Event(), threading.Event()
+
+    def work(index, join):
+        net, box = make_net(index, device), Box(None)
+        optimizer = torch.optim.Adam(net.parameters())
+        with join(net, optimizer, state={"box": box}) as sync:
+            if index == 2:
+                has_joined.set()
+                return copy.deepcopy(optimizer.state_dict()["state"]), box.value, sync.steps
+            box.value = np.arange(1_500_000), index
+            train(net, optimizer, 10)
+            optimizer.zero_grad()
+            sync.barrier()
+            wait_until(lambda: sync.steps >= 20)
+            may_join.set()
+            if index == 1 or leader == "idles":
+                assert has_joined.wait(PATIENCE_S)
+            elif leader == "steps":
+                wait_until(lambda: optimizer.step() or has_joined.is_set())
+            if leader == "waits in a call":
+                sync.barrier()
+        return optimizer.state_dict()["state"]
+
+    leaders, _, (state, (array, owner), steps) = run_with_joiners(2, 1, work, may_join)
+    assert_same(state, leaders)
+    assert np.array_equal(array, np.arange(1_500_000)) and owner == 0 and steps >= 20
+
+
+@pytest.mark.parametrize("mode", ["async", "sync"])
+def test_an_older_checkpoint_on_a_joiner_does_no_harm(mode):
+    may_join, has_stepped, old = threading.Event(), threading.Event(), {}
+
+    def work(index, join):
+        net, box = make_net(), Box("first")
+        optimizer = torch.optim.Adam(net.parameters(), 0.01)
+        with join(net, optimizer, state={"box": box}, mode=mode) as sync:
+            parts = {"net": net, "optimizer": optimizer, "box": box, "sync": sync}
+            sampler = sync.sampler(4)
+            if index:
+                [each.load_state_dict(old[name]) for name, each in parts.items()]
+                train(net, optimizer, 1)
+                has_stepped.set()
+                counts = {int(each["step"]) for each in optimizer.state.values()}
+                result = copy_state(net), min(counts), box.value, sampler.epoch, sync.steps
+                sync.stop()
+            else:
+                train(net, optimizer, 1)
+                old.update({name: copy.deepcopy(each.state_dict()) for name, each in parts.items()})
+                for _ in range(10):
+                    [train(net, optimizer, 1) for _ in sampler]
+                box.value, optimizer.param_groups[0]["lr"] = "later", 0.0
+                sync.flush()
+                result = copy_state(net)
+                may_join.set()
+            while not sync.stopped:
+                train(net, optimizer, 1)
+        return result
+
+    learnt, (weights, count, value, epoch, steps) = run_with_joiners(1, 1, work, may_join)
+    torch.testing.assert_close(weights, learnt)
+    assert count > 41 and steps > 41 and (value, epoch) == ("later", 10)
+
+
+def test_state_that_cannot_be_sent_is_refused_at_the_start():
+    array = np.zeros(3, np.float32)
+    for state, message in [
+        ([Box(1)], "dict of objects by name"),
+        ({"model": Box(1)}, "has the name 'model'"),
+        ({"count": 3}, "lacks state_dict"),
+        ({"box": Box(print)}, r"state\['box'\] holds a builtin_function"),
+        ({"box": Box(np.array([print]))}, "holds a ndarray"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            IBSync(array, state=state)
+    futures = start_ranks(2, lambda index, join: join(array.copy(), state={"ab"[index]: Box(1)}))
+    assert all("the names in state=" in str(each.exception()) for each in futures)
