@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -102,11 +103,23 @@ def _has_verbs():
     return any(Path(ibsync.engine.__file__).parent.glob("_verbs.*.so"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _shared_state(tmp_path_factory):
+    """For the jobs of fixtures that outlive one test. The user's own folder is left alone."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
 def _plain_log():
     """Commands that ran in this process have taken the log over, and caplog needs it back."""
     log = logging.getLogger("ibsync")
     log.handlers, log.propagate = [], True
+
+
+@pytest.fixture(autouse=True)
+def _own_state(tmp_path_factory, monkeypatch):
+    """No test's ranks remember another test's job."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / uuid.uuid4().hex))
 
 
 @pytest.fixture(autouse=True)

@@ -2,11 +2,11 @@
 
 `rendezvous` returns it. The first ranks can then share values with `all_gather`, to open whatever
 data path they like. `start` publishes each rank's endpoint and begins the membership protocol.
+A rank that loses the job calls `suspend`, and takes what that returns to the next `rendezvous`.
 """
 
 import asyncio
 import json
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any
@@ -15,22 +15,23 @@ from ibsync.cluster.control_pb2 import Admission, Envelope, JobInfo, JoinRequest
 from ibsync.cluster.event_loop import within
 from ibsync.cluster.membership.node import Node, Observer
 from ibsync.cluster.rendezvous.client import RendezvousClient
-from ibsync.cluster.rendezvous.requests import from_failure, to_failure
-from ibsync.cluster.rendezvous.server import JoinTerms, RendezvousServer, as_known
+from ibsync.cluster.rendezvous.requests import TransientError, from_failure, refuse
+from ibsync.cluster.rendezvous.server import JoinTerms, RendezvousServer
 from ibsync.cluster.tcp.connection import Connection, ConnectionLostError
-from ibsync.cluster.tcp.key import Key, load_key
-from ibsync.cluster.tcp.listener import Listener
 from ibsync.config.launch import LaunchConfig
 from ibsync.errors import ClusterError
-
-log = logging.getLogger("ibsync")
 
 _OPENING_TIMEOUT_S = 30.0  # For a rank to open its data path.
 
 
-async def rendezvous(launch: LaunchConfig, request: JoinRequest, timeout_s: float) -> "Cluster":
-    """Form a job, or find one that runs. A rank that is alone opens no port."""
-    cluster = Cluster(request, timeout_s)
+async def rendezvous(
+    launch: LaunchConfig, request: JoinRequest, timeout_s: float, peer_timeout_s: float = 0
+) -> "Cluster":
+    """Form a job, or find one that runs. A rank that is alone opens no port.
+
+    Ranks that are to `start` give their `peer_timeout_s`. Only they look for an earlier job.
+    """
+    cluster = Cluster(request, timeout_s, peer_timeout_s)
     try:
         await cluster._meet(launch)
     except BaseException as error:
@@ -42,16 +43,15 @@ async def rendezvous(launch: LaunchConfig, request: JoinRequest, timeout_s: floa
 class Cluster:
     """The job's members. As a context manager it serves ranks that only share some values."""
 
-    def __init__(self, request: JoinRequest, timeout_s: float) -> None:
+    def __init__(self, request: JoinRequest, timeout_s: float, peer_timeout_s: float) -> None:
         self.host = request.host or "127.0.0.1"  # This rank's address.
         # Set on a rank that has found a running job, and is a member only once `start` returns.
         self.path_config: bytes | None = None
-        self._request, self._timeout_s = request, timeout_s
+        self.witnesses: Sequence[Member] = ()  # To whom such a rank is to prove its data path.
+        self._request, self._timeout_s, self._peer_timeout_s = request, timeout_s, peer_timeout_s
         alone = Member(host=self.host, solvers=request.solvers, cores=request.cores)
         self._admission = Admission(view=View(epoch=1, members=[alone]))
         self._connections: dict[int, Connection] = {}  # Until the node takes them over.
-        self._key: Key | None = None
-        self._listener: Listener | None = None
         self._client: RendezvousClient | None = None
         self._server: RendezvousServer | None = None
         self._node: Node | None = None
@@ -92,7 +92,7 @@ class Cluster:
     @property
     def is_alone(self) -> bool:
         """Whether no other rank can ever join."""
-        return self._key is None
+        return self._client is None
 
     @property
     def settled(self) -> bool:
@@ -119,21 +119,29 @@ class Cluster:
             connection.send(Envelope(payload=result.encode()))
         return json.loads(result)
 
-    async def start(self, endpoint: str, peer_timeout_s: float, observer: Observer) -> None:
+    async def call_witness(self, member: Member, endpoint: str) -> tuple[bytes, Connection]:
+        """Before `start`: have a member's `JoinTerms.witness` called. Return its first payload."""
+        assert self._client
+        first = Envelope(path_check=self._second_request(endpoint))
+        answer, connection = await self._client.ask(first, (member.host, member.port))
+        return answer.payload, connection
+
+    async def start(self, endpoint: str, observer: Observer) -> None:
         """Return with a view that has every member's endpoint. The observer gets later views."""
         if self._client and self.path_config is not None:
-            request = self._request
-            request.job, request.host, request.endpoint = self.job.id, self.host, endpoint.encode()
-            self._take(*await self._client.ask())
+            first = Envelope(join_request=self._second_request(endpoint))
+            answer, connection = await self._client.ask(first)
+            self._admission = answer.admission
+            self._connections = {self.members[0].rank: connection}
         else:
             for member, each in zip(self.members, await self.all_gather(endpoint), strict=True):
                 member.endpoint = each.encode()
-        if not (self._key and self._listener and self._server):
+        if not (client := self._client):
             return
         connections, self._connections = self._connections, {}
-        self._node = node = Node(self._admission, connections, self._key, peer_timeout_s, observer)
-        node.spawn(self._server.serve_job(self.job, node))
-        asyncio.get_running_loop().call_soon(self._listener.serve, self._answer)
+        self._node = Node(self._admission, connections, client.key, self._peer_timeout_s, observer)
+        self._server = RendezvousServer(client.own, self.job, self._node, client.key, client.memory)
+        asyncio.get_running_loop().call_soon(client.listener.serve, self._server.answer)
 
     def set_join_terms(self, terms: JoinTerms | str) -> None:
         """Admit ranks on these terms, or refuse them for this reason. Until then they wait."""
@@ -155,21 +163,39 @@ class Cluster:
         if self._node:
             self._node.stop_deciding()
 
+    def may_retry(self, error: BaseException) -> bool:
+        """Whether a start that has failed so should be followed by `suspend` and another."""
+        return self._client is not None and self._client.may_retry(error)
+
     def abort(self, error: BaseException) -> None:
         """Before `start` has returned: tell the other first ranks why the job cannot start."""
-        while self._connections:
-            _, connection = self._connections.popitem()
-            connection.send(Envelope(refusal=to_failure(as_known(error))))
-            connection.close()
-        if self._server:
-            self._server.close()
+        is_last_word = isinstance(error, TransientError) and self.rank == 0
+        self._tell_first_ranks(ClusterError(error) if is_last_word else error)
+        if self._client:
+            self._client.close()
 
-    async def close(self, reason: str = "it left.") -> None:
-        """Leave at once. `reason` ends a sentence in the others' logs."""
-        if self._server:
+    async def suspend(self, error: BaseException, has_trained: bool) -> LaunchConfig:
+        """Leave after an error, but keep the port and the vote. Return the next launch."""
+        assert self._client
+        self._tell_first_ranks(TransientError(error))
+        views = [self.view] if self.view.generation else []
+        launch = self._client.suspend(
+            views + (self._node.accepted if self._node else []), has_trained
+        )
+        if self._server and self._node:
             self._server.close()
-        if self._node:
+            await self._node.close(None)
+        return launch
+
+    async def close(self, reason: str = "it left.", *, job_has_ended: bool = False) -> None:
+        """Leave at once. `reason` ends a sentence in the others' logs."""
+        if self._client:
+            self._client.close()
+        if self._client and self._server and self._node:
+            self._server.close()
             await self._node.close(reason)
+            if self._client.memory and (job_has_ended or len(self.members) == 1):
+                self._client.memory.forget()
         connections, self._connections = self._connections.values(), {}
         try:
             if connections and self.rank == 0:  # A client hangs up once it has read everything.
@@ -182,55 +208,42 @@ class Cluster:
     async def _meet(self, launch: LaunchConfig) -> None:
         if launch.alone:
             return
-        self._key, request = load_key(), self._request
-        request.description["launch"] = launch.launch_id
-        if launch.rank is not None:
-            request.rank = launch.rank
-        if launch.clients != 0:
-            log.info("Waiting for other boxes")
-        if launch.clients is None:
-            self._client = RendezvousClient(launch, self._key, request, self._timeout_s)
-            self._take(*await self._client.ask())
-            self._listener = listener = self._client.listener
-            assert listener
-            self._server = RendezvousServer(listener, request)
-            return
-        if launch.listener:
-            self._listener = Listener(launch.listener, self._key)
-        else:
-            self._listener = Listener.on_port(launch.port, launch.bind_host, self._key)
-        self._server = RendezvousServer(self._listener, request)
-        await self._listener.open()
-        request.port = self._listener.port
-        self._admission, self._connections = await self._server.form_job(
-            launch.clients, self._timeout_s
+        self._client = RendezvousClient(
+            launch, self._request, self._timeout_s, self._peer_timeout_s
         )
-        self.host = self.member.host
-
-    def _take(self, answer: Envelope, connection: Connection) -> None:
+        answer, connections = await self._client.find_job()
         if answer.HasField("welcome"):
-            self._admission.job.CopyFrom(answer.welcome.job)
-            self.host, self.path_config = answer.welcome.host, answer.welcome.path_config
-            connection.close()
+            welcome = answer.welcome
+            self._admission.job.CopyFrom(welcome.job)
+            self.host, self.path_config = welcome.host, welcome.path_config
+            self.witnesses = welcome.witnesses
+            connections[0].close()
         else:
-            self._admission = answer.admission
-            self._connections = {self.members[0].rank: connection}
+            self._admission, self._connections = answer.admission, connections
             self.host = self.member.host
 
-    def _answer(self, connection: Connection, first: Envelope) -> None:
-        assert self._node and self._server
-        (self._node.answer if first.HasField("greeting") else self._server.add)(connection, first)
+    def _second_request(self, endpoint: str) -> JoinRequest:
+        assert self._client
+        request = JoinRequest()
+        request.CopyFrom(self._client.own)
+        request.job, request.host, request.endpoint = self.job.id, self.host, endpoint.encode()
+        return request
+
+    def _tell_first_ranks(self, error: BaseException) -> None:
+        while self._connections:
+            refuse(self._connections.popitem()[1], error)
 
     async def _receive(self, rank: int, timeout_s: float) -> Any:
         name = f"The rank on {self.members[rank].host}"
         try:
             envelope = await within(self._connections[rank].receive(), timeout_s)
         except ConnectionLostError as error:
-            raise ClusterError(f"{name} left while joining: {error}") from None
+            raise TransientError(f"{name} left while joining: {error}") from None
         except asyncio.TimeoutError:
-            raise ClusterError(f"{name} fell silent while joining.") from None
-        if envelope.HasField("refusal") and rank:
-            raise ClusterError(f"{name} cannot join: {envelope.refusal.reason}")
+            raise TransientError(f"{name} fell silent while joining.") from None
         if envelope.HasField("refusal"):
+            if rank:
+                envelope.refusal.reason = f"{name} cannot join: {envelope.refusal.reason}"
+                envelope.refusal.bad_input = False
             raise from_failure(envelope.refusal)
         return json.loads(envelope.payload)

@@ -56,9 +56,10 @@ class Envelope(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     JOIN_REQUEST_FIELD_NUMBER: _builtins.int
-    REDIRECT_FIELD_NUMBER: _builtins.int
+    PRESENCE_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
     WELCOME_FIELD_NUMBER: _builtins.int
+    PATH_CHECK_FIELD_NUMBER: _builtins.int
     ADMISSION_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
     GREETING_FIELD_NUMBER: _builtins.int
@@ -87,9 +88,13 @@ class Envelope(_message.Message):
         """The rendezvous."""
 
     @_builtins.property
-    def redirect(self) -> Global___Redirect: ...
+    def presence(self) -> Global___Presence: ...
     @_builtins.property
     def welcome(self) -> Global___Welcome: ...
+    @_builtins.property
+    def path_check(self) -> Global___JoinRequest:
+        """Opens a newcomer's test of its data path to one member."""
+
     @_builtins.property
     def admission(self) -> Global___Admission: ...
     @_builtins.property
@@ -110,9 +115,10 @@ class Envelope(_message.Message):
         self,
         *,
         join_request: Global___JoinRequest | None = ...,
-        redirect: Global___Redirect | None = ...,
+        presence: Global___Presence | None = ...,
         notice: _builtins.str = ...,
         welcome: Global___Welcome | None = ...,
+        path_check: Global___JoinRequest | None = ...,
         admission: Global___Admission | None = ...,
         refusal: Global___Failure | None = ...,
         greeting: Global___Greeting | None = ...,
@@ -125,11 +131,11 @@ class Envelope(_message.Message):
         heartbeat: _builtins.bool = ...,
         payload: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "commit", b"commit", "departure", b"departure", "expulsion", b"expulsion", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "payload", b"payload", "proposal", b"proposal", "redirect", b"redirect", "refusal", b"refusal", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "commit", b"commit", "departure", b"departure", "expulsion", b"expulsion", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "path_check", b"path_check", "payload", b"payload", "presence", b"presence", "proposal", b"proposal", "refusal", b"refusal", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "commit", b"commit", "departure", b"departure", "expulsion", b"expulsion", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "payload", b"payload", "proposal", b"proposal", "redirect", b"redirect", "refusal", b"refusal", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "commit", b"commit", "departure", b"departure", "expulsion", b"expulsion", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "path_check", b"path_check", "payload", b"payload", "presence", b"presence", "proposal", b"proposal", "refusal", b"refusal", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["join_request", "redirect", "notice", "welcome", "admission", "refusal", "greeting", "proposal", "acceptance", "commit", "suspicion", "expulsion", "departure", "heartbeat", "payload"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["join_request", "presence", "notice", "welcome", "path_check", "admission", "refusal", "greeting", "proposal", "acceptance", "commit", "suspicion", "expulsion", "departure", "heartbeat", "payload"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -141,17 +147,21 @@ class Failure(_message.Message):
 
     REASON_FIELD_NUMBER: _builtins.int
     BAD_INPUT_FIELD_NUMBER: _builtins.int
+    TRANSIENT_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
     bad_input: _builtins.bool
+    transient: _builtins.bool
+    """The receiver may try again."""
     def __init__(
         self,
         *,
         reason: _builtins.str = ...,
         bad_input: _builtins.bool = ...,
+        transient: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bad_input", b"bad_input", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bad_input", b"bad_input", "reason", b"reason", "transient", b"transient"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -189,6 +199,13 @@ class JoinRequest(_message.Message):
     CORES_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
     ENDPOINT_FIELD_NUMBER: _builtins.int
+    PROCESS_FIELD_NUMBER: _builtins.int
+    FIXED_PORT_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    PLACE_FIELD_NUMBER: _builtins.int
+    CLIENTS_FIELD_NUMBER: _builtins.int
+    VOTE_FIELD_NUMBER: _builtins.int
+    REMEMBERED_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """As a launcher gave it."""
     solvers: _builtins.int
@@ -201,9 +218,27 @@ class JoinRequest(_message.Message):
     job: _builtins.int
     """A client that a running job has welcomed asks again, with these two."""
     endpoint: _builtins.bytes
+    process: _builtins.int
+    """Random. It lasts as long as the rank's port is open, through all its jobs."""
+    fixed_port: _builtins.bool
+    """Whether a restarted process would listen on the same port."""
+    place: _builtins.int
+    """Among the listed peers. The server's is 0."""
+    clients: _builtins.int
+    """On a server that has had no job yet: how many it waits for."""
     @_builtins.property
     def description(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Must be the same on all ranks."""
+
+    @_builtins.property
+    def progress(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For forming a job."""
+
+    @_builtins.property
+    def vote(self) -> Global___Vote: ...
+    @_builtins.property
+    def remembered(self) -> Global___View:
+        """The last view of an earlier process with the same command."""
 
     def __init__(
         self,
@@ -216,24 +251,39 @@ class JoinRequest(_message.Message):
         cores: _builtins.bytes = ...,
         job: _builtins.int | None = ...,
         endpoint: _builtins.bytes = ...,
+        process: _builtins.int = ...,
+        fixed_port: _builtins.bool = ...,
+        progress: _abc.Iterable[_builtins.int] | None = ...,
+        place: _builtins.int | None = ...,
+        clients: _builtins.int | None = ...,
+        vote: Global___Vote | None = ...,
+        remembered: Global___View | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_job", b"_job", "_rank", b"_rank", "job", b"job", "rank", b"rank"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_clients", b"_clients", "_job", b"_job", "_place", b"_place", "_rank", b"_rank", "clients", b"clients", "job", b"job", "place", b"place", "rank", b"rank", "remembered", b"remembered", "vote", b"vote"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_job", b"_job", "_rank", b"_rank", "cores", b"cores", "description", b"description", "endpoint", b"endpoint", "host", b"host", "job", b"job", "port", b"port", "rank", b"rank", "solvers", b"solvers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_clients", b"_clients", "_job", b"_job", "_place", b"_place", "_rank", b"_rank", "clients", b"clients", "cores", b"cores", "description", b"description", "endpoint", b"endpoint", "fixed_port", b"fixed_port", "host", b"host", "job", b"job", "place", b"place", "port", b"port", "process", b"process", "progress", b"progress", "rank", b"rank", "remembered", b"remembered", "solvers", b"solvers", "vote", b"vote"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__clients: _TypeAlias = _typing.Literal["clients"]  # noqa: Y015
+    _WhichOneofArgType__clients: _TypeAlias = _typing.Literal["_clients", b"_clients"]  # noqa: Y015
     _WhichOneofReturnType__job: _TypeAlias = _typing.Literal["job"]  # noqa: Y015
     _WhichOneofArgType__job: _TypeAlias = _typing.Literal["_job", b"_job"]  # noqa: Y015
+    _WhichOneofReturnType__place: _TypeAlias = _typing.Literal["place"]  # noqa: Y015
+    _WhichOneofArgType__place: _TypeAlias = _typing.Literal["_place", b"_place"]  # noqa: Y015
     _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
     _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__clients) -> _WhichOneofReturnType__clients | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__job) -> _WhichOneofReturnType__job | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__place) -> _WhichOneofReturnType__place | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
 
 Global___JoinRequest: _TypeAlias = JoinRequest  # noqa: Y015
 
 @_typing.final
-class Redirect(_message.Message):
+class Address(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     HOST_FIELD_NUMBER: _builtins.int
@@ -252,7 +302,132 @@ class Redirect(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Redirect: _TypeAlias = Redirect  # noqa: Y015
+Global___Address: _TypeAlias = Address  # noqa: Y015
+
+@_typing.final
+class Presence(_message.Message):
+    """What a rank says of itself to an address where a job might be. The answer is of the same kind."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROCESS_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_DIGEST_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    PLACE_FIELD_NUMBER: _builtins.int
+    CALLEE_PLACE_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    REFERRAL_FIELD_NUMBER: _builtins.int
+    process: _builtins.int
+    description_digest: _builtins.bytes
+    port: _builtins.int
+    place: _builtins.int
+    callee_place: _builtins.int
+    """Where the caller's list of peers has the callee."""
+    generation: _builtins.int
+    """With `epoch`, the sender's view. 0 if it is in no job."""
+    epoch: _builtins.int
+    @_builtins.property
+    def progress(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def referral(self) -> Global___Address:
+        """Its leader, or the rank that it has asked to form a job."""
+
+    def __init__(
+        self,
+        *,
+        process: _builtins.int = ...,
+        description_digest: _builtins.bytes = ...,
+        port: _builtins.int = ...,
+        progress: _abc.Iterable[_builtins.int] | None = ...,
+        place: _builtins.int | None = ...,
+        callee_place: _builtins.int | None = ...,
+        generation: _builtins.int = ...,
+        epoch: _builtins.int = ...,
+        referral: Global___Address | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_callee_place", b"_callee_place", "_place", b"_place", "callee_place", b"callee_place", "place", b"place", "referral", b"referral"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_callee_place", b"_callee_place", "_place", b"_place", "callee_place", b"callee_place", "description_digest", b"description_digest", "epoch", b"epoch", "generation", b"generation", "place", b"place", "port", b"port", "process", b"process", "progress", b"progress", "referral", b"referral"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__callee_place: _TypeAlias = _typing.Literal["callee_place"]  # noqa: Y015
+    _WhichOneofArgType__callee_place: _TypeAlias = _typing.Literal["_callee_place", b"_callee_place"]  # noqa: Y015
+    _WhichOneofReturnType__place: _TypeAlias = _typing.Literal["place"]  # noqa: Y015
+    _WhichOneofArgType__place: _TypeAlias = _typing.Literal["_place", b"_place"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__callee_place) -> _WhichOneofReturnType__callee_place | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__place) -> _WhichOneofReturnType__place | None: ...
+
+Global___Presence: _TypeAlias = Presence  # noqa: Y015
+
+@_typing.final
+class Vote(_message.Message):
+    """The views of which a new job needs a quorum, if it is to form without every rank."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INSTALLED_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def installed(self) -> Global___View:
+        """The last one of a job in which this rank has trained."""
+
+    @_builtins.property
+    def accepted(self) -> _containers.RepeatedCompositeFieldContainer[Global___View]:
+        """Those that it has agreed to since."""
+
+    def __init__(
+        self,
+        *,
+        installed: Global___View | None = ...,
+        accepted: _abc.Iterable[Global___View] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["installed", b"installed"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "installed", b"installed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Vote: _TypeAlias = Vote  # noqa: Y015
+
+@_typing.final
+class Suspension(_message.Message):
+    """What a rank keeps from one attempt at a job to the next."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROCESS_FIELD_NUMBER: _builtins.int
+    FIXED_PORT_FIELD_NUMBER: _builtins.int
+    PLACE_FIELD_NUMBER: _builtins.int
+    VOTE_FIELD_NUMBER: _builtins.int
+    DEADLINE_FIELD_NUMBER: _builtins.int
+    process: _builtins.int
+    fixed_port: _builtins.bool
+    place: _builtins.int
+    deadline: _builtins.float
+    """On the monotonic clock. 0 if the search for a job has yet to begin."""
+    @_builtins.property
+    def vote(self) -> Global___Vote: ...
+    def __init__(
+        self,
+        *,
+        process: _builtins.int = ...,
+        fixed_port: _builtins.bool = ...,
+        place: _builtins.int | None = ...,
+        vote: Global___Vote | None = ...,
+        deadline: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_place", b"_place", "place", b"place", "vote", b"vote"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_place", b"_place", "deadline", b"deadline", "fixed_port", b"fixed_port", "place", b"place", "process", b"process", "vote", b"vote"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__place: _TypeAlias = _typing.Literal["place"]  # noqa: Y015
+    _WhichOneofArgType__place: _TypeAlias = _typing.Literal["_place", b"_place"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__place) -> _WhichOneofReturnType__place | None: ...
+
+Global___Suspension: _TypeAlias = Suspension  # noqa: Y015
 
 @_typing.final
 class JobInfo(_message.Message):
@@ -293,21 +468,27 @@ class Welcome(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     PATH_CONFIG_FIELD_NUMBER: _builtins.int
+    WITNESSES_FIELD_NUMBER: _builtins.int
     host: _builtins.str
     """The client's own address."""
     path_config: _builtins.bytes
     @_builtins.property
     def job(self) -> Global___JobInfo: ...
+    @_builtins.property
+    def witnesses(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
+        """The members to which it is to prove its data path."""
+
     def __init__(
         self,
         *,
         job: Global___JobInfo | None = ...,
         host: _builtins.str = ...,
         path_config: _builtins.bytes = ...,
+        witnesses: _abc.Iterable[Global___Member] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "job", b"job", "path_config", b"path_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "job", b"job", "path_config", b"path_config", "witnesses", b"witnesses"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -352,6 +533,9 @@ class Member(_message.Message):
     SOLVERS_FIELD_NUMBER: _builtins.int
     ENDPOINT_FIELD_NUMBER: _builtins.int
     CORES_FIELD_NUMBER: _builtins.int
+    PROCESS_FIELD_NUMBER: _builtins.int
+    FIXED_PORT_FIELD_NUMBER: _builtins.int
+    LISTED_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """Never used again in this job. The lowest leads."""
     slot: _builtins.int
@@ -363,6 +547,10 @@ class Member(_message.Message):
     endpoint: _builtins.bytes
     """How its data path is reached."""
     cores: _builtins.bytes
+    process: _builtins.int
+    fixed_port: _builtins.bool
+    listed: _builtins.bool
+    """It is the server, or one of the listed peers."""
     def __init__(
         self,
         *,
@@ -374,10 +562,13 @@ class Member(_message.Message):
         solvers: _builtins.int = ...,
         endpoint: _builtins.bytes = ...,
         cores: _builtins.bytes = ...,
+        process: _builtins.int = ...,
+        fixed_port: _builtins.bool = ...,
+        listed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "endpoint", b"endpoint", "host", b"host", "incarnation", b"incarnation", "port", b"port", "rank", b"rank", "slot", b"slot", "solvers", b"solvers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "endpoint", b"endpoint", "fixed_port", b"fixed_port", "host", b"host", "incarnation", b"incarnation", "listed", b"listed", "port", b"port", "process", b"process", "rank", b"rank", "slot", b"slot", "solvers", b"solvers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -411,8 +602,15 @@ class View(_message.Message):
     MEMBERS_FIELD_NUMBER: _builtins.int
     NEXT_RANK_FIELD_NUMBER: _builtins.int
     DEPARTURES_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    FOUNDERS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     next_rank: _builtins.int
+    generation: _builtins.int
+    """Higher than that of any job that this one replaces."""
+    founders: _builtins.int
+    """How many ranks the server's command or the list has."""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
         """By rising rank."""
@@ -421,6 +619,10 @@ class View(_message.Message):
     def departures(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
         """Why each rank of the last view is not in this one."""
 
+    @_builtins.property
+    def lost(self) -> _containers.RepeatedCompositeFieldContainer[Global___Address]:
+        """Where former members listened. The leader calls them."""
+
     def __init__(
         self,
         *,
@@ -428,10 +630,13 @@ class View(_message.Message):
         members: _abc.Iterable[Global___Member] | None = ...,
         next_rank: _builtins.int = ...,
         departures: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
+        lost: _abc.Iterable[Global___Address] | None = ...,
+        generation: _builtins.int = ...,
+        founders: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["departures", b"departures", "epoch", b"epoch", "members", b"members", "next_rank", b"next_rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["departures", b"departures", "epoch", b"epoch", "founders", b"founders", "generation", b"generation", "lost", b"lost", "members", b"members", "next_rank", b"next_rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -445,11 +650,13 @@ class Greeting(_message.Message):
     RANK_FIELD_NUMBER: _builtins.int
     CALLEE_FIELD_NUMBER: _builtins.int
     PROBING_FIELD_NUMBER: _builtins.int
+    CALLEE_PROCESS_FIELD_NUMBER: _builtins.int
     job: _builtins.int
     rank: _builtins.int
     callee: _builtins.int
     probing: _builtins.bool
     """The caller only asks whether the callee is still there."""
+    callee_process: _builtins.int
     def __init__(
         self,
         *,
@@ -457,10 +664,11 @@ class Greeting(_message.Message):
         rank: _builtins.int = ...,
         callee: _builtins.int = ...,
         probing: _builtins.bool = ...,
+        callee_process: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["callee", b"callee", "job", b"job", "probing", b"probing", "rank", b"rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["callee", b"callee", "callee_process", b"callee_process", "job", b"job", "probing", b"probing", "rank", b"rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

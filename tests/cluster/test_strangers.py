@@ -78,7 +78,7 @@ def test_fuzzed_messages_from_a_key_holder_that_is_no_member(make_pair):
     """Such as a rank of an earlier job on the same port, or a faulty build."""
     pair, chance = make_pair(multicast="off"), random.Random(0)
     cluster = pair.syncs[0]._rank._job._cluster
-    ours = cluster._request
+    ours = cluster._client.own
     hosts = ["", "no address", "::1", "127.0.0.1", "\0", "é" * 300]
 
     def first_message():
@@ -92,6 +92,7 @@ def test_fuzzed_messages_from_a_key_holder_that_is_no_member(make_pair):
         )
         greeting = Greeting(job=chance.getrandbits(64), rank=1, callee=0)
         others = [{"greeting": greeting}, {"commit": View(epoch=9)}, {"expulsion": "x"}, {}]
+        others += [{"path_check": request}] * 3
         return Envelope(**chance.choice([{"join_request": request}] * 6 + others))
 
     def endpoint():

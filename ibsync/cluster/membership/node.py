@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol
 
-from ibsync.cluster.control_pb2 import Admission, Envelope, Greeting, Member, View
+from ibsync.cluster.control_pb2 import Admission, Envelope, Failure, Greeting, Member, View
 from ibsync.cluster.event_loop import within
 from ibsync.cluster.membership import protocol
 from ibsync.cluster.tcp.connection import (
@@ -17,7 +17,6 @@ from ibsync.cluster.tcp.connection import (
     dial,
 )
 from ibsync.cluster.tcp.key import Key
-from ibsync.cluster.tcp.listener import reject
 from ibsync.errors import CutOffError
 
 log = logging.getLogger("ibsync")
@@ -35,6 +34,13 @@ class Observer(Protocol):
     def fail(self, error: BaseException) -> None: ...
 
 
+def reject(connection: Connection, first: Envelope, process: int) -> None:
+    """Close a connection that is not for this rank. Say so if it was for another process."""
+    if first.HasField("greeting") and first.greeting.callee_process != process:
+        connection.send(Envelope(refusal=Failure(reason="This port now has another rank.")))
+    connection.close()
+
+
 class Node:
     """Runs `Membership` for one rank, on that rank's connections."""
 
@@ -47,6 +53,8 @@ class Node:
         observer: Observer,
     ) -> None:
         self.rank, self._job = admission.rank, admission.job
+        self.view_changed = asyncio.Event()  # For one task, which clears it.
+        self._process = next(m.process for m in admission.view.members if m.rank == self.rank)
         self._key, self._timeout_s, self._observer = key, timeout_s, observer
         self._membership = protocol.Membership(
             self.rank, admission.view, timeout_s, time.monotonic()
@@ -72,6 +80,19 @@ class Node:
     def settled(self) -> bool:
         return self._membership.settled
 
+    @property
+    def accepted(self) -> list[View]:
+        return self._membership.accepted
+
+    @property
+    def has_halted(self) -> bool:
+        return bool(self._halt_reason)
+
+    @property
+    def admits(self) -> bool:
+        """Whether this rank can let another in now."""
+        return self.settled and not self._closing
+
     def send(self, rank: int, envelope: Envelope) -> None:
         """Send to the leader, or from it. What cannot be sent is lost with the view."""
         if connections := self._connections.get(rank):
@@ -87,11 +108,17 @@ class Node:
         self._adopt(member.rank, connection)
         self._tell(self._membership.admit, member)
 
+    def give_up(self, rank: int, reason: str) -> None:
+        """On the leader: go on without a rank that is known to have left."""
+        self._disconnect(rank)
+        self._tell(self._membership.connection_lost, rank, reason)
+
     def answer(self, connection: Connection, first: Envelope) -> None:
         """Take a call that begins with a greeting."""
         greeting = first.greeting
-        if (greeting.job, greeting.callee) != (self._job.id, self.rank):
-            reject(connection, first)
+        meant = greeting.job, greeting.callee, greeting.callee_process
+        if meant != (self._job.id, self.rank, self._process):
+            reject(connection, first, self._process)
             return
         connection.send(first)
         if greeting.probing:
@@ -103,14 +130,17 @@ class Node:
         """The job is over, so ranks that go away from now on are not missed."""
         self._closing = True
 
-    async def close(self, reason: str) -> None:
+    async def close(self, reason: str | None) -> None:
+        """Leave for good, for this reason. With None, leave as a rank that is still counted."""
         self._closing = True
         for task in self._tasks:
             task.cancel()
         for rank in self._connections:
-            self.send(rank, self._membership.last_message(rank, self._halt_reason or reason))
+            last = self._membership.last_message(rank, self._halt_reason or reason or "")
+            if reason is not None or not last.HasField("departure"):
+                self.send(rank, last)
         # Closing with unread data would reset a link, and could take our last words with it.
-        if self._readers:
+        if self._readers and reason is not None:
             await asyncio.wait(self._readers, timeout=_LINGER_S)
         for rank in list(self._connections):
             self._disconnect(rank)
@@ -147,6 +177,7 @@ class Node:
                         admission = Admission(job=self._job, view=view, rank=rank)
                         self.send(rank, Envelope(admission=admission))
                     self._joiners.clear()
+                    self.view_changed.set()
                     self._observer.on_view(view)
                 case protocol.Halt(reason):
                     self._closing = True
@@ -209,7 +240,11 @@ class Node:
         connection = await dial(member.host, member.port, self._key, self._timeout_s)
         try:
             greeting = Greeting(
-                job=self._job.id, rank=self.rank, callee=member.rank, probing=probing
+                job=self._job.id,
+                rank=self.rank,
+                callee=member.rank,
+                callee_process=member.process,
+                probing=probing,
             )
             connection.send(Envelope(greeting=greeting))
             if not (await connection.receive()).HasField("greeting"):

@@ -13,19 +13,22 @@ The rules:
 - A leader may die between committing a view and telling everyone. So a new leader also needs a
   quorum of every proposal that it accepted and has not seen committed. No view that includes it
   can have been committed without its acceptance, so it need ask nobody for their history.
+- A rank that halts may keep its vote for a new job (`rendezvous/formation.py`). It then sends no
+  departure and never refuses a connection, so that it is always counted.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from ibsync.cluster.control_pb2 import Envelope, Member, Suspicion, View
+from ibsync.cluster.control_pb2 import Address, Envelope, Member, Suspicion, View
 
 GATHER_S = 0.5  # The leader waits this long for other ranks' complaints, to see who is at fault.
 VERDICT_S = 2.0  # A rank waits this long for the leader to act on a complaint about the leader.
 PROBE_S = 3.0  # How long a rank's machine has to refuse a connection.
 QUIET_TIMEOUTS = 1 / 3  # After this much silence, a rank's port is tried.
 STALL_TIMEOUTS = 6  # A rank whose engine answers may hold up a change for this many timeouts.
+MAX_LOST = 64  # How many addresses of former members a view keeps.
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,15 @@ def has_quorum(side: set[int], members: Iterable[int], uncounted: set[int]) -> b
     )
 
 
+def lost_addresses(before: View, members: Iterable[Member]) -> list[Address]:
+    """Where a rank that a view or an earlier one had may come back, but for these members."""
+    addresses = [(each.host, each.port) for each in before.lost]
+    addresses += [(each.host, each.port) for each in before.members if each.fixed_port]
+    present = {(each.host, each.port) for each in members}
+    lost = [each for each in dict.fromkeys(addresses) if each not in present]
+    return [Address(host=host, port=port) for host, port in lost[-MAX_LOST:]]
+
+
 class Membership:
     """One rank's state in the membership protocol."""
 
@@ -111,6 +123,11 @@ class Membership:
         """Whether `view` is current, as far as this rank knows."""
         changing = self._accepted or self._joiners or self._proposal
         return not changing and self._alive().keys() == _ranks(self.view)
+
+    @property
+    def accepted(self) -> list[View]:
+        """The proposals that may have been committed without this rank's knowing."""
+        return list(self._accepted)
 
     def receive(self, sender: int, envelope: Envelope, now: float) -> None:
         kind = envelope.WhichOneof("body")
@@ -306,6 +323,9 @@ class Membership:
                 members=[alive[rank] for rank in sorted(alive)],
                 next_rank=max(max(known) + 1, *(view.next_rank for view in views)),
                 departures={rank: self._given_up[rank] for rank in known.keys() - alive.keys()},
+                lost=lost_addresses(self.view, alive.values()),
+                generation=self.view.generation,
+                founders=self.view.founders,
             )
             self._awaited = voters - {self.rank}
             self._changed_at = now

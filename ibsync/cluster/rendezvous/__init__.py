@@ -1,1 +1,1 @@
-"""How ranks are admitted to a job. May import `tcp` and `membership`."""
+"""How ranks find, form and join a job. May import `tcp` and `membership`."""

@@ -1,119 +1,148 @@
-"""The rendezvous's client, which asks to join a job that is forming or running."""
+"""A rank's own part in the rendezvous: its port, its vote and its memory, from job to job."""
 
 import asyncio
+import dataclasses
 import logging
-import socket
+import secrets
 import time
+from collections.abc import Sequence
 
-from ibsync.cluster.control_pb2 import Envelope, JoinRequest
+from ibsync.cluster.control_pb2 import Envelope, JoinRequest, Suspension, View
 from ibsync.cluster.event_loop import within
-from ibsync.cluster.rendezvous.requests import from_failure
-from ibsync.cluster.tcp.connection import (
-    Connection,
-    ConnectionLostError,
-    StrangerError,
-    describe_os_error,
-    dial,
-    format_address,
+from ibsync.cluster.rendezvous.formation import (
+    HostPort,
+    Search,
+    addresses_of,
+    digest_of,
+    has_vote,
+    next_vote,
 )
-from ibsync.cluster.tcp.key import Key
-from ibsync.cluster.tcp.listener import Listener, reject
+from ibsync.cluster.rendezvous.memory import Memory
+from ibsync.cluster.rendezvous.port import choose_port
+from ibsync.cluster.rendezvous.requests import TransientError
+from ibsync.cluster.rendezvous.waiting import ServerPortTakenError, WaitingRank, ask
+from ibsync.cluster.tcp.connection import Connection, format_address
+from ibsync.cluster.tcp.key import load_key
+from ibsync.cluster.tcp.listener import Listener
 from ibsync.config.launch import LaunchConfig
-from ibsync.errors import ClusterError, InputError
+from ibsync.errors import ChannelError, ClusterError
 
 log = logging.getLogger("ibsync")
 
-_DIAL_TIMEOUT_S = 5.0
-_LONGEST_PAUSE_S = 0.5
-_SILENT_SERVER_S = 30.0
-# A pod's name appears only once it runs, but under no launcher an unknown name is a typing error.
-_UNKNOWN_NAME_PATIENCE_S = 5.0
+_SILENCE_S = 30.0  # For ranks that have no peer timeout.
+_ANSWER_TIMEOUTS = 2  # How many peer timeouts a running job has to answer a newcomer.
+
+
+def is_rejoining(launch: LaunchConfig) -> bool:
+    """Whether the rank has trained in a job, and lost it."""
+    return Suspension.FromString(launch.suspension).vote.HasField("installed")
 
 
 class RendezvousClient:
-    """Calls the server until it answers, and follows redirects to the leader."""
+    """Finds or forms a job. With no `peer_timeout_s` it knows nothing of earlier ones."""
 
     def __init__(
-        self, launch: LaunchConfig, key: Key, request: JoinRequest, timeout_s: float
+        self, launch: LaunchConfig, request: JoinRequest, timeout_s: float, peer_timeout_s: float
     ) -> None:
-        assert launch.server is not None
-        self.listener: Listener | None = None  # Opened once the server has answered.
-        self._launch, self._key, self._request, self._timeout_s = launch, key, request, timeout_s
-        self._first_address = self._address = launch.server, launch.port
-        self._problem = ""
+        self.key = load_key()
+        kept = Suspension.FromString(launch.suspension)
+        self.own = own = JoinRequest(
+            rank=launch.rank,
+            process=kept.process or secrets.randbits(64),
+            fixed_port=kept.fixed_port or launch.clients is not None,
+            vote=kept.vote,
+        )
+        own.MergeFrom(request)
+        own.description["launch"] = launch.launch_id
+        if launch.clients is not None or kept.HasField("place"):
+            own.place = kept.place
+        if launch.clients is not None and not has_vote(own):
+            own.clients = launch.clients
+        # A launcher starts all ranks at once and numbers them, and restarts none by itself.
+        self._heals = bool(peer_timeout_s) and (launch.rank is None or has_vote(own))
+        if not self._heals:
+            del own.progress[:]
+        remembers = peer_timeout_s and launch.rank is None
+        self.memory = Memory(launch, digest_of(own)) if remembers else None
+        self._launch, self._timeout_s = launch, timeout_s
+        self._silence_s = peer_timeout_s or _SILENCE_S
+        self._deadline = kept.deadline or time.monotonic() + timeout_s
+        self._listener = Listener(launch.listener, self.key) if launch.listener else None
+        self._leader: HostPort | None = None
 
-    async def ask(self) -> tuple[Envelope, Connection]:
-        """Send the request as it is now. Return a `Welcome` or an `Admission`, and its way."""
+    @property
+    def listener(self) -> Listener:
+        assert self._listener
+        return self._listener
+
+    async def find_job(self) -> tuple[Envelope, dict[int, Connection]]:
+        """Return a `Welcome` or an `Admission`, and the connections to rank 0 or from it."""
+        launch = self._launch
+        if launch.clients != 0 and not launch.suspension:
+            log.info("Waiting for other boxes")
+        remembered = await self.memory.read() if self.memory else View()
+        if not self._listener:
+            self._listener, self.own.fixed_port = await choose_port(launch, self.key)
         try:
-            return await within(self._keep_trying(), self._timeout_s)
-        except BaseException as error:
-            if self.listener:
-                self.listener.close()
-            if not isinstance(error, asyncio.TimeoutError):
-                raise
-        raise ClusterError(
-            f"Could not join the job at {self._name()} within {self._timeout_s:g} s: "
-            f"{self._problem or 'there was no answer.'} Check the address and that every rank "
-            "has been started, or raise --join-timeout."
+            return await self._wait(remembered)
+        except ServerPortTakenError:  # As when the server's address is this machine's behind NAT.
+            self.listener.close()
+            self._listener = Listener.on_port(0, launch.bind_host, self.key)
+            self.own.fixed_port = False
+            return await self._wait(remembered)
+
+    async def ask(
+        self, first: Envelope, member: HostPort | None = None
+    ) -> tuple[Envelope, Connection]:
+        """After a `Welcome`: ask a member, or else the leader. Return the answer."""
+        address, timeout_s = member or self._leader, _ANSWER_TIMEOUTS * self._silence_s
+        assert address
+        try:
+            return await within(ask(address, first, self.key, self._silence_s), timeout_s)
+        except asyncio.TimeoutError:
+            name = format_address(*address)
+            raise TransientError(f"The rank at {name} fell silent while this one joined.") from None
+
+    def may_retry(self, error: BaseException) -> bool:
+        # A rank that has lost its job expects trouble with the network, and with other ranks.
+        kinds = (ClusterError, ChannelError) if has_vote(self.own) else TransientError
+        return self._heals and isinstance(error, kinds) and time.monotonic() < self._deadline
+
+    def suspend(self, views: Sequence[View], has_trained: bool) -> LaunchConfig:
+        """Return the launch for the next job, given this rank's views of the last."""
+        own = self.own
+        kept = Suspension(
+            process=own.process,
+            fixed_port=own.fixed_port,
+            place=own.place if own.HasField("place") else None,
+            vote=next_vote(own.vote, views, has_trained),
+            deadline=0 if has_trained else self._deadline,
+        )
+        return dataclasses.replace(
+            self._launch, listener=self.listener.detach(), suspension=kept.SerializeToString()
         )
 
-    def _name(self) -> str:
-        return format_address(*self._address)
+    def close(self) -> None:
+        if self._listener:
+            self._listener.close()
 
-    async def _keep_trying(self) -> tuple[Envelope, Connection]:
-        began, pause_s = time.monotonic(), 0.02
-        while True:
-            try:
-                connection = await dial(*self._address, self._key, _DIAL_TIMEOUT_S)
-                try:
-                    answer = await self._converse(connection)
-                except BaseException:
-                    connection.close()
-                    raise
-                if not answer.HasField("redirect"):
-                    return answer, connection
-                self._address = answer.redirect.host, answer.redirect.port
-                connection.close()
-                continue
-            except StrangerError as error:
-                raise ClusterError(f"Cannot join {self._name()}: {error}") from None
-            except (ConnectionLostError, OSError) as error:
-                problem = f"{describe_os_error(error)}." if isinstance(error, OSError) else error
-                unknown = isinstance(error, socket.gaierror) and self._launch.rank is None
-                if unknown and time.monotonic() > began + _UNKNOWN_NAME_PATIENCE_S:
-                    raise InputError(
-                        f"The host {self._address[0]!r} cannot be found: {problem} "
-                        "Check the name, or give the server's IP address."
-                    ) from None
-                if str(problem) != self._problem:
-                    log.info("No job at %s yet: %s Trying again", self._name(), problem)
-                self._problem, self._address = str(problem), self._first_address
-                if (
-                    self.listener
-                ):  # A leader that died while letting us in may have told the others.
-                    self.listener.serve(reject)
-            await asyncio.sleep(pause_s)
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
-
-    async def _converse(self, connection: Connection) -> Envelope:
-        self.listener = self.listener or await self._open_listener()
-        self.listener.serve(None)  # Members may call before the admission has come.
-        self._request.port = self.listener.port
-        connection.keep_alive(_SILENT_SERVER_S)
-        connection.send(Envelope(join_request=self._request))
-        while (message := await connection.receive()).HasField("notice"):
-            log.info("%s", message.notice)
-            self._problem = f"the last news was that {message.notice}."
-        if message.HasField("refusal"):
-            raise from_failure(message.refusal)
-        return message
-
-    async def _open_listener(self) -> Listener:
-        """Listen on the job's port if it is free here, so that later ranks can find this one."""
-        host = self._launch.bind_host
-        try:
-            listener = Listener.on_port(self._launch.port, host, self._key)
-        except ClusterError:
-            listener = Listener.on_port(0, host, self._key)
-        await listener.open()
-        return listener
+    async def _wait(self, remembered: View) -> tuple[Envelope, dict[int, Connection]]:
+        launch, own = self._launch, self.own
+        await self.listener.open()
+        own.port = self.listener.port
+        # What a client remembers helps it to find the job, but keeps no server from forming one.
+        if not launch.server and not has_vote(own):
+            own.remembered.CopyFrom(remembered)
+        search = Search(
+            own,
+            [(launch.server, launch.port)] if launch.server else launch.peers,
+            addresses_of(remembered),
+            time.monotonic(),
+            among_peers=bool(launch.peers),
+            heals=self._heals,
+        )
+        memory = f"{self.memory.path}{' on every peer' * bool(launch.peers)}" if self.memory else ""
+        waiting = WaitingRank(launch, search, self.listener, self.key, self._silence_s)
+        found = await waiting.find_job(self._deadline, self._timeout_s, memory)
+        self._leader = found.leader
+        return found.answer, found.connections

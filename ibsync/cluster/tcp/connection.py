@@ -130,14 +130,21 @@ class Connection:
         return message
 
 
-async def dial(host: str, port: int, key: Key, timeout_s: float) -> Connection:
-    """Connect and prove the key. Raises OSError or ConnectionLostError."""
-    loop = asyncio.get_running_loop()
-    found = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+async def resolve(host: str, port: int) -> list[tuple[int, tuple[Any, ...]]]:
+    """Return a host's families and socket addresses, best first. Raises OSError."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+    except socket.gaierror:
+        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     # All ranks must end up in one address family, so a name that has both means IPv4.
     found.sort(key=lambda entry: entry[0] != socket.AF_INET)
+    return [(family, address) for family, _, _, _, address in found]
+
+
+async def dial(host: str, port: int, key: Key, timeout_s: float) -> Connection:
+    """Connect and prove the key. Raises OSError or ConnectionLostError."""
     errors: list[OSError] = []
-    for family, _, _, _, address in found:
+    for family, address in await resolve(host, port):
         try:
             connection = await within(_connect(family, address), timeout_s)
         except asyncio.TimeoutError:

@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable
 
 from ibsync import forks
-from ibsync.cluster.control_pb2 import Envelope, Failure
+from ibsync.cluster.control_pb2 import Envelope
 from ibsync.cluster.event_loop import within
 from ibsync.cluster.tcp.connection import (
     HANDSHAKE_TIMEOUT_S,
     Connection,
     ConnectionLostError,
+    StrangerError,
     describe_os_error,
 )
 from ibsync.cluster.tcp.key import Key
@@ -45,13 +46,6 @@ def listen(port: int, host: str | None = None) -> socket.socket:
         ) from None
 
 
-def reject(connection: Connection, first: Envelope) -> None:
-    """Tell a rank that its peer is no longer here. A client just tries again."""
-    if first.HasField("greeting"):
-        connection.send(Envelope(refusal=Failure(reason="This port now has another rank.")))
-    connection.close()
-
-
 class Listener:
     """Hands each proven caller and its first message to a handler, once there is one."""
 
@@ -80,7 +74,15 @@ class Listener:
         while handler and self._waiting:
             handler(*self._waiting.pop(0))
 
+    def detach(self) -> socket.socket:
+        """Close, but return the socket, which goes on listening. New callers wait in its queue."""
+        with forks.blocked():
+            kept = self._socket.dup()
+        self.close()
+        return kept
+
     def close(self) -> None:
+        self._handler = lambda connection, _: connection.close()
         if self._server:
             self._server.close()
         self._socket.close()
@@ -99,7 +101,7 @@ class Listener:
             first = await within(connection.receive(), HANDSHAKE_TIMEOUT_S)
         except (ConnectionLostError, asyncio.TimeoutError, asyncio.CancelledError) as error:
             connection.close()
-            if isinstance(error, ConnectionLostError) and not proven:
+            if isinstance(error, StrangerError) and not proven:
                 self._note_refusal(f"Refused a connection from {connection.remote_host}: {error}")
             return
         finally:

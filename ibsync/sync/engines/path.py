@@ -1,6 +1,7 @@
 """The data path of async mode: the flat buffer, and the engines that keep it in step."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
@@ -89,14 +90,16 @@ class EnginePath(DataPath):
             self._buffer.load(first())
         bf16 = self._settings.network.wire == "bf16"
         self._engines = Engines(self._rails, self._buffer, cluster, seeded=seeded, bf16=bf16)
-        self._readiness = ReadinessCheck(self._rails, self._engines, self._settings)
+        is_late = cluster.path_config is not None
+        self._readiness = ReadinessCheck(self._rails, self._engines, self._settings, is_late)
+        self._witness = functools.partial(self._rails.witness, cluster, self._settings.peer_timeout)
         for index, channel in enumerate(self._rails.channels):
             log.info("Channel %d: %s", index, channel.description)
 
     @property
     def join_terms(self) -> JoinTerms | str:
         plan = json.dumps(dataclasses.asdict(self._rails.plan))
-        return JoinTerms(plan.encode(), self._rails.check_endpoint)
+        return JoinTerms(plan.encode(), self._rails.check_endpoint, self._witness)
 
     def on_view(self, view: View) -> None:
         self.engines.begin_epoch(view)

@@ -1,6 +1,7 @@
 """A rank's channels in async mode, one pair for each rail."""
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import logging
@@ -12,10 +13,11 @@ from ibsync.channels.channel import OpenChannel, group_of
 from ibsync.channels.udp import UdpChannel
 from ibsync.cluster.cluster import Cluster
 from ibsync.cluster.rendezvous.requests import MALFORMED
-from ibsync.cluster.tcp.connection import is_loopback
+from ibsync.cluster.tcp.connection import Connection, is_loopback
 from ibsync.config.settings import NetworkSettings
 from ibsync.engine import _native
 from ibsync.errors import ChannelError, ClusterError, InputError
+from ibsync.sync.engines.path_check import PathCheck
 from ibsync.sync.engines.plan import Capabilities, Plan, check_joinable, choose_plan
 from ibsync.sync.engines.rail_selection import select_rails
 
@@ -49,10 +51,9 @@ class Rails:
     def __init__(self, settings: NetworkSettings, loopback_only: bool) -> None:
         self.channels: list[OpenChannel] = []
         self.plan = Plan()
-        self.over_efa = False
         self._settings = settings
         self._loopback_only = loopback_only
-        self._rates_gbit: list[float] = []  # Of each channel's RDMA port.
+        self._ports: dict[OpenChannel, adapters.Port] = {}  # Of the RDMA channels.
         self._join_failures: dict[OpenChannel, str] = {}
         named = len(settings.adapter.split(",")) if settings.adapter else 0
         if named > _native.MAX_RAILS:
@@ -88,11 +89,56 @@ class Rails:
         await asyncio.to_thread(self._open_channels, cluster)
         if len(self.plan.networks) > 1 and not self.plan.kept_rails:
             await self._keep_working_rails(cluster, peer_timeout_s)
-        return Endpoint(
+        endpoint = Endpoint(
             [channel.address for channel in self.channels],
             min(channel.datagram_bytes for channel in self.channels),
             min(channel.receive_capacity for channel in self.channels),
         )
+        check = PathCheck(cluster.job, self.plan.datagram_bytes, peer_timeout_s)
+        if unreached := await check.find_unreached(cluster, self.channels, endpoint.encode()):
+            member, was_heard = unreached
+            peer = f"rank {member.rank} on {member.host}"
+            raise ChannelError(self.describe_silence(peer, was_heard, peer_timeout_s))
+        return endpoint
+
+    async def witness(
+        self,
+        cluster: Cluster,
+        peer_timeout_s: float,
+        connection: Connection,
+        endpoint: bytes,
+        host: str,
+    ) -> None:
+        """Take part in a newcomer's `PathCheck`."""
+        check = PathCheck(cluster.job, self.plan.datagram_bytes, peer_timeout_s)
+        own_host, spares = cluster.member.host, []
+        with contextlib.ExitStack() as stack:
+            try:
+                for channel in self.channels:
+                    spares.append(self._open_spare(channel, own_host))
+                    stack.callback(spares[-1].close)
+            except (ChannelError, OSError) as error:
+                log.warning("The path to the rank on %s cannot be tested: %s", host, error)
+                spares = []
+            newcomer = host, Endpoint.decode(endpoint).addresses
+            await check.witness(connection, spares, cluster.member.slot, newcomer)
+
+    def describe_silence(self, peer: str, was_heard: bool, timeout_s: float) -> str:
+        """Explain that a peer has not answered. It `was_heard` if its own datagrams have come."""
+        problem = (
+            f"Datagrams sent through {self.channels[0].name} do not reach {peer}, though TCP does "
+            f"(no answer for {timeout_s:g} s). "
+        )
+        if was_heard:
+            return problem + "Its own arrive here, so check its firewall and the MTU on the way."
+        if any(port.is_efa for port in self._ports.values()):
+            return problem + adapters.EFA_RULE
+        if self.plan.rdma:
+            return (
+                problem
+                + "Check the fabric, its MTU, --gid-index and --pkey, or use --transport udp."
+            )
+        return problem + "Let UDP through the firewalls, and check the MTU and --interface."
 
     def check_endpoint(self, encoded: bytes, host: str) -> None:
         """Refuse a joiner's endpoint that is of no use. An unreadable one would end every rank."""
@@ -111,6 +157,7 @@ class Rails:
             )
 
     def close(self) -> None:
+        self._ports.clear()
         while self.channels:
             self.channels.pop().close()
 
@@ -134,11 +181,9 @@ class Rails:
         if self._own.rails not in (0, plan.rails):
             log.warning("Using %d rails, as the other ranks do", plan.rails)
         if plan.rdma:
-            ports = self._choose_ports(plan, host)
-            self.over_efa = ports[0].is_efa
-            self._rates_gbit = [port.rate_gbit for port in ports]
-            for port in ports:
+            for port in self._choose_ports(plan, host):
                 self.channels.append(rdma.RdmaChannel(port, self._settings, host))
+                self._ports[self.channels[-1]] = port
         else:
             self._warn_of_unused_rdma()
             has_peer = cluster.job.first_ranks > 1 or cluster.path_config is not None
@@ -151,6 +196,12 @@ class Rails:
                 )
         self._join_groups(cluster.job.id)
 
+    def _open_spare(self, channel: OpenChannel, host: str) -> OpenChannel:
+        """Open another channel on the same device, with no multicast."""
+        if port := self._ports.get(channel):
+            return rdma.RdmaChannel(port, self._settings, host, shallow=True)
+        return UdpChannel(host, 0, loopback_only=self._loopback_only, route_known=True)
+
     def _choose_ports(self, plan: Plan, host: str) -> list[adapters.Port]:
         if plan.networks and len(self._own.networks) > 1:
             working = rdma.working_ports(self._settings, host)
@@ -162,8 +213,9 @@ class Rails:
         return [ports[rail % len(ports)] for rail in range(len(plan.rail_numbers))]
 
     async def _keep_working_rails(self, cluster: Cluster, peer_timeout_s: float) -> None:
+        rates_gbit = [self._ports[channel].rate_gbit for channel in self.channels]
         selection = await select_rails(
-            cluster, self.channels, self._rates_gbit, self.plan.rails, peer_timeout_s / 3
+            cluster, self.channels, rates_gbit, self.plan.rails, peer_timeout_s / 3
         )
         for rail, why in selection.dropped.items():
             log.warning("The RDMA port %s goes unused: %s", self.channels[rail].name, why)

@@ -3,23 +3,24 @@
 import logging
 import time
 
-from ibsync.channels.adapters import EFA_RULE
 from ibsync.cluster.control_pb2 import View
 from ibsync.config.settings import Settings
 from ibsync.errors import ChannelError, ClusterError
-from ibsync.sync.engines.engines import Engines, PeerLink
+from ibsync.sync.engines.engines import Engines
 from ibsync.sync.engines.rails import Rails
 
 log = logging.getLogger("ibsync")
 
 # Multicast that comes up later is still used; this only bounds the wait before saying so.
 _MULTICAST_WAIT_S = 1.0
+_JOINER_MULTICAST_WAIT_S = 0.25  # The others have joined the group already.
 
 
 class ReadinessCheck:
     """Watches the engines until this rank may start."""
 
-    def __init__(self, rails: Rails, engines: Engines, settings: Settings) -> None:
+    def __init__(self, rails: Rails, engines: Engines, settings: Settings, is_late: bool) -> None:
+        self._multicast_wait_s = _JOINER_MULTICAST_WAIT_S if is_late else _MULTICAST_WAIT_S
         self._rails, self._engines = rails, engines
         self._settings = settings
         self._reached_at: float | None = None
@@ -33,7 +34,8 @@ class ReadinessCheck:
         timeout_s, now = self._settings.peer_timeout, time.monotonic()
         for rank, link in links.items():
             if link.silent_s > timeout_s:
-                raise ChannelError(self._describe_silence(f"rank {rank} on {hosts[rank]}", link))
+                peer = f"rank {rank} on {hosts[rank]}"
+                raise ChannelError(self._rails.describe_silence(peer, link.heard, timeout_s))
         if not all(link.reached for link in links.values()):
             return False
         self._reached_at = self._reached_at or now
@@ -50,7 +52,7 @@ class ReadinessCheck:
         missed = [rank for rank, link in links.items() if not link.multicast]
         insisting = self._settings.network.multicast == "on"
         if missed and not self._rails.no_multicast:
-            if now < self._reached_at + (timeout_s if insisting else _MULTICAST_WAIT_S):
+            if now < self._reached_at + (timeout_s if insisting else self._multicast_wait_s):
                 return False
             if insisting:
                 raise ChannelError(
@@ -70,23 +72,6 @@ class ReadinessCheck:
             )
         else:
             log.info("Positions go by multicast, which reaches every rank")
-
-    def _describe_silence(self, peer: str, link: PeerLink) -> str:
-        channel = self._rails.channels[0]
-        problem = (
-            f"Datagrams sent through {channel.name} do not reach {peer}, though TCP does "
-            f"(no answer for {self._settings.peer_timeout:g} s). "
-        )
-        if link.heard:
-            return problem + "Its own arrive here, so check its firewall and the MTU on the way."
-        if self._rails.over_efa:
-            return problem + EFA_RULE
-        if self._rails.plan.rdma:
-            return (
-                problem
-                + "Check the fabric, its MTU, --gid-index and --pkey, or use --transport udp."
-            )
-        return problem + "Let UDP through the firewalls, and check the MTU and --interface."
 
 
 def _name(ranks: list[int]) -> str:

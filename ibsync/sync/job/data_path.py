@@ -20,7 +20,10 @@ class DataPath:
 
     @abstractmethod
     async def open(self, cluster: Cluster) -> str:
-        """Open this rank's end, and return the endpoint by which the others reach it."""
+        """Open this rank's end, and return the endpoint by which the others reach it.
+
+        If the job then fails to start, `close` may be followed by another `open`.
+        """
 
     @abstractmethod
     def start(self, cluster: Cluster, send: Send) -> None:

@@ -22,10 +22,11 @@ from ibsync import forks
 from ibsync.channels import interfaces
 from ibsync.cluster.cluster import Cluster, rendezvous
 from ibsync.cluster.control_pb2 import Failure, JoinRequest, Member, View
+from ibsync.cluster.rendezvous.client import is_rejoining
 from ibsync.cluster.rendezvous.requests import from_failure, to_failure
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import Settings
-from ibsync.errors import ClosedError, ClusterError, IBSyncError
+from ibsync.errors import ClosedError, ClusterError, CutOffError, IBSyncError
 from ibsync.sync.job.data_path import DataPath
 from ibsync.sync.job.load_fence import LoadFence
 from ibsync.sync.job.result import ResultTransfer
@@ -47,6 +48,7 @@ log = logging.getLogger("ibsync")
 _T = TypeVar("_T")
 
 _TICK_S = 0.1
+_RETRY_PAUSE_S = 0.1
 _EAGER_TICK_S = 0.004  # While the job waits for this rank's data path.
 
 
@@ -88,6 +90,7 @@ class Job:
         self._stage = self._job_stage = STARTING
         self._digest = self._loaded_state = b""
         self._started = self._converging = self._agreed = self._finished = False
+        self._aborted = False
         self._result = ResultTransfer(self._send)
         forks.disown_in_child(self, Job._disown)
 
@@ -134,14 +137,10 @@ class Job:
             description={**description, **settings.describe()},
             solvers=program.solvers,
             cores=cores,
+            progress=progress,
             host="" if self._launch.alone else self._host,
         )
-        self._cluster = cluster = await rendezvous(self._launch, request, settings.join_timeout)
-        try:
-            await cluster.start(await self._path.open(cluster), settings.peer_timeout, self)
-        except BaseException as error:
-            cluster.abort(error)
-            raise
+        cluster = await self._enter(request)
         self.rank, self.joined_late = cluster.rank, cluster.path_config is not None
         if not cluster.is_alone:
             port = cluster.member.port
@@ -152,6 +151,25 @@ class Job:
         self.on_view(cluster.view)
         self._ticker = asyncio.create_task(self._tick_forever())
         await self.until(lambda: self._started)
+
+    async def _enter(self, request: JoinRequest) -> Cluster:
+        """Become a member. If a rank or the network fails meanwhile, begin again."""
+        settings, launch = self._settings, self._launch
+        timeout_s = settings.rejoin_timeout if is_rejoining(launch) else settings.join_timeout
+        while True:
+            cluster = await rendezvous(launch, request, timeout_s, settings.peer_timeout)
+            self._cluster = cluster
+            try:
+                await cluster.start(await self._path.open(cluster), self)
+                return cluster
+            except BaseException as error:
+                if not cluster.may_retry(error):
+                    cluster.abort(error)
+                    raise
+                log.warning("%s Trying again", error)
+                await asyncio.sleep(_RETRY_PAUSE_S)
+                launch = await cluster.suspend(error, has_trained=False)
+                self._path.close()
 
     def resume(self, steps: int) -> None:
         """Count from a checkpoint's steps, unless this rank has joined a job that has a count."""
@@ -247,6 +265,7 @@ class Job:
     def abort(self, error: IBSyncError) -> None:
         """End the job on every rank."""
         if self.error is None and self.view.members:
+            self._aborted = True
             failure = to_failure(error)
             failure.reason = f"Rank {self.rank} ended the job: {failure.reason}"
             if self.is_leader:
@@ -261,14 +280,18 @@ class Job:
             self._ticker.cancel()
         if cluster := self._cluster:
             self._cluster = None
-            await cluster.close(reason)
+            await cluster.close(reason, job_has_ended=self._finished or self._aborted)
         self.loads.close()
         self._path.close()
 
     async def suspend(self) -> LaunchConfig:
         """After a `CutOffError`, in place of `close`: return the launch for the next `Job`."""
-        await self.close()
-        return self._launch
+        cluster, self._cluster = self._cluster, None
+        assert cluster and self.error
+        try:
+            return await cluster.suspend(self.error, has_trained=self._started)
+        finally:
+            await self.close()
 
     def fail(self, error: BaseException) -> None:
         if self.error is None and not self._finished:
@@ -306,6 +329,7 @@ class Job:
         message = JobMessage.FromString(payload)
         kind = message.WhichOneof("body")
         if kind == "abort":
+            self._aborted = True
             if self.is_leader:
                 self._tell_all(message)
             self.fail(from_failure(Failure.FromString(message.abort)))
@@ -380,10 +404,15 @@ class Job:
                 await self._urgent.wait()
                 timer.cancel()
         except IBSyncError as error:
-            # A job starts whole or not at all. Later, one rank's trouble is its own.
-            (self.fail if self._started or self.joined_late else self.abort)(error)
+            if is_rejoining(self._launch) and not self._started and self._may_retry(error):
+                self.fail(CutOffError(error))
+            else:  # A job starts whole or not at all. Later, one rank's trouble is its own.
+                (self.fail if self._started or self.joined_late else self.abort)(error)
         except Exception as error:
             self.fail(error)
+
+    def _may_retry(self, error: IBSyncError) -> bool:
+        return self._cluster is not None and self._cluster.may_retry(error)
 
     async def _tick(self) -> bool:
         """Advance the stage and report it. Return True to poll again soon."""

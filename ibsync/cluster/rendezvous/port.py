@@ -1,0 +1,61 @@
+"""Chooses the port on which a rank listens."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+
+from ibsync.cluster.event_loop import within
+from ibsync.cluster.tcp.connection import resolve
+from ibsync.cluster.tcp.key import Key
+from ibsync.cluster.tcp.listener import Listener
+from ibsync.config.launch import LaunchConfig
+from ibsync.errors import ClusterError
+
+log = logging.getLogger("ibsync")
+
+_LOOKUP_TIMEOUT_S = 2.0
+
+
+async def choose_port(launch: LaunchConfig, key: Key) -> tuple[Listener, bool]:
+    """Return a listener, and whether a restarted process would have the same port."""
+    if launch.clients is not None:
+        return Listener.on_port(launch.port, launch.bind_host, key), True
+    for port in await (_ports_of_peer(launch) if launch.peers else _ports_of_client(launch)):
+        with contextlib.suppress(ClusterError):
+            return Listener.on_port(port, launch.bind_host, key), True
+    if launch.peers:
+        log.warning(
+            "No port that the list of peers has for this machine is free. This rank can join a "
+            "job, but is none of the listed peers"
+        )
+    return Listener.on_port(0, launch.bind_host, key), False
+
+
+async def _ports_of_peer(launch: LaunchConfig) -> list[int]:
+    ports = {port for _, port in launch.peers}
+    if len(ports) == 1:
+        return list(ports)
+    are_local = await asyncio.gather(*(_is_local(host) for host, _ in launch.peers))
+    own = [port for (_, port), local in zip(launch.peers, are_local, strict=True) if local]
+    return sorted(own, key=lambda port: port != launch.port) or [launch.port]
+
+
+async def _ports_of_client(launch: LaunchConfig) -> list[int]:
+    """The job's port, so that later ranks can find this one, unless the server may need it."""
+    assert launch.server
+    is_local = await _is_local(launch.server)
+    return [] if is_local or (is_local is None and launch.rank is not None) else [launch.port]
+
+
+async def _is_local(host: str) -> bool | None:
+    """Whether a host is this machine. None if its name does not resolve."""
+    try:
+        found = await within(resolve(host, 0), _LOOKUP_TIMEOUT_S)
+    except (OSError, asyncio.TimeoutError):
+        return None
+    for family, address in found:
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as trial:
+            trial.bind(address)
+            return True
+    return False

@@ -1,0 +1,186 @@
+"""One command for every rank, and ranks that are restarted with it, on loopback."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import free_port
+from harness.members import command, finish, kill, memories, place, remembered_by, together
+from harness.processes import Process, wait_until
+from ibsync import Group, InputError
+from ibsync.config.launch import launch_from_environment, launch_from_keywords
+
+
+def start(**keywords):
+    return Process(command(**keywords))
+
+
+@pytest.fixture
+def ports():
+    found = set()
+    while len(found) < 3:
+        found.add(free_port())
+    return list(found)
+
+
+@pytest.fixture
+def peer(ports):
+    """Starts the listed peer with this index."""
+    peers = [f"127.0.0.1:{port}" for port in ports]
+    return lambda index, **keywords: start(peers=peers, port=ports[index], **keywords)
+
+
+def test_a_job_forms_only_with_every_peer_and_from_the_most_advanced(peer, ports):
+    first, second = peer(0, progress=3), peer(1, progress=9)
+    first.wait_for(rf"That rank is waiting for 127.0.0.1:{ports[2]} \(Connection refused\)")
+    assert not place(first) and not place(second)
+    third = peer(2, progress=5)
+    assert [each[1:] for each in together(first, second, third)] == [
+        (1, 3, 9),
+        (0, 3, 9),
+        (2, 3, 9),
+    ]
+    wait_until(memories)
+    finish(first, second, third)
+    assert not memories()
+
+
+def test_restarted_peers_join_the_running_job_whatever_they_bring(peer):
+    ranks = [peer(index, progress=1) for index in range(3)]
+    assert [each.rank for each in together(*ranks)] == [0, 1, 2]
+    for index in (0, 1, 2):
+        kill(ranks[index])
+        ranks[index] = peer(index, progress=7)
+        assert {each.source for each in together(*ranks)} == {1}
+    kill(*ranks)
+    ranks = [peer(index, progress=progress) for index, progress in enumerate((7, 7, 8))]
+    assert {each.source for each in together(*ranks)} == {8}
+
+
+def test_the_same_command_takes_each_listed_port_and_then_only_joins(ports):
+    peers = f"localhost:{ports[0]}, 127.0.0.1:{ports[1]}"
+    listed = [Process(command(), env={"IBSYNC_PEERS": peers}) for _ in range(2)]
+    together(*listed)
+    extra = start(peers=peers)
+    together(*listed, extra)
+    assert extra.find("none of the listed peers")
+    kill(*listed)
+    together(extra)
+    listed = [start(peers=peers, progress=5) for _ in range(2)]
+    assert {each.source for each in together(*listed, extra)} == {0}
+
+
+def test_a_peer_that_dies_while_the_job_forms_is_waited_for_again(peer):
+    first, second = peer(0), peer(1)
+    second.wait_for("That rank is waiting for")
+    second.signal(signal.SIGSTOP)
+    third = peer(2)
+    first.wait_for("Forming a job of 3")
+    kill(second)
+    first.wait_for("left while joining.*Trying again")
+    together(first, peer(1), third)
+
+
+def test_peers_with_different_nets_do_not_start(ports):
+    peers = [f"127.0.0.1:{port}" for port in ports[:2]]
+    for rank in [start(peers=peers, net=net) for net in "ab"]:
+        assert "different net or settings" in rank.finish(1)
+
+
+def test_a_peer_that_is_listed_under_two_names_is_told(ports):
+    rank = start(peers=["127.0.0.1", "localhost"], port=ports[0])
+    assert "are one rank. List each once" in rank.finish(1)
+
+
+def test_at_the_deadline_the_missing_peer_is_named(peer, ports):
+    output = peer(0, join_timeout=1).finish(1)
+    assert f"127.0.0.1:{ports[2]} (Connection refused)" in output and "--join-timeout" in output
+
+
+def test_a_client_that_is_further_on_than_its_server_becomes_rank_0():
+    port = free_port()
+    clients = [start(server="127.0.0.1", port=port, progress=progress) for progress in (1, 6, 4)]
+    places = together(start(clients=3, port=port, progress=2), *clients)
+    assert places[2].rank == 0 and {each.source for each in places} == {6}
+
+
+@pytest.mark.parametrize("clients", [0, 2])
+def test_a_restarted_server_and_its_restarted_client_rejoin(clients):
+    port = free_port()
+    server = start(clients=clients, port=port, progress=1)
+    stays, dies = (start(server="127.0.0.1", port=port) for _ in range(2))
+    together(server, stays, dies)
+    wait_until(lambda: remembered_by("server") == 3)
+    kill(server, dies)
+    together(stays)
+    client, server = start(server="127.0.0.1", port=port), start(clients=clients, port=port)
+    assert {each.source for each in together(server, stays, client)} == {1}
+
+
+@pytest.mark.parametrize("trouble", ["damaged", "unwritable"])
+def test_a_server_without_its_memory_is_found_by_the_leaders_calls(trouble, monkeypatch):
+    if trouble == "unwritable":
+        monkeypatch.setenv("XDG_STATE_HOME", "/dev/null")
+    port = free_port()
+    server, client = start(clients=1, port=port, progress=1), start(server="127.0.0.1", port=port)
+    together(server, client)
+    if trouble == "damaged":
+        (memory,) = wait_until(lambda: memories("server"))
+    kill(server)
+    together(client)
+    if trouble == "damaged":
+        memory.write_text(memory.read_text()[:100])
+    server = start(clients=1, port=port)
+    assert {each.source for each in together(server, client)} == {1}
+    server.wait_for("members cannot be read" if trouble == "damaged" else "cannot be written")
+
+
+def test_a_restarted_client_finds_the_job_without_its_server():
+    port = free_port()
+    server = start(clients=2, port=port)
+    stays, dies = (start(server="127.0.0.1", port=port) for _ in range(2))
+    together(server, stays, dies)
+    wait_until(lambda: remembered_by("client"))
+    kill(server, dies)
+    together(stays, start(server="127.0.0.1", port=port))
+
+
+def test_a_group_forms_among_peers(ports, monkeypatch):
+    monkeypatch.setenv("IBSYNC_PEERS", ",".join(f"127.0.0.1:{port}" for port in ports))
+
+    def rank_on(port):
+        with Group(port=port) as group:
+            group.barrier()
+            return group.rank
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(rank_on, ports)) == [0, 1, 2]
+    assert not memories()
+
+
+def test_the_forms_of_a_list_of_peers():
+    launch = launch_from_keywords(None, None, 70, ["Node0", " a.b:71", "::1", "[fd00::2]:72"])
+    assert launch.peers == (("node0", 70), ("a.b", 71), ("::1", 70), ("fd00::2", 72))
+    launch = launch_from_environment({"IBSYNC_PEERS": "a,b", "IBSYNC_PORT": "9"})
+    assert launch.peers == (("a", 9), ("b", 9)) and not launch.alone
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ((None, None, 7, []), "must list 1 to"),
+        ((None, None, 7, 3), "must list 1 to"),
+        ((None, None, 7, "a,,b"), "has the entry ''"),
+        ((None, None, 7, ["a b"]), "has the entry 'a b'"),
+        ((None, None, 7, [("a", 7)]), "Write each as host or host:port"),
+        ((None, None, 7, "a:70000"), "has the entry 'a:70000'"),
+        ((None, None, 7, "a,A:7"), "lists A twice"),
+        ((None, None, None, "a:7,b"), "no port for b"),
+        ((None, None, "7", "a"), "The port is '7'"),
+        ((2, None, 7, "a,b"), "without clients="),
+    ],
+)
+def test_a_bad_list_of_peers_is_explained(arguments, words):
+    with pytest.raises(InputError, match=words):
+        launch_from_keywords(*arguments)

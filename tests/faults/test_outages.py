@@ -1,0 +1,108 @@
+"""On test hosts: ranks that lose their job find it again or form it anew, and never a second."""
+
+import signal
+
+import pytest
+
+from harness import Hosts
+from harness.members import command, finish, kill, memories, place, remembered_by, together
+from harness.processes import wait_until
+
+pytestmark = pytest.mark.hosts
+
+
+def start(hosts, host, form, count=3, **keywords):
+    if form == "peers":
+        where = {"peers": [hosts.address(each) for each in range(count)]}
+    else:
+        where = {"server": hosts.address(0)} if host else {"clients": count - 1}
+    return hosts.start(host, command(**{"port": 7000, "peer_timeout": 2, **where, **keywords}))
+
+
+def isolate(hosts, host):
+    hosts.drop(host, "iif eth0")
+    hosts.run(host, "nft", "add chain inet cut leaving { type filter hook output priority 0; }")
+    hosts.run(host, "nft", "add rule inet cut leaving oif eth0 drop")
+
+
+@pytest.mark.parametrize("form", ["peers", "server"])
+def test_after_an_outage_a_majority_goes_on_and_the_rest_rejoins(form):
+    with Hosts(3) as hosts:
+        ranks = [start(hosts, host, form, progress=(1, 2, 3)[host]) for host in range(3)]
+        together(*ranks)
+        for host in range(3):
+            isolate(hosts, host)
+        for rank in ranks:
+            rank.wait_for("Suspended")
+            rank.wait_for("Waiting for .*, as 1 of the job's 3 ranks cannot go on")
+        hosts.mend(0), hosts.mend(1)
+        assert [each[1:] for each in together(*ranks[:2])] == [(1, 2, 2), (0, 2, 2)]
+        hosts.mend(2)
+        assert {each.source for each in together(*ranks)} == {2}
+        finish(*ranks)
+
+
+def test_restarted_peers_have_no_vote_and_do_not_take_silence_for_absence():
+    with Hosts(3) as hosts:
+        ranks = [start(hosts, host, "peers", progress=host) for host in range(3)]
+        together(*ranks)
+        kill(*ranks[:2])
+        together(ranks[2])
+        isolate(hosts, 2)
+        ranks[:2] = [start(hosts, host, "peers", progress=9) for host in range(2)]
+        ranks[0].wait_for(rf"Waiting for {hosts.address(2)}:7000 \(no answer\)")
+        assert not place(ranks[0]) and not place(ranks[1])
+        hosts.mend(2)
+        assert {each.source for each in together(*ranks)} == {2}
+
+
+def test_a_restarted_server_forms_no_job_while_a_former_member_is_silent():
+    with Hosts(2) as hosts:
+        server, client = (start(hosts, host, "server", 1, progress=1) for host in range(2))
+        together(server, client)
+        wait_until(lambda: remembered_by("server") == 2)
+        kill(server)
+        together(client)
+        isolate(hosts, 1)
+        output = start(hosts, 0, "server", 1, join_timeout=3).finish(1)
+        assert f"{hosts.address(1)}:7000" in output and f"delete {memories('server')[0]}" in output
+        server = start(hosts, 0, "server", 1)
+        hosts.mend(1)
+        assert {each.source for each in together(server, client)} == {1}
+
+
+def test_a_client_on_a_new_machine_takes_the_place_of_a_silent_one():
+    with Hosts(3) as hosts:
+        ranks = [start(hosts, host, "server", 2) for host in range(2)]
+        together(*ranks)
+        wait_until(lambda: remembered_by("server") == 2)
+        kill(*ranks)
+        isolate(hosts, 1)
+        together(*(start(hosts, host, "server", 2) for host in (0, 2)))
+
+
+def test_a_frozen_rank_rejoins_and_one_whose_job_has_ended_gives_up():
+    with Hosts(3) as hosts:
+        ranks = [
+            start(hosts, host, "server", rejoin_timeout=600 if host else 3) for host in range(3)
+        ]
+        together(*ranks)
+        ranks[2].signal(signal.SIGSTOP)
+        together(*ranks[:2])
+        ranks[2].signal(signal.SIGCONT)
+        assert together(*ranks)[2].rank > 2
+        ranks[0].signal(signal.SIGSTOP)
+        finish(*ranks[1:])
+        ranks[0].signal(signal.SIGCONT)
+        output = ranks[0].finish(1)
+        assert "has not found its job again within 3 s" in output and not place(ranks[0])
+
+
+@pytest.mark.parametrize("unreachable_from", ["0.0.0.0/0", Hosts.address(1)])
+def test_a_newcomer_that_datagrams_do_not_reach_is_never_a_member(unreachable_from):
+    with Hosts(3) as hosts:
+        ranks = [start(hosts, host, "server", 2) for host in range(2)]
+        before = together(*ranks)
+        hosts.drop(2, f"ip saddr {unreachable_from} meta l4proto udp")
+        assert "though TCP does" in start(hosts, 2, "server").finish(1)
+        assert together(*ranks) == before
