@@ -137,7 +137,7 @@ class Search:
         self._among_peers, self._digest = among_peers, digest_of(own)
         self._earliest = now + CALL_WAIT_S * heals
         self._quorum_since: float | None = None
-        self.add_addresses(own)
+        self._add_addresses(own)
 
     @property
     def has_heard_of_job(self) -> bool:
@@ -154,10 +154,12 @@ class Search:
             callee_place=self._places.get(callee) if callee and self._among_peers else None,
         )
 
-    def add_addresses(self, request: JoinRequest) -> None:
-        """Ask from now on where this rank, or one that has come to it, has had fellow members."""
-        for address in (each for view in _views(request) for each in addresses_of(view)):
-            self._add(address)
+    def takes(self, request: JoinRequest) -> bool:
+        """Whether to hold another rank's request. If so, the addresses that it knows are asked."""
+        if self.target or self._yields_to(request):
+            return False
+        self._add_addresses(request)
+        return True
 
     def on_call(self, caller: Presence, host: str) -> None:
         """Take note of a rank that has asked this one."""
@@ -167,7 +169,7 @@ class Search:
             self.own.place = min(caller.callee_place, _place(self.own))
         if caller.generation:
             self.on_answer((host, caller.port), caller)
-        elif self.yields_to(caller):
+        elif self._yields_to(caller):
             self._add((host, caller.port))
 
     def on_answer(self, address: HostPort, answer: Presence | NoAnswer | None) -> None:
@@ -182,9 +184,6 @@ class Search:
                 self._add((answer.referral.host, answer.referral.port))
         self.answers[address] = answer
         self._choose_target()
-
-    def yields_to(self, other: Presence | JoinRequest) -> bool:
-        return _precedence(other) > _precedence(self.own)
 
     def process_at(self, address: HostPort) -> int | None:
         answer = self.answers.get(address)
@@ -286,11 +285,18 @@ class Search:
         elif foreign:
             choices = {foreign[0]: ()}
         else:
-            choices = {a: _precedence(each) for a, each in ours.items() if self.yields_to(each)}
+            choices = {a: _precedence(each) for a, each in ours.items() if self._yields_to(each)}
         best = max(choices, key=choices.__getitem__, default=None)
         # One rank may answer at several addresses.
         if not (best and self.target in choices and choices[self.target] == choices[best]):
             self.target = best
+
+    def _yields_to(self, other: Presence | JoinRequest) -> bool:
+        return _precedence(other) > _precedence(self.own)
+
+    def _add_addresses(self, request: JoinRequest) -> None:
+        for address in (each for view in _views(request) for each in addresses_of(view)):
+            self._add(address)
 
     def _add(self, address: HostPort) -> None:
         if len(self.answers) < _MAX_ADDRESSES:

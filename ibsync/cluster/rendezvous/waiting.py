@@ -37,6 +37,7 @@ log = logging.getLogger("ibsync")
 
 _T = TypeVar("_T")
 
+_INTERIM = ("notice", "heartbeat")  # What may come before an answer.
 _TICK_S = 0.1
 _MAX_INQUIRIES = 128  # At once.
 _QUIET_S = 1.0  # The log says what is awaited after this long, and then at most this often.
@@ -66,10 +67,13 @@ async def ask(
         try:
             connection.keep_alive(silence_s)
             connection.send(first)
-            while (answer := await connection.receive()).HasField("notice"):
-                log.info("%s", answer.notice)
+            while (answer := await connection.receive()).WhichOneof("body") in _INTERIM:
+                if answer.notice:
+                    log.info("%s", answer.notice)
             if answer.HasField("refusal"):
                 raise from_failure(answer.refusal)
+            if answer.WhichOneof("body") in ("departure", "expulsion"):
+                raise ConnectionLostError("it has not let this rank in.")
         except BaseException:
             connection.close()
             raise
@@ -256,14 +260,13 @@ class WaitingRank:
             refuse(connection, error)
             return
         is_full = len(self._others) + 1 >= MAX_RANKS
-        if search.target or search.yields_to(request) or request.HasField("job") or is_full:
+        if request.HasField("job") or is_full or not search.takes(request):
             connection.close()
             return
         for earlier, each in list(self._others.items()):
             if each.process == request.process:
                 self._drop(earlier)
         self._others[connection] = request
-        search.add_addresses(request)
         connection.keep_alive(self._silence_s)
         self._watchers[connection] = self._spawn(self._watch(connection))
         if (clients := self._clients()) is not None:
