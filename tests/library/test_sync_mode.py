@@ -1,7 +1,10 @@
 """Sync mode: N ranks with batch B compute what one computes with batch N x B."""
 
+import contextlib
 import copy
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,10 +13,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from harness import free_port
-from ibsync import ClusterError, DivergedError, InputError
+from ibsync import ClusterError, DivergedError, IBSync, InputError
 from ibsync.config.launch import LaunchConfig
-from ibsync.config.settings import Settings
-from ibsync.library.sync_mode.rank import SyncRank
+from ibsync.library import interface
 from ibsync.sync.allreduce import buckets
 
 BATCH, STEPS = 4, 5
@@ -31,25 +33,17 @@ def _small_buckets(monkeypatch):
 
 
 def in_step(ranks, work):
-    """Call `work(rank, join)` for each rank, where `join(model, optimizer)` gives its sync."""
-    port = free_port()
+    """Call `work(rank, join)` for each rank, which keeps its number as under a launcher."""
+    port, own = free_port(), threading.local()
 
     def run(rank):
         where = {"server": "127.0.0.1"} if rank else {"clients": ranks - 1}
-        place, made = LaunchConfig(**where, port=port, rank=rank, loopback_only=True), []
+        own.launch = LaunchConfig(**where, port=port, rank=rank, loopback_only=True)
+        with contextlib.ExitStack() as made:
+            return work(rank, lambda *a, **k: made.enter_context(IBSync(*a, mode="sync", **k)))
 
-        def join(model, optimizer=None, **options):
-            made.append(SyncRank(model, optimizer, place, Settings(**options)))
-            made[-1].start()
-            return made[-1]
-
-        try:
-            return work(rank, join)
-        finally:
-            for each in made:
-                each.leave("its test is over.")
-
-    with ThreadPoolExecutor(ranks) as threads:
+    launch = mock.patch.object(interface, "launch_from_keywords", lambda *_: own.launch)
+    with launch, ThreadPoolExecutor(ranks) as threads:
         return list(threads.map(run, range(ranks)))
 
 
@@ -212,12 +206,11 @@ def test_a_nan_on_one_rank_stops_all_before_the_weights_change():
     in_step(2, work)
 
 
-def test_uneven_loops_are_an_error():
+def test_a_flush_on_one_rank_is_an_error():
     def work(rank, join):
         sync = join(np.zeros(3, np.float32))
-        with pytest.raises(ClusterError, match=r"IBSync\.close"):
-            sync.close() if rank else sync.step()
-        assert not sync.ready()
+        with pytest.raises(ClusterError, match=r"rank 1 is at flush\(\), and rank 0 is at a step"):
+            sync.flush() if rank else sync.step()
 
     in_step(2, work)
 

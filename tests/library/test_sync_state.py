@@ -225,8 +225,13 @@ def test_a_clamp_and_a_swap_send_no_weights(swappers, monkeypatch):
         with join(model, optimizer):
             return loop(model, optimizer, X[rank::2], rank in swappers)
 
+    def record(*arguments, **keywords):
+        values, has_sent = spread(*arguments, **keywords)
+        sent.append(has_sent)
+        return values, has_sent
+
     sent, spread = [], write_tracker.spread
-    monkeypatch.setattr(write_tracker, "spread", lambda *a, **k: sent.append(spread(*a, **k)))
+    monkeypatch.setattr(write_tracker, "spread", record)
     alone = loop(model := net(), sgd(model), X, False)
     assert_same(run_ranks(2, work, mode="sync")[1], alone, rtol=1e-12, atol=1e-12)
     assert not any(sent)
@@ -366,7 +371,7 @@ def test_a_death_in_a_line_search_leaves_the_last_steps_weights():
             optimizer.step(closure)
         return model
 
-    assert_same(start_ranks(2, work, mode="sync")[0].result(), net())
+    assert_same(start_ranks(2, work, mode="sync", min_ranks=2)[0].result(), net())
 
 
 def test_a_death_while_a_load_arrives_leaves_the_last_steps_weights(monkeypatch):
@@ -383,7 +388,7 @@ def test_a_death_while_a_load_arrives_leaves_the_last_steps_weights(monkeypatch)
                 load(models[rank], net(7))
 
     monkeypatch.setattr(collective_values, "bytes_of", die_at_the_last_layer)
-    survivor, dead = start_ranks(2, work, mode="sync")
+    survivor, dead = start_ranks(2, work, mode="sync", min_ranks=2)
     survivor.result()
     assert isinstance(dead.exception(), MemoryError)
     assert_same(models[0], net())

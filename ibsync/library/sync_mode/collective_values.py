@@ -31,3 +31,11 @@ def digest(value: object) -> str | None:
     for tensor in tensors:
         hashed.update(bytes_of(tensor).to("cpu", copy=True).numpy().data)
     return hashed.hexdigest()
+
+
+def can_send(value: object) -> bool:
+    try:
+        encode(value, [])
+    except TypeError:
+        return False
+    return True

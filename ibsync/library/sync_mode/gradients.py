@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ibsync.collectives.group import Group
-from ibsync.errors import InputError
+from ibsync.errors import CutOffError, InputError
 from ibsync.library.sync_mode.tensors import ModelScanner, dense_strides, has_repeats
-from ibsync.sync.allreduce.buckets import split_into_buckets
-from ibsync.sync.allreduce.fixed_group import Buckets
+from ibsync.sync.allreduce.buckets import Buckets, split_into_buckets
+from ibsync.sync.allreduce.elastic import ElasticGroup
 
-# The names of the parameters to average, and this rank's weight in the mean.
-Selection = tuple[Sequence[str], float]
+# The names of the parameters to average, and this rank's weight in the mean of the present group.
+Selection = tuple[Sequence[str], Callable[[], float]]
 
 _MAX_LAYOUTS = 2  # A GAN takes turns between two. Each costs the memory of its gradients.
 
@@ -27,14 +26,20 @@ _active: set["Gradients"] = set()
 class Gradients:
     """Hooks every parameter, also a frozen one, and averages those that `select` names.
 
-    `select` is called when the first gradient of a backward pass arrives.
+    `select` is called when the first gradient of a backward pass arrives, and returns None if the
+    pass is not to count. `on_cut_off` is called for a `CutOffError` inside a pass.
     """
 
     def __init__(
-        self, group: Group, tensors: ModelScanner, select: Callable[[], Selection]
+        self,
+        tensors: ModelScanner,
+        select: Callable[[], Selection | None],
+        on_cut_off: Callable[[], None],
+        on_wait: Callable[[float], None],
     ) -> None:
-        self.waited_s = 0.0
-        self._group, self._tensors, self._select = group, tensors, select
+        self._tensors, self._select = tensors, select
+        self._on_cut_off, self._on_wait = on_cut_off, on_wait
+        self._group: ElasticGroup
         self._hooks: dict[int, tuple[Tensor, list[RemovableHandle]]] = {}  # By id, as below.
         self._averaged: dict[int, weakref.ref[Tensor]] = {}  # Since the parameter's last step.
         self._suspects: set[int] = set()  # Their bucket's sum was not finite.
@@ -44,6 +49,10 @@ class Gradients:
         self._callback: Callable[[], object] = lambda: None  # A weak reference to autograd's.
         self.update_hooks()
         _active.add(self)
+
+    def set_group(self, group: ElasticGroup) -> None:
+        self._group, self._open = group, None
+        self._close_layouts()
 
     def update_hooks(self) -> None:
         """Follow the last scan of the model."""
@@ -65,7 +74,7 @@ class Gradients:
             return
         began = time.monotonic()
         layout.reduce()
-        self.waited_s += time.monotonic() - began
+        self._on_wait(time.monotonic() - began)
         layout.store()
         self._suspects = self._suspects - layout.index_of.keys() | layout.find_suspects()
         for key, parameter in zip(layout.index_of, layout.parameters, strict=True):
@@ -101,6 +110,9 @@ class Gradients:
     def close(self) -> None:
         _active.discard(self)
         self._unhook(list(self._hooks))
+        self._close_layouts()
+
+    def _close_layouts(self) -> None:
         while self._layouts:
             self._layouts.popitem()[1].close()
 
@@ -122,28 +134,39 @@ class Gradients:
                 handle.remove()
 
     def _before_gradient(self, key: int, _: Tensor) -> None:
-        self.drop_failed_pass()
+        if self._open:
+            self._in_pass(self.drop_failed_pass)
         if self._open and key in self._open.taken:  # A nested pass adds to what is on its way.
-            self.finish()
+            self._in_pass(self.finish)
 
     def _after_gradient(self, parameter: Tensor) -> None:
         if self._open is None:
-            self._begin(self._select())
-            callback = functools.partial(self.finish)
+            self._in_pass(self._begin_pass)
+        if self._open:
+            self._open.add(parameter)
+
+    def _begin_pass(self) -> None:
+        if selection := self._select():
+            self._begin(selection)
+            callback = functools.partial(self._in_pass, self.finish)
             self._callback = weakref.ref(callback)
             torch.autograd.Variable._execution_engine.queue_callback(callback)
-        assert self._open
-        self._open.add(parameter)
+
+    def _in_pass(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except CutOffError:
+            self._on_cut_off()
 
     def _begin(self, selection: Selection) -> None:
-        names, weight = selection
+        names, weigh = selection
         named = {name: self._tensors.parameters[name] for name in names}
         key = self._tensors.forms_crc, *((id(each), each.device) for each in named.values())
         layout = self._layouts.pop(key, None)
         if len(self._layouts) == _MAX_LAYOUTS:
             self._layouts.pop(next(iter(self._layouts))).close()
         self._open = self._layouts[key] = layout or _Layout(self._group, named)
-        self._open.weight = weight
+        self._open.begin(weigh)
 
 
 class _Layout:
@@ -152,8 +175,8 @@ class _Layout:
     A bucket ends with a mark for each parameter, which is 0 if no rank has a gradient for it.
     """
 
-    def __init__(self, group: Group, named: Mapping[str, Tensor]) -> None:
-        self.weight = 1.0
+    def __init__(self, group: ElasticGroup, named: Mapping[str, Tensor]) -> None:
+        self._weight = 1.0
         self.parameters = list(named.values())[::-1]  # As their gradients tend to come.
         self.index_of = {id(each): index for index, each in enumerate(self.parameters)}
         self.taken: set[int] = set()
@@ -171,6 +194,9 @@ class _Layout:
                 parts.append(len(span))
         self._buckets = Buckets(group, self._tensors, parts)
 
+    def begin(self, weigh: Callable[[], float]) -> None:
+        self._weigh, self._weight = weigh, weigh()
+
     def add(self, parameter: Tensor) -> None:
         """Take a gradient that is final, and start its bucket if it was the last."""
         if (index := self.index_of.get(id(parameter))) is not None:
@@ -179,11 +205,8 @@ class _Layout:
 
     def reduce(self) -> None:
         """Take the other gradients, and return when the buckets hold the means."""
-        for key, index in self.index_of.items():
-            if key not in self.taken:
-                self._take(index)
-        self.taken.clear()
-        self._buckets.finish()
+        self._take_rest()
+        self._buckets.finish(self._refill)
 
     def store(self) -> None:
         for parameter, view, mark in zip(self.parameters, self._views, self._marks, strict=True):
@@ -215,6 +238,17 @@ class _Layout:
         self._tensors.append(bucket)
         self._all_marks.append(bucket[count:])
 
+    def _refill(self) -> None:
+        """The parameters' own gradients stay as they are until `store`."""
+        self._weight = self._weigh()
+        self._take_rest()
+
+    def _take_rest(self) -> None:
+        for key, index in self.index_of.items():
+            if key not in self.taken:
+                self._take(index)
+        self.taken.clear()
+
     def _take(self, index: int) -> None:
         if not self.taken:
             for marks in self._all_marks:
@@ -235,12 +269,12 @@ class _Layout:
                 f"{self._names[index]} has changed since its gradient was computed. Change a "
                 "parameter before the forward pass, and set its .grad to None."
             )
-        elif not self.weight:
+        elif not self._weight:
             view.zero_()
-        elif self.weight == 1:
+        elif self._weight == 1:
             view.copy_(gradient.data)
         else:
-            view.copy_(gradient.data).mul_(self.weight)
+            view.copy_(gradient.data).mul_(self._weight)
 
 
 def _hook_addition(holder: nn.Module, _name: str, added: Tensor | nn.Module | None) -> None:

@@ -94,25 +94,34 @@ class WriteTracker:
         return np.add.reduceat(differ, self._sampler.starts)
 
 
-def spread(group: Group, tensors: ModelScanner, own: Writes, *, are_updates: bool) -> bool:
-    """Give every rank what any has written. Return whether parameters had to be sent.
+def spread(
+    group: Group, tensors: ModelScanner, own: Writes, *, is_new: bool, are_updates: bool
+) -> tuple[shared_state.Values, bool]:
+    """Return what other ranks have written, and whether any parameters had to be sent.
 
     Where ranks wrote different values, the one that changed most wins, and of equals the lowest.
     So a load wins over a clamp. With `are_updates`, what all of them wrote is averaged instead.
+    A rank that `is_new` has a copy of another's weights, which may have held such writes already.
     """
-    writes = [Writes(*each) for each in all_gather_json(group, own)]
+    gathered = all_gather_json(group, [is_new, own])
+    writes = [Writes(*each) for _, each in gathered]
+    old = [rank for rank, (new, _) in enumerate(gathered) if not new] or [0]
     order = sorted(
         range(group.size),
         key=lambda rank: (-writes[rank].changed_samples, -sum(writes[rank].parameters.values())),
     )
     sources = shared_state.Sources()
     written = {name for each in writes for name in each.parameters}
+    written |= tensors.parameters.keys() if len(old) < group.size else set()
+    copied = {}  # On which only new ranks differ.
     for name, sums in _find_differing(group, tensors, written, own).items():
-        unwritten = {sums[rank] for rank in order if name not in writes[rank].parameters}
+        unwritten = {sums[rank] for rank in old if name not in writes[rank].parameters}
         if are_updates and not unwritten and tensors.parameters[name].is_floating_point():
             sources.averaged.append(name)
-        elif writers := [rank for rank in order if sums[rank] not in unwritten]:
+        elif writers := [rank for rank in order if rank in old and sums[rank] not in unwritten]:
             sources.parameters[name] = writers[0]
+        elif len(unwritten) == 1:
+            copied[name] = old[0]
     if sources.parameters:  # The same load may have written more, in ways that do not show.
         loader = next(rank for rank in order if rank in sources.parameters.values())
         unnoticed = _find_differing(group, tensors, tensors.parameters.keys() - written, own)
@@ -126,8 +135,8 @@ def spread(group: Group, tensors: ModelScanner, own: Writes, *, are_updates: boo
         digests = [each.optimizers.get(str(index)) for each in writes]
         if len(set(digests)) > 1:
             sources.optimizers[index] = next(rank for rank in order if digests[rank])
-    sources.apply(group, tensors)
-    return bool(sources.parameters or sources.averaged)
+    sources.parameters |= copied
+    return sources.fetch(group, tensors), bool(sources.parameters or sources.averaged)
 
 
 def _find_differing(

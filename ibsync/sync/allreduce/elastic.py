@@ -46,7 +46,7 @@ class ElasticGroup:
         self.transport = ""
 
         self.joiners_waiting = False  # As the last operation has agreed.
-        self.error: Exception | None = None  # What every further operation raises.
+        self.error: BaseException | None = None  # What every further operation raises.
         self.operations = 0  # Those begun, in the whole job.
         self._host, self._settings, self._label = host, settings, label
         self._regroup, self._knows_of_joiners = regroup, joiners_waiting
@@ -111,9 +111,10 @@ class ElasticGroup:
         self._state.role, self._state.address = "finished", ""
         self._regroup(self._encode_state())
 
-    def close(self) -> None:
-        """Leave at once. A second call does nothing."""
-        self.error = self.error or ClosedError("This solver has left its group.")
+    def close(self, error: BaseException | None = None) -> None:
+        """Leave at once, and raise `error` from then on. A second call does nothing."""
+        self.error = self.error or error or ClosedError("This solver has left its group.")
+        self._silent_rank = None
         self._disconnect()
 
     def _operate(self, work: Callable[[Group], Any], values: Sequence[float]) -> Any:
