@@ -18,12 +18,14 @@ from ibsync.sync.job.spans import Spans
 from ibsync.train import cores
 from ibsync.train.histories import HistoryServer
 from ibsync.train.leader import Leader
+from ibsync.train.modes import Mode
 from ibsync.train.pool import SolverDiedError, SolverProcess, WorkerPool
 from ibsync.train.protocol.messages import (
     CollectSnapshotData,
     EventMessage,
-    GroupFailed,
+    GroupLeft,
     History,
+    Regroup,
     SetOrder,
     SetThreads,
     SnapshotData,
@@ -59,12 +61,11 @@ class RankAgent:
         self,
         job: Job,
         pool: WorkerPool,
+        mode: Mode,
         sinks: Sinks,
         caffe_log: CaffeLog,
         make_coordinator: Callable[[int], Coordinator],
         hang_s: float,
-        *,
-        needs_every_solver: bool,
     ) -> None:
         """A solver is reported as hung once its heartbeat is `hang_s` overdue."""
         self.progress = RunProgress()
@@ -77,10 +78,9 @@ class RankAgent:
         self.hang_s = hang_s
         self._stuck: set[int] = set()  # Solvers that have not stopped in time.
         self.killed_last_solver = False  # As the leader asked, so another solver lives.
-        self._needs_every_solver = needs_every_solver
         self.totals = SolverTotals(len(pool.solvers))
         self._job, self._pool, self._sinks, self._caffe_log = job, pool, sinks, caffe_log
-        self._make_coordinator = make_coordinator
+        self._mode, self._make_coordinator = mode, make_coordinator
         self._held = {solver.index: Spans() for solver in pool.solvers}
         self._done = Spans()
         self._last_reports: dict[int, StepsDone] = {}
@@ -138,6 +138,7 @@ class RankAgent:
         self.status.ready = True
         self.status.solvers.extend(solver.index for solver in self._pool.alive)
         self.send_status()
+        self._mode.begin_training()
 
     def refuse_leases(self) -> None:
         """Pass no more leases on. The leader learns of it with the next status."""
@@ -201,7 +202,9 @@ class RankAgent:
                 return
             if self.leader is None:
                 coordinator = self._make_coordinator(self._job.rank)
-                self.leader = Leader(coordinator, self._pool, self._send_to_rank, self._show)
+                self.leader = Leader(
+                    coordinator, self._pool, self._mode.export_state, self._send_to_rank, self._show
+                )
             self.leader.on_view(view)
         held = [
             Lease(solver=index, iterations=encode_spans(each)) for index, each in self._held.items()
@@ -229,10 +232,12 @@ class RankAgent:
                 self._on_steps_done(solver, message)
             case EventMessage(event):
                 self.send_event(event)
-            case GroupFailed(reason):
-                self.request_stop(
-                    StopReason(failure=f"In sync mode every solver is needed. {reason}")
-                )
+            case GroupLeft(failure):
+                self._mode.remove_solver(solver)
+                if failure:
+                    self.request_stop(StopReason(failure=failure))
+            case Regroup(check_in):
+                self._mode.regroup(self._job, solver, check_in)
             case History():
                 self._history_server.on_history(solver, message)
             case CollectSnapshotData() if self.leader:
@@ -244,19 +249,15 @@ class RankAgent:
                 self.leader.flush()
 
     def on_solver_death(self, solver: int, error: SolverDiedError) -> None:
-        """Fail this rank, stop the job or return the solver's leases, as the mode needs."""
+        """Go on without a solver, or fail if it was this rank's last."""
         if self._detached:
             log.warning("%s", error)
             return
         if not self._pool.alive or not self.status.ready:
             self.fail(error)
             return
-        if self._needs_every_solver and self.stop_reason is not None:
-            log.warning("%s", error)
-        elif self._needs_every_solver:
-            self.on_solver_message(solver, GroupFailed(str(error)))
-        else:
-            log.warning("%s The others take over its iterations", error)
+        log.warning("%s The others take over its %s", error, self._mode.shared_work)
+        self._mode.remove_solver(solver)
         self._held.pop(solver, None)
         if self.leader and solver < self._pool.alive[0].index:
             self.leader.coordinator.on_lead_solver_lost()
@@ -283,7 +284,7 @@ class RankAgent:
         self._pool.send_all(SetOrder(self.progress.run_number, self._view.epoch))
 
     def _is_hung(self, solver: SolverProcess) -> bool:
-        return solver.index in self._stuck or solver.heartbeat.overdue_s > self.hang_s
+        return solver.index in self._stuck or solver.overdue_s() > self.hang_s
 
     def _report_hung_solvers(self) -> None:
         status, alive = self.status, self._pool.alive

@@ -3,14 +3,14 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from ibsync.cluster.control_pb2 import View
 from ibsync.errors import IBSyncError
 from ibsync.monitor.events import Event, timestamp
 from ibsync.train.histories import HistoryCollector
 from ibsync.train.pool import WorkerPool
-from ibsync.train.protocol.messages import CollectSnapshotData, ExportState, SnapshotData
+from ibsync.train.protocol.messages import CollectSnapshotData, SnapshotData
 from ibsync.train.scheduler.coordinator import Coordinator, SolverId
 from ibsync.train.train_pb2 import LeaderMessage, RankMessage, StatePiece
 
@@ -25,11 +25,12 @@ class Leader:
         self,
         coordinator: Coordinator,
         pool: WorkerPool,
+        export_state: Callable[[], Awaitable[bytes]],
         send: Callable[[int, LeaderMessage], None],
         show: Callable[[Event], None],
     ) -> None:
         self.coordinator = coordinator
-        self._pool, self._send, self._show = pool, send, show
+        self._pool, self._export_state, self._send, self._show = pool, export_state, send, show
         self._state: bytes | None = None
         self._exporting: asyncio.Task[None] | None = None
         self._asked: dict[int, int] = {}  # The offset that each rank waits for.
@@ -116,7 +117,7 @@ class Leader:
 
     async def _export(self) -> None:
         try:
-            self._state = await self._pool.call_first(ExportState())
+            self._state = await self._export_state()
         except IBSyncError:
             return  # This rank is ending, and the next leader will be asked.
         self._exporting = None

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.config.launch import LaunchConfig
+from ibsync.config.settings import Settings
 from ibsync.engine import _native
 from ibsync.monitor.sample import Sample
-from ibsync.sync.allreduce.fixed_group import AllReducePath
+from ibsync.sync.allreduce.path import AllReducePath
 from ibsync.sync.engines.path import EnginePath
 from ibsync.sync.job.data_path import DataPath
 from ibsync.sync.job.job import Job
@@ -26,12 +27,17 @@ from ibsync.train.pool import SolverDiedError, WorkerPool
 from ibsync.train.protocol.messages import (
     AttachBuffer,
     Digest,
+    ExportState,
+    IsCurrent,
+    JoinersWaiting,
     JoinGroup,
-    OpenConnector,
+    RegroupReply,
+    TrainTogether,
 )
 from ibsync.train.protocol.request import Request
 from ibsync.train.scheduler.coordinator import Coordinator
 from ibsync.train.scheduler.sync_coordinator import SyncCoordinator
+from ibsync.train.train_pb2 import RunProgress
 from ibsync.train.worker.sync_stepping import ABORT_SIGNAL
 
 log = logging.getLogger("ibsync")
@@ -42,17 +48,22 @@ class Mode(ABC):
 
     path: DataPath
     coordinator: type[Coordinator]
-    # A solver is reported as hung after this many peer timeouts, and killed after as many again.
-    hang_timeouts: int
-    needs_every_solver: bool  # Then each takes every step, and the loss of one ends the job.
+    shared_work: str  # What solvers divide among themselves, for the log.
+    can_idle: bool  # Whether a solver that takes no more steps still gets the job's last weights.
 
-    @abstractmethod
-    def prepare(self, floats: int, first: Callable[[], Weights]) -> None:
+    def prepare(self, floats: int, first: Callable[[], Weights]) -> None:  # noqa: B027
         """Take the size of the weights, and what gives them if this rank is the source."""
 
     @abstractmethod
-    async def attach(self, job: Job, states: Sequence[bytes | None], run: Run, first: int) -> None:
-        """Give each solver its state and the job's weights. `first` is the first iteration."""
+    async def export_state(self) -> bytes:
+        """On the leader: return what the control plane must bring to a rank that starts."""
+
+    @abstractmethod
+    async def attach(self, job: Job, state: bytes | None, run: Run, progress: RunProgress) -> int:
+        """Give the solvers the job's weights, and but on the source the leader's `state`.
+
+        Return how many solvers share an iteration.
+        """
 
     @property
     def buffer(self) -> _native.Buffer | None:
@@ -61,6 +72,15 @@ class Mode(ABC):
 
     def log_start(self) -> None:  # noqa: B027
         """Say what the mode changes in the solver's update."""
+
+    def begin_training(self) -> None:  # noqa: B027
+        """Start solvers that need no leases."""
+
+    def regroup(self, job: Job, solver: int, check_in: bytes) -> None:  # noqa: B027
+        """Answer a solver's `Regroup`."""
+
+    def remove_solver(self, solver: int) -> None:  # noqa: B027
+        """Keep the other solvers from waiting for this one."""
 
     def on_sample(self, last: Sample, now: Sample) -> None:  # noqa: B027
         """Give advice from the monitor's counters."""
@@ -75,7 +95,9 @@ class Mode(ABC):
 
 def make_mode(request: Request, launch: LaunchConfig, pool: WorkerPool) -> Mode:
     """Return the mode that `--mode` names."""
-    return SyncMode(pool) if request.settings.mode == "sync" else AsyncMode(request, launch, pool)
+    if request.settings.mode == "sync":
+        return SyncMode(request.settings, pool)
+    return AsyncMode(request, launch, pool)
 
 
 class AsyncMode(Mode):
@@ -83,8 +105,8 @@ class AsyncMode(Mode):
 
     path: EnginePath
     coordinator = Coordinator
-    hang_timeouts = 3
-    needs_every_solver = False
+    shared_work = "iterations"
+    can_idle = True
 
     def __init__(self, request: Request, launch: LaunchConfig, pool: WorkerPool) -> None:
         self.path = EnginePath(launch, request.settings)
@@ -96,14 +118,21 @@ class AsyncMode(Mode):
     def prepare(self, floats: int, first: Callable[[], Weights]) -> None:
         self.path.set_weights(floats, first)
 
-    async def attach(self, job: Job, states: Sequence[bytes | None], run: Run, first: int) -> None:
+    async def export_state(self) -> bytes:
+        return await self._pool.call_first(ExportState())
+
+    async def attach(self, job: Job, state: bytes | None, run: Run, progress: RunProgress) -> int:
+        states = [state] * len(self._pool.solvers)
+        if state is None and len(states) > 1:
+            states[1:] = [await self.export_state()] * (len(states) - 1)
         self._pool.share_fds(self.path.buffer.fds)
-        before = _solvers_before(job)
+        before = sum(member.solvers for member in job.view.members if member.rank < job.rank)
         calls = [
             solver.call(AttachBuffer(state, run, before + solver.index, self._merges))
             for solver, state in zip(self._pool.solvers, states, strict=True)
         ]
         await asyncio.gather(*calls)
+        return 1
 
     @property
     def buffer(self) -> _native.Buffer | None:
@@ -130,23 +159,49 @@ class SyncMode(Mode):
 
     path: AllReducePath
     coordinator = SyncCoordinator
-    hang_timeouts = 30
-    needs_every_solver = True
+    shared_work = "batches"
+    can_idle = False
 
-    def __init__(self, pool: WorkerPool) -> None:
-        self.path = AllReducePath(self._open_connectors, heartbeats=True)
+    def __init__(self, settings: Settings, pool: WorkerPool) -> None:
+        self.path = AllReducePath(
+            len(pool.solvers),
+            settings,
+            self.abandon_step,
+            lambda waiting: pool.send_all(JoinersWaiting(waiting)),
+            heartbeats=True,
+        )
         self._pool = pool
+        self._regrouping: dict[int, asyncio.Task[None]] = {}
 
-    def prepare(self, floats: int, first: Callable[[], Weights]) -> None:
-        """Do nothing, as the first weights travel through the group."""
+    async def export_state(self) -> bytes:
+        return b""  # It travels through the group, with the weights of the same step.
 
-    async def attach(self, job: Job, states: Sequence[bytes | None], run: Run, first: int) -> None:
-        before = _solvers_before(job)
-        calls = [
-            solver.call(JoinGroup(state, run, before + solver.index, self.path.addresses, first))
-            for solver, state in zip(self._pool.solvers, states, strict=True)
-        ]
-        log.info("Gradients are averaged: %s", (await asyncio.gather(*calls))[0])
+    async def attach(self, job: Job, state: bytes | None, run: Run, progress: RunProgress) -> int:
+        start = progress.first, progress.next_test, progress.next_snapshot
+        call = JoinGroup(run, self.path.host, job.rank, *start)
+        size, transport = (await asyncio.gather(*(s.call(call) for s in self._pool.solvers)))[0]
+        log.info("Gradients are averaged: %s", transport)
+        return size
+
+    def begin_training(self) -> None:
+        self._pool.send_all(TrainTogether())
+
+    def regroup(self, job: Job, solver: int, check_in: bytes) -> None:
+        async def answer() -> None:
+            try:
+                job.check()
+                reply = RegroupReply(await job.guard(self.path.regroup(solver, check_in)))
+            except Exception as error:
+                job.fail(error)
+                reply = RegroupReply(b"", "The rank has left the job.")
+            self._pool.solvers[solver].send(reply)
+
+        self._regrouping[solver] = asyncio.create_task(answer())
+
+    def remove_solver(self, solver: int) -> None:
+        if task := self._regrouping.pop(solver, None):
+            task.cancel()
+        self.path.remove_solver(solver)
 
     def abandon_step(self) -> None:
         self._pool.signal_all(ABORT_SIGNAL)
@@ -155,16 +210,6 @@ class SyncMode(Mode):
         digests = {}
         for solver in self._pool.alive:
             with contextlib.suppress(SolverDiedError):
-                digests[solver.index] = await solver.call(Digest())
+                if await solver.call(IsCurrent()):
+                    digests[solver.index] = await solver.call(Digest())
         return digests
-
-    async def _open_connectors(self, host: str, rank: int) -> list[bytes]:
-        calls = [
-            solver.call(OpenConnector(host, f"solver {solver.index} of rank {rank}"))
-            for solver in self._pool.solvers
-        ]
-        return list(await asyncio.gather(*calls))
-
-
-def _solvers_before(job: Job) -> int:
-    return sum(member.solvers for member in job.view.members if member.rank < job.rank)

@@ -17,7 +17,7 @@ log = logging.getLogger("ibsync")
 
 
 async def close_run(
-    job: Job, agent: RankAgent, pool: WorkerPool, digest: str, iteration_size: int
+    job: Job, agent: RankAgent, pool: WorkerPool, digest: str, batch_size: int
 ) -> bytes:
     """On the leader: compare the weights, write the last snapshot, and return an `Outcome`."""
     assert agent.leader and agent.stop_reason is not None
@@ -29,7 +29,7 @@ async def close_run(
     iteration, progress = coordinator.iteration, coordinator.progress
     stopped = agent.stop_reason != StopReason()
     await job.guard(pool.call_first(CloseRun(iteration, stopped, progress.was_finished)))
-    images = (iteration - progress.first) * iteration_size
+    images = coordinator.solver_steps * batch_size
     rate = images / max(progress.training_s - progress.testing_s, 1e-9)
     event = make_event("end", iteration=iteration, images_per_s=round(rate, 2), digest=digest)
     agent.send_event(event)

@@ -69,6 +69,7 @@ class SolverProcess:
         self._replies: deque[asyncio.Future[Any]] = deque()
         self._wait_status: int | None = None
         self._killed_because = ""
+        self._checked_at = time.monotonic()  # When it was last seen not to be stopped in a wait.
 
     @property
     def has_pending_call(self) -> bool:
@@ -81,6 +82,19 @@ class SolverProcess:
             status = psutil.Process(self.pid).status()
             return status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         return False
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it waits for other solvers, and could go on when they come."""
+        return self.heartbeat.is_waiting and not self.is_stopped
+
+    def overdue_s(self) -> float:
+        """Return how late its heartbeat is, or how long it is stopped in a wait. Call it often."""
+        now = time.monotonic()
+        if self.heartbeat.is_waiting and self.is_stopped:
+            return now - self._checked_at
+        self._checked_at = now
+        return self.heartbeat.overdue_s
 
     def send(self, message: RankToSolver) -> None:
         if self._writer and not self._writer.is_closing():

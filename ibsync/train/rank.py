@@ -43,6 +43,9 @@ from ibsync.train.worker.worker import Worker
 
 log = logging.getLogger("ibsync")
 
+# A solver is reported as hung after this many peer timeouts, and killed after as many again.
+_HANG_TIMEOUTS = 3
+
 
 @dataclasses.dataclass(frozen=True)
 class _Pause:
@@ -130,15 +133,15 @@ class Rank:
         self._request, self._param = request, request.config.param
         self._pool, self._mode, self._on_start = pool, mode, on_start
         self._job = Job(launch, request.settings, mode.path)
-        self._hang_s = mode.hang_timeouts * request.settings.peer_timeout
+        self._hang_s = _HANG_TIMEOUTS * request.settings.peer_timeout
         self._agent = RankAgent(
             self._job,
             pool,
+            mode,
             sinks,
             CaffeLog(self._param.display),
             self._make_coordinator,
             self._hang_s,
-            needs_every_solver=mode.needs_every_solver,
         )
         self._startup = Startup(request, launch, self._job, self._agent, pool, mode)
         self._monitor: Monitor | None = None
@@ -149,9 +152,8 @@ class Rank:
         await self._pool.open(self._agent)
         main = asyncio.create_task(self._main())
         ticker = asyncio.create_task(self._agent.tick_forever())
-        can_leave = not self._mode.needs_every_solver
         self._signals = signals = SignalHandler(
-            self._request, self._job, self._agent, self._pool, main.cancel, can_leave=can_leave
+            self._request, self._job, self._agent, self._pool, main.cancel
         )
         signals.replay(self._pause.signals if self._pause else [])
         reason, collected = "it left.", None
@@ -234,11 +236,16 @@ class Rank:
     async def _train(self, shutdown: Shutdown) -> tuple[Outcome, str] | None:
         """Return the job's outcome and the weights' digest, or None if this rank has left."""
         job, agent = self._job, self._agent
-        await job.until(lambda: agent.stop_reason is not None or agent.status.leaving)
+
+        def is_decided() -> bool:
+            return agent.stop_reason is not None or agent.may_leave
+
+        await job.until(lambda: is_decided() or (agent.status.leaving and self._mode.can_idle))
+        is_let_go = agent.may_leave and agent.stop_reason is None
         await job.guard(shutdown.finish_solvers())
         log.info("This rank took %d of the job's steps", agent.totals.steps)
-        await job.until(lambda: agent.stop_reason is not None or agent.may_leave)
-        if agent.stop_reason is None and await self._hand_over():
+        await job.until(is_decided)
+        if (is_let_go or agent.stop_reason is None) and await self._hand_over():
             return None
         stop_reason = agent.stop_reason
         assert stop_reason is not None
@@ -247,7 +254,7 @@ class Rank:
         await job.converge()
         self._stop_monitor()
         digest = await job.guard(self._pool.call_first(Digest()))
-        size = self._startup.iteration_size
+        size = self._startup.batch_size
         result = await job.conclude(lambda: outcome.close_run(job, agent, self._pool, digest, size))
         return Outcome.FromString(result), digest
 

@@ -47,9 +47,7 @@ class Shutdown:
         """Have the solvers hand over their last changes, as the job ends or this rank leaves."""
         agent, pool = self._agent, self._pool
         if agent.stop_reason != StopReason():
-            pool.send_all(Stop(drop_steps=True))
-        if agent.stop_reason and agent.stop_reason.failure:
-            self._mode.abandon_step()
+            pool.send_all(Stop(drop_steps=True, whole_job=agent.stop_reason is not None))
         agent.refuse_leases()
         alive = 0
         watchdog = asyncio.create_task(self._kill_stuck_solvers(can_ask_leader=True))
@@ -73,7 +71,7 @@ class Shutdown:
         job, agent, pool = self._job, self._agent, self._pool
         job.fail(error)
         agent.detach()
-        pool.send_all(Stop(drop_steps=True))
+        pool.send_all(Stop(drop_steps=True, whole_job=False))
         self._mode.abandon_step()
         if to_rejoin:
             self._mode.path.close()
@@ -124,8 +122,13 @@ class Shutdown:
         """Interrupt solvers that do not stop in time, and kill those that still do not."""
         agent, pool = self._agent, self._pool
         slowest_s = max((agent.step_s(each.index) for each in pool.alive), default=0)
-        await asyncio.sleep(STOPPING_S + 3 * slowest_s)
-        stuck = [solver for solver in pool.alive if solver.has_pending_call]
+        while True:  # In sync mode, one that has waited for a stuck solver may get stuck itself.
+            await asyncio.sleep(STOPPING_S + 3 * slowest_s)
+            stuck = [s for s in pool.alive if s.has_pending_call and not s.is_waiting]
+            await self._end_stuck(stuck, can_ask_leader)
+
+    async def _end_stuck(self, stuck: list[SolverProcess], can_ask_leader: bool) -> None:
+        agent, pool = self._agent, self._pool
         for solver in stuck:
             log.warning("Waiting for solver %d (process %d) to stop", solver.index, solver.pid)
             solver.signal(INTERRUPT_SIGNAL)

@@ -32,13 +32,11 @@ class SignalHandler:
         agent: RankAgent,
         pool: WorkerPool,
         cancel: Callable[[], object],
-        *,
-        can_leave: bool,
     ) -> None:
         self.received = 0  # The first signal that asked to stop or to leave.
         self._received_at = 0.0
         self._effects, self._job, self._agent, self._pool = request.signal_effects, job, agent, pool
-        self._cancel, self._can_leave = cancel, can_leave
+        self._cancel = cancel
         for number in JOB_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
 
@@ -73,9 +71,9 @@ class SignalHandler:
             self._cancel()
         elif first and self._agent.stop_reason is not None:
             log.info("The job is ending already. A second SIGINT stops this rank at once")
-            self._pool.send_all(Stop(drop_steps=False))
+            self._pool.send_all(Stop(drop_steps=False, whole_job=True))
         elif first:
-            if effect == "stop" or not self._can_leave:
+            if effect == "stop":
                 log.info("Writing a snapshot and stopping. A second SIGINT stops at once")
                 self._agent.request_stop(StopReason(signal=number))
             else:

@@ -15,7 +15,6 @@ from ibsync.train.modes import Mode
 from ibsync.train.pool import WorkerPool
 from ibsync.train.protocol.messages import (
     Build,
-    ExportState,
     ExportTemplate,
     SetThreads,
 )
@@ -39,7 +38,7 @@ class Startup:
         mode: Mode,
     ) -> None:
         self.batch_size = 0  # Of one solver.
-        self.iteration_size = 0
+        self._readers = 1  # The solvers that share an iteration.
         self.has_final_snapshot = False  # This rank's latest is that of a finished run.
         self._request, self._param, self._launch = request, request.config.param, launch
         self._job, self._agent, self._pool, self._mode = job, agent, pool, mode
@@ -58,14 +57,15 @@ class Startup:
         """Log the job's settings, and on rank 0 send the start event."""
         config, settings, job = self._request.config, self._request.settings, self._job
         solvers = sum(member.solvers for member in job.view.members)
+        iteration_size = self.batch_size * self._readers
         if job.rank and self._priority:
             log.info("This rank has taken the job's weights and state in place of its own")
         log.info("Solving %s", config.name)
         log.info("Learning Rate Policy: %s", self._param.lr_policy)
         log.info(
             "The job has %d solver%s. An iteration is one step of %s of them, on a batch of %d",
-            *(solvers, "s" * (solvers > 1), "all" if self._mode.needs_every_solver else "any"),
-            self.iteration_size,
+            *(solvers, "s" * (solvers > 1), "all" if settings.mode == "sync" else "any"),
+            iteration_size,
         )
         self._mode.log_start()
         log.info("Start training")
@@ -76,7 +76,7 @@ class Startup:
                 name=config.name,
                 iteration=self._agent.progress.first,
                 max_iter=self._param.max_iter,
-                batch_size=self.iteration_size,
+                batch_size=iteration_size,
                 mode=settings.mode,
                 ranks=len(job.view.members),
                 solvers=solvers,
@@ -106,9 +106,6 @@ class Startup:
 
     async def _attach(self, state: bytes | None) -> Shutdown:
         job, agent, solvers = self._job, self._agent, self._pool.solvers
-        states = [state] * len(solvers)
-        if state is None and len(solvers) > 1:
-            states[1:] = [await solvers[0].call(ExportState())] * (len(solvers) - 1)
         if state is not None:  # Its folder may be another than rank 0's.
             prefix, progress = self._request.config.snapshot_prefix, agent.progress
             self._run = await asyncio.to_thread(
@@ -116,8 +113,6 @@ class Startup:
             )
             agent.raise_run_number(self._run.number)
         run, mode = self._run, self._mode
-        await mode.attach(job, states, run, agent.progress.first)
+        self._readers = await mode.attach(job, state, run, agent.progress)
         template = await solvers[0].call(ExportTemplate()) if mode.buffer else None
-        everyone = sum(member.solvers for member in job.view.members)
-        self.iteration_size = self.batch_size * (everyone if mode.needs_every_solver else 1)
         return Shutdown(self._request, job, agent, self._pool, mode, run, template)

@@ -58,6 +58,7 @@ class RunProgress(_message.Message):
     RUN_ID_FIELD_NUMBER: _builtins.int
     RUN_NUMBER_FIELD_NUMBER: _builtins.int
     WAS_FINISHED_FIELD_NUMBER: _builtins.int
+    SOLVER_STEPS_FIELD_NUMBER: _builtins.int
     first: _builtins.int
     """How many iterations were done when this run began."""
     done_below: _builtins.int
@@ -74,6 +75,8 @@ class RunProgress(_message.Message):
     run_number: _builtins.int
     was_finished: _builtins.bool
     """It began from the last snapshot of a finished run, and writes nothing."""
+    solver_steps: _builtins.int
+    """In sync mode: of all solvers together, in this run."""
     def __init__(
         self,
         *,
@@ -87,10 +90,11 @@ class RunProgress(_message.Message):
         run_id: _builtins.int = ...,
         run_number: _builtins.int = ...,
         was_finished: _builtins.bool = ...,
+        solver_steps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["done_below", b"done_below", "done_count", b"done_count", "first", b"first", "next_snapshot", b"next_snapshot", "next_test", b"next_test", "run_id", b"run_id", "run_number", b"run_number", "testing_s", b"testing_s", "training_s", b"training_s", "was_finished", b"was_finished"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done_below", b"done_below", "done_count", b"done_count", "first", b"first", "next_snapshot", b"next_snapshot", "next_test", b"next_test", "run_id", b"run_id", "run_number", b"run_number", "solver_steps", b"solver_steps", "testing_s", b"testing_s", "training_s", b"training_s", "was_finished", b"was_finished"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,7 +32,7 @@ def start_on_hosts(hosts, solver, *options, envs=None):
     job = []
     for host in range(hosts.count):
         command = ["ib-train", hosts.address(0) if host else hosts.count - 1, 7000, solver]
-        env = {"PYTHONPATH": solver.parent, "OMP_NUM_THREADS": 1, **(envs[host] if envs else {})}
+        env = {"OMP_NUM_THREADS": 1, **(envs[host] if envs else {})}
         job.append(hosts.start(host, [*command, *QUICK, *options], env=env))
     return job
 

@@ -102,17 +102,21 @@ def test_a_solver_that_freezes_with_a_lock_is_killed_and_not_the_one_that_waits(
     assert output.count("so ibsync killed it") == 1 and jobs.accuracy(output) > 0.95
 
 
-@pytest.mark.parametrize("how", ["frozen", "in its layer"])
-def test_a_hung_solver_does_not_cost_sync_mode_its_snapshot(train, faulty, tmp_path, how):
-    port, options = free_port(), (faulty, "--mode", "sync", "--peer-timeout", 2)
+def test_sync_mode_goes_on_without_a_frozen_solver(train, faulty, tmp_path):
+    run = train(faulty, 2, "--mode", "sync", *QUICK, max_iter=200)
+    run.wait_for(r"Iteration 50 \(")
+    os.kill(run.family()[1], signal.SIGSTOP)
+    assert run.finish().count("so ibsync killed it") == 1
+    assert states(tmp_path) == {"tiny_iter_200"}
+
+
+def test_a_hung_solver_does_not_cost_sync_mode_its_snapshot(train, faulty, tmp_path):
+    port, options = free_port(), (faulty, "--mode", "sync")
     server, client = train(1, port, *options, env=HANG), train("127.0.0.1", port, *options)
-    solver = int(server.wait_for(r"Fault in process (\d+)"))
-    if how == "frozen":
-        os.kill(solver, signal.SIGSTOP)
-    else:
-        client.signal(signal.SIGTERM)
-    assert ("so ibsync killed it" if how == "frozen" else "abandoned its step") in server.finish(1)
-    assert "A snapshot has been written" in client.finish(1)
+    server.wait_for("Fault in process")
+    client.signal(signal.SIGINT)
+    assert "abandoned its step" in server.finish(130)
+    client.finish(130)
     assert states(tmp_path) == {"tiny_iter_19"}
 
 

@@ -1,10 +1,12 @@
 """`--mode sync`: N solvers are one solver with N times the batch."""
 
+import os
 import re
 import signal
 
 import numpy as np
 import pytest
+from train import counting
 
 from harness import Hosts, Process, free_port, jobs
 from ibsync.caffe.formats.config import load_solver
@@ -48,7 +50,8 @@ def test_a_stopped_run_resumes_to_the_bits_of_an_unbroken_one(ranks, train, tmp_
     solver = jobs.write_job(tmp_path, paced=True, middle=norm)
     server, client = ranks(2, solver, *SYNC, max_iter=10**8, test_interval=40)
     server.wait_for(r"Iteration 50 \(")
-    client.signal(signal.SIGTERM)
+    for rank in (client, server):
+        rank.signal(signal.SIGTERM)
     assert len(set(jobs.digests(server.finish(143), client.finish(143)))) == 1
     fields = {"max_iter": int(server.find(r"_iter_(\d+)")[0]) + 30, "env": {"TRAIN_PAUSE": 0}}
     resumed = train(solver, "--local", 2, *SYNC, "--snapshot", "latest", **fields).finish()
@@ -56,19 +59,66 @@ def test_a_stopped_run_resumes_to_the_bits_of_an_unbroken_one(ranks, train, tmp_
     assert len(set(jobs.digests(resumed, unbroken))) == 1
 
 
+def stop(*job):
+    job[0].signal(signal.SIGINT)
+    digests = jobs.digests(*(rank.finish(130) for rank in job))
+    assert len(digests) == len(job) and len(set(digests)) == 1
+
+
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_death_ends_the_job_with_a_snapshot(ranks, train, paced, tmp_path, victim):
-    job = ranks(2, paced, *SYNC, max_iter=10**8)
-    late = train("127.0.0.1", job[0].port, paced, *SYNC, max_iter=10**8)
-    assert "takes no more ranks" in late.finish(1)
+def test_a_death_a_join_and_a_resume_skip_no_batch(ranks, train, tmp_path, victim):
+    solver = counting.write_job(tmp_path)
+    job = ranks(3, solver, *SYNC)
+    counting.more_steps(*job)
     job.pop(victim).signal(signal.SIGKILL)
-    assert "is needed" in job[0].finish(1)
+    job[0].wait_for("a batch size of 2")
+    counting.more_steps(*job)
+    job.append(train("127.0.0.1", job[1].find(r"on port (\d+)")[0], solver, *SYNC))
+    job[2].wait_for("on a batch of 3")
+    counting.more_steps(*job)
+    stop(*job)
+    last = int(job[0].find(r"_iter_(\d+)")[-1]) + 10
+    train(solver, 4, *SYNC, "--snapshot", "latest", max_iter=last).finish()
+    counts = counting.counts(tmp_path / "out/counting")
+    assert counts.all() and counts.sum() == pytest.approx(last, abs=0.01)
+    assert (counts > 0.5).sum() <= 2  # The survivors' batches of the step that lost one.
+
+
+def test_the_first_solver_dies_and_a_rank_leaves(ranks, tmp_path):
+    first, second = ranks(2, counting.write_job(tmp_path), 2, *SYNC, snapshot=50)
+    counting.more_steps(first)
+    os.kill(first.family()[1], signal.SIGKILL)
+    first.wait_for(r"take over its batches[\s\S]*Snapshotting solver state")
+    first.signal(signal.SIGTERM)
+    assert "the job goes on" in first.finish(143)
+    second.wait_for(r"a batch size of 2[\s\S]*Snapshotting solver state")
+    stop(second)
+    counts = counting.counts(tmp_path / "out/counting")
+    assert counts.all() and (counts > 0.5).sum() <= 3
+
+
+def test_a_joiner_gets_the_history_and_the_statistics(ranks, train, tmp_path):
+    norm = 'layer { name: "norm" type: "BatchNorm" bottom: "hidden" top: "hidden" }'
+    solver = jobs.write_job(tmp_path, paced=True, middle=norm)
+    fields = {"max_iter": 10**8, "type": "Adam", "base_lr": 0.003, "clip_gradients": 0.1}
+    [server] = ranks(1, solver, *SYNC, **fields)
+    counting.more_steps(server)
+    joiner = train("127.0.0.1", server.port, solver, 2, *SYNC, **fields)
+    server.wait_for("a batch size of 24")
+    counting.more_steps(server)
+    stop(joiner, server)
+
+
+def test_min_ranks_ends_the_job_with_a_snapshot(ranks, paced, tmp_path):
+    server, client = ranks(2, paced, *SYNC, "--min-ranks", 2, max_iter=10**8)
+    server.signal(signal.SIGKILL)
+    assert re.search(r"ib-train: .*--min-ranks.*A snapshot has been written", client.finish(1))
     assert len(list(tmp_path.glob("out/*.solverstate"))) == 1
 
 
 @pytest.mark.hosts
 def test_it_trains_with_udp_blocked_and_finds_a_silent_rank_by_tcp(paced):
-    env = {"PYTHONPATH": paced.parent, "OMP_NUM_THREADS": 1}
+    env = {"OMP_NUM_THREADS": 1}
     options = (7000, paced, *SYNC, "--peer-timeout", 2, *jobs.settings(max_iter=10**8))
     with Hosts(2) as hosts:
         for host in range(2):
@@ -79,7 +129,9 @@ def test_it_trains_with_udp_blocked_and_finds_a_silent_rank_by_tcp(paced):
         assert jobs.accuracy(server.output) > 0.95 and "is gone" not in server.output
         assert hosts.dropped(0) == hosts.dropped(1) == 0
         client.signal(signal.SIGSTOP, whole_family=True)
-        assert "A snapshot has been written" in server.finish(1)
+        server.wait_for("a batch size of 8")
+        counting.more_steps(server)
+        stop(server)
     assert f"Rank 1 on {hosts.address(1)} is gone" in server.output
 
 

@@ -123,6 +123,10 @@ class Solver:
             self._origin = (first_iteration, self._first_batch(first_iteration))
         self._share = (index, count)
 
+    def repeat_share(self, iteration: int, index: int) -> None:
+        """Have the next iteration begin at the first batch of a share that this one has lost."""
+        self._origin = (iteration + 1, self._first_batch(iteration) + index)
+
     def share_clipping(self, agree: Callable[[float], float]) -> None:
         """Pass each clipping factor through `agree`. Its last bits depend on CPU and threads."""
         if self._param.clip_gradients >= 0:

@@ -23,6 +23,11 @@ class Heartbeat:
         """The time since the last beat, less what the solver's present work was allowed."""
         return time.monotonic() - self._due_at[0]
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the solver waits for others, and so has no deadline."""
+        return self._due_at[0] == math.inf
+
     def beat(self) -> None:
         self._due_at[0] = time.monotonic() + self._allowed_s
 

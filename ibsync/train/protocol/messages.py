@@ -43,6 +43,10 @@ class Snapshot:
     iteration: int
 
 
+class TrainTogether:
+    """Sync mode: take steps with the other solvers, up to the last iteration or a `Stop`."""
+
+
 class Call(Generic[_Result_co]):
     """A task whose result comes back in a `Reply`. A solver that has failed still does these."""
 
@@ -106,22 +110,15 @@ class AttachBuffer(Call[None]):
 
 
 @dataclass(frozen=True)
-class OpenConnector(Call[bytes]):
-    """Sync mode: return the address by which the other solvers find this one."""
+class JoinGroup(Call[tuple[int, str]]):
+    """Sync mode: take the job's weights and state from the group. Return its size and transport."""
 
-    host: str
-    label: str
-
-
-@dataclass(frozen=True)
-class JoinGroup(Call[str]):
-    """Sync mode: take the job's state, and its weights from the group. Return its transport."""
-
-    state: bytes | None
     run: Run
-    number: int
-    addresses: list[bytes]
-    first_iteration: int
+    host: str
+    rank: int
+    first_iteration: int  # These three are as in `RunProgress`.
+    next_test: int
+    next_snapshot: int
 
 
 class Finish(Call[None]):
@@ -130,6 +127,10 @@ class Finish(Call[None]):
 
 class Digest(Call[str]):
     """Take the weights on which the ranks have agreed, and return their digest."""
+
+
+class IsCurrent(Call[bool]):
+    """Sync mode: return whether the solver has taken the job's last step."""
 
 
 @dataclass(frozen=True)
@@ -170,9 +171,25 @@ class SetOrder:
 
 @dataclass(frozen=True)
 class Stop:
-    """The job is stopping: skip tests, and with `drop_steps` all other work that is queued."""
+    """Skip tests, and with `drop_steps` all other work that is queued."""
 
     drop_steps: bool
+    whole_job: bool  # Or else only this rank stops.
+
+
+@dataclass(frozen=True)
+class JoinersWaiting:
+    """Sync mode: whether any solver waits to be admitted."""
+
+    waiting: bool
+
+
+@dataclass(frozen=True)
+class RegroupReply:
+    """Sync mode: the answer to a `Regroup`, or why there is none."""
+
+    formation: bytes
+    failure: str = ""
 
 
 class SendHistory:
@@ -243,10 +260,17 @@ class LogMessage:
 
 
 @dataclass(frozen=True)
-class GroupFailed:
-    """Sync mode: the solvers' group has lost one, and this one can take no more steps."""
+class Regroup:
+    """Sync mode: the solver needs a new group, and waits for a `RegroupReply`."""
 
-    reason: str
+    check_in: bytes
+
+
+@dataclass(frozen=True)
+class GroupLeft:
+    """Sync mode: the others must not wait for this solver. With a `failure`, none can go on."""
+
+    failure: str
 
 
 @dataclass(frozen=True)
@@ -257,9 +281,12 @@ class TaskFailed:
     is_reply: bool
 
 
-Task = Steps | Test | Snapshot | Call[object]
-RankToSolver = Task | SetThreads | SetOrder | Stop | SendHistory | SnapshotData
-SolverEvent = StepsDone | TaskDone | EventMessage | GroupFailed | History | CollectSnapshotData
+Task = Steps | Test | Snapshot | TrainTogether | Call[object]
+RankToSolver = (
+    Task | SetThreads | SetOrder | Stop | SendHistory | SnapshotData | JoinersWaiting | RegroupReply
+)
+GroupEvent = Regroup | GroupLeft
+SolverEvent = StepsDone | TaskDone | EventMessage | GroupEvent | History | CollectSnapshotData
 SolverToRank = SolverEvent | Reply | TaskFailed | LogMessage
 
 

@@ -103,6 +103,11 @@ class Coordinator:
         return len(self._done)
 
     @property
+    def solver_steps(self) -> int:
+        """How many steps all solvers together have taken in this run."""
+        return self.iteration - self.progress.first
+
+    @property
     def done(self) -> list[range]:
         """The iterations that have been reported as done."""
         return list(self._done)
@@ -117,6 +122,7 @@ class Coordinator:
         """Record a rank's first message of a view. With the last, leasing goes on."""
         merge_progress(self.progress, lease_state.progress)
         self._done.add([range(self.progress.done_below), *lease_state.done])
+        self._update_count()
         for lease in lease_state.held:
             self._leaseholders[rank, lease.solver] = _Leaseholder(Spans(lease.iterations))
         self.statuses[rank] = lease_state.status
@@ -147,12 +153,12 @@ class Coordinator:
         self.progress.testing_s += self._testing_s
         self._testing_s = 0.0
         self._clock = self._progress_at = now
-        self._count(rank, step_report)
+        self._done.add(step_report.done)
+        self._free.remove(step_report.done)
+        self._update_count()
         if holder := self._leaseholders.get((rank, step_report.solver)):
             holder.held.remove(step_report.done)
             holder.step_s = step_report.step_s
-        self.progress.done_count = max(self.progress.done_count, self.iteration)
-        self.progress.done_below = self._done.first().stop if self._done.first().start == 0 else 0
         if self._running() and not self._end_if_done():
             self._lease((rank, step_report.solver))
 
@@ -197,9 +203,9 @@ class Coordinator:
     def _running(self) -> bool:
         return self._begun and self.has_all_states and self.stop_reason is None
 
-    def _count(self, rank: int, step_report: StepReport) -> None:
-        self._done.add(step_report.done)
-        self._free.remove(step_report.done)
+    def _update_count(self) -> None:
+        self.progress.done_count = max(self.progress.done_count, self.iteration)
+        self.progress.done_below = self._done.first().stop if self._done.first().start == 0 else 0
 
     def _parallelism(self) -> int:
         """How many iterations can be under way at once."""

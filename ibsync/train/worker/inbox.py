@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import torch
 
+from ibsync.errors import ClusterError
 from ibsync.monitor.events import Event
 from ibsync.train.protocol import messages
 from ibsync.train.protocol.heartbeat import Heartbeat
@@ -19,15 +20,20 @@ from ibsync.train.protocol.messages import (
     CollectSnapshotData,
     EventMessage,
     History,
+    JoinersWaiting,
     LogMessage,
+    Regroup,
+    RegroupReply,
     SendHistory,
     SetOrder,
     SetThreads,
+    Snapshot,
     SnapshotData,
     SolverToRank,
     Steps,
     Stop,
     Task,
+    TrainTogether,
 )
 
 _IDLE_BEAT_MS = 500
@@ -49,11 +55,12 @@ class Inbox(logging.Handler):
         super().__init__()
         self.tasks: deque[Task] = deque()
         self.announced: list[range] = []  # Steps whose batches are yet to be prefetched.
-        self.stopping = False
+        self.stopping = self.job_stopping = self.joiners_waiting = False
         self.order = SetOrder(0, 0)
         self.heartbeat = heartbeat
         self._export_history = export_history
         self._snapshot_data: SnapshotData | None = None
+        self._regroup_reply: RegroupReply | None = None
         self._connection = connection
         self._sending = threading.Lock()
         self._readable = select.poll()
@@ -94,9 +101,26 @@ class Inbox(logging.Handler):
         data, self._snapshot_data = self._snapshot_data, None
         return data
 
+    def regroup(self, check_in: bytes) -> bytes:
+        """Return the rank's answer to a check-in of this solver's `ElasticGroup`."""
+        self.send(Regroup(check_in))
+        while self._regroup_reply is None:
+            self._receive()
+        reply, self._regroup_reply = self._regroup_reply, None
+        if reply.failure:
+            raise ClusterError(reply.failure)
+        return reply.formation
+
     def drop_steps(self) -> None:
-        """Drop all queued tasks but calls."""
-        self.tasks = deque(task for task in self.tasks if isinstance(task, Call))
+        """Drop all queued tasks but calls, and the one for which other solvers wait."""
+        self.tasks = deque(task for task in self.tasks if isinstance(task, Call | TrainTogether))
+
+    def take_snapshots(self) -> list[Snapshot]:
+        """Remove the queued snapshots, and return them."""
+        found = [task for task in self.tasks if isinstance(task, Snapshot)]
+        for task in found:
+            self.tasks.remove(task)
+        return found
 
     def steps_queued(self) -> int:
         return sum(len(task.iterations) for task in self.tasks if isinstance(task, Steps))
@@ -108,8 +132,12 @@ class Inbox(logging.Handler):
                 torch.set_num_threads(count)
             case SetOrder():
                 self.order = message
-            case Stop(drop_steps):
-                self.stopping = True
+            case JoinersWaiting(waiting):
+                self.joiners_waiting = waiting
+            case RegroupReply():
+                self._regroup_reply = message
+            case Stop(drop_steps, whole_job):
+                self.stopping, self.job_stopping = True, whole_job
                 if drop_steps:
                     self.drop_steps()
             case SendHistory():

@@ -32,11 +32,11 @@ from ibsync.train.protocol.messages import (
     ExportState,
     ExportTemplate,
     Finish,
-    GroupFailed,
+    GroupLeft,
+    IsCurrent,
     JoinGroup,
     LoadResult,
     LoadStart,
-    OpenConnector,
     Reply,
     Snapshot,
     SnapshotTemplate,
@@ -46,6 +46,7 @@ from ibsync.train.protocol.messages import (
     TaskDone,
     TaskFailed,
     Test,
+    TrainTogether,
     WriteEmergencySnapshot,
 )
 from ibsync.train.protocol.request import Request
@@ -53,13 +54,14 @@ from ibsync.train.worker.inbox import Inbox, ParentClosed
 from ibsync.train.worker.processes import INTERRUPT_SIGNAL
 from ibsync.train.worker.snapshots import SnapshotWriter
 from ibsync.train.worker.stepping import AsyncStepper, Stepper
-from ibsync.train.worker.sync_stepping import SyncStepper
+from ibsync.train.worker.sync_stepping import ABORT_SIGNAL, SyncStepper
 from ibsync.train.worker.testing import TestRunner, encode_outputs
 
 log = logging.getLogger("ibsync")
 
 # Work that has never been timed may take this many peer timeouts before its solver counts as hung.
 _UNTIMED_TIMEOUTS = 30
+_REPORT_INTERVAL_S = 0.1  # In sync mode, where no lease depends on a report.
 
 
 class _Interrupted(BaseException):
@@ -89,7 +91,7 @@ class Worker:
     ) -> None:
         self._request, self._param = request, request.config.param
         self._device, self._index = torch.device(devices[index]), index
-        # Whether the rank goes on, and has the weights, if this process ends.
+        # Whether the rank has the weights even if all such processes end.
         self._is_expendable = len(devices) > 1 and request.settings.mode != "sync"
         self._inbox = Inbox(connection, heartbeat, self._export_history)
         self._fd_slot = fd_slot
@@ -100,7 +102,7 @@ class Worker:
         self._cleanup = contextlib.ExitStack()
         self._losses: deque[float] = deque(maxlen=self._param.average_loss)
         self._unreported: list[range] = []
-        self._step_s = 0.0
+        self._step_s = self._reported_at = 0.0
         self._untimed_s = _UNTIMED_TIMEOUTS * request.settings.peer_timeout
         self._failed = False
 
@@ -110,6 +112,7 @@ class Worker:
         After a failure the process lives on, as it may have to save its weights.
         """
         log.handlers = [self._inbox]
+        signal.signal(ABORT_SIGNAL, signal.SIG_IGN)  # Until there is a group.
         with contextlib.suppress(ParentClosed), self._cleanup:
             while True:
                 self._inbox.collect()
@@ -147,15 +150,22 @@ class Worker:
             case Steps(iterations):
                 if len(iterations) > 1:
                     self._inbox.tasks.appendleft(Steps(iterations[1:]))
-                with self._inbox.heartbeat.allowing(SLOWDOWN * self._step_s or self._untimed_s):
-                    self._step(iterations[0])
+                while self._inbox.announced:
+                    self._solver.prefetch(self._inbox.announced.pop(0))
+                self._step(iterations[0])
+                if len(self._unreported) >= self._inbox.steps_queued():  # In time for a new lease.
+                    self._report()
+            case TrainTogether():
+                self._train_together()
             case Test() | Snapshot():
                 began = time.monotonic()
                 self._stepper.refresh()
                 if isinstance(task, Test):
                     self._tests.run(task.iteration)
                 else:
-                    self._snapshots.write(task.iteration, self._step_s)
+                    self._snapshots.write(
+                        self._stepper.last_iteration(task.iteration), self._step_s
+                    )
                 self._stepper.refresh()
                 self._inbox.send(TaskDone(task, time.monotonic() - began))
 
@@ -171,8 +181,6 @@ class Worker:
                 return SnapshotTemplate(self._solver.layout, self._solver.export_position())
             case AttachBuffer():
                 self._attach_buffer(call)
-            case OpenConnector(host, label):
-                return self._open_connector(host, label)
             case JoinGroup():
                 return self._join_group(call)
             case Finish():
@@ -180,6 +188,9 @@ class Worker:
             case Digest():
                 self._stepper.take_last()
                 return self._solver.digest()
+            case IsCurrent():
+                assert isinstance(self._stepper, SyncStepper)
+                return self._stepper.is_current
             case CloseRun():
                 self._close_run(call)
             case WriteEmergencySnapshot():
@@ -229,27 +240,40 @@ class Worker:
             self._solver, buffer, settings, self._inbox.collect, call.joinable
         )
         self._cleanup.callback(self._stepper.close)
-        self._join_run(call.state, call.run, call.number)
+        self._join_run(call.run)
+        if call.state is not None:
+            self._solver.import_state(call.state, call.number)
 
-    def _open_connector(self, host: str, label: str) -> bytes:
-        settings, heartbeat = self._request.settings, self._inbox.heartbeat
-        self._stepper = stepper = SyncStepper(self._solver, settings, host, label, heartbeat)
-        self._cleanup.callback(stepper.close)
-        return stepper.address
+    def _join_group(self, call: JoinGroup) -> tuple[int, str]:
+        self._stepper = SyncStepper(self._solver, self._request.settings, self._inbox, call)
+        self._cleanup.callback(self._stepper.close)
+        self._join_run(call.run)
+        return self._stepper.join()
 
-    def _join_group(self, call: JoinGroup) -> str:
-        assert isinstance(self._stepper, SyncStepper)
-        self._join_run(call.state, call.run, 0)  # All solvers need the same history.
-        return self._stepper.join_group(call.number, call.addresses, call.first_iteration)
+    def _train_together(self) -> None:
+        def step(iteration: int) -> None:
+            for task in self._inbox.take_snapshots():
+                self._do(task)
+            self._step(iteration)
+            if time.monotonic() > self._reported_at + _REPORT_INTERVAL_S:
+                self._report()
 
-    def _join_run(self, state: bytes | None, run: Run, history: int) -> None:
+        stepper, failure = self._stepper, ""
+        assert isinstance(stepper, SyncStepper)
+        try:
+            stepper.run(self._do, step)
+        except ClusterError as error:
+            failure = str(error)
+        finally:
+            if not stepper.is_current:
+                self._inbox.send(GroupLeft(failure))
+
+    def _join_run(self, run: Run) -> None:
         solver, keep = self._solver, self._request.keep_snapshots
         self._snapshots = SnapshotWriter(
             solver, self._stepper, self._inbox, run, keep, self._untimed_s
         )
         signal.signal(INTERRUPT_SIGNAL, lambda *_: self._interrupt())
-        if state is not None:
-            solver.import_state(state, history)
 
     def _close_run(self, call: CloseRun) -> None:
         param, iteration = self._param, self._stepper.last_iteration(call.iteration)
@@ -276,29 +300,21 @@ class Worker:
         return bool(self._inbox.tasks) and isinstance(self._inbox.tasks[0], Steps)
 
     def _step(self, iteration: int) -> None:
-        while self._inbox.announced:
-            self._solver.prefetch(self._inbox.announced.pop(0))
-        began = time.monotonic()
-        display = self._param.display
+        began, display = time.monotonic(), self._param.display
         to_display = -iteration % display if display else math.inf  # Steps until the next line.
-        try:
+        displays = self._stepper.displays
+        with self._inbox.heartbeat.allowing(SLOWDOWN * self._step_s or self._untimed_s):
             result = self._stepper.step(iteration, to_display < self._param.average_loss)
-        except ClusterError as error:
-            self._inbox.drop_steps()
-            self._inbox.send(GroupFailed(str(error)))
-            return
         took_s = time.monotonic() - began
         self._step_s = (3 * self._step_s + took_s) / 4 if self._step_s else took_s
         if result:
             self._losses.append(result.loss)
-            if to_display == 0 and self._stepper.displays:
+            if to_display == 0 and displays:
                 self._display(iteration, result)
         self._unreported.append(range(iteration, iteration + 1))
-        if len(self._unreported) >= self._inbox.steps_queued():  # In time for the next lease.
-            self._report()
 
     def _report(self) -> None:
-        done, self._unreported = self._unreported, []
+        done, self._unreported, self._reported_at = self._unreported, [], time.monotonic()
         stepper = self._stepper
         staleness = stepper.staleness_sum, stepper.waited_s, stepper.max_staleness
         self._inbox.send(StepsDone(done, self._step_s, *staleness))
