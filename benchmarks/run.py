@@ -18,6 +18,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "tests"))
 
+import goodput  # noqa: E402
+
 from harness import processes  # noqa: E402
 
 import accuracy  # noqa: E402
@@ -61,6 +63,7 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Result]]] = {
     "settings": accuracy.settings,
     "limits": accuracy.limits,
     "recovery": recovery.recovery,
+    "goodput": goodput.goodput,
     **{name: functools.partial(script, name) for name in SCRIPTS},
 }
 

@@ -48,6 +48,16 @@ def _worst_seed(found: Results) -> float:
     return min(min(values) for result in found for values in result.samples.values())
 
 
+def _longest(index: int) -> Callable[[Results], float]:
+    return lambda found: max(max(v) for k, v in found[index].samples.items() if "IBSync" in k)
+
+
+def _below_unbroken(found: Results) -> float:
+    samples = found[3].samples
+    modes = "IBSync", "IBSync in sync mode"
+    return max(min(samples[f"{each}, with no kill"]) - median(samples[each]) for each in modes)
+
+
 def _most_sent(found: Results) -> float:
     samples = found[0].samples
     return max(samples["sent, fp32"] + samples["sent with step() and flush(), fp32"])
@@ -81,6 +91,7 @@ _LEAST = [
     ("link", "The worst case, % of the link", _worst(min, _LOSSLESS), 90),
     ("link", "With 1% loss", _worst(min, "loss"), 80),
     ("core", "The worst case, % of memcpy's rate", _share_of_memcpy, 40),
+    ("goodput", "The worse mode's goodput, %", _worst(min, "IBSync"), 95),
     ("caffe_step", "LeNet's speed over Caffe's", _ratio("Caffe", "ibsync"), 2.2),
 ]
 _MOST = [
@@ -90,6 +101,9 @@ _MOST = [
     ("unchanged", "Models sent when no row changes", _worst(max, "^0%"), 0.01),
     ("growth", "Time for each byte, at ten times the size", _growth(0), 1.2),
     ("growth", "Memory for each byte", _growth(1), 1.2),
+    ("goodput", "The survivors' longest pause, s", _longest(1), 1),
+    ("goodput", "The slowest restart, s", _longest(2), 2),
+    ("goodput", "Points of accuracy below the worst unbroken seed", _below_unbroken, 0),
     ("idle", "% of a core", _worst(max), 2),
 ]
 _OVER = [

@@ -2,6 +2,7 @@
 
     python examples/convnet.py
     torchrun --nproc-per-node 4 examples/convnet.py
+    IBSYNC_PEERS=node0,node1 IBSYNC_PORT=7000 python examples/convnet.py --checkpoint last.pt
 
 It reads the four files that Debian's dataset-fashion-mnist installs; --data names another folder.
 """
@@ -45,6 +46,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--samples", type=int, default=60000, help="train on the first so many")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--checkpoint", type=Path, help="resume from this file, and save to it")
     args = parser.parse_args()
     if args.epochs < 1 or args.samples < BATCH:
         parser.error(f"It needs at least one epoch, and {BATCH} samples.")
@@ -60,15 +62,14 @@ def main() -> None:
     torch.manual_seed(args.seed)
     model = make_model().to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=1e-4)
-    job_steps = args.epochs * len(train) // BATCH
 
-    with IBSync(model, optimizer) as sync:
-        # The schedule follows the steps of all ranks together, so it is that of one process.
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda _: max(0.0, 1 - sync.steps / job_steps)
-        )
-        loader = DataLoader(train, BATCH, sampler=sync.sampler(train, seed=args.seed))
-        for epoch in range(args.epochs):
+    with IBSync(model, optimizer, checkpoint=args.checkpoint) as sync:
+        sampler = sync.sampler(train, seed=args.seed)
+        loader = DataLoader(train, BATCH, sampler=sampler)
+        steps = args.epochs * len(loader)
+        schedule = sync.follow(torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps))
+        for epoch in range(sampler.epoch, args.epochs):
+            total_loss, batches = torch.zeros((), device=device), 0
             for images, labels in loader:
                 optimizer.zero_grad()
                 scores = model(images.to(device) / 255)
@@ -76,8 +77,12 @@ def main() -> None:
                 loss.backward()
                 optimizer.step()
                 schedule.step()
+                total_loss, batches = total_loss + loss.detach(), batches + 1
+            mean_loss = sync.mean(total_loss / batches, weight=batches)
+            if args.checkpoint:
+                sync.save()
             if sync.is_leader:
-                print(f"Epoch {epoch + 1}: step {sync.steps}, loss {loss.item():.3f}")
+                print(f"Epoch {epoch + 1}: step {sync.steps}, loss {mean_loss:.3f}")
 
     if sync.is_leader:
         model.eval()

@@ -4,6 +4,8 @@ python examples/regression.py
 mpirun -n 4 python examples/regression.py
 """
 
+import itertools
+
 import numpy as np
 
 from ibsync import IBSync
@@ -20,10 +22,9 @@ def main() -> None:
     weights = np.zeros(FEATURES, np.float32)
     with IBSync(weights) as sync:
         sampler = sync.sampler(SAMPLES)
-        for _ in range(EPOCHS):
-            indices = list(sampler)
-            for start in range(0, len(indices), BATCH):
-                batch = indices[start : start + BATCH]
+        for _ in range(sampler.epoch, EPOCHS):
+            indices = iter(sampler)
+            while batch := list(itertools.islice(indices, BATCH)):
                 errors = inputs[batch] @ weights - targets[batch]
                 weights -= RATE * errors @ inputs[batch] / BATCH
                 sync.step()

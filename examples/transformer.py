@@ -77,15 +77,16 @@ def main() -> None:
         {"params": [each for each in model.parameters() if each.dim() == 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=3e-3, weight_decay=0.01, fused=True)
-    job_steps = args.epochs * len(train) // BATCH
 
     with IBSync(model, optimizer) as sync:
+        sampler = sync.sampler(train, seed=args.seed)
+        loader = DataLoader(train, BATCH, sampler=sampler)
+        steps, warm_up = args.epochs * len(loader), WARM_UP * len(sampler) / len(train)
         schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer,
-            lambda _: max(0.0, min((sync.steps + 1) / WARM_UP, 1 - sync.steps / job_steps)),
+            optimizer, lambda step: min((step + 1) / warm_up, 1 - step / steps)
         )
-        loader = DataLoader(train, BATCH, sampler=sync.sampler(train, seed=args.seed))
-        for epoch in range(args.epochs):
+        sync.follow(schedule)
+        for epoch in range(sampler.epoch, args.epochs):
             for passages in loader:
                 optimizer.zero_grad()
                 loss = model(passages.to(device))
@@ -93,7 +94,7 @@ def main() -> None:
                 optimizer.step()
                 schedule.step()
             if sync.is_leader:
-                print(f"Epoch {epoch + 1}: step {sync.steps}, loss {loss.item():.3f}")
+                print(f"Epoch {epoch + 1}: step {sync.steps}")
 
     if sync.is_leader:
         with torch.no_grad():

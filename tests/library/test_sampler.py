@@ -249,6 +249,17 @@ def test_an_epoch_may_be_repeated_or_jumped_to(mode):
         assert flat(each) == [*range(40)]
 
 
+@all_loaders
+def test_a_validation_is_not_taken_for_training(options):
+    with IBSync(zeros()) as sync:
+        loaders = [DataLoader(range(n), 4, sampler=sync.sampler(n), **options) for n in (16, 40)]
+        for _ in range(2):
+            train(sync, loaders[0])
+            list(loaders[1])
+        sync.stop()
+        assert [len(list(each)) for each in loaders] == [0, 10]
+
+
 def test_a_rollback_takes_the_sampler_back():
     with IBSync(zeros()) as sync:
         loader = DataLoader(range(40), 4, sampler=sync.sampler(40))

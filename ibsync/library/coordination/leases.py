@@ -182,6 +182,7 @@ class LeaseHolder:
     def restart(self, ledger: Ledger) -> None:
         """Go on from another record: that of a job which this rank has entered, or a checkpoint."""
         self.give_back()
+        ledger.opened.add(self.ledger.opened)  # This rank will not pass those epochs again.
         self.ledger = ledger
         self._trained.clear()
         self._done = Spans()

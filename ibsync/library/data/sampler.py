@@ -125,6 +125,12 @@ class _Pass:
         dropped = self.given % self.consumer.batch if self.consumer.drops_last else 0
         return self.is_exhausted and not self.is_repeat and self.used >= self.given - dropped
 
+    @property
+    def is_validation(self) -> bool:
+        """Whether it was over before its first step, and so was not for training."""
+        is_over = self.is_abandoned or (self.is_used_up and not self.consumer.is_in_loop)
+        return is_over and not self.has_step and self.used > self.consumer.batch
+
 
 class Cursor:
     """A sampler's place, as its rank sees it.
@@ -145,7 +151,8 @@ class Cursor:
         self.share = make_share((*key, 0))
         self.consumer = Consumer()  # Of the last pass.
         self.first_epoch = 0  # Those below were over when this rank took the job's place.
-        self.is_trained_on = False
+        self.is_trained_on = False  # By any rank.
+        self.steps = 0  # That this rank has taken on it.
         self._seed, self._host, self._make_share = seed, host, make_share
         self._lock = threading.RLock()
         self._pass: _Pass | None = None
@@ -249,16 +256,10 @@ class Cursor:
         with self._lock:
             if current.is_repeat:  # It was to train on, so the loop is ready for the next epoch.
                 current.is_repeat, current.is_exhausted = False, True
-            # A pass that ended before any step was for something else, such as a validation.
-            was_over = current.is_used_up and not current.consumer.is_in_loop
-            if (
-                not current.has_step
-                and current.used
-                and (current.consumer.is_loader or not was_over)
-            ):
-                current.has_step = True
-                if not (was_over and current.consumer.is_gone):
-                    self.is_trained_on = True
+            if current.used > current.trained and not current.is_validation:
+                self.steps += 1
+                if not current.has_step:
+                    current.has_step = self.is_trained_on = True
                     self.share.open()
             if not self.are_shards:
                 self._commit(current, current.used)
@@ -269,6 +270,10 @@ class Cursor:
         with self._lock:
             if (current := self._pass) and self._is_complete(current):
                 self._commit(current, current.used)
+                # All of the epoch may have been with a rank that is about to die.
+                is_empty = not current.given and current.epoch >= self.first_epoch
+                if is_empty and self.is_trained_on and self._stopped_in is None:
+                    self.share.open()
                 self._epoch = self._passed = current.epoch + 1
             self._drop_pass()
 

@@ -34,9 +34,11 @@ class SamplerSet:
 
     @property
     def training(self) -> Cursor | None:
-        """The newest cursor on which steps are taken, or else the first."""
-        trained_on = (each for each in reversed(self.cursors) if each.is_trained_on)
-        return next(trained_on, self.cursors[0] if self.cursors else None)
+        """The cursor of the training data. A loop may make a new one for each epoch."""
+        if not (trained_on := [each for each in self.cursors if each.is_trained_on]):
+            return self.cursors[0] if self.cursors else None
+        samples = max(trained_on, key=lambda each: (each.steps, each.samples)).samples
+        return next(each for each in reversed(trained_on) if each.samples == samples)
 
     @property
     def is_behind(self) -> bool:
