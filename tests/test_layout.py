@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import ibsync
+
 PACKAGE = Path(__file__).parent.parent / "ibsync"
 MODULES = sorted(path for path in PACKAGE.rglob("*.py") if "_pb2" not in path.name)
 NETWORK = {"config", "engine", "channels", "cluster"}
@@ -43,6 +45,7 @@ MAY_IMPORT = {
     "library/data": {"coordination"},
     "library/async_mode": {"model"},
     "library/sync_mode": {"model"},
+    "integrations": set(),
     "caffe": {"engine"},
     "caffe/formats": set(),
     "caffe/ops": set(),
@@ -100,6 +103,18 @@ def test_imports_go_one_way(folder):
         if theirs[len(above)] not in {own, *MAY_IMPORT[folder]}
     ]
     assert not wrong
+
+
+def test_integrations_import_only_public_names():
+    imported = {
+        f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+        for path in (PACKAGE / "integrations").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    }
+    used = {name.split(".")[1] for name in imported if name.startswith("ibsync.")}
+    assert used <= {*ibsync.__all__, "extras", "integrations"}
 
 
 def test_no_imports_go_in_a_circle():
