@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ibsync.collectives.group import Group
     from ibsync.collectives.schedule import Schedule
     from ibsync.library.data.sampler import Sampler
+    from ibsync.library.host.group import host_group
     from ibsync.library.interface import IBSync
 
 __version__ = "0.1.0"
@@ -39,6 +40,7 @@ __all__ = [
     "RawChannel",
     "Sampler",
     "Schedule",
+    "host_group",
     "load_caffe",
     "register_backend",
 ]
@@ -48,6 +50,7 @@ _LAZY = {
     "Group": "ibsync.collectives.group",
     "Schedule": "ibsync.collectives.schedule",
     "register_backend": "ibsync.collectives.backend",
+    "host_group": "ibsync.library.host.group",
     "IBSync": "ibsync.library.interface",
     "RawChannel": "ibsync.channels.raw",
     "Sampler": "ibsync.library.data.sampler",

@@ -45,6 +45,7 @@ MAY_IMPORT = {
     "library/data": {"coordination"},
     "library/async_mode": {"model"},
     "library/sync_mode": {"model"},
+    "library/host": {"model", "coordination", "data", "async_mode", "sync_mode"},
     "integrations": set(),
     "caffe": {"engine"},
     "caffe/formats": set(),

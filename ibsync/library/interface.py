@@ -157,6 +157,11 @@ class IBSync:
         return self._loop.is_leader
 
     @property
+    def is_leading_host(self) -> bool:
+        """True in all processes of the leader's host, as a collective save needs."""
+        return self._loop.is_leader
+
+    @property
     def stopped(self) -> bool:
         """Whether any rank has called `stop`."""
         return self._loop.stopped
