@@ -31,6 +31,7 @@ SLOW = {
     "train/test_blocked_log.py",
     "train/test_emergency_snapshots.py",
     "train/test_hung_solvers.py",
+    "train/test_rejoining.py",
     "train/test_signals.py",
     "train/test_stability.py",
 }

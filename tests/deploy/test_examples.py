@@ -10,7 +10,11 @@ import yaml
 from harness import Hosts, jobs
 
 ROOT = Path(__file__).parents[2]
-MANIFESTS = sorted(set((ROOT / "examples/kubernetes").glob("*.yaml")) - set(ROOT.glob("*/*/eks*")))
+MANIFESTS = [
+    path
+    for path in sorted((ROOT / "examples/kubernetes").glob("*.yaml"))
+    if path.stem.startswith(("train", "allreduce"))
+]
 KUBERNETES = "1.33"
 
 # Stands in for ssh. It drops the options, enters the worker's test host, and gives it the names.

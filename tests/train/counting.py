@@ -1,5 +1,6 @@
 """A paced job whose weight n adds up the steps on batch n, so that lost and repeated ones show."""
 
+import signal
 from pathlib import Path
 
 import lmdb
@@ -57,3 +58,10 @@ def more_steps(*ranks):
         lambda: len(jobs.iterations_shown(*(rank.output for rank in ranks))) >= before + 2,
         lambda: "\n".join(rank.output for rank in ranks),
     )
+
+
+def stop(*job):
+    """Stop the job through the first of these ranks. All must end with the same bits."""
+    job[0].signal(signal.SIGINT)
+    digests = jobs.digests(*(rank.finish(130) for rank in job))
+    assert len(digests) == len(job) and len(set(digests)) == 1

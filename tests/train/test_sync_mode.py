@@ -59,12 +59,6 @@ def test_a_stopped_run_resumes_to_the_bits_of_an_unbroken_one(ranks, train, tmp_
     assert len(set(jobs.digests(resumed, unbroken))) == 1
 
 
-def stop(*job):
-    job[0].signal(signal.SIGINT)
-    digests = jobs.digests(*(rank.finish(130) for rank in job))
-    assert len(digests) == len(job) and len(set(digests)) == 1
-
-
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_death_a_join_and_a_resume_skip_no_batch(ranks, train, tmp_path, victim):
     solver = counting.write_job(tmp_path)
@@ -76,7 +70,7 @@ def test_a_death_a_join_and_a_resume_skip_no_batch(ranks, train, tmp_path, victi
     job.append(train("127.0.0.1", job[1].find(r"on port (\d+)")[0], solver, *SYNC))
     job[2].wait_for("on a batch of 3")
     counting.more_steps(*job)
-    stop(*job)
+    counting.stop(*job)
     last = int(job[0].find(r"_iter_(\d+)")[-1]) + 10
     train(solver, 4, *SYNC, "--snapshot", "latest", max_iter=last).finish()
     counts = counting.counts(tmp_path / "out/counting")
@@ -92,7 +86,7 @@ def test_the_first_solver_dies_and_a_rank_leaves(ranks, tmp_path):
     first.signal(signal.SIGTERM)
     assert "the job goes on" in first.finish(143)
     second.wait_for(r"a batch size of 2[\s\S]*Snapshotting solver state")
-    stop(second)
+    counting.stop(second)
     counts = counting.counts(tmp_path / "out/counting")
     assert counts.all() and (counts > 0.5).sum() <= 3
 
@@ -106,7 +100,7 @@ def test_a_joiner_gets_the_history_and_the_statistics(ranks, train, tmp_path):
     joiner = train("127.0.0.1", server.port, solver, 2, *SYNC, **fields)
     server.wait_for("a batch size of 24")
     counting.more_steps(server)
-    stop(joiner, server)
+    counting.stop(joiner, server)
 
 
 def test_min_ranks_ends_the_job_with_a_snapshot(ranks, paced, tmp_path):
@@ -131,7 +125,7 @@ def test_it_trains_with_udp_blocked_and_finds_a_silent_rank_by_tcp(paced):
         client.signal(signal.SIGSTOP, whole_family=True)
         server.wait_for("a batch size of 8")
         counting.more_steps(server)
-        stop(server)
+        counting.stop(server)
     assert f"Rank 1 on {hosts.address(1)} is gone" in server.output
 
 
