@@ -86,3 +86,46 @@ class HiddenMasters(Base):
     def update(self, _, weight, change, state):
         state["hidden"] = state.get("hidden", weight.cpu().numpy()) + change.cpu().numpy()
         weight.copy_(torch.from_numpy(state["hidden"]))
+
+
+class HiddenMastersWithAClosure(HiddenMasters):
+    def step(self, closure):
+        closure()
+        super().step()
+
+
+class Lookahead:
+    """Pulls the weights halfway back at each `period`th call. It is no `Optimizer`."""
+
+    def __init__(self, weights, period=5, *, is_lazy=False):
+        self.weights, self.period, self.count = list(weights), period, 0
+        self.slow = [] if is_lazy else [each.detach().clone() for each in self.weights]
+
+    @torch.no_grad()
+    def pull(self):
+        self.count += 1
+        if self.count % self.period == 0:
+            self.slow = self.slow or [each.clone() for each in self.weights]
+            for weight, slow in zip(self.weights, self.slow, strict=True):
+                weight.copy_(slow.lerp_(weight, 0.5))
+
+
+class LookaheadWrapper(Lookahead):
+    def __init__(self, optimizer, period=5, *, is_lazy=False):
+        super().__init__(optimizer.param_groups[0]["params"], period, is_lazy=is_lazy)
+        self.optimizer, self.zero_grad = optimizer, optimizer.zero_grad
+
+    def step(self):
+        self.optimizer.step()
+        self.pull()
+
+
+class WithALookahead(Base):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.lookahead = Lookahead(self.weights)
+
+    def update(self, index, weight, change, _):
+        weight.add_(change)
+        if index == len(self.weights) - 1:
+            self.lookahead.pull()

@@ -17,6 +17,7 @@ from library.optimizers import (
     MastersAroundTheParentsStep,
     MastersInAList,
     SlowWeights,
+    WithALookahead,
 )
 from library.problems import assert_same, copy_state, loss_of, make_net, train
 from library.threads import start_ranks
@@ -59,6 +60,7 @@ def train_in_step(make_optimizer, device, dtype, ranks=2, steps=150):
         (Interpolated, torch.float32),
         (DualAveraging, torch.float32),
         (MastersAroundTheParentsStep, torch.float32),
+        (WithALookahead, torch.float32),
     ],
 )
 def test_two_ranks_learn_at_least_what_one_does_in_as_many_steps(device, kind, dtype):
@@ -224,21 +226,6 @@ def test_a_warm_up_from_zero_makes_no_small_merge_look_grown():
             check.after_step(history.written, can_probe=False)
             weights += (merged := 2 * merged)
             history.mark_merge(after_step=True)
-
-
-def test_copies_in_a_loop_with_no_optimizer_are_refused():
-    together = threading.Barrier(4, timeout=PATIENCE_S)
-
-    def work(index, join):
-        net = make_net()
-        with join(net) as sync:
-            optimizer = Masters(net.parameters())
-            try:
-                train(net, optimizer, 400, index, after_step=lambda: (sync.step(), together.wait()))
-            finally:
-                together.abort()
-
-    assert any(isinstance(each.exception(), InputError) for each in start_ranks(4, work))
 
 
 @pytest.mark.parametrize(("rate", "bound"), [(5e-5, 0.01), (5e-3, 0.01), (5e-3, 0.2)])

@@ -32,7 +32,7 @@ class Write(NamedTuple):
 
     tensor: int
     least_change: float | None  # Only values that have moved further are loaded. None for all.
-    is_declared: bool = False  # By `load_state_dict`, or a return to earlier weights.
+    is_declared: bool = False  # By a call of torch's, or a return to earlier weights.
     least_share: float = 0.0  # Of each value, which adds to `least_change`.
 
 
@@ -73,8 +73,20 @@ class LoadDetector:
         self._written_at = np.full_like(self._sizes, -np.inf)
         self._steps = 0
         self._declaration: _Declaration | None = None
+        self._deferred: Sequence[Write] = ()
         self._earlier: OrderedDict[int, int] = OrderedDict()  # Steps, by their sample's hash.
         self._declared_at = deque([-np.inf] * _REGULAR_WRITES, _REGULAR_WRITES)
+
+    def defer(self, writes: Sequence[Write]) -> bool:
+        """Keep what `find` has just returned for the next call, if only that call can judge it.
+
+        With no optimizer, a large first write is a load unless the second is of its size.
+        """
+        is_first = self._steps == 1 and self._learns_by_writes.all()
+        if not (is_first and writes) or any(each.is_declared for each in writes):
+            return False
+        self._deferred = writes
+        return True
 
     @property
     def loads_regularly(self) -> bool:
@@ -89,27 +101,58 @@ class LoadDetector:
         )
 
     def find(
-        self, touched: Collection[int], *, after_step: bool, unmerged_steps: int
+        self,
+        touched: Collection[int],
+        reset: Collection[int],
+        *,
+        after_step: bool,
+        unmerged_steps: int,
     ) -> list[Write]:
-        """Call once before each merge. `touched` tensors may have writes that samples miss."""
+        """Call once before each merge.
+
+        `touched` tensors may have writes that samples miss. `reset` ones are running statistics
+        that have been measured anew.
+        """
         self._steps += after_step
         written = self._history.written.read()
         self._earlier.setdefault(self._hash(self._history.after_merge), self._steps)
         if len(self._earlier) > _REMEMBERED_MERGES:
             self._earlier.popitem(last=False)
+        deferred = self._take_deferred(written) if self._deferred else []
         if written is None and self._declaration is None and not touched:
-            return []
+            return deferred
         with np.errstate(all="ignore"):
-            declared = self._take_declared(after_step)
+            declared = self._take_declared(reset)
+            if reset:  # Unless the old ones have been put back.
+                declared |= {*reset} & {*np.flatnonzero(self._history.norm_each(written)).tolist()}
+            if declared:
+                was_regular = self.loads_regularly
+                if after_step:
+                    self._declared_at.append(self._steps)
+                declared = frozenset() if was_regular else declared
             writes = {tensor: Write(tensor, None, True) for tensor in declared}
             if not self._exact:
                 judged = self._judge(written, touched, after_step, unmerged_steps)
-                writes = {each.tensor: each for each in judged} | writes
+                writes = {each.tensor: each for each in (*deferred, *judged)} | writes
                 if written is not None and self._is_return(written):
                     writes = {
                         tensor: Write(tensor, None, True) for tensor in range(len(self._buffers))
                     }
         return list(writes.values())
+
+    def _take_deferred(self, written: Weights | None) -> list[Write]:
+        writes, self._deferred = self._deferred, ()
+        history, tensors = self._history, [each.tensor for each in writes]
+        first, second = self._sizes[-1, tensors], history.norm_each(written)[tensors]
+        if np.linalg.norm(first) < _LEARNING_RATIO * np.linalg.norm(second):
+            return []
+        self._written_at[:] = -np.inf  # It says nothing of the steps' size.
+        return [
+            each
+            if each.least_change is None
+            else each._replace(least_change=LOAD_RATIO * history.largest(written, each.tensor))
+            for each in writes
+        ]
 
     def _hash(self, sample: WeightSample) -> int:
         return hash(sample()[: self._history.learnt_values].tobytes())
@@ -196,15 +239,16 @@ class LoadDetector:
             np.copyto(table[:-1], table[1:], where=is_touched)
             np.copyto(table[-1], newest, where=is_touched)
 
-    def _take_declared(self, after_step: bool) -> frozenset[int]:
-        """The tensors that `load_state_dict` has written, unless that is undone or regular."""
+    def _take_declared(self, reset: Collection[int]) -> frozenset[int]:
+        """The tensors that `load_state_dict` has written, unless that is undone."""
         declaration, self._declaration = self._declaration, None
         if declaration is None:
             return frozenset()
         history = self._history
         before, loaded, now = declaration.before(), declaration.after(), history.after_write()
         inside = np.repeat(
-            np.isin(range(len(history.counts)), [*declaration.tensors]), history.counts
+            np.isin(range(len(history.counts)), [*declaration.tensors.difference(reset)]),
+            history.counts,
         )
 
         def distance(one: Weights, other: Weights) -> float:
@@ -215,12 +259,7 @@ class LoadDetector:
         is_undone = could_undo and distance(now, loaded) >= distance(now, before)
         # A call that only puts back what other code had swapped out is no load either.
         puts_back = distance(loaded, history.after_merge()) < distance(loaded, before) / LOAD_RATIO
-        if is_undone or puts_back:
-            return frozenset()
-        was_regular = self.loads_regularly
-        if after_step:
-            self._declared_at.append(self._steps)
-        return frozenset() if was_regular else declaration.tensors
+        return frozenset() if is_undone or puts_back else declaration.tensors
 
 
 def _find_slight(written: Weights, after: Weights) -> _Mask | None:

@@ -10,6 +10,7 @@ from ibsync.errors import ClusterError, DivergedError
 from ibsync.library.async_mode.load_detector import LoadDetector, Write
 from ibsync.library.async_mode.overwrite_check import OverwriteCheck
 from ibsync.library.async_mode.projection import ProjectionMeter
+from ibsync.library.async_mode.slow_weights import SlowWeightsCheck
 from ibsync.library.async_mode.targets import Target
 from ibsync.library.async_mode.weight_history import WeightHistory
 from ibsync.sync.job_pb2 import Load
@@ -42,7 +43,7 @@ class AsyncSolver:
         self._is_newcomer = joined_late  # Until its first step.
         self._exact = exact
         self._touched: set[int] = set()  # Tensors whose versions user code has raised.
-        self._can_probe = False  # The last step was an optimizer's, with no closure.
+        self._is_pulled = False  # The writes since the last merge are a wrapper's update.
         self._unmerged_steps = 0  # Of any optimizer.
         self.has_just_loaded = False  # By `load_state_dict`, with no step since.
         self._history: WeightHistory | None = None
@@ -56,6 +57,7 @@ class AsyncSolver:
                 exact=exact and not target.has_optimizer,
             )
             self._overwrites = OverwriteCheck(history)
+            self._slow_weights = SlowWeightsCheck(history)
             self._projection = ProjectionMeter(history, has_optimizer=target.has_optimizer)
 
     @property
@@ -67,8 +69,7 @@ class AsyncSolver:
         with self._target.in_use():
             if self._history:
                 self._mark_writes(self._history)
-            self._can_probe = not has_closure
-            self._target.before_step(optimizer, has_closure=has_closure)
+            self._target.before_step(optimizer)
 
     def after_step(self, *, is_last: bool) -> None:
         with self._target.in_use():
@@ -100,19 +101,22 @@ class AsyncSolver:
         else:
             self.by_hand(Context.step, after_step=True)
 
-    def by_hand(self, merge: Callable[[Context], object], *, after_step: bool = False) -> None:
+    def by_hand(
+        self, merge: Callable[[Context], object], *, after_step: bool = False, is_last: bool = False
+    ) -> None:
         """Merge at a call of the user's."""
-        with self._target.in_use():
+        target = self._target
+        with target.in_use(), target.between_updates(after_step=after_step, is_last=is_last):
             if self._history:
                 self._mark_writes(self._history)
             self._merge(merge, after_step=after_step)
-        self._target.invalidate_graphs()
+        target.invalidate_graphs()
 
     def finish(self) -> None:
         """Make the last merge. It looks for a load in all values, and not only in a sample."""
         if self._target.has_optimizer and not (self._context.held_steps or self._unmerged_steps):
-            self._touched.update(n for n, t in enumerate(self._target.tensors) if not t.is_buffer)
-        self.by_hand(lambda context: context.merge())
+            self._touched.update(range(len(self._target.tensors)))
+        self.by_hand(lambda context: context.merge(), is_last=True)
 
     def take_last(self) -> None:
         """Take the weights on which the ranks have agreed."""
@@ -124,6 +128,7 @@ class AsyncSolver:
     def _mark_writes(self, history: WeightHistory) -> None:
         history.mark_writes()
         self._touched.update(self._target.find_touched())
+        self._is_pulled |= self._target.has_pulled()
 
     def _merge(self, merge: Callable[[Context], object], *, after_step: bool) -> None:
         history, target = self._history, self._target
@@ -134,14 +139,13 @@ class AsyncSolver:
         try:
             self._check()
             if after_step:
-                step = history.stepped if target.has_optimizer else history.written
-                if (
-                    suspect := self._overwrites.after_step(step, can_probe=self._can_probe)
-                ) is not None:
-                    steps = (history.largest(m.read(), suspect) for m in history.recent_steps)
-                    target.plan_probe(suspect, min(steps, default=0))
-                self._projection.update(step_clips=self._overwrites.step_clips)
-            self._take_up_loads(after_step)
+                self._check_step(history)
+            writes = self._find_writes(after_step)
+            may_hold = after_step and not self._is_newcomer and self._context.max_staleness > 0
+            if may_hold and self._detector.defer(writes):
+                merge = Context.hold_step
+            else:
+                self._take_up_loads(writes, after_step)
             with target.moving():
                 merge(self._context)
             target.take_unmerged_loads()
@@ -151,11 +155,33 @@ class AsyncSolver:
                 self._context.merge_offline()
             raise
 
-    def _take_up_loads(self, after_step: bool) -> None:
+    def _check_step(self, history: WeightHistory) -> None:
+        """Look for updates that take back what the merges bring."""
+        target = self._target
+        step = history.stepped if target.has_optimizer else history.written
+        suspect = self._overwrites.after_step(step, can_probe=target.has_optimizer)
+        if suspect is not None:
+            steps = history.recent_steps if target.has_optimizer else [step]
+            sizes = (history.largest(each.read(), suspect) for each in steps)
+            target.plan_probe(suspect, min(sizes, default=0))
+        if target.has_optimizer and not target.has_copies:
+            self._slow_weights.after_step()
+        self._projection.update(step_clips=self._overwrites.step_clips)
+
+    def _find_writes(self, after_step: bool) -> list[Write]:
         touched, self._touched = self._touched, set()
         unmerged_steps = self._context.held_steps + max(self._unmerged_steps, after_step)
         self._unmerged_steps = 0
-        writes = self._detector.find(touched, after_step=after_step, unmerged_steps=unmerged_steps)
+        writes = self._detector.find(
+            touched,
+            self._target.collect_resets(),
+            after_step=after_step,
+            unmerged_steps=unmerged_steps,
+        )
+        is_pulled, self._is_pulled = self._is_pulled, False
+        return [each for each in writes if each.is_declared] if is_pulled else writes
+
+    def _take_up_loads(self, writes: Sequence[Write], after_step: bool) -> None:
         is_declared = any(each.is_declared for each in writes)
         unmerged = self._target.collect_unmerged_loads(even_unchanged=is_declared)
         if self._detector.loads_regularly and not is_declared:

@@ -69,18 +69,35 @@ class Target:
     def hook(self, observer: StepObserver) -> None:
         """Tell the observer of steps and loads from now on."""
 
-    def before_step(self, optimizer: Any, *, has_closure: bool) -> None:
+    @property
+    def has_copies(self) -> bool:
+        """Whether copies of the weights have been found, which move with the merges."""
+        return False
+
+    def has_pulled(self) -> bool:
+        """Whether a wrapper's slow weights have pulled the weights back since the last merge."""
+        return False
+
+    def before_step(self, optimizer: Any) -> None:
         """Check the optimizers, and begin a probe that has been planned."""
 
     def after_step(self) -> None:
         """Look at what an optimizer's step has done."""
 
+    def between_updates(self, *, after_step: bool, is_last: bool) -> AbstractContextManager[None]:
+        """Goes around a merge at a call of the user's, so that it sees no probe."""
+        return nullcontext()
+
     def plan_probe(self, tensor: int, step: float) -> None:
         """Have a later step show whether it overwrites this tensor, whose steps are so large."""
 
-    def find_touched(self) -> list[int]:
+    def find_touched(self) -> set[int]:
         """The tensors that user code is known to have written since the last step or merge."""
-        return []
+        return set()
+
+    def collect_resets(self) -> set[int]:
+        """The running statistics that have been reset since the last call, to be measured anew."""
+        return set()
 
     def invalidate_graphs(self) -> None:
         """Make an autograd graph fail that has saved the weights, which have changed since."""

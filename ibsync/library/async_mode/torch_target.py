@@ -18,9 +18,10 @@ from ibsync.engine import _native
 from ibsync.errors import InputError
 from ibsync.library.async_mode import load_calls
 from ibsync.library.async_mode.copied import CopiedTensors, fingerprint
+from ibsync.library.async_mode.data_writes import DataWrites
 from ibsync.library.async_mode.model_tensors import ModelTensors
-from ibsync.library.async_mode.overwrite_check import overwrite_error
-from ibsync.library.async_mode.step_hooks import Probe, StepHooks
+from ibsync.library.async_mode.probe import Closure, LoopProbe, StepProbe
+from ibsync.library.async_mode.step_hooks import StepHooks
 from ibsync.library.async_mode.targets import StepObserver, Target
 from ibsync.library.async_mode.weight_copies import WeightCopies
 from ibsync.library.async_mode.weight_history import TensorSpan
@@ -65,9 +66,12 @@ class TorchTarget(Target):
         self._stand_ins: dict[str, Tensor] = {}  # For buffers that have changed their form.
         self._loaded: dict[Item, tuple[int, int]] = {}  # Fingerprints before and after.
         self._copies: WeightCopies | None = None  # None if no other rank can ever join.
-        self._probe: tuple[int, Probe] | None = None
-        self._suspect: tuple[int, float] | None = None
+        self._step_probe: StepProbe | None = None
+        self._loop_probe: LoopProbe | None = None
         self._versions: list[int] = []
+        self._data_writes = DataWrites()
+        self._data_writes.bind(item.tensor for item in self._model.merged)
+        self._resets: set[int] = set()
         self._cleanup = contextlib.ExitStack()
 
     def first_weights(self) -> Weights:
@@ -86,6 +90,8 @@ class TorchTarget(Target):
         merge_options: MergeOptions,
     ) -> Context:
         self.in_use()
+        if self._loop_probe:
+            self._loop_probe.pause()
         self._buffer, self.has_aligned_copies = buffer, False
         self._loaded.clear()
         is_first = merge_options.joinable and self._copies is None
@@ -103,7 +109,7 @@ class TorchTarget(Target):
         if self._copies:
             if is_first:
                 self._copies.note_start()
-            self._versions = self._list_versions()
+            self.find_touched()
         return self._context
 
     def in_use(self) -> contextlib.AbstractContextManager[object]:
@@ -113,6 +119,7 @@ class TorchTarget(Target):
                 for item, span in zip(self._model.merged, self.tensors, strict=True)
             ]
             self._context.rebind_parts(self._parts)
+            self._data_writes.bind(item.tensor for item in self._model.merged)
         return self._on_callers_stream()
 
     def read(self, tensor: int) -> Weights:
@@ -133,48 +140,72 @@ class TorchTarget(Target):
     def hook(self, observer: StepObserver) -> None:
         self._observer = observer
         if self._optimizers:
-            self._cleanup.callback(StepHooks(self._optimizers, observer).remove)
+            self._cleanup.callback(StepHooks(self._optimizers, observer, self._wrap_closure).remove)
         if self._copies:
             load_calls.watch(self._watch_load)
             self._cleanup.callback(load_calls.unwatch, self._watch_load)
+        if self._copies and self._optimizers:
+            self._data_writes.start()
+            self._cleanup.callback(self._data_writes.stop)
 
-    def before_step(self, optimizer: torch.optim.Optimizer, *, has_closure: bool) -> None:
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._copies and self._copies.has_any)
+
+    def has_pulled(self) -> bool:
+        return bool(self._copies and self._copies.has_pulled())
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._model.check_optimizers()
-        if self._suspect is None or has_closure:  # A closure would see the probe's weights.
-            return
-        tensor, step = self._suspect
-        suspect = self._model.merged[tensor].tensor
-        if any(each is suspect for group in optimizer.param_groups for each in group["params"]):
-            with self.moving():
-                self._probe, self._suspect = (tensor, Probe(self._parts[tensor].values, step)), None
+        if self._copies:
+            self._copies.before_step(optimizer)
+        if self._step_probe:
+            self._step_probe.begin(optimizer)
 
     def after_step(self) -> None:
         assert self._copies
-        if self._probe:
-            (tensor, probe), self._probe = self._probe, None
-            with self.moving():
-                is_overwritten = probe.remove(self._parts[tensor].values)
-            if is_overwritten:
-                raise overwrite_error(self.tensors[tensor].name)
+        if self._step_probe and self._step_probe.end():
+            self._step_probe = None
         self._copies.after_step()
-        self._versions = self._list_versions()
+        self.find_touched()
+
+    @contextlib.contextmanager
+    def between_updates(self, *, after_step: bool, is_last: bool) -> Iterator[None]:
+        if self._loop_probe and not after_step:
+            self._loop_probe.pause()
+        elif self._loop_probe and self._loop_probe.end():
+            self._loop_probe = None
+        yield
+        if self._loop_probe and not is_last:
+            self._loop_probe.begin()
 
     def plan_probe(self, tensor: int, step: float) -> None:
-        if 0 < step < torch.finfo(torch.float16).max / 256:
-            self._suspect = tensor, step
+        if not 0 < step < torch.finfo(torch.float16).max / 256:
+            return
+        if self._optimizers:
+            self._step_probe = StepProbe(self._model.merged[tensor], step, self.moving)
+        elif not self._loop_probe:
+            self._loop_probe = LoopProbe(self._model.merged[tensor], step)
 
-    def find_touched(self) -> list[int]:
+    def find_touched(self) -> set[int]:
         before, self._versions = self._versions, self._list_versions()
-        if before == self._versions:
-            return []
-        return [index for index, was in enumerate(before) if was != self._versions[index]]
+        touched = self._data_writes.collect()
+        if before != self._versions:
+            touched.update(
+                index for index, was in enumerate(before) if was != self._versions[index]
+            )
+        return touched
+
+    def collect_resets(self) -> set[int]:
+        resets, self._resets = self._resets, set()
+        return resets
 
     def invalidate_graphs(self) -> None:
         if self._copies:
             for item in self._model.merged:
                 if item.tensor.requires_grad:
                     torch.autograd.graph.increment_version(item.tensor)
-            self._versions = self._list_versions()
+            self.find_touched()
 
     def collect_unmerged_loads(self, *, even_unchanged: bool) -> list[Assignment]:
         loaded, self._loaded = self._loaded, {}
@@ -215,6 +246,8 @@ class TorchTarget(Target):
 
     def close(self) -> None:
         self._cleanup.close()
+        if self._loop_probe:
+            self._loop_probe.pause(restores=self._is_usable())
 
     def _export_extra_states(self) -> Iterator[tuple[str, Tensor]]:
         for path, module in self._model.modules().items():
@@ -240,28 +273,35 @@ class TorchTarget(Target):
         return inventory.flatten(self._stand_ins[item.name])
 
     @contextlib.contextmanager
-    def _watch_load(self, module: nn.Module) -> Iterator[None]:
-        """Find the tensors that a call of `load_state_dict` writes, by their versions."""
+    def _watch_load(self, module: nn.Module, is_reset: bool) -> Iterator[None]:
+        """Find the tensors that a load or a reset writes, by their versions."""
         own = set(map(id, self._model.named.values()))
         given = map(id, itertools.chain(module.parameters(), module.buffers()))
         if own.isdisjoint(given) or not self._is_usable():
             yield
             return
+        if self._loop_probe:
+            self._loop_probe.pause()
         versions = {item: _version(item) for item in self._model.items}
         before = {item: fingerprint(item.tensor) for item in self._copied.items}
-        with self._observer.loading() as written:
+        with contextlib.nullcontext(self._resets) if is_reset else self._observer.loading() as told:
             yield
             self.in_use()
             changed = {item for item, version in versions.items() if _version(item) != version}
-            written.update(n for n, item in enumerate(self._model.merged) if item in changed)
+            written = {n for n, item in enumerate(self._model.merged) if item in changed}
+            self._resets -= written
+            told |= written
             for item in changed & before.keys():
                 first, _ = self._loaded.get(item, (before[item], 0))
                 self._loaded[item] = first, fingerprint(item.tensor)
 
+    def _wrap_closure(self, closure: Closure) -> Closure:
+        return self._step_probe.hide_from(closure) if self._step_probe else closure
+
     def _list_versions(self) -> list[int]:
-        """Return the parameters' versions, unless there is no optimizer to tell steps apart."""
+        """Return the tensors' versions, unless there is no optimizer to tell steps apart."""
         merged = self._model.merged if self.has_optimizer else ()
-        return [item.tensor._version for item in merged if not item.is_buffer]
+        return [0 if i.is_buffer and i.tensor.is_inference() else i.tensor._version for i in merged]
 
     def _is_usable(self) -> bool:
         """Whether the model has its form. Between steps it may be converted, as for a test."""

@@ -10,41 +10,24 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-_SAMPLED_VALUES = 64  # Of each tensor.
+from ibsync.library.async_mode.copy_candidates import (
+    Copy,
+    find_wrappers,
+    list_candidates,
+    list_parameters,
+    sample,
+)
+
 _LEAST_VALUES = 32  # With fewer, only an exact copy is told from chance.
 _NEAR = 0.25  # The squared distance from the weights, as a share of their variance.
-_DEPTH = 5  # Of containers within an optimizer's attributes.
+_PARALLEL = 0.99  # A cosine.
 
-_Path = tuple[Any, ...]  # Keys and indices, from an optimizer's attributes down to a tensor.
-
-
-class _Copy(NamedTuple):
-    """A tensor, or a run of a flat one, that may hold a parameter's values."""
-
-    parameter: Tensor
-    optimizer: Optimizer
-    path: _Path
-    offset: int | None = None
-
-    def find(self) -> Tensor | None:
-        """Look it up anew, since a step or a checkpoint may have replaced it."""
-        found: Any = self.optimizer
-        for key in self.path:
-            found = _children(found).get(key)
-        if not isinstance(found, Tensor):
-            return None
-        if self.offset is not None:
-            found = found.data[self.offset : self.offset + self.parameter.numel()]
-        return _shaped_like(found, self.parameter)
-
-
-_Kinds = dict[Hashable, list[_Copy]]  # Those of one kind are judged together.
+_Kinds = dict[Hashable, list[Copy]]  # Those of one kind are judged together.
 
 
 class WeightCopies:
@@ -53,14 +36,28 @@ class WeightCopies:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
         self._kinds: _Kinds = {}
-        self._copies: list[_Copy] = []  # Of those kinds, each tensor once.
+        self._copies: list[Copy] = []  # Of those kinds, each tensor once.
         self._certain: set[Hashable] = set()  # Kinds of state that need not stay near the weights.
         self._first: dict[Tensor, Tensor] = {}  # Samples of the weights before the first step.
+        self._wrappers: dict[Optimizer, list[object]] = {}  # Of those that have begun a step.
+        self._slow: Copy | None = None  # One of a wrapper's copies, which stands for all.
+        self._last_merged: Tensor | None = None  # Its sample and its parameter's.
+        self._given = self._sample_all()  # Before the job's weights replace them.
         self._steps = self._entries = 0
         self._search()
 
+    @property
+    def has_any(self) -> bool:
+        return bool(self._copies)
+
     def note_start(self) -> None:
-        self._first = {p: _sample(p) for each in self._optimizers for p in _parameters(each)}
+        self._first = self._sample_all()
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """At an optimizer's first step, find its wrappers on the call stack."""
+        if optimizer not in self._wrappers:
+            self._wrappers[optimizer] = []
+            self._adopt_wrappers(optimizer, find_wrappers(optimizer))
 
     def after_step(self) -> None:
         """Search again if the optimizers may have made new state."""
@@ -73,6 +70,18 @@ class WeightCopies:
             self._entries = entries
             self._search()
 
+    def has_pulled(self) -> bool:
+        """Whether a wrapper has pulled the weights towards its copy since the last merge."""
+        if self._last_merged is None or (now := self._sample_slow()) is None:
+            return False
+        slow, weights = self._last_merged
+        way, pull = slow - weights, now[1] - weights
+        if not pull.any():
+            return False
+        return bool(
+            torch.cosine_similarity(way, pull, 0, 0) > _PARALLEL and pull.norm() < way.norm()
+        )
+
     def export_offsets(self) -> dict[str, tuple[Tensor, bool]]:
         """How far each copy lies from its parameter, and whether it surely is one."""
         offsets = {}
@@ -83,6 +92,8 @@ class WeightCopies:
 
     def import_offsets(self, offsets: Mapping[str, tuple[Tensor, bool]]) -> None:
         """Put the copies as far from these weights as another rank's lay from its own."""
+        for optimizer in self._optimizers:
+            self._adopt_wrappers(optimizer, find_wrappers(optimizer))
         for name, kind, copy in self._name_copies(self._list_candidates()):
             if name in offsets and (found := copy.find()) is not None:
                 offset, is_certain = offsets[name]
@@ -104,17 +115,47 @@ class WeightCopies:
         finally:
             for copy, parameter in pairs:
                 copy.add_(parameter.data.to(copy.device))
+            self._last_merged = self._sample_slow()
+
+    def _sample_slow(self) -> Tensor | None:
+        """Samples of a wrapper's copy and of its parameter."""
+        if self._slow is None or (found := self._slow.find()) is None:
+            return None
+        return torch.stack(
+            [sample(found.to(self._slow.parameter.device)), sample(self._slow.parameter)]
+        )
+
+    def _adopt_wrappers(self, optimizer: Optimizer, wrappers: list[object]) -> None:
+        if not wrappers or self._wrappers.get(optimizer):
+            return
+        self._wrappers[optimizer] = wrappers
+        given, kinds = self._sample_all() | self._given, defaultdict(list)
+        for depth, wrapper in enumerate(wrappers):
+            for kind, copy in list_candidates(optimizer, wrapper, given):
+                if (found := copy.find()) is not None:
+                    kinds[depth, kind].append((found, copy.parameter))
+        for pairs in kinds.values():
+            are_given = all(torch.equal(sample(found).cpu(), given[p].cpu()) for found, p in pairs)
+            if are_given and any(given[p].any() for _, p in pairs):
+                for found, parameter in pairs:  # It was made before the job's weights came.
+                    found.copy_(parameter.data)
+        self._search()
+
+    def _sample_all(self) -> dict[Tensor, Tensor]:
+        return {p: sample(p) for each in self._optimizers for p in list_parameters(each)}
 
     def _list_candidates(self) -> _Kinds:
         kinds: _Kinds = defaultdict(list)
+        samples = self._sample_all()
         for index, optimizer in enumerate(self._optimizers):
-            for kind, copy in _candidates(optimizer):
-                kinds[index, kind].append(copy)
+            for depth, holder in enumerate([optimizer, *self._wrappers.get(optimizer, ())]):
+                for kind, copy in list_candidates(optimizer, holder, samples):
+                    kinds[index, depth, kind].append(copy)
         return kinds
 
-    def _name_copies(self, kinds: _Kinds) -> Iterator[tuple[str, Hashable, _Copy]]:
+    def _name_copies(self, kinds: _Kinds) -> Iterator[tuple[str, Hashable, Copy]]:
         """Give each copy a name that is the same on all ranks."""
-        parameters = (each for optimizer in self._optimizers for each in _parameters(optimizer))
+        parameters = (each for optimizer in self._optimizers for each in list_parameters(optimizer))
         numbers = {each: number for number, each in enumerate(parameters)}
         for kind, copies in kinds.items():
             for copy in copies:
@@ -132,19 +173,26 @@ class WeightCopies:
             if (found := copy.find()) is not None and found.data_ptr() not in seen:
                 seen.add(found.data_ptr())
                 self._copies.append(copy)
+        wrapped = [each for each in self._copies if each.holder not in self._optimizers]
+        self._slow = max(
+            wrapped,
+            key=lambda each: each.parameter.numel() * each.parameter.requires_grad,
+            default=None,
+        )
+        self._last_merged = None
 
-    def _holds_weights(self, kind: Hashable, copies: Sequence[_Copy]) -> bool:
+    def _holds_weights(self, kind: Hashable, copies: Sequence[Copy]) -> bool:
         rows, epsilon = [], 0.0
         for copy in copies:
             parameter, found = copy.parameter, copy.find()
             assert found is not None
             epsilon = max(epsilon, torch.finfo(found.dtype).eps, torch.finfo(parameter.dtype).eps)
-            weights, gradient = _sample(parameter), parameter.grad
+            weights, gradient = sample(parameter), parameter.grad
             has_gradient = gradient is not None and gradient.layout == torch.strided
-            columns = [_sample(found).to(weights.device), weights, weights - weights.mean()]
+            columns = [sample(found).to(weights.device), weights, weights - weights.mean()]
             columns.append(self._first.get(parameter, weights))
             columns.append(
-                _sample(gradient) if gradient is not None and has_gradient else 0 * weights
+                sample(gradient) if gradient is not None and has_gradient else 0 * weights
             )
             rows.append(torch.stack(columns))
         values, weights, centred, first, gradients = torch.cat(rows, 1).cpu().double()
@@ -161,95 +209,3 @@ class WeightCopies:
         if holds and self._steps and square(weights - first) < _NEAR * square(first):
             self._certain.add(kind)
         return holds
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"] if each.numel()]
-
-
-def _candidates(optimizer: Optimizer) -> Iterator[tuple[Hashable, _Copy]]:
-    """Pair the optimizer's tensors with parameters. Those of one kind differ only in an index."""
-    parameters = _parameters(optimizer)
-    own = {each.untyped_storage().data_ptr() for each in parameters}
-    by_id = {id(each): each for each in parameters}
-    unpaired: dict[Hashable, list[tuple[_Path, Tensor]]] = defaultdict(list)
-    for path, tensor in _walk(optimizer, ()):
-        if tensor.untyped_storage().data_ptr() in own:
-            continue
-        keys = [id(key) if isinstance(key, Tensor) else key for key in path]
-        owner = next((by_id[key] for key in keys if key in by_id), None)
-        kind = tuple(key for key in path if isinstance(key, str))
-        if owner is None:
-            # A dict of tensors by the parameters' names is one kind, as a list is.
-            unpaired[kind[:-1] if len(kind) > 1 and kind[-1] is path[-1] else kind].append(
-                (path, tensor)
-            )
-        elif isinstance(path[-1], int) and path[-1] not in by_id:
-            continue  # A list for each parameter is a history of steps, as L-BFGS has.
-        elif _shaped_like(tensor, owner) is not None:
-            yield kind, _Copy(owner, optimizer, path)
-    for attribute, found in unpaired.items():
-        for copy in _pair(optimizer, found):
-            yield attribute, copy
-
-
-def _pair(optimizer: Optimizer, found: Sequence[tuple[_Path, Tensor]]) -> Iterator[_Copy]:
-    """Give each tensor the nearest parameter of its shape. A flat one may hold a whole group."""
-    free = _parameters(optimizer)
-    groups = [list(free), *(group["params"] for group in optimizer.param_groups)]
-    for path, tensor in found:
-        fitting = [
-            (each, view) for each in free if (view := _shaped_like(tensor, each)) is not None
-        ]
-        if fitting:
-            sample = _sample(fitting[0][1])
-            gaps = [(_sample(each) - sample.to(each.device)).norm() for each, _ in fitting]
-            nearest = fitting[int(torch.stack(gaps).argmin())][0]
-            free = [each for each in free if each is not nearest]
-            yield _Copy(nearest, optimizer, path)
-        elif tensor.dim() == 1:
-            for index, group in enumerate(groups):
-                if len(tensor) == sum(each.numel() for each in group):
-                    offset = 0
-                    for each in groups.pop(index):
-                        if _shaped_like(tensor[: each.numel()], each) is not None:
-                            yield _Copy(each, optimizer, path, offset)
-                        offset += each.numel()
-                    break
-
-
-def _walk(holder: object, path: _Path) -> Iterator[tuple[_Path, Tensor]]:
-    for key, child in list(_children(holder).items()):
-        if isinstance(child, Tensor):
-            plain = type(child).__torch_dispatch__ is Tensor.__torch_dispatch__
-            if plain and child.layout == torch.strided and child.numel():
-                yield (*path, key), child
-        elif len(path) < _DEPTH:
-            yield from _walk(child, (*path, key))
-
-
-def _children(holder: object) -> Mapping[Any, Any]:
-    if isinstance(holder, Mapping):
-        return holder
-    if isinstance(holder, list | tuple):
-        return dict(enumerate(holder))
-    return vars(holder) if isinstance(holder, Optimizer) else {}
-
-
-def _shaped_like(tensor: Tensor, parameter: Tensor) -> Tensor | None:
-    """A view in the parameter's shape, if the tensor could hold its values."""
-    if not (tensor.is_complex() if parameter.is_complex() else tensor.is_floating_point()):
-        return None
-    if tensor.shape == parameter.shape:
-        return tensor.data
-    if tensor.shape == (parameter.numel(),) and tensor.is_contiguous():
-        return tensor.data.view(parameter.shape)
-    return None
-
-
-def _sample(tensor: Tensor) -> Tensor:
-    """Evenly spaced values, in an order that does not depend on the tensor's strides."""
-    count = tensor.numel()
-    places = torch.arange(0, count, -(-count // _SAMPLED_VALUES) | 1, device=tensor.device)
-    values = tensor.data.take(places)
-    return torch.view_as_real(values).flatten().float() if values.is_complex() else values.float()

@@ -64,8 +64,8 @@ def list_optimizers(given: object) -> list[Optimizer]:
     for each in listed:
         if not isinstance(each, Optimizer):
             raise InputError(
-                f"The optimizer is a {type(each).__name__}, not one of torch's. Leave it out, and "
-                "call step() after each update."
+                f"The optimizer is a {type(each).__name__}, not one of torch's. Give IBSync the "
+                "optimizer that it wraps, or none, and call step() after each update."
             )
         if not hasattr(each, "_optimizer_step_pre_hooks"):
             raise InputError(

@@ -99,6 +99,10 @@ class Context(ABC):
         self._step()
         self._resumed_ns = time.monotonic_ns()
 
+    def hold_step(self) -> None:
+        """Count a step, and leave its change to the next merge. The staleness bound must allow."""
+        self.steps += 1
+
     def flush(self) -> None:
         """Merge, and wait until the change has reached its owners."""
         self._wait(self._hand_over())
