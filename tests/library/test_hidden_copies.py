@@ -116,7 +116,9 @@ def test_probes_leave_a_loop_that_builds_on_the_weights_as_it_is(make_step, monk
 
     plain = run_ranks(1, work)
     monkeypatch.setattr(OverwriteCheck, "after_step", lambda *_, **__: 0)
-    torch.testing.assert_close(run_ranks(1, work), plain, atol=1e-3, rtol=0)
+    # Only a loop that loses the first offset has a gradient that sees the second.
+    tolerance = 0.03 if make_step is from_saved_weights else 1e-4
+    torch.testing.assert_close(run_ranks(1, work), plain, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize(("period", "is_lazy"), [(3, False), (3, True), (12, False)])

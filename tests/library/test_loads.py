@@ -199,6 +199,7 @@ def test_a_rollback_by_copies_undoes_a_single_large_step(device):
         net = make_net(device=device)
         with join(net, optimizer := torch.optim.SGD(net.parameters(), 0.05), ramp_steps=0) as sync:
             train(net, optimizer, 10, index)
+            together()  # Or a slow rank's steps would all be large.
             train(net, optimizer, 1, index, scale=300)
             sync.flush()
             together()

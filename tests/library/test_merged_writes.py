@@ -64,6 +64,25 @@ def test_a_write_that_is_undone_or_small_rolls_nobody_back(visit, then_step):
     assert loss_of(make_net()) > 0.5 and max(run_ranks(2, work)) < 0.15
 
 
+def test_a_write_to_one_value_beside_one_that_is_undone_loads_that_value_alone():
+    began, trained, learnt = barrier(2), barrier(2), {}
+
+    def work(index, join):
+        with join(net := make_net(), optimizer := sgd(net), merge="sum") as sync:
+            began()
+            train(net, optimizer, 20 * index)
+            if index:
+                sync.flush()
+                learnt.update(copy_state(net))
+            trained()
+            if not index:
+                shift_and_back(net)
+                net[0].weight.data[0, 0] = learnt["0.weight"][0, 0] = 5
+        return copy_state(net)
+
+    torch.testing.assert_close(run_ranks(2, work), [learnt] * 2)
+
+
 @pytest.mark.parametrize("write", ["clamp", "normalise", "decay", "teacher", "target"])
 def test_regular_writes_are_merged_with_the_steps(device, write, caplog):
     caplog.set_level(logging.INFO, "ibsync")

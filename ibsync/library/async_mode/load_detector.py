@@ -182,11 +182,13 @@ class LoadDetector:
             return []
 
         mostly, least_share = np.zeros_like(is_touched), 0.0
+        noise = _LEAST_ROUNDING * history.norm_each(history.after_merge()) / np.sqrt(history.counts)
         if written is not None:
             if (slight := _find_slight(written, history.after_write())) is not None:
                 written, least_share = written * ~slight, _SLIGHT_SHARE
                 size = history.norm_each(written)
-            mostly = history.sum_each((written != 0).astype(np.float32)) > history.counts / 2
+            changed = ~(np.abs(written) <= np.repeat(noise, history.counts))
+            mostly = history.sum_each(changed.astype(np.float32)) > history.counts / 2
         least = self._least_loads(is_regular, recent[-1], mostly, usual, after_step)
         loaded = size > least
         whole = loaded & mostly
@@ -199,7 +201,8 @@ class LoadDetector:
         def least_change(tensor: int) -> float:
             steps = (*history.recent_steps, history.stepped) if unmerged else ()
             step = max((history.largest(each.read(), tensor) for each in steps), default=0)
-            return LOAD_RATIO * (unmerged * step + float(usual[tensor] * is_regular[tensor]))
+            regular = float(usual[tensor] * is_regular[tensor])
+            return LOAD_RATIO * (unmerged * step + regular) + float(noise[tensor])
 
         return [
             Write(tensor, None if whole[tensor] else least_change(tensor), False, least_share)
