@@ -45,6 +45,7 @@ log = logging.getLogger("ibsync")
 
 # A solver is reported as hung after this many peer timeouts, and killed after as many again.
 _HANG_TIMEOUTS = 3
+_FOLDER_POLL_S = 2.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,7 +183,7 @@ class Rank:
 
     async def _main(self) -> int | _Pause:
         try:
-            shutdown = await self._startup.run()
+            shutdown = await self._start()
         except IBSyncError as error:
             return await self._on_failed_start(error)
         self._monitor = Monitor(
@@ -201,8 +202,26 @@ class Rank:
             return 128 + signal.SIGTERM
         return outcome.report(*ended)
 
+    async def _start(self) -> Shutdown:
+        """Start. A paused rank stops waiting if the job's last snapshot appears in its folder."""
+        starting = asyncio.create_task(self._startup.run())
+        try:
+            while self._pause and not (await asyncio.wait([starting], timeout=_FOLDER_POLL_S))[0]:
+                if not self._job.view.members and await self._is_finished():
+                    raise ClusterError("The job has ended without this rank.")
+            return await starting
+        finally:
+            starting.cancel()
+            await asyncio.wait([starting])
+
+    async def _is_finished(self) -> bool:
+        folder = self._request.config.snapshot_prefix, self._param.max_iter
+        return self._request.resume_latest and await asyncio.to_thread(
+            snapshot.is_finished, *folder
+        )
+
     async def _on_failed_start(self, error: IBSyncError) -> int | _Pause:
-        if isinstance(error, ClusterError) and self._startup.has_final_snapshot:
+        if isinstance(error, ClusterError) and await self._is_finished():
             log.warning("%s", error)
             log.info("The latest snapshot is that of a finished job, so nothing is left to do")
             return 0

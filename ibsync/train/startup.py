@@ -39,7 +39,6 @@ class Startup:
     ) -> None:
         self.batch_size = 0  # Of one solver.
         self._readers = 1  # The solvers that share an iteration.
-        self.has_final_snapshot = False  # This rank's latest is that of a finished run.
         self._request, self._param, self._launch = request, request.config.param, launch
         self._job, self._agent, self._pool, self._mode = job, agent, pool, mode
         self._priority: tuple[int, ...] = ()
@@ -94,7 +93,6 @@ class Startup:
         self._agent.start_state = start = await load_start_state(request, self._launch, solvers[0])
         if start:
             self._priority, self._run = start.priority, start.run
-            self.has_final_snapshot = start.progress.was_finished
         description = request.config.describe()
         description |= {f"the shape of {name}": shape for name, shape in built.blobs.items()}
         self._mode.prepare(built.floats, self._first_weights)

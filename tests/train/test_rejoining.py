@@ -174,6 +174,14 @@ def test_a_rank_that_was_given_up_rejoins(ranks, paced, mode):
     counting.stop(client, server)
 
 
+def test_a_rank_that_wakes_after_the_job_finds_its_last_snapshot(ranks, paced):
+    server, client = ranks(2, paced, "--peer-timeout", 2)
+    client.signal(signal.SIGSTOP, whole_family=True)
+    server.finish()
+    client.signal(signal.SIGCONT, whole_family=True)
+    assert "nothing is left to do" in client.finish()
+
+
 def test_a_pause_ends_at_a_signal_or_at_the_timeout(train, paced):
     port, options = free_port(), (paced, "--peer-timeout", 2)
     server = train(3, port, *options, max_iter=10**8)

@@ -87,6 +87,12 @@ def find_latest(prefix: str) -> Path | None:
     return found[-1].paths.state if found else None
 
 
+def is_finished(prefix: str, max_iter: int) -> bool:
+    """Return whether the latest snapshot is a regular one that leaves no iteration to do."""
+    found = _list_in_order(prefix)
+    return bool(found) and not found[-1].is_emergency and found[-1].iteration >= max_iter
+
+
 def is_beside(state: Path, prefix: str) -> bool:
     """Return whether a state is in the folder where `find_latest` looks."""
     return state.parent == paths(prefix, 0).state.parent
