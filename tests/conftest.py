@@ -26,6 +26,7 @@ SLOW = {
     "collectives/test_datagrams.py",
     "collectives/test_failures.py",
     "faults/test_snapshot_kills.py",
+    "library/test_sync_faults.py",
     "library/test_weight_copies.py",
     "train/test_bench.py",
     "train/test_blocked_log.py",

@@ -253,6 +253,11 @@ class TrainingLoop:
         return self._brought
 
     @property
+    def batch_size(self) -> int:
+        cursor = self.samplers.training
+        return cursor.consumer.batch if cursor and cursor.consumer.batch > 1 else 0
+
+    @property
     def wants_reports(self) -> bool:
         return self._agent.stopped and not self._is_stopped
 

@@ -56,6 +56,10 @@ class LoopObserver(Protocol):
         """Sync mode: what a rank that enters the group needs, besides the model and optimizers."""
 
     @property
+    def batch_size(self) -> int:
+        """Sync mode: of this rank's loader, for the log. 0 if it is not known."""
+
+    @property
     def wants_reports(self) -> bool:
         """Sync mode: whether this rank asks for a round of reports at the next meeting."""
 

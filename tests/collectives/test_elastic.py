@@ -242,6 +242,38 @@ def test_a_joiner(is_admitted):
         assert all("The job finished before" in str(each.exception()) for each in late.result())
 
 
+def test_a_joiner_that_cannot_be_reached_is_refused():
+    port, started = free_port(), threading.Event()
+
+    def work(group, solver):
+        if solver[0] == 2:  # It closes its port, and calls nobody.
+            regroup = group._regroup
+
+            def close_port(check_in):
+                formation = regroup(check_in)
+                group._connector.connect = lambda _: group._connector.close() or fail()
+                return formation
+
+            group._regroup = close_port
+        enter(group)
+        started.set()
+        while not group.joiners_waiting:
+            group.exchange([])
+        return enter(group), group.run(total(solver))
+
+    def fail():
+        raise ClusterError("A firewall is in the way.")
+
+    def join():
+        assert started.wait(PATIENCE_S)
+        return Rank(launch(2, 2, port), 1).run(work)
+
+    with ThreadPoolExecutor() as threads:
+        late = threads.submit(join)
+        assert run_job(2, work, port=port) == [(None, 11)] * 2
+    assert "cannot enter the job's group" in str(late.result()[0].exception())
+
+
 def test_a_flat_tensor_is_averaged_in_buckets_as_it_becomes_ready(monkeypatch):
     blobs, averaged = [(16, 50), (64, 70), (80, 200), (208, 300)], threading.Barrier(3)
     monkeypatch.setattr(buckets, "_MIN_BUCKET_BYTES", 64)

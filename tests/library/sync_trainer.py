@@ -53,7 +53,7 @@ def replay(history):
 
 def main(name, folder, options):
     logging.basicConfig(level=logging.INFO)
-    holds, history = [], History()
+    holds, history, told = [], History(), None
     signal.signal(signal.SIGUSR1, lambda *_: holds.append(HOLD_S))
     model, optimizer = make(options.pop("seed"))
     with IBSync(model, optimizer, mode="sync", state={"history": history}, **options) as sync:
@@ -63,10 +63,12 @@ def main(name, folder, options):
                 ctypes.PyDLL(None).sleep(holds.pop())
             counted = sync.stats()["steps"]
             train(model, optimizer, sync.steps, [name])
-            if sync.stats()["steps"] > counted:
-                history.append(model.marks.grad.nonzero().flatten().tolist())
-                if history[-2:-1] != history[-1:] or not counted:
-                    print("with", *history[-1], "now", flush=True)
+            if sync.stats()["steps"] == counted:  # It has rejoined in the middle of this step.
+                told = None
+                continue
+            history.append(model.marks.grad.nonzero().flatten().tolist())
+            if told != history[-1]:
+                print("with", *(told := history[-1]), "now", flush=True)
     torch.save([model.state_dict(), list(history), sync.steps], folder / f"{name}.pt")
 
 

@@ -74,8 +74,7 @@ def test_a_frozen_rank_is_given_up_and_one_that_holds_the_gil_is_not(tmp_path):
     job.ranks[2].signal(signal.SIGSTOP)
     job.await_step_of(0, 1)
     job.ranks[2].signal(signal.SIGCONT)
-    job.ranks[2].wait_for("Training goes on")
-    job.ranks[0].wait_for("with 0 1 2 now", 2)
+    job.await_step_of(0, 1, 2, count=2)
     job.finish(0, 1, 2)
     assert not job.ranks[1].find("Training pauses")
 
@@ -88,13 +87,13 @@ def test_the_leader_is_cut_off_and_then_all_are(tmp_path):
         job.await_step_of(1, 2)
         job.ranks[0].wait_for("Training pauses")
         hosts.mend(0)
-        job.ranks[1].wait_for("with 0 1 2 now", 2)
+        job.await_step_of(0, 1, 2, count=2)
+        pauses = {each: len(each.find("Training pauses")) for each in job.ranks.values()}
         for host in range(3):
             hosts.drop(host, "iif eth0")
-        for name, count in enumerate((2, 1, 1)):
-            job.ranks[name].wait_for("Training pauses", count)
+        for each, count in pauses.items():
+            each.wait_for("Training pauses", count + 1)
         for host in range(3):
             hosts.mend(host)
-        for name, count in enumerate((2, 1, 1)):
-            job.ranks[name].wait_for("Training goes on", count)
+        job.await_step_of(0, 1, 2, count=3)
         job.finish(0, 1, 2)

@@ -1,6 +1,8 @@
 """Sync mode goes on when ranks leave, join or finish early, and computes what one process does."""
 
 import copy
+import itertools
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,10 +11,12 @@ import pytest
 import torch
 from library.test_sync_state import X, assert_same, load, net, sgd, train
 from library.threads import run_ranks, start_ranks
+from torch.utils.data import DataLoader
 
 from harness import free_port
 from harness.processes import PATIENCE_S, wait_until
 from ibsync import ClusterError, IBSync
+from ibsync.errors import CutOffError
 from ibsync.sync.allreduce import buckets
 
 ROUNDING = {"rtol": 1e-12, "atol": 1e-12}
@@ -70,6 +74,20 @@ def test_a_death_in_a_step(point, dead, caplog):
     second = (0, 1, 2) if point == "after the pass" else left
     assert_same(one, alone((0, 1, 2), second, left), **ROUNDING)
     assert "goes on with a world size of 2" in caplog.text
+
+
+def test_the_log_gives_the_new_batch_size(caplog):
+    def work(rank, join):
+        optimizer = sgd(model := net())
+        with join(model, optimizer) as sync:
+            for x in DataLoader(X, 2, sampler=sync.sampler(X)):
+                train(model, optimizer, x, 1)
+                if rank == 2:
+                    die()
+
+    caplog.set_level("INFO", "ibsync")
+    survivors(start_ranks(3, work, mode="sync"))
+    assert "goes on with a world size of 2, and a batch size of 4" in caplog.text
 
 
 def test_a_load_whose_rank_dies_in_the_pass_costs_no_gradient():
@@ -212,6 +230,69 @@ def test_a_joiner_with_an_array(loads):
         return array.tolist()
 
     assert with_joiner(first, late) == [[102.5 if loads else 104] * 4] * 3
+
+
+def two_optimizers(model):
+    optimizers = [sgd(model[0]), sgd(model[2])]
+
+    def step(x, reach):
+        for optimizer in optimizers:
+            model.zero_grad()
+            (hidden := model[0](x)).register_hook(lambda _: reach())
+            reach()
+            model[2](hidden).square().mean().backward()
+            reach()
+            optimizer.step()
+
+    return optimizers, step
+
+
+def line_search(model):
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+
+    def step(x, reach):
+        def closure():
+            model.zero_grad()
+            reach()
+            (loss := (model(x) - torch.rand_like(x)).square().mean()).backward()
+            reach()
+            return loss
+
+        optimizer.step(closure)
+
+    return optimizer, step
+
+
+@pytest.mark.parametrize(
+    ("make", "point"),
+    [(two_optimizers, 0), (two_optimizers, 4), (two_optimizers, 5), (line_search, 3)],
+)
+def test_a_rank_that_is_cut_off_in_a_step_takes_part_in_a_later_one(make, point):
+    last_step = [math.inf]
+
+    def work(rank, join):
+        optimizers, step = make(model := net())
+        with join(model, optimizers) as sync:
+            step(data(rank), lambda: None)
+            points, own = itertools.count(), sync._loop.rank
+
+            async def cut():
+                own.job.fail(CutOffError("It is cut off."))
+
+            def reach():
+                if next(points) == point:
+                    own._loop.run(cut())
+
+            while sync.steps < last_step[0]:
+                step(data(rank), reach if rank == 2 else lambda: None)
+                if sync.rank == 3:
+                    last_step[0] = min(last_step[0], sync.steps + 3)
+            assert sync.size == 3
+            return copy.deepcopy(model)  # Before close() makes any rounding even.
+
+    first, *others = run_ranks(3, work, mode="sync")
+    for model in others:
+        assert_same(model, first)
 
 
 @pytest.mark.parametrize("lengths", [(1, 4, 2), (3, 0, 3)], ids=str)

@@ -123,6 +123,7 @@ class Meetings:
         self.own_steps += 1
         self.at_boundary = True
         self.observer.after_step()
+        self.group.set_batch_size(self.observer.batch_size)
 
     def meet(
         self, point: int, read_status: Callable[[], Sequence[float]]

@@ -9,7 +9,7 @@ import numpy as np
 from ibsync.collectives.group import Group, connect_group
 from ibsync.collectives.transport.connector import Connector
 from ibsync.config.settings import GroupSettings
-from ibsync.errors import ClosedError, ClusterError
+from ibsync.errors import ChannelError, ClosedError, ClusterError, IBSyncError
 from ibsync.sync.allreduce.formation import CheckIn, Formation, Role, SolverId
 
 _T = TypeVar("_T")
@@ -118,6 +118,14 @@ class ElasticGroup:
         self._disconnect()
 
     def _operate(self, work: Callable[[Group], Any], values: Sequence[float]) -> Any:
+        try:
+            return self._complete(work, values)
+        except BaseException as error:  # No later operation could match the others'.
+            stopped = f"{type(error).__name__} has interrupted an exchange with the other ranks."
+            self.close(error if isinstance(error, IBSyncError) else ClusterError(stopped))
+            raise
+
+    def _complete(self, work: Callable[[Group], Any], values: Sequence[float]) -> Any:
         state, result = self._state, None
         self.operations = state.completed + 1
         while True:
@@ -149,13 +157,9 @@ class ElasticGroup:
         state = self._state
         self._connector = connector = Connector(self._host, self._settings, self._label)
         state.address = connector.address.decode()
-        try:
-            formation = Formation(**json.loads(self._regroup(self._encode_state())))
-            if formation.refusal:
-                raise ClusterError(formation.refusal)
-        except BaseException:
-            self._disconnect()
-            raise
+        formation = Formation(**json.loads(self._regroup(self._encode_state())))
+        if formation.refusal:
+            raise ClusterError(formation.refusal)
         if committed := state.has_result and formation.completed > state.completed:
             solvers = [(int(row[0]), int(row[1])) for row in formation.rows]
             self._commit(solvers, [row[2:] for row in formation.rows])
@@ -181,8 +185,12 @@ class ElasticGroup:
             self.transport = self.current.transport
         except ClusterError as error:
             self._note_failure(error)
+        except ChannelError as error:
+            if not state.completed:
+                raise
+            self._note_failure(error)  # A newcomer that lacks the job's transport is refused.
 
-    def _note_failure(self, error: ClusterError) -> None:
+    def _note_failure(self, error: IBSyncError) -> None:
         self._state.failures += 1
         self._state.failure = str(error)
         self._silent_rank = self.find_silent_rank()

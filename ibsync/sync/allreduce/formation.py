@@ -89,7 +89,8 @@ def decide(check_ins: Mapping[SolverId, CheckIn], min_ranks: int, departure: str
         source = max(having("retired"), key=lambda solver: check_ins[solver].retired_at)
     newcomers = [solver for solver in having(admits) if solver in outside]
     failures, failure = _count_failures(check_ins, members + newcomers)
-    if members and newcomers and failures >= _MAX_FAILURES_WITH_NEWCOMERS:
+    has_started = bool(members and latest.completed)  # No rank of the first is refused alone.
+    if has_started and newcomers and failures >= _MAX_FAILURES_WITH_NEWCOMERS:
         _refuse(formation, newcomers, f"This rank cannot enter the job's group. {failure}")
         newcomers = []
     elif failures >= _MAX_FAILURES:

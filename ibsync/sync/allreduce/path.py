@@ -127,12 +127,12 @@ class AllReducePath(DataPath):
             for report in (self._check_ins, *self._reports.values())
             for each in report.values()
         }
-        # Nobody watches a group that has failed, or one of a single rank.
-        is_stuck = "member" in roles or (bool(roles) and len(self._formation.members) == 1)
+        # Nobody watches a group that has failed or finished, or one of a single rank.
+        is_stuck = roles & {"member", "finished"} or (roles and len(self._formation.members) == 1)
 
         def share(rank: int) -> float:
             """One that waits for the others is not running code that holds the GIL."""
-            if rank == silent or rank in self._reports or "finished" in roles:
+            if rank == silent or rank in self._reports:
                 return 1.0
             return 1 / STALL_TIMEOUTS if is_stuck else 0.0
 
