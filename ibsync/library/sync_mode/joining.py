@@ -32,8 +32,8 @@ class State:
         if name := _find_difference(self.forms, tensors.forms):
             raise InputError(
                 f"{name} is {self.forms.get(name, 'missing')} in the job by now, but "
-                f"{tensors.forms.get(name, 'missing')} on this rank. Make the same change to the "
-                "model and the optimizer before making IBSync."
+                f"{tensors.forms.get(name, 'missing')} on this rank, which cannot take its "
+                "weights. Start all ranks again from a checkpoint of the changed model."
             )
         given, own = self.values, read_extra_states(tensors)
         extra_states = {
