@@ -308,7 +308,8 @@ class Membership:
         if not all(has_quorum(voters, _ranks(view), self._uncounted) for view in views):
             lost = sorted(known.keys() - alive.keys() - self._uncounted)
             self._probe(set(lost), now)
-            if now > self._changed_at + PROBE_S:
+            # Only refusals could still make a quorum, and after a silence none is believed.
+            if self._estranged & known.keys() or now > self._changed_at + PROBE_S:
                 causes = " ".join(f"Rank {rank}: {self._given_up[rank]}" for rank in lost)
                 self._halt(
                     f"Too few ranks can be reached to go on safely ({len(voters)} of "

@@ -12,8 +12,9 @@ that keeps its vote is always counted by the job that it has lost. So that job c
 A restarted process is in no view, and so has no vote.
 
 By completeness. Every listed peer is there, or the server and its number of clients. Each member of
-the latest view that any of them knows is there too, or its machine says that it has gone, or a
-rank on a new machine has come in its place. Silence is never taken for absence.
+the latest view that any of them knows is there too, or its machine says that it has gone, or its
+machine is silent and a rank on a new one has come in its place. Otherwise silence is never taken
+for absence.
 
 A rank accepts a job's first view before it answers rank 0, and that job starts only when all have
 answered. So a job that may have started is in the vote of each of its ranks.
@@ -45,6 +46,7 @@ class NoAnswer:
 
     reason: str
     is_gone: bool = False  # Its machine says that no such rank is there.
+    is_busy: bool = False  # A process has the port, but is frozen or between two jobs.
 
 
 @dataclass(frozen=True)
@@ -185,9 +187,13 @@ class Search:
         self.answers[address] = answer
         self._choose_target()
 
-    def process_at(self, address: HostPort) -> int | None:
-        answer = self.answers.get(address)
-        return answer.process if isinstance(answer, Presence) else None
+    def should_ask(self, address: HostPort, others: Iterable[JoinRequest]) -> bool:
+        """No need if a connection to the rank there will tell when it stops waiting."""
+        answer = self.answers[address]
+        if isinstance(answer, Presence) and not answer.generation:
+            connected = (each.process for each in (self.own, *others))
+            return address != self.target and answer.process not in connected
+        return address != self.target
 
     def obstacle(self, others: Sequence[JoinRequest], now: float) -> Obstacle | None:
         """None if this rank may now form a job with these, whose requests it holds."""
@@ -217,7 +223,7 @@ class Search:
 
     def _lack_of_ranks(self, group: Sequence[JoinRequest], present: set[int]) -> Obstacle | None:
         if self._among_peers:
-            absent = [each for each in self._places if self.process_at(each) not in present]
+            absent = [each for each in self._places if self._process_at(each) not in present]
             remark = "A job forms only when every listed peer has been started."
             return Obstacle(self._describe(absent), remark) if absent else None
         latest = _latest_view(group)
@@ -242,7 +248,8 @@ class Search:
         has_listed = self._among_peers or any(each.HasField("clients") for each in group)
         members = [each for each in latest.members if not (each.listed and has_listed)]
         absent = self._unaccounted(members, present)
-        silent = [each for each in absent if isinstance(self.answers.get(each), NoAnswer)]
+        answers = map(self.answers.get, absent)
+        silent = [each for each in answers if isinstance(each, NoAnswer) and not each.is_busy]
         hosts = {host for host, _ in addresses_of(latest)}
         newcomers = [
             each
@@ -266,7 +273,7 @@ class Search:
         return [
             address
             for address in addresses
-            if self.process_at(address) not in present
+            if self._process_at(address) not in present
             and not (isinstance(answer := self.answers.get(address), NoAnswer) and answer.is_gone)
         ]
 
@@ -291,6 +298,10 @@ class Search:
         if not (best and self.target in choices and choices[self.target] == choices[best]):
             self.target = best
 
+    def _process_at(self, address: HostPort) -> int | None:
+        answer = self.answers.get(address)
+        return answer.process if isinstance(answer, Presence) else None
+
     def _yields_to(self, other: Presence | JoinRequest) -> bool:
         return _precedence(other) > _precedence(self.own)
 
@@ -304,7 +315,7 @@ class Search:
 
     def _check_listed_once(self, address: HostPort, answer: Presence) -> None:
         for other in self._places if address in self._places else ():
-            if other != address and self.process_at(other) == answer.process:
+            if other != address and self._process_at(other) == answer.process:
                 raise InputError(
                     f"The peers {format_address(*other)} and {format_address(*address)} are one "
                     "rank. List each once, and give each rank of one machine a port of its own."

@@ -38,9 +38,9 @@ async def inquire(address: HostPort, own: Presence, key: Key) -> tuple[Presence 
     except StrangerError as error:
         return Stranger(str(error).removesuffix("."), is_gone=True), ""
     except ConnectionLostError as error:
-        return NoAnswer(str(error).removesuffix(".")), ""
+        return NoAnswer(str(error).removesuffix("."), is_busy=True), ""
     except asyncio.TimeoutError:
-        return NoAnswer("no answer"), ""
+        return NoAnswer("it says nothing on its connection", is_busy=True), ""
     except socket.gaierror as error:
         return UnknownName(describe_os_error(error)), ""
     except OSError as error:

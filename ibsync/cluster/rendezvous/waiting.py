@@ -170,8 +170,7 @@ class WaitingRank:
     async def _keep_inquiring(self, address: HostPort) -> None:
         search, pause_s = self._search, 0.01
         while True:
-            connected = {self._own.process, *(each.process for each in self._others.values())}
-            if address == self._target or search.process_at(address) in connected:
+            if not search.should_ask(address, self._others.values()):
                 await asyncio.sleep(presence.PAUSE_S)
                 continue
             async with self._inquiries:
