@@ -22,6 +22,7 @@ LONG = {"test_sanitizers", "test_examples", "test_lenet", "test_simulator", "tes
 SLOW = {
     "caffe/layers/test_export.py",
     "caffe/test_public_files.py",
+    "cluster/test_peers.py",
     "collectives/test_backend.py",
     "collectives/test_datagrams.py",
     "collectives/test_failures.py",

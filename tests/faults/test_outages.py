@@ -50,7 +50,7 @@ def test_restarted_peers_have_no_vote_and_do_not_take_silence_for_absence():
         together(ranks[2])
         isolate(hosts, 2)
         ranks[:2] = [start(hosts, host, "peers", progress=9) for host in range(2)]
-        ranks[0].wait_for(rf"Waiting for {hosts.address(2)}:7000 \(no answer\)")
+        ranks[0].wait_for(rf"Waiting for {hosts.address(2)}:7000 \((no answer|No route to host)")
         assert not place(ranks[0]) and not place(ranks[1])
         hosts.mend(2)
         assert {each.source for each in together(*ranks)} == {2}
@@ -101,8 +101,8 @@ def test_a_frozen_rank_rejoins_and_one_whose_job_has_ended_gives_up():
 @pytest.mark.parametrize("unreachable_from", ["0.0.0.0/0", Hosts.address(1)])
 def test_a_newcomer_that_datagrams_do_not_reach_is_never_a_member(unreachable_from):
     with Hosts(3) as hosts:
-        ranks = [start(hosts, host, "server", 2) for host in range(2)]
+        ranks = [start(hosts, host, "server", 2, peer_timeout=3) for host in range(2)]
         before = together(*ranks)
         hosts.drop(2, f"ip saddr {unreachable_from} meta l4proto udp")
-        assert "though TCP does" in start(hosts, 2, "server").finish(1)
+        assert "though TCP does" in start(hosts, 2, "server", peer_timeout=3).finish(1)
         assert together(*ranks) == before

@@ -15,9 +15,9 @@ from ibsync.cluster.tcp.connection import (
 )
 from ibsync.cluster.tcp.key import Key
 
-DIAL_TIMEOUT_S = 2.0
 PAUSE_S = 0.2  # Between two calls to one address.
 
+_DIAL_TIMEOUT_S = 2.0
 _ANSWER_TIMEOUT_S = 10.0
 _CALLS_PER_S = 50  # To all addresses together, on average.
 _STRANGER_PAUSE_S = 5.0
@@ -41,10 +41,6 @@ async def inquire(address: HostPort, own: Presence, key: Key) -> tuple[Presence 
         return NoAnswer(str(error).removesuffix("."), is_busy=True), ""
     except asyncio.TimeoutError:
         return NoAnswer("it says nothing on its connection", is_busy=True), ""
-    except socket.gaierror as error:
-        return UnknownName(describe_os_error(error)), ""
-    except OSError as error:
-        return NoAnswer(describe_os_error(error), isinstance(error, ConnectionRefusedError)), ""
 
 
 def pause_after(answer: Presence | NoAnswer, addresses: int) -> float:
@@ -60,8 +56,13 @@ async def keep_calling(address: HostPort, own: Presence, key: Key, addresses: in
         await asyncio.sleep(pause_after(answer, addresses))
 
 
-async def _exchange(address: HostPort, own: Presence, key: Key) -> tuple[Presence, str]:
-    connection = await dial(*address, key, DIAL_TIMEOUT_S)
+async def _exchange(address: HostPort, own: Presence, key: Key) -> tuple[Presence | NoAnswer, str]:
+    try:
+        connection = await dial(*address, key, _DIAL_TIMEOUT_S)
+    except socket.gaierror as error:
+        return UnknownName(describe_os_error(error)), ""
+    except OSError as error:
+        return NoAnswer(describe_os_error(error), isinstance(error, ConnectionRefusedError)), ""
     try:
         connection.send(Envelope(presence=own))
         answer = await connection.receive()
