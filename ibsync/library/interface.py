@@ -45,7 +45,8 @@ class IBSync:
 
     A rank that finds the job running joins it, and gets its weights, optimizer state, step count,
     samplers' places, schedulers and the objects in `state`. With `checkpoint`, the job resumes from
-    the most advanced such file that any rank has, and `save` and `close` write it.
+    the most advanced such file that any rank has, and `save` and `close` write it. A program that
+    loads files of its own gives the `state_dict` in them as `resume`, to the same effect.
 
     Under the adaptive rule, each of N ranks hands over a share of its change that climbs from 1/N
     to all of it in the job's first `ramp_steps` steps, and with it what its momentum will add in
@@ -71,6 +72,7 @@ class IBSync:
         port: int | None = None,
         state: Mapping[str, Any] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
+        resume: Mapping[str, Any] | None = None,
         mode: Literal["async", "sync"] | None = None,
         merge: Literal["adaptive", "mean", "sum"] | None = None,
         ramp_steps: int = RAMP_STEPS,
@@ -100,9 +102,11 @@ class IBSync:
         if not isinstance(metrics, str | os.PathLike | None):
             raise InputError(f"metrics is {metrics!r}; it must be the path of a file.")
         self._metrics = None if metrics is None else MetricsFile(Path(metrics))
-        self._pid, self._closed = os.getpid(), False
+        self._pid, self._closed, self._mode = os.getpid(), False, settings.mode
         model = list(model) if isinstance(model, Iterator) else model
         in_lockstep, file = settings.mode == "sync", None
+        if checkpoint is not None and resume is not None:
+            raise InputError("Give checkpoint= or resume=, not both. The file has its own state.")
         if checkpoint is not None:
             from ibsync.library.checkpoint import Checkpoint
 
@@ -114,7 +118,7 @@ class IBSync:
             return AsyncRank(model, optimizer, launch, settings, loop, rule, self._record)
 
         user = UserState(optimizer, state)
-        self._loop = TrainingLoop(make_rank, user, file, in_lockstep=in_lockstep)
+        self._loop = TrainingLoop(make_rank, user, file, resume, in_lockstep=in_lockstep)
         self._rank, self._has_checkpoint = self._loop.rank, file is not None
         try:
             self._loop.start()
@@ -140,6 +144,11 @@ class IBSync:
 
     def __reduce__(self) -> str:
         raise InputError("An IBSync cannot be saved or copied. Save its state_dict().")
+
+    @property
+    def mode(self) -> Literal["async", "sync"]:
+        """As the keyword or IBSYNC_MODE has chosen it."""
+        return self._mode
 
     @property
     def rank(self) -> int:

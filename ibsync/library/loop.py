@@ -42,6 +42,7 @@ class TrainingLoop:
         make_rank: Callable[["TrainingLoop"], Rank],
         user: UserState,
         checkpoint: "Checkpoint | None",
+        resume: object,
         *,
         in_lockstep: bool,
     ) -> None:
@@ -64,6 +65,8 @@ class TrainingLoop:
         self._cleanup = contextlib.ExitStack()
         if saved := checkpoint and checkpoint.load():
             self._take_checkpoint(saved)
+        elif resume is not None:
+            self._bring(saved_state.read_state(resume))
         self.rank = make_rank(self)
 
     def start(self) -> None:
@@ -386,12 +389,15 @@ class TrainingLoop:
         self.rank.realign_copies(exported[1].tobytes())
 
     def _take_checkpoint(self, saved: dict[str, Any]) -> None:
-        sync = saved["sync"]
+        self._user.import_checkpoint(saved)
+        self._inherited = {"schedules": saved["schedules"]} if "schedules" in saved else {}
+        self._bring(saved["sync"])
+
+    def _bring(self, sync: dict[str, Any]) -> None:
+        """Come to the job with weights that are of this `state_dict`."""
         self._brought, self._saved_steps = saved_state.progress_of(sync), sync["steps"]
         self._is_stopped = sync["stopped"]
-        self._user.import_checkpoint(saved)
         self.samplers.restore(sync["samplers"], must_fit=True)
-        self._inherited = {"schedules": saved["schedules"]} if "schedules" in saved else {}
         if self._is_stopped:
             log.info("The checkpoint is of a job that stop() has ended, so its samplers are empty")
 

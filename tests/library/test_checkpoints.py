@@ -163,3 +163,23 @@ def test_files_that_are_not_the_jobs_are_named_and_left_alone(tmp_path):
         with pytest.raises(InputError, match=message):
             IBSync(torch.nn.Linear(1, 1), checkpoint=tmp_path / name)
     assert {each: each.read_bytes() for each in tmp_path.iterdir()} == before
+
+
+@both_modes
+def test_the_job_forms_from_the_rank_that_resumes_from_a_file_of_its_own(tmp_path, mode):
+    with pytest.raises(Killed):
+        run_script(tmp_path / "last.pt", end_at=14)
+    saved = torch.load(tmp_path / "last.pt")
+
+    def work(index, join):
+        net = make_net(index)
+        if index:
+            net.load_state_dict(saved["model"])
+        with join(net, resume=saved["sync"] if index else None) as sync:
+            return copy_state(net), sync.steps, sync.sampler(80).epoch, sync.mode
+
+    for weights, *place in run_ranks(2, work, mode=mode):
+        assert_same(weights, saved["model"])
+        assert place == [14, 1, mode]
+    with pytest.raises(InputError, match="checkpoint= or resume=, not both"):
+        IBSync(make_net(0), checkpoint=tmp_path / "last.pt", resume=saved["sync"])
