@@ -38,8 +38,8 @@ bench: setup  # ONLY names the benchmarks to run: see benchmarks/run.py --help.
 figures: setup  # Writes one run's results into the tables of docs/performance.md.
 	python benchmarks/figures.py $(RESULTS)
 
-simulate: setup  # With RANKS, it measures one job of that size.
-	cd tests && python -m simulator --seed $(SEED) --runs $(RUNS) $(if $(RANKS),--ranks $(RANKS))
+simulate: setup  # With RANKS, it measures one job of that size. OF may be outages or leases.
+	cd tests && python -m simulator$(if $(OF),.$(OF)) --seed $(SEED) --runs $(RUNS) $(if $(RANKS),--ranks $(RANKS))
 
 soak: setup
 	cd tests && python -m harness.soak --minutes $(MINUTES)

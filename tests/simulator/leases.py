@@ -214,7 +214,7 @@ def main():
             tally["kept each sample once"] += 1
         except Violation as violation:
             tally["BROKE AN INVARIANT"] += 1
-            print(f"{violation}. Replay: python -m simulator.leases --seed {seed}", flush=True)
+            print(f"{violation}. Replay: make simulate OF=leases SEED={seed} RUNS=1", flush=True)
         tally.update(run.faults)
     print("\n".join(f"{count:7} {name}" for name, count in sorted(tally.items())))
     return int("BROKE AN INVARIANT" in tally)
