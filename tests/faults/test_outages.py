@@ -16,19 +16,19 @@ def start(hosts, host, form, count=3, **keywords):
         where = {"peers": [hosts.address(each) for each in range(count)]}
     else:
         where = {"server": hosts.address(0)} if host else {"clients": count - 1}
-    return hosts.start(host, command(**{"port": 7000, "peer_timeout": 2, **where, **keywords}))
+    return hosts.start(host, command(**{"port": 7000, **where, **keywords}))
 
 
 def isolate(hosts, host):
-    hosts.drop(host, "iif eth0")
-    hosts.run(host, "nft", "add chain inet cut leaving { type filter hook output priority 0; }")
-    hosts.run(host, "nft", "add rule inet cut leaving oif eth0 drop")
+    arriving = "chain arrival { type filter hook prerouting priority 0; iif eth0 drop; }"
+    leaving = "chain leaving { type filter hook postrouting priority 0; oif eth0 drop; }"
+    hosts.run(host, "nft", "-f", "-", stdin=f"table inet cut {{ {arriving}; {leaving}; }}\n")
 
 
 @pytest.mark.parametrize("form", ["peers", "server"])
 def test_after_an_outage_a_majority_goes_on_and_the_rest_rejoins(form):
     with Hosts(3) as hosts:
-        ranks = [start(hosts, host, form, progress=(1, 2, 3)[host]) for host in range(3)]
+        ranks = [start(hosts, host, form, progress=1 + host, peer_timeout=3) for host in range(3)]
         together(*ranks)
         for host in range(3):
             isolate(hosts, host)
@@ -84,7 +84,8 @@ def test_a_client_on_a_new_machine_takes_the_place_of_a_silent_one():
 def test_a_frozen_rank_rejoins_and_one_whose_job_has_ended_gives_up():
     with Hosts(3) as hosts:
         ranks = [
-            start(hosts, host, "server", rejoin_timeout=600 if host else 3) for host in range(3)
+            start(hosts, host, "server", peer_timeout=2, rejoin_timeout=600 if host else 3)
+            for host in range(3)
         ]
         together(*ranks)
         ranks[2].signal(signal.SIGSTOP)
