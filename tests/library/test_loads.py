@@ -304,6 +304,7 @@ def test_a_write_through_data_to_values_that_no_sample_has(device, write):
         net.table = nn.Parameter(torch.zeros(30_000, 8, device=device))
         net.register_buffer("mask", torch.zeros(240_000, device=device))
         with join(net, optimizer := sgd(net)):
+            net.table.data = net.table.data.clone()
             kept = net.table.data[3:9]
             train(net, optimizer, 10, index, after_step=lambda: net.table.data.norm())
             if index:

@@ -118,10 +118,10 @@ class LoadDetector:
         self._earlier.setdefault(self._hash(self._history.after_merge), self._steps)
         if len(self._earlier) > _REMEMBERED_MERGES:
             self._earlier.popitem(last=False)
-        deferred = self._take_deferred(written) if self._deferred else []
-        if written is None and self._declaration is None and not touched:
-            return deferred
+        if written is None and not (self._declaration or touched or self._deferred):
+            return []
         with np.errstate(all="ignore"):
+            deferred = self._take_deferred(written) if self._deferred else []
             declared = self._take_declared(reset)
             if reset:  # Unless the old ones have been put back.
                 declared |= {*reset} & {*np.flatnonzero(self._history.norm_each(written)).tolist()}

@@ -114,6 +114,7 @@ class TorchTarget(Target):
 
     def in_use(self) -> contextlib.AbstractContextManager[object]:
         if self._model.refresh():
+            self._data_writes.bind(())  # The merges write through the parts.
             self._parts = [
                 Part(span.start, self._find_values(item, span))
                 for item, span in zip(self._model.merged, self.tensors, strict=True)
