@@ -95,24 +95,42 @@ def test_all_but_the_highest_are_killed_at_once():
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_frozen_rank_is_named_and_exits_when_it_wakes(victim):
     with Hosts(3) as hosts:
-        job = Job(hosts)
+        job = Job(hosts, rejoin_timeout=0)
         frozen = job.ranks[victim]
         survivors = [rank for rank in job.ranks if rank is not frozen]
         frozen.signal(signal.SIGSTOP)
         survivors[0].wait_for(f"Rank {victim} on .* is gone: it was silent for 3 s")
         frozen.signal(signal.SIGCONT)
-        assert "ClusterError" in frozen.finish(1)
+        assert "CutOffError" in frozen.finish(1)
         job.finish(*survivors)
 
 
 @pytest.mark.parametrize(("going_on", "halting"), [([0], [1]), ([1, 2], [0]), ([0, 3], [1, 2])])
 def test_only_one_side_of_a_partition_goes_on(going_on, halting):
     with Hosts(len(going_on + halting)) as hosts:
-        job = Job(hosts)
+        job = Job(hosts, rejoin_timeout=0)
         job.cut(going_on, halting)
         for rank in halting:
             assert "Too few ranks can be reached" in job.ranks[rank].finish(1)
         job.finish(*(job.ranks[rank] for rank in going_on))
+
+
+def test_a_rank_that_was_given_up_rejoins_and_loses_only_its_last_steps():
+    with Hosts(3) as hosts:
+        job = Job(hosts)
+        job.cut([0], [1, 2])
+        job.ranks[0].wait_for("Training pauses")
+        job.wait_for_size(2, *job.ranks[1:])
+        for host in range(3):
+            hosts.mend(host)
+        job.ranks[0].wait_for("Training goes on, as rank 3 of 3")
+        job.wait_for_size(3, *job.ranks)
+        for rank in job.ranks:
+            rank.popen.stdin.close()
+        back, *others = [adder.result(rank.finish()) for rank in job.ranks]
+    adder.check(others, everyone_survived=False)
+    assert back["digest"] == others[0]["digest"] and back["stats"]["steps"] >= back["steps"] - 1
+    assert back["steps"] - 6 <= back["lanes"][0][0] <= back["lanes"][0][1] <= back["steps"]
 
 
 def test_a_short_partition_is_ridden_out():
@@ -127,7 +145,7 @@ def test_a_short_partition_is_ridden_out():
 
 def test_a_link_that_passes_datagrams_one_way_costs_one_rank():
     with Hosts(3) as hosts:
-        job = Job(hosts)
+        job = Job(hosts, rejoin_timeout=0)
         hosts.drop(2, f"ip saddr {hosts.address(1)} meta l4proto udp")
         assert "went on without this rank" in job.ranks[2].finish(1)
         job.finish(*job.ranks[:2])
