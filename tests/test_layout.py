@@ -25,6 +25,7 @@ MAY_IMPORT = {
     "cluster/tcp": set(),
     "cluster/membership": {"tcp"},
     "cluster/rendezvous": {"tcp", "membership"},
+    "cluster/relay": {"tcp", "membership", "rendezvous"},
     "channels": {"config", "engine"},
     "collectives": NETWORK,
     "collectives/ir": set(),

@@ -23,15 +23,21 @@ from ibsync.errors import ClusterError
 
 _OPENING_TIMEOUT_S = 30.0  # For a rank to open its data path.
 
+MakeCluster = Callable[[JoinRequest, float, float], "Cluster"]
+
 
 async def rendezvous(
-    launch: LaunchConfig, request: JoinRequest, timeout_s: float, peer_timeout_s: float = 0
+    launch: LaunchConfig,
+    request: JoinRequest,
+    timeout_s: float,
+    peer_timeout_s: float = 0,
+    make: MakeCluster | None = None,
 ) -> "Cluster":
     """Form a job, or find one that runs. A rank that is alone opens no port.
 
     Ranks that are to `start` give their `peer_timeout_s`. Only they look for an earlier job.
     """
-    cluster = Cluster(request, timeout_s, peer_timeout_s)
+    cluster = (make or Cluster)(request, timeout_s, peer_timeout_s)
     try:
         await cluster._meet(launch)
     except BaseException as error:
@@ -158,8 +164,8 @@ class Cluster:
         if self._node:
             self._node.tick(silent_s)
 
-    def stop_deciding(self) -> None:
-        """The job is over, so ranks that go away from now on are not missed."""
+    def stop_deciding(self, error: BaseException | None = None) -> None:
+        """The job is over, well or by this error. Ranks that go from now on are not missed."""
         if self._node:
             self._node.stop_deciding()
 

@@ -44,9 +44,8 @@ class Checkpoint:
     def load(self) -> dict[str, Any] | None:
         """Put the most advanced file's weights into the model, and return the rest of it."""
         paths = [*filter(Path.exists, [self.path]), *self._cut_off_files()]
-        if not paths:
+        if not (path := self._choose({each: _read_progress(each) for each in paths})):
             return None
-        path = max(paths, key=_read_progress)
         saved = _read(path, mmap=False)
         try:
             self._load_weights(saved.pop("model"))
@@ -69,7 +68,7 @@ class Checkpoint:
                 torch.save({"model": self._weights(), **_to_stored(rest)}, file)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
+            self._publish(draft, path)
         except (OSError, RuntimeError) as error:
             cause = getattr(error.__context__ or error, "strerror", None) or "the write failed"
             raise IBSyncError(
@@ -80,6 +79,12 @@ class Checkpoint:
         if cut_off_rank is None:
             self._delete_older_than(progress_of(rest["sync"]))
         return path
+
+    def _choose(self, progress: Mapping[Path, tuple[int, int, int]]) -> Path | None:
+        return max(progress, key=progress.__getitem__, default=None)
+
+    def _publish(self, draft: Path, path: Path) -> None:
+        draft.replace(path)
 
     def _weights(self) -> Mapping[str, Tensor]:
         if isinstance(self._model, nn.Module):

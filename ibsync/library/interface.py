@@ -25,6 +25,8 @@ from ibsync.sync.merge.policy import LOOK_AHEAD_STEPS, RAMP_STEPS, MergeOptions
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
+    from ibsync.library.host.wrap import Wrap
+
 _T = TypeVar("_T")
 
 _MAX_LOOK_AHEAD = 64
@@ -47,6 +49,9 @@ class IBSync:
     samplers' places, schedulers and the objects in `state`. With `checkpoint`, the job resumes from
     the most advanced such file that any rank has, and `save` and `close` write it. A program that
     loads files of its own gives the `state_dict` in them as `resume`, to the same effect.
+
+    If DDP has wrapped the model or FSDP2 has sharded it, the processes of its group are one rank,
+    a host. All of them make this call and each later one, and read the same from the properties.
 
     Under the adaptive rule, each of N ranks hands over a share of its change that climbs from 1/N
     to all of it in the job's first `ramp_steps` steps, and with it what its momentum will add in
@@ -94,20 +99,26 @@ class IBSync:
         metrics: str | os.PathLike[str] | None = None,
     ) -> None:
         settings = Settings.read(locals())
-        launch = launch_from_keywords(clients, server, port, peers)
+        wrap = _find_wrap(model)
+        is_placed = any(each is not None for each in (clients, server, port, peers))
+        if wrap and not is_placed and not os.environ.get("IBSYNC_PEERS", "").strip():
+            launch = wrap.find_launch()
+        else:
+            launch = launch_from_keywords(clients, server, port, peers)
         rule = MergeOptions(
             ramp_steps=_whole("ramp_steps", ramp_steps, 10**9),
             look_ahead=_whole("look_ahead", look_ahead, _MAX_LOOK_AHEAD),
         )
         if not isinstance(metrics, str | os.PathLike | None):
             raise InputError(f"metrics is {metrics!r}; it must be the path of a file.")
-        self._metrics = None if metrics is None else MetricsFile(Path(metrics))
+        is_first = not wrap or wrap.group.rank() == 0
+        self._metrics = MetricsFile(Path(metrics)) if metrics is not None and is_first else None
         self._pid, self._closed, self._mode = os.getpid(), False, settings.mode
         model = list(model) if isinstance(model, Iterator) else model
         in_lockstep, file = settings.mode == "sync", None
         if checkpoint is not None and resume is not None:
             raise InputError("Give checkpoint= or resume=, not both. The file has its own state.")
-        if checkpoint is not None:
+        if checkpoint is not None and not wrap:
             from ibsync.library.checkpoint import Checkpoint
 
             file = Checkpoint(checkpoint, model)
@@ -117,9 +128,17 @@ class IBSync:
                 return SyncRank(model, optimizer, launch, settings, loop)
             return AsyncRank(model, optimizer, launch, settings, loop, rule, self._record)
 
-        user = UserState(optimizer, state)
-        self._loop = TrainingLoop(make_rank, user, file, resume, in_lockstep=in_lockstep)
-        self._rank, self._has_checkpoint = self._loop.rank, file is not None
+        self._loop: TrainingLoop
+        if wrap:
+            from ibsync.library.host.start import make_loop
+
+            self._loop = make_loop(
+                wrap, optimizer, launch, settings, rule, self._record, state, checkpoint, resume
+            )
+        else:
+            user = UserState(optimizer, state)
+            self._loop = TrainingLoop(make_rank, user, file, resume, in_lockstep=in_lockstep)
+        self._rank, self._has_checkpoint = self._loop.rank, checkpoint is not None
         try:
             self._loop.start()
         except BaseException:
@@ -168,7 +187,7 @@ class IBSync:
     @property
     def is_leading_host(self) -> bool:
         """True in all processes of the leader's host, as a collective save needs."""
-        return self._loop.is_leader
+        return self._loop.is_leading_host
 
     @property
     def stopped(self) -> bool:
@@ -259,7 +278,10 @@ class IBSync:
         self._loop.broadcast(None, _name_call("barrier", key, "barrier()"))
 
     def save(self) -> None:
-        """Write the `checkpoint`, if this rank is the leader. The others need not call it."""
+        """Write the `checkpoint`, if this rank is the leader. The others need not call it.
+
+        All processes of a host call it, or none.
+        """
         self._check()
         if not self._has_checkpoint:
             raise InputError('save() needs a file. Give IBSync checkpoint="last.pt".')
@@ -313,6 +335,15 @@ class IBSync:
         self._closed = True
         atexit.unregister(self._leave)
         self._loop.leave(reason, saves=saves)
+
+
+def _find_wrap(model: object) -> "Wrap | None":
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(model, torch.nn.Module) and torch.distributed.is_available()):
+        return None
+    from ibsync.library.host.wrap import find_wrap
+
+    return find_wrap(model)
 
 
 def _name_call(name: str, key: object, default: str) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class TrainingLoop:
 
     `make_rank` is given this object. With `in_lockstep`, all ranks take each step together.
     """
+
+    processes = 1  # Of a rank. `world_size` counts them all.
 
     def __init__(
         self,
@@ -80,6 +82,10 @@ class TrainingLoop:
         training = [each for each in job.ranks if each not in self._agent.closed_ranks]
         leader = job.leader if self.is_closed or not training else training[0]
         return leader == job.rank and job.error is None
+
+    @property
+    def is_leading_host(self) -> bool:
+        return self.is_leader
 
     @property
     def stopped(self) -> bool:
@@ -135,7 +141,7 @@ class TrainingLoop:
             state = self.state_dict()  # First, so that the weights hold all that it counts.
             self.rank.before_save()
             if self.is_leader:
-                with _logging_errors():
+                with logging_errors():
                     self._write(state)
 
     def close(self) -> None:
@@ -186,18 +192,24 @@ class TrainingLoop:
         ranks = self.rank.ranks
         return slice(ranks.index(self.rank.rank), None, len(ranks)) if self.is_closed else None
 
+    def own_part(self, numbers: range) -> Iterable[int]:
+        return numbers
+
     @property
     def ddp_steps(self) -> float:
-        return (self._rank_steps if self._in_lockstep else self.rank.steps) / self.world_size
+        steps = self._rank_steps if self._in_lockstep else self.rank.steps
+        return steps * self.processes / self.world_size
 
     @property
     def is_catching_up(self) -> bool:
         return self._agent.catching_up
 
     def is_stopped(self, cursor: Cursor) -> bool:
+        return self.stopped and self._is_for_training(cursor)
+
+    def _is_for_training(self, cursor: Cursor) -> bool:
         """A sampler that only serves a validation is not stopped."""
-        others = self.samplers.cursors
-        return self.stopped and (cursor.is_trained_on or not any(c.is_trained_on for c in others))
+        return cursor.is_trained_on or not any(c.is_trained_on for c in self.samplers.cursors)
 
     def before_pass(self, cursor: Cursor) -> None:
         is_due = cursor is self.samplers.training and cursor.epoch >= cursor.first_epoch
@@ -278,7 +290,8 @@ class TrainingLoop:
         self._is_late = job.joined_late
         if state is None:
             self._run = self._brought[0] + 1
-            self.world_size = self.world_size if self._has_entered else len(job.ranks)
+            if not self._has_entered:
+                self.world_size = len(job.ranks) * self.processes
             self._rank_steps = self._rank_steps or self._brought[-1] * self.world_size
             self.samplers.restore(self.samplers.save(), must_fit=not self._has_entered)
         else:
@@ -403,7 +416,7 @@ class TrainingLoop:
 
     def _save_cut_off(self) -> None:
         if self._checkpoint and self.own_steps:
-            with _logging_errors():
+            with logging_errors():
                 self._write(self.state_dict(), self.rank.rank)
 
     def _write(self, state: dict[str, Any], cut_off_rank: int | None = None) -> None:
@@ -422,7 +435,7 @@ class TrainingLoop:
 
 
 @contextlib.contextmanager
-def _logging_errors() -> Iterator[None]:
+def logging_errors() -> Iterator[None]:
     try:
         yield
     except IBSyncError as error:

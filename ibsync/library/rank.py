@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from ibsync.cluster.cluster import MakeCluster
 from ibsync.cluster.control_pb2 import View
 from ibsync.cluster.event_loop import BackgroundLoop
 from ibsync.config.launch import LaunchConfig
@@ -81,6 +82,7 @@ class Rank(ABC):
     """
 
     solvers = 1
+    _make_cluster: MakeCluster | None = None
     _job: Job  # The last that has started.
 
     def __init__(self, launch: LaunchConfig, settings: Settings, observer: LoopObserver) -> None:
@@ -196,7 +198,10 @@ class Rank(ABC):
             if self._newest_job:
                 self._loop.run(self._newest_job.close(reason))
         finally:
-            self._loop.close()
+            self._close_loop()
+
+    def _close_loop(self) -> None:
+        self._loop.close()
 
     @abstractmethod
     def _enter(self, steps: int) -> None:
@@ -207,7 +212,7 @@ class Rank(ABC):
             {**description, **self._observer.description},
             self._observer.progress,
         )
-        self._newest_job = job = Job(self._launch, self._settings, path)
+        self._newest_job = job = Job(self._launch, self._settings, path, self._make_cluster)
         self._loop.run(job.start(self, description, progress=progress))
         self._job = job
 

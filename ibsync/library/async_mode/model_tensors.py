@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
@@ -27,7 +27,7 @@ class ModelTensors:
         self, model: nn.Module | Mapping[str, Tensor], optimizers: Sequence[Optimizer]
     ) -> None:
         self.module = model if isinstance(model, nn.Module) else None
-        self.items, self._loose = inventory.take_inventory(model, optimizers)
+        self.items, self._loose = inventory.take_inventory(model, optimizers, self._walk)
         self.merged = [item for item in self.items if item.role != Role.COPIED]
         self.merged = [item for item in self.merged if item.tensor.numel()]
         self.device = self.merged[0].tensor.device
@@ -59,9 +59,9 @@ class ModelTensors:
         self._checked, self._is_sound = now, True
         return not was_sound or any(item.name in moved for item in self.merged)
 
-    def overwrite(self, name: str, values: Tensor) -> None:
+    def overwrite(self, name: str, values: Tensor, tensor: Tensor | None = None) -> None:
         """Give a tensor these values. A buffer takes their shape and dtype too, or is made."""
-        tensor = self.named.get(name)
+        tensor = self.named.get(name, tensor)
         if tensor is None:
             path, _, key = name.rpartition(".")
             if (holder := self.modules().get(path)) is not None:
@@ -76,8 +76,11 @@ class ModelTensors:
         named = self.module.named_modules() if self.module is not None else ()
         return {inventory.plain_prefix(path).rstrip("."): module for path, module in named}
 
+    def _walk(self, module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
+        return inventory.walk_state(module)
+
     def _look(self) -> None:
-        state = list(inventory.walk_state(self.module)) if self.module is not None else []
+        state = list(self._walk(self.module)) if self.module is not None else []
         self.named = {name: tensor for name, tensor, _ in state} | self._loose
         modules = self.module.modules() if self.module is not None else ()
         holders = [

@@ -33,10 +33,10 @@ class StepProbe:
 
     def begin(self, optimizer: torch.optim.Optimizer) -> None:
         """Call before each step. It waits for one of the optimizer that trains the tensor."""
-        tensor, groups = self._item.tensor, optimizer.param_groups
+        tensor, groups = self._item.whole, optimizer.param_groups
         if not self._offset and any(each is tensor for group in groups for each in group["params"]):
             with self._moving():
-                self._offset = _Offset(tensor, self._step)
+                self._offset = _Offset(self._item.tensor, self._step)
 
     def hide_from(self, closure: Closure) -> Closure:
         """Return a closure that does not see the offset, or its gradient might take that back."""

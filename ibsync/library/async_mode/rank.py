@@ -58,7 +58,7 @@ class AsyncRank(Rank):
         on_sample: Callable[[], None],
     ) -> None:
         self._target: Target | None = _find_target(model, optimizer)
-        self._path = EnginePath(launch, settings, self._find_zero_tensors)
+        self._path = self._make_path(launch, settings)
         self._starts_at_zero: list[bool] = []  # For each tensor.
         super().__init__(launch, settings, observer)
         self._tell_sample = on_sample
@@ -159,12 +159,20 @@ class AsyncRank(Rank):
             self._release()
             self._target = None
 
+    def _make_path(self, launch: LaunchConfig, settings: Settings) -> EnginePath:
+        return EnginePath(launch, settings, self._find_zero_tensors)
+
     def _enter(self, steps: int) -> None:
+        self._open(steps)
+        self._observer.on_enter(self._observer.fetch_state())
+
+    def _open(self, steps: int) -> None:
+        """Join a job, and take its weights."""
         target, settings, is_alone = self._target, self._settings, self._launch.alone
         assert target
         if self._newest_job:
             self._release()
-            self._path = EnginePath(self._launch, settings, self._find_zero_tensors)
+            self._path = self._make_path(self._launch, settings)
         self._path.set_weights(target.floats, target.first_weights)
         self._join(self._path, target.description)
         job = self._job
@@ -184,7 +192,6 @@ class AsyncRank(Rank):
             joined_late=job.joined_late,
             exact=settings.merge == "sum",
         )
-        self._observer.on_enter(self._observer.fetch_state())
 
     def _rejoin(self) -> None:
         self._stop_monitor()
@@ -214,21 +221,29 @@ class AsyncRank(Rank):
             raise ClusterError(f"The job is down to {size} of min_ranks={least}.")
 
     def _close(self) -> None:
+        self._present_solver().finish()
+        self._converge()
+        self._conclude(self._observer.on_finish)
+
+    def _converge(self) -> None:
         solver, target, job = self._present_solver(), self._target, self._job
         assert target
-        solver.finish()
         loaded = target.export_rest() if solver.has_just_loaded else b""
         if len(loaded) > _MAX_REPORTED_BYTES:
             log.warning("The buffers that this rank resized and loaded are too large to send")
             loaded = b""
         self._loop.run(job.converge(loaded))
         solver.take_last()
+
+    def _conclude(self, on_finish: Callable[[], None]) -> None:
+        target, job = self._target, self._job
+        assert target
         own = target.export_rest() if len(self.ranks) > 1 else b""
 
         def finish() -> bytes:
             if (chosen := job.loaded_state or own) != own:
                 target.import_rest(chosen)
-            self._observer.on_finish()
+            on_finish()
             return chosen
 
         if (agreed := self._loop.run(job.conclude(lambda: asyncio.to_thread(finish)))) != own:
@@ -285,6 +300,8 @@ def _count(sample: Sample) -> dict[str, Any]:
 
 
 def _find_target(model: object, optimizer: object) -> Target:
+    if isinstance(model, Target):
+        return model
     if isinstance(model, np.ndarray):
         if optimizer is not None:
             raise InputError("An optimizer goes with torch's tensors. With an array, call step().")

@@ -47,7 +47,7 @@ class TorchTarget(Target):
             model = list(model)
         self._cupy = sys.modules["cupy"] if _holds_cupy(model) else None
         named = model if isinstance(model, nn.Module) else inventory.name_tensors(model)
-        self._model = ModelTensors(named, self._optimizers)
+        self._model = self._find_tensors(named)
         self._parts, self.tensors, end = [], [], 0
         for item in self._model.merged:
             item.start, values = end + -end % _ALIGNMENT, inventory.flatten(item.tensor)
@@ -70,7 +70,7 @@ class TorchTarget(Target):
         self._loop_probe: LoopProbe | None = None
         self._versions: list[int] = []
         self._data_writes = DataWrites()
-        self._data_writes.bind(item.tensor for item in self._model.merged)
+        self._data_writes.bind(item.whole for item in self._model.merged)
         self._resets: set[int] = set()
         self._cleanup = contextlib.ExitStack()
 
@@ -97,7 +97,7 @@ class TorchTarget(Target):
         is_first = merge_options.joinable and self._copies is None
         if merge_options.joinable:
             self._copied.open(buffer)
-            self._copies = self._copies or WeightCopies(self._optimizers)
+            self._copies = self._copies or self._find_copies()
         merge_options = dataclasses.replace(
             merge_options,
             averaged=self._averaged,
@@ -120,7 +120,7 @@ class TorchTarget(Target):
                 for item, span in zip(self._model.merged, self.tensors, strict=True)
             ]
             self._context.rebind_parts(self._parts)
-            self._data_writes.bind(item.tensor for item in self._model.merged)
+            self._data_writes.bind(item.whole for item in self._model.merged)
         return self._on_callers_stream()
 
     def read(self, tensor: int) -> Weights:
@@ -205,7 +205,7 @@ class TorchTarget(Target):
         if self._copies:
             for item in self._model.merged:
                 if item.tensor.requires_grad:
-                    torch.autograd.graph.increment_version(item.tensor)
+                    torch.autograd.graph.increment_version(item.whole)
             self.find_touched()
 
     def collect_unmerged_loads(self, *, even_unchanged: bool) -> list[Assignment]:
@@ -241,6 +241,9 @@ class TorchTarget(Target):
         self._copied.restore(self._buffer, [i for i in self._copied.items if i.name not in tensors])
         for name, values in (self._stand_ins | tensors).items():
             self._model.overwrite(name, values)
+        self._import_extra_states(extra_states)
+
+    def _import_extra_states(self, extra_states: Mapping[str, Tensor]) -> None:
         for path, module in self._model.modules().items():
             if path in extra_states:
                 module.set_extra_state(serialization.unpack(extra_states[path].numpy().tobytes()))
@@ -249,6 +252,12 @@ class TorchTarget(Target):
         self._cleanup.close()
         if self._loop_probe:
             self._loop_probe.pause(restores=self._is_usable())
+
+    def _find_tensors(self, model: nn.Module | Mapping[str, Tensor]) -> ModelTensors:
+        return ModelTensors(model, self._optimizers)
+
+    def _find_copies(self) -> WeightCopies:
+        return WeightCopies(self._optimizers)
 
     def _export_extra_states(self) -> Iterator[tuple[str, Tensor]]:
         for path, module in self._model.modules().items():
@@ -276,7 +285,7 @@ class TorchTarget(Target):
     @contextlib.contextmanager
     def _watch_load(self, module: nn.Module, is_reset: bool) -> Iterator[None]:
         """Find the tensors that a load or a reset writes, by their versions."""
-        own = set(map(id, self._model.named.values()))
+        own = {*map(id, self._model.named.values()), *(id(i.whole) for i in self._model.items)}
         given = map(id, itertools.chain(module.parameters(), module.buffers()))
         if own.isdisjoint(given) or not self._is_usable():
             yield
@@ -302,7 +311,7 @@ class TorchTarget(Target):
     def _list_versions(self) -> list[int]:
         """Return the tensors' versions, unless there is no optimizer to tell steps apart."""
         merged = self._model.merged if self.has_optimizer else ()
-        return [0 if i.is_buffer and i.tensor.is_inference() else i.tensor._version for i in merged]
+        return [0 if i.is_buffer and i.tensor.is_inference() else i.whole._version for i in merged]
 
     def _is_usable(self) -> bool:
         """Whether the model has its form. Between steps it may be converted, as for a test."""
@@ -329,7 +338,7 @@ class TorchTarget(Target):
 
 
 def _version(item: Item) -> tuple[int, int]:
-    return id(item.tensor), 0 if item.tensor.is_inference() else item.tensor._version
+    return id(item.whole), 0 if item.whole.is_inference() else item.whole._version
 
 
 def _holds_cupy(model: object) -> bool:

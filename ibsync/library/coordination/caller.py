@@ -19,7 +19,8 @@ _KEPT_BYTES, _KEPT_VALUES = 16 << 20, 256
 class Caller:
     """Encodes the calls, and keeps what was broadcast for the ranks that join later.
 
-    `send` returns a call's result, or None on a rank that has joined and is yet to train.
+    `send` returns a call's result, or None on a rank that has joined and is yet to train. On a
+    host of several processes it first gives the call the value of all of them.
     """
 
     def __init__(self, send: Callable[[Call], CallResult | None]) -> None:
@@ -39,10 +40,11 @@ class Caller:
         if not 0 <= weight < math.inf:
             raise InputError("The weight of a mean() must be a finite number, 0 or more.")
         own = _checked("mean", b"".join(each.tobytes() for each in rows))
-        result = self._send(Call(operation=Call.MEAN, key=key, value=own, form=form, weight=weight))
+        call = Call(operation=Call.MEAN, key=key, value=own, form=form, weight=weight)
+        result = self._send(call)
         if result and result.error:
             raise InputError(result.error)
-        return values.unflatten(value, np.frombuffer(result.value if result else own, "<f8"))[0]
+        return values.unflatten(value, np.frombuffer((result or call).value, "<f8"))[0]
 
     def broadcast(self, value: Any, key: str) -> Any:
         try:
@@ -52,8 +54,8 @@ class Caller:
                 f"broadcast() was given a {error}, which only pickle could send. It takes tensors, "
                 "arrays, numbers, text, and lists, tuples, sets and dicts of them."
             ) from None
-        result = self._send(Call(operation=Call.BROADCAST, key=key, value=own))
-        chosen = self._replay(key) or own if result is None else result.value
+        result = self._send(call := Call(operation=Call.BROADCAST, key=key, value=own))
+        chosen = self._replay(key) or call.value if result is None else result.value
         if result and chosen:
             self._keep(key, chosen)
         if chosen == own:

@@ -31,11 +31,11 @@ def match_calls(
         position = max(call.position for call in group.values())
         awaited = {rank for rank in absent if statuses[rank].position <= position}
         if not awaited:
-            results.append(_combine(group, is_whole=not absent))
+            results.append(combine(group, is_whole=not absent))
         elif awaited <= calls.keys():
             blocked.append(group)
     if not results and blocked and len(blocked) == len(alike):
-        results.append(_combine(min(blocked, key=_precedence), is_whole=False))
+        results.append(combine(min(blocked, key=_precedence), is_whole=False))
     return results
 
 
@@ -45,15 +45,17 @@ def _precedence(group: _Calls) -> tuple[object, ...]:
     return call.operation != Call.STOP, not call.in_pass, call.position, len(group), rank
 
 
-def _combine(group: _Calls, *, is_whole: bool) -> CallResult:
+def combine(group: _Calls, *, is_whole: bool, caller: str = "rank") -> CallResult:
+    """The result of calls that match, which are given by the number of each `caller`."""
     result = CallResult(tickets={r: call.ticket for r, call in group.items()}, is_whole=is_whole)
     first_rank, first = next(iter(group.items()))
     if first.operation != Call.MEAN:
         result.value = next((call.value for call in group.values() if call.value), b"")
     elif odd := [rank for rank, call in group.items() if call.form != first.form]:
         result.error = (
-            f"mean() was given {first.form} on rank {first_rank}, but {group[odd[0]].form} on rank "
-            f"{odd[0]}. Give all ranks values of one form, and unrelated calls different keys."
+            f"mean() was given {first.form} on {caller} {first_rank}, but {group[odd[0]].form} on "
+            f"{caller} {odd[0]}. Give all ranks values of one form, and unrelated calls different "
+            "keys."
         )
     else:
         counted = [call for call in group.values() if call.weight] or list(group.values())

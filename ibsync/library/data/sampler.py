@@ -1,7 +1,7 @@
 """`Sampler`, which gives a rank its indices, and the cursor that counts which it has trained on."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -34,6 +34,9 @@ class SamplerHost(Protocol):
     @property
     def last_share(self) -> slice | None:
         """Once the rank has closed, the part of each epoch that it takes with no lease."""
+
+    def own_part(self, numbers: range) -> Iterable[int]:
+        """This process's part of the rank's `last_share`."""
 
     def is_stopped(self, cursor: "Cursor") -> bool: ...
 
@@ -228,7 +231,8 @@ class Cursor:
         if last_share := self._host.last_share:
             first, epoch = self.epoch * self.samples, self.epoch
             self._pass, self._epoch = None, epoch + 1
-            yield from map(self._index_of, range(first, first + self.samples)[last_share])
+            share = range(first, first + self.samples)[last_share]
+            yield from map(self._index_of, self._host.own_part(share))
             return
         self._host.check_usable()
         current = self._begin(Consumer() if self.are_shards else find_consumer())

@@ -2,7 +2,7 @@
 
 import enum
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -13,6 +13,8 @@ from ibsync.errors import InputError
 from ibsync.library.model.array import unsupported_model
 
 _MERGEABLE = (torch.float32, torch.bfloat16, torch.float16, torch.complex64, torch.complex32)
+
+Walk = Callable[[nn.Module], Iterator[tuple[str, Tensor, bool]]]  # As `walk_state`.
 
 
 class Role(enum.IntEnum):
@@ -35,6 +37,11 @@ class Item:
     template: Tensor = field(init=False)  # Of that form, with no memory.
     start: int = 0
     aliases: dict[str, int] = field(default_factory=dict)  # Those within it, and their offsets.
+    part_of: Tensor | None = None  # The model's own tensor, if this one is only a share of it.
+
+    @property
+    def whole(self) -> Tensor:
+        return self.tensor if self.part_of is None else self.part_of
 
     def __post_init__(self) -> None:
         self.form = describe(self.tensor)
@@ -111,7 +118,7 @@ def name_tensors(model: object) -> dict[str, Tensor]:
 
 
 def take_inventory(
-    model: nn.Module | Mapping[str, Tensor], optimizers: Sequence[Optimizer]
+    model: nn.Module | Mapping[str, Tensor], optimizers: Sequence[Optimizer], walk: Walk
 ) -> tuple[list[Item], dict[str, Tensor]]:
     """List the tensors in the order of the flat buffer, with those that share memory only once.
 
@@ -123,7 +130,7 @@ def take_inventory(
         for place, each in enumerate(group["params"])
     }
     trained = {id(each) for each in optimized.values()}
-    found = list(_walk(model) if isinstance(model, nn.Module) else _hold(model))
+    found = list(_assign_roles(walk(model)) if isinstance(model, nn.Module) else _hold(model))
     own = {id(item.tensor) for item in found}
     loose = {name: each for name, each in optimized.items() if id(each) not in own}
     found += _hold(loose)
@@ -149,8 +156,6 @@ def take_inventory(
 
 def check_kinds(model: nn.Module) -> None:
     """Refuse what neither mode can train."""
-    if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in model.modules()):
-        raise InputError("IBSync takes the place of DistributedDataParallel. Remove that.")
     for name, parameter in model.named_parameters():
         _check_kind(name, parameter)
 
@@ -173,14 +178,13 @@ def walk_state(model: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
             yield prefix + key, buffer, True
 
 
-def _walk(model: nn.Module) -> Iterator[Item]:
-    check_kinds(model)
-    for name, tensor, is_buffer in walk_state(model):
+def _assign_roles(state: Iterable[tuple[str, Tensor, bool]]) -> Iterator[Item]:
+    for name, tensor, is_buffer in state:
+        _check_kind(name, tensor)
         if is_buffer:
-            _check_kind(name, tensor)
-            yield Item(name, tensor, Role.AVERAGED if _can_merge(tensor) else Role.COPIED, True)
-        elif tensor.requires_grad or _can_merge(tensor):
-            _check_learnt(name, tensor)
+            yield Item(name, tensor, Role.AVERAGED if can_merge(tensor) else Role.COPIED, True)
+        elif tensor.requires_grad or can_merge(tensor):
+            check_learnt(name, tensor)
             yield Item(name, tensor, Role.LEARNT)
         else:
             yield Item(name, tensor, Role.COPIED)
@@ -189,7 +193,7 @@ def _walk(model: nn.Module) -> Iterator[Item]:
 def _hold(tensors: Mapping[str, Tensor]) -> Iterator[Item]:
     for name, tensor in tensors.items():
         _check_kind(name, tensor)
-        _check_learnt(name, tensor)
+        check_learnt(name, tensor)
         yield Item(name, tensor, Role.LEARNT)
 
 
@@ -224,13 +228,13 @@ def _check_kind(name: str, tensor: Tensor) -> None:
     if wraps or tensor.is_quantized or tensor.is_nested:
         raise InputError(
             f"{name} is a sharded, quantized or nested {type(tensor).__name__}. IBSync needs plain "
-            "tensors, and all of the model on each rank."
+            "tensors, or the whole module if FSDP2 has sharded it."
         )
     if tensor.device.type not in ("cpu", "cuda"):
         raise InputError(f"{name} is on {tensor.device}. Move it to the CPU or to a CUDA device.")
 
 
-def _check_learnt(name: str, tensor: Tensor) -> None:
+def check_learnt(name: str, tensor: Tensor) -> None:
     if tensor.dtype not in _MERGEABLE:
         raise InputError(
             f"{name} is of {_dtype(tensor)}, and IBSync trains float32, bfloat16, float16 and "
@@ -242,7 +246,7 @@ def _check_learnt(name: str, tensor: Tensor) -> None:
         raise InputError(f"{name} holds values that are not finite. Initialise all of it.")
 
 
-def _can_merge(tensor: Tensor) -> bool:
+def can_merge(tensor: Tensor) -> bool:
     return tensor.dtype in _MERGEABLE and is_dense(tensor) and _is_finite(tensor)
 
 

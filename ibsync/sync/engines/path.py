@@ -40,10 +40,14 @@ class EnginePath(DataPath):
     takeover = " Its chunks are taken over"
 
     def __init__(
-        self, launch: LaunchConfig, settings: Settings, on_ready: Callable[[], None] = lambda: None
+        self,
+        launch: LaunchConfig,
+        settings: Settings,
+        on_ready: Callable[[], None] = lambda: None,
+        near_adapter: str | None = None,
     ) -> None:
         self._settings, self._on_ready = settings, on_ready
-        self._rails = Rails(settings.network, launch.loopback_only)
+        self._rails = Rails(settings.network, launch.loopback_only, near_adapter)
         self._floats = 0
         self._first_weights: Callable[[], Weights] | None = None
         self._buffer: _native.Buffer | None = None

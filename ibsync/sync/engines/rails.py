@@ -46,12 +46,17 @@ class Endpoint:
 
 
 class Rails:
-    """Opens the channels on which the ranks agree. Making it checks the network settings."""
+    """Opens the channels on which the ranks agree. Making it checks the network settings.
 
-    def __init__(self, settings: NetworkSettings, loopback_only: bool) -> None:
+    If the ranks agree on RDMA and the settings name no adapter, it takes `near_adapter`.
+    """
+
+    def __init__(
+        self, settings: NetworkSettings, loopback_only: bool, near_adapter: str | None = None
+    ) -> None:
         self.channels: list[OpenChannel] = []
         self.plan = Plan()
-        self._settings = settings
+        self._settings = dataclasses.replace(settings, adapter=settings.adapter or near_adapter)
         self._loopback_only = loopback_only
         self._ports: dict[OpenChannel, adapters.Port] = {}  # Of the RDMA channels.
         self._join_failures: dict[OpenChannel, str] = {}

@@ -20,7 +20,7 @@ from typing import Protocol, TypeVar
 
 from ibsync import forks
 from ibsync.channels import interfaces
-from ibsync.cluster.cluster import Cluster, rendezvous
+from ibsync.cluster.cluster import Cluster, MakeCluster, rendezvous
 from ibsync.cluster.control_pb2 import Failure, JoinRequest, Member, View
 from ibsync.cluster.rendezvous.client import is_rejoining
 from ibsync.cluster.rendezvous.requests import from_failure, to_failure
@@ -70,7 +70,13 @@ class Program(Protocol):
 class Job:
     """A rank's membership and stage. Only `check` and the properties are safe on other threads."""
 
-    def __init__(self, launch: LaunchConfig, settings: Settings, path: DataPath) -> None:
+    def __init__(
+        self,
+        launch: LaunchConfig,
+        settings: Settings,
+        path: DataPath,
+        make_cluster: MakeCluster | None = None,
+    ) -> None:
         self.rank = 0
         self.view = View()
         self.joined_late = False
@@ -79,6 +85,7 @@ class Job:
         self.loads = LoadFence(path)
         self._launch, self._settings, self._path = launch, settings, path
         self._host = interfaces.address_of(name) if (name := settings.network.interface) else ""
+        self._make_cluster = make_cluster
         self._cluster: Cluster | None = None
         self._program: Program
         self._other_steps = 0
@@ -157,7 +164,9 @@ class Job:
         settings, launch = self._settings, self._launch
         timeout_s = settings.rejoin_timeout if is_rejoining(launch) else settings.join_timeout
         while True:
-            cluster = await rendezvous(launch, request, timeout_s, settings.peer_timeout)
+            cluster = await rendezvous(
+                launch, request, timeout_s, settings.peer_timeout, self._make_cluster
+            )
             self._cluster = cluster
             try:
                 await cluster.start(await self._path.open(cluster), self)
@@ -390,7 +399,7 @@ class Job:
 
     def _stop_deciding(self) -> None:
         if self._cluster:
-            self._cluster.stop_deciding()
+            self._cluster.stop_deciding(self.error)
 
     async def _tick_forever(self) -> None:
         try:

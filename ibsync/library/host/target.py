@@ -1,0 +1,117 @@
+"""A share of a wrapped model, as `IBSync` keeps it in step."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ibsync.errors import InputError
+from ibsync.library.async_mode.torch_target import TorchTarget
+from ibsync.library.async_mode.weight_copies import WeightCopies
+from ibsync.library.host.share import ShareTensors, to_local
+from ibsync.library.host.wrap import Wrap
+from ibsync.library.model import serialization
+
+
+class ShareTarget(TorchTarget):
+    """One process's share. The model's description stands for all shares'."""
+
+    _model: ShareTensors
+
+    def __init__(self, wrap: Wrap, index: int, optimizer: object) -> None:
+        self._wrap, self._index = wrap, index
+        super().__init__(wrap.module, optimizer)
+        self.description = wrap.describe()
+        self.is_sharded = wrap.is_sharded
+        self._trained = 0  # How many parameters the optimizers had when they were checked.
+        self._check_optimizers()
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        self._check_optimizers()
+        super().before_step(optimizer)
+
+    def invalidate_graphs(self) -> None:
+        self._wrap.reshard()
+        super().invalidate_graphs()
+
+    def gather(self) -> None:
+        """Take the slices that the other processes have merged. All must call it."""
+        if self._copies:  # Or else no other host can ever join.
+            with self.moving():
+                self._model.gather()
+            self.find_touched()
+
+    def export_unshared(self) -> bytes:
+        """On the first process: the buffers, and all else that is in no other's share."""
+        return serialization.pack([self._model.list_unshared(), dict(self._export_extra_states())])
+
+    def import_unshared(self, exported: bytes | bytearray) -> None:
+        tensors, extra_states = serialization.unpack(exported)
+        own = self._model.list_unshared()
+        for name, values in tensors.items():
+            self._model.overwrite(name, values, own.get(name))
+        self._import_extra_states(extra_states)
+
+    def _find_tensors(self, model: nn.Module | Mapping[str, Tensor]) -> ShareTensors:
+        return ShareTensors(self._wrap, self._index)
+
+    def _find_copies(self) -> WeightCopies:
+        if self._wrap.is_sharded:
+            return _ShardCopies(self._optimizers)
+        return super()._find_copies()
+
+    def _check_optimizers(self) -> None:
+        groups = [group["params"] for each in self._optimizers for group in each.param_groups]
+        if (count := sum(map(len, groups))) != self._trained:
+            known = set(map(id, self._model.parameters.values()))
+            if stray := [each for group in groups for each in group if id(each) not in known]:
+                raise InputError(
+                    f"The optimizer has a parameter of shape {tuple(stray[0].shape)} that the "
+                    "wrapped model lacks. Put all parameters in the model, and make the optimizer "
+                    "after fully_shard()."
+                )
+            self._trained = count
+
+
+class _ShardCopies(WeightCopies):
+    """The copies of the weights in optimizers whose tensors are DTensors.
+
+    It looks for them in stand-ins of the optimizers, which hold this process's shards.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._stand_ins = {each: Optimizer.__new__(Optimizer) for each in optimizers}
+        self._shards: dict[Tensor, Tensor] = {}  # By parameter. They stay the same objects.
+        self._update_stand_ins()
+        super().__init__(list(self._stand_ins.values()))
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """Wrappers of an optimizer are not searched."""
+
+    def after_step(self) -> None:
+        self._update_stand_ins()
+        super().after_step()
+
+    def import_offsets(self, offsets: Mapping[str, tuple[Tensor, bool]]) -> None:
+        self._update_stand_ins()
+        super().import_offsets(offsets)
+
+    @torch.no_grad()
+    def _update_stand_ins(self) -> None:
+        for optimizer, stand_in in self._stand_ins.items():
+            groups = [each["params"] for each in optimizer.param_groups]
+            stand_in.param_groups = [{"params": list(map(self._shard_of, each))} for each in groups]
+            stand_in.state = {  # type: ignore[assignment]
+                self._shards[parameter]: {key: to_local(each) for key, each in state.items()}
+                for parameter, state in optimizer.state.items()
+                if parameter in self._shards and isinstance(state, Mapping)
+            }
+
+    def _shard_of(self, parameter: Tensor) -> Tensor:
+        local = to_local(parameter)
+        if (shard := self._shards.get(parameter)) is None:
+            shard = self._shards[parameter] = local.data
+        elif shard.data_ptr() != local.data_ptr():
+            shard.data = local
+        return shard
