@@ -5,6 +5,7 @@ import logging
 import os
 import pickle
 import secrets
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -43,14 +44,18 @@ class Checkpoint:
 
     def load(self) -> dict[str, Any] | None:
         """Put the most advanced file's weights into the model, and return the rest of it."""
+        if isinstance(self._model, nn.Module):
+            self._stored_weights()  # What cannot be saved is to be refused now.
         paths = [*filter(Path.exists, [self.path]), *self._cut_off_files()]
         if not paths:
             return None
         path = max(paths, key=_read_progress)
         saved = _read(path, mmap=False)
         try:
-            self._load_weights(saved.pop("model"))
-        except (RuntimeError, KeyError, TypeError) as error:
+            weights = saved.pop("model")
+            weights.update(_from_stored(weights))  # In place, as it has attributes too.
+            self._load_weights(weights)
+        except (RuntimeError, KeyError, TypeError, AttributeError) as error:
             cause = " ".join(str(error).split())
             raise InputError(
                 f"The checkpoint {path} is of another model: {cause[:300]} Name another file."
@@ -66,7 +71,7 @@ class Checkpoint:
         draft = self._draft_of(path)
         try:
             with draft.open("wb") as file:
-                torch.save({"model": self._weights(), **_to_stored(rest)}, file)
+                torch.save({"model": self._stored_weights(), **_to_stored(rest)}, file)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
@@ -81,7 +86,19 @@ class Checkpoint:
             self._delete_older_than(progress_of(rest["sync"]))
         return path
 
-    def _weights(self) -> Mapping[str, Tensor]:
+    def _stored_weights(self) -> dict[str, Any]:
+        weights = self._weights()
+        for name, value in weights.items():
+            try:
+                weights[name] = _to_stored(value)
+            except TypeError as error:
+                raise InputError(
+                    f"{name} holds a {error}, which only pickle could save in a checkpoint. Keep "
+                    "it to tensors, arrays, numbers, text, lists, sets and dicts."
+                ) from None
+        return weights
+
+    def _weights(self) -> dict[str, Any]:
         if isinstance(self._model, nn.Module):
             return getattr(self._model, "_orig_mod", self._model).state_dict()
         return {name: each.detach() for name, each in inventory.name_tensors(self._model).items()}
@@ -147,13 +164,13 @@ def _read(path: Path, *, mmap: bool) -> dict[str, Any]:
 
 def _to_stored(value: Any) -> Any:
     """The value in those types alone that can be read without running any code."""
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not isinstance(value, Counter):
         return {key: _to_stored(each) for key, each in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_to_stored, value))
     if isinstance(value, np.generic):
         return value.item()
-    if isinstance(value, Tensor | int | float | str | None):
+    if isinstance(value, Tensor | torch.dtype | int | float | str | None):
         return value
     return {_PACKED: torch.frombuffer(bytearray(serialization.pack(value)), dtype=torch.uint8)}
 

@@ -53,7 +53,7 @@ class TrainingLoop:
         self._agent, self._caller = LoopAgent(self), Caller(self._send)
         self._pid, self._thread = os.getpid(), threading.get_ident()
         self._stepping = threading.Lock()  # Held from a step's beginning to its end.
-        self._is_stepping = self._has_entered = self._is_stopped = self._is_late = False
+        self._is_stepping = self._has_entered = self._is_stopped = self.is_late = False
         self._group: list[int] = []  # In sync mode.
         self._rank_steps = 0  # In sync mode, the sum over all steps of the group's size.
         self._brought = 0, 0, 0  # The progress of this rank's state, while it has no job.
@@ -118,7 +118,7 @@ class TrainingLoop:
 
     def load_state_dict(self, given: object) -> None:
         state = saved_state.read_state(given)
-        if self._is_late and not self.own_steps:
+        if self.is_late and not self.own_steps:
             self.samplers.skip_past_epochs()
             return
         self.samplers.roll_back(state["samplers"])
@@ -177,6 +177,10 @@ class TrainingLoop:
     def caps_passes(self) -> bool:
         followed = {id(each.optimizer) for each in self._followed if not hasattr(each, "patience")}
         return any(id(each) not in followed for each in self._user.scheduled_optimizers)
+
+    @property
+    def spares_peeks(self) -> bool:
+        return self.is_catching_up and not self._in_lockstep
 
     @property
     def last_share(self) -> slice | None:
@@ -272,10 +276,18 @@ class TrainingLoop:
 
     def on_enter(self, state: bytes | bytearray | None) -> None:
         job = self.rank.job
-        self._is_late = job.joined_late
+        self.is_late = job.joined_late
+        if state is None and job.joined_late and not self._has_entered:
+            log.warning(
+                "The other ranks have gone before their state came. This one goes on with their "
+                "weights, but with its own optimizer and its own place in the data"
+            )
         if state is None:
             self._run = self._brought[0] + 1
-            self.world_size = self.world_size if self._has_entered else len(job.ranks)
+            if not self._has_entered:  # A saved schedule is sized for the ranks that began it.
+                self.world_size = self._inherited.get("schedules", {}).get("world_size") or len(
+                    job.ranks
+                )
             self._rank_steps = self._rank_steps or self._brought[-1] * self.world_size
             self.samplers.restore(self.samplers.save(), must_fit=not self._has_entered)
         else:
@@ -348,7 +360,10 @@ class TrainingLoop:
 
     def _export_schedules(self) -> Any:
         """Until its first pass, a loop that has resumed may not have made its scheduler yet."""
-        return self._inherited.get("schedules") or self._user.export_schedules()
+        if inherited := self._inherited.get("schedules"):
+            return inherited
+        own = self._user.export_schedules()
+        return own | {"world_size": self.world_size} if own["schedulers"] else own
 
     def _import_state(self, state: dict[str, Any]) -> None:
         sync = state["sync"]
@@ -362,21 +377,25 @@ class TrainingLoop:
         self._user.import_objects(state["objects"])
         if self.own_steps:  # Its own optimizers and schedulers fit the place of its loop.
             return
-        if state["optimizers"] or self._is_late:
+        if state["optimizers"] or self.is_late:
             self._load_optimizers(state["optimizers"] or ([], np.zeros(0, np.uint8)))
         # A restarted script may yet load its old checkpoint, and step a scheduler in empty epochs.
-        kept = ("objects", "optimizers", "schedules") if self._is_late else ("schedules",)
+        kept = ("objects", "optimizers", "schedules") if self.is_late else ("schedules",)
         self._inherited = {key: state[key] for key in kept if state[key]}
 
     def _load_inherited(self) -> None:
         inherited, self._inherited = self._inherited, {}
-        if self._is_late and not self._is_stepping:
+        if self.is_late and not self._is_stepping:
             self.rank.before_save()  # Discards weights that were loaded, before they cost a batch.
         self._user.import_objects(inherited.get("objects", {}))
         if "optimizers" in inherited:
             self._load_optimizers(inherited["optimizers"])
         if "schedules" in inherited:
-            self._user.import_schedules(inherited["schedules"])
+            saved, cursor = inherited["schedules"], self.samplers.training
+            # The script may have been given more epochs since, which only its own scheduler knows.
+            self._user.import_schedules(saved, self._followed if "is_from_file" in saved else [])
+            if cursor and not self._is_stepping:
+                self._user.finish_epoch(cursor.epoch)
 
     def _export_optimizers(self) -> tuple[list[Any], NDArray[np.uint8]]:
         return self._user.export_optimizers(), np.frombuffer(self.rank.export_copies(), np.uint8)
@@ -391,7 +410,8 @@ class TrainingLoop:
         self._is_stopped = sync["stopped"]
         self._user.import_checkpoint(saved)
         self.samplers.restore(sync["samplers"], must_fit=True)
-        self._inherited = {"schedules": saved["schedules"]} if "schedules" in saved else {}
+        if saved_schedules := saved.get("schedules"):
+            self._inherited = {"schedules": saved_schedules | {"is_from_file": True}}
         if self._is_stopped:
             log.info("The checkpoint is of a job that stop() has ended, so its samplers are empty")
 

@@ -1,14 +1,13 @@
 """Makes a torch scheduler follow the job's progress, and not this rank's count of its calls."""
 
-import logging
+import contextlib
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from ibsync.errors import InputError
 from ibsync.library.data.samplers import SamplerSet
-
-log = logging.getLogger("ibsync")
 
 
 class ScheduleHost(Protocol):
@@ -41,9 +40,28 @@ def follow(scheduler: Any, host: ScheduleHost, key: str) -> Callable[[], None]:
     own = type(scheduler)
     is_plateau = isinstance(scheduler, schedulers.ReduceLROnPlateau)
     step = _Plateau(scheduler, host, key).step if is_plateau else _Follower(scheduler, host).step
+    members = {"step": staticmethod(step), "unfollowed_step": own.step, "__slots__": ()}
     # An attribute of the object itself would get into its state_dict().
-    scheduler.__class__ = type(own.__name__, (own,), {"step": staticmethod(step), "__slots__": ()})
+    scheduler.__class__ = type(own.__name__, (own,), members)
     return lambda: setattr(scheduler, "__class__", own)
+
+
+def counter_of(scheduler: Any) -> Any:
+    """The scheduler whose `last_epoch` counts this one's steps. A chain has no count of its own."""
+    return scheduler if hasattr(scheduler, "last_epoch") else scheduler._schedulers[0]
+
+
+def step_to(scheduler: Any, count: int) -> None:
+    """Step a scheduler until it has this count, or has come to its end."""
+    counter = counter_of(scheduler)
+    steps = range(counter.last_epoch, min(count, getattr(counter, "total_steps", count)))
+    # torch warns of a step that comes before the optimizer's first.
+    is_early = not getattr(scheduler.optimizer, "_opt_called", False)
+    with warnings.catch_warnings() if is_early else contextlib.nullcontext():
+        if is_early:
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        for _ in steps:
+            getattr(scheduler, "unfollowed_step", scheduler.step)()
 
 
 class _Follower:
@@ -55,30 +73,29 @@ class _Follower:
     def __init__(self, scheduler: Any, host: ScheduleHost) -> None:
         self._scheduler, self._host, self._step = scheduler, host, scheduler.step
         self._first_steps = host.own_steps
-        self._first_totals = {each.key: each.own_total for each in host.samplers.cursors}
+        self._totals = {each.key: each.own_total for each in host.samplers.cursors}
         self._interval = 0  # The samples, or with no sampler the steps, from one call to the next.
 
     def step(self, *arguments: Any, **keywords: Any) -> None:
         target = None if arguments or keywords else self._find_target()
         if target is None:
             self._step(*arguments, **keywords)
-            return
-        scheduler = self._scheduler
-        counter = scheduler if hasattr(scheduler, "last_epoch") else scheduler._schedulers[0]
-        for _ in range(counter.last_epoch, min(target, getattr(counter, "total_steps", target))):
-            self._step()
+        else:
+            step_to(self._scheduler, target)
 
     def _find_target(self) -> int | None:
         host, cursor = self._host, self._host.samplers.training
-        if cursor and not self._interval and not cursor.in_pass:
+        if cursor and not (self._interval or cursor.are_shards):
+            # Only a whole interval tells its length, and one at either end of a pass may not be.
+            samples = cursor.own_total - self._totals.get(cursor.key, 0)
+            self._totals[cursor.key] = cursor.own_total
+            self._interval = samples if cursor.in_pass and samples <= cursor.used_in_pass else 0
+        if cursor and not self._interval and not (cursor.are_shards and cursor.in_pass):
             return None
         if cursor is None or cursor.are_shards:
             self._interval = self._interval or host.own_steps - self._first_steps
             return int(host.ddp_steps / self._interval) if self._interval else None
         batch = cursor.consumer.batch
-        if not self._interval:
-            samples = cursor.own_total - self._first_totals.get(cursor.key, 0)
-            self._interval = max(batch, samples + -samples % batch)
         padded = cursor.length + (0 if cursor.consumer.drops_last else -cursor.length % batch)
         each_epoch = max(1, padded // self._interval)
         alike = [each for each in host.samplers.cursors if each.samples == cursor.samples]

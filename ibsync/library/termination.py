@@ -24,6 +24,9 @@ class Termination:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         self.came = True
+        # A DataLoader's workers may have had it too, and torch would raise at each one's end.
+        if getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         raise SystemExit(128 + number)
 
 

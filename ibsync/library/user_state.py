@@ -3,11 +3,12 @@
 import gc
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ibsync.errors import InputError
 from ibsync.library.model import serialization
+from ibsync.library.schedules import counter_of, step_to
 
 log = logging.getLogger("ibsync")
 
@@ -41,13 +42,21 @@ class UserState:
         return [each for each in self.optimizers if "initial_lr" in each.param_groups[0]]
 
     def import_checkpoint(self, saved: Mapping[str, Any]) -> None:
+        """If the file has schedulers, the optimizers' settings wait for `import_schedules`."""
         optimizers = saved.get("optimizer", [])
+        own_settings = [dict(group) for group in self._groups()]
         try:
             self.import_optimizers(optimizers if isinstance(optimizers, list) else [optimizers])
         except (ValueError, KeyError) as error:
             raise InputError(
                 f"The checkpoint is of another optimizer: {error}. Name another file."
             ) from None
+        has_own = any(hasattr(each, "optimizer") for each in self.objects.values())
+        if saved.get("schedules", {}).get("schedulers") and not has_own:
+            for group, settings in zip(self._groups(), own_settings, strict=True):
+                for key in [key for key, value in group.items() if _is_setting(value)]:
+                    del group[key]
+                group.update({key: each for key, each in settings.items() if key not in group})
         if missing := sorted(self.objects.keys() - saved.keys()):
             log.warning("The checkpoint has no state for %s", ", ".join(map(repr, missing)))
         self.import_objects(saved)
@@ -84,19 +93,33 @@ class UserState:
         ]
         return {"schedulers": schedulers, "settings": settings if schedulers else []}
 
-    def import_schedules(self, saved: Mapping[str, Any]) -> None:
-        states = list(saved["schedulers"])
+    def import_schedules(self, saved: Mapping[str, Any], replayed: Sequence[Any]) -> None:
+        """Schedulers among `replayed` keep their sizes, and are stepped up to the saved count."""
+        states, stepped = list(saved["schedulers"]), set()
         for scheduler in self._find_schedulers() if states else ():
             kinds = [kind for kind, _ in states]
             kind = type(scheduler).__name__
-            if kind in kinds and (state := states.pop(kinds.index(kind))[1]):
+            if kind not in kinds or not (state := states.pop(kinds.index(kind))[1]):
+                continue
+            if any(each is scheduler for each in replayed) and not _is_plateau(scheduler):
+                counted = state if "last_epoch" in state else state["_schedulers"][0]
+                step_to(scheduler, counted["last_epoch"])
+                stepped.add(id(scheduler.optimizer))
+            else:
                 scheduler.load_state_dict(state)
-        for group, settings in zip(self._groups(), saved["settings"], strict=False):
-            for key in settings.keys() & group.keys():
+        groups = [(id(each), group) for each in self.optimizers for group in each.param_groups]
+        for (owner, group), settings in zip(groups, saved["settings"], strict=False):
+            for key in () if owner in stepped else settings.keys() & group.keys():
                 if hasattr(group[key], "fill_"):
                     group[key].fill_(settings[key])
                 else:
                     group[key] = settings[key]
+
+    def finish_epoch(self, next_epoch: int) -> None:
+        """Step the schedulers that count epochs, if their state was taken before that was done."""
+        for scheduler in self._find_schedulers() if self.scheduled_optimizers else ():
+            if not _is_plateau(scheduler) and counter_of(scheduler).last_epoch == next_epoch - 1:
+                step_to(scheduler, next_epoch)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for each in self.optimizers for group in each.param_groups]
@@ -118,6 +141,10 @@ class UserState:
             for each in found
             if getattr(each, "optimizer", None) is optimizer and id(each) not in inner
         ]
+
+
+def _is_plateau(scheduler: Any) -> bool:
+    return isinstance(scheduler, sys.modules["torch"].optim.lr_scheduler.ReduceLROnPlateau)
 
 
 def _is_setting(value: object) -> bool:

@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from harness import free_port
-from harness.processes import PATIENCE_S
+from harness.processes import PATIENCE_S, wait_until
 from ibsync import IBSync
 
 
@@ -29,6 +29,11 @@ def run_with_joiners(first, late, work, may_join, **common):
 
     with ThreadPoolExecutor(first + late) as threads:
         return list(threads.map(run, range(first + late)))
+
+
+def wait_for_joiner(sync, has_a_batch):
+    """In sync mode a joiner waits outside the group until this rank's next step."""
+    wait_until(lambda: has_a_batch.is_set() or getattr(sync._rank, "_joiners_waiting", False))
 
 
 def run_with_deaths(count, work, **common):

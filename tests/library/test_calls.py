@@ -156,11 +156,51 @@ def test_one_ranks_stop_ends_the_loops_of_all(mode, in_pass):
                 if index == 1 and not in_pass:
                     sync.stop()
             assert not list(loader)
-            return steps, sync.mean(index), list(held_out), sync.barrier()
+            return steps, sync.mean(3 * 2**index), list(held_out), sync.barrier()
 
     steps, means, held_out, _ = zip(*run_ranks(3, work), strict=True)
-    assert means == (1, 1, 1) and sorted(itertools.chain(*held_out)) == [*range(9)]
+    assert means == (7, 7, 7) and sorted(itertools.chain(*held_out)) == [*range(9)]
     assert mode == "async" or len(set(steps)) == 1
+
+
+def test_a_last_mean_takes_all_ranks_though_they_stopped_in_different_passes():
+    has_passed = threading.Event()
+
+    def work(index, join):
+        with join(zeros()) as sync:
+            sampler = sync.sampler(60)
+            for epoch in range(2 if index else 1):
+                for _ in DataLoader(range(60), 2, sampler=sampler):
+                    sync.step()
+                if index and epoch:
+                    has_passed.set()
+                    sync.mean(0, key="of the epoch")
+            if not index:
+                assert has_passed.wait(PATIENCE_S)
+                sync.stop()
+            return sync.mean(index)
+
+    assert run_ranks(2, work) == [0.5, 0.5]
+
+
+def test_a_rank_that_joins_between_two_epochs_pairs_with_no_call_of_the_first():
+    may_join, has_trained = threading.Event(), threading.Event()
+
+    def work(index, join):
+        with join(zeros()) as sync:
+            sampler, told = sync.sampler(40), {}
+            for epoch in range(sampler.epoch, 4):
+                for _ in DataLoader(range(40), 2, sampler=sampler):
+                    sync.step()
+                if index:
+                    has_trained.set()
+                elif epoch == 1:
+                    may_join.set()
+                    assert has_trained.wait(PATIENCE_S)
+                told[epoch] = sync.broadcast(epoch)
+            return told
+
+    assert run_with_joiners(1, 1, work, may_join) == [{0: 0, 1: 1, 2: 2, 3: 3}, {2: 2, 3: 3}]
 
 
 def test_the_lead_passes_to_a_rank_that_still_trains():

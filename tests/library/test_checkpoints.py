@@ -1,7 +1,9 @@
 """`IBSync(checkpoint=)`, and the states that earlier versions saved."""
 
+import contextlib
 import itertools
 import shutil
+import sys
 from collections import Counter, deque
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from library.late import Killed, run_with_deaths
 from library.problems import assert_same, copy_state, loss_of, make_net
 from library.test_joiners import Box
 from library.threads import run_ranks
+from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 from ibsync import IBSync, IBSyncError, InputError
@@ -86,6 +89,90 @@ def test_restarting_a_finished_job_overwrites_nothing(tmp_path, mode):
     assert (tmp_path / "last.pt").stat().st_ino == before.st_ino
     assert [each[1] for each in again] == [[], []]
     assert_same(again[1][0], first[0][0])
+
+
+def warm_then_steps(optimizer, _):
+    parts = [lr_scheduler.LinearLR(optimizer, 0.1), lr_scheduler.MultiStepLR(optimizer, [3])]
+    return lr_scheduler.SequentialLR(optimizer, parts, [8])
+
+
+def one_cycle(optimizer, steps):
+    return lr_scheduler.OneCycleLR(optimizer, 0.1, steps)
+
+
+def cosine(optimizer, steps):
+    return lr_scheduler.CosineAnnealingLR(optimizer, steps)
+
+
+def rates_of(path, make, join=IBSync, *, epochs=4, end_at=None, follows=True, by_epoch=False):
+    """Return the rate of each step, which takes two batches."""
+    net, rates = make_net(), []
+    optimizer = torch.optim.SGD(net.parameters(), 0.1, 0.9)
+    with contextlib.suppress(SystemExit), join(net, optimizer, checkpoint=path) as sync:
+        loader = DataLoader(range(48), 4, sampler=(sampler := sync.sampler(48)))
+        scheduler = make(optimizer, epochs * (1 if by_epoch else len(loader) // 2))
+        sync.follow(scheduler) if follows else None
+        for _ in range(sampler.epoch, epochs):
+            for batch, _ in enumerate(loader):
+                if batch % 2:
+                    optimizer.step()
+                    rates.append(optimizer.param_groups[0]["lr"])
+                    scheduler.step() if not by_epoch else None
+                    sys.exit() if sync.steps == end_at else None
+            scheduler.step() if by_epoch else None
+    return rates
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (warm_then_steps, {"follows": False}),
+        (warm_then_steps, {}),
+        (cosine, {"by_epoch": True}),
+        (cosine, {"by_epoch": True, "follows": False}),
+    ],
+)
+@pytest.mark.parametrize("end_at", [5, 6])
+def test_a_resumed_schedule_is_the_unbroken_one(tmp_path, make, options, end_at):
+    first = rates_of(tmp_path / "last.pt", make, end_at=end_at, **options)
+    rest = rates_of(tmp_path / "last.pt", make, **options)
+    assert first + rest == pytest.approx(rates_of(None, make, **options))
+
+
+@pytest.mark.parametrize("make", [one_cycle, cosine])
+def test_a_job_that_is_given_more_epochs_takes_the_longer_schedule(tmp_path, make):
+    rates_of(tmp_path / "last.pt", make, epochs=2)
+    assert rates_of(tmp_path / "last.pt", make) == pytest.approx(rates_of(None, make)[12:])
+
+
+def test_a_schedule_fits_a_job_that_resumes_on_fewer_ranks(tmp_path):
+    def work(_, join):
+        return rates_of(tmp_path / "last.pt", one_cycle, join, end_at=2)
+
+    run_ranks(3, work, mode="sync")
+    rates = rates_of(tmp_path / "last.pt", one_cycle)
+    assert len(rates) == 18 and rates[8] > 0.03 and rates[-1] < 0.01
+
+
+class Noted(torch.nn.Linear):
+    note = None
+
+    def get_extra_state(self):
+        return self.note
+
+    def set_extra_state(self, state):
+        self.note = state
+
+
+def test_a_models_extra_state_comes_back_or_is_refused(tmp_path):
+    for note in (np.arange(3), None):
+        (net := Noted(1, 1)).note = note
+        with IBSync(net, checkpoint=tmp_path / "last.pt") as sync:
+            sync.step()
+    assert net.note.tolist() == [0, 1, 2]
+    net.note = print
+    with pytest.raises(InputError, match="_extra_state holds a builtin"):
+        IBSync(net, checkpoint=tmp_path / "last.pt")
 
 
 def test_a_job_that_was_stopped_stays_so(tmp_path):

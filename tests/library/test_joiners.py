@@ -1,17 +1,19 @@
 """What a rank gets when it joins a running job."""
 
+import contextlib
 import copy
 import threading
 
 import numpy as np
 import pytest
 import torch
-from library.late import run_with_joiners
-from library.problems import assert_same, copy_state, make_net, train
+from library.late import run_with_joiners, wait_for_joiner
+from library.problems import assert_same, copy_state, loss_of, make_net, train
 from library.threads import start_ranks
+from torch.utils.data import DataLoader
 
 from harness.processes import PATIENCE_S, wait_until
-from ibsync import IBSync, InputError
+from ibsync import ClusterError, IBSync, InputError
 
 
 class Box:
@@ -89,6 +91,34 @@ def test_an_older_checkpoint_on_a_joiner_does_no_harm(mode):
     learnt, (weights, count, value, epoch, steps) = run_with_joiners(1, 1, work, may_join)
     torch.testing.assert_close(weights, learnt)
     assert count > 41 and steps > 41 and (value, epoch) == ("later", 10)
+
+
+@pytest.mark.parametrize("differs_in", ["backward passes", "optimizers"])
+def test_in_sync_mode_a_joiners_own_count_of_batches_ends_no_other_rank(differs_in):
+    may_join, has_joined = threading.Event(), threading.Event()
+
+    def work(index, join):
+        net = make_net(index)
+        optimizers = [torch.optim.SGD(net[layer].parameters(), 0.01) for layer in (0, -1)]
+        with contextlib.suppress(ClusterError), join(net, optimizers, mode="sync") as sync:
+            loader = DataLoader(range(120), 4, sampler=sync.sampler(120))
+            for batch, rows in enumerate(loader):
+                if (index, batch) == (0, 3):
+                    may_join.set()
+                    wait_for_joiner(sync, has_joined)
+                loss_of(net, rows).backward()
+                if differs_in == "optimizers":
+                    optimizers[0].step() if batch % 2 else None
+                elif batch % 3 != 2 and batch != 9:
+                    continue
+                optimizers[1].step()
+                net.zero_grad()
+            sync.close()
+            return copy_state(net)
+
+    first, joiners = run_with_joiners(1, 1, work, may_join)
+    assert first is not None
+    assert_same(joiners, first if differs_in == "backward passes" else None)
 
 
 def test_state_that_cannot_be_sent_is_refused_at_the_start():

@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from library.late import Killed, run_with_deaths, run_with_joiners
+from library.late import Killed, run_with_deaths, run_with_joiners, wait_for_joiner
 from library.threads import run_ranks
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
@@ -110,6 +110,7 @@ def test_a_dead_ranks_samples_are_dealt_out_again(mode, victim):
                         wait_until(lambda: sync.size == 2)
                     sync.step()
                     seen.extend((epoch, each, sync.rank) for each in batch.tolist())
+                sync.barrier()
 
     run_with_deaths(3, work)
     for epoch in range(2):
@@ -166,6 +167,7 @@ def test_only_the_leader_looks_at_a_batch(mode):
             for epoch in range(2):
                 sampler.set_epoch(epoch)
                 epochs.append(train(sync, loader))
+                sync.barrier()
             return epochs
 
     for epoch in zip(*run_ranks(2, work), strict=True):
@@ -298,13 +300,10 @@ def test_a_joiner_takes_up_the_present_epoch_and_repeats_nothing(mode, loop):
                         has_joined.set()
                     elif (epoch, step) == (2, 3):
                         may_join.set()
-                        wait_until(
-                            lambda: sync.size == 3 if mode == "sync" else has_joined.is_set()
-                        )
+                        wait_for_joiner(sync, has_joined)
                     sync.step()
                     seen.extend((epoch, each, index) for each in batch.tolist())
-                if epoch < 2:
-                    sync.barrier()
+                assert sync.broadcast(epoch) == epoch or epoch < 2
 
     run_with_joiners(2, 1, work, may_join)
     assert min(epoch for epoch, _, index in seen if index == 2) == 2

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from library.late import Killed, run_with_deaths, run_with_joiners
+from library.late import Killed, run_with_deaths, run_with_joiners, wait_for_joiner
 from library.problems import loss_of, make_net
 from library.threads import run_ranks
 from torch.optim import lr_scheduler
@@ -122,7 +122,7 @@ def test_a_joiner_takes_up_the_schedule_where_the_job_is(mode, follows):
                 has_joined.set()
             elif (epoch, step) == (1, 10):
                 may_join.set()
-                wait_until(lambda: sync.size == 2 if mode == "sync" else has_joined.is_set())
+                wait_for_joiner(sync, has_joined)
 
         return run_script(join, follows=follows, on_step=on_step)
 

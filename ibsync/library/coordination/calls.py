@@ -1,8 +1,8 @@
 """Matches the ranks' calls of `mean`, `broadcast` and `barrier`. It does no I/O.
 
-Calls match by their operation and key. One waits for every rank that trains, but not for one
-that has gone past its position. If all such ranks wait, and in different calls, one of those ends
-without the rest, so no call hangs.
+Calls match by their operation and key. One waits for every rank that trains, but neither waits for
+nor pairs with one that has gone past its position. If all such ranks wait, and in different calls,
+one of those ends without the rest, so no call hangs.
 """
 
 from collections import defaultdict
@@ -19,30 +19,40 @@ def match_calls(
     calls: Mapping[int, Call], statuses: Mapping[int, RankStatus], training: Collection[int]
 ) -> list[CallResult]:
     """Return the results of the calls that can end now."""
+    # After a stop in async mode, ranks leave their loops in different passes.
+    is_stopped = any(each.stop for each in statuses.values())
+    is_over = is_stopped and not any(call.group for call in calls.values())
+
+    def is_past(rank: int, position: int) -> bool:
+        return not is_over and statuses[rank].position > position
+
     alike: dict[tuple[int, str], _Calls] = defaultdict(dict)
     for rank, call in sorted(calls.items()):
         alike[call.operation, call.key][rank] = call
     results, blocked = [], []
-    for group in alike.values():
-        partners = {rank for call in group.values() for rank in call.group if rank in statuses}
-        absent = {
-            rank for rank in {*training, *partners} - group.keys() if not statuses[rank].closed
+    for named in alike.values():
+        position = min(call.position for call in named.values())
+        group = {
+            r: c for r, c in named.items() if c.position == position or not is_past(r, position)
         }
-        position = max(call.position for call in group.values())
-        awaited = {rank for rank in absent if statuses[rank].position <= position}
+        partners = {rank for call in group.values() for rank in call.group if rank in statuses}
+        absent = {r for r in {*training, *partners} - group.keys() if not statuses[r].closed}
+        awaited = {rank for rank in absent if not is_past(rank, position)}
         if not awaited:
             results.append(_combine(group, is_whole=not absent))
         elif awaited <= calls.keys():
             blocked.append(group)
     if not results and blocked and len(blocked) == len(alike):
-        results.append(_combine(min(blocked, key=_precedence), is_whole=False))
+        first = min(blocked, key=lambda group: _precedence(group, is_over))
+        results.append(_combine(first, is_whole=False))
     return results
 
 
-def _precedence(group: _Calls) -> tuple[object, ...]:
+def _precedence(group: _Calls, is_over: bool) -> tuple[object, ...]:
     """Lowest for the ranks that are likeliest to come to the others' call next."""
     rank, call = next(iter(group.items()))
-    return call.operation != Call.STOP, not call.in_pass, call.position, len(group), rank
+    place = -call.position if is_over else call.position  # Who has left the loop counts no more.
+    return call.operation != Call.STOP, not call.in_pass, place, len(group), rank
 
 
 def _combine(group: _Calls, *, is_whole: bool) -> CallResult:

@@ -118,12 +118,16 @@ class PlannedShare:
         """This rank's part of `replan`, if it is in a pass."""
         if self._epoch is None or not self._fetched:
             return None
-        return [self._epoch, self._fetched, self._has_ended, self._room, self._batch]
+        trained = self._plan.trained if self._plan and self._plan.epoch == self._epoch else None
+        return [self._epoch, self._fetched, self._has_ended, self._room, self._batch, trained]
 
     def replan(self, reports: Mapping[int, Sequence[Any] | None], *, stopped: bool) -> None:
         """Deal the rest of the pass out among these ranks."""
-        self.restart(self.known())
         in_pass = [each for each in reports.values() if each]
+        if plan := self._plan:  # A joiner may have taken more batches for a step, or fewer.
+            counts = (each[5] for each in in_pass if each[0] == plan.epoch and each[5] is not None)
+            plan.trained = min(counts, default=plan.trained)
+        self.restart(self.known())
         if not in_pass:
             return
         epoch = max(each[0] for each in in_pass)
@@ -131,7 +135,7 @@ class PlannedShare:
         limits = [0] if stopped else []
         for rank, report in reports.items():
             if report and report[0] == epoch:
-                _, fetched[rank], has_ended, room, _ = report
+                _, fetched[rank], has_ended, room, *_ = report
                 limits += [0] if has_ended else [] if room is None else [room]
             elif report:
                 fetched[rank] = [_FILLER] * (len(report[1]) + -len(report[1]) % report[4])

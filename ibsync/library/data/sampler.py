@@ -23,6 +23,11 @@ class SamplerHost(Protocol):
     """What a sampler needs of its rank."""
 
     world_size: int  # Of the job at its start.
+    is_late: bool  # Whether this rank has joined a running job.
+
+    @property
+    def spares_peeks(self) -> bool:
+        """Whether a look at a batch is to lease nothing, since a lease would have calls wait."""
 
     @property
     def training_ranks(self) -> int: ...
@@ -104,13 +109,13 @@ class _Pass:
 
     epoch: int
     consumer: Consumer
+    is_peek: bool  # Made by `next(iter(...))`.
     given: int = 0  # Indices, to the consumer.
     taken: int = 0  # From the share.
     trained: int = 0
     has_step: bool = False
     is_exhausted: bool = False
     is_closed: bool = False
-    is_repeat: bool = False  # Nothing was left, but the loop must have one batch to look at.
 
     @property
     def used(self) -> int:
@@ -123,13 +128,14 @@ class _Pass:
     @property
     def is_used_up(self) -> bool:
         dropped = self.given % self.consumer.batch if self.consumer.drops_last else 0
-        return self.is_exhausted and not self.is_repeat and self.used >= self.given - dropped
+        return self.is_exhausted and self.used >= self.given - dropped
 
     @property
     def is_validation(self) -> bool:
         """Whether it was over before its first step, and so was not for training."""
-        is_over = self.is_abandoned or (self.is_used_up and not self.consumer.is_in_loop)
-        return is_over and not self.has_step and self.used > self.consumer.batch
+        is_over = self.is_used_up and not self.consumer.is_in_loop
+        is_broken_off = self.is_abandoned and self.used > self.consumer.batch
+        return (is_over or is_broken_off) and not (self.has_step or self.is_peek)
 
 
 class Cursor:
@@ -181,7 +187,11 @@ class Cursor:
     def position(self, *, counts_present: bool) -> int:
         """A number that rises with each pass that has ended, or with `counts_present` begun."""
         current, passed = self._pass, self._passed
-        if current and (counts_present or self._is_complete(current)):
+        if current and current.is_peek and not current.has_step:
+            current = None
+        # A joiner makes none of the calls that follow the pass before its first.
+        is_first = self._host.is_late and current and current.epoch == self.first_epoch
+        if current and (counts_present or is_first or self._is_complete(current)):
             passed = current.epoch + 1
         return (self.key[1] + self._restarts) * _EPOCH_LIMIT + passed if passed else 0
 
@@ -203,6 +213,12 @@ class Cursor:
         return self._own_total + (current.used - current.trained if current else 0)
 
     @property
+    def used_in_pass(self) -> int:
+        """How many samples the loop has had of a pass that has more to give, and otherwise 0."""
+        current = self._pass
+        return current.used if current and not current.is_used_up else 0
+
+    @property
     def job_total(self) -> int:
         """How many samples all ranks are known to have trained on."""
         return self._earlier_total + len(self.share.known().done)
@@ -210,7 +226,11 @@ class Cursor:
     def set_epoch(self, epoch: int) -> None:
         with self._lock:
             current = self._pass
-            if current and current.epoch == epoch and not current.has_step:
+            if (
+                current
+                and current.epoch == epoch
+                and not (current.has_step or self._is_complete(current))
+            ):
                 self._drop_pass()  # The loop has only looked.
             elif epoch != self.epoch:
                 self.end_pass()
@@ -221,6 +241,8 @@ class Cursor:
 
     def skip_past_epochs(self) -> None:
         with self._lock:
+            if self._pass and self._pass.is_peek and self._epoch < self.first_epoch:
+                self._drop_pass()
             if self._pass is None:
                 self._epoch = max(self._epoch, self.first_epoch)
 
@@ -232,8 +254,9 @@ class Cursor:
             return
         self._host.check_usable()
         current = self._begin(Consumer() if self.are_shards else find_consumer())
+        is_spared = current.is_peek and self._host.spares_peeks
         try:
-            while numbers := self._take(current):
+            while not is_spared and (numbers := self._take(current)):
                 for number in numbers:
                     current.given += 1
                     yield self._index_of(number)
@@ -241,12 +264,11 @@ class Cursor:
                         return
                 if self.are_shards:
                     self._commit(current, current.given)
-            if not current.given and not self.are_shards and is_peeking():
-                current.is_repeat = True
+            current.is_exhausted = not is_spared
+            if current.is_peek and not current.given:  # It must have a batch, which is a repeat.
                 first = current.epoch * self.samples
                 numbers = [first + each % self.samples for each in range(current.consumer.batch)]
                 yield from map(self._index_of, numbers)
-            current.is_exhausted = True
         finally:
             current.is_closed = True
 
@@ -254,8 +276,7 @@ class Cursor:
         if (current := self._pass) is None:
             return
         with self._lock:
-            if current.is_repeat:  # It was to train on, so the loop is ready for the next epoch.
-                current.is_repeat, current.is_exhausted = False, True
+            current.has_step |= current.is_peek and not current.given
             if current.used > current.trained and not current.is_validation:
                 self.steps += 1
                 if not current.has_step:
@@ -329,6 +350,8 @@ class Cursor:
         return self._counted[1] if self._counted[0] == epoch else 0
 
     def _is_complete(self, current: _Pass) -> bool:
+        if current.is_peek and not current.has_step:
+            return False
         # A loop that counts to the sampler's length never asks for one more.
         count = self._count_in(current.epoch) + current.used - current.trained
         is_counted_out = current.is_abandoned and count == self.length and not self.are_shards
@@ -336,9 +359,10 @@ class Cursor:
 
     def _begin(self, consumer: Consumer) -> _Pass:
         self.end_pass()
-        self._host.before_pass(self)
+        if not (is_peek := not self.are_shards and is_peeking()):
+            self._host.before_pass(self)
         with self._lock:
-            self._pass, self.consumer = _Pass(self._epoch, consumer), consumer
+            self._pass, self.consumer = _Pass(self._epoch, consumer, is_peek), consumer
             if self._epoch >= self.first_epoch:
                 self.share.begin(self._epoch, self._room_under_cap(self._pass))
             return self._pass

@@ -6,7 +6,7 @@ It imports torch only for values that hold torch's.
 import importlib
 import json
 import sys
-from collections import deque
+from collections import Counter, deque
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,7 +56,8 @@ def encode(value: Any, leaves: list[Any]) -> Any:
     if isinstance(value, np.integer | np.floating | np.bool_):
         return ["scalar", value.dtype.name, value.item()]
     if isinstance(value, dict):
-        return ["dict", *(encode(pair, leaves) for pair in value.items())]
+        kind = "Counter" if isinstance(value, Counter) else "dict"
+        return [kind, *(encode(pair, leaves) for pair in value.items())]
     if type(value) is deque:
         return ["deque", value.maxlen, *(encode(each, leaves) for each in value)]
     if type(value) in _SEQUENCES.values():
@@ -86,6 +87,8 @@ def decode(tree: Any, leaves: list[Any]) -> Any:
         return np.dtype(parts[0]).type(parts[1])
     if kind == "deque":
         return deque((decode(each, leaves) for each in parts[1:]), parts[0])
+    if kind == "Counter":
+        return Counter(dict(decode(each, leaves) for each in parts))
     if kind == "dict" or kind in _SEQUENCES:
         return _SEQUENCES.get(kind, dict)(decode(each, leaves) for each in parts)
     torch = importlib.import_module("torch")

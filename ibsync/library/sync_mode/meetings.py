@@ -164,6 +164,25 @@ class Meetings:
                 self.at_boundary &= point in (Point.FLUSH, Point.CLOSE)
                 return {rank: row[len(own) :] for (rank, _), row in rows.items()}
 
+    def can_go_on(self, passes: Mapping[int, int]) -> bool:
+        """Whether the last meeting's ranks can, after so many backward passes. If not, meet again.
+
+        A joiner's loop counts its batches from where it came in. So it may make more or fewer
+        backward passes than the others. If it steps another optimizer, it alone must go.
+        """
+        places = self.places
+        waiting = {rank: p.point for rank, p in places.items() if p.point != Point.BACKWARD}
+        if len(set(waiting.values())) > 1:
+            usual = waiting[min(waiting, key=lambda rank: (places[rank].is_late, rank))]
+            odd = [rank for rank, point in waiting.items() if point != usual]
+            if self.rank in odd or not all(places[rank].is_late for rank in odd):
+                raise self.out_of_step()
+            return False
+        # A rank with no backward pass may join the others'.
+        if len(waiting) < len(places) and not self.has_late and any(map(passes.get, waiting)):
+            raise self.out_of_step()
+        return True
+
     def out_of_step(self) -> ClusterError:
         """The error for ranks that cannot go on together from the last meeting."""
         points = {int(each.point): rank for rank, each in reversed(self.places.items())}
@@ -176,6 +195,8 @@ class Meetings:
         return ClusterError(
             f"The ranks are out of step: {', and '.join(where)}. In sync mode every rank must make "
             "the same backward passes, steps and flushes."
+            + " A rank that joins has its own count of batches, so choose by sync.steps."
+            * self.has_late
         )
 
     def _part(self, point: int, points: set[int]) -> bool:

@@ -319,18 +319,14 @@ class SyncModel:
     ) -> _Statuses | None:
         """Return all ranks' statuses, or None for a flush to skip. Raises unless they can go on."""
         meetings = self._meetings
-        rows = meetings.meet(point, lambda: self._read_status(point, wanted, loss))
-        self._is_stale = False
-        if rows is None:
-            return None
-        statuses = {rank: _Status(*row) for rank, row in rows.items()}  # type: ignore[arg-type]
-        # A rank with no backward pass may join the others'.
-        points = {rank: each.point for rank, each in meetings.places.items()}
-        waiting = {rank: each for rank, each in points.items() if each != Point.BACKWARD}
-        if len(set(waiting.values())) > 1 or (
-            len(waiting) < len(points) and any(statuses[rank].passes for rank in waiting)
-        ):
-            raise meetings.out_of_step()
+        while True:
+            rows = meetings.meet(point, lambda: self._read_status(point, wanted, loss))
+            self._is_stale = False
+            if rows is None:
+                return None
+            statuses = {rank: _Status(*row) for rank, row in rows.items()}  # type: ignore[arg-type]
+            if meetings.can_go_on({rank: each.passes for rank, each in statuses.items()}):
+                break
         if len({each.forms_crc for each in statuses.values()}) > 1:
             joining.check_forms(meetings.group.run(self._gather_forms))
         return statuses
