@@ -2,8 +2,8 @@
 
     python benchmarks/library_contexts.py [--contexts 8] [--json FILE]
 
-It times the host's whole part in a round: each context's thread merges its model into one flat
-buffer, a staging slot at a time. The copies over PCIe, which would overlap that, are left out.
+It times the host's whole part in a round: for each piece, a context's thread reads the position
+into its slot and adds a delta from there. The copies over PCIe and the GPU's work are left out.
 """
 
 import argparse
@@ -17,14 +17,14 @@ from pathlib import Path
 import numpy as np
 
 from ibsync.engine import _native
-from ibsync.sync.merge.policy import MergeOptions, MergePolicy
-from ibsync.sync.tensors.device_context import PIECE_FLOATS
+from ibsync.sync.tensors.device_merger import PIECE_FLOATS, THREADS
 
 VGG16_FLOATS = 138_357_544
 ROUNDS = 3
-# The merge reads the slot, its base and the buffer's position and pending part, and writes all but
-# the position. With other ranks it reads the delta in flight too; and each copy is one more pass.
-PASSES = 7
+# The position and the pending part are read and the slot is written; then the slot and the pending
+# part are read, and that is written. With other ranks the delta in flight is read too, and each
+# copy is one more pass.
+PASSES = 6
 
 
 def main() -> None:
@@ -35,23 +35,20 @@ def main() -> None:
     args = parser.parse_args()
     buffer = _native.Buffer(args.floats, 1024, 1)
     buffer.alone, buffer.solvers = True, args.contexts + 1
-    mergings = [MergePolicy(buffer, "adaptive", MergeOptions()) for _ in range(args.contexts)]
-    # A slot keeps the last piece's values, which differ from the next piece's everywhere.
-    slots = np.random.default_rng(0).random((args.contexts, 3, PIECE_FLOATS), np.float32)
+    buffer.load(np.ones(args.floats, np.float32))
+    slots = np.empty((args.contexts * THREADS, PIECE_FLOATS), np.float32)
 
-    def run_round(index: int) -> None:
-        rows = [
-            (start, min(PIECE_FLOATS, args.floats - start), slots[index, piece % 3].ctypes.data)
-            for piece, start in enumerate(range(0, args.floats, PIECE_FLOATS))
-        ]
-        pieces = (_native.Segments([(*row, _native.Format.FLOAT32)]) for row in rows)
-        mergings[index].merge(pieces, training=True)
+    def run_thread(index: int) -> None:
+        for start in range(0, args.floats, PIECE_FLOATS)[index % THREADS :: THREADS]:
+            slot = slots[index, : args.floats - start]
+            buffer.read_part(slot, start)
+            _native.add_delta(buffer, slot, start)
 
     seconds = []
-    with ThreadPoolExecutor(args.contexts) as threads:
+    with ThreadPoolExecutor(len(slots)) as threads:
         for _ in range(1 + ROUNDS):
             began = time.perf_counter()
-            list(threads.map(run_round, range(args.contexts)))
+            list(threads.map(run_thread, range(len(slots))))
             seconds.append(time.perf_counter() - began)
     median_s = statistics.median(seconds[1:])
     moved_gb = args.contexts * PASSES * 4 * args.floats / 1e9

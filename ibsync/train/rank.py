@@ -11,8 +11,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-
 from ibsync.caffe.caffe_pb2 import SolverParameter
 from ibsync.caffe.solver import snapshot
 from ibsync.caffe.solver.checks import require_extras
@@ -28,6 +26,7 @@ from ibsync.monitor.sinks import Sinks
 from ibsync.sync.job.job import Job
 from ibsync.train import outcome
 from ibsync.train.agent import RankAgent
+from ibsync.train.gpu_count import count_gpus
 from ibsync.train.modes import Mode, make_mode
 from ibsync.train.pool import WorkerPool
 from ibsync.train.protocol.messages import (
@@ -65,7 +64,7 @@ def run_rank(
     """Train, and return the exit status. The process must have no other thread yet."""
     require_extras(request.config)
     wants_gpu = request.config.param.solver_mode == SolverParameter.GPU
-    devices = choose_devices(request.devices, wants_gpu, torch.cuda.device_count(), launch)
+    devices = choose_devices(request.devices, wants_gpu, count_gpus(), launch)
     _check_snapshot_folder(request, launch)
     log.info("Solvers: %s", ", ".join(f"{index} on {name}" for index, name in enumerate(devices)))
     pause = None

@@ -1,22 +1,22 @@
 """A GPU's context, beside others on one flat buffer."""
 
-import functools
 import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from gpu.lazy_streams import LazyStreams
+from gpu.lazy_streams import HeldEvents, LazyStreams
 
 from harness.processes import PATIENCE_S, wait_until
 from ibsync import ClusterError, DivergedError
 from ibsync.config.settings import Settings
 from ibsync.engine import _native
 from ibsync.sync.merge.policy import MergeOptions, MergePolicy
-from ibsync.sync.tensors import affinity, device_context
+from ibsync.sync.tensors import affinity, device_merger, streams
 from ibsync.sync.tensors.contexts import HostTensorContext
 from ibsync.sync.tensors.device_context import DeviceContext
 from ibsync.sync.tensors.device_copy import DeviceCopy, Part
@@ -27,7 +27,7 @@ FIRST = torch.arange(FLOATS, dtype=torch.float32)
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(device_context, "PIECE_FLOATS", 2048)
+    monkeypatch.setattr(device_merger, "PIECE_FLOATS", 2048)
 
 
 @pytest.fixture
@@ -93,26 +93,6 @@ def test_solvers_of_very_different_speeds_add_exactly(device, buffer, join, max_
         context.take()
         assert torch.equal(weights.cpu(), FIRST + 462)
         assert context.staleness_sum <= max_staleness * context.steps
-
-
-def test_it_merges_as_the_cpu_does(device):
-    def train(kind, where):
-        buffer = _native.Buffer(FLOATS, 368, 1)
-        buffer.solvers = 2
-        copies = [torch.zeros(FLOATS, device=where) for _ in range(2)]
-        contexts = [
-            kind(buffer, [Part(0, each)], Settings(), lambda: None, MergeOptions())
-            for each in copies
-        ]
-        torch.manual_seed(0)
-        for turn in range(6):
-            copies[turn % 2] += (torch.randn(FLOATS) + 1).to(where)
-            contexts[turn % 2].merge()
-        for each in contexts:
-            each.close()
-        return copies[1].cpu()
-
-    assert torch.equal(train(DeviceContext, device), train(HostTensorContext, "cpu"))
 
 
 def test_steps_go_on_while_the_host_is_busy_up_to_the_bound(device, buffer, join, gate):
@@ -222,16 +202,16 @@ def test_a_value_that_is_not_finite_stays_on_the_device(device, buffer, join):
 
 
 def test_the_streams_are_ordered_and_the_training_thread_waits_for_none(buffer, join, monkeypatch):
-    streams, trade = LazyStreams(), DeviceCopy.trade
-    monkeypatch.setattr(device_context, "streams_of", lambda _: streams)
+    lazy, prepared = LazyStreams(), set()
+    monkeypatch.setattr(streams, "streams_of", lambda _: lazy)
     monkeypatch.setattr(
-        DeviceCopy,
-        "trade",
-        lambda *copy, **how: streams.training.queue(functools.partial(trade, *copy, **how)),
+        streams, "_prepare_thread", lambda _: prepared.add(threading.current_thread())
     )
+    monkeypatch.setattr(DeviceCopy, "trade", lazy.queued(DeviceCopy.trade))
+    monkeypatch.setattr(device_merger, "compute_delta", lazy.queued(device_merger.compute_delta))
     (context, weights), (other, theirs) = join(DeviceContext), join(HostTensorContext)
     for _ in range(30):
-        streams.training.queue(lambda: weights.add_(1))
+        lazy.training.queue(lambda: weights.add_(1))
         context.step()
         theirs += 100
         other.step()
@@ -240,9 +220,73 @@ def test_the_streams_are_ordered_and_the_training_thread_waits_for_none(buffer, 
     theirs += 1
     other.step()
     context.take()
-    streams.training.run()
+    lazy.training.run()
     assert torch.equal(weights, FIRST + 3031)
-    assert [each.name[:10] for each in streams.waiting_threads] == ["ibsync-gpu"]
+    # Only these may wait while another thread captures a graph.
+    assert len(lazy.waiting_threads) > 2 and lazy.waiting_threads <= prepared
+
+
+def test_the_threads_of_a_gpu_leave_a_capture_valid(monkeypatch):
+    modes = []
+
+    def exchange_mode(mode):
+        modes.append(mode._obj.value)
+
+    driver = SimpleNamespace(cuThreadExchangeStreamCaptureMode=exchange_mode)
+    monkeypatch.setattr(streams.ctypes, "CDLL", {"libcuda.so.1": driver}.get)
+    monkeypatch.setattr(streams, "cores_near_gpu", lambda _: None)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    with streams.start_threads(torch.device("cuda:0"), 1) as thread:
+        assert thread.submit(modes.copy).result() == [2]  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+@pytest.mark.gpu
+def test_a_graph_is_captured_while_a_round_runs(buffer, join, gate):
+    context, weights = join(DeviceContext, "cuda:0")
+    weights += 1
+    context.step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        gate.set()
+        wait_until(context._round.done)
+        weights += 1
+    graph.replay()
+    context.step()
+    context.flush()
+    assert gain(buffer) == {2}
+
+
+@pytest.fixture
+def held_events(monkeypatch):
+    events = HeldEvents()
+    monkeypatch.setattr(streams, "mark", events.mark)
+    yield events
+    events.release_all()
+
+
+def test_staleness_is_counted_when_a_step_has_run(join, held_events):
+    context, _ = join(DeviceContext)
+    context.step()
+    context._round.result()
+    earlier = held_events.hold(context.step)
+    for step in range(2, 22):  # The host is one step ahead, and a round takes no time.
+        later = held_events.hold(context.step)
+        earlier[0].set()
+        wait_until(lambda step=step: context._last_run[0] == step)
+        for round_may_begin in earlier[1:]:
+            round_may_begin.set()
+            context._round.result()
+        earlier = later
+    assert context.staleness_sum <= 11  # At their queueing, these steps had 30 before them.
+    assert context.safe_rate == 1 and context.waited_s == 0
+
+
+def test_a_wait_for_the_device_is_no_wait_for_the_link(join, held_events):
+    context, _ = join(DeviceContext, max_staleness=1)
+    first = held_events.hold(context.step)
+    context._check = lambda: [each.set() for each in first]  # The second step runs on.
+    held_events.hold(context.step)
+    assert first[0].is_set() and context.waited_s == 0
 
 
 @pytest.mark.parametrize(

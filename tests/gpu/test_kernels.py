@@ -142,9 +142,9 @@ def test_a_launch_neither_destroys_torchs_stream_nor_changes_cupys(monkeypatch):
     Stream.null = Stream(0)
     Stream(5).use()
     module = SimpleNamespace(get_function=lambda _: lambda *_: launched_on.append(current[0].ptr))
-    cuda = SimpleNamespace(
-        Stream=Stream, Device=contextlib.nullcontext, get_current_stream=lambda: current[0]
-    )
+    # It has no `Device`, whose guard would leave a context on GPU 0.
+    cuda = SimpleNamespace(Stream=Stream, get_current_stream=lambda: current[0])
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     cupy = SimpleNamespace(cuda=cuda, RawModule=lambda **_: module, __version__="14")
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     launch = launcher.find.__wrapped__(torch.device("cuda:0"))

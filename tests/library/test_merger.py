@@ -6,6 +6,7 @@ import torch
 
 from ibsync.engine import _native
 from ibsync.engine._native import Format, Merger, Rule, Segments
+from ibsync.sync.merge.host_merger import HostMerger
 from ibsync.sync.merge.policy import MergeOptions, MergePolicy
 
 FLOATS = 5000
@@ -198,10 +199,13 @@ def test_a_merge_that_need_not_take_still_hands_everything_over(look_ahead):
 def test_the_last_solver_takes_what_the_others_left_even_if_it_need_not():
     buffer, [(other, theirs)] = make_solvers(1, np.zeros(FLOATS))
     buffer.solvers = 2
-    merging, weights = MergePolicy(buffer, "sum", MergeOptions()), read(buffer)
+    weights = read(buffer)
+    segments = _native.Segments([(0, FLOATS, weights.ctypes.data, _native.Format.FLOAT32)])
+    merger = HostMerger(buffer, segments, MergeOptions())
+    merging = MergePolicy(buffer, merger, "sum", MergeOptions())
     other.merge(theirs + 10, Rule.SUM, 2)
     buffer.solvers = 1
-    merging.merge([weights], training=False, takes=False)
+    merging.merge(training=False, takes=False)
     assert merging.solo and set(weights) == {10}
 
 

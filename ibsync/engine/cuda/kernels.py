@@ -1,4 +1,4 @@
-"""The kernels' arguments. Each takes a table of tiles, and gives one block of threads to each."""
+"""The kernels' arguments. Each gives one block of threads to each tile of its work."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from ibsync.engine.cuda.launcher import Launch
 
 _TILE_FLOATS = 8192
+_MERGE_TILE_FLOATS = 4096  # As in merge.cu.
 _FORMATS = (torch.float32, torch.bfloat16, torch.float16)
 _RULES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")
 
@@ -32,6 +33,22 @@ class FusedExchange:
     def run(self, sent: Tensor, arrived: Tensor, keep_change: bool) -> None:
         arguments = [*_addresses(self._tiles, sent, arrived), np.int32(keep_change)]
         self._launch("ibsync_exchange", self._blocks, arguments)
+
+
+def merge_fused(
+    launch: Launch,
+    tensors: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
+    own: float,
+    averaged_share: float,
+    look_ahead: int,
+    removes_overlap: bool,
+) -> None:
+    """merge.cu. The tensors are its first five arguments."""
+    count = len(tensors[0])
+    addresses = [np.uint64(0 if each is None else each.data_ptr()) for each in tensors]
+    shares = np.float32(own), np.float32(averaged_share)
+    numbers = [np.int32(count), *shares, np.int32(look_ahead), np.int32(removes_overlap)]
+    launch("ibsync_merge", -(-count // _MERGE_TILE_FLOATS), [*addresses, *numbers])
 
 
 class FusedUpdate:

@@ -12,7 +12,11 @@ import torch
 
 log = logging.getLogger("ibsync")
 
-KERNELS = {"exchange.cu": "ibsync_exchange", "update.cu": "ibsync_update"}
+KERNELS = {
+    "exchange.cu": "ibsync_exchange",
+    "merge.cu": "ibsync_merge",
+    "update.cu": "ibsync_update",
+}
 # Without contraction the GPU rounds as the CPU does. CuPy adds -ftz=true, which flushes denormals.
 OPTIONS = ("--std=c++17", "--fmad=false")
 THREADS = 256
@@ -34,7 +38,8 @@ def find(device: torch.device) -> Launch | None:
     try:
         import cupy
 
-        with cupy.cuda.Device(device.index):
+        # CuPy's own guard ends by selecting the thread's last device, which makes a context on it.
+        with torch.cuda.device(device):
             module = cupy.RawModule(code=read_source(), options=OPTIONS)
             kernels = {name: module.get_function(name) for name in KERNELS.values()}
     except Exception as error:  # CuPy's errors have no common base.
@@ -49,7 +54,7 @@ def find(device: torch.device) -> Launch | None:
 
     def launch(name: str, blocks: int, arguments: Sequence[np.generic]) -> None:
         handle = torch.cuda.current_stream(device).cuda_stream
-        with cupy.cuda.Device(device.index):
+        with torch.cuda.device(device):
             # The end of a stream's `with` block would forget one that the user chose by use().
             current = cupy.cuda.get_current_stream()
             borrow(handle).use()

@@ -12,11 +12,13 @@ from ibsync.config.settings import Settings
 from ibsync.engine import _native
 from ibsync.errors import DivergedError
 from ibsync.sync.job_pb2 import Load
+from ibsync.sync.merge.host_merger import HostMerger
 from ibsync.sync.merge.policy import (
     USUAL_STALENESS,
     Assignment,
     MergeOptions,
     MergePolicy,
+    Merger,
     Weights,
     bearable_staleness,
     brake,
@@ -51,6 +53,7 @@ class Context(ABC):
     def __init__(
         self,
         buffer: _native.Buffer,
+        merger: Merger,
         settings: Settings,
         check: Callable[[], None],
         merge_options: MergeOptions,
@@ -59,7 +62,7 @@ class Context(ABC):
         self.waited_s = 0.0  # At the staleness bound.
         self.staleness_sum = 0  # Over all steps, of the earlier ones still unsettled at each.
         self._buffer, self._check = buffer, check
-        self._policy = MergePolicy(buffer, settings.merge, merge_options)
+        self._policy = MergePolicy(buffer, merger, settings.merge, merge_options)
         self._settings = settings
         self._unsettled: deque[tuple[int, int]] = deque()  # Tickets, and the steps up to each.
         self._settled_steps = 0
@@ -73,10 +76,7 @@ class Context(ABC):
 
     @property
     def settled_steps(self) -> int:
-        """How many of the steps have reached their owners. Any thread may read it.
-
-        On a GPU, the latest steps may be counted only after the next step or flush.
-        """
+        """How many of the steps have reached their owners. Any thread may read it."""
         merges, settled = tuple(self._unsettled), self._buffer.settled
         return max([self._settled_steps, *(steps for ticket, steps in merges if ticket <= settled)])
 
@@ -92,9 +92,7 @@ class Context(ABC):
         """Count a step and merge it. A GPU's change may reach the buffer during later steps."""
         computed_ns = time.monotonic_ns() - self._resumed_ns
         self._buffer.step_ns = (3 * self._buffer.step_ns + computed_ns) // 4
-        unsettled = self._count_unsettled()
-        self.staleness_sum += unsettled
-        self._policy.staleness += (unsettled - self._policy.staleness) / 8
+        self._measure_staleness()
         self.steps += 1
         self._step()
         self._resumed_ns = time.monotonic_ns()
@@ -140,7 +138,8 @@ class Context(ABC):
 
     def assign(self, assignments: Sequence[Assignment]) -> None:
         """Give the job these values, which the weights hold, and wait until their owners have."""
-        self._wait(self._policy.assign(assignments))
+        tickets = [self._buffer.assign(each.values, each.start) for each in assignments]
+        self._wait(max(tickets, default=0))
 
     @property
     def held_steps(self) -> int:
@@ -172,6 +171,17 @@ class Context(ABC):
     def _step(self) -> None:
         """Return once at most `max_staleness` steps are unsettled."""
 
+    def _measure_staleness(self) -> None:
+        """Take note of a step that has ended, before it is counted."""
+        self._note_staleness(self._count_unsettled())
+
+    def _note_staleness(self, unsettled: int) -> None:
+        self.staleness_sum += unsettled
+        self._policy.staleness += (unsettled - self._policy.staleness) / 8
+
+    def _note_wait(self, began: float) -> None:
+        self.waited_s += time.monotonic() - began
+
     def _count_unsettled(self) -> int:
         settled = self._buffer.settled
         while self._unsettled and self._unsettled[0][0] <= settled:
@@ -183,7 +193,7 @@ class Context(ABC):
         while self._buffer.settled < ticket:
             began = time.monotonic()
             settled = self._buffer.wait_settled(ticket, int(CHECK_INTERVAL_S * 1e9))
-            self.waited_s += time.monotonic() - began
+            self._note_wait(began)
             if not settled:
                 self._check()
 
@@ -199,32 +209,38 @@ class HostContext(Context):
         check: Callable[[], None],
         merge_options: MergeOptions,
     ) -> None:
-        super().__init__(buffer, settings, check, merge_options)
-        self._weights = weights
+        self._merger = HostMerger(buffer, weights, merge_options)
+        super().__init__(buffer, self._merger, settings, check, merge_options)
         self._paced = merge_options.paced
         self._merge_at = 0  # A count of steps.
         self.take()
 
     def merge(self) -> int:
-        return self._policy.merge([self._weights], training=False, steps=self.steps)
+        return self._policy.merge(training=False, steps=self.steps)
+
+    def assign(self, assignments: Sequence[Assignment]) -> None:
+        for each in assignments:  # They are no change of this solver's.
+            given = each.whole or ~np.isnan(each.values)
+            np.copyto(self._merger.base[each.span], each.values, where=given)
+        super().assign(assignments)
 
     def baseline(self, span: slice) -> Weights:
-        return self._policy.base[span]
+        return self._merger.base[span]
 
     def sample(self, most: int) -> WeightSample:
-        values = self._weights.sample(most)
+        values = self._merger.weights.sample(most)
         return lambda: values
 
     def rebind(self, weights: _native.Segments) -> None:
         """The same weights now lie elsewhere."""
-        self._weights = weights
+        self._merger.weights = weights
 
     def take(self) -> None:
         if not self._policy.solo:
             self._drop_change()
 
     def _drop_change(self) -> None:
-        self._policy.take([self._weights])
+        self._policy.take()
 
     def _default_staleness(self) -> int:
         if self._settings.merge != "adaptive":
@@ -234,9 +250,7 @@ class HostContext(Context):
     def _hand_over(self) -> int:
         # While the last step's change is still on its way, that step has taken what there is.
         has_taken = bool(self._unsettled) and self._unsettled[-1][0] > self._buffer.settled
-        return self._policy.merge(
-            [self._weights], training=False, takes=not has_taken, steps=self.steps
-        )
+        return self._policy.merge(training=False, takes=not has_taken, steps=self.steps)
 
     def _step(self) -> None:
         if self.steps < self._merge_at and self._count_unsettled() <= self.max_staleness:
@@ -244,7 +258,7 @@ class HostContext(Context):
         began_ns = time.thread_time_ns()
         # A loop that flushes after every step would only have to take its look-ahead back.
         training = self._flushed_at != self.steps - 1
-        ticket = self._policy.merge([self._weights], training=training, steps=self.steps)
+        ticket = self._policy.merge(training=training, steps=self.steps)
         self._unsettled.append((ticket, self.steps))
         if self._paced:
             cost = (time.thread_time_ns() - began_ns) / max(1, self._buffer.step_ns)

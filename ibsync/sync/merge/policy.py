@@ -1,9 +1,9 @@
-"""Which rule a solver's merge follows, and at what rate. The engine's merge.h does the sums."""
+"""Which rule a solver's merge follows, and at what rate. A `Merger` does the sums."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,6 @@ from ibsync.errors import DivergedError
 from ibsync.sync.job_pb2 import Load
 
 Weights = NDArray[np.float32]
-Piece = Weights | _native.Segments  # An array stands for the whole buffer.
 
 RAMP_STEPS = 400
 LOOK_AHEAD_STEPS = 2
@@ -87,22 +86,49 @@ class Assignment(NamedTuple):
         return slice(self.start, self.start + len(self.values))
 
 
-class MergePolicy:
-    """Chooses the rule and the rate of each merge, and runs it on the weights piece by piece."""
+class Recipe(NamedTuple):
+    """How one merge is made. The engine's merge.h has the rule."""
 
-    def __init__(self, buffer: _native.Buffer, rule: Merge, merge_options: MergeOptions) -> None:
+    rule: _native.Rule
+    solvers: int
+    rate: float = 1.0
+    look_ahead: int = 0
+    takes: bool = True  # If not, weights that have not changed need not be brought up to date.
+
+
+class Merger(Protocol):
+    """Computes the merges of one solver's weights, on the host or on their device."""
+
+    @property
+    def ticket(self) -> int:
+        """That of the last merge."""
+
+    def merge(self, recipe: Recipe) -> int | None:
+        """Return the place of a value that is not finite, at which it has stopped."""
+
+    def take(self) -> None:
+        """Give the weights the buffer's values."""
+
+    def discard_lead(self, span: tuple[int, int]) -> None:
+        """Leave the look-ahead of these values in the buffer for good."""
+
+    def discard_change(self, span: tuple[int, int]) -> None:
+        """Hand over nothing of what these weights have gained since the last merge."""
+
+
+class MergePolicy:
+    """Chooses the rule and the rate of each merge, and has a merger make it."""
+
+    def __init__(
+        self, buffer: _native.Buffer, merger: Merger, rule: Merge, merge_options: MergeOptions
+    ) -> None:
         self._buffer, self._rule, self._options = buffer, _RULES[rule], merge_options
         self.staleness = 0.0  # Smoothed. Its context keeps it up to date.
-        self._merger = _native.Merger(buffer, sorted(merge_options.averaged))
+        self._merger = merger
         # The roster under which this solver, as the job's only one, last took from the buffer.
         self._solo_roster: int | None = None
         self._lock = threading.Lock()  # Held by a merge.
         self._fences: list[tuple[int, Sequence[Load.Span]]] = []  # After so many steps.
-
-    @property
-    def base(self) -> Weights:
-        """The weights as the last merge left them."""
-        return self._merger.base
 
     @property
     def solo(self) -> bool:
@@ -114,9 +140,7 @@ class MergePolicy:
         """True if merging can be skipped: one solver, and no rank can join."""
         return self.solo and not self._options.joinable
 
-    def merge(
-        self, pieces: Iterable[Piece], *, training: bool, takes: bool = True, steps: int = 0
-    ) -> int:
+    def merge(self, *, training: bool, takes: bool = True, steps: int = 0) -> int:
         """Merge weights that hold so many `steps` of this solver, and return the ticket.
 
         Unless `training` goes straight on, leave no look-ahead behind. Without `takes`, weights
@@ -126,8 +150,9 @@ class MergePolicy:
             return self._merger.ticket
         with self._lock:
             if self._fences:
-                pieces, takes = self._without_replaced(pieces, steps), True
-            return self._merge(pieces, training, takes)
+                self._discard_replaced(steps)
+                takes = True
+            return self._merge(training, takes)
 
     def fence(self, spans: Sequence[Load.Span], steps: int) -> int:
         """Note that a load replaces the first `steps` steps there. Return the last ticket before.
@@ -138,29 +163,16 @@ class MergePolicy:
             self._fences.append((steps, spans))
             return self._buffer.tickets
 
-    def assign(self, assignments: Iterable[Assignment]) -> int:
-        """Hand over loaded values, which are then no change of this solver's. Return the ticket."""
-        ticket = 0
-        for each in assignments:
-            np.copyto(self.base[each.span], each.values, where=each.whole or ~np.isnan(each.values))
-            ticket = self._buffer.assign(each.values, each.start)
-        return ticket
-
-    def _without_replaced(self, pieces: Iterable[Piece], steps: int) -> Iterable[Piece]:
+    def _discard_replaced(self, steps: int) -> None:
         """Drop the look-ahead that loads have replaced, and a change that is wholly older."""
-        older = []
         for fenced_steps, spans in self._fences:
             for span in spans:
                 self._merger.discard_lead((span.start, span.end))
                 if span.whole and steps <= fenced_steps:
-                    older.append((span.start, span.end))
+                    self._merger.discard_change((span.start, span.end))
         self._fences = [fence for fence in self._fences if steps < fence[0]]
-        for piece in pieces:
-            for bounds in older:
-                self._merger.discard_change(piece, bounds)
-            yield piece
 
-    def _merge(self, pieces: Iterable[Piece], training: bool, takes: bool) -> int:
+    def _merge(self, training: bool, takes: bool) -> int:
         merge_options = self._options
         roster, solvers = self._buffer.roster, max(1, self._buffer.solvers)
         rule = _native.Rule.ALONE if roster == self._solo_roster else self._rule
@@ -175,23 +187,13 @@ class MergePolicy:
             gain = merge_options.projected_share() * solvers * (1 + self.staleness)
             if gain * rate * (1 + ahead) > _STABLE_GAIN:
                 rate, ahead = min(rate, _STABLE_GAIN / gain), 0
-        for piece in pieces:
-            bad = self._merger.merge(
-                piece,
-                rule,
-                solvers,
-                rate=rate,
-                look_ahead=ahead,
-                threads=merge_options.threads,
-                takes=takes,
-            )
-            if bad is not None:
-                raise NonFiniteError(merge_options.name_value(bad))
+        bad = self._merger.merge(Recipe(rule, solvers, rate, ahead, takes))
+        if bad is not None:
+            raise NonFiniteError(merge_options.name_value(bad))
         self._solo_roster = roster if solvers == 1 else None
         return self._merger.ticket
 
-    def take(self, pieces: Iterable[Piece]) -> None:
+    def take(self) -> None:
         roster, solvers = self._buffer.roster, self._buffer.solvers
-        for piece in pieces:
-            self._merger.take(piece)
+        self._merger.take()
         self._solo_roster = roster if solvers == 1 else None

@@ -32,15 +32,19 @@ class HostTensorContext(HostContext):
         check: Callable[[], None],
         merge_options: MergeOptions,
     ) -> None:
-        self.rebind_parts(parts)
-        super().__init__(buffer, self._weights, settings, check, merge_options)
+        self._parts = parts  # Keeps their memory alive.
+        super().__init__(buffer, _segments(parts), settings, check, merge_options)
 
     def rebind_parts(self, parts: Sequence[Part]) -> None:
         """The same weights now lie in other tensors."""
-        self._parts = parts  # Keeps their memory alive.
-        self._weights = _native.Segments(
-            [(start, len(each), each.data_ptr(), _FORMATS[each.dtype]) for start, each in parts]
-        )
+        self._parts = parts
+        self.rebind(_segments(parts))
+
+
+def _segments(parts: Sequence[Part]) -> _native.Segments:
+    return _native.Segments(
+        [(start, len(each), each.data_ptr(), _FORMATS[each.dtype]) for start, each in parts]
+    )
 
 
 def is_in_host_memory(tensor: torch.Tensor) -> bool:

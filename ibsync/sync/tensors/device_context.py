@@ -1,16 +1,18 @@
 """A GPU solver's context. It runs on CPU tensors too, whose streams finish their work at once.
 
-A *round* carries the GPU's flat copy to the host in pieces, merges each, and carries it back. A
-thread of its own does that, on a side stream, while training goes on. At the first step's boundary
-after a round has ended, one kernel adds what it brought to the weights and fills the flat copy for
-the next. So the training stream is only ever given work whose inputs are there already.
+A *round* merges the GPU's flat copy, on threads and streams of its own, while training goes on. At
+the first step's boundary after a round has ended, one kernel adds what it brought to the weights
+and fills the flat copy for the next. So the training stream is only ever given work whose inputs
+are there already.
+
+The host queues steps before they run. The staleness bound counts queued steps, since those will
+run whatever happens. The staleness that is measured, and the time lost at the bound, go by the
+event that ends each step.
 """
 
-import os
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
-from contextlib import closing
 from typing import Any, TypeVar
 
 import torch
@@ -20,13 +22,11 @@ from ibsync.engine import _native
 from ibsync.errors import InputError
 from ibsync.sync.merge.context import CHECK_INTERVAL_S, Context, Weights, WeightSample
 from ibsync.sync.merge.policy import Assignment, MergeOptions
-from ibsync.sync.tensors.affinity import cores_near_gpu
+from ibsync.sync.tensors import streams
 from ibsync.sync.tensors.device_copy import DeviceCopy, Part
+from ibsync.sync.tensors.device_merger import DeviceMerger
 
 _T = TypeVar("_T")
-
-PIECE_FLOATS = 4096 * _native.BLOCK_FLOATS
-_SLOTS = 3  # One piece on its way to the host, one being merged, and one on its way back.
 
 
 class DeviceContext(Context):
@@ -40,16 +40,23 @@ class DeviceContext(Context):
         check: Callable[[], None],
         merge_options: MergeOptions,
     ) -> None:
-        super().__init__(buffer, settings, check, merge_options)
-        self.rounds = 0
         self._device = parts[0].values.device
         self._copy = DeviceCopy(parts)
-        self._staging = _StagingBuffer(self._copy)
-        self._executor = futures.ThreadPoolExecutor(1, "ibsync-gpu", _settle_near, (self._device,))
+        self._merger = DeviceMerger(buffer, self._copy, merge_options)
+        super().__init__(buffer, self._merger, settings, check, merge_options)
+        self._executor = streams.start_threads(self._device, 1)
         self._round: futures.Future[int] | None = None
         self._round_steps = 0  # The steps that the last round to begin holds.
+        self._merged = 0, 0  # The ticket and the steps of the last round to end.
         self._has_arrived = False
+        self._step_watcher = streams.start_threads(self._device, 1)
+        self._last_run = 0, 0.0  # How many steps the device has run, and since when.
         self.take()
+
+    @property
+    def settled_steps(self) -> int:
+        ticket, steps = self._merged  # The training thread may not have seen that round end.
+        return max(super().settled_steps, steps if ticket <= self._buffer.settled else 0)
 
     def rebind_parts(self, parts: Sequence[Part]) -> None:
         """The same weights now lie in other tensors."""
@@ -71,11 +78,11 @@ class DeviceContext(Context):
 
     def _drop_change(self) -> None:
         self._round, self._round_steps = None, self.steps
-        ready = self._staging.mark()
+        ready = streams.mark(self._device)
 
         def fetch() -> None:
-            with closing(self._staging.pieces(ready, to_host=False)) as pieces:
-                self._policy.take(pieces)
+            ready.synchronize()
+            self._policy.take()
 
         self._await(self._executor.submit(fetch))
         self._copy.trade(has_arrived=True, keep_change=False)
@@ -101,7 +108,7 @@ class DeviceContext(Context):
     def sample(self, most: int) -> WeightSample:
         self._refuse_capture()
         values = self._copy.sample(most).to("cpu", non_blocking=True)
-        copied = self._staging.mark(blocking=False)
+        copied = streams.mark(self._device, blocking=False)
 
         def fetch() -> Weights:
             copied.synchronize()
@@ -111,6 +118,8 @@ class DeviceContext(Context):
 
     def close(self) -> None:
         self._executor.shutdown()
+        self._step_watcher.shutdown()
+        self._merger.close()
 
     def _refuse_capture(self) -> None:
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -119,8 +128,28 @@ class DeviceContext(Context):
                 "after each replay."
             )
 
-    def _step(self) -> None:
+    def _measure_staleness(self) -> None:
         self._refuse_capture()
+        ended = streams.mark(self._device)
+        if self._last_run[0] == self.steps and ended.query():
+            self._watch_step(self.steps, None)
+        else:
+            self._step_watcher.submit(self._watch_step, self.steps, ended)
+
+    def _watch_step(self, earlier_steps: int, ended: Any) -> None:
+        """Count the earlier steps that are unsettled at the moment when this one has run."""
+        if ended:
+            ended.synchronize()
+        self._note_staleness(max(0, earlier_steps - self.settled_steps))
+        self._last_run = earlier_steps + 1, time.monotonic()
+
+    def _note_wait(self, began: float) -> None:
+        """Count only the time in which the device had no step to run."""
+        steps, since = self._last_run
+        if steps == self.steps:
+            super()._note_wait(max(began, since))
+
+    def _step(self) -> None:
         if self._round is None or self._round.done():
             self._end_round()
             self._begin_round(training=True)
@@ -130,7 +159,7 @@ class DeviceContext(Context):
                 continue
             began = time.monotonic()
             self._end_round()
-            self.waited_s += time.monotonic() - began
+            self._note_wait(began)
             if self._round_steps < self.steps:
                 self._begin_round(training=True)
             else:
@@ -144,13 +173,15 @@ class DeviceContext(Context):
             return
         self._copy.trade(has_arrived=self._has_arrived)
         self._has_arrived = False
-        ready = self._staging.mark()
+        ready = streams.mark(self._device)
 
-        def carry() -> int:
-            with closing(self._staging.pieces(ready, to_host=True)) as pieces:
-                return self._policy.merge(pieces, training=training, steps=steps)
+        def run_round() -> int:
+            ready.synchronize()  # First, so that the position is read as late as it can be.
+            ticket = self._policy.merge(training=training, steps=steps)
+            self._merged = ticket, steps
+            return ticket
 
-        self._round = self._executor.submit(carry)
+        self._round = self._executor.submit(run_round)
 
     def _end_round(self) -> int:
         """Return its ticket. A round that has failed stays, so every later call raises too."""
@@ -159,7 +190,6 @@ class DeviceContext(Context):
         ticket = self._await(self._round)
         self._round, self._has_arrived = None, True
         self._unsettled.append((ticket, self._round_steps))
-        self.rounds += 1
         return ticket
 
     def _land(self) -> None:
@@ -171,65 +201,3 @@ class DeviceContext(Context):
         while not futures.wait([work], CHECK_INTERVAL_S).done:
             self._check()
         return work.result()
-
-
-class _StagingBuffer:
-    """Carries the flat copy through a few slots of pinned memory, on the side stream."""
-
-    def __init__(self, copy: DeviceCopy) -> None:
-        self._device = device = copy.sent.device
-        self._streams = streams_of(device)
-        self._side = self._streams.Stream(device)
-        self._sent, self._arrived = copy.sent.split(PIECE_FLOATS), copy.arrived.split(PIECE_FLOATS)
-        pinned = device.type == "cuda"
-        slots = [
-            torch.empty(len(piece), dtype=torch.float32, device="cpu", pin_memory=pinned)
-            for piece in self._sent[:_SLOTS]
-        ]
-        self._staged = [slots[i % _SLOTS][: len(piece)] for i, piece in enumerate(self._sent)]
-        self._segments = [
-            _native.Segments(
-                [(index * PIECE_FLOATS, len(slot), slot.data_ptr(), _native.Format.FLOAT32)]
-            )
-            for index, slot in enumerate(self._staged)
-        ]
-
-    def mark(self, *, blocking: bool = True) -> Any:
-        """An event that follows all that has been queued on this thread's stream."""
-        event = self._streams.Event(
-            **({"blocking": blocking} if self._device.type == "cuda" else {})
-        )
-        event.record(self._streams.current_stream(self._device))
-        return event
-
-    def pieces(self, ready: Any, *, to_host: bool) -> Generator[_native.Segments, None, None]:
-        """Yield each piece of `sent` in host memory, and then copy what lies there to `arrived`."""
-
-        def fill_slot(index: int) -> Any:
-            if to_host and index < len(self._staged):
-                self._staged[index].copy_(self._sent[index], non_blocking=True)
-            return self.mark()
-
-        with self._streams.stream(self._side):
-            ready.wait(self._side)
-            try:
-                filled = [fill_slot(index) for index in range(_SLOTS)]
-                for index, segments in enumerate(self._segments):
-                    filled[index].synchronize()
-                    yield segments
-                    self._arrived[index].copy_(self._staged[index], non_blocking=True)
-                    filled.append(fill_slot(index + _SLOTS))
-            finally:
-                self.mark().synchronize()
-
-
-def streams_of(device: torch.device) -> Any:
-    return getattr(torch, device.type)
-
-
-def _settle_near(device: torch.device) -> None:
-    """Pin the calling thread, and those that it starts, to the cores near the GPU."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        if near := (cores_near_gpu(device.index) or set()) & os.sched_getaffinity(0):
-            os.sched_setaffinity(0, near)

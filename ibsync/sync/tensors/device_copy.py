@@ -23,7 +23,8 @@ class Part(NamedTuple):
 class DeviceCopy:
     """Two flat copies of the weights on their device.
 
-    `sent` is what the weights were at the last trade, and `arrived` what the host made of it.
+    `sent` is what the weights were at the last trade, and `arrived` what the last merge made of
+    it, which is the base of the next.
 
     For 16-bit weights `sent` is the master, of which they were the rounding. All the work is
     queued on the current stream, and none is waited for.

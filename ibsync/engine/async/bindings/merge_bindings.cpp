@@ -46,6 +46,17 @@ void bind_merge(py::module_& module) {
   module.def(
       "limit_lanes", [](size_t lanes) { most_lanes = lanes; }, "lanes"_a);
 
+  module.def(
+      "add_delta",
+      [](Buffer& buffer, Floats delta, uint64_t start) {
+        const float* values = delta.data();
+        const uint64_t count = delta.size();
+        py::gil_scoped_release released;
+        const Added added = add_delta(buffer, values, start, count);
+        return std::pair(added.ticket, added.not_finite);
+      },
+      "buffer"_a, "delta"_a.noconvert(), "start"_a);
+
   py::enum_<Rule>(module, "Rule")
       .value("ADAPTIVE", Rule::kAdaptive)
       .value("MEAN", Rule::kMean)

@@ -11,7 +11,10 @@
 #include <thread>
 #include <utility>
 
+#include "async/buffer/kernels.h"
 #include "async/buffer/lanes.h"
+#include "cuda/narrow.h"
+#include "simd.h"
 
 namespace ibsync {
 namespace {
@@ -60,7 +63,55 @@ void keep_positive(float* mine, const float* base, const float* shared, size_t c
   }
 }
 
+// These bits sort as the magnitudes do, with NaN at the top.
+IBSYNC_KERNEL int largest_magnitude_bits(const float* values, size_t count) {
+  int largest = 0;
+#pragma omp simd reduction(max : largest)
+  for (size_t i = 0; i < count; ++i) {
+    const int size = bits_of(values[i]) & 0x7fffffff;
+    largest = largest > size ? largest : size;
+  }
+  return largest;
+}
+
+void add_to_chunk(Buffer& buffer, uint32_t chunk, uint32_t offset, const float* delta,
+                  uint32_t count) {
+  Stripe& stripe = buffer.stripe_of(chunk);
+  StripeLock lock(stripe);
+  float* pending = buffer.pending(chunk);
+  if (stripe.pending & Buffer::bit(chunk)) {
+    if (stripe.pending_load & Buffer::bit(chunk)) buffer.fold_into_load(chunk);
+    return accumulate(pending + offset, delta, count);
+  }
+  std::fill_n(pending, offset, 0.0f);  // What lies there is left from an older delta.
+  std::fill(std::copy_n(delta, count, pending + offset), pending + buffer.chunk_floats(), 0.0f);
+  stripe.pending |= Buffer::bit(chunk);
+}
+
 }  // namespace
+
+Added add_delta(Buffer& buffer, const float* delta, uint64_t start, uint64_t count) {
+  if (start > buffer.floats() || count > buffer.floats() - start) {
+    throw std::invalid_argument("past the buffer");
+  }
+  const uint32_t chunk_floats = buffer.chunk_floats();
+  std::optional<uint64_t> not_finite;
+  for (uint64_t done = 0, part; done < count && !not_finite; done += part) {
+    const uint32_t chunk = (start + done) / chunk_floats, offset = (start + done) % chunk_floats;
+    part = std::min<uint64_t>(chunk_floats - offset, count - done);
+    const float* values = delta + done;
+    const int largest = largest_magnitude_bits(values, part);
+    if (largest >= 0x7f800000) {
+      const auto is_finite = [](float value) { return std::isfinite(value); };
+      not_finite = start + (std::find_if_not(values, values + part, is_finite) - delta);
+    } else if (largest) {  // Frozen weights cost the network nothing.
+      add_to_chunk(buffer, chunk, offset, values, part);
+    }
+  }
+  const uint64_t ticket = ++buffer.control().tickets;
+  buffer.announce_change();
+  return {ticket, not_finite};
+}
 
 std::vector<float> sample(const Segments& segments, uint64_t most) {
   if (!most) throw std::invalid_argument("a sample needs at least one value");

@@ -51,6 +51,15 @@ struct Recipe {
   bool takes = true;        // If not, stripes with nothing to hand over may be left as they are.
 };
 
+struct Added {
+  uint64_t ticket;
+  std::optional<uint64_t> not_finite;  // A place in the buffer.
+};
+
+// Hands over a delta that was computed elsewhere, as on a GPU. At a value that is not finite it
+// stops, having handed over none of its chunk.
+Added add_delta(Buffer& buffer, const float* delta, uint64_t start, uint64_t count);
+
 class Merger {
  public:
   using Span = std::pair<uint64_t, uint64_t>;

@@ -1,0 +1,141 @@
+"""The merger of a GPU's flat copy. The host only reads the position and adds the delta.
+
+The copy is cut into pieces, which a few threads share. Each has a stream and a slot of pinned
+memory, so that one's copies overlap another's work on the host.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ibsync.engine import _native
+from ibsync.sync.merge.policy import MergeOptions, Recipe
+from ibsync.sync.tensors import streams
+from ibsync.sync.tensors.device_copy import DeviceCopy
+from ibsync.sync.tensors.device_rule import Operands, compute_delta
+
+PIECE_FLOATS = 4096 * _native.BLOCK_FLOATS
+THREADS = 4  # Whatever OMP_NUM_THREADS says: they mostly wait for memory.
+
+
+class _Slot:
+    """One thread's stream, and room for a piece on the host and on the device."""
+
+    def __init__(self, device: torch.device, floats: int) -> None:
+        self._device, self._stream = device, streams.new_side_stream(device)
+        self.on_host = streams.new_host_slot(device, floats)
+        self.on_device = torch.empty(floats, dtype=torch.float32, device=device)
+
+    @contextmanager
+    def finishing(self) -> Iterator[None]:
+        """Queue the block's work on the stream, and then wait for it."""
+        with streams.on_stream(self._device, self._stream):
+            try:
+                yield
+            finally:
+                streams.mark(self._device).synchronize()
+
+
+class DeviceMerger:
+    """Merges `copy.sent`, and leaves the result in `copy.arrived`. It is a `Merger`.
+
+    The work that filled the copy must have run. Each call returns once its own work has.
+    """
+
+    def __init__(
+        self, buffer: _native.Buffer, copy: DeviceCopy, merge_options: MergeOptions
+    ) -> None:
+        self.ticket = 0
+        self._buffer, self._sent, self._base = buffer, copy.sent, copy.arrived
+        floats, device = len(copy.sent), copy.sent.device
+        self._lead = copy.sent.new_zeros(
+            floats * bool(merge_options.look_ahead), dtype=torch.bfloat16
+        )
+        self._has_lead = False  # If not, it is all zeros and is not read.
+        self._pieces = [
+            slice(start, min(start + PIECE_FLOATS, floats))
+            for start in range(0, floats, PIECE_FLOATS)
+        ]
+        self._averaged = {
+            piece.start: _mask(piece, merge_options, device) for piece in self._pieces
+        }
+        self._slots = [_Slot(device, each.stop - each.start) for each in self._pieces[:THREADS]]
+        self._threads = streams.start_threads(device, len(self._slots))
+        self._tickets: list[int] = []  # Of the pieces of the merge that is under way.
+        self._not_finite: list[int] = []
+
+    def merge(self, recipe: Recipe) -> int | None:
+        self._has_lead |= recipe.look_ahead > 0
+        self._tickets, self._not_finite = [], []
+        self._for_each_piece(functools.partial(self._merge_piece, recipe))
+        self.ticket = max(self._tickets)
+        if self._not_finite:
+            self.discard_lead((0, len(self._lead)))  # Some of it was never handed over.
+        elif not recipe.look_ahead and recipe.rule != _native.Rule.ALONE:
+            self._has_lead = False
+        return min(self._not_finite, default=None)
+
+    def take(self) -> None:
+        self._for_each_piece(self._take_piece)
+
+    def discard_lead(self, span: tuple[int, int]) -> None:
+        with self._slots[0].finishing():
+            self._lead[slice(*span)].zero_()
+
+    def discard_change(self, span: tuple[int, int]) -> None:
+        with self._slots[0].finishing():
+            self._base[slice(*span)].copy_(self._sent[slice(*span)])
+
+    def close(self) -> None:
+        self._threads.shutdown()
+
+    def _for_each_piece(self, work: Callable[[_Slot, slice], None]) -> None:
+        def run(first: int) -> None:
+            for piece in self._pieces[first :: len(self._slots)]:
+                work(self._slots[first], piece)
+
+        runs = [self._threads.submit(run, first) for first in range(1, len(self._slots))]
+        try:
+            run(0)
+        finally:
+            futures.wait(runs)
+        for each in runs:
+            each.result()
+
+    def _take_piece(self, slot: _Slot, piece: slice) -> None:
+        on_host = slot.on_host[: piece.stop - piece.start]
+        self._buffer.read_part(on_host.numpy(), piece.start)
+        with slot.finishing():
+            self._base[piece].copy_(on_host, non_blocking=True)
+
+    def _merge_piece(self, recipe: Recipe, slot: _Slot, piece: slice) -> None:
+        if self._not_finite:
+            return
+        count = piece.stop - piece.start
+        on_host, values = slot.on_host[:count], slot.on_device[:count]
+        lead, averaged = self._lead[piece] if self._has_lead else None, self._averaged[piece.start]
+        if takes := recipe.rule != _native.Rule.ALONE:
+            self._buffer.read_part(on_host.numpy(), piece.start)
+        with slot.finishing():
+            if takes:
+                values.copy_(on_host, non_blocking=True)
+            compute_delta(
+                recipe, Operands(self._sent[piece], self._base[piece], values, lead, averaged)
+            )
+            on_host.copy_(values, non_blocking=True)
+        ticket, not_finite = _native.add_delta(self._buffer, on_host.numpy(), piece.start)
+        self._tickets.append(ticket)
+        if not_finite is not None:
+            self._not_finite.append(not_finite)
+
+
+def _mask(piece: slice, merge_options: MergeOptions, device: torch.device) -> Tensor | None:
+    """Which of the piece's values are running statistics. None if none is."""
+    mask = torch.zeros(piece.stop - piece.start, dtype=torch.bool, device="cpu")
+    for start, stop in merge_options.averaged:
+        mask[max(start - piece.start, 0) : max(stop - piece.start, 0)] = True
+    return mask.to(device) if mask.any() else None
