@@ -1,6 +1,7 @@
-# Each target first sets up .venv with the locked versions, and builds ibsync in place.
+# Each target but gpu-check first sets up .venv with the locked versions, and builds ibsync in place.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+OUTER_PATH := $(PATH)
 export PATH := $(BIN):/usr/lib/ccache:$(PATH)
 export CCACHE_NOHASHDIR := 1
 # Modules are compiled at their first import, and hundreds of processes then reuse that.
@@ -12,7 +13,7 @@ RUNS ?= 10000
 MINUTES ?= 20
 RESULTS ?= results/results.json
 
-.PHONY: demo setup test test-fast lint bench figures simulate soak protos
+.PHONY: demo setup test test-fast lint bench figures simulate soak protos gpu-check
 
 demo: setup  # LeNet on Fashion-MNIST, on two local ranks.
 	ibsync data fashion-mnist
@@ -43,6 +44,11 @@ simulate: setup  # With RANKS, it measures one job of that size. OF may be outag
 
 soak: setup
 	cd tests && python -m harness.soak --minutes $(MINUTES)
+
+# Needs no network: it builds beside the torch of PYTHON. REHEARSE=1 needs no GPU either.
+gpu-check: PATH := /usr/lib/ccache:$(OUTER_PATH)
+gpu-check:
+	$(PYTHON) tests/tools/gpu-check $(if $(REHEARSE),--rehearse) $(if $(OUT),--out $(OUT))
 
 protos: setup  # Needs protoc 3.21, whose output every protobuf from 4.21 on can load.
 	for pair in cluster:control sync:job library:library train:train caffe:caffe; do \

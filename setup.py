@@ -4,6 +4,7 @@ IBSYNC_VERBS=0 leaves the verbs channel out, and IBSYNC_VERBS=1 insists on it; b
 built where its headers and libraries are found. IBSYNC_WERROR=1 makes warnings errors.
 """
 
+import importlib.util
 import os
 import shlex
 import subprocess
@@ -12,9 +13,18 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-import pybind11
-from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
-from setuptools import setup
+from setuptools import Extension, setup
+
+if importlib.util.find_spec("pybind11"):
+    import pybind11
+    from pybind11.setup_helpers import ParallelCompile
+
+    ParallelCompile("IBSYNC_BUILD_JOBS").install()
+    PYBIND11_HEADERS = pybind11.get_include()
+elif torch := importlib.util.find_spec("torch"):  # For a build with no network. It has them too.
+    PYBIND11_HEADERS = str(Path(torch.origin).with_name("include"))
+else:
+    sys.exit("ibsync needs pybind11 to be built. Install it, or build with pip.")
 
 ENGINE = Path("ibsync/engine")
 VERBS_LIBRARIES = ["ibverbs", "rdmacm"]
@@ -25,8 +35,9 @@ int main() { return ibv_is_fork_initialized() + !rdma_create_event_channel(); }
 """
 
 # Without contraction every instruction set rounds alike, so mixed machines compute the same bits.
-FLAGS = ["-O3", "-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra"]
-FLAGS += ["-Wshadow", "-isystem", pybind11.get_include()]
+FLAGS = ["-fvisibility=hidden", "-g0", "-std=c++20"]
+FLAGS += ["-O3", "-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra"]
+FLAGS += ["-Wshadow", "-isystem", PYBIND11_HEADERS]
 if os.environ.get("IBSYNC_WERROR") == "1":
     FLAGS.append("-Werror")
 
@@ -44,15 +55,15 @@ def verbs_can_be_built() -> bool:
     return probe.returncode == 0
 
 
-def extension(name: str, folder: str, libraries: list[str]) -> Pybind11Extension:
-    return Pybind11Extension(
+def extension(name: str, folder: str, libraries: list[str]) -> Extension:
+    return Extension(
         f"ibsync.engine.{name}",
         sorted(map(str, ENGINE.glob(f"{folder}/*.cpp"))),
         depends=sorted(map(str, ENGINE.rglob("*.h"))),
-        include_dirs=[str(ENGINE)],
+        include_dirs=[str(ENGINE), PYBIND11_HEADERS],
         libraries=libraries,
-        extra_compile_args=[*FLAGS],  # It adds its own to the list.
-        cxx_std=20,
+        extra_compile_args=FLAGS,
+        language="c++",
     )
 
 
@@ -68,7 +79,6 @@ if verbs != "0" and verbs_can_be_built():
 elif verbs == "1":
     sys.exit("IBSYNC_VERBS=1, but verbs cannot be built. Install libibverbs-dev and librdmacm-dev.")
 
-ParallelCompile("IBSYNC_BUILD_JOBS").install()
 # Each module waits for its slowest file, so the modules are built side by side too.
 options = {"build_ext": {"parallel": 1 if "IBSYNC_BUILD_JOBS" in os.environ else 2}}
 setup(ext_modules=[each for each in extensions if each.sources], options=options)

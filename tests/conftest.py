@@ -1,6 +1,8 @@
 import gc
+import importlib.util
 import logging
 import os
+import re
 import shutil
 import signal
 import sys
@@ -17,6 +19,7 @@ NEEDS = {
     "verbs": ("qemu-system-x86_64", "busybox", "cpio", "depmod", "ibv_devices", "apt-get"),
     "launchers": ("mpirun",),
 }
+BARE_TORCH_LACKS = "bs4|cramjam|cv2|google_crc32c|h5py|lmdb|rich|simplejpeg"
 LONG = {"test_sanitizers", "test_examples", "test_lenet", "test_simulator", "test_install"}
 # These, the long ones and all that need root or other programs are left out of `make test-fast`.
 SLOW = {
@@ -48,6 +51,31 @@ def pytest_configure():
     # In a shell's background it is ignored, and the commands under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ["IBSYNC_KEY"] = "the tests' key"  # The user's own file is left alone.
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only the files that may have such tests."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return not re.search(r"mark\.gpu|[( ]device[,)]", collection_path.read_text()) or None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _skip_for_lack_of_package((yield), collector)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _skip_for_lack_of_package((yield), item)
+
+
+def _skip_for_lack_of_package(report, node):
+    """`-m gpu` also runs beside a bare torch, where some of ibsync's own needs are not met."""
+    if report.failed and node.config.option.markexpr == "gpu":
+        found = re.search(rf"No module named '({BARE_TORCH_LACKS})'", report.longreprtext)
+        if found and not importlib.util.find_spec(found[1]):
+            report.outcome, report.longrepr = "skipped", (str(node.path), 0, f"needs {found[1]}")
+    return report
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -5,11 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import lmdb
 import numpy as np
 import pytest
 import torch
 
+from harness.records import write_lmdb
 from ibsync.caffe.caffe_pb2 import Datum
 from ibsync.caffe.formats.config import load_solver
 from ibsync.caffe.solver.solver import Solver
@@ -46,14 +46,14 @@ class Project:
     @staticmethod
     def write_lmdb(path, samples):
         """Each sample is an array or an image file's bytes. Its label is its position."""
-        with lmdb.open(str(path), 1 << 28, sync=False) as database, database.begin(write=True) as t:
-            for label, sample in enumerate(samples):
-                if isinstance(sample, bytes):
-                    datum = Datum(data=sample, encoded=True, label=label)
-                else:
-                    size = dict(zip(("channels", "height", "width"), sample.shape, strict=True))
-                    datum = Datum(data=sample.tobytes(), label=label, **size)
-                t.put(b"%08d" % label, datum.SerializeToString())
+        records = []
+        for label, sample in enumerate(samples):
+            if isinstance(sample, bytes):
+                records.append(Datum(data=sample, encoded=True, label=label))
+            else:
+                size = dict(zip(("channels", "height", "width"), sample.shape, strict=True))
+                records.append(Datum(data=sample.tobytes(), label=label, **size))
+        write_lmdb(Path(path), [each.SerializeToString() for each in records])
 
     @staticmethod
     def edit(old, new, file="net.prototxt"):

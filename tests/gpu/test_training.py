@@ -12,6 +12,7 @@ from harness import Process, free_port, jobs
 # ib-train, whose first two solvers have a GPU's context on the CPU, and whose third is slow.
 STAGED = """
 import os, sys
+sys.modules.update(dict.fromkeys(["bs4", "cramjam", "h5py", "lmdb"]))  # As beside a bare torch.
 from ibsync.cli.train import main
 from ibsync.sync.tensors import contexts
 from ibsync.train.worker.worker import Worker
@@ -33,7 +34,8 @@ sys.exit(main())
 """
 
 
-def test_ib_train_with_two_gpu_contexts_and_a_slow_cpu_solver(tmp_path):
+def test_ib_train_with_two_gpu_contexts_and_a_slow_cpu_solver(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lmdb", None)
     solver = jobs.write_job(tmp_path, paced=True)
     env = {"PYTHONPATH": tmp_path, "OMP_NUM_THREADS": 1}
     output = Process([sys.executable, "-uc", STAGED, solver, 3], tmp_path, env).finish()

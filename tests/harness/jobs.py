@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-import lmdb
 import numpy as np
 
+from harness.records import write_lmdb
 from ibsync.caffe.caffe_pb2 import Datum
 
 RECORDS, BATCH, CLASSES = 256, 8, 4
@@ -52,12 +52,12 @@ def write_job(folder, *, paced=False, width=64, outputs=CLASSES, batch=BATCH, mi
     folder.mkdir(parents=True, exist_ok=True)
     random = np.random.default_rng(0)
     patterns = random.integers(0, 160, (CLASSES, 64))
-    with lmdb.open(str(folder / "records")) as records, records.begin(write=True) as writer:
-        for index in range(RECORDS):
-            label = int(random.integers(CLASSES))
-            pixels = (patterns[label] + random.integers(0, 96, 64)).astype(np.uint8)
-            datum = Datum(channels=1, height=8, width=8, data=pixels.tobytes(), label=label)
-            writer.put(b"%08d" % index, datum.SerializeToString())
+    records = []
+    for _ in range(RECORDS):
+        label = int(random.integers(CLASSES))
+        pixels = (patterns[label] + random.integers(0, 96, 64)).astype(np.uint8)
+        records.append(Datum(channels=1, height=8, width=8, data=pixels.tobytes(), label=label))
+    write_lmdb(folder / "records", [each.SerializeToString() for each in records])
     sizes = {"width": width, "outputs": outputs, "batch": batch}
     net = NET.format(folder=folder, paced=PACED if paced else "", middle=middle, **sizes)
     (folder / "net.prototxt").write_text(net)

@@ -7,15 +7,13 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from bs4 import UnicodeDammit
-
 from ibsync.errors import InputError
 from ibsync.text import printable
 
 # Of a file with no byte-order mark. Unless told, UnicodeDammit asks chardet, if that is installed.
 _ENCODINGS = ["utf-8", "cp1252"]
 
-logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # It complains of an empty file.
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # It complains of binary files.
 
 
 class MissingFileError(InputError):
@@ -84,7 +82,15 @@ def read_bytes(path: Path, limit_bytes: int) -> bytes:
 
 def read_text(path: Path, limit_bytes: int) -> str:
     """Return a text file with plain line ends, whichever editor saved it."""
-    text = UnicodeDammit(read_bytes(path, limit_bytes), user_encodings=_ENCODINGS).unicode_markup
+    text = _decode(read_bytes(path, limit_bytes))
     if text is None or "\0" in text:
         raise InputError(f"{path} is a binary file, but a text file is needed here.")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def _decode(content: bytes) -> str | None:
+    if content.isascii() and b"\0" not in content:
+        return content.decode()
+    from bs4 import UnicodeDammit
+
+    return UnicodeDammit(content, user_encodings=_ENCODINGS).unicode_markup
