@@ -39,7 +39,7 @@ MAY_IMPORT = {
     "sync/merge": set(),
     "sync/tensors": {"merge"},
     "sync/engines": {"job", "merge"},
-    "sync/allreduce": {"job"},
+    "sync/allreduce": {"job", "tensors"},
     "library": SYNC,
     "library/model": set(),
     "library/coordination": {"model"},

@@ -39,6 +39,7 @@ class Sweep:
     steps: int
     cpu: bool
     ddp: bool
+    precision: str  # Of both systems.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Setting:
 
     model: str
     device: str
+    precision: str
     cores: int  # That rank 0 may use.
     ranks_on_machine: int
     threads: int  # Of each solver, the same at every point.
@@ -89,7 +91,9 @@ class Bench:
         threads = cores.threads_for_each(len(neighbours) * max(sweep.solvers))
         device = torch.cuda.get_device_name(self._gpus[0]) if self._gpus else "CPU"
         usable = len(os.sched_getaffinity(0))
-        self.setting = Setting(sweep.model, device, usable, len(neighbours), threads)
+        self.setting = Setting(
+            sweep.model, device, sweep.precision, usable, len(neighbours), threads
+        )
 
     def rows(self) -> Iterator[Row]:
         """Yield each row as it is measured. All ranks must read them; the figures are rank 0's."""
@@ -146,6 +150,7 @@ class Bench:
         words = [*([first, str(port)] if ranks > 1 else []), str(solver), devices]
         if ranks > 1 and self._launch.loopback_only:
             words.append("--interface=lo")
+        words.append(f"--precision={self._sweep.precision}")
         words += [f"{flag}={value}" for flag, value in self._options.items()]
         output = self._run([["ibsync.cli.train", *words, f"--metrics={metrics}"]])
         if self._group.rank:
@@ -169,7 +174,7 @@ class Bench:
             rank = self._group.rank * solvers + index
             wire = self._options.get("--wire", "fp32")
             words = net, host, port, rank, size, device, self._warm_up_steps, self._steps, wire
-            commands.append(["ibsync.bench.train_ddp", *map(str, words)])
+            commands.append(["ibsync.bench.train_ddp", *map(str, words), self._sweep.precision])
         took_s = float(re.findall(r"Took (\S+) s", self._run(commands))[0])
         link = "" if size == 1 else "NCCL" if self._gpus else "Gloo"
         return self._steps * batch * size / took_s, link
@@ -203,7 +208,7 @@ _CHILD = (
 
 def print_table(setting: Setting, rows: Iterable[Row]) -> None:
     """Print each row as it is measured."""
-    say(f"# {setting.model} on synthetic data; device: {setting.device}")
+    say(f"# {setting.model} on synthetic data; device: {setting.device}; {setting.precision}")
     say(
         f"# Rank 0's machine: cores {setting.cores}, ranks {setting.ranks_on_machine}, "
         f"threads for each solver {setting.threads}"

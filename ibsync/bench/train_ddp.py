@@ -17,7 +17,7 @@ from ibsync.cluster.tcp.connection import format_address
 
 def main() -> None:
     """Train for the steps that the arguments give, and print the time taken."""
-    path, host, port, rank, size, device_name, warm_up_steps, steps, wire = sys.argv[1:]
+    path, host, port, rank, size, device_name, warm_up_steps, steps, wire, precision = sys.argv[1:]
     peers.tune()
     device = torch.device(device_name)
     if device.type == "cuda":
@@ -47,12 +47,13 @@ def main() -> None:
         began = time.perf_counter()
         for _ in range(count):
             optimizer.zero_grad()
-            result = model(data=images.uniform_(-1, 1))
+            with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
+                result = model(data=images.uniform_(-1, 1))
             labels.random_(9)
             scores = result if len(weights) > 1 else dict.fromkeys(weights, result)
             torch.autograd.backward(
                 [
-                    weights[name] * functional.cross_entropy(each.flatten(1), labels)
+                    weights[name] * functional.cross_entropy(each.flatten(1).float(), labels)
                     for name, each in scores.items()
                 ]
             )

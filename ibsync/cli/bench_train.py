@@ -16,7 +16,7 @@ import sys
 from collections.abc import Callable
 
 from ibsync.cli.bench_ranks import add_rank_arguments, run_ranks
-from ibsync.cli.command import add_options, whole_number
+from ibsync.cli.command import add_options, add_precision, whole_number
 from ibsync.config.devices import MAX_SOLVERS
 from ibsync.config.launch import MAX_RANKS, LaunchConfig
 from ibsync.config.options import read_options
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cpu", action="store_true", help="leave the GPUs unused")
     add("--steps", metavar="N", type=whole_number(4, 10**6), help="timed, for each solver")
     add("--against", choices=["ddp"], help="also run DDP: NCCL on GPUs, Gloo on CPUs")
+    add_precision(parser)
     add_rank_arguments(parser, {})
     add_options(parser, "training", (OPTIONS[name] for name in _TRAINING_OPTIONS))
 
@@ -65,6 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         steps=arguments.steps or 0,
         cpu=arguments.cpu,
         ddp=bool(arguments.against),
+        precision=arguments.precision,
     )
     options = {OPTIONS[name].flag: str(value) for name, value in given.items()}
     description = {f"the benchmark's {name}": str(value) for name, value in vars(sweep).items()}

@@ -68,6 +68,11 @@ def add_options(
         add(*flags, metavar=each.values.metavar, help=each.help)
 
 
+def add_precision(group: argparse._ActionsContainer) -> None:
+    about = "of training's convolutions and matrix products; the weights stay fp32 (default fp32)"
+    group.add_argument("--precision", choices=("fp32", "bf16"), default="fp32", help=about)
+
+
 def add_local(parser: argparse._ActionsContainer) -> None:
     """Add `--local`."""
     about = "start N ranks on this machine"

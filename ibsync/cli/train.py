@@ -16,6 +16,7 @@ from ibsync.cli.command import (
     Parser,
     add_local,
     add_options,
+    add_precision,
     log_tag,
     parse_launch,
     status_of,
@@ -90,6 +91,7 @@ def _make_parser() -> Parser:
     add = group.add_argument
     add("--set", action="append", default=[], metavar="FIELD=VALUE", help="change a solver field")
     add_local(group)
+    add_precision(group)
     add(
         "--keep-snapshots",
         metavar="N",
@@ -200,6 +202,7 @@ def _make_request(
         config=config,
         settings=settings,
         devices=devices,
+        mixed_precision=arguments.precision == "bf16",
         weights=(arguments.weights,) if arguments.weights else (),
         snapshot=Path(arguments.snapshot) if arguments.snapshot and not latest else None,
         resume_latest=latest,

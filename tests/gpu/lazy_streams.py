@@ -28,6 +28,8 @@ class LazyStreams:
         return _Event(self.waiting_threads)
 
     def current_stream(self, _):
+        if not hasattr(self._local, "stream"):
+            self._local.stream = self.Stream()
         return self._local.stream
 
     def queued(self, kernel):
@@ -36,9 +38,10 @@ class LazyStreams:
 
     @contextlib.contextmanager
     def stream(self, stream):
-        self._local.stream = stream
+        before, self._local.stream = self.current_stream(None), stream
         with _QueueCopies(stream):
             yield
+        self._local.stream = before
 
 
 class HeldEvents:

@@ -44,7 +44,9 @@ def test_ib_train_with_two_gpu_contexts_and_a_slow_cpu_solver(tmp_path, monkeypa
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("words", ["0:0", "0:0:2", "0:0:0 --mode=sync", "0:1 --mode=sync"])
+@pytest.mark.parametrize(
+    "words", ["0:0", "0:0 --precision=bf16", "0:0:2", "0:0:0 --mode=sync", "0:1 --mode=sync"]
+)
 def test_ib_train_on_a_gpu(tmp_path, words):
     output = Process(["ib-train", jobs.write_job(tmp_path), *words.split()], tmp_path).finish()
     assert jobs.accuracy(output) > 0.95 and "CuPy failed" not in output

@@ -13,6 +13,7 @@ BENCH = ["ibsync", "bench", "train", "--model=lenet"]
 
 def test_a_sweep_beside_ddp():
     sweep = ["--local=2", "--batch=8", "--steps=20", "--against=ddp", "--wire=bf16"]
+    sweep.append("--precision=bf16")
     bench = Process([*BENCH, *sweep, "--transport=tcp", "--shm=off", "--json"])
     report = json.loads(bench.finish().splitlines()[-1])
     rows = {(row["system"], row["ranks"]): row for row in report["results"]}

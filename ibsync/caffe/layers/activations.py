@@ -156,6 +156,8 @@ def _log_of_base(layer: Layer, settings: caffe_pb2.ExpParameter | caffe_pb2.LogP
 
 @register("ReLU")
 class ReLU(Layer):
+    takes_bfloat16 = True
+
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         slope = self.param.relu_param.negative_slope
         if slope:

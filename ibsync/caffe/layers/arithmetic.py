@@ -14,7 +14,7 @@ from ibsync.caffe.layers.base import MANY, Layer, Shape, format_shape, register
 @register("Eltwise")
 class Eltwise(Layer):
     bottom_count = (2, MANY)
-    top_is_scratch = True
+    top_is_scratch = takes_bfloat16 = True
 
     def configure(self) -> None:
         self.settings = settings = self.param.eltwise_param

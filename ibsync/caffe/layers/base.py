@@ -23,6 +23,7 @@ layer that cannot tell its shapes without a file that is absent raises `MissingF
 Ground rules:
 
 - Every tensor is float32, labels too, on `context.device`. A loss has shape `()`.
+  Under mixed precision, a layer that sets `takes_bfloat16` may get and give bfloat16.
 - Strides are arbitrary (images are mostly channels-last): use `reshape`, not `view`.
 - Leave bottoms unmodified unless `may_overwrite` is set. In-place layers only rebind a name.
 - The net applies `loss_weight`, `propagate_down`, `lr_mult` and the sharing of blobs.
@@ -105,8 +106,17 @@ class Context:
     """Whether torch records this pass. Sizes may then be symbols, and values cannot be read."""
     runs_ahead: bool = False
     """Whether the host queues a step before the device has done the last, and so must not wait."""
+    mixed_precision: bool = False
+    """Whether matrix products and convolutions are in bfloat16. Blobs stay float32."""
     uploads: dict[int, tuple[Tensor, int, NDArray[np.float32]]] = field(default_factory=dict)
     """Then: this batch's data by its address, with the tensor's version and the host's copy."""
+
+    def narrowed(self, tensor: Tensor) -> Tensor:
+        """An operand of a matrix product or a convolution, in the net's precision."""
+        return tensor.bfloat16() if self.mixed_precision else tensor
+
+    def widened(self, tensor: Tensor) -> Tensor:
+        return tensor.float() if self.mixed_precision else tensor
 
     def upload(self, array: NDArray[np.float32]) -> Tensor:
         tensor = torch.from_numpy(array)
@@ -136,6 +146,8 @@ class Layer:
     """If so, the first top has loss weight 1 by default, and need not be named."""
     top_is_scratch: bool = False
     """The top is a new tensor that backward does not read, so the next layer may overwrite it."""
+    takes_bfloat16: bool = False
+    """If not, the net converts bottoms of that type to float32."""
     guessed_shapes: bool = False
     """Under `ibsync check`: the data is absent, and the settings stood in for it."""
 

@@ -12,7 +12,7 @@ from ibsync.caffe.layers.base import Layer, Shape, register
 class BatchNorm(Layer):
     """Batch normalisation. Its blobs are decaying sums of means, unbiased variances and ones."""
 
-    top_is_scratch = True
+    top_is_scratch = takes_bfloat16 = True
 
     def configure(self) -> None:
         self.settings = settings = self.param.batch_norm_param

@@ -119,7 +119,7 @@ class Im2col(Windowed):
 @register("Convolution")
 class Convolution(Windowed):
     bottom_count = top_count = (1, MANY)
-    top_is_scratch = True
+    top_is_scratch = takes_bfloat16 = True
     transposed = False
 
     def configure(self) -> None:
@@ -158,12 +158,13 @@ class Convolution(Windowed):
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
         if self.suits_lanes(bottoms[0]):
             return [self.convolve_in_lanes(bottom, None, self._top[2:]) for bottom in bottoms]
-        weight = self.blobs[0].data
-        bias = self.blobs[1].data if self.settings.bias_term else None
+        narrowed = self.context.narrowed
+        weight = narrowed(self.blobs[0].data)
+        bias = narrowed(self.blobs[1].data) if self.settings.bias_term else None
         if self._suits_winograd():
             return [winograd.convolve(x, weight, bias, self.groups, (*self.pad,)) for x in bottoms]
         convolve = self._convolve if self._suits_torch(bottoms[0]) else self._convolve_by_columns
-        tops = [convolve(self.samples(bottom), weight, bias) for bottom in bottoms]
+        tops = [convolve(self.samples(narrowed(bottom)), weight, bias) for bottom in bottoms]
         return tops if self._axis == 1 else [top.reshape(self._top) for top in tops]
 
     def suits_lanes(self, images: Tensor) -> bool:

@@ -12,7 +12,7 @@ from ibsync.caffe.layers.base import Blob, Layer, Shape, format_shape, register
 
 @register("InnerProduct")
 class InnerProduct(Layer):
-    top_is_scratch = True
+    top_is_scratch = takes_bfloat16 = True
 
     def configure(self) -> None:
         self.settings = self.param.inner_product_param
@@ -38,14 +38,14 @@ class InnerProduct(Layer):
         return [self._top_shape]
 
     def forward(self, bottoms: Sequence[Tensor]) -> list[Tensor]:
-        rows = bottoms[0].reshape(-1, self._inputs)
+        narrowed = self.context.narrowed
+        rows = narrowed(bottoms[0]).reshape(-1, self._inputs)
         weight = self.blobs[0]
-        bias = self.blobs[1].data if self.settings.bias_term else None
+        bias = narrowed(self.blobs[1].data) if self.settings.bias_term else None
         transpose = self.settings.transpose
-        if weight.gradient is None or weight.is_shared:
-            top = torch.nn.functional.linear(
-                rows, weight.data.T if transpose else weight.data, bias
-            )
+        if weight.gradient is None or weight.is_shared or self.context.mixed_precision:
+            matrix = narrowed(weight.data)
+            top = torch.nn.functional.linear(rows, matrix.T if transpose else matrix, bias)
         else:
             arguments = rows, weight.data, bias, weight, transpose
             top = _LinearIntoFlat.apply(*arguments)  # type: ignore[no-untyped-call]

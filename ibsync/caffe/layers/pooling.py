@@ -22,6 +22,8 @@ class Pooling(Layer):
         )
         if settings.pool == PoolingParameter.MAX:
             self.top_count = (1, 2)
+        # A second top holds indices, and stochastic pooling has running sums.
+        self.takes_bfloat16 = len(self.param.top) < 2 and settings.pool != settings.STOCHASTIC
         if settings.global_pooling:
             if window != ((0, 0), (1, 1), (0, 0)):
                 raise self.error("has global_pooling, so it takes no kernel, stride or pad.")
@@ -98,7 +100,7 @@ class Pooling(Layer):
         kernel, stride, pad = self.window
         if len(self.param.top) < 2 and (ceil := self._torchs_rounding(images)) is not None:
             return [functional.max_pool2d(images, kernel, stride, pad, ceil_mode=ceil)]
-        padded = self._padded(images, _LOWEST)
+        padded = self._padded(images, max(_LOWEST, torch.finfo(images.dtype).min))
         if len(self.param.top) < 2:
             return [functional.max_pool2d(padded, kernel, stride)]
         pooled, places = functional.max_pool2d(padded, kernel, stride, return_indices=True)

@@ -60,6 +60,7 @@ class Bias(Broadcast):
 class Scale(Broadcast):
     def setup(self, bottoms: Sequence[Shape]) -> None:
         self.settings = settings = self.param.scale_param
+        self.takes_bfloat16 = len(bottoms) == 1
         shape = self.array_shape(bottoms)
         if len(bottoms) == 1:
             self.add_blob(shape, settings.filler if settings.HasField("filler") else 1.0)

@@ -17,6 +17,7 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
 @register("Concat")
 class Concat(Layer):
     bottom_count = (1, MANY)
+    takes_bfloat16 = True
 
     def configure(self) -> None:
         settings = self.param.concat_param
@@ -91,6 +92,7 @@ class Slice(Layer):
 @register("Split")
 class Split(Layer):
     top_count = (1, MANY)
+    takes_bfloat16 = True
 
     def reshape(self, bottoms: Sequence[Shape]) -> list[Shape]:
         return [bottoms[0]] * len(self.param.top)

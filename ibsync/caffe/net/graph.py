@@ -53,6 +53,8 @@ class Node:
         for index, propagate in enumerate(self.layer.param.propagate_down):
             if not propagate:
                 bottoms[index] = bottoms[index].detach()
+        if self.layer.context.mixed_precision and not self.layer.takes_bfloat16:
+            bottoms = [bottom.float() for bottom in bottoms]
         self.reshape([tuple(bottom.shape) for bottom in bottoms])
         return self.layer.forward(bottoms)
 

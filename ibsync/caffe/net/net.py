@@ -56,6 +56,7 @@ class Net:
         stand_in: Shape | None = None,
         native: bool = True,
         runs_ahead: bool = False,
+        mixed_precision: bool = False,
         debug_info: bool = False,
         on_progress: Callable[[], None] | None = None,
     ) -> None:
@@ -67,8 +68,9 @@ class Net:
             shapes_only,
             on_progress,
             stand_in=stand_in,
-            native=native and torch.device(device).type == "cpu",
+            native=native and not mixed_precision and torch.device(device).type == "cpu",
             runs_ahead=runs_ahead,
+            mixed_precision=mixed_precision,
         )
         self.layers = [create_layer(layer, self.context) for layer in spec.layers]
         self.nodes = graph.connect(self.layers)
@@ -196,14 +198,15 @@ class Net:
             for top, result in zip(node.tops, results, strict=False):
                 value = values[top] = given.get(top.name, result)
                 if top.loss_weight:
-                    total = value.sum() if value.dim() else value
+                    wide = self.context.widened(value)
+                    total = wide.sum() if wide.dim() else wide
                     losses.append(total if top.loss_weight == 1 else total * top.loss_weight)
                 if self.debug_info:
                     size = float(value.detach().abs().mean())
                     message = "    [Forward] Layer %s, top blob %s data: %g"
                     log.info(message, printable(node.layer.name), printable(top.name), size)
         loss = sum(losses[1:], losses[0]) if losses else self.weights.new_zeros(())
-        return Pass(loss, {name: values[top] for name, top in wanted.items()})
+        return Pass(loss, {name: self.context.widened(values[top]) for name, top in wanted.items()})
 
     def backward(
         self,

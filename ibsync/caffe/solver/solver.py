@@ -50,7 +50,8 @@ class Solver:
     """Caffe's solver: a train net, test nets and an update rule.
 
     `seed` is the same for all solvers of a job, and `index` is this one's number in its rank.
-    `on_progress` is called while a data layer catches up with a late batch.
+    `on_progress` is called while a data layer catches up with a late batch. With
+    `mixed_precision`, the train net's matrix products and convolutions are in bfloat16.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Solver:
         device: str | torch.device = "cpu",
         seed: int,
         index: int = 0,
+        mixed_precision: bool = False,
         on_progress: Callable[[], None] | None = None,
     ) -> None:
         require_extras(config)
@@ -72,6 +74,7 @@ class Solver:
             seed=seed,
             device=device,
             runs_ahead=torch.device(device).type == "cuda",
+            mixed_precision=mixed_precision,
             debug_info=param.debug_info,
             on_progress=on_progress,
         )

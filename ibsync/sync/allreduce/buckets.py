@@ -5,16 +5,15 @@ solvers make the same calls, and a repeated run gives the same bits.
 """
 
 import bisect
-import functools
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 
 import torch
 
 from ibsync.collectives.group import Group
-from ibsync.collectives.overlap import Overlap
 from ibsync.sync.allreduce.elastic import ElasticGroup
+from ibsync.sync.allreduce.flat_reducer import FlatReducer
 from ibsync.sync.allreduce.formation import SolverId
+from ibsync.sync.allreduce.host_reducer import HostReducer, connect_hosts, find_hosts
 
 _MIN_BUCKET_BYTES = 512 << 10
 _MAX_BUCKET_BYTES = 25 << 20
@@ -50,53 +49,51 @@ class Buckets:
     ) -> None:
         self._elastic, self._buckets, self._parts = group, buckets, parts
         self._results = results or buckets
-        self._overlap: tuple[Group, Overlap] | None = None
+        self._reducer: FlatReducer | HostReducer | None = None
+        self._group: Group | None = None  # The reducer's.
         for bucket in (*buckets, *results):
             if bucket.is_cpu:  # This fixes its storage's size, so background calls need no copy.
                 bucket.detach().view(torch.uint8).numpy()
-        self._missing = list(parts)
-        self._started: list[Future[None]] = []
+        self._missing, self._ready = list(parts), 0
 
     def part_ready(self, bucket: int) -> None:
         self._missing[bucket] -= 1
-        if (group := self._elastic.current) is None:
-            return
         # Nothing is left to overlap with the last one.
-        while (index := len(self._started)) < len(self._buckets) - 1 and not self._missing[index]:
-            if self._overlap is None or self._overlap[0] is not group:
-                self.close()
-                self._overlap = group, Overlap(group)
-            work = functools.partial(self._average, group, index)
-            self._started.append(self._overlap[1].start(work, [self._buckets[index]]))
+        while self._ready < len(self._buckets) - 1 and not self._missing[self._ready]:
+            self._ready += 1
+        group = self._elastic.current
+        # The members connect a new `HostReducer` together, which only an operation may do.
+        if group is not None and (group is self._group or not find_hosts(self._elastic)):
+            self._find_reducer(group).start(self._ready)
 
     def finish(self, refill: Callable[[], None] = lambda: None) -> list[SolverId]:
         """Take all parts to be ready. Return the solvers whose mean the results then hold.
 
         Before an attempt by other solvers than those who began, `refill` puts the inputs back.
         """
-        started, self._started, self._missing = self._started, [], list(self._parts)
+        self._missing, self._ready = list(self._parts), 0
         first = self._elastic.current
-        if started and self._overlap:
-            self._overlap[1].drain()
 
         def attempt(group: Group) -> list[SolverId]:
             if group is not first:
-                started.clear()
                 refill()
-            for each in started:
-                each.result()
-            for index in range(len(started), len(self._buckets)):
-                self._average(group, index)
+            self._find_reducer(group).finish()
             return self._elastic.members
 
         return self._elastic.run(attempt)
 
     def close(self) -> None:
-        if self._overlap:
-            self._overlap[1].close()
+        reducer, self._reducer, self._group = self._reducer, None, None
+        if reducer:
+            reducer.close()
 
-    def _average(self, group: Group, index: int) -> None:
-        group.all_reduce(self._buckets[index], "mean", out=self._results[index])
+    def _find_reducer(self, group: Group) -> FlatReducer | HostReducer:
+        if self._reducer is None or group is not self._group:
+            self.close()
+            tensors = self._buckets, self._results
+            by_host = connect_hosts(self._elastic, group, *tensors)
+            self._reducer, self._group = by_host or FlatReducer(group, *tensors), group
+        return self._reducer
 
 
 class FlatAverager:

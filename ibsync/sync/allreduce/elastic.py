@@ -36,10 +36,12 @@ class ElasticGroup:
         *,
         has_state: bool,
         batch_size: int = 0,
+        gpu: int | None = None,
     ) -> None:
         # Inside an operation's work these are the same on all solvers. Outside it, two solvers may
         # learn of a death one operation apart.
         self.members: list[SolverId] = []
+        self.gpus: list[int | None] = []  # Of the members.
         self.index = 0
         self.current: Group | None = None  # For calls that the next operation's work waits for.
         self.has_retired = False  # Whether any solver waits in `retire`.
@@ -51,7 +53,9 @@ class ElasticGroup:
         self._host, self._settings, self._label = host, settings, label
         self._regroup, self._knows_of_joiners = regroup, joiners_waiting
         self._state = CheckIn(role="member" if has_state else "joiner", batch_size=batch_size)
+        self._state.gpu = gpu
         self._connector: Connector | None = None
+        self._second_connector: Connector | None = None
         self._source: int | None = None
         self._silent_rank: int | None = None
         self._last: tuple[list[SolverId], list[list[float]]] = [], []
@@ -59,6 +63,15 @@ class ElasticGroup:
     @property
     def size(self) -> int:
         return len(self.members)
+
+    @property
+    def peer_timeout_s(self) -> float:
+        return self._settings.peer_timeout
+
+    def open_connector(self) -> Connector:
+        """Return a connector for a group of some members. `interrupt` aborts the latest."""
+        self._second_connector = Connector(self._host, self._settings, self._label)
+        return self._second_connector
 
     def run(self, work: Callable[[Group], _T]) -> _T:
         """Return what `work` has returned in the attempt that all solvers completed."""
@@ -102,7 +115,7 @@ class ElasticGroup:
 
     def interrupt(self) -> None:
         """Have the group form anew. Safe on any thread, and in a signal handler."""
-        if connector := self._connector:
+        for connector in filter(None, (self._connector, self._second_connector)):
             connector.abort("its members have changed")
 
     def finish(self) -> None:
@@ -176,6 +189,7 @@ class ElasticGroup:
         if formation.members != state.members:
             state.members, state.failures = formation.members, 0
         self.members = [(rank, solver) for rank, solver in formation.members]
+        self.gpus = formation.gpus
         self.index = formation.addresses.index(state.address)
         self.has_retired, self._source = formation.has_retired, formation.source
         self._silent_rank = None
@@ -198,6 +212,7 @@ class ElasticGroup:
 
     def _disconnect(self) -> None:
         ours, self.current, self._connector = self.current or self._connector, None, None
+        self._second_connector = None
         if ours:
             ours.close()
 

@@ -37,6 +37,7 @@ class CheckIn:
     admits: Role | None = None  # Whom the next one is to take in.
     retired_at: int = 0
     batch_size: int = 0  # 0 if it is not known.
+    gpu: int | None = None  # If it can add gradients with its rank's other solvers there.
     members: list[list[int]] = field(default_factory=list)  # Of its last group.
     failures: int = 0  # In a row, among those.
     failure: str = ""
@@ -48,6 +49,7 @@ class Formation:
 
     members: list[list[int]] = field(default_factory=list)  # In the order of the group.
     addresses: list[str] = field(default_factory=list)
+    gpus: list[int | None] = field(default_factory=list)
     completed: int = 0
     rows: list[list[float]] = field(default_factory=list)
     source: int | None = None  # The member whose state the newcomers take, if there are any.
@@ -107,6 +109,7 @@ def decide(check_ins: Mapping[SolverId, CheckIn], min_ranks: int, departure: str
         _refuse(formation, [each for each in outside if each not in members], formation.error)
     formation.members = [list(solver) for solver in members]
     formation.addresses = [check_ins[solver].address for solver in members]
+    formation.gpus = [check_ins[solver].gpu for solver in members]
     formation.source = members.index(source) if newcomers else None
     formation.has_retired = bool(retired)
     sizes = [check_ins[solver].batch_size for solver in members]

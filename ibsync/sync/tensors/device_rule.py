@@ -1,6 +1,6 @@
 """The merge rule of the engine's merge.h, for tensors on any device."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,13 +41,22 @@ def compute_delta(recipe: Recipe, operands: Operands) -> None:
         whole = len(sent) // _native.BLOCK_FLOATS * _native.BLOCK_FLOATS
         for start, stop in ((0, whole), (whole, len(sent))):
             if width := min(stop - start, _native.BLOCK_FLOATS):
-                blocks = [x if x is None else x[start:stop].view(-1, width) for x in operands]
-                _merge_blocks(recipe, own, Operands._make(blocks))
+                blocks: list[Any] = [
+                    x if x is None else x[start:stop].view(-1, width) for x in operands
+                ]
+                _merge_blocks(recipe, own, *blocks)
 
 
-def _merge_blocks(recipe: Recipe, own: float, blocks: Operands) -> None:
+def _merge_blocks(
+    recipe: Recipe,
+    own: float,
+    sent: Tensor,
+    base: Tensor,
+    position: Tensor,
+    lead: Tensor | None,
+    averaged: Tensor | None,
+) -> None:
     """Each row is a block. The operations are those of engine/cuda/merge.cu."""
-    sent, base, position, lead, averaged = blocks
     change, others = sent - base, position - base
     if averaged is not None:
         turns_negative = (sent > 0) & (position > 0) & (-change > position)

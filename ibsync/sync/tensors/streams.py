@@ -39,9 +39,15 @@ def on_stream(device: torch.device, stream: Any) -> AbstractContextManager[objec
     return context
 
 
-def new_host_slot(device: torch.device, floats: int) -> Tensor:
+def new_host_slot(device: torch.device, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Host memory that the device copies to and from while the host goes on."""
-    return torch.empty(floats, dtype=torch.float32, device="cpu", pin_memory=device.type == "cuda")
+    return torch.empty(count, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+
+
+def select(device: torch.device) -> None:
+    """Make this a new thread's device. Else its calls would make a context on GPU 0."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def start_threads(device: torch.device, count: int) -> ThreadPoolExecutor:
@@ -56,6 +62,6 @@ def _prepare_thread(device: torch.device) -> None:
         # By default a wait for an event, in any thread, ends another thread's capture in an error.
         driver = ctypes.CDLL("libcuda.so.1")
         driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
-    torch.cuda.set_device(device)
+    select(device)
     if near := (cores_near_gpu(device.index) or set()) & os.sched_getaffinity(0):
         os.sched_setaffinity(0, near)

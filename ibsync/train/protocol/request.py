@@ -18,6 +18,7 @@ class Request:
     settings: Settings
     signal_effects: Mapping[int, str]  # Of SIGINT and SIGHUP: stop, snapshot or none.
     devices: Devices | None = None
+    mixed_precision: bool = False
     weights: tuple[str, ...] = ()  # The start, if there is no snapshot.
     snapshot: Path | None = None
     resume_latest: bool = False

@@ -17,6 +17,7 @@ from ibsync.config.settings import GroupSettings, Settings
 from ibsync.sync.allreduce.buckets import FlatAverager
 from ibsync.sync.allreduce.elastic import ElasticGroup
 from ibsync.sync.allreduce.formation import SolverId
+from ibsync.sync.tensors import contexts
 from ibsync.train.protocol.messages import JoinGroup, Snapshot, Test
 from ibsync.train.worker.inbox import Inbox
 
@@ -24,6 +25,13 @@ from ibsync.train.worker.inbox import Inbox
 ABORT_SIGNAL = signal.SIGUSR1
 
 _PREFETCH_STEPS = 16
+
+
+def _gpu_of(solver: Solver) -> int | None:
+    """A number that two solvers of a rank share only if they share a GPU. None on the CPU."""
+    if contexts.is_in_host_memory(solver.weights):
+        return None
+    return solver.weights.device.index if solver.weights.is_cuda else solver.index
 
 
 class SyncStepper:
@@ -48,6 +56,7 @@ class SyncStepper:
             lambda: inbox.joiners_waiting or inbox.stopping,
             has_state=self._has_state,
             batch_size=solver.batch_size,
+            gpu=_gpu_of(solver),
         )
         learnt = [blob for blob in solver.net.parameters.blobs if blob.lr_mult]
         spans = [(blob.offset, blob.offset + blob.size) for blob in learnt]

@@ -212,6 +212,7 @@ class Worker:
             device=self._device,
             seed=seed,
             index=self._index,
+            mixed_precision=self._request.mixed_precision,
             on_progress=self._inbox.heartbeat.beat,
         )
         log.setLevel(level)
