@@ -66,7 +66,7 @@ class DeviceGroup:
         """Make the backend and end it. Either may block, if another solver has died."""
         try:
             streams.select(self._device)
-            store = dist.FileStore(store_path, size)
+            store = dist.FileStore(store_path, size)  # type: ignore[attr-defined]
             if self._device.type == "cuda":
                 options = dist.ProcessGroupNCCL.Options()
                 options._timeout = _BACKEND_TIMEOUT
