@@ -119,8 +119,9 @@ def test_regular_writes_are_merged_with_the_steps(device, write, caplog):
     assert "loaded" not in caplog.text
 
 
-@pytest.mark.parametrize("inside_the_step", [False, True])
-def test_many_ranks_that_clip_hard_do_not_overshoot(inside_the_step):
+@pytest.mark.parametrize(("inside_the_step", "bound"), [(False, 0.05), (True, 1)])
+def test_many_ranks_that_clip_hard_do_not_overshoot(inside_the_step, bound):
+    """A clip inside the step shows only once merges have overshot it by a few steps."""
     together = barrier(6)
 
     def work(index, join):
@@ -134,9 +135,13 @@ def test_many_ranks_that_clip_hard_do_not_overshoot(inside_the_step):
             optimizer.register_step_post_hook(clip)
         with join(net, optimizer, ramp_steps=10):
             train(net, optimizer, 60, index, after_step=lambda: (clip(), together()))
-        return loss_of(net).item()
+        largest = max(each.abs().max().item() for each in net.parameters())
+        clip()
+        return largest, loss_of(net).item()
 
-    assert max(run_ranks(6, work)) < loss_of(make_net())
+    largest, loss = max(run_ranks(6, work))
+    assert largest < bound
+    assert loss < loss_of(make_net())
 
 
 def test_steps_of_an_earlier_optimizer_that_end_the_loop_are_no_load(device):
