@@ -99,9 +99,9 @@ class AsyncRank(Rank):
                 *(self._options.ramp_steps, self._options.look_ahead),
             )
 
-    def before_step(self, optimizer: object, *, has_closure: bool) -> None:
+    def before_step(self, optimizer: object) -> None:
         self._observer.before_step()
-        self._present_solver().before_step(optimizer, has_closure=has_closure)
+        self._present_solver().before_step(optimizer)
 
     def after_step(self, *, is_last: bool) -> None:
         self._run(functools.partial(self._present_solver().after_step, is_last=is_last), is_last)

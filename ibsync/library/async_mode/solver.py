@@ -65,7 +65,7 @@ class AsyncSolver:
         """The part of recent merges that the loop has taken back, as by a clamp."""
         return self._projection.share if self._history else 0.0
 
-    def before_step(self, optimizer: object, *, has_closure: bool) -> None:
+    def before_step(self, optimizer: object) -> None:
         with self._target.in_use():
             if self._history:
                 self._mark_writes(self._history)

@@ -42,9 +42,8 @@ class StepHooks:
         if _is_inner_step(optimizer):
             return None
         self._stepping.add(optimizer)
-        has_closure = any(map(callable, [*arguments[1:], *keywords.values()]))
-        self._observer.before_step(optimizer, has_closure=has_closure)
-        if not has_closure:
+        self._observer.before_step(optimizer)
+        if not any(map(callable, [*arguments[1:], *keywords.values()])):
             return None
 
         def wrap(each: Any) -> Any:
