@@ -24,12 +24,11 @@ from torch.nn import functional
 
 from ibsync import IBSync
 
-ROUNDS = 3
-
 
 @dataclass(frozen=True)
 class Sizes:
     device: str = "cuda"
+    rounds: int = 3
     steps: int = 30
     warm_steps: int = 6
     blocks: int = 12
@@ -38,7 +37,7 @@ class Sizes:
     images: tuple[int, ...] = (256, 3, 224, 224)
 
 
-REHEARSAL = Sizes("cpu", 1, 1, 1, 256, (1, 8), (2, 3, 32, 32))
+REHEARSAL = Sizes("cpu", 1, 1, 1, 1, 256, (1, 8), (2, 3, 32, 32))
 
 
 class Gpt2(nn.Module):
@@ -143,7 +142,7 @@ def run_peer(name: str, sizes: Sizes, options: dict, step_s: float, done) -> Non
 
 def measure(name: str, sizes: Sizes, max_staleness: int | None) -> dict:
     model, optimizer, step = make_step(name, sizes)
-    alone = [time_steps(step, sizes) for _ in range(ROUNDS)]
+    alone = [time_steps(step, sizes) for _ in range(sizes.rounds)]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         options = {"port": probe.getsockname()[1], "interface": "lo", "transport": "udp"}
     options["max_staleness"] = max_staleness
@@ -153,7 +152,7 @@ def measure(name: str, sizes: Sizes, max_staleness: int | None) -> dict:
     peer.start()
     with IBSync(model, optimizer, clients=1, **options) as sync:
         try:
-            synced = [time_steps(step, sizes) for _ in range(ROUNDS)]
+            synced = [time_steps(step, sizes) for _ in range(sizes.rounds)]
         finally:
             done.set()
         stats = sync.stats()

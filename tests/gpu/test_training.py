@@ -1,5 +1,6 @@
 """Whole jobs with GPU solvers."""
 
+import os
 import signal
 import sys
 
@@ -12,7 +13,8 @@ from harness import Process, free_port, jobs
 # ib-train, whose first two solvers have a GPU's context on the CPU, and whose third is slow.
 STAGED = """
 import os, sys
-sys.modules.update(dict.fromkeys(["bs4", "cramjam", "h5py", "lmdb"]))  # As beside a bare torch.
+# As beside a bare torch.
+sys.modules.update(dict.fromkeys(["bs4", "cramjam", "google_crc32c", "h5py", "lmdb"]))
 from ibsync.cli.train import main
 from ibsync.sync.tensors import contexts
 from ibsync.train.worker.worker import Worker
@@ -37,7 +39,7 @@ sys.exit(main())
 def test_ib_train_with_two_gpu_contexts_and_a_slow_cpu_solver(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "lmdb", None)
     solver = jobs.write_job(tmp_path, paced=True)
-    env = {"PYTHONPATH": tmp_path, "OMP_NUM_THREADS": 1}
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), "OMP_NUM_THREADS": 1}
     output = Process([sys.executable, "-uc", STAGED, solver, 3], tmp_path, env).finish()
     assert output.count("Solver 0\n") == output.count("Solver 2\n") == 1
     assert jobs.accuracy(output) > 0.95 and len(jobs.digests(output)) == 1

@@ -12,6 +12,7 @@ from ibsync.caffe.layers.base import Shape, register
 from ibsync.caffe.layers.batches import Batch, ImageSource
 from ibsync.caffe.readers import datums, images
 from ibsync.caffe.readers.datums import Database
+from ibsync.caffe.readers.leveldb import LevelDb
 from ibsync.caffe.readers.lmdb_file import LmdbFile
 from ibsync.errors import InputError
 
@@ -62,11 +63,7 @@ class Data(ImageSource):
                 f"has backend {DataParameter.DB.Name(self.settings.backend)}, but {path} is not "
                 f"one. Set backend: {found}."
             )
-        if is_lmdb:
-            return LmdbFile(path)
-        from ibsync.caffe.readers.leveldb import LevelDb  # Only it needs Snappy and CRC-32C.
-
-        return LevelDb(path)
+        return LmdbFile(path) if is_lmdb else LevelDb(path)
 
     def load(self, batch: int) -> Batch:
         assert self._database is not None

@@ -9,9 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-import cramjam
-import google_crc32c
-
 _LOG_BLOCK_BYTES = 32768
 _LOG_HEADER = struct.Struct("<IHB")
 _FULL, _LAST = 1, 4
@@ -126,6 +123,8 @@ def _block(file: BinaryIO, limit: int, offset: int, size: int) -> Iterator[tuple
     _verify(stored[:-4], int.from_bytes(stored[-4:], "little"))
     content, compression = stored[:size], stored[size]
     if compression == 1:
+        import cramjam
+
         content = bytes(cramjam.snappy.decompress_raw(content))
     elif compression:
         raise ValueError("it is compressed with something other than Snappy")
@@ -156,6 +155,8 @@ def _log_records(path: Path) -> Iterator[bytes]:
 
 
 def _verify(content: bytes, stored: int) -> None:
+    import google_crc32c
+
     checksum = google_crc32c.value(content)
     if ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF != stored:
         raise ValueError("a checksum is wrong")
