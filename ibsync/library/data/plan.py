@@ -25,7 +25,7 @@ class _Plan:
     ) -> None:
         self.epoch, self.ranks = epoch, sorted(fetched)
         self.trained = 0  # Of each rank's samples.
-        padding = list(owed)
+        padding = list(iter(owed))  # `list` would take the number of samples for its size.
         owed.remove(_as_spans(itertools.chain(*fetched.values())))
         self._head_size = max(map(len, fetched.values()))
         self._heads = {}
@@ -34,7 +34,7 @@ class _Plan:
             owed.remove(added := lowest(owed, lacking))
             filling = itertools.chain(*added, itertools.cycle(itertools.chain(*padding)))
             self._heads[rank] = [*fetched[rank], *itertools.islice(filling, lacking)]
-        self._rest = list(owed)
+        self._rest = list(iter(owed))
         self._ends = np.cumsum([len(each) for each in self._rest], dtype=np.int64)
         self._stops = np.array([each.stop for each in self._rest], np.int64)
         self.length = self._head_size - (-len(owed) // len(self.ranks))

@@ -69,6 +69,11 @@ class Sampler:
         self._host.skip_past_epochs()
         return self._cursor.epoch
 
+    @property
+    def samples_done(self) -> int:
+        """How many all ranks have trained on, in all epochs. Others' are known a moment late."""
+        return self._cursor.job_total
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, as for `DistributedSampler`. It is optional."""
         check_whole("epoch", epoch, min(_EPOCH_LIMIT, 2**62 // self._cursor.samples))
