@@ -10,8 +10,10 @@ from ibsync.errors import InputError
 
 # The modules that each extra of pyproject.toml provides.
 MODULES = {
+    "accelerate": ("accelerate",),
     "images": ("cv2",),
     "report": ("jinja2", "markupsafe", "matplotlib"),
+    "transformers": ("transformers", "accelerate"),
 }
 
 

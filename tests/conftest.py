@@ -30,6 +30,8 @@ SLOW = {
     "collectives/test_datagrams.py",
     "collectives/test_failures.py",
     "faults/test_snapshot_kills.py",
+    "integrations/test_accelerate.py",
+    "integrations/test_transformers.py",
     "library/test_sync_faults.py",
     "library/test_weight_copies.py",
     "train/test_bench.py",

@@ -48,6 +48,7 @@ MAY_IMPORT = {
     "library/sync_mode": {"model"},
     "library/host": {"model", "coordination", "data", "async_mode", "sync_mode"},
     "integrations": set(),
+    "integrations/huggingface": set(),
     "caffe": {"engine"},
     "caffe/formats": set(),
     "caffe/ops": set(),
@@ -125,7 +126,7 @@ def test_no_imports_go_in_a_circle():
 
 
 def test_no_part_uses_the_private_members_of_another():
-    defined, used = set(), set()
+    defined, used = {("library", "_schedulers")}, set()  # Torch's, and Accelerate has one too.
     for path in MODULES:
         part = path.relative_to(PACKAGE).parts[0]
         for node in ast.walk(ast.parse(path.read_text())):

@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 FROM_THE_SYSTEM = {"pyverbs"}  # It is a part of rdma-core, and must match the system's libibverbs.
+FRAMEWORKS = {"accelerate", "lightning", "transformers"}  # Extras that `all` leaves out.
 NOT_LOCKED = {"cupy": {"cupy-cuda12x", "cupy-cuda13x"}}
 
 
@@ -54,18 +55,20 @@ def test_every_import_is_declared_and_every_dependency_is_imported(providers):
 def test_the_extras_hold_the_modules_that_are_asked_for(providers):
     for extra, modules in extras.MODULES.items():
         assert names(EXTRAS[extra]) == set().union(*(providers[name] for name in modules))
-    assert set(EXTRAS["all"]) == {each for extra in extras.MODULES for each in EXTRAS[extra]}
+    features = extras.MODULES.keys() - FRAMEWORKS
+    assert set(EXTRAS["all"]) == {each for extra in features for each in EXTRAS[extra]}
     assert not names(EXTRAS["all"]) & names(PROJECT["dependencies"])
 
 
-def test_only_the_report_imports_an_extra_as_it_loads():
+def test_only_the_report_and_the_integrations_import_an_extra_as_they_load():
     script = """
 import importlib, pkgutil, sys
 import ibsync, ibsync.extras
 for modules in ibsync.extras.MODULES.values():
     sys.modules.update(dict.fromkeys(modules))
-for module in pkgutil.walk_packages(ibsync.__path__, "ibsync."):
-    if "verbs" not in module.name and not module.name.startswith("ibsync.monitor.report."):
+optional = "ibsync.monitor.report.", "ibsync.integrations."
+for module in pkgutil.walk_packages(ibsync.__path__, "ibsync.", onerror=str):
+    if "verbs" not in module.name and not module.name.startswith(optional):
         importlib.import_module(module.name)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,1 @@
+"""The private parts that the integrations with Accelerate and Transformers share."""

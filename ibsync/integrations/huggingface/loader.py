@@ -1,0 +1,195 @@
+"""The `DataLoader` that `IBSyncAccelerator.prepare` returns."""
+
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from accelerate.data_loader import prepare_data_loader
+from accelerate.state import GradientState
+from accelerate.utils import DataLoaderConfiguration, send_to_device
+from torch import device as Device
+from torch.utils.data import DataLoader, IterableDataset
+
+from ibsync import InputError
+from ibsync.integrations.huggingface.feeds import IndexedFeed, StreamFeed
+from ibsync.integrations.huggingface.host import Host
+from ibsync.integrations.huggingface.job import Job
+
+log = logging.getLogger("ibsync")
+
+_MAX_STOPPED_PASSES = 100_000
+_LAST_EPOCH = 1 << 24  # Further than any loop comes.
+
+
+class Loops:
+    """What one accelerator's loaders know of the script's loops over them.
+
+    `mode` returns None where no training is possible, or else whether a model is in training mode.
+    """
+
+    def __init__(
+        self, job: Job, start: Callable[[], object], mode: Callable[[], bool | None]
+    ) -> None:
+        self.job, self.start, self.mode = job, start, mode
+        self.loaders: list[SharedLoader] = []
+        self.is_validating = False  # From a validation batch until the next training batch.
+
+    @property
+    def training(self) -> "SharedLoader | None":
+        """The loader by which the job's progress is counted."""
+        return next((each for each in self.loaders if each.is_trained_on), None)
+
+    @property
+    def in_training_pass(self) -> bool:
+        return any(each.open_passes for each in self.loaders)
+
+    def follow_stop(self) -> bool:
+        """Return whether the job has stopped. If so, all ranks' calls wait for each other again."""
+        if is_stopped := self.job.running.stopped and not self.job.in_lockstep:
+            for each in self.loaders:
+                each.feed.skip_to(_LAST_EPOCH)
+        return is_stopped
+
+    def forget(self, loader: "SharedLoader") -> None:
+        self.loaders = [each for each in self.loaders if each is not loader]
+
+    def note_backward(self) -> None:
+        if self.is_validating and not self.in_training_pass and self.job.processes > 1:
+            raise InputError(
+                "backward() has followed a batch of a DataLoader that was taken for validation, so "
+                "all hosts would train on the same batches. Call model.train() before the loop, or "
+                "prepare it with accelerator.prepare_data_loader(loader, training=True)."
+            )
+        for each in self.loaders:
+            each.is_trained_on |= each.open_passes > 0
+
+
+class SharedLoader(DataLoader[Any]):
+    """Yields this process's share of the job's batches to train on, or of its host's to validate.
+
+    `training` says which. If that is None, each pass is judged by the loader and the models.
+    """
+
+    remainder = -1  # For Accelerate's `GradientState`, as is `end_of_dataloader`.
+
+    def __init__(
+        self,
+        given: DataLoader[Any],
+        loops: Loops,
+        config: DataLoaderConfiguration,
+        device: Device | None,
+        training: bool | None,
+    ) -> None:
+        self._given, self._loops, self._config, self._device = given, loops, config, device
+        self.training, self.is_trained_on, self.end_of_dataloader = training, False, False
+        self.epoch = self.open_passes = self.batches = 0
+        self._is_epoch_chosen, self._stopped_passes = True, 0
+        self._was_training: bool | None = None
+        self._wholes: dict[int, Any] = {}  # By the size of the host.
+        self.feed: IndexedFeed | StreamFeed
+        if isinstance(given.dataset, IterableDataset):
+            self.feed = StreamFeed(given, loops.job, f"stream {len(loops.loaders)}")
+        else:
+            self.feed = IndexedFeed(given, loops.job, config.data_seed or 0)
+        if training is not False:
+            loops.loaders.append(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._given, name)
+
+    def __len__(self) -> int:
+        is_training = self._was_training if self.training is None else self.training
+        if is_training is None:
+            shuffled = [each for each in self._loops.loaders if each.feed.is_shuffled]
+            is_training = any(each is self for each in shuffled or self._loops.loaders[:1])
+        return len(self.feed if is_training else self._whole)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._was_training = self._is_training()
+        return self._train() if self._was_training else self._validate()
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch, self._is_epoch_chosen = epoch, True
+
+    @property
+    def total_batch_size(self) -> int:
+        return (self._given.batch_size or 1) * self._loops.job.processes
+
+    @property
+    def _whole(self) -> Any:
+        """The host's processes share all the batches, as Accelerate's own would."""
+        host = self._loops.job.host
+        if host.size not in self._wholes:  # It falls to 1 at the end of the training.
+            self._wholes[host.size] = self._prepare_whole(host)
+        return self._wholes[host.size]
+
+    def _prepare_whole(self, host: Host) -> Any:
+        return prepare_data_loader(
+            self._given,
+            self._device,
+            host.size,
+            host.rank,
+            put_on_device=self._device is not None,
+            dispatch_batches=False,
+            even_batches=self._config.even_batches,
+            use_seedable_sampler=host.size > 1,
+            data_seed=self._config.data_seed or 0,
+            non_blocking=self._config.non_blocking,
+        )
+
+    def _is_training(self) -> bool:
+        if self.training is not None:
+            return self.training
+        if (in_training_mode := self._loops.mode()) is None:
+            return False
+        if self.is_trained_on:
+            return True
+        if self._loops.training is not None:
+            return in_training_mode and self.feed.is_shuffled
+        return in_training_mode or self.feed.is_shuffled
+
+    def _validate(self) -> Iterator[Any]:
+        for batch in self._whole:
+            self._loops.is_validating = True
+            yield batch
+
+    def _train(self) -> Iterator[Any]:
+        loops, gradients = self._loops, GradientState()
+        loops.start()
+        self._refuse_endless_loop()
+        self.feed.open()
+        if loops.follow_stop():
+            return
+        batches = self.feed.run(self.epoch, is_chosen=self._is_epoch_chosen)
+        self._is_epoch_chosen = self.end_of_dataloader = loops.is_validating = False
+        earlier = self.batches
+        gradients._add_dataloader(self)
+        self.open_passes += 1
+        try:
+            for batch, self.end_of_dataloader in batches:
+                loops.is_validating = False
+                self.batches += 1
+                self.epoch += self.end_of_dataloader
+                if self._device is not None:
+                    batch = send_to_device(batch, self._device, self._config.non_blocking)
+                yield batch
+            self.epoch += not self.end_of_dataloader
+            self.end_of_dataloader = True
+        finally:
+            self.open_passes -= 1
+            gradients._remove_dataloader(self)
+        if self.batches > earlier + 1 and not self.is_trained_on and loops.job.hosts > 1:
+            log.warning(
+                "A pass with no accelerator.backward() has had only this host's share of its "
+                "DataLoader. To validate on all of it, call model.eval() before the loop"
+            )
+
+    def _refuse_endless_loop(self) -> None:
+        self._stopped_passes += self._loops.job.running.stopped
+        if self._stopped_passes > _MAX_STOPPED_PASSES:
+            raise InputError(
+                "The job has stopped, and the loop goes on over an empty DataLoader. End it when "
+                "accelerator.check_trigger() is true."
+            )

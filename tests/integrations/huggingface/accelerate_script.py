@@ -1,0 +1,139 @@
+"""A stock script for Accelerate, which fits a line. A sample has its number with it."""
+
+import math
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from accelerate.tracking import GeneralTracker
+from accelerate.utils import DataLoaderConfiguration
+from torch import nn
+from torch.utils import data
+
+from ibsync.integrations.accelerate import IBSyncAccelerator
+
+
+def make_samples(count):
+    inputs = torch.randn(count, 4, generator=torch.Generator().manual_seed(count))
+    return data.TensorDataset(torch.arange(count), inputs, inputs @ torch.arange(4.0)[:, None])
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+def make_loader(kind, samples, batch):
+    odd = range(1, len(samples), 2)
+    options = {
+        "in order": {},
+        "shuffled": {"shuffle": True},
+        "workers": {"shuffle": True, "num_workers": 2},
+        "drop_last": {"drop_last": True},
+        "subset": {"sampler": data.SubsetRandomSampler(odd)},
+        "distributed": {"sampler": data.DistributedSampler(samples, 2, 0)},
+    }
+    if kind == "batches":
+        return data.DataLoader(samples, batch_sampler=[[each - 1, each] for each in odd])
+    if kind == "stream":
+        return data.DataLoader(Stream(samples), batch)
+    return data.DataLoader(samples, batch, **options[kind])
+
+
+class Tracker(GeneralTracker):
+    name, requires_logging_directory, tracker = "list", False, None
+
+    def __init__(self):
+        super().__init__()
+        self.logged = []
+
+    def store_init_configuration(self, values):
+        pass
+
+    def log(self, values, step=None):
+        self.logged.append(values)
+
+
+def main(rank, plain=False, kind="shuffled", count=50, batch=2, window=2, epochs=3, **options):
+    tracker, keywords = Tracker(), options.get("keywords", {})
+    if options.get("split_batches"):
+        keywords["dataloader_config"] = DataLoaderConfiguration(split_batches=True)
+    accelerator = (Accelerator if plain else IBSyncAccelerator)(
+        cpu=True, gradient_accumulation_steps=window, log_with=tracker, **keywords
+    )
+    torch.manual_seed(options.get("seed", 0))
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.5)
+    loader = make_loader(kind, make_samples(count), batch)
+    test_loader = data.DataLoader(make_samples(11), 4)
+    total = epochs * math.ceil((count / batch if kind == "stream" else len(loader)) / window)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0, 1 - step / total))
+    model, optimizer, loader, test_loader, scheduler = accelerator.prepare(
+        model, optimizer, loader, test_loader, scheduler
+    )
+    accelerator.init_trackers("test")
+    result = {"rates": [], "tested": [], "counts": [], "gathered": set()}
+    result["length"] = None if kind == "stream" else len(loader)
+    first_epoch = steps = skipped = 0
+    if folder := options.get("resume"):
+        accelerator.load_state(folder)
+        if Path(folder).exists():
+            first_epoch, skipped = map(int, Path(folder, "place").read_text().split())
+
+    for epoch in range(first_epoch, epochs):
+        rank.reach(f"epoch {epoch}")
+        model.train(not options.get("forgets_train"))
+        samples, trained = [], 0
+        active = accelerator.skip_first_batches(loader, skipped) if skipped else loader
+        skipped = 0
+        for index, (numbers, inputs, targets) in enumerate(active, 1):
+            with accelerator.accumulate(model):
+                loss = nn.functional.mse_loss(model(inputs), targets)
+                accelerator.backward(loss)
+                rate = optimizer.param_groups[0]["lr"]
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+            samples += numbers.tolist()
+            trained += len(numbers)
+            result["gathered"].add(accelerator.gather(loss).numel())
+            if accelerator.sync_gradients:
+                steps += 1
+                rank.note(samples)
+                samples = []
+                result["rates"].append(rate)
+                if steps == options.get("save_at"):
+                    saved = accelerator.save_state(f"{rank.name}.saved")
+                    if accelerator.is_main_process:
+                        Path(saved, "place").write_text(f"{epoch} {index}")
+                rank.reach(f"step {steps}")
+                if steps == options.get("trigger_at"):
+                    accelerator.set_trigger()
+                if accelerator.check_trigger():
+                    result["triggered"] = True
+                    break
+        if options.get("reduces"):
+            result["counts"].append(int(accelerator.reduce(torch.tensor(trained))))
+        model.eval()
+        tested = []
+        for numbers, inputs, _ in test_loader:
+            with torch.no_grad():
+                tested += accelerator.gather_for_metrics((numbers, model(inputs)))[0].tolist()
+        result["tested"].append(tested)
+        accelerator.log({"epoch": epoch})
+        if accelerator.check_trigger() or epoch == options.get("break_after"):
+            result["triggered"] = True
+            break
+
+    rank.reach("the end")
+    accelerator.wait_for_everyone()
+    if folder := options.get("best"):
+        accelerator.load_state(folder)
+    accelerator.save_model(model, f"{rank.name}.final")
+    result["leads"] = accelerator.is_main_process
+    accelerator.end_training()
+    weights = accelerator.unwrap_model(model).state_dict()
+    return result | {"weights": weights, "logged": tracker.logged}

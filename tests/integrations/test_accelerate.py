@@ -1,0 +1,212 @@
+"""`IBSyncAccelerator` in a stock script, with the real Accelerate."""
+
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from integrations.huggingface.forked import Job, assert_same, start_server
+from safetensors.torch import load_file
+
+MODES = pytest.mark.parametrize("mode", ["async", "sync"])
+WHOLE_SET = list(range(11))
+
+
+@pytest.fixture(scope="module")
+def server():
+    return start_server("accelerate_script.py")
+
+
+@pytest.fixture
+def job(server, tmp_path):
+    job = Job(server, tmp_path)
+    yield job
+    job.kill()
+
+
+def in_mode(mode):
+    return {"keywords": {"ibsync": {"mode": mode}}}
+
+
+def assert_one_model(results):
+    assert_same(*(each["weights"] for each in results))
+    assert all(tested == WHOLE_SET for each in results for tested in each["tested"])
+    assert sum(each["leads"] for each in results) == 1
+
+
+def assert_three_epochs(trained, samples, kind):
+    counts = Counter(trained)
+    assert counts.keys() == {*samples}
+    # A rank may be leased a stream's batch that another has given back, just as its loop ends.
+    assert {3} <= {*counts.values()} <= ({2, 3} if kind == "stream" else {3})
+
+
+@pytest.mark.parametrize("kind", ["in order", "drop_last", "batches", "stream"])
+def test_alone_it_is_the_plain_accelerator(job, kind):
+    options = {"kind": kind, "count": 25, "window": 3}
+    job.start("a", **options)
+    job.start("plain", plain=True, **options)
+    own, plain = job.finish("a", "plain")
+    assert job.samples("a") == job.samples("plain")
+    assert_same(plain.pop("weights"), own.pop("weights"), tolerance=1e-6)
+    assert own == plain
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"], ids=["in sync mode", "on one host"])
+def test_processes_that_step_together_do_as_ddp(job, mode):
+    """Accelerate deals batches out and the sampler samples, so only whole steps are alike."""
+    size = 2
+    options = {"kind": "in order", "count": 48, "window": 3, "reduces": True}
+    names = [f"rank{rank}" for rank in range(size)]
+    for rank, name in enumerate(names):
+        job.start(name, job.as_launched(rank, size, size), **options, **in_mode(mode))
+    results = job.finish(*names)
+    job.renew()
+    for rank in range(size):
+        job.start(f"ddp{rank}", job.as_launched(rank, size), plain=True, **options)
+    ddp = job.finish(*(f"ddp{rank}" for rank in range(size)))
+    assert_one_model(results)
+    for own, theirs in zip(results, ddp, strict=True):
+        assert_same(theirs.pop("weights"), own.pop("weights"), tolerance=1e-5)
+        assert own == theirs
+
+
+@pytest.mark.parametrize(
+    ("kind", "host_size"),
+    [
+        *((kind, 1) for kind in ("shuffled", "workers", "subset", "batches", "distributed")),
+        *(("stream", 1), ("stream", 2), ("shuffled", 2)),
+    ],
+)
+def test_the_hosts_share_each_epoch(job, kind, host_size):
+    size = 2 * host_size
+    names = [f"rank{rank}" for rank in range(size)]
+    for rank, name in enumerate(names):
+        env = job.as_launched(rank, size, host_size)
+        job.start(name, env, kind=kind, count=48, seed=rank, reduces=True)
+    results = job.finish(*names)
+    assert_one_model(results)
+    samples = range(1, 48, 2) if kind == "subset" else range(48)
+    assert_three_epochs(job.samples(*names), samples, kind)
+    for each in results:
+        assert sum(each["counts"]) == len(job.samples(*names))
+        assert each["length"] == (None if kind == "stream" else len(samples) // 2 // size)
+        assert each["gathered"] <= {size}
+        assert len(each["logged"]) == 3 * each["leads"]
+    assert [each.parent.name for each in job.folder.glob("*.final/*")] == ["rank0.final"]
+
+
+def test_in_sync_mode_the_ranks_end_a_streams_epoch_together(job):
+    for index, name in enumerate("ab"):
+        job.start(name, job.as_peer(index), kind="stream", **in_mode("sync"))
+    assert_one_model(job.finish("a", "b"))
+    assert Counter([*job.samples("a", "b"), 48, 49]) == dict.fromkeys(range(50), 3)
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "stream"])
+def test_a_rank_that_stands_still_holds_up_nobody(job, kind):
+    job.start("slow", job.as_peer(0), holds={"step 1": "fast the end"}, kind=kind, count=96)
+    job.start("fast", job.as_peer(1), ["the end"], {"step 1": "slow step 1"}, kind=kind, count=96)
+    results = job.finish("slow", "fast")
+    assert_one_model(results)
+    assert_three_epochs(job.samples("slow", "fast"), range(96), kind)
+    rates = results[1]["rates"]
+    assert rates == sorted(rates, reverse=True)
+    assert 0.015 < rates[len(rates) // 2] < 0.035
+    assert 0 < rates[-1] < 0.015
+
+
+@MODES
+def test_a_trigger_on_any_rank_stops_all(job, mode):
+    job.start("a", job.as_peer(0), epochs=10**6, **in_mode(mode))
+    job.start("b", job.as_peer(1), epochs=10**6, trigger_at=3, **in_mode(mode))
+    results = job.finish("a", "b")
+    assert_one_model(results)
+    assert all(each["triggered"] for each in results)
+
+
+def test_a_rank_that_leaves_epochs_out_stops_all(job):
+    job.start("a", job.as_peer(0), epochs=10**6, break_after=1)
+    job.start("b", job.as_peer(1), epochs=10**6)
+    assert_same(*(each["weights"] for each in job.finish("a", "b")))
+
+
+@pytest.mark.parametrize("kind", ["workers", "stream"])
+@pytest.mark.parametrize("save_at", [15, 26], ids=["in an epoch", "at its end"])
+def test_a_resumed_run_ends_as_an_unbroken_one(job, kind, save_at):
+    job.start("whole", kind=kind, save_at=save_at)
+    (whole,) = job.finish("whole")
+    if save_at == 26:
+        (job.folder / "whole.saved/place").write_text("2 0")
+    job.start("resumed", kind=kind, resume="whole.saved", seed=1)
+    (resumed,) = job.finish("resumed")
+    assert job.samples("resumed") == job.samples("whole")[58 if save_at == 15 else 100 :]
+    assert resumed["rates"] == whole["rates"][save_at:]
+    assert_same(whole["weights"], resumed["weights"], tolerance=1e-6)
+
+
+@MODES
+def test_a_job_resumes_from_the_one_host_that_has_the_checkpoint(job, mode):
+    job.start("first", count=48, save_at=15)
+    job.finish("first")
+    job.start("a", job.as_peer(0), count=48, resume="elsewhere", **in_mode(mode))
+    job.start("b", job.as_peer(1), count=48, resume="first.saved", **in_mode(mode))
+    results = job.finish("a", "b")
+    assert_one_model(results)
+    samples = [*job.samples("first")[:60], *job.samples("a", "b")]
+    assert Counter(samples) == dict.fromkeys(range(48), 3)
+    assert all(rate < 0.03 for each in results for rate in each["rates"])
+
+
+@MODES
+def test_all_take_the_best_checkpoint_from_the_leaders_disk(job, mode):
+    holds = {"step 1": "a step 2"} if mode == "async" else {}
+    job.start("a", job.as_launched(0, 2), ["step 2"], save_at=2, best="a.saved", **in_mode(mode))
+    job.start("b", job.as_launched(1, 2), (), holds, save_at=2, best="b.saved", **in_mode(mode))
+    results = job.finish("a", "b")
+    assert_one_model(results)
+    best = load_file(job.folder / "a.saved/model.safetensors")
+    assert_same(best, dict(results[1]["weights"]), tolerance=1e-6)
+
+
+@MODES
+def test_the_leader_dies_and_rejoins_with_an_old_checkpoint(job, mode):
+    options = {"epochs": 10**6, **in_mode(mode)}
+    job.start("a", job.as_peer(0), holds={"step 3": "never"}, save_at=2, **options)
+    job.start("b", job.as_peer(1), ["epoch 4"], {"epoch 1": "killed"}, **options)
+    job.wait_for("a step 3")
+    job.kill("a")
+    (job.folder / "killed").touch()
+    job.wait_for("b epoch 4")
+    job.start("again", job.as_peer(0), resume="a.saved", trigger_at=5, **options)
+    results = job.finish("b", "again")
+    assert_one_model(results)
+    assert results[0]["leads"]
+    assert results[0]["logged"][-1] == {"epoch": len(results[0]["tested"]) - 1}
+    assert max(results[1]["rates"]) <= results[0]["rates"][25]
+    counts = Counter(job.samples("a", "b", "again"))
+    assert min(counts[each] for each in range(50)) >= len(results[0]["tested"]) - 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"keywords": {"deepspeed_plugin": "any"}}, "DeepSpeed cannot be used with ibsync"),
+        ({"split_batches": True}, "Divide the DataLoader's batch size"),
+        ({"keywords": {"ibsync": {"mod": "sync"}}}, "does not take 'mod'"),
+        ({"kind": "in order", "forgets_train": True}, "Call model.train() before the loop"),
+        ({"resume": "nowhere"}, "No host has the checkpoint nowhere"),
+    ],
+)
+def test_what_cannot_work_is_refused(job, options, message):
+    for index, name in enumerate("ab"):
+        job.start(name, job.as_peer(index), **options)
+    lines = [job.error(name) for name in "ab"]
+    assert any("InputError" in line and message in line for line in lines), lines
+
+
+@pytest.mark.parametrize("package", ["accelerate", "transformers"])
+def test_a_missing_framework_is_named(package):
+    script = f"import sys; sys.modules['{package}'] = None; import ibsync.integrations.{package}"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert f'pip install "ibsync[{package}]"' in result.stderr.splitlines()[-1]
