@@ -225,7 +225,6 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
         """Wait for the other hosts. All then hold the same model."""
         job, loader = self.job, self.loops.training
         if job.is_open:
-            self.loops.follow_stop()
             job.running.barrier(key="end_training")  # Or the lead would pass to a slower host.
             if loader is not None and loader.end_of_dataloader and not job.in_lockstep:
                 job.running.stop()  # Any other host is in an epoch that this loop has left out.
@@ -242,7 +241,6 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
         if self._is_saving:
             return
         if self.job.is_open and (self.job.in_lockstep or not self.loops.in_training_pass):
-            self.loops.follow_stop()
             self.job.wait_for_all("wait_for_everyone")
         self.job.host.barrier()
 
@@ -371,7 +369,6 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
         self.publish_role()
         has_passed = any(each.end_of_dataloader for each in self.loops.loaders)
         if job.is_open and job.hosts > 1 and (has_passed or job.running.stats()["steps"]):
-            self.loops.follow_stop()
             job.wait_for_all("before load_state")
             if job.is_leading_host:
                 super().load_state(input_dir, *args, **kwargs)

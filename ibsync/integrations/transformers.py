@@ -16,7 +16,7 @@ from ibsync import InputError, extras
 extras.require("transformers", "IBSyncTrainer")
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from transformers import DefaultFlowCallback, Trainer
 
 from ibsync.integrations.accelerate import IBSyncAccelerator, refuse_plugins
@@ -133,14 +133,18 @@ class IBSyncTrainer(Trainer):  # type: ignore[misc]
             job.restore(place)
             self._load_rng_state(checkpoint)
         sync = self.accelerator.start_training()
+        self._loader.feed.open()
+        progress = self._count_progress()
+        state.global_step = self._flow.step = min(progress.steps, max_steps)
+        if isinstance(self.lr_scheduler, LambdaLR) and checkpoint:
+            _set_count(
+                self.lr_scheduler, state.global_step
+            )  # It may be of another number of hosts.
         if isinstance(self.lr_scheduler, LRScheduler):
             self._scheduler = self._pace(self.lr_scheduler)
             follow(sync, self.lr_scheduler)
         else:
             self._scheduler = self.lr_scheduler
-        self._loader.feed.open()
-        progress = self._count_progress()
-        state.global_step = self._flow.step = min(progress.steps, max_steps)
         state.epoch, self._run.leads = progress.epochs, job.is_leading_host
         state.is_world_process_zero = self.accelerator.is_main_process
         return prepared
@@ -310,8 +314,6 @@ class IBSyncTrainer(Trainer):  # type: ignore[misc]
         if not job.in_lockstep:
             sync.flush()  # All of a host's processes now know of its stop.
         is_complete = state.global_step >= state.max_steps or (is_through and not sync.stopped)
-        if sync.stopped and not job.in_lockstep:
-            self._loader.feed.skip_to(state.num_train_epochs)
         job.wait_for_all("the last step")
         own = [run.logged_loss + float(self._tr_loss), self._flow.own_steps, is_complete]
         loss, steps, complete = sync.mean(own, key="train_loss")
@@ -349,6 +351,12 @@ class IBSyncTrainer(Trainer):  # type: ignore[misc]
         """The leader loads it while the job is open, which gives it to the hosts that lack it."""
         if self._job.is_open and self._run.leads:
             super()._load_best_model()
+
+
+def _set_count(scheduler: LambdaLR, count: int) -> None:
+    if scheduler.last_epoch != count:
+        scheduler.last_epoch = count - 1
+        scheduler.step()
 
 
 def _refuse_arguments(args: Any) -> None:

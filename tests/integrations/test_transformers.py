@@ -199,6 +199,17 @@ def test_a_job_resumes_in_mid_epoch_from_the_one_host_that_has_a_checkpoint(job,
     assert [each["step"] for each in results[0]["logs"]][:2] == [2, 4]
 
 
+def test_a_run_of_one_host_is_resumed_on_two(job):
+    job.start("first", save_strategy="epoch")
+    job.finish("first")
+    for index, name in enumerate("ab"):
+        job.start(name, job.as_peer(index), resume="first.out/checkpoint-24")
+    results = job.finish("a", "b")
+    assert_one_model(results)
+    assert sorted(job.samples("a", "b")) == list(range(48))
+    assert min(rate for each in results for rate in each["rates"]) == (12, pytest.approx(0.005))
+
+
 def test_a_checkpoint_of_the_plain_trainer_is_resumed(job):
     options = {"save_strategy": "epoch", **IN_ORDER}
     job.start("plain", plain=True, **options)

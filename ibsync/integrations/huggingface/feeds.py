@@ -9,7 +9,6 @@ import itertools
 import logging
 import random
 from bisect import bisect_right
-from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple
 
@@ -120,15 +119,6 @@ class IndexedFeed:
             epochs * -(-length // window) + batches // window, epochs + batches / length
         )
 
-    def skip_to(self, epochs: int) -> None:
-        """After `stop`, be through so many epochs, so that other ranks' calls wait for this one."""
-        if (sampler := self._sampler) is None:
-            return
-        for epoch in sampler.epoch, epochs - 1:  # The first marks where a checkpoint goes on.
-            if sampler.epoch <= epoch < epochs:
-                sampler.set_epoch(epoch)
-                deque(sampler, maxlen=0)
-
     @property
     def _samples(self) -> int:
         if not isinstance(self._source, Sized):
@@ -222,9 +212,6 @@ class StreamFeed:
         rest, known = done - starts[-1], self._starts[1:2]
         fraction = min(1.0, rest / known[0]) if known else 0.0
         return Progress(steps + rest // each_step, len(starts) - 1 + fraction)
-
-    def skip_to(self, epochs: int) -> None:
-        """All ranks are in the sampler's one pass."""
 
     def _is_over(self, epoch: int) -> bool:
         """Processes that step together end an epoch together, and keep their batch for the next."""

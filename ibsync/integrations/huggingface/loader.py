@@ -18,7 +18,6 @@ from ibsync.integrations.huggingface.job import Job
 log = logging.getLogger("ibsync")
 
 _MAX_STOPPED_PASSES = 100_000
-_LAST_EPOCH = 1 << 24  # Further than any loop comes.
 
 
 class Loops:
@@ -42,13 +41,6 @@ class Loops:
     @property
     def in_training_pass(self) -> bool:
         return any(each.open_passes for each in self.loaders)
-
-    def follow_stop(self) -> bool:
-        """Return whether the job has stopped. If so, all ranks' calls wait for each other again."""
-        if is_stopped := self.job.running.stopped and not self.job.in_lockstep:
-            for each in self.loaders:
-                each.feed.skip_to(_LAST_EPOCH)
-        return is_stopped
 
     def forget(self, loader: "SharedLoader") -> None:
         self.loaders = [each for each in self.loaders if each is not loader]
@@ -158,10 +150,10 @@ class SharedLoader(DataLoader[Any]):
     def _train(self) -> Iterator[Any]:
         loops, gradients = self._loops, GradientState()
         loops.start()
-        self._refuse_endless_loop()
-        self.feed.open()
-        if loops.follow_stop():
+        if loops.job.running.stopped:
+            self._refuse_endless_loop()
             return
+        self.feed.open()
         batches = self.feed.run(self.epoch, is_chosen=self._is_epoch_chosen)
         self._is_epoch_chosen = self.end_of_dataloader = loops.is_validating = False
         earlier = self.batches
@@ -187,7 +179,7 @@ class SharedLoader(DataLoader[Any]):
             )
 
     def _refuse_endless_loop(self) -> None:
-        self._stopped_passes += self._loops.job.running.stopped
+        self._stopped_passes += 1
         if self._stopped_passes > _MAX_STOPPED_PASSES:
             raise InputError(
                 "The job has stopped, and the loop goes on over an empty DataLoader. End it when "
