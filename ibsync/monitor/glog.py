@@ -73,9 +73,11 @@ class _QueuedStream:
         self._queue.put(None)
         self._thread.join(_FLUSH_S)
         if self._thread.is_alive():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, signal.SIG_DFL)
+            numbers = signal.SIGINT, signal.SIGTERM
+            handlers = {number: signal.signal(number, signal.SIG_DFL) for number in numbers}
             self._thread.join()
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
 
     def _run(self, stream: TextIO) -> None:
         # A file object of its own, as a blocked write holds that object's lock.

@@ -36,6 +36,7 @@ from ibsync.train.protocol.messages import (
 from ibsync.train.protocol.request import Request
 from ibsync.train.scheduler.coordinator import Coordinator, Schedule
 from ibsync.train.shutdown import Shutdown
+from ibsync.train.signal_queue import SignalQueue
 from ibsync.train.signals import SignalHandler
 from ibsync.train.startup import Startup
 from ibsync.train.train_pb2 import Outcome, StopReason
@@ -56,7 +57,6 @@ class _Pause:
     state: Path  # Its emergency snapshot.
     cause: str
     advice: str  # For the error, if it gives up.
-    signals: list[int] = dataclasses.field(default_factory=list)  # That came between two starts.
 
 
 def run_rank(
@@ -69,17 +69,18 @@ def run_rank(
     _check_snapshot_folder(request, launch)
     log.info("Solvers: %s", ", ".join(f"{index} on {name}" for index, name in enumerate(devices)))
     pause = None
-    while True:
-        pool = _fork_solvers(request, launch, devices)
-        with queued_log():
-            result = asyncio.run(_run(request, launch, pool, on_start, pause))
-        if isinstance(result, int):
-            return result
-        pause, launch = result, result.launch
-        # The folder may also have a later snapshot, of a side that went on for a while.
-        in_folder = snapshot.is_beside(pause.state, request.config.snapshot_prefix)
-        request = dataclasses.replace(request, snapshot=pause.state, resume_latest=in_folder)
-        gc.collect()  # The new solvers are not to inherit the old buffer.
+    with SignalQueue() as signals:
+        while True:
+            pool = _fork_solvers(request, launch, devices)
+            with queued_log():
+                result = asyncio.run(_run(request, launch, pool, on_start, pause, signals))
+            if isinstance(result, int):
+                return result
+            pause, launch = result, result.launch
+            # The folder may also have a later snapshot, of a side that went on for a while.
+            in_folder = snapshot.is_beside(pause.state, request.config.snapshot_prefix)
+            request = dataclasses.replace(request, snapshot=pause.state, resume_latest=in_folder)
+            gc.collect()  # The new solvers are not to inherit the old buffer.
 
 
 def _fork_solvers(request: Request, launch: LaunchConfig, devices: list[str]) -> WorkerPool:
@@ -107,11 +108,12 @@ async def _run(
     pool: WorkerPool,
     on_start: Callable[[], None],
     pause: _Pause | None,
+    signals: SignalQueue,
 ) -> int | _Pause:
     try:
         mode = make_mode(request, launch, pool)
         with contextlib.closing(Sinks(request.sinks)) as sinks:
-            return await Rank(request, launch, pool, mode, sinks, on_start, pause).run()
+            return await Rank(request, launch, pool, mode, sinks, on_start, pause).run(signals)
     finally:
         await pool.close()
 
@@ -148,7 +150,7 @@ class Rank:
         self._monitor: Monitor | None = None
         self._signals: SignalHandler
 
-    async def run(self) -> int | _Pause:
+    async def run(self, queue: SignalQueue) -> int | _Pause:
         """Train, and return the exit status, or what this rank needs in order to rejoin."""
         await self._pool.open(self._agent)
         main = asyncio.create_task(self._main())
@@ -156,12 +158,10 @@ class Rank:
         self._signals = signals = SignalHandler(
             self._request, self._job, self._agent, self._pool, main.cancel
         )
-        signals.replay(self._pause.signals if self._pause else [])
-        reason, collected = "it left.", None
+        reason = "it left."
         try:
-            if isinstance(result := await main, _Pause):
-                collected = result.signals
-            return result
+            with queue.delivering(signals.on_signal):
+                return await main
         except asyncio.CancelledError:
             reason = "it was stopped."
             return 128 + signals.received
@@ -172,7 +172,8 @@ class Rank:
             ticker.cancel()
             self._stop_monitor()
             await self._job.close(reason)
-            signals.close(collected)
+            if signals.received:  # For the next start, if this one ends in a pause.
+                queue.put(signals.received)
 
     def _make_coordinator(self, rank: int) -> Coordinator:
         param, request = self._param, self._request
@@ -228,7 +229,7 @@ class Rank:
         if self._pause is None:
             raise error
         if isinstance(error, CutOffError):
-            return dataclasses.replace(self._pause, launch=await self._job.suspend(), signals=[])
+            return dataclasses.replace(self._pause, launch=await self._job.suspend())
         raise type(error)(f"{self._pause.cause} {error} {self._pause.advice}") from None
 
     async def _on_failure(self, error: Exception, shutdown: Shutdown) -> _Pause:

@@ -1,6 +1,5 @@
 """Handles SIGHUP, SIGINT and SIGTERM in a rank of `ib-train`."""
 
-import asyncio
 import logging
 import signal
 import time
@@ -14,7 +13,6 @@ from ibsync.train.protocol.messages import (
 )
 from ibsync.train.protocol.request import Request
 from ibsync.train.train_pb2 import RankMessage, StopReason
-from ibsync.train.worker.processes import JOB_SIGNALS
 
 log = logging.getLogger("ibsync")
 
@@ -37,26 +35,8 @@ class SignalHandler:
         self._received_at = 0.0
         self._effects, self._job, self._agent, self._pool = request.signal_effects, job, agent, pool
         self._cancel = cancel
-        for number in JOB_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
 
-    def replay(self, numbers: list[int]) -> None:
-        """Act on the signals that an earlier handler has collected."""
-        for number in numbers:
-            asyncio.get_running_loop().call_soon(self._on_signal, number)
-
-    def close(self, collected: list[int] | None = None) -> None:
-        """Ignore the signals from now on, or add them to `collected` for the next handler."""
-        for number in JOB_SIGNALS:
-            asyncio.get_running_loop().remove_signal_handler(number)
-            if collected is None:
-                signal.signal(number, signal.SIG_IGN)
-            else:
-                signal.signal(number, lambda number, _: collected.append(number))
-        if collected is not None and self.received:
-            collected.append(self.received)
-
-    def _on_signal(self, number: int) -> None:
+    def on_signal(self, number: int) -> None:
         status, now = self._agent.status, time.monotonic()
         effect = self._effects.get(number, "leave")
         if effect in ("snapshot", "none"):
