@@ -1,5 +1,6 @@
 """Several hosts on this machine: see tools/test-hosts and tools/roce-vms."""
 
+import contextlib
 import re
 import subprocess
 from pathlib import Path
@@ -57,6 +58,14 @@ class Hosts:
 
     def mend(self, host):
         self.run(host, "nft", "delete", "table", "inet", "cut")
+
+    @contextlib.contextmanager
+    def outage(self):
+        """Have the switch drop all IP packets, so that all hosts are cut off at the same moment."""
+        chain = "chain passage { type filter hook forward priority 0; ether type != arp drop; }; "
+        self.run("switch", "nft", "-f", "-", stdin=f"table bridge cut {{ {chain}}}\n")
+        yield
+        self.run("switch", "nft", "delete", "table", "bridge", "cut")
 
     def enter(self, host):
         return ["ip", "netns", "exec", f"hosts{self._keeper.pid}-{host}"]

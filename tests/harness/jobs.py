@@ -108,6 +108,14 @@ class Fault(pace.Pace):
 """
 
 
+def signal_own_rank(number):
+    """The environment of a faulty rank that signals all its processes at its second step.
+
+    Every solver's first lease has two steps, so the job cannot end before that.
+    """
+    return {"FAULT": f"os.killpg(0, {number:d})", "FAULT_AT": 2, "FAULT_ONCE": 1}
+
+
 def write_faulty_job(folder):
     """A paced job whose solvers go wrong as the environment says: see `FAULTY`."""
     (Path(folder) / "fault.py").write_text(FAULT)

@@ -42,9 +42,8 @@ def test_an_outage_of_all(paced, resume):
     with Hosts(3) as hosts:
         job = start_on_hosts(hosts, paced, *jobs.settings(snapshot=250, **ENDLESS))
         job[0].wait_for(r"Iteration 300 \(")
-        for host in range(3):
-            hosts.drop(host, 'iifname "eth0"')
-        outputs = [rank.finish(1) for rank in job]
+        with hosts.outage():
+            outputs = [rank.finish(1) for rank in job]
     assert all("Too few ranks" in output and RESUME in output for output in outputs)
     saved = [jobs.emergency_snapshot(output) for output in outputs]
     assert len({state for state, _ in saved}) == 3
@@ -90,14 +89,14 @@ def test_the_other_ranks_fall_silent(ranks, paced, resume, count, options):
     resume(paced, state, iteration)
 
 
-def test_a_rank_that_wakes_after_the_job_displaces_nothing(ranks, paced, resume, tmp_path):
-    server, client = ranks(2, paced, *QUICK, "--keep-snapshots", 1, snapshot=100)
-    server.wait_for(r"Iteration 100 \(")
-    client.signal(signal.SIGSTOP, whole_family=True)
+def test_a_rank_that_wakes_after_the_job_displaces_nothing(train, faulty, resume, tmp_path):
+    options = (free_port(), faulty, *QUICK, "--keep-snapshots", 1, "--set=snapshot=100")
+    server = train(1, *options)
+    client = train("127.0.0.1", *options, env=jobs.signal_own_rank(signal.SIGSTOP))
     server.finish()
     client.signal(signal.SIGCONT, whole_family=True)
     assert jobs.emergency_snapshot(client.finish(1))[0].exists()
-    resume(paced, tmp_path / "out/tiny_iter_600.solverstate", 600)
+    resume(faulty, tmp_path / "out/tiny_iter_600.solverstate", 600)
 
 
 FAULTS = {
@@ -196,13 +195,12 @@ def test_snapshots_dated_ahead_do_not_outlive_newer_ones(train, solver, tmp_path
     assert {path.stem for path in tmp_path.glob("out/*")} == {"tiny_iter_10", "tiny_iter_15"}
 
 
-def test_a_new_leaders_snapshots_come_after_those_on_its_own_disk(train, paced, tmp_path):
+def test_a_new_leaders_snapshots_come_after_those_on_its_own_disk(train, faulty, tmp_path):
     for _ in range(2):
-        train(paced, max_iter=1, snapshot_prefix="other/tiny").finish()
-    port, options = free_port(), (paced, "--keep-snapshots", 1)
-    server = train(1, port, *options)
+        train(faulty, max_iter=1, snapshot_prefix="other/tiny").finish()
+    port, options = free_port(), (faulty, "--keep-snapshots", 1)
+    server = train(1, port, *options, env=jobs.signal_own_rank(signal.SIGKILL))
     client = train("127.0.0.1", port, *options, snapshot_prefix="other/tiny")
-    server.wait_for(r"Iteration 50 \(")
-    server.signal(signal.SIGKILL)
+    server.finish(-signal.SIGKILL)
     client.finish()
     assert {path.stem for path in tmp_path.glob("other/*")} == {"tiny_iter_600"}

@@ -1,6 +1,5 @@
 """A solver that hangs is killed, if another can do its iterations or write the snapshot."""
 
-import os
 import signal
 
 import pytest
@@ -17,11 +16,20 @@ def states(folder):
     return {path.stem for path in folder.glob("out/*.solverstate")}
 
 
+def freeze(index):
+    """The environment in which the solver with this index stops its own process."""
+    statement = f"""
+import gc, signal
+[worker] = (each for each in gc.get_objects() if type(each).__name__ == "Worker")
+if worker._index == {index}:
+    os.kill(os.getpid(), signal.SIGSTOP)
+"""
+    return {**HANG, "FAULT": statement}
+
+
 @pytest.mark.parametrize("index", [0, 1], ids=["the one that snapshots", "another"])
-def test_a_frozen_solvers_iterations_are_done_by_its_sibling(train, paced, tmp_path, index):
-    run = train(paced, 2, *QUICK, snapshot=200, display=1, test_interval=600)
-    run.wait_for(r"Iteration 50 \(")
-    os.kill(run.family()[1 + index], signal.SIGSTOP)
+def test_a_frozen_solvers_iterations_are_done_by_its_sibling(train, faulty, tmp_path, index):
+    run = train(faulty, 2, *QUICK, env=freeze(index), snapshot=200, display=1, test_interval=600)
     output = run.finish()
     assert "hung, so ibsync killed it" in output and "memory" not in output
     assert set(jobs.iterations_shown(output)) == set(range(600))
@@ -103,9 +111,7 @@ def test_a_solver_that_freezes_with_a_lock_is_killed_and_not_the_one_that_waits(
 
 
 def test_sync_mode_goes_on_without_a_frozen_solver(train, faulty, tmp_path):
-    run = train(faulty, 2, "--mode", "sync", *QUICK, max_iter=200)
-    run.wait_for(r"Iteration 50 \(")
-    os.kill(run.family()[1], signal.SIGSTOP)
+    run = train(faulty, 2, "--mode", "sync", *QUICK, env=freeze(0), max_iter=200)
     assert run.finish().count("so ibsync killed it") == 1
     assert states(tmp_path) == {"tiny_iter_200"}
 

@@ -144,12 +144,9 @@ def test_an_outage_of_all_loses_and_repeats_only_the_last_batches(tmp_path, mode
     with Hosts(3) as hosts:
         job = [hosts.start(n, command, cwd=tmp_path, env={"OMP_NUM_THREADS": 1}) for n in range(3)]
         job[0].wait_for(r"Iteration 100 \(")
-        for host in range(3):
-            hosts.drop(host, 'iifname "eth0"')
-        for rank in job:
-            rank.wait_for(rf"{PAUSED}[\s\S]*Waiting for .*cannot go on")
-        for host in range(3):
-            hosts.mend(host)
+        with hosts.outage():
+            for rank in job:
+                rank.wait_for(rf"{PAUSED}[\s\S]*Waiting for .*cannot go on")
         for rank in job:
             rank.wait_for("Start training", 2)
         counting.more_steps(*job)
@@ -174,9 +171,10 @@ def test_a_rank_that_was_given_up_rejoins(ranks, paced, mode):
     counting.stop(client, server)
 
 
-def test_a_rank_that_wakes_after_the_job_finds_its_last_snapshot(ranks, paced):
-    server, client = ranks(2, paced, "--peer-timeout", 2)
-    client.signal(signal.SIGSTOP, whole_family=True)
+def test_a_rank_that_wakes_after_the_job_finds_its_last_snapshot(train, faulty):
+    options = (free_port(), faulty, "--peer-timeout", 2)
+    server = train(1, *options)
+    client = train("127.0.0.1", *options, env=jobs.signal_own_rank(signal.SIGSTOP))
     server.finish()
     client.signal(signal.SIGCONT, whole_family=True)
     assert "nothing is left to do" in client.finish()
