@@ -180,7 +180,9 @@ class Cluster:
         self._tell_first_ranks(TransientError(error))
         views = [self.view] if self.view.generation else []
         launch = self._client.suspend(
-            views + (self._node.accepted if self._node else []), has_trained
+            views + (self._node.accepted if self._node else []),
+            has_trained,
+            self._node.older_job if self._node else None,
         )
         if self._server and self._node:
             self._server.close()

@@ -70,6 +70,7 @@ class Envelope(_message.Message):
     EXPULSION_FIELD_NUMBER: _builtins.int
     DEPARTURE_FIELD_NUMBER: _builtins.int
     HEARTBEAT_FIELD_NUMBER: _builtins.int
+    OLDER_JOB_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
     notice: _builtins.str
     """For the client's log."""
@@ -111,6 +112,10 @@ class Envelope(_message.Message):
     def commit(self) -> Global___View: ...
     @_builtins.property
     def suspicion(self) -> Global___Suspicion: ...
+    @_builtins.property
+    def older_job(self) -> Global___Address:
+        """The job gives way to the one that has a member here."""
+
     def __init__(
         self,
         *,
@@ -129,13 +134,14 @@ class Envelope(_message.Message):
         expulsion: _builtins.str = ...,
         departure: _builtins.str = ...,
         heartbeat: _builtins.bool = ...,
+        older_job: Global___Address | None = ...,
         payload: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "commit", b"commit", "departure", b"departure", "expulsion", b"expulsion", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "path_check", b"path_check", "payload", b"payload", "presence", b"presence", "proposal", b"proposal", "refusal", b"refusal", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "commit", b"commit", "departure", b"departure", "expulsion", b"expulsion", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "older_job", b"older_job", "path_check", b"path_check", "payload", b"payload", "presence", b"presence", "proposal", b"proposal", "refusal", b"refusal", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "commit", b"commit", "departure", b"departure", "expulsion", b"expulsion", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "path_check", b"path_check", "payload", b"payload", "presence", b"presence", "proposal", b"proposal", "refusal", b"refusal", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "commit", b"commit", "departure", b"departure", "expulsion", b"expulsion", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "older_job", b"older_job", "path_check", b"path_check", "payload", b"payload", "presence", b"presence", "proposal", b"proposal", "refusal", b"refusal", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["join_request", "presence", "notice", "welcome", "path_check", "admission", "refusal", "greeting", "proposal", "acceptance", "commit", "suspicion", "expulsion", "departure", "heartbeat", "payload"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["join_request", "presence", "notice", "welcome", "path_check", "admission", "refusal", "greeting", "proposal", "acceptance", "commit", "suspicion", "expulsion", "departure", "heartbeat", "older_job", "payload"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -206,6 +212,7 @@ class JoinRequest(_message.Message):
     CLIENTS_FIELD_NUMBER: _builtins.int
     VOTE_FIELD_NUMBER: _builtins.int
     REMEMBERED_FIELD_NUMBER: _builtins.int
+    COMMAND_DIGEST_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """As a launcher gave it."""
     solvers: _builtins.int
@@ -226,6 +233,8 @@ class JoinRequest(_message.Message):
     """Among the listed peers. The server's is 0."""
     clients: _builtins.int
     """On a server that has had no job yet: how many it waits for."""
+    command_digest: _builtins.bytes
+    """Of its list of peers, or on a server of its machine and port."""
     @_builtins.property
     def description(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Must be the same on all ranks."""
@@ -258,10 +267,11 @@ class JoinRequest(_message.Message):
         clients: _builtins.int | None = ...,
         vote: Global___Vote | None = ...,
         remembered: Global___View | None = ...,
+        command_digest: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_clients", b"_clients", "_job", b"_job", "_place", b"_place", "_rank", b"_rank", "clients", b"clients", "job", b"job", "place", b"place", "rank", b"rank", "remembered", b"remembered", "vote", b"vote"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_clients", b"_clients", "_job", b"_job", "_place", b"_place", "_rank", b"_rank", "clients", b"clients", "cores", b"cores", "description", b"description", "endpoint", b"endpoint", "fixed_port", b"fixed_port", "host", b"host", "job", b"job", "place", b"place", "port", b"port", "process", b"process", "progress", b"progress", "rank", b"rank", "remembered", b"remembered", "solvers", b"solvers", "vote", b"vote"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_clients", b"_clients", "_job", b"_job", "_place", b"_place", "_rank", b"_rank", "clients", b"clients", "command_digest", b"command_digest", "cores", b"cores", "description", b"description", "endpoint", b"endpoint", "fixed_port", b"fixed_port", "host", b"host", "job", b"job", "place", b"place", "port", b"port", "process", b"process", "progress", b"progress", "rank", b"rank", "remembered", b"remembered", "solvers", b"solvers", "vote", b"vote"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__clients: _TypeAlias = _typing.Literal["clients"]  # noqa: Y015
     _WhichOneofArgType__clients: _TypeAlias = _typing.Literal["_clients", b"_clients"]  # noqa: Y015
@@ -319,6 +329,9 @@ class Presence(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
     REFERRAL_FIELD_NUMBER: _builtins.int
+    COMMAND_DIGEST_FIELD_NUMBER: _builtins.int
+    FOUNDED_AT_FIELD_NUMBER: _builtins.int
+    IS_STEADY_FIELD_NUMBER: _builtins.int
     process: _builtins.int
     description_digest: _builtins.bytes
     port: _builtins.int
@@ -328,6 +341,12 @@ class Presence(_message.Message):
     generation: _builtins.int
     """With `epoch`, the sender's view. 0 if it is in no job."""
     epoch: _builtins.int
+    command_digest: _builtins.bytes
+    """Of its job, or of the one that it has lost."""
+    founded_at: _builtins.int
+    """Of a running job."""
+    is_steady: _builtins.bool
+    """Its view is settled, and it takes newcomers."""
     @_builtins.property
     def progress(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -346,10 +365,13 @@ class Presence(_message.Message):
         generation: _builtins.int = ...,
         epoch: _builtins.int = ...,
         referral: Global___Address | None = ...,
+        command_digest: _builtins.bytes = ...,
+        founded_at: _builtins.int = ...,
+        is_steady: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_callee_place", b"_callee_place", "_place", b"_place", "callee_place", b"callee_place", "place", b"place", "referral", b"referral"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_callee_place", b"_callee_place", "_place", b"_place", "callee_place", b"callee_place", "description_digest", b"description_digest", "epoch", b"epoch", "generation", b"generation", "place", b"place", "port", b"port", "process", b"process", "progress", b"progress", "referral", b"referral"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_callee_place", b"_callee_place", "_place", b"_place", "callee_place", b"callee_place", "command_digest", b"command_digest", "description_digest", b"description_digest", "epoch", b"epoch", "founded_at", b"founded_at", "generation", b"generation", "is_steady", b"is_steady", "place", b"place", "port", b"port", "process", b"process", "progress", b"progress", "referral", b"referral"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__callee_place: _TypeAlias = _typing.Literal["callee_place"]  # noqa: Y015
     _WhichOneofArgType__callee_place: _TypeAlias = _typing.Literal["_callee_place", b"_callee_place"]  # noqa: Y015
@@ -403,6 +425,7 @@ class Suspension(_message.Message):
     PLACE_FIELD_NUMBER: _builtins.int
     VOTE_FIELD_NUMBER: _builtins.int
     DEADLINE_FIELD_NUMBER: _builtins.int
+    OLDER_JOB_FIELD_NUMBER: _builtins.int
     process: _builtins.int
     fixed_port: _builtins.bool
     place: _builtins.int
@@ -410,6 +433,10 @@ class Suspension(_message.Message):
     """On the monotonic clock. 0 if the search for a job has yet to begin."""
     @_builtins.property
     def vote(self) -> Global___Vote: ...
+    @_builtins.property
+    def older_job(self) -> Global___Address:
+        """Where the job is to which the rank's last one has given way."""
+
     def __init__(
         self,
         *,
@@ -418,10 +445,11 @@ class Suspension(_message.Message):
         place: _builtins.int | None = ...,
         vote: Global___Vote | None = ...,
         deadline: _builtins.float = ...,
+        older_job: Global___Address | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_place", b"_place", "place", b"place", "vote", b"vote"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_place", b"_place", "older_job", b"older_job", "place", b"place", "vote", b"vote"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_place", b"_place", "deadline", b"deadline", "fixed_port", b"fixed_port", "place", b"place", "process", b"process", "vote", b"vote"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_place", b"_place", "deadline", b"deadline", "fixed_port", b"fixed_port", "older_job", b"older_job", "place", b"place", "process", b"process", "vote", b"vote"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__place: _TypeAlias = _typing.Literal["place"]  # noqa: Y015
     _WhichOneofArgType__place: _TypeAlias = _typing.Literal["_place", b"_place"]  # noqa: Y015
@@ -605,12 +633,18 @@ class View(_message.Message):
     LOST_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     FOUNDERS_FIELD_NUMBER: _builtins.int
+    COMMAND_DIGEST_FIELD_NUMBER: _builtins.int
+    FOUNDED_AT_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     next_rank: _builtins.int
     generation: _builtins.int
     """Higher than that of any job that this one replaces."""
     founders: _builtins.int
     """How many ranks the server's command or the list has."""
+    command_digest: _builtins.bytes
+    """That of the server, or of the first listed peer."""
+    founded_at: _builtins.int
+    """In nanoseconds of rank 0's wall clock. A job that a quorum forms anew keeps it."""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
         """By rising rank."""
@@ -633,10 +667,12 @@ class View(_message.Message):
         lost: _abc.Iterable[Global___Address] | None = ...,
         generation: _builtins.int = ...,
         founders: _builtins.int = ...,
+        command_digest: _builtins.bytes = ...,
+        founded_at: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["departures", b"departures", "epoch", b"epoch", "founders", b"founders", "generation", b"generation", "lost", b"lost", "members", b"members", "next_rank", b"next_rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command_digest", b"command_digest", "departures", b"departures", "epoch", b"epoch", "founded_at", b"founded_at", "founders", b"founders", "generation", b"generation", "lost", b"lost", "members", b"members", "next_rank", b"next_rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

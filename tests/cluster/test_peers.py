@@ -82,6 +82,67 @@ def test_a_peer_that_dies_while_the_job_forms_is_waited_for_again(peer):
     together(first, peer(1), third)
 
 
+def test_a_frozen_rank_that_holds_a_request_is_dropped(peer):
+    first, second = peer(0, peer_timeout=2), peer(1, peer_timeout=2, progress=1)
+    first.wait_for("That rank is waiting for")
+    second.signal(signal.SIGSTOP)
+    first.wait_for(r"Waiting for .*\(it says nothing on its connection\)")
+
+
+def test_a_suspended_rank_neither_departs_nor_refuses_a_probe(ports):
+    """Or the other would not count it, and would go on alone."""
+    ranks = [start(peers=[f"127.0.0.1:{port}" for port in ports[:2]], port=p) for p in ports[:2]]
+    assert [each.rank for each in together(*ranks)] == [0, 1]
+    ranks[0].signal(signal.SIGUSR2)
+    ranks[1].wait_for("Suspended|as rank 1 of 1")
+    assert ranks[1].find(r"Suspended: Too few ranks .*\(1 of 2\)")
+
+
+def test_a_job_takes_no_peers_of_another_list_unless_they_list_a_member(ports):
+    a, b, c = (f"127.0.0.1:{port}" for port in ports)
+    old = [start(peers=[a, b], port=port, progress=1) for port in ports[:2]]
+    together(*old)
+    kill(old[1])
+    before = together(old[0])
+    new = [start(peers=[b, c], port=ports[1], progress=5)]
+    new[0].wait_for(rf"Waiting for {c} \(Connection refused|In view")
+    new.append(start(peers=[b, c], port=ports[2], progress=5))
+    assert not old[0].find("has joined")
+    assert {each.source for each in together(*new)} == {5} and together(old[0]) == before
+    kill(*new)
+    assert {each.source for each in together(old[0], start(peers=[a, c], port=ports[2]))} == {1}
+
+
+def test_a_stranger_at_a_listed_address_ends_a_peer_only_if_there_is_no_job(peer, ports):
+    ranks = [peer(index) for index in range(3)]
+    together(*ranks)
+    kill(*ranks[1:])
+    together(ranks[0])
+    together(
+        Process(command(clients=0, port=ports[2]), env={"IBSYNC_KEY": "the key of a stranger"})
+    )
+    ranks[1] = peer(1)
+    together(*ranks[:2])
+    kill(*ranks[:2])
+    assert f"127.0.0.1:{ports[2]}: it has a different key" in peer(1).finish(1)
+
+
+def test_of_two_jobs_of_one_server_the_younger_gives_way():
+    port = free_port()
+    server, old = start(clients=0, port=port, progress=1), start(server="127.0.0.1", port=port)
+    together(server, old)
+    kill(server)
+    together(old)
+    old.signal(signal.SIGSTOP)
+    for memory in memories("server"):
+        memory.unlink()
+    young = [start(clients=0, port=port, progress=7), start(server="127.0.0.1", port=port)]
+    assert {each.source for each in together(*young)} == {7}
+    old.signal(signal.SIGCONT)
+    assert {each.source for each in together(old, *young)} == {1}
+    assert all(each.find("Suspended: An older job") for each in young) and not old.find("Suspended")
+
+
 def test_peers_with_different_nets_do_not_start(ports):
     peers = [f"127.0.0.1:{port}" for port in ports[:2]]
     for rank in [start(peers=peers, net=net) for net in "ab"]:

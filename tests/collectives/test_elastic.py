@@ -162,6 +162,7 @@ def test_an_operation_that_one_survivor_completed_is_committed(kind, is_last):
 def test_a_second_death_while_the_group_forms():
     def work(group, solver):
         enter(group)
+        entered.wait(PATIENCE_S)
         if solver[0] == 3:
             die()
         if solver[0] == 0:  # The leader, once its address has gone to the others.
@@ -169,6 +170,7 @@ def test_a_second_death_while_the_group_forms():
             group._regroup = lambda check_in: die(regroup(check_in))
         return group.run(total(solver))
 
+    entered = threading.Barrier(4)
     assert run_job(4, work) == [110, 110]
 
 

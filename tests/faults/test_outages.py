@@ -107,3 +107,22 @@ def test_a_newcomer_that_datagrams_do_not_reach_is_never_a_member(unreachable_fr
         hosts.drop(2, f"ip saddr {unreachable_from} meta l4proto udp")
         assert "though TCP does" in start(hosts, 2, "server", peer_timeout=3).finish(1)
         assert together(*ranks) == before
+
+
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [
+        ("iif eth0 tcp flags == syn", "cannot connect to its port"),
+        ("iif eth0 tcp sport != 7000 tcp flags == syn|ack", "it cannot connect to port"),
+    ],
+)
+def test_in_sync_mode_a_newcomer_behind_a_firewall_is_never_a_member(rule, words):
+    with Hosts(3) as hosts:
+        options = {"count": 2, "mode": "sync", "peer_timeout": 3}
+        ranks = [start(hosts, host, "server", **options) for host in range(2)]
+        before = together(*ranks)
+        hosts.drop(2, rule)
+        assert words in start(hosts, 2, "server", **options).finish(1)
+        assert together(*ranks) == before
+        hosts.mend(2)
+        together(*ranks, start(hosts, 2, "server", **options))

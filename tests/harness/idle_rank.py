@@ -2,6 +2,7 @@
 
 Its first weights are its `progress`, so they show whose state a job has formed from. Run as a
 program, it takes the launch and the settings as JSON. SIGUSR1 on every rank finishes the job.
+SIGUSR2 has one rank take itself for cut off. In sync mode it has no weights, and forms no group.
 `members.py` starts and watches it.
 """
 
@@ -16,6 +17,7 @@ import numpy as np
 from ibsync.config.launch import launch_from_keywords
 from ibsync.config.settings import Settings
 from ibsync.errors import CutOffError, IBSyncError
+from ibsync.sync.allreduce.path import AllReducePath
 from ibsync.sync.engines.path import EnginePath
 from ibsync.sync.job.job import Job
 
@@ -33,8 +35,9 @@ class Idle:
 
 
 async def stay(job, path, finishing):
-    weights = np.empty(FLOATS, np.float32)
-    path.buffer.read(weights)
+    weights = np.zeros(FLOATS, np.float32)
+    if isinstance(path, EnginePath):
+        path.buffer.read(weights)
     while not finishing:
         view = job.view
         name = f"{view.generation}-{view.members[0].incarnation}-{view.epoch}"
@@ -47,11 +50,16 @@ async def stay(job, path, finishing):
 async def run(progress=0, net="", clients=None, server=None, port=None, peers=None, **options):
     launch, settings = launch_from_keywords(clients, server, port, peers), Settings.read(options)
     finishing = []
-    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, finishing.append, True)
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGUSR1, finishing.append, True)
     while True:
-        path = EnginePath(launch, settings)
-        path.set_weights(FLOATS, lambda: np.full(FLOATS, progress, np.float32))
+        if settings.mode == "sync":
+            path = AllReducePath(1, settings, lambda: None, lambda _: None, heartbeats=True)
+        else:
+            path = EnginePath(launch, settings)
+            path.set_weights(FLOATS, lambda: np.full(FLOATS, progress, np.float32))
         job = Job(launch, settings, path)
+        loop.add_signal_handler(signal.SIGUSR2, job.fail, CutOffError("It was told so."))
         try:
             await job.start(Idle(), {"net": net}, progress=(progress,))
             return await stay(job, path, finishing)

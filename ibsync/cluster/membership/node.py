@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol
 
-from ibsync.cluster.control_pb2 import Admission, Envelope, Failure, Greeting, Member, View
+from ibsync.cluster.control_pb2 import Address, Admission, Envelope, Failure, Greeting, Member, View
 from ibsync.cluster.event_loop import within
 from ibsync.cluster.membership import protocol
 from ibsync.cluster.tcp.connection import (
@@ -15,6 +15,7 @@ from ibsync.cluster.tcp.connection import (
     StrangerError,
     describe_os_error,
     dial,
+    format_address,
 )
 from ibsync.cluster.tcp.key import Key
 from ibsync.errors import CutOffError
@@ -54,6 +55,7 @@ class Node:
     ) -> None:
         self.rank, self._job = admission.rank, admission.job
         self.view_changed = asyncio.Event()  # For one task, which clears it.
+        self.older_job: Address | None = None  # Set once this job has given way to another.
         self._process = next(m.process for m in admission.view.members if m.rank == self.rank)
         self._key, self._timeout_s, self._observer = key, timeout_s, observer
         self._membership = protocol.Membership(
@@ -112,6 +114,19 @@ class Node:
         """On the leader: go on without a rank that is known to have left."""
         self._disconnect(rank)
         self._tell(self._membership.connection_lost, rank, reason)
+
+    def give_way(self, older_job: Address) -> None:
+        """End this job on every rank, so that all join the one that has a member there."""
+        if self._closing:
+            return
+        self._closing, self.older_job = True, older_job
+        self._halt_reason = "it has given way to an older job."
+        for rank in self._connections:
+            self.send(rank, Envelope(older_job=older_job))
+        address = format_address(older_job.host, older_job.port)
+        self._observer.fail(
+            CutOffError(f"An older job of the same command runs at {address}. This one gives way.")
+        )
 
     def answer(self, connection: Connection, first: Envelope) -> None:
         """Take a call that begins with a greeting."""
@@ -218,6 +233,8 @@ class Node:
                 if kind in _MEMBERSHIP_MESSAGES:
                     self._tell(self._membership.receive, rank, envelope)
                     reason = envelope.departure
+                elif kind == "older_job":
+                    self.give_way(envelope.older_job)
                 elif kind == "payload":
                     self._observer.on_message(rank, envelope.payload)
                 if rank in self._heard_at:

@@ -327,6 +327,8 @@ class Membership:
                 lost=lost_addresses(self.view, alive.values()),
                 generation=self.view.generation,
                 founders=self.view.founders,
+                command_digest=self.view.command_digest,
+                founded_at=self.view.founded_at,
             )
             self._awaited = voters - {self.rank}
             self._changed_at = now

@@ -2,12 +2,14 @@
 
 import asyncio
 import dataclasses
+import hashlib
 import logging
 import secrets
+import socket
 import time
 from collections.abc import Sequence
 
-from ibsync.cluster.control_pb2 import Envelope, JoinRequest, Suspension, View
+from ibsync.cluster.control_pb2 import Address, Envelope, JoinRequest, Suspension, View
 from ibsync.cluster.event_loop import within
 from ibsync.cluster.rendezvous.formation import (
     HostPort,
@@ -38,6 +40,14 @@ def is_rejoining(launch: LaunchConfig) -> bool:
     return Suspension.FromString(launch.suspension).vote.HasField("installed")
 
 
+def _command_digest(launch: LaunchConfig) -> bytes:
+    """The same for the listed peers of one job, or for its server in all of its lives."""
+    if launch.server or launch.rank is not None:
+        return b""
+    command = sorted(launch.peers) or (socket.gethostname(), launch.port)
+    return hashlib.sha256(repr(command).encode()).digest()[:16]
+
+
 class RendezvousClient:
     """Finds or forms a job. With no `peer_timeout_s` it knows nothing of earlier ones."""
 
@@ -51,6 +61,7 @@ class RendezvousClient:
             process=kept.process or secrets.randbits(64),
             fixed_port=kept.fixed_port or launch.clients is not None,
             vote=kept.vote,
+            command_digest=_command_digest(launch),
         )
         own.MergeFrom(request)
         own.description["launch"] = launch.launch_id
@@ -69,6 +80,8 @@ class RendezvousClient:
         self._deadline = kept.deadline or time.monotonic() + timeout_s
         self._listener = Listener(launch.listener, self.key) if launch.listener else None
         self._leader: HostPort | None = None
+        older = kept.older_job
+        self._hints = [(older.host, older.port)] if older.port else []
 
     @property
     def listener(self) -> Listener:
@@ -108,15 +121,21 @@ class RendezvousClient:
         kinds = (ClusterError, ChannelError) if has_vote(self.own) else TransientError
         return self._heals and isinstance(error, kinds) and time.monotonic() < self._deadline
 
-    def suspend(self, views: Sequence[View], has_trained: bool) -> LaunchConfig:
-        """Return the launch for the next job, given this rank's views of the last."""
+    def suspend(
+        self, views: Sequence[View], has_trained: bool, older_job: Address | None
+    ) -> LaunchConfig:
+        """Return the launch for the next job, given this rank's views of the last.
+
+        If that has given way to an `older_job`, the rank goes on as a restarted one, with no vote.
+        """
         own = self.own
         kept = Suspension(
-            process=own.process,
+            process=0 if older_job else own.process,
             fixed_port=own.fixed_port,
             place=own.place if own.HasField("place") else None,
-            vote=next_vote(own.vote, views, has_trained),
+            vote=None if older_job else next_vote(own.vote, views, has_trained),
             deadline=0 if has_trained else self._deadline,
+            older_job=older_job,
         )
         return dataclasses.replace(
             self._launch, listener=self.listener.detach(), suspension=kept.SerializeToString()
@@ -136,7 +155,7 @@ class RendezvousClient:
         search = Search(
             own,
             [(launch.server, launch.port)] if launch.server else launch.peers,
-            addresses_of(remembered),
+            [*self._hints, *addresses_of(remembered)],
             time.monotonic(),
             among_peers=bool(launch.peers),
             heals=self._heals,

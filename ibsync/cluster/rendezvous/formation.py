@@ -16,6 +16,9 @@ the latest view that any of them knows is there too, or its machine says that it
 machine is silent and a rank on a new one has come in its place. Otherwise silence is never taken
 for absence.
 
+A rank with a list of peers heeds only a job that was founded with that list, or that it has been
+in, or that has a member at a listed address.
+
 A rank accepts a job's first view before it answers rank 0, and that job starts only when all have
 answered. So a job that may have started is in the vote of each of its ranks.
 """
@@ -33,6 +36,7 @@ from ibsync.errors import InputError
 
 GRACE_S = 1.5  # A quorum waits this long for the other ranks, which may be further on.
 CALL_WAIT_S = 0.5  # A rank that needs no other waits this long for a running job's call.
+LONG_CALL_WAIT_S = 2.0  # And this long if it remembers a job that has not ended.
 
 _MAX_ADDRESSES = 2 * MAX_RANKS
 _MAX_NAMED = 8
@@ -70,6 +74,7 @@ def has_vote(request: JoinRequest) -> bool:
 def outline(view: View) -> View:
     """A view with only what it takes to find its members, and to count them."""
     short = View(generation=view.generation, epoch=view.epoch, founders=view.founders)
+    short.command_digest, short.founded_at = view.command_digest, view.founded_at
     short.lost.extend(view.lost)
     for each in view.members:
         member = short.members.add(host=each.host, port=each.port, process=each.process)
@@ -87,18 +92,21 @@ def next_vote(vote: Vote, views: Sequence[View], has_trained: bool) -> Vote:
     return Vote(installed=installed, accepted=latest.values())
 
 
-def first_view(group: Sequence[JoinRequest], members: Sequence[Member]) -> View:
-    """The view of a job that these ranks form."""
+def first_view(group: Sequence[JoinRequest], members: Sequence[Member], now_ns: int) -> View:
+    """The view of a job that these ranks form, at this time of the wall clock."""
     known = [view for each in group for view in (*_views(each), *each.vote.accepted)]
     latest = _latest_view(group)
-    is_new = not any(map(has_vote, group))
+    voted = _views_that_need_a_quorum(group)
+    by_quorum = _is_quorum({each.process for each in group}, voted)
     return View(
         epoch=1,
         members=members,
         next_rank=len(members),
         lost=lost_addresses(latest, members),
         generation=1 + max((view.generation for view in known), default=0),
-        founders=len(members) if is_new else latest.founders,
+        founders=latest.founders if voted else len(members),
+        command_digest=(voted[0] if voted else min(group, key=_place)).command_digest,
+        founded_at=voted[0].founded_at if by_quorum else now_ns,
     )
 
 
@@ -137,7 +145,10 @@ class Search:
         self.answers: dict[HostPort, Presence | NoAnswer | None] = dict.fromkeys((*given, *hints))
         self._places = {address: place for place, address in enumerate(given)}
         self._among_peers, self._digest = among_peers, digest_of(own)
-        self._earliest = now + CALL_WAIT_S * heals
+        self.heals = heals
+        # Until then a running job may be about to call.
+        self.earliest = now + heals * (LONG_CALL_WAIT_S if own.remembered.members else CALL_WAIT_S)
+        self._commands = {each.command_digest for each in (own, *_views(own))} - {b""}
         self._quorum_since: float | None = None
         self._add_addresses(own)
 
@@ -151,6 +162,7 @@ class Search:
             process=own.process,
             description_digest=self._digest,
             port=own.port,
+            command_digest=own.vote.installed.command_digest,
             progress=own.progress,
             place=own.place if own.HasField("place") else None,
             callee_place=self._places.get(callee) if callee and self._among_peers else None,
@@ -169,6 +181,8 @@ class Search:
             return
         if caller.HasField("callee_place") and self._among_peers:
             self.own.place = min(caller.callee_place, _place(self.own))
+        if not self._heeds((host, caller.port), caller):
+            return
         if caller.generation:
             self.on_answer((host, caller.port), caller)
         elif self._yields_to(caller):
@@ -180,7 +194,11 @@ class Search:
             # Where the user has pointed, the request is sent to learn what differs.
             if has_vote(self.own) or address not in self._places:
                 answer = NoAnswer("another job has its port", is_gone=True)
+        elif isinstance(answer, Presence) and not self._heeds(address, answer):
+            answer = NoAnswer("a job of other peers has its port", is_gone=True)
         elif isinstance(answer, Presence):
+            if _is_of_a_job(answer):
+                self._commands.add(answer.command_digest)
             self._check_listed_once(address, answer)
             if answer.HasField("referral"):
                 self._add((answer.referral.host, answer.referral.port))
@@ -203,10 +221,11 @@ class Search:
             return Obstacle(f"the rank at {format_address(*self.target)} to let this one in")
         if self.has_heard_of_job:
             return Obstacle("the leader of the running job to answer")
+        self._fill_in_places(others)
         group = [self.own, *others]
         present = {each.process for each in group}
         views = _views_that_need_a_quorum(group)
-        if views and all(_has_quorum(view, present) for view in views):
+        if _is_quorum(present, views):
             self._quorum_since = now if quorum_since is None else quorum_since
             absent = self._unaccounted(views[0].members, present)
             if absent and now < self._quorum_since + GRACE_S:
@@ -220,6 +239,23 @@ class Search:
             if absent:
                 return Obstacle(f"{self._describe(absent)}, as {back} cannot go on by themselves")
         return obstacle
+
+    def _heeds(self, address: HostPort, other: Presence) -> bool:
+        """False for a member of a job that has nothing to do with this rank's list of peers."""
+        if not (self._among_peers and _is_of_a_job(other)):
+            return True
+        return address in self._places or other.command_digest in self._commands
+
+    def _fill_in_places(self, requests: Sequence[JoinRequest]) -> None:
+        """A peer may send its request before it knows its place. Its answers tell it later."""
+        places = {
+            each.process: each.place
+            for each in self.answers.values()
+            if isinstance(each, Presence) and each.HasField("place")
+        }
+        for request in requests:
+            if request.process in places and not request.HasField("place"):
+                request.place = places[request.process]
 
     def _lack_of_ranks(self, group: Sequence[JoinRequest], present: set[int]) -> Obstacle | None:
         if self._among_peers:
@@ -263,7 +299,7 @@ class Search:
                 f"{self._describe(absent)}, where an earlier job may still run",
                 advice="If that job has ended, delete {memory}.",
             )
-        if len(group) == 1 and now < self._earliest:
+        if len(group) == 1 and now < self.earliest:
             return Obstacle("a moment, in case a running job calls")
         return None
 
@@ -288,7 +324,7 @@ class Search:
         choices: dict[HostPort, tuple[Any, ...]]
         if any(answer.generation for answer in ours.values()):
             leaders = [a for a, each in ours.items() if each.generation and not each.referral.port]
-            choices = {each: (ours[each].generation, ours[each].epoch) for each in leaders}
+            choices = {a: (-ours[a].founded_at, ours[a].generation, ours[a].epoch) for a in leaders}
         elif foreign:
             choices = {foreign[0]: ()}
         else:
@@ -367,6 +403,15 @@ def _processes(view: View) -> list[int]:
 def _has_quorum(view: View, present: set[int]) -> bool:
     side = {index for index, process in enumerate(_processes(view)) if process in present}
     return has_quorum(side, range(len(view.members)), set())
+
+
+def _is_of_a_job(rank: Presence) -> bool:
+    """Whether it is in a job, or has lost one."""
+    return bool(rank.generation or rank.command_digest)
+
+
+def _is_quorum(present: set[int], views: Sequence[View]) -> bool:
+    return bool(views) and all(_has_quorum(view, present) for view in views)
 
 
 def _place(rank: Presence | JoinRequest) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections.abc import Callable
 
 from ibsync.cluster.control_pb2 import Envelope, Presence
 from ibsync.cluster.event_loop import within
@@ -31,16 +32,22 @@ class UnknownName(NoAnswer):
     """The host's name does not resolve."""
 
 
-async def inquire(address: HostPort, own: Presence, key: Key) -> tuple[Presence | NoAnswer, str]:
+class Mute(NoAnswer):
+    """Its machine takes the connection, but the process says nothing."""
+
+
+async def inquire(
+    address: HostPort, own: Presence, key: Key, timeout_s: float = _ANSWER_TIMEOUT_S
+) -> tuple[Presence | NoAnswer, str]:
     """Exchange presences with an address. Return its answer, and its IP address if it gave one."""
     try:
-        return await within(_exchange(address, own, key), _ANSWER_TIMEOUT_S)
+        return await within(_exchange(address, own, key), timeout_s)
     except StrangerError as error:
         return Stranger(str(error).removesuffix("."), is_gone=True), ""
     except ConnectionLostError as error:
         return NoAnswer(str(error).removesuffix("."), is_busy=True), ""
     except asyncio.TimeoutError:
-        return NoAnswer("it says nothing on its connection", is_busy=True), ""
+        return Mute("it says nothing on its connection", is_busy=True), ""
 
 
 def pause_after(answer: Presence | NoAnswer, addresses: int) -> float:
@@ -49,10 +56,28 @@ def pause_after(answer: Presence | NoAnswer, addresses: int) -> float:
     return max(least_s, addresses / _CALLS_PER_S)
 
 
-async def keep_calling(address: HostPort, own: Presence, key: Key, addresses: int) -> None:
+async def until_mute(address: HostPort, own: Presence, key: Key, silence_s: float) -> NoAnswer:
+    """Return once the process at an address has left an inquiry unanswered for so long."""
+    timeout_s = min(silence_s, _ANSWER_TIMEOUT_S)
+    while True:
+        await asyncio.sleep(timeout_s / 2)
+        answer, _ = await inquire(address, own, key, timeout_s)
+        if isinstance(answer, Mute):
+            return answer
+
+
+async def keep_calling(
+    address: HostPort,
+    own: Callable[[], Presence],
+    on_answer: Callable[[Presence, str], None],
+    key: Key,
+    addresses: int,
+) -> None:
     """Tell whoever comes to listen at an address that the job is here, until cancelled."""
     while True:
-        answer, _ = await inquire(address, own, key)
+        answer, host = await inquire(address, own(), key)
+        if isinstance(answer, Presence):
+            on_answer(answer, host)
         await asyncio.sleep(pause_after(answer, addresses))
 
 

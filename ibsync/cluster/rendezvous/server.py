@@ -8,11 +8,13 @@ endpoint. So nobody waits for it.
 import asyncio
 import logging
 import random
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from ibsync.cluster.control_pb2 import Address, Envelope, JobInfo, JoinRequest, Presence, Welcome
 from ibsync.cluster.membership.node import Node
+from ibsync.cluster.rendezvous.duplicates import DuplicateCheck
 from ibsync.cluster.rendezvous.formation import digest_of
 from ibsync.cluster.rendezvous.memory import Memory
 from ibsync.cluster.rendezvous.presence import keep_calling
@@ -56,6 +58,7 @@ class RendezvousServer:
         self._queue: asyncio.Queue[tuple[Connection, JoinRequest]] = asyncio.Queue(_MAX_QUEUE)
         self._path_checks = asyncio.Semaphore(_MAX_PATH_CHECKS)
         self._terms: JoinTerms | str | None = None
+        self._duplicates = DuplicateCheck()
         node.spawn(self._serve_requests())
         node.spawn(self._follow_views())
 
@@ -70,6 +73,7 @@ class RendezvousServer:
         else:
             if kind == "presence" and not self._node.has_halted:
                 connection.send(Envelope(presence=self._presence()))
+                self._on_presence(first.presence, connection.remote_host)
             connection.close()
 
     def set_terms(self, terms: JoinTerms | str) -> None:
@@ -91,18 +95,27 @@ class RendezvousServer:
             generation=view.generation,
             epoch=view.epoch,
             referral=None if is_leader else Address(host=leader.host, port=leader.port),
+            command_digest=view.command_digest,
+            founded_at=view.founded_at,
+            is_steady=self._node.admits and isinstance(self._terms, JoinTerms),
         )
+
+    def _on_presence(self, other: Presence, host: str) -> None:
+        if self._duplicates.must_give_way(self._presence(), other, time.monotonic()):
+            self._node.give_way(Address(host=host, port=other.port))
 
     async def _follow_views(self) -> None:
         """Remember each view, and as its leader call the addresses that it has lost."""
         node = self._node
         while True:
             node.view_changed.clear()
-            view, own = node.view, self._presence()
-            lost = [] if own.HasField("referral") else view.lost
+            view = node.view
+            lost = view.lost if view.members[0].rank == node.rank else []
             calls = [
-                asyncio.create_task(keep_calling((each.host, each.port), own, self._key, len(lost)))
-                for each in lost
+                asyncio.create_task(
+                    keep_calling(address, self._presence, self._on_presence, self._key, len(lost))
+                )
+                for address in [(each.host, each.port) for each in lost]
             ]
             try:
                 if self._memory:

@@ -113,6 +113,7 @@ class WaitingRank:
             while not (found := self._take_answer()):
                 self._follow_search()
                 now = time.monotonic()
+                self._check_listed_peers(now)
                 obstacle = self._search.obstacle(list(self._others.values()), now)
                 if obstacle is None:
                     return await self._form_job()
@@ -175,33 +176,53 @@ class WaitingRank:
                 continue
             async with self._inquiries:
                 answer, host = await presence.inquire(address, search.presence(address), self._key)
-            self._check_given_address(address, answer)
+            self._check_server(address, answer)
             self._hosts[address] = host or self._hosts.get(address, "")
             search.on_answer(address, answer)
             self._changed.set()
             pause_s = min(2 * pause_s, presence.pause_after(answer, len(search.answers)))
             await asyncio.sleep(pause_s)
 
-    def _check_given_address(self, address: HostPort, answer: Presence | NoAnswer) -> None:
-        """Raise if the user has named an address that will never be of use."""
+    def _check_server(self, address: HostPort, answer: Presence | NoAnswer) -> None:
+        """Raise if the server's address will never be of use."""
         launch = self._launch
-        is_server = address == (launch.server, launch.port)
-        if has_vote(self._own) or not (is_server or address in launch.peers):
+        if has_vote(self._own) or address != (launch.server, launch.port):
             return
         if isinstance(answer, presence.Stranger):
             raise ClusterError(f"Cannot join {format_address(*address)}: {answer.reason}.")
-        if is_server and isinstance(answer, Presence) and answer.process == self._own.process:
+        if isinstance(answer, Presence) and answer.process == self._own.process:
             raise ServerPortTakenError
         overdue = time.monotonic() > self._began + _UNKNOWN_NAME_PATIENCE_S
-        is_only_hope = is_server and launch.rank is None and len(self._search.answers) == 1
+        is_only_hope = launch.rank is None and len(self._search.answers) == 1
         if isinstance(answer, presence.UnknownName) and is_only_hope and overdue:
             raise InputError(
                 f"The host {address[0]!r} cannot be found: {answer.reason}. "
                 "Check the name, or give the server's IP address."
             )
 
+    def _check_listed_peers(self, now: float) -> None:
+        """Raise if a stranger has a listed address, once no other address can have a job."""
+        search = self._search
+        if has_vote(self._own) or search.has_heard_of_job or now < search.earliest:
+            return
+        for address in self._launch.peers:
+            if isinstance(answer := search.answers[address], presence.Stranger) and all(
+                isinstance(each, Presence | presence.UnknownName) or (each and each.is_gone)
+                for each in search.answers.values()
+            ):
+                raise ClusterError(f"Cannot join {format_address(*address)}: {answer.reason}.")
+
+    async def _watch_target(self, address: HostPort) -> None:
+        """Drop a rank that is frozen, which the request's own connection would never tell."""
+        search = self._search
+        if search.heals:
+            own = search.presence(address)
+            answer = await presence.until_mute(address, own, self._key, self._silence_s)
+            search.on_answer(address, answer)
+
     async def _ask(self, address: HostPort) -> Found | None:
         leader, request = (self._hosts.get(address) or address[0], address[1]), self._own
+        watching = self._spawn(self._watch_target(address))
         try:
             first = Envelope(join_request=request)
             answer, connection = await ask(leader, first, self._key, self._silence_s)
@@ -213,6 +234,8 @@ class WaitingRank:
                 await asyncio.sleep(self._silence_s)
             self._search.on_answer(address, None)
             return None
+        finally:
+            watching.cancel()
         return Found(answer, {0: connection}, leader)
 
     def _stop_asking(self) -> None:
@@ -308,7 +331,7 @@ class WaitingRank:
             make_member(rank, rank, host_of(each.host, own_host) if rank else own_host, each)
             for rank, each in enumerate(group)
         ]
-        view = formation.first_view(group, members)
+        view = formation.first_view(group, members, time.time_ns())
         if len(group) > 1 and not self._own.HasField("clients"):
             log.info("Forming a job of %d ranks, as their rank 0", len(group))
         job = JobInfo(

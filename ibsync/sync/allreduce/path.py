@@ -1,6 +1,7 @@
 """The data path of sync mode: brings solvers' check-ins to the leader, and its formations back."""
 
 import asyncio
+import functools
 import json
 import logging
 import time
@@ -13,6 +14,7 @@ from ibsync.cluster.control_pb2 import View
 from ibsync.cluster.membership.protocol import STALL_TIMEOUTS
 from ibsync.cluster.rendezvous.server import JoinTerms
 from ibsync.config.settings import Settings
+from ibsync.sync.allreduce import path_check
 from ibsync.sync.allreduce.formation import CheckIn, Formation, decide
 from ibsync.sync.job.data_path import DataPath, Send
 
@@ -37,8 +39,6 @@ class AllReducePath(DataPath):
     `heartbeats` would stop. It goes without them, and gives `find_silent_rank` of its group, whose
     own heartbeats are native.
     """
-
-    join_terms = JoinTerms(b"", lambda endpoint, host: None)
 
     def __init__(
         self,
@@ -65,7 +65,13 @@ class AllReducePath(DataPath):
         self._reports: dict[int, dict[int, CheckIn]] = {}
         self._told_of_joiners = False
 
+    @property
+    def join_terms(self) -> JoinTerms:
+        witness = functools.partial(path_check.witness, self._settings.peer_timeout)
+        return JoinTerms(b"", lambda endpoint, host: None, witness)
+
     async def open(self, cluster: Cluster) -> str:
+        await path_check.prove_path(cluster, self._settings.peer_timeout)
         return ""
 
     def start(self, cluster: Cluster, send: Send) -> None:

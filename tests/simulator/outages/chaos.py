@@ -3,6 +3,7 @@
 from itertools import combinations
 from random import Random
 
+from ibsync.cluster.control_pb2 import View
 from ibsync.cluster.rendezvous.presence import PAUSE_S
 from simulator.checker import require
 from simulator.outages.machines import PORT, Network
@@ -16,16 +17,18 @@ class Outages:
     """The job has `peers`, or else a server that waits for `clients`.
 
     If they name every machine, any fault may strike. If the job has grown beyond them, only its
-    ranks' memories and its leader's calls lead to it, and only processes die.
+    ranks' memories and its leader's calls lead to it, and only processes die. With `gaps` it has
+    always grown, any fault may strike, and a restarted process has no memory. There may then be two
+    jobs, but not in the end.
     """
 
-    def __init__(self, seed, verbose=False):
+    def __init__(self, seed, verbose=False, gaps=False):
         self._random = random = Random(seed)
-        self._verbose = verbose
+        self._verbose, self._gaps = verbose, gaps
         count = random.randint(2, 5)
         self.network = Network(count, random)
-        named = count if random.random() < 0.8 else random.randint(1, count - 1)
-        self._kinds = DEATHS + OUTAGES * (named == count)
+        named = count if random.random() < 0.8 and not gaps else random.randint(1, count - 1)
+        self._kinds = DEATHS + OUTAGES * (named == count or gaps)
         self.peers, self.clients = (
             [(each.host, PORT) for each in self.network.machines][:named],
             None,
@@ -35,7 +38,7 @@ class Outages:
         self.note(f"{count} machines, peers {self.peers}, clients {self.clients}")
         self.processes = {}  # By number, dead or alive.
         self.faults, self.jobs = [], 0
-        self.has_changed = False
+        self.has_changed = self.has_given_way = False
 
     def run(self):
         """Return how many jobs ranks have begun to form."""
@@ -53,6 +56,7 @@ class Outages:
         self._restart_all()
         self._pass(120)
         require(self._is_whole(), "the ranks do not come together again")
+        require(self._gaps or not self.has_given_way, "a job gives way though there is no other")
         return self.jobs
 
     def note(self, text):
@@ -73,7 +77,7 @@ class Outages:
             self.note(
                 f"{process} installs {process.place}: {[m.process for m in process.view.members]}"
             )
-        if process.can_train():
+        if process.can_train() and not self._gaps:
             for other in self._alive():
                 is_apart = other.can_train() and other.place != process.place
                 require(not is_apart, f"there are two jobs, of {process} and of {other}")
@@ -153,6 +157,11 @@ class Outages:
                 self._start(machine)
 
     def _start(self, machine):
+        if self._gaps:
+            machine.memory = View()
+        self.start(machine)
+
+    def start(self, machine):
         machine.is_up, number = True, self._random.getrandbits(16) << 8 | len(self.processes) + 1
         self.processes[number] = Process(self, machine, number)
         self.note(f"  {machine.process} starts")

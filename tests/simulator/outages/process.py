@@ -3,6 +3,7 @@
 from ibsync.cluster.control_pb2 import Envelope, JoinRequest, Presence
 from ibsync.cluster.membership import protocol
 from ibsync.cluster.rendezvous import formation
+from ibsync.cluster.rendezvous.duplicates import DuplicateCheck
 from ibsync.cluster.rendezvous.formation import NoAnswer, Search
 from ibsync.cluster.rendezvous.presence import PAUSE_S
 from ibsync.cluster.rendezvous.requests import make_member
@@ -21,6 +22,7 @@ class Process:
     def __init__(self, world, machine, number):
         self.world, self.network, self.machine = world, world.network, machine
         self.own = JoinRequest(process=number, host=machine.host, port=PORT, fixed_port=True)
+        self.own.command_digest = b"one command"
         self.progress = machine.checkpoint
         self.ends = []
         self.is_frozen = False
@@ -65,6 +67,8 @@ class Process:
         if self.state == "member":
             leader = self.view.members[0]
             referral = {"host": leader.host, "port": PORT} if leader.rank != self.rank else None
+            if caller:
+                self._on_presence(caller)
             return Presence(
                 process=self.own.process,
                 description_digest=self._digest,
@@ -72,6 +76,9 @@ class Process:
                 generation=self.view.generation,
                 epoch=self.view.epoch,
                 referral=referral,
+                command_digest=self.view.command_digest,
+                founded_at=self.view.founded_at,
+                is_steady=self.membership.settled and self._has_trained,
             )
         self._search.on_call(caller, host)
         presence = self._search.presence()
@@ -82,7 +89,24 @@ class Process:
     def call_lost_addresses(self):
         if self.state == "member" and not self.is_frozen and self.view.members[0].rank == self.rank:
             for address in self.view.lost:
-                self._inquire(address.host, self.answer(None, None))
+                answer = self._inquire(address.host, self.answer(None, None))
+                if isinstance(answer, Presence):
+                    self._on_presence(answer)
+
+    def _on_presence(self, other):
+        if self._duplicates.must_give_way(self.answer(None, None), other, self.network.now):
+            self.network.after(0, self._give_way)
+
+    def _give_way(self):
+        """It goes on as a restarted process does."""
+        if self.state == "member":
+            self.world.note(f"{self} gives way")
+            for end in self.ends:
+                if end.rank is not None:
+                    end.send(Envelope(older_job={}))
+            self.die()
+            self.world.has_given_way = True
+            self.world.start(self.machine)
 
     def _tick(self):
         if self.state == "dead":
@@ -132,6 +156,8 @@ class Process:
             is_due = self.network.random.random() < 0.8
             if is_due and search.should_ask(address, self._others.values()):
                 search.on_answer(address, self._inquire(address[0], search.presence(address)))
+        if self._target and self._inquire(self._target[0], search.presence()) is BUSY:
+            search.on_answer(self._target, BUSY)
         self._follow_search()
 
     def _follow_search(self):
@@ -179,7 +205,7 @@ class Process:
     def _form_job(self):
         group = formation.in_order(self.own, list(self._others.values()))
         members = [make_member(rank, rank, each.host, each) for rank, each in enumerate(group)]
-        view = formation.first_view(group, members)
+        view = formation.first_view(group, members, round(self.network.now * 1e9))
         self.job = self.world.note_forming(self, group)
         for end, request in self._others.items():
             end.rank = group.index(request)
@@ -221,7 +247,7 @@ class Process:
     # As a member.
 
     def _become_member(self):
-        self.state, self._joiners = "member", {}
+        self.state, self._joiners, self._duplicates = "member", {}, DuplicateCheck()
         self.membership = protocol.Membership(self.rank, self.view, TIMEOUT_S, self.network.now)
         self._install(self.view)
 
@@ -264,6 +290,8 @@ class Process:
         if end.rank is not None and envelope is None:
             self._disconnect(end.rank)
             self._tell(self.membership.connection_lost, end.rank, "it closed its connection.")
+        elif end.rank is not None and envelope.HasField("older_job"):
+            self._give_way()
         elif end.rank is not None:
             self._tell(self.membership.receive, end.rank, envelope)
         elif envelope and envelope.HasField("join_request"):
