@@ -46,7 +46,7 @@ def goodput() -> Iterator[Result]:
     rejoin = Result("From a restarted rank's call to the end of its first step", "s")
     accuracy = Result("The test accuracy of that job", "%")
     with tempfile.TemporaryDirectory() as scratch:
-        torch.save([*_load("train"), *_load("test")], Path(scratch, "data.pt"))
+        torch.save([*load_images("train"), *load_images("test")], Path(scratch, "data.pt"))
         for system, name in SYSTEMS.items():
             if system == "torchft" and not importlib.util.find_spec("torchft"):
                 print("goodput goes without torchft, which is not installed.")
@@ -167,7 +167,7 @@ def _times(process: Process, event: str) -> list[float]:
     return list(map(float, process.find(rf"{event} at (\S+):")))
 
 
-def _load(name: str) -> tuple[torch.Tensor, torch.Tensor]:
+def load_images(name: str) -> tuple[torch.Tensor, torch.Tensor]:
     with lmdb.open(f"data/fashion-mnist/{name}_lmdb", readonly=True, lock=False) as database:
         datums = [Datum.FromString(value) for _, value in database.begin().cursor()]
     pixels = np.frombuffer(b"".join(each.data for each in datums), np.uint8)

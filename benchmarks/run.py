@@ -19,6 +19,7 @@ HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "tests"))
 
 import goodput  # noqa: E402
+import hosts  # noqa: E402
 
 from harness import processes  # noqa: E402
 
@@ -64,6 +65,7 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Result]]] = {
     "limits": accuracy.limits,
     "recovery": recovery.recovery,
     "goodput": goodput.goodput,
+    "hosts": hosts.hosts,
     **{name: functools.partial(script, name) for name in SCRIPTS},
 }
 

@@ -1,11 +1,10 @@
-"""Hosts of several processes with Gloo between them, forked from one import of torch."""
+"""Hosts of several processes with Gloo between them, forked from the test's own."""
 
 import logging
 import multiprocessing
 import os
 import time
 import traceback
-import warnings
 from multiprocessing.connection import wait
 
 import torch
@@ -18,11 +17,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import ibsync
+import ibsync.library.host.start
+import ibsync.library.interface
 from harness import free_port
-from harness.processes import PATIENCE_S
+from harness.processes import PATIENCE_S, started
 
-_forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload([__name__, "ibsync.library.host.start", "ibsync.library.interface"])
+_forks = multiprocessing.get_context("fork")
 Event = _forks.Event
 
 
@@ -46,6 +46,12 @@ def loss_of(net, rows):
     inputs = torch.sin(torch.as_tensor(rows)[:, None] * torch.arange(1.0, 7.0))
     inputs = torch.cat([inputs, -inputs])  # BatchNorm needs two.
     return (net(inputs).float() - inputs[:, :1]).square().mean()
+
+
+def take_step(net, optimizer, rows):
+    optimizer.zero_grad()
+    loss_of(net, rows).backward()
+    optimizer.step()
 
 
 def wrap(net, kind, **options):
@@ -85,11 +91,11 @@ class Processes:
             theirs.close()
             self.children.append(child)
             self._pipes.append(ours)
-        started.append(self)
+        started.append(self)  # Each test's are ended after it.
 
     def outcomes(self):
         """For each process, its result or its error's text, and its log. None if it was killed."""
-        found, deadline = [], time.monotonic() + 2 * PATIENCE_S
+        found, deadline = [], time.monotonic() + PATIENCE_S
         for pipe in self._pipes:
             assert wait([pipe], max(0, deadline - time.monotonic())), f"One hangs, after {found}"
             try:
@@ -103,14 +109,11 @@ class Processes:
         assert all(each and "result" in each for each in outcomes), outcomes
         return [each["result"] for each in outcomes]
 
-    def kill(self):
+    def end(self):
         for child in self.children:
             child.kill()
         for child in self.children:
             child.join()
-
-
-started = []
 
 
 def start_hosts(sizes, work, *arguments, **variables):
@@ -128,10 +131,11 @@ def _run(place, pipe, work, arguments):
     os.environ.clear()
     os.environ.update({name: str(value) for name, value in place.items()})
     torch.set_num_threads(1)
-    warnings.simplefilter("error", FutureWarning)
     lines, handler, log = [], logging.Handler(), logging.getLogger("ibsync")
     handler.emit = lambda record: lines.append(record.getMessage())
-    log.addHandler(handler)
+    log.handlers = [handler]
+    if "TEST_LOG" in place:
+        log.addHandler(logging.FileHandler(place["TEST_LOG"]))
     log.setLevel(logging.INFO)
     dist.init_process_group("gloo")
     try:

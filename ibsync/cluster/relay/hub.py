@@ -1,6 +1,7 @@
 """The first process of a host: the job's member, and the way there for the host's other shares."""
 
 import asyncio
+import contextlib
 import json
 import socket
 from collections.abc import Awaitable, Mapping, Sequence
@@ -59,9 +60,8 @@ class Hub:
 
     async def linger(self) -> None:
         """Stay a member for a moment, while the other processes hand their shares over."""
-        waiting = asyncio.create_task(self._all_closed.wait())
-        await asyncio.wait([waiting], timeout=_HAND_OVER_S)
-        waiting.cancel()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await within(self._all_closed.wait(), _HAND_OVER_S * bool(self.links))
 
     async def close(self) -> None:
         for link in self.links.values():

@@ -330,7 +330,7 @@ class TorchTarget(Target):
         if not self._cupy:
             return contextlib.nullcontext()
         device = self._model.device
-        with self._cupy.cuda.Device(device.index):
+        with torch.cuda.device(device):
             handle = self._cupy.cuda.get_current_stream().ptr
         if not handle:
             return torch.cuda.stream(torch.cuda.default_stream(device))

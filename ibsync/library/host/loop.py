@@ -16,7 +16,7 @@ from ibsync.library.data.shares import Share
 from ibsync.library.host.processes import Host
 from ibsync.library.host.rank import HostRank
 from ibsync.library.host.samples import HostSamples
-from ibsync.library.host.sharded_state import holds_shards
+from ibsync.library.host.sharded_state import holds_shards, with_shards, without_shards
 from ibsync.library.library_pb2 import Call, CallResult
 from ibsync.library.loop import TrainingLoop, logging_errors
 from ibsync.library.model import serialization
@@ -53,7 +53,7 @@ class HostLoop(TrainingLoop):
         self._host, self._is_sharded = host, is_sharded
         self._decision = _Decision()
         self._samples = HostSamples(host, self)
-        self._own_shards: dict[str, Any] = {}  # Of the state that this process has fetched.
+        self._own_state: dict[str, Any] = {}  # As fetched, until its shards have been taken.
         resume = None if resume is None else saved_state.read_state(resume)
         resume = host.meet("IBSync()", resume, lambda states: states[0])
         super().__init__(make_rank, user, checkpoint, resume, in_lockstep=False)
@@ -186,19 +186,26 @@ class HostLoop(TrainingLoop):
         return serialization.pack({"optimizers": self._export_optimizers(), "objects": objects})
 
     def on_enter(self, state: bytes | bytearray | None) -> None:
-        """Each process takes its shards from its own state, and all else from the first's."""
+        """Each process takes its shards from its own state, and all else from the first's.
+
+        The leader's processes may have exported theirs a step apart, and counters must not differ.
+        """
         if self._is_sharded:
-            whole = serialization.unpack(state) if state else {"objects": {}}
-            shards = {name: each for name, each in whole["objects"].items() if holds_shards(each)}
-            self._own_shards = {"optimizers": whole.get("optimizers"), "objects": shards}
-            rest = {name: each for name, each in whole["objects"].items() if name not in shards}
-            state = state and serialization.pack(whole | {"optimizers": None, "objects": rest})
+            self._own_state = own = serialization.unpack(state) if state else {}
+            if state and self._host.is_first:
+                optimizers = own["optimizers"] and own["optimizers"][0]
+                state = serialization.pack(without_shards(own | {"optimizers": optimizers}))
         super().on_enter(self._host.share("IBSync()", state or b"") or None)
 
     def _import_state(self, state: dict[str, Any]) -> None:
-        if own := self._own_shards:
-            state |= {"optimizers": own["optimizers"], "objects": state["objects"] | own["objects"]}
-        self._own_shards = {}
+        own, self._own_state = self._own_state, {}
+        if self._is_sharded:
+            if exported := state["optimizers"] and own.get("optimizers"):
+                exported = with_shards(state["optimizers"], exported[0]), exported[1]
+            shards = own.get("objects", {})
+            objects = {k: with_shards(v, shards.get(k)) for k, v in state["objects"].items()}
+            objects = {name: each for name, each in objects.items() if each is not None}
+            state |= {"optimizers": exported, "objects": objects}
         super()._import_state(state)
 
     def _write(self, state: dict[str, Any], cut_off_rank: int | None = None) -> None:

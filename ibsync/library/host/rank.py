@@ -121,6 +121,10 @@ class HostRank(AsyncRank):
             self.meet("load_state_dict()")
             self._share.gather()
 
+    def flush(self) -> None:
+        super().flush()
+        self._share_rest("flush()")
+
     def before_save(self) -> None:
         """A flush is collective, and this may be called in one process."""
 

@@ -59,6 +59,29 @@ def holds_shards(encoded: Any) -> bool:
     return bool(found)
 
 
+def without_shards(encoded: Any) -> Any:
+    """An encoded state with only a mark in the place of each shard."""
+    return _convert_each(encoded, _is_encoded, lambda _: {_SHARD: None})
+
+
+def with_shards(marked: Any, own: Any) -> Any:
+    """Put this process's shards where a state has marks. If it lacks any, return its own state."""
+
+    def fill(value: Any, source: Any) -> Any:
+        if _is_encoded(value):
+            return {**source, _SHARD: source[_SHARD]}
+        if not holds_shards(value):
+            return value
+        if isinstance(value, dict):
+            return {key: fill(each, source[key]) for key, each in value.items()}
+        return type(value)(fill(each, source[index]) for index, each in enumerate(value))
+
+    try:
+        return fill(marked, own)
+    except (LookupError, TypeError):
+        return own
+
+
 class ShardedUserState(UserState):
     """The user's state, with this process's part of each DTensor."""
 
