@@ -16,7 +16,7 @@ RESULTS ?= results/results.json
 
 demo: setup  # LeNet on Fashion-MNIST, on two local ranks.
 	ibsync data fashion-mnist
-	ib-train solvers/lenet/solver.prototxt --local 2
+	ib-train solvers/lenet/solver.prototxt --local 2 --set snapshot_prefix=snapshots/demo
 
 setup: .venv/built
 

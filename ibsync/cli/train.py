@@ -188,7 +188,7 @@ def _make_request(
     from ibsync.train.protocol.request import Request
 
     settings = Settings.read(vars(arguments), as_flags=True)
-    latest = arguments.snapshot == "latest" or (bool(launch.peers) and not arguments.snapshot)
+    latest = arguments.snapshot == "latest"
     if arguments.weights and arguments.snapshot and not latest:
         raise InputError("Give --snapshot to resume or --weights to fine-tune, not both.")
     ranks = arguments.local or len(launch.peers) or 1 + (launch.clients or 0)
@@ -202,7 +202,7 @@ def _make_request(
         devices=devices,
         weights=(arguments.weights,) if arguments.weights else (),
         snapshot=Path(arguments.snapshot) if arguments.snapshot and not latest else None,
-        resume_latest=latest,
+        resume_latest=latest or bool(launch.peers),
         keep_snapshots=arguments.keep_snapshots,
         signal_effects={
             signal.SIGINT: arguments.sigint_effect,

@@ -38,7 +38,7 @@ from ibsync.train.scheduler.coordinator import Coordinator, Schedule
 from ibsync.train.shutdown import Shutdown
 from ibsync.train.signal_queue import SignalQueue
 from ibsync.train.signals import SignalHandler
-from ibsync.train.startup import Startup
+from ibsync.train.startup import FINISHED, Startup
 from ibsync.train.train_pb2 import Outcome, StopReason
 from ibsync.train.worker.worker import Worker
 
@@ -79,7 +79,8 @@ def run_rank(
             pause, launch = result, result.launch
             # The folder may also have a later snapshot, of a side that went on for a while.
             in_folder = snapshot.is_beside(pause.state, request.config.snapshot_prefix)
-            request = dataclasses.replace(request, snapshot=pause.state, resume_latest=in_folder)
+            named = None if in_folder else pause.state
+            request = dataclasses.replace(request, snapshot=named, resume_latest=in_folder)
             gc.collect()  # The new solvers are not to inherit the old buffer.
 
 
@@ -216,15 +217,12 @@ class Rank:
             await asyncio.wait([starting])
 
     async def _is_finished(self) -> bool:
-        folder = self._request.config.snapshot_prefix, self._param.max_iter
-        return self._request.resume_latest and await asyncio.to_thread(
-            snapshot.is_finished, *folder
-        )
+        return await asyncio.to_thread(self._startup.is_finished)
 
     async def _on_failed_start(self, error: IBSyncError) -> int | _Pause:
         if isinstance(error, ClusterError) and await self._is_finished():
             log.warning("%s", error)
-            log.info("The latest snapshot is that of a finished job, so nothing is left to do")
+            log.warning(FINISHED)
             return 0
         if self._pause is None:
             raise error

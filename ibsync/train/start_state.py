@@ -23,7 +23,8 @@ from ibsync.train.train_pb2 import RunProgress
 
 log = logging.getLogger("ibsync")
 
-_UNUSABLE, _FIRST_WEIGHTS, _SNAPSHOT = range(3)
+# What a rank brings. Files that cannot be loaded beat a fresh start, which would hide the error.
+_UNUSABLE, _FRESH, _UNUSABLE_FILES, _SOLVERS_WEIGHTS, _GIVEN_WEIGHTS, _SNAPSHOT = range(6)
 
 
 @dataclass(frozen=True)
@@ -46,24 +47,33 @@ async def load_start_state(
     is_client = launch.server is not None and not launch.suspension
     if is_client and (launch.rank is not None or not request.resume_latest):
         return None
-    state = request.snapshot
-    if request.resume_latest and not (state := await _find_latest(prefix)) and is_client:
-        return None
+    latest = await asyncio.to_thread(find_latest, request)
+    state = latest or request.snapshot
+    if request.resume_latest and not state:
+        log.info("No snapshot starts with %s yet", prefix)
+        if is_client:
+            return None
+    if latest and request.snapshot:
+        log.warning(
+            "%s is of a later run than %s, and is taken in its place. To start from the snapshot "
+            "that is named, change snapshot_prefix",
+            *(latest, request.snapshot),
+        )
     order = (snapshot_order.read(state) if state else None) or SnapshotOrder()
     proves_tests = not is_client and not launch.suspension
     loaded = await solver.call(LoadStart(state, request.weights, proves_tests))
-    level = _SNAPSHOT if state else _FIRST_WEIGHTS
+    level = _level(request, state)
     if loaded.error:
         # A job that runs may just have deleted the latest snapshot.
-        is_latest = request.resume_latest and state is not None
-        may_join = bool(launch.peers) or (is_latest and launch.rank is None and not launch.alone)
+        may_join = bool(launch.peers) or (latest and launch.rank is None and not launch.alone)
         if not may_join and not launch.suspension:
             raise loaded.error
         log.warning("The job cannot start from this rank's state. %s", loaded.error)
-        level = _SNAPSHOT if is_latest else _UNUSABLE  # Rather fail than go back to an older one.
+        if not latest:  # Else rather fail than go back to an older one.
+            level = _UNUSABLE if level == _FRESH else _UNUSABLE_FILES
     first, done = loaded.first_iteration, _resumed_iterations(request, loaded)
     run = await asyncio.to_thread(snapshot.begin_run, prefix, None, order.run_number + 1)
-    is_regular = request.resume_latest and state is not None and not order.emergency
+    is_regular = latest is not None and not order.emergency
     progress = RunProgress(
         first=len(done),
         done_below=0 if done.first().start else done.first().stop,
@@ -74,15 +84,31 @@ async def load_start_state(
         run_number=run.number,
         was_finished=is_regular and not loaded.error and first >= param.max_iter,
     )
-    priority = level, *snapshot_order.across_folders(order, first)
+    # A snapshot that is named comes above the rest of its run, on any disk.
+    is_named = state is not None and not latest and not launch.suspension
+    run_number, *within_run = snapshot_order.across_folders(order, first)
+    priority = level, run_number, int(is_named), *within_run
     return StartState(priority, loaded.weights, run, progress, list(done), loaded.error)
 
 
-async def _find_latest(prefix: str) -> Path | None:
-    state = await asyncio.to_thread(snapshot.find_latest, prefix)
-    if state is None:
-        log.info("No snapshot starts with %s yet", prefix)
-    return state
+def find_latest(request: Request) -> Path | None:
+    """Return the folder's latest snapshot, if the request is to resume that one."""
+    latest = snapshot.find_latest(request.config.snapshot_prefix) if request.resume_latest else None
+    if latest and request.snapshot and _run_number(latest) <= _run_number(request.snapshot):
+        return None
+    return latest
+
+
+def _run_number(state: Path) -> int:
+    return (snapshot_order.read(state) or SnapshotOrder()).run_number
+
+
+def _level(request: Request, state: Path | None) -> int:
+    if state:
+        return _SNAPSHOT
+    if request.weights:
+        return _GIVEN_WEIGHTS
+    return _SOLVERS_WEIGHTS if request.config.param.weights else _FRESH
 
 
 def _resumed_iterations(request: Request, loaded: LoadResult) -> Spans:

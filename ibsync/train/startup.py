@@ -1,6 +1,7 @@
 """Takes a rank from its forked solvers to a member of the job that is ready to train."""
 
 import asyncio
+import dataclasses
 import logging
 
 from ibsync.caffe.solver import snapshot
@@ -20,9 +21,15 @@ from ibsync.train.protocol.messages import (
 )
 from ibsync.train.protocol.request import Request
 from ibsync.train.shutdown import Shutdown
-from ibsync.train.start_state import load_start_state
+from ibsync.train.start_state import find_latest, load_start_state
 
 log = logging.getLogger("ibsync")
+
+FINISHED = (
+    "The latest snapshot is that of a finished job, so nothing is left to do. To train for longer, "
+    "raise max_iter. To train anew, change snapshot_prefix, as with --set snapshot_prefix=PATH, or "
+    "delete the snapshots on every machine"
+)
 
 
 class Startup:
@@ -52,6 +59,11 @@ class Startup:
         state = await self._agent.receive_state() if job.rank else None
         return await job.guard(self._attach(state))
 
+    def is_finished(self) -> bool:
+        """Return whether this rank resumes from the last snapshot of a finished job."""
+        folder = self._request.config.snapshot_prefix, self._param.max_iter
+        return find_latest(self._request) is not None and snapshot.is_finished(*folder)
+
     def log_start(self) -> None:
         """Log the job's settings, and on rank 0 send the start event."""
         config, settings, job = self._request.config, self._request.settings, self._job
@@ -67,6 +79,8 @@ class Startup:
             iteration_size,
         )
         self._mode.log_start()
+        if self._agent.progress.was_finished:
+            log.warning(FINISHED)
         log.info("Start training")
         if job.rank == 0:
             event = make_event(
@@ -90,13 +104,28 @@ class Startup:
         )
         built = (await asyncio.gather(*(solver.call(Build()) for solver in solvers)))[0]
         self.batch_size = built.batch_size
-        self._agent.start_state = start = await load_start_state(request, self._launch, solvers[0])
-        if start:
-            self._priority, self._run = start.priority, start.run
         description = request.config.describe()
         description |= {f"the shape of {name}": shape for name, shape in built.blobs.items()}
+        await self._resume_if_restarted(description)
+        start = await load_start_state(self._request, self._launch, solvers[0])
+        self._agent.start_state = start
+        if start:
+            self._priority, self._run = start.priority, start.run
         self._mode.prepare(built.floats, self._first_weights)
         return description
+
+    async def _resume_if_restarted(self, description: dict[str, str]) -> None:
+        """Keep a restarted server from training over what the others have done without it."""
+        launch = self._launch
+        if launch.clients is None or launch.suspension or self._request.resume_latest:
+            return
+        if memory := await self._job.find_memory(description):
+            log.warning(
+                "This server did not see its last job end, so it goes on as with --snapshot "
+                "latest. To train anew, stop it, make sure that %s is deleted, and start it again",
+                memory,
+            )
+            self._request = dataclasses.replace(self._request, resume_latest=True)
 
     def _first_weights(self) -> Weights:
         assert self._agent.start_state

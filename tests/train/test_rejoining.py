@@ -8,6 +8,7 @@ import pytest
 from train import counting
 
 from harness import Hosts, free_port, jobs
+from harness.members import memories
 from harness.processes import wait_until
 from ibsync.caffe.formats import saved_files
 from ibsync.caffe.formats.config import load_solver
@@ -17,6 +18,7 @@ from ibsync.caffe.solver.solver import Solver
 
 MODES = {"async": ("--merge", "sum"), "sync": ("--mode", "sync")}
 PAUSED = "It pauses"
+FINISHED = "nothing is left to do. To train for longer"
 
 
 @pytest.fixture
@@ -65,6 +67,7 @@ def test_after_all_have_died_the_job_goes_on_from_a_later_leaders_disk(peer, pac
     again = [rank.finish() for rank in [start(0, first + 40), start(1, first + 40)]]
     assert jobs.digests(*again) == jobs.digests(*outputs)
     assert files_in(tmp_path, "disk*/*") == before
+    assert all(FINISHED in output for output in again) and FINISHED not in "".join(outputs)
 
 
 def write_snapshot(solver_file, prefix, iteration, run, emergency=False):
@@ -90,14 +93,66 @@ def test_a_corrupt_latest_snapshot_stops_all_peers(peer, solver, tmp_path):
         assert re.search(r"ib-train: .*net_iter_50.caffemodel", rank.finish(2))
 
 
-def test_peers_start_from_the_weights_that_only_one_has(peer, solver, tmp_path):
+@pytest.mark.parametrize("other", [(), ("--weights", "missing")], ids=["not given", "missing"])
+def test_peers_start_from_the_weights_that_only_one_has(peer, solver, tmp_path, other):
     model = write_snapshot(solver, tmp_path / "first/net", 5, Run(7, 1, 0)).model
     frozen = {"base_lr": 0, "max_iter": 5}
-    job = [peer(n, solver, "--weights", w, **frozen) for n, w in enumerate(["missing", model])]
+    job = [peer(0, solver, *other, **frozen), peer(1, solver, "--weights", model, **frozen)]
     digests = jobs.digests(*(rank.finish() for rank in job))
     expected = Solver(load_solver(solver), seed=5)
     expected.close()
     assert digests == [expected.digest()] * 2
+
+
+def test_weights_that_no_peer_can_load_stop_all(peer, solver):
+    for rank in [peer(0, solver), peer(1, solver, "--weights", "missing")]:
+        assert re.search(r"ib-train: .*missing", rank.finish(2))
+
+
+def test_a_named_snapshot_yields_to_a_later_run_but_not_to_its_own(peer, solver, tmp_path):
+    run = Run(7, 1, 0)
+    named = write_snapshot(solver, tmp_path / "disk0/net", 20, run).state
+    for disk in ("disk0", "disk1"):
+        write_snapshot(solver, tmp_path / disk / "net", 25, run)
+
+    def start():
+        job = [
+            peer(n, solver, "--snapshot", state, max_iter=30, display=1)
+            for n, state in enumerate([named, "latest"])
+        ]
+        return [rank.finish() for rank in job]
+
+    assert sorted(jobs.iterations_shown(*start())) == list(range(20, 30))
+    before = files_in(tmp_path, "disk*/*")
+    assert "is taken in its place" in start()[0]
+    assert files_in(tmp_path, "disk*/*") == before
+
+
+DIE_WITH_A_MEMORY = """
+import glob
+while not glob.glob(os.environ["XDG_STATE_HOME"] + "/ibsync/*server"):
+    time.sleep(0.01)
+os.killpg(0, 9)
+"""
+
+
+def test_a_killed_server_resumes_until_it_has_seen_the_job_end(train, faulty, tmp_path):
+    options, fields = (free_port(), faulty, "--keep-snapshots", 1), {"max_iter": 20, "display": 1}
+    server = train(1, *options, env={"FAULT": DIE_WITH_A_MEMORY, "FAULT_AT": 2}, **fields)
+    digests = jobs.digests(train("127.0.0.1", *options, **fields).finish())
+    server.finish(-signal.SIGKILL)
+    before, [memory] = files_in(tmp_path, "out/*"), memories("server")
+    alone = train(1, *options, "--join-timeout", 0.5, **fields).finish()
+    assert FINISHED in alone and f"{memory} is deleted" in alone
+
+    def start():
+        job = [train(first, *options, **fields) for first in (1, "127.0.0.1")]
+        return [rank.finish() for rank in job]
+
+    assert jobs.digests(*start()) == digests * 2
+    assert before and files_in(tmp_path, "out/*") == before
+    assert not memory.exists()
+    assert sorted(jobs.iterations_shown(*start())) == list(range(20))
 
 
 def test_a_peer_with_the_last_snapshot_needs_no_other(peer, solver, tmp_path):

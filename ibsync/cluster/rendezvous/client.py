@@ -7,7 +7,8 @@ import logging
 import secrets
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from ibsync.cluster.control_pb2 import Address, Envelope, JoinRequest, Suspension, View
 from ibsync.cluster.event_loop import within
@@ -46,6 +47,15 @@ def _command_digest(launch: LaunchConfig) -> bytes:
         return b""
     command = sorted(launch.peers) or (socket.gethostname(), launch.port)
     return hashlib.sha256(repr(command).encode()).digest()[:16]
+
+
+async def find_memory(launch: LaunchConfig, description: Mapping[str, str]) -> Path | None:
+    """The file in which this command remembers a job whose end it has not seen, if there is one."""
+    if launch.alone or launch.rank is not None:
+        return None
+    request = JoinRequest(description={**description, "launch": launch.launch_id})
+    memory = Memory(launch, digest_of(request))
+    return memory.path if (await memory.read()).members else None
 
 
 class RendezvousClient:

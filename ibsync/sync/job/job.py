@@ -16,13 +16,14 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 from ibsync import forks
 from ibsync.channels import interfaces
 from ibsync.cluster.cluster import Cluster, rendezvous
 from ibsync.cluster.control_pb2 import Failure, JoinRequest, Member, View
-from ibsync.cluster.rendezvous.client import is_rejoining
+from ibsync.cluster.rendezvous.client import find_memory, is_rejoining
 from ibsync.cluster.rendezvous.requests import from_failure, to_failure
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import Settings
@@ -119,6 +120,10 @@ class Job:
     def loaded_state(self) -> bytes:
         """On the leader of a job that has converged: what a rank has given to `converge`."""
         return self._aggregator.loaded_state if self._aggregator else b""
+
+    async def find_memory(self, description: Mapping[str, str]) -> Path | None:
+        """Before `start`: return the file that shows this rank to be a restarted one, if any."""
+        return await find_memory(self._launch, {**description, **self._settings.describe()})
 
     async def start(
         self,

@@ -20,6 +20,6 @@ class Request:
     devices: Devices | None = None
     weights: tuple[str, ...] = ()  # The start, if there is no snapshot.
     snapshot: Path | None = None
-    resume_latest: bool = False
+    resume_latest: bool = False  # With `snapshot`, only if the latest is of a later run.
     keep_snapshots: int | None = None
     sinks: SinkSettings = field(default_factory=SinkSettings)
