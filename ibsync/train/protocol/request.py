@@ -21,6 +21,6 @@ class Request:
     mixed_precision: bool = False
     weights: tuple[str, ...] = ()  # The start, if there is no snapshot.
     snapshot: Path | None = None
-    resume_latest: bool = False
+    resume_latest: bool = False  # With `snapshot`, only if the latest is of a later run.
     keep_snapshots: int | None = None
     sinks: SinkSettings = field(default_factory=SinkSettings)
