@@ -12,6 +12,7 @@ from ibsync.errors import InputError
 MODULES = {
     "accelerate": ("accelerate",),
     "images": ("cv2",),
+    "lightning": ("lightning",),
     "report": ("jinja2", "markupsafe", "matplotlib"),
     "transformers": ("transformers", "accelerate"),
 }

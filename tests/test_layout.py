@@ -49,6 +49,7 @@ MAY_IMPORT = {
     "library/host": {"model", "coordination", "data", "async_mode", "sync_mode"},
     "integrations": set(),
     "integrations/huggingface": set(),
+    "integrations/lightning": set(),
     "caffe": {"engine"},
     "caffe/formats": set(),
     "caffe/ops": set(),

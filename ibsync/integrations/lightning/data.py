@@ -1,0 +1,81 @@
+"""Puts `IBSync.sampler` in the place of a loader's `DistributedSampler`."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from torch.utils.data import DataLoader, DistributedSampler
+
+from ibsync import Sampler
+from ibsync.integrations.lightning.base import BaseStrategy, own_seed
+
+
+def find_sampler(loader: object) -> Any:
+    """Return the loader's `DistributedSampler`, unless it has none or one with its own rules."""
+    if not isinstance(loader, DataLoader):
+        return None
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    return sampler if type(sampler) in (DistributedSampler, DistributedSamplerWrapper) else None
+
+
+def make_sampler(strategy: BaseStrategy, static: Any, samples: int) -> Sampler:
+    """Return a sampler of the job with the order that `static` asks for."""
+    seed = strategy.seed if static.seed == own_seed() else static.seed
+    return strategy.running.sampler(samples, shuffle=static.shuffle, seed=seed)
+
+
+def resolve(static: Any, places: Iterable[int]) -> Iterator[int]:
+    """Turn places into indices. A wrapper's places are those in the user's own sampler."""
+    if isinstance(static, DistributedSamplerWrapper):
+        wrapped: Any = static.dataset
+        wrapped.reset()
+        return map(wrapped.__getitem__, places)
+    return iter(places)
+
+
+class LeasedSampler:
+    """A Trainer's sampler, which reads a batch ahead so that the last batch is known as it comes.
+
+    With `samples` below the data set's size, each epoch is another random part of the set.
+    """
+
+    def __init__(self, loader: DataLoader[Any], sampler: Sampler, samples: int) -> None:
+        self.shared, self.static, self._samples = sampler, find_sampler(loader), samples
+        self._batch = batch_size_of(loader)
+        self._drops_last = bool(getattr(loader.batch_sampler, "drop_last", False))
+        self._on_end: Callable[[int], None] | None = None
+        self._epoch = 0
+
+    def begin(self, epoch: int, on_end: Callable[[int], None]) -> None:
+        """Make the next pass that of an epoch. `on_end` is told its number of batches."""
+        self.shared.set_epoch(epoch)
+        self._epoch, self._on_end = epoch, on_end
+
+    def __len__(self) -> int:
+        return len(self.static)
+
+    def __iter__(self) -> Iterator[int]:
+        on_end, self._on_end = self._on_end, None
+        if on_end is None:  # A callback looks at the data.
+            yield from self.static
+            return
+        places: Iterator[int] = iter(self.shared)
+        if self._samples < (size := len(self.static.dataset)) and self.static.shuffle:
+            order = np.random.default_rng([self.static.seed, self._epoch]).permutation(size)
+            places = map(order.item, places)
+        indices = resolve(self.static, places)
+        ahead = deque(itertools.islice(indices, self._batch))
+        count = len(ahead)
+        for index in indices:
+            ahead.append(index)
+            count += 1
+            yield ahead.popleft()
+        on_end(count // self._batch if self._drops_last else -(-count // self._batch))
+        yield from ahead
+
+
+def batch_size_of(loader: DataLoader[Any]) -> int:
+    return getattr(loader.batch_sampler, "batch_size", 1)

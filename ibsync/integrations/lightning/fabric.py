@@ -1,0 +1,262 @@
+"""`IBSyncStrategy`, as Fabric uses it."""
+
+import concurrent.futures.thread  # noqa: F401 (Its exit handler must come after this module's.)
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
+from typing import Any
+
+from lightning.fabric.strategies import DDPStrategy
+from lightning.fabric.strategies.ddp import _DDPBackwardSyncControl
+from lightning.fabric.strategies.launchers import _SubprocessScriptLauncher
+from lightning.fabric.utilities.data import _update_dataloader
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, DistributedSampler
+
+from ibsync import IBSync, InputError, Sampler
+from ibsync.integrations.lightning import data
+from ibsync.integrations.lightning.base import BaseStrategy
+
+log = logging.getLogger("ibsync")
+
+
+class FabricStrategy(BaseStrategy, DDPStrategy):  # type: ignore[misc]
+    """The job starts at the first batch or forward pass, when the script has set all up.
+
+    It ends at `close`, or else with the function given to `launch`, or with the program.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self.passes: list[_Loader] = []  # Those under way, from the outermost.
+        super().__init__(**options)
+        self._backward_sync_control = _BackwardSyncControl()
+        self._modules: list[nn.Module] = []
+        self._optimizers: list[Optimizer] = []
+        self._schedulers: list[Any] = []
+        self._loaders: list[_Loader] = []
+        self._hooks: list[Any] = []
+        self._loaded: dict[str, Any] | None = None
+        self._pid = os.getpid()
+        self._handlers: tuple[Any, Any] | None = None  # Of SIGTERM: the earlier, and this one's.
+        self._termination: SystemExit | None = None
+
+    @property
+    def sync(self) -> IBSync:
+        """The job's `IBSync`. Reading this starts the job."""
+        self.start_if_ready()
+        return self.running
+
+    def close(self) -> None:
+        """Return when all ranks have finished, and hold the same weights."""
+        self.end()
+
+    @property
+    def meeting(self) -> str | None:
+        """Ranks meet outside their passes over the training data, and in sync mode everywhere."""
+        is_apart = not self.is_lockstep and any(each.is_trained_on for each in self.passes)
+        return "Fabric" if self.is_running and not is_apart else None
+
+    @meeting.setter
+    def meeting(self, _: str | None) -> None:
+        pass
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        return self.shard(self.global_rank // self.host_size, self.world_size // self.host_size)
+
+    def setup_module(self, module: nn.Module) -> Any:
+        self.attach_metrics(module)
+        wrapped = self.wrap(module) if _has_weights_to_train(module) else module
+        if _has_weights_to_train(module):
+            self._check_unstarted()
+            self._modules.append(wrapped)
+            self._hooks.append(wrapped.register_forward_pre_hook(self.start_if_ready))
+        return wrapped
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._check_unstarted()
+        self._optimizers.append(optimizer)
+        return optimizer
+
+    def setup_module_and_optimizers(
+        self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None
+    ) -> Any:
+        self._schedulers += [scheduler] if scheduler is not None else []
+        return super().setup_module_and_optimizers(module, optimizers, scheduler)
+
+    def process_dataloader(self, dataloader: DataLoader[Any]) -> Any:
+        self._loaders.append(loader := _Loader(self, dataloader))
+        return loader
+
+    def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+        for each in self.passes:
+            each.is_trained_on = True
+        self.update_rank_zero()
+        super().backward(tensor, module, *args, **kwargs)
+
+    def barrier(self, name: str | None = None) -> None:
+        if self.job is None:
+            self.launch_barrier()
+        else:
+            super().barrier(name)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        self.start_if_ready()
+        if self.job is None and self.world_size > self.host_size:
+            log.warning("Before fabric.setup() there is no job, so broadcast() stays on one host")
+        return super().broadcast(obj, src)
+
+    def save_checkpoint(
+        self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
+    ) -> None:
+        """The file also gets the job's step count and the samplers' places."""
+        if self.job:
+            state = {**state, "ibsync": self.job.state_dict()}
+        if self.is_running and not self.is_lockstep:
+            if self.meeting:  # The leader's weights are to have the others' last steps.
+                self.running.flush()
+                self.barrier()
+            self.running.flush()
+        state = self._convert_stateful_objects_in_state(state, filter=filter or {})
+        is_after_end = self.job is not None and not self.is_running
+        if self.is_global_zero or (is_after_end and not self.host_rank):
+            self.checkpoint_io.save_checkpoint(state, path, storage_options)
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        rest = super().load_checkpoint(path, *args, **kwargs)
+        self._loaded = rest.pop("ibsync", self._loaded)
+        return rest
+
+    def start_if_ready(self, *_: object) -> None:
+        if self.job is not None or not (self._modules and self._optimizers):
+            return
+        while self._hooks:
+            self._hooks.pop().remove()
+        model = self._modules[0] if len(self._modules) == 1 else nn.ModuleList(self._modules)
+        sync = self.start(model, self._optimizers, self._loaded)
+        threading._register_atexit(self._end_at_exit)  # type: ignore[attr-defined]
+        if threading.current_thread() is threading.main_thread():
+            self._watch_sigterm()
+        for each in self._schedulers:
+            sync.follow(each)
+        samplers = [each.sampler_of_job() for each in self._loaders if each.static]
+        # The loop counts on from its own checkpoint, through empty epochs if the job is further.
+        for sampler, place in zip(samplers, (self._loaded or {}).get("samplers", []), strict=False):
+            sampler.set_epoch(place["epoch"])
+
+    def end(self, error: BaseException | None = None) -> None:
+        if self._handlers and signal.getsignal(signal.SIGTERM) is self._handlers[1]:
+            signal.signal(signal.SIGTERM, self._handlers[0])
+        super().end(error)
+
+    def _watch_sigterm(self) -> None:
+        """A program that SIGTERM ends is to leave the job, and not to wait for its end."""
+        if callable(previous := signal.getsignal(signal.SIGTERM)):
+
+            def handle(number: int, frame: FrameType | None) -> None:
+                self._termination = SystemExit(128 + number)
+                previous(number, frame)
+
+            self._handlers = previous, handle
+            signal.signal(signal.SIGTERM, handle)
+
+    def _check_unstarted(self) -> None:
+        if self.is_running:
+            raise InputError(
+                "The job has started, and takes no more models or optimizers. Set them all up "
+                "before the first batch, forward pass or broadcast."
+            )
+
+    def _end_at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self.end(getattr(sys, "last_value", None) or self._termination)
+
+    def _configure_launcher(self) -> None:
+        self._launcher = _Launcher(self)
+
+    def _setup_distributed(self) -> None:
+        self._set_world_ranks()
+        self.find_host()
+
+
+class _Launcher(_SubprocessScriptLauncher):
+    """Ends the job when the function that started it returns."""
+
+    def __init__(self, strategy: FabricStrategy) -> None:
+        super().__init__(strategy.cluster_environment, strategy.num_processes, strategy.num_nodes)
+        self._strategy = strategy
+
+    def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = super().launch(function, *args, **kwargs)
+        except BaseException as error:
+            self._strategy.end(error)
+            raise
+        self._strategy.end()
+        return result
+
+
+class _BackwardSyncControl(_DDPBackwardSyncControl):
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager[Any]:
+        is_wrapped = isinstance(module, nn.parallel.DistributedDataParallel)
+        return super().no_backward_sync(module, enabled) if is_wrapped else nullcontext()
+
+
+class _Loader:
+    """A loader that takes its indices from the job, and tells the strategy of its passes."""
+
+    def __init__(self, strategy: FabricStrategy, loader: DataLoader[Any]) -> None:
+        self.static = data.find_sampler(loader)
+        self._indices = _Indices(self.static)
+        inner = _update_dataloader(loader, self._indices) if self.static else loader
+        vars(self).update(vars(inner))  # Fabric copies them, for the user to read.
+        self._strategy, self._inner = strategy, inner
+        self._shared: Sampler | None = None
+        self.is_trained_on = False
+
+    def sampler_of_job(self) -> Sampler:
+        if self._shared is None:
+            self._shared = data.make_sampler(self._strategy, self.static, len(self.static.dataset))
+        return self._shared
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def __iter__(self) -> Iterator[Any]:
+        strategy = self._strategy
+        strategy.start_if_ready()
+        if self.static and strategy.is_running and (strategy.meeting or self.is_trained_on):
+            self._indices.places = self.sampler_of_job()
+        elif self.static:  # No other host is at this point, so this one takes all the data.
+            own = strategy.shard(0, 1)
+            self._indices.places = DistributedSampler(
+                self.static.dataset, shuffle=self.static.shuffle, **own
+            )
+        strategy.passes.append(self)
+        try:
+            yield from self._inner
+        finally:
+            strategy.passes.remove(self)
+
+
+class _Indices:
+    """A sampler with no `set_epoch`, since Fabric would count a resumed loop's epochs from 0."""
+
+    def __init__(self, static: Any) -> None:
+        self._static = self.places = static
+
+    def __len__(self) -> int:
+        return len(self._static)
+
+    def __iter__(self) -> Iterator[int]:
+        yield from data.resolve(self._static, self.places)
+
+
+def _has_weights_to_train(module: nn.Module) -> bool:
+    return any(each.requires_grad for each in module.parameters())

@@ -1,0 +1,99 @@
+"""Keeps a Trainer's callbacks, logs and checkpoints usable on whichever rank comes to lead."""
+
+import csv
+import logging
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from torch import Tensor
+
+from ibsync import IBSync
+from ibsync.integrations.lightning import exchange
+
+log = logging.getLogger("ibsync")
+
+
+def checkpointers_of(trainer: Trainer) -> list[ModelCheckpoint]:
+    return [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+
+
+def monitors_of(trainer: Trainer) -> list[Callback]:
+    stoppers: list[EarlyStopping] = trainer.early_stopping_callbacks
+    return [*stoppers, *checkpointers_of(trainer)]
+
+
+def export_states(callbacks: Iterable[Callback]) -> dict[str, Any]:
+    """Return the states that can be sent without pickle."""
+    states = {each.state_key: each.state_dict() for each in callbacks}
+    return {key: state for key, state in states.items() if state and _is_plain(state)}
+
+
+def import_states(callbacks: Iterable[Callback], states: Mapping[str, Any]) -> None:
+    for each in callbacks:
+        if state := states.get(each.state_key):
+            if isinstance(each, ModelCheckpoint):
+                each.dirpath = state["dirpath"]
+            each.load_state_dict(state)
+
+
+def share_folders(trainer: Trainer, sync: IBSync) -> None:
+    """Take the first leader's version of the logs, and its folders for checkpoints."""
+    loggers = [each for each in trainer.loggers if isinstance(each, CSVLogger | TensorBoardLogger)]
+    savers = checkpointers_of(trainer)
+    own = [each.version for each in loggers], [str(each.dirpath) for each in savers]
+    versions, folders = sync.broadcast(own, key="the folders")
+    for logger, version in zip(loggers, versions, strict=False):
+        logger._version = version
+    for saver, folder in zip(savers, folders, strict=False):
+        saver.dirpath = folder
+
+
+def take_over_logs(trainer: Trainer) -> None:
+    """Go on with the last leader's metrics.csv, which a new writer would delete."""
+    for logger in trainer.loggers:
+        if isinstance(logger, CSVLogger) and logger._experiment is None:
+            path = Path(logger.log_dir, "metrics.csv")
+            if path.is_file() and (text := path.read_text()):
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "Experiment logs directory")
+                    logger.experiment.metrics_keys = next(csv.reader(text.splitlines()))
+                path.write_text(text)
+
+
+def share_best_models(trainer: Trainer, sync: IBSync, *, writes: bool) -> None:
+    """Send the best weights to the hosts that lack their file, for those with `writes` to store."""
+    files = trainer.strategy.checkpoint_io
+    for index, saver in enumerate(checkpointers_of(trainer)):
+        path, key = saver.best_model_path, f"best model {index}"
+        is_here = bool(path) and get_filesystem(path).exists(path)
+        if not sync.mean(float(bool(path) and not is_here), key=key):
+            continue
+        saved = files.load_checkpoint(path, weights_only=False) if is_here else {}
+        weights = {k: v for k, v in saved.get("state_dict", {}).items() if isinstance(v, Tensor)}
+        own = ([*weights], saved["epoch"], saved["global_step"]) if is_here else None
+        header = sync.broadcast(own, key=(key, "names"))
+        sent = exchange.broadcast(sync, [*weights.values()] if is_here else None, key)
+        if is_here or not path:
+            continue
+        if not (header and sent and sent[1]):
+            log.warning("The best checkpoint, %s, is on the disk of a rank that has left", path)
+            continue
+        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=True)
+        names, checkpoint["epoch"], checkpoint["global_step"] = header
+        checkpoint["state_dict"].update(zip(names, sent[1], strict=True))
+        if writes:
+            files.save_checkpoint(checkpoint, path)
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_plain, value.items()))
+    if isinstance(value, list | tuple):
+        return type(value) in (list, tuple) and all(map(_is_plain, value))
+    return value is None or isinstance(value, Tensor) or type(value) in (bool, int, float, str)

@@ -1,0 +1,232 @@
+"""Stock Lightning scripts, and a server that forks them so that they share one import.
+
+With an argument it runs that one rank. Without, each line of its input starts one. A rank is a
+dict in JSON, and writes what it has seen to NAME.json in its folder.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import lightning as L
+import torch
+import torch._dynamo
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics import CatMetric, SumMetric
+
+from ibsync.integrations.lightning import IBSyncStrategy
+
+SAMPLES, VALIDATION_SAMPLES, BATCH = 120, 24, 4
+
+
+def make_loader(samples, **options):
+    inputs = torch.randn(samples, 3, generator=torch.Generator().manual_seed(samples))
+    data = TensorDataset(inputs, inputs @ torch.tensor([[1.0], [-2], [3]]), torch.arange(samples))
+    return DataLoader(data, BATCH, **options)
+
+
+def weights_of(module):
+    return nn.utils.parameters_to_vector(module.parameters()).tolist()
+
+
+class Record:
+    """Notes a rank's batches, and holds it up or ends it at the points that its test names."""
+
+    def __init__(self, rank):
+        self.rank, self.seen, self.folder = rank, {"epochs": {}}, Path.cwd()
+
+    def add(self, key, value):
+        self.seen.setdefault(key, []).append(value)
+
+    def on_batch(self, epoch, indices):
+        batches = self.seen["epochs"].setdefault(epoch, [])
+        point = f"{epoch}.{len(batches)}"
+        Path(f"{self.rank['name']}@{point}").touch()
+        if awaited := self.rank.get("waits", {}).get(point):
+            while not any(Path().glob(awaited)):
+                time.sleep(0.01)
+        if self.rank.get("dies") == point:
+            self.write()
+            os.kill(os.getpid(), self.rank.get("signal", signal.SIGKILL))
+        batches.append(indices.tolist())
+        # Until the file is there, the job is to have work left.
+        if (awaited := self.rank.get("dawdles")) and not any(Path().glob(awaited)):
+            time.sleep(0.1 * epoch**3)
+
+    def write(self):
+        name = self.rank["name"] + self.rank.get("suffix", os.getenv("LOCAL_RANK", ""))
+        (self.folder / f"{name}.json").write_text(json.dumps(self.seen))
+
+
+class Model(L.LightningModule):
+    def __init__(self, record):
+        super().__init__()
+        self.record, self.net = record, nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 1))
+        self.total, self.indices = SumMetric(), CatMetric()
+
+    def prepare_data(self):
+        Path("prepared").touch()
+
+    def setup(self, stage):
+        assert Path("prepared").exists()
+
+    def training_step(self, batch, _):
+        self.record.on_batch(self.current_epoch, batch[2])
+        if self.record.rank.get("stops") == [self.current_epoch, _]:
+            self.trainer.should_stop = True
+        loss = nn.functional.mse_loss(self.net(batch[0]), batch[1])
+        self.log("loss", loss, on_step=True, on_epoch=True, sync_dist=True)
+        return loss
+
+    def validation_step(self, batch, _):
+        self.total.update(batch[2])
+        self.indices.update(batch[2])
+        self.log("total", self.total)
+        self.log("mean", batch[2].float().mean(), sync_dist=True)
+        self.log("most", batch[2].max().float(), sync_dist=True, reduce_fx="max")
+        self.log("score", abs(self.current_epoch - 1.0), sync_dist=True)  # Epoch 1 is the best.
+
+    def on_validation_epoch_end(self):
+        indices = sorted(self.indices.compute().tolist())
+        self.indices.reset()
+        if not self.trainer.sanity_checking:
+            metrics = [float(self.trainer.callback_metrics[k]) for k in ("total", "mean", "most")]
+            self.record.add("validations", [*metrics, indices])
+
+    def test_step(self, batch, _):
+        self.total.update(batch[2])
+        self.log("total", self.total)
+
+    def on_train_epoch_end(self):
+        rates = [each.param_groups[0]["lr"] for each in self.trainer.optimizers]
+        self.record.add("ends", [self.current_epoch, self.global_step, *rates])
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.02)
+        if (kind := self.record.rank.get("schedule", "step")) == "step":
+            steps = self.trainer.estimated_stepping_batches
+            scheduler = lr_scheduler.OneCycleLR(optimizer, 0.02, steps, cycle_momentum=False)
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+        if kind == "epoch":
+            return [optimizer], [lr_scheduler.ExponentialLR(optimizer, 0.5)]
+        scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        return [optimizer], [{"scheduler": scheduler, "monitor": "score"}]
+
+
+class ManualModel(Model):
+    def __init__(self, record):
+        super().__init__(record)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.manual_backward(super().training_step(batch, index))
+        for optimizer in self.optimizers():
+            optimizer.step()
+        self.zero_grad()
+        if self.trainer.is_last_batch:
+            self.lr_schedulers().step()
+
+    def configure_optimizers(self):
+        optimizers = [torch.optim.SGD(each.parameters(), 0.02) for each in self.net]
+        return optimizers, [lr_scheduler.ExponentialLR(optimizers[0], 0.5)]
+
+
+def fit(rank, record):
+    L.seed_everything(0, verbose=False)
+    model = (ManualModel if rank.get("manual") else Model)(record)
+    saver = ModelCheckpoint(**rank.get("saver", {"monitor": "score"}))
+    stoppers = [EarlyStopping("score", patience=rank["patience"])] if "patience" in rank else []
+    trainer = L.Trainer(
+        accelerator="cpu",
+        strategy=IBSyncStrategy(**rank["options"]) if "options" in rank else rank["strategy"],
+        callbacks=[saver, *stoppers],
+        logger=CSVLogger(rank.get("disk", "disk")),
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **{"devices": 1, "max_epochs": 3, "log_every_n_steps": 5} | rank.get("trainer", {}),
+    )
+    training = make_loader(SAMPLES, **rank.get("loader", {"shuffle": True}))
+    trainer.fit(model, training, make_loader(VALIDATION_SAMPLES), ckpt_path=rank.get("resumes"))
+    record.seen |= {
+        "weights": weights_of(model),
+        "step": trainer.global_step,
+        "leads": trainer.is_global_zero,
+        "best": saver.best_model_path,
+        "rate": trainer.optimizers[0].param_groups[0]["lr"],
+    }
+    if rank.get("tests"):
+        loader = make_loader(VALIDATION_SAMPLES)
+        record.seen["test"] = trainer.test(model, loader, ckpt_path="best", verbose=False)[0]
+        record.seen["best_weights"] = weights_of(model)
+
+
+def use_fabric(rank, record):
+    strategy = IBSyncStrategy(**rank["options"]) if "options" in rank else rank["strategy"]
+    fabric = L.Fabric(accelerator="cpu", strategy=strategy, **rank.get("trainer", {"devices": 1}))
+    model = nn.Linear(3, 1)
+
+    def train(fabric):
+        fabric.barrier()
+        net, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.05))
+        loaders = make_loader(SAMPLES, shuffle=True), make_loader(VALIDATION_SAMPLES)
+        training, validation = fabric.setup_dataloaders(*loaders)
+        state = {"model": net, "optimizer": optimizer, "epoch": 0}
+        if Path("last.ckpt").exists():
+            fabric.load("last.ckpt", state)
+        while state["epoch"] < rank.get("epochs", 2):
+            for inputs, targets, indices in training:
+                record.on_batch(state["epoch"], indices)
+                with fabric.no_backward_sync(net, False):
+                    fabric.backward(loss := nn.functional.mse_loss(net(inputs), targets))
+                fabric.all_reduce(loss.detach())
+                optimizer.step()
+                optimizer.zero_grad()
+            total = sum(int(indices.sum()) for _, _, indices in validation)
+            record.add("validations", int(fabric.all_reduce(total, reduce_op="sum")))
+            state["epoch"] += 1
+            fabric.save("last.ckpt", state)
+
+    fabric.launch(train)
+    record.seen |= {"weights": weights_of(model), "leads": fabric.is_global_zero}
+
+
+def run(rank):
+    record = Record(rank := {"strategy": "ibsync"} | rank)
+    if "cwd" in rank:  # It stands for a disk of its own.
+        Path(rank["cwd"]).mkdir()
+        os.chdir(rank["cwd"])
+    (use_fabric if rank.get("fabric") else fit)(rank, record)
+    record.write()
+
+
+def run_forked(rank):
+    os.chdir(rank["folder"])
+    os.environ.update(rank["env"])
+    rank["suffix"] = ""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    log = os.open(f"{rank['name']}.log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    try:
+        run(rank)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stderr.flush()
+        os._exit(0)
+
+
+if __name__ == "__main__" and sys.argv[1:]:
+    run(json.loads(sys.argv[1]))
+elif __name__ == "__main__":
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    for line in sys.stdin:
+        print(os.fork() or run_forked(json.loads(line)), flush=True)

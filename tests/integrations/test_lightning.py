@@ -1,0 +1,270 @@
+"""Stock scripts for Lightning's Trainer and Fabric, with "ibsync" as their strategy."""
+
+import contextlib
+import csv
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import pytest
+
+from harness.processes import free_port
+
+SCRIPT = Path(__file__).with_name("lightning_ranks.py")
+SAMPLES, BATCH = 120, 4
+WHOLE_VALIDATION = [276, 11.5, 23, list(range(24))]
+MODES = pytest.mark.parametrize("mode", ["async", "sync"])
+
+
+@pytest.fixture(scope="module")
+def server():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, SCRIPT], **pipes) as process:
+        yield process
+
+
+class Ranks:
+    """Starts the ranks of one test, which share a folder."""
+
+    def __init__(self, server, folder):
+        self.server, self.folder, self.processes = server, folder, {}
+
+    def start(self, name, env=(), **rank):
+        env = {"IBSYNC_PEER_TIMEOUT": 60, "XDG_STATE_HOME": self.folder / "state", **dict(env)}
+        rank |= {"name": name, "folder": str(self.folder), "env": {k: str(env[k]) for k in env}}
+        print(json.dumps(rank), file=self.server.stdin, flush=True)
+        self.processes[name] = psutil.Process(int(self.server.stdout.readline()))
+        return name
+
+    def start_peers(self, *ranks, mode="async", **common):
+        """The ranks are named a, b and so on."""
+        ports = [free_port() for _ in ranks]
+        env = {"IBSYNC_PEERS": ",".join(f"127.0.0.1:{p}" for p in ports), "IBSYNC_MODE": mode}
+        self.envs = [env | {"IBSYNC_PORT": port} for port in ports]
+        return [self.start("abc"[n], self.envs[n], **common | own) for n, own in enumerate(ranks)]
+
+    def output(self, name):
+        self.processes[name].wait()
+        return (self.folder / f"{name}.log").read_text()
+
+    def result(self, name):
+        output = self.output(name)
+        assert "Traceback" not in output, output
+        return json.loads((self.folder / f"{name}.json").read_text())
+
+    def run_peers(self, *ranks, **common):
+        return [self.result(each) for each in self.start_peers(*ranks, **common)]
+
+
+@pytest.fixture
+def ranks(server, tmp_path):
+    yield (ranks := Ranks(server, tmp_path))
+    for name, each in ranks.processes.items():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.kill()
+        print(f"--- {name}\n{ranks.output(name)}")
+
+
+def count_samples(results):
+    batches = (batch for each in results for epoch in each["epochs"].values() for batch in epoch)
+    return Counter(itertools.chain.from_iterable(batches))
+
+
+def assert_one_job(results, epochs):
+    assert count_samples(results) == dict.fromkeys(range(SAMPLES), epochs)
+    assert all(each["weights"] == results[0]["weights"] for each in results)
+    assert sum(each["leads"] for each in results) == 1
+
+
+def logged_steps(folder, column):
+    (path,) = folder.glob("**/metrics.csv")
+    return [int(row["step"]) for row in csv.DictReader(path.open()) if row[column]]
+
+
+@pytest.mark.parametrize(
+    "rank",
+    [
+        {"trainer": {"accumulate_grad_batches": 4, "val_check_interval": 7}},
+        {"trainer": {"max_steps": 41}, "schedule": "epoch"},
+        {"trainer": {"limit_train_batches": 7, "max_epochs": 9}, "schedule": "plateau"}
+        | {"patience": 2},
+        {"manual": True},
+    ],
+)
+def test_alone_it_does_what_lightning_does(ranks, tmp_path, rank):
+    rank = rank | {"loader": {}, "saver": {"every_n_train_steps": 6, "save_top_k": -1}}
+    ranks.start("ours", disk="ours", **rank)
+    ranks.start("theirs", strategy="auto", disk="theirs", **rank)
+    ours, theirs = ranks.result("ours"), ranks.result("theirs")
+    for key in ("step", "ends", "rate", "validations"):
+        assert ours[key] == theirs[key], key
+    files = [sorted(f.name for f in tmp_path.glob(f"{d}/**/*.ckpt")) for d in ("ours", "theirs")]
+    assert files[0] == files[1] != []
+    for column in ("loss_step", "loss_epoch", "score"):
+        assert logged_steps(tmp_path / "ours", column) == logged_steps(tmp_path / "theirs", column)
+
+
+def test_a_fast_rank_takes_more_and_all_else_is_as_with_ddp(ranks, tmp_path):
+    slow = {"waits": {f"{epoch}.0": f"a@{epoch}.20" for epoch in range(3)}, "disk": "other"}
+    fast = {"waits": {f"{epoch}.0": f"b@{epoch}.0" for epoch in range(3)}}
+    trainer = {"accumulate_grad_batches": 2}
+    results = ranks.run_peers(fast, slow, trainer=trainer, tests=True)
+    assert_one_job(results, 3)
+    assert all(len(each) > 20 for each in results[0]["epochs"].values())
+    for each in results:
+        assert [end[:2] for end in each["ends"]] == [[0, 8], [1, 16], [2, 24]]
+        assert each["ends"] == results[0]["ends"]
+        assert each["rate"] < 1e-3
+        assert each["validations"] == [WHOLE_VALIDATION] * 3
+        assert each["best"].endswith("epoch=1-step=16.ckpt")
+        assert each["best_weights"] == results[0]["best_weights"] != each["weights"]
+        assert each["test"] == {"total": 276}
+    assert logged_steps(tmp_path, "score") == [7, 15, 23]
+
+
+def test_the_best_model_reaches_a_host_that_cannot_see_its_file(ranks, tmp_path):
+    trainer = {"limit_train_batches": 2}
+    results = ranks.run_peers({"cwd": "a"}, {"cwd": "b"}, tests=True, trainer=trainer)
+    assert results[0]["best_weights"] == results[1]["best_weights"] != results[1]["weights"]
+    assert len([*tmp_path.glob("?/**/epoch=1-step=4.ckpt")]) == 2
+
+
+@MODES
+def test_validations_early_stopping_and_plateaus_are_decided_once(ranks, mode):
+    trainer = {"max_epochs": 9, "val_check_interval": 5}
+    results = ranks.run_peers({}, {}, mode=mode, trainer=trainer, schedule="plateau", patience=7)
+    assert results[0]["weights"] == results[1]["weights"]
+    for each in results:
+        assert each["validations"] == [WHOLE_VALIDATION] * 11
+        assert each["ends"][-1][0] == 3
+        assert each["rate"] == 0.01
+
+
+@MODES
+def test_manual_optimization_with_two_optimizers_ends_at_max_steps(ranks, mode):
+    trainer = {"max_steps": 70, "max_epochs": -1}
+    first = [{"waits": {f"{e}.0": f"{other}@{e}.0" for e in range(2)}} for other in "ba"]
+    results = ranks.run_peers(*first, mode=mode, manual=True, trainer=trainer)
+    assert results[0]["weights"] == results[1]["weights"]
+    for each in results:
+        assert each["ends"][:2] == [[0, 30, 0.01, 0.02], [1, 60, 0.005, 0.02]]
+        assert each["step"] >= 70
+
+
+@MODES
+def test_one_rank_stops_all(ranks, mode):
+    other = {"waits": {"1.0": "b@1.0"}}
+    results = ranks.run_peers(
+        other, {"stops": [1, 0]}, mode=mode, trainer={"max_epochs": -1}, schedule="epoch"
+    )
+    assert results[0]["weights"] == results[1]["weights"]
+
+
+@MODES
+def test_a_job_resumes_in_the_middle_of_an_epoch(ranks, tmp_path, mode):
+    saver = {"every_n_train_steps": 20, "save_top_k": -1, "filename": "{step}", "dirpath": "saved"}
+    loader = {"shuffle": True} | ({"num_workers": 1} if mode == "async" else {})
+    whole = ranks.run_peers({}, {}, mode=mode, saver=saver, loader=loader)
+    assert_one_job(whole, 3)
+    assert {each.name for each in tmp_path.glob("saved/*")} == {"step=20.ckpt", "step=40.ckpt"}
+    rest = ranks.run_peers({}, {}, mode=mode, saver=saver, resumes="saved/step=20.ckpt")
+    counts = count_samples(rest)
+    assert len(counts) == SAMPLES
+    assert set(counts.values()) <= {1, 2}
+    assert all(each["ends"][-1] == whole[0]["ends"][-1] for each in rest)
+    if mode == "sync":
+        assert counts.total() == (45 - 20) * 2 * BATCH
+        assert rest[0]["weights"] == pytest.approx(whole[0]["weights"], abs=1e-5)
+
+
+@MODES
+def test_the_leader_dies_and_rejoins_from_an_old_checkpoint(ranks, tmp_path, mode):
+    common = {"trainer": {"max_epochs": 6}, "saver": {"save_last": True, "monitor": "score"}}
+    waits = {"1.0": "a@1.0"}
+    others = [{"dawdles": "again@*", "waits": waits}] * 2
+    names = ranks.start_peers({"dies": "1.0"}, *others, mode=mode, **common)
+    ranks.output("a")
+    (last,) = tmp_path.glob("**/last.ckpt")
+    names.append(ranks.start("again", ranks.envs[0], resumes=str(last), **common))
+    results = {name: ranks.result(name) for name in names}
+    counts = count_samples(results.values())
+    assert len(counts) == SAMPLES
+    assert min(counts.values()) >= 6
+    del results["a"]
+    for each in results.values():
+        assert each["weights"] == results["again"]["weights"]
+        assert each["ends"][-1] == results["again"]["ends"][-1]
+        assert each["step"] == 60
+        assert Path(each["best"]).name == "epoch=1-step=20.ckpt"
+    assert "0" not in results["again"]["epochs"]
+    assert logged_steps(tmp_path, "score") == [9, 19, 29, 39, 49, 59]
+
+
+def launcher_env(kind, rank, size, port):
+    if kind == "torchrun":
+        own = {"RANK": rank, "LOCAL_RANK": rank % 2, "GROUP_RANK": rank // 2}
+        shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": 2, "TORCHELASTIC_RUN_ID": "none"}
+    else:
+        own = {"SLURM_PROCID": rank, "SLURM_NODEID": rank, "SLURM_LOCALID": 0}
+        shared = {"SLURM_NTASKS": size, "SLURM_JOB_ID": 1, "SLURM_JOB_NAME": "job"}
+        shared["SLURM_NTASKS_PER_NODE"] = 1
+    return own | shared | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+
+
+@pytest.mark.parametrize("fabric", [False, True])
+@pytest.mark.parametrize(("kind", "devices"), [("srun", 1), ("torchrun", 2)])
+def test_two_hosts_under_a_launcher(ranks, kind, devices, fabric):
+    port, server = free_port(), {"IBSYNC_SERVER": f"127.0.0.1:{free_port()}"}
+    options = {"trainer": {"devices": devices, "num_nodes": 2}, "fabric": fabric, "epochs": 3}
+    names = [
+        ranks.start(f"r{rank}", launcher_env(kind, rank, 2 * devices, port) | server, **options)
+        for rank in range(2 * devices)
+    ]
+    results = [ranks.result(each) for each in names]
+    assert_one_job(results, 3)
+    assert all(each["validations"] == [276 if fabric else WHOLE_VALIDATION] * 3 for each in results)
+
+
+def test_lightning_starts_the_processes_of_devices(tmp_path):
+    rank = json.dumps({"name": "r", "trainer": {"devices": 2, "max_epochs": 1}})
+    env = os.environ | {"IBSYNC_HOST_SIZE": "1", "IBSYNC_SERVER": f"127.0.0.1:{free_port()}"}
+    # The pipe stays open until the second process has ended too.
+    done = subprocess.run(
+        [sys.executable, SCRIPT, rank], cwd=tmp_path, env=env, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr.decode()
+    assert_one_job([json.loads((tmp_path / f"r{n}.json").read_text()) for n in (0, 1)], 1)
+
+
+@MODES
+def test_fabric_shares_the_data_and_resumes(ranks, mode):
+    slow = {"waits": {"1.0": "a@1.20"}} if mode == "async" else {}
+    first = ranks.run_peers({}, slow, mode=mode, fabric=True, options={})
+    assert_one_job(first, 2)
+    rest = ranks.run_peers({}, {}, mode=mode, fabric=True, epochs=3)
+    assert_one_job(rest, 1)
+    assert [each["validations"] for each in first + rest] == [[276] * 2] * 2 + [[276]] * 2
+    assert rest[0]["weights"] == pytest.approx([1, -2, 3, 0], abs=0.5)
+
+
+def test_a_terminated_rank_leaves_and_the_other_finishes(ranks):
+    leaving = {"dies": "1.0", "signal": signal.SIGTERM}
+    ranks.start_peers({"waits": {"1.0": "b@1.0"}}, leaving)
+    assert ranks.result("a")["step"] == 45
+    assert "SystemExit" in ranks.output("b")
+
+
+def test_an_unknown_option_is_named(ranks):
+    assert "has no option peer." in ranks.output(ranks.start("a", options={"peer": "node0"}))
+
+
+def test_a_missing_lightning_is_named_with_its_install_command():
+    script = "import sys; sys.modules['lightning'] = None; import ibsync.integrations.lightning"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert 'pip install "ibsync[lightning]"' in done.stderr
