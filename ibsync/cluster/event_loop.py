@@ -5,7 +5,7 @@ import selectors
 import socket
 import threading
 from collections.abc import Awaitable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from ibsync import forks
@@ -33,9 +33,13 @@ class BackgroundLoop:
         )
         self._thread.start()
 
+    def submit(self, work: Coroutine[Any, Any, _T]) -> Future[_T]:
+        """Start on the loop, and return at once."""
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
     def run(self, work: Coroutine[Any, Any, _T]) -> _T:
         """Run on the loop and wait. Ctrl-C cancels the work."""
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        future = self.submit(work)
         try:
             return future.result()
         finally:

@@ -17,6 +17,7 @@ from ibsync.cluster.control_pb2 import JoinRequest
 from ibsync.cluster.event_loop import BackgroundLoop
 from ibsync.collectives.executor import Executor, Request
 from ibsync.collectives.transport.connector import Connector
+from ibsync.collectives.transport.messages import Mailbox
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import GroupSettings
 from ibsync.engine._collective import GroupFailure
@@ -65,6 +66,10 @@ class Communicator:
     def barrier(self, name: str = "barrier()") -> None:
         """Wait for all ranks. If they give different names, the group fails and says so."""
         self._guarded(self._executor.barrier, name)
+
+    def open_mailbox(self) -> Mailbox:
+        """Start to take messages from single ranks. Call it once."""
+        return Mailbox(self._connector)
 
     def is_healthy(self) -> bool:
         """Return whether the group is open and not known to have failed."""

@@ -66,7 +66,23 @@ def call_the_rest(rank, size):
     uneven, sizes = torch.zeros(rank * size), list(range(size))
     dist.all_to_all_single(got.setdefault("uneven", uneven), mine(sum(sizes)), [rank] * size, sizes)
     dist.all_gather_object(got["objects"], 10**rank * rank)
-    pair = dist.new_group([0, size - 1])
+    if rank == 0:  # Any rank between takes no part.
+        sends = [dist.isend(mine(n), size - 1, tag=n) for n in (3, 400001)]
+        dist.send(mine(2), size - 1)
+        assert all(each.wait() for each in sends)
+    elif rank == size - 1:
+        for n in (400001, 3):
+            dist.recv(got.setdefault(f"tag {n}", torch.zeros(n)), 0, tag=n)
+        assert dist.recv(got.setdefault("from any", torch.zeros(2))) == 0
+    dist.barrier()
+    ring = [
+        dist.P2POp(dist.isend, mine(900001), (rank + 1) % size),
+        dist.P2POp(dist.irecv, got.setdefault("ring", torch.zeros(900001)), (rank - 1) % size),
+    ]
+    assert all(each.wait() for each in dist.batch_isend_irecv(ring))
+    # On the CPU, only a new group can be given a GPU. torch then does the same as at the start.
+    named = {"device_id": torch.device("cuda", 0)} if dist.get_backend() == "ibsync" else {}
+    pair = dist.new_group([0, size - 1], **named)
     if rank in (0, size - 1):
         dist.all_reduce(got.setdefault("pair", mine(3)), group=pair)
     dist.barrier()
@@ -80,7 +96,8 @@ if __name__ == "__main__":
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), size, not rank)
     for turn, backend in enumerate(sys.argv[1:]):
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        device = torch.device("cuda", 0) if os.environ.get("DEVICE") == "cuda" else None
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=device)
         results = {
             "plain": train(rank, 8),
             "uneven": train(rank, 3 + rank, find_unused_parameters=True),

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from collectives.threads import run_ranks
 
 from harness import Hosts, Process, free_port
-from ibsync import ClusterError, InputError
+from ibsync import ClosedError, ClusterError, InputError
 from ibsync.collectives.backend.process_group import ProcessGroup
 from ibsync.collectives.backend.store import group_from_store
 
@@ -99,8 +99,8 @@ def test_refusals_and_mismatches_are_errors():
 
     def work(rank):
         group = ProcessGroup(group_from_store(store, rank, 2, 60))
-        with pytest.raises(InputError, match="no send and recv"):
-            group.send([torch.ones(1)], 1 - rank, 0)
+        with pytest.raises(InputError, match="must be a rank, 0 to 1"):
+            group.send([torch.ones(1)], 2, 0)
         with pytest.raises(InputError, match="must have 2"):
             group.allgather([[torch.ones(1)]], [torch.ones(1)]).wait()
         assert group.allreduce([torch.ones(1)], dist.ReduceOp.AVG).result()[0].item() == 1
@@ -143,6 +143,51 @@ def test_a_callback_may_make_calls_and_wait_for_them():
         return got
 
     assert run_ranks(2, work) == [([8], [2, 2])] * 2
+
+
+def test_messages_keep_their_order_and_outlive_their_sender():
+    closed = threading.Event()
+
+    def work(group):
+        backend = ProcessGroup(group)
+        if group.rank:
+            for value in range(20):
+                backend.send([torch.full((3, 2), value, dtype=torch.bfloat16)], 0, value % 2)
+            backend.send([torch.ones(0)], 0, 5)
+            backend.send([torch.ones(2)], 0, 6)
+            backend.shutdown()
+            return closed.set()
+        assert closed.wait(60)
+        got = [torch.zeros(2, 3, dtype=torch.bfloat16).T for _ in range(20)]
+        for each in [backend.recv([each], 1, index < 10) for index, each in enumerate(got)]:
+            each.wait()
+        assert [int(each.mean()) for each in got] == [*range(1, 20, 2), *range(0, 20, 2)]
+        backend.recv([torch.ones(0)], 1, 5).wait()
+        with pytest.raises(InputError, match="sent 8 bytes, but the tensor of the recv has 12"):
+            backend.recv([torch.ones(3)], 1, 6).wait()
+        with pytest.raises(ClusterError, match="that rank has left"):
+            backend.recv([torch.ones(1)], 1, 0).wait()
+        unanswered = backend.recv_anysource([torch.ones(1)], 0)
+        backend.shutdown()
+        with pytest.raises((ClosedError, ClusterError), match="closed"):
+            unanswered.wait()
+
+    run_ranks(2, work)
+
+
+def test_a_message_that_never_comes_fails_the_group():
+    failed = threading.Event()
+
+    def work(group):
+        backend = ProcessGroup(group)
+        if group.rank:
+            with pytest.raises(ClusterError, match=r"in recv from rank 0 .* with tag 7"):
+                backend.recv([torch.ones(1)], 0, 7).wait()
+            failed.set()
+        assert failed.wait(60)
+        backend.shutdown()
+
+    run_ranks(2, work, call_timeout=3)
 
 
 def sized(*counts):

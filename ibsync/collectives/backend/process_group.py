@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, NoReturn
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from ibsync.collectives.backend import lists
 from ibsync.collectives.group import Group, Operation, communicator_of
+from ibsync.collectives.operands import Operand, in_background
 from ibsync.collectives.overlap import Overlap
-from ibsync.errors import InputError
+from ibsync.errors import ClosedError, InputError
 
 _OPERATIONS: dict[str, Operation] = {
     "SUM": "sum",
@@ -31,7 +33,7 @@ _Tensors = list[Tensor]
 class Work(dist.Work):
     """A call that may still be under way, as `torch.distributed` knows it."""
 
-    def __init__(self, call: Future[None], results: list[torch.Tensor], overlap: Overlap) -> None:
+    def __init__(self, call: Future[Any], results: list[torch.Tensor], overlap: Overlap) -> None:
         super().__init__()
         self._call, self._results, self._overlap = call, results, overlap
 
@@ -54,6 +56,10 @@ class Work(dist.Work):
         self.wait()
         return self._results
 
+    def _source_rank(self) -> int:
+        """The sender of a message that has been received."""
+        return int(self._call.result())
+
     def get_future(self) -> torch.futures.Future[Any]:
         # Only an exception in a callback becomes an error that torch's C++ side sees.
         # With the devices named, torch orders the callbacks' kernels before those of a waiter.
@@ -70,10 +76,17 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def __init__(self, group: Group) -> None:
         super().__init__(group.rank, group.size)
         self._group, self._overlap = group, Overlap(group)
+        self._mailbox = communicator_of(group).open_mailbox()
         self._name = self._purpose = ""
 
     def getBackendName(self) -> str:
         return "ibsync"
+
+    def _get_backend(self, device: torch.device) -> SimpleNamespace:
+        """torch asks a device's backend what it can do, as when it is given a `device_id`."""
+        return SimpleNamespace(
+            supports_splitting=False, supports_coalescing=False, supports_time_estimate=False
+        )
 
     # The base class would keep these two in backends, of which this group has none.
 
@@ -171,17 +184,19 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def send(self, *_: object) -> NoReturn:
-        raise InputError(
-            "The ibsync backend has collectives, but no send and recv. Make a group for those with "
-            'new_group(backend="gloo").'
-        )
+    def send(self, tensors: _Tensors, peer: int, tag: int = 0) -> Work:
+        return self._transfer(self._mailbox.send, tensors, peer, tag, written=False)
 
-    recv = recv_anysource = send
+    def recv(self, tensors: _Tensors, peer: int | None, tag: int = 0) -> Work:
+        return self._transfer(self._mailbox.receive, tensors, peer, tag, written=True)
+
+    def recv_anysource(self, tensors: _Tensors, tag: int = 0) -> Work:
+        return self.recv(tensors, None, tag)
 
     def shutdown(self) -> None:
         self._overlap.drain()
         self._overlap.close()
+        self._mailbox.close()
         self._group.close()
 
     def abort(self) -> None:
@@ -196,6 +211,42 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             )
         equal = [len(tensor) // self._group.size] * self._group.size
         return list(tensor.detach().split(list(sizes or equal)))
+
+    def _transfer(
+        self,
+        start: Callable[..., Future[int]],
+        tensors: _Tensors,
+        peer: int | None,
+        tag: int,
+        *,
+        written: bool,
+    ) -> Work:
+        """Start a send or a receive. Neither waits for the collectives that are queued."""
+        (tensor,) = tensors
+        if tensor.is_cuda:  # The result is stored on another thread, and so another stream.
+            torch.cuda.current_stream(tensor.device).synchronize()
+        token = in_background.set(True)
+        try:
+            operand = Operand(tensor, read=not written, written=written)
+        finally:
+            in_background.reset(token)
+        call: Future[Any] = Future()
+
+        @torch.inference_mode()
+        def finish(transfer: Future[int]) -> None:
+            try:
+                if transfer.cancelled():
+                    raise ClosedError("The group was closed before this message came.")
+                other = transfer.result()
+                if written:
+                    operand.store()
+            except Exception as error:
+                call.set_exception(error)
+            else:
+                call.set_result(other)
+
+        start(operand.flat.view("uint8"), peer, tag).add_done_callback(finish)
+        return Work(call, tensors, self._overlap)
 
     def _start(self, call: Callable[[], object], results: _Tensors, opts: Any) -> Work:
         @torch.inference_mode()  # It may write to any tensor, also to a parameter.

@@ -10,9 +10,10 @@ import json
 import logging
 import socket
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
+from concurrent.futures import Future
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from ibsync import forks
 from ibsync.channels import adapters
@@ -39,7 +40,9 @@ log = logging.getLogger("ibsync")
 _CHECK_INTERVAL_S = 0.1
 _PROBE_INTERVAL_S = 1.0
 _GO = b"!"
+_STREAM = "messages"  # The purpose of a connection that one rank makes by itself.
 
+_T = TypeVar("_T")
 _Incoming = tuple[Connection, str]  # An authenticated connection, and its endpoint.
 
 
@@ -63,6 +66,7 @@ class Connector:
         self._incoming: defaultdict[tuple[int, str], asyncio.Future[_Incoming]] = defaultdict(
             asyncio.Future
         )
+        self._streams: asyncio.Queue[int] = asyncio.Queue()
         self._linked: set[int] = set()
         self._closed = False
         self.address = Address(
@@ -107,6 +111,22 @@ class Connector:
         """Make links to these peers. Each of them must call this too, and name this rank."""
         if missing := set(peers) - self._linked:
             self._loop.run(self._connect_all(missing))
+
+    def submit(self, work: Coroutine[Any, Any, _T]) -> Future[_T]:
+        """Start a coroutine on this connector's loop. Closing cancels it."""
+        return self._loop.submit(work)
+
+    async def dial_stream(self, peer: int) -> socket.socket:
+        """Return a connection to a peer, which gets it by `next_stream` and `accept_stream`."""
+        return (await self._dial(peer, _STREAM, "", lambda endpoint: None))[0]
+
+    async def next_stream(self) -> int:
+        """Return the next rank that has dialled a stream."""
+        self._listener.serve(self._on_connection)
+        return await self._streams.get()
+
+    async def accept_stream(self, peer: int) -> socket.socket:
+        return (await self._accept(peer, _STREAM, "", lambda endpoint: None))[0]
 
     def abort(self, reason: str) -> None:
         """Fail all ranks' calls, or their connecting. Before `set_ranks` it does nothing."""
@@ -245,5 +265,7 @@ class Connector:
             tag, peer, purpose, endpoint = json.loads(first.payload)
             if tag == self.peer_table.tag:
                 self._incoming[peer, purpose].set_result((link, endpoint))
+                if purpose == _STREAM:
+                    self._streams.put_nowait(peer)
                 return
         link.close()
