@@ -32,6 +32,7 @@ SLOW = {
     "faults/test_snapshot_kills.py",
     "integrations/test_accelerate.py",
     "integrations/test_transformers.py",
+    "integrations/test_lightning.py",
     "library/test_sync_faults.py",
     "library/test_weight_copies.py",
     "train/test_bench.py",

@@ -63,7 +63,8 @@ class Record:
 
     def write(self):
         name = self.rank["name"] + self.rank.get("suffix", os.getenv("LOCAL_RANK", ""))
-        (self.folder / f"{name}.json").write_text(json.dumps(self.seen))
+        (draft := self.folder / f"{name}.part").write_text(json.dumps(self.seen))
+        draft.rename(draft.with_suffix(".json"))
 
 
 class Model(L.LightningModule):
@@ -210,6 +211,7 @@ def run(rank):
 def run_forked(rank):
     os.chdir(rank["folder"])
     os.environ.update(rank["env"])
+    sys.argv[1:] = [json.dumps(rank)]  # For the processes that Lightning starts.
     rank["suffix"] = ""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     log = os.open(f"{rank['name']}.log", os.O_WRONLY | os.O_CREAT)

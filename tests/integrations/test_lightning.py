@@ -4,7 +4,6 @@ import contextlib
 import csv
 import itertools
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness.processes import free_port
+from harness.processes import free_port, wait_until
 
 SCRIPT = Path(__file__).with_name("lightning_ranks.py")
 SAMPLES, BATCH = 120, 4
@@ -67,7 +66,8 @@ def ranks(server, tmp_path):
     yield (ranks := Ranks(server, tmp_path))
     for name, each in ranks.processes.items():
         with contextlib.suppress(psutil.NoSuchProcess):
-            each.kill()
+            for process in [*each.children(recursive=True), each]:
+                process.kill()
         print(f"--- {name}\n{ranks.output(name)}")
 
 
@@ -231,15 +231,11 @@ def test_two_hosts_under_a_launcher(ranks, kind, devices, fabric):
     assert all(each["validations"] == [276 if fabric else WHOLE_VALIDATION] * 3 for each in results)
 
 
-def test_lightning_starts_the_processes_of_devices(tmp_path):
-    rank = json.dumps({"name": "r", "trainer": {"devices": 2, "max_epochs": 1}})
-    env = os.environ | {"IBSYNC_HOST_SIZE": "1", "IBSYNC_SERVER": f"127.0.0.1:{free_port()}"}
-    # The pipe stays open until the second process has ended too.
-    done = subprocess.run(
-        [sys.executable, SCRIPT, rank], cwd=tmp_path, env=env, capture_output=True
-    )
-    assert done.returncode == 0, done.stderr.decode()
-    assert_one_job([json.loads((tmp_path / f"r{n}.json").read_text()) for n in (0, 1)], 1)
+def test_lightning_starts_the_processes_of_devices(ranks, tmp_path):
+    env = {"IBSYNC_HOST_SIZE": 1, "IBSYNC_SERVER": f"127.0.0.1:{free_port()}"}
+    first = ranks.result(ranks.start("a", env, trainer={"devices": 2, "max_epochs": 1}))
+    wait_until((second := tmp_path / "a1.json").exists)
+    assert_one_job([first, json.loads(second.read_text())], 1)
 
 
 @MODES

@@ -115,7 +115,7 @@ class Mailbox:
                 if now > warned + _WARNING_INTERVAL_S:
                     log.warning("%s", text)
                     warned = now
-            return task.result()
+            return int(task.result())
         except (ConnectionLostError, OSError):
             raise ClusterError(f"The {what} has failed: that rank has left the group.") from None
         finally:

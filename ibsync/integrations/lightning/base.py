@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.utilities.distributed import _all_gather_ddp_if_available
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 from lightning.fabric.utilities.seed import reset_seed
@@ -138,7 +138,9 @@ class BaseStrategy:
         """
         if not optimizers:
             raise InputError("IBSyncStrategy merges at an optimizer's steps, but there is none.")
-        options = self.options | {"state": {**(self.options.get("state") or {}), **state}}
+        options: dict[str, Any] = self.options | {
+            "state": {**(self.options.get("state") or {}), **state}
+        }
         if saved and options.get("checkpoint") is None:
             options["resume"] = {**saved, "stopped": False}  # As after `max_time`.
         self.job = job = IBSync(model, list(optimizers), **options)
@@ -196,7 +198,7 @@ class BaseStrategy:
     def will_train(self) -> bool:
         return True
 
-    def shard(self, index: int, hosts: int) -> dict[str, int]:
+    def shard(self, index: int, hosts: int) -> dict[str, Any]:
         """The keywords of this process's `DistributedSampler`, on one of so many hosts."""
         size = self.host_size
         return {"num_replicas": hosts * size, "rank": index % hosts * size + self.host_rank}
@@ -277,8 +279,8 @@ class BaseStrategy:
 
     def detach_metrics(self) -> None:
         while self._metrics:
-            metric, metric.distributed_available_fn = self._metrics.pop()
-            metric.dist_sync_fn = None
+            metric, is_distributed = self._metrics.pop()
+            metric.dist_sync_fn, metric.distributed_available_fn = None, is_distributed
 
     def _key(self) -> str:
         """Calls match by their meeting, and by the metric or the line of the user's that asks."""

@@ -11,8 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any
 
-from lightning.fabric.strategies import DDPStrategy
-from lightning.fabric.strategies.ddp import _DDPBackwardSyncControl
+from lightning.fabric.strategies.ddp import DDPStrategy, _DDPBackwardSyncControl
 from lightning.fabric.strategies.launchers import _SubprocessScriptLauncher
 from lightning.fabric.utilities.data import _update_dataloader
 from torch import Tensor, nn
@@ -26,7 +25,7 @@ from ibsync.integrations.lightning.base import BaseStrategy
 log = logging.getLogger("ibsync")
 
 
-class FabricStrategy(BaseStrategy, DDPStrategy):  # type: ignore[misc]
+class FabricStrategy(BaseStrategy, DDPStrategy):
     """The job starts at the first batch or forward pass, when the script has set all up.
 
     It ends at `close`, or else with the function given to `launch`, or with the program.

@@ -14,7 +14,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
+from lightning.pytorch.loops.fit_loop import _FitLoop
+from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.trainer.states import TrainerStatus
 from lightning.pytorch.utilities.data import _update_dataloader
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -265,6 +266,7 @@ class FitLoop(_FitLoop):
     """The epochs, from wherever the job is. It is also the state that a joiner gets."""
 
     epoch_loop: EpochLoop
+    epoch_progress: Any
 
     def attach(self, strategy: BaseStrategy) -> None:
         self.strategy = strategy

@@ -4,7 +4,8 @@ import signal
 from typing import Any
 
 import torch
-from lightning.fabric.strategies import STRATEGY_REGISTRY, Strategy
+from lightning.fabric.strategies import STRATEGY_REGISTRY
+from lightning.fabric.strategies.strategy import Strategy
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
@@ -19,7 +20,7 @@ from ibsync.integrations.lightning.loops import FitLoop, JoinerState
 from ibsync.integrations.lightning.schedules import Schedules
 
 
-class IBSyncStrategy(BaseStrategy, DDPStrategy):  # type: ignore[misc]
+class IBSyncStrategy(BaseStrategy, DDPStrategy):
     """Trains with `IBSync` between hosts, and with DDP among the processes of one host.
 
     Give it to a `Trainer` or to `Fabric` as `strategy=`. It takes the keywords of `IBSync` and of
