@@ -140,6 +140,7 @@ def test_no_part_uses_the_private_members_of_another():
                 (defined if is_own else used).add((part, node.attr))
     private = {name for _, name in defined if name.startswith("_") and not name.endswith("__")}
     private -= {"_version"}  # Tensors have one too.
+    used -= {("integrations", "_iterator")}  # So has Lightning's CombinedLoader.
     assert not {(part, name) for part, name in used - defined if name in private}
 
 

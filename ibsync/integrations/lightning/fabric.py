@@ -37,7 +37,7 @@ class FabricStrategy(BaseStrategy, DDPStrategy):
         self._backward_sync_control = _BackwardSyncControl()
         self._modules: list[nn.Module] = []
         self._optimizers: list[Optimizer] = []
-        self._schedulers: list[Any] = []
+        self._followed: list[Any] = []
         self._loaders: list[_Loader] = []
         self._hooks: list[Any] = []
         self._loaded: dict[str, Any] | None = None
@@ -86,7 +86,7 @@ class FabricStrategy(BaseStrategy, DDPStrategy):
     def setup_module_and_optimizers(
         self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None
     ) -> Any:
-        self._schedulers += [scheduler] if scheduler is not None else []
+        self._followed += [scheduler] if scheduler is not None else []
         return super().setup_module_and_optimizers(module, optimizers, scheduler)
 
     def process_dataloader(self, dataloader: DataLoader[Any]) -> Any:
@@ -142,7 +142,7 @@ class FabricStrategy(BaseStrategy, DDPStrategy):
         threading._register_atexit(self._end_at_exit)  # type: ignore[attr-defined]
         if threading.current_thread() is threading.main_thread():
             self._watch_sigterm()
-        for each in self._schedulers:
+        for each in self._followed:
             sync.follow(each)
         samplers = [each.sampler_of_job() for each in self._loaders if each.static]
         # The loop counts on from its own checkpoint, through empty epochs if the job is further.
