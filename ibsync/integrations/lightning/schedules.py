@@ -15,7 +15,10 @@ class _Followed(LRScheduler):
     """Changes nothing. Following it tells IBSync that a fast rank's pass needs no cap."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
+        self.optimizer, self.last_epoch = optimizer, 0
+
+    def step(self, epoch: int | None = None) -> None:
+        pass
 
 
 class Schedules:
