@@ -33,6 +33,16 @@ def make_loader(samples, **options):
     return DataLoader(data, BATCH, **options)
 
 
+class Stream:
+    """Batches with no length and no sampler."""
+
+    def __init__(self, loader):
+        self._loader = loader
+
+    def __iter__(self):
+        return iter(self._loader)
+
+
 def weights_of(module):
     return nn.utils.parameters_to_vector(module.parameters()).tolist()
 
@@ -155,6 +165,7 @@ def fit(rank, record):
         **{"devices": 1, "max_epochs": 3, "log_every_n_steps": 5} | rank.get("trainer", {}),
     )
     training = make_loader(SAMPLES, **rank.get("loader", {"shuffle": True}))
+    training = Stream(training) if rank.get("streams") else training
     trainer.fit(model, training, make_loader(VALIDATION_SAMPLES), ckpt_path=rank.get("resumes"))
     record.seen |= {
         "weights": weights_of(model),

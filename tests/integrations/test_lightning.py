@@ -95,6 +95,7 @@ def logged_steps(folder, column):
         {"trainer": {"limit_train_batches": 7, "max_epochs": 9}, "schedule": "plateau"}
         | {"patience": 2},
         {"manual": True},
+        {"streams": True, "schedule": "epoch"},
     ],
 )
 def test_alone_it_does_what_lightning_does(ranks, tmp_path, rank):
@@ -129,7 +130,7 @@ def test_a_fast_rank_takes_more_and_all_else_is_as_with_ddp(ranks, tmp_path):
 
 
 def test_the_best_model_reaches_a_host_that_cannot_see_its_file(ranks, tmp_path):
-    trainer = {"limit_train_batches": 2}
+    trainer = {"limit_train_batches": 2}  # So few that a rank may get none.
     results = ranks.run_peers({"cwd": "a"}, {"cwd": "b"}, tests=True, trainer=trainer)
     assert results[0]["best_weights"] == results[1]["best_weights"] != results[1]["weights"]
     assert len([*tmp_path.glob("?/**/epoch=1-step=4.ckpt")]) == 2
@@ -173,7 +174,8 @@ def test_a_job_resumes_in_the_middle_of_an_epoch(ranks, tmp_path, mode):
     whole = ranks.run_peers({}, {}, mode=mode, saver=saver, loader=loader)
     assert_one_job(whole, 3)
     assert {each.name for each in tmp_path.glob("saved/*")} == {"step=20.ckpt", "step=40.ckpt"}
-    rest = ranks.run_peers({}, {}, mode=mode, saver=saver, resumes="saved/step=20.ckpt")
+    # Only one rank has the file.
+    rest = ranks.run_peers({}, {"resumes": "saved/step=20.ckpt"}, mode=mode, saver=saver)
     counts = count_samples(rest)
     assert len(counts) == SAMPLES
     assert set(counts.values()) <= {1, 2}
@@ -229,6 +231,23 @@ def test_two_hosts_under_a_launcher(ranks, kind, devices, fabric):
     results = [ranks.result(each) for each in names]
     assert_one_job(results, 3)
     assert all(each["validations"] == [276 if fabric else WHOLE_VALIDATION] * 3 for each in results)
+
+
+def test_a_host_of_two_processes_outlives_another_and_stops_as_one(ranks):
+    ports, options = [free_port(), free_port()], {"trainer": {"devices": 2, "max_epochs": -1}}
+    for name, port in zip("ab", ports, strict=True):
+        env = {"IBSYNC_PEERS": ",".join(f"127.0.0.1:{each}" for each in ports), "IBSYNC_PORT": port}
+        store = free_port()
+        for rank in (0, 1):
+            own = {"waits": {"1.0": "b?@1.0"}, "stops": [2, 1] if rank else None}
+            own = own if name == "a" else {"dies": "1.0"}
+            launch = env | launcher_env("torchrun", rank, 2, store)
+            ranks.start(f"{name}{rank}", launch, schedule="epoch", **options, **own)
+    first, second = ranks.result("a0"), ranks.result("a1")
+    assert first["weights"] == second["weights"]
+    assert first["ends"] == second["ends"]
+    assert first["ends"][-1][0] == 2
+    assert first["validations"] == [WHOLE_VALIDATION] * 3
 
 
 def test_lightning_starts_the_processes_of_devices(ranks, tmp_path):

@@ -75,8 +75,8 @@ class EpochLoop(_TrainingEpochLoop):
     def after_step(self, *_: object) -> None:
         """The hook of the last optimizer, whose steps are the job's."""
         self._took_step = True
-        loader = self.trainer.fit_loop._combined_loader
-        if self.batch_progress.is_last_batch and loader and loader._iterator:
+        loader: Any = self.trainer.fit_loop._combined_loader
+        if self.batch_progress.is_last_batch and self.sampler:
             # The pass ends here, so a followed scheduler that steps now counts epochs.
             loader._iterator.reset()
 
@@ -91,10 +91,10 @@ class EpochLoop(_TrainingEpochLoop):
         self._shown = step, self._batches_that_stepped
 
     @contextmanager
-    def meeting(self, name: str) -> Iterator[None]:
+    def meeting(self, name: str, *, spans_job: bool = True) -> Iterator[None]:
         """Let collectives span the job. Afterwards take the leader's records, and agree to stop."""
         strategy, trainer, sync = self.strategy, self.trainer, self.strategy.running
-        strategy.meeting = name
+        strategy.meeting = name if spans_job else None
         try:
             yield
         finally:
@@ -204,7 +204,7 @@ class EpochLoop(_TrainingEpochLoop):
 
     def _run_due_checks(self) -> None:
         """Make each validation that DDP would have made by now, so that all ranks make the same."""
-        trainer, sync, epoch = self.trainer, self.strategy.running, self.trainer.current_epoch
+        trainer, sync = self.trainer, self.strategy.running
         interval, validates = trainer.val_check_batch, self._should_check_val_epoch()
         counts_all = trainer.check_val_every_n_epoch is None
         offset = self.progress.mark.earlier_batches if counts_all else 0
@@ -213,7 +213,7 @@ class EpochLoop(_TrainingEpochLoop):
             self._checked += 1
             has_validated = bool(validates and interval and not (offset + self._checked) % interval)
             if has_validated:
-                self._validate(f"the validation at batch {self._checked} of epoch {epoch}")
+                self._validate()
             self._step_plateaus(self._checked)
         if self.is_stopping:
             return
@@ -225,11 +225,11 @@ class EpochLoop(_TrainingEpochLoop):
         if self.is_stopping or sync.stopped:
             self.is_stopping = trainer.should_stop = True
             if validates and not has_validated:
-                self._validate("the last validation")
+                self._validate()
         elif validates and interval in (None, math.inf):  # By the clock, or at a stream's end.
             fetcher: Any = trainer.fit_loop._data_fetcher
             if self.strategy.broadcast(self._should_check_val_fx(fetcher)):
-                self._validate(f"a validation of epoch {epoch}")
+                self._validate()
 
     def _step_plateaus(self, batch: int) -> None:
         configs, current = self.trainer.lr_scheduler_configs, self.batch_progress.current
@@ -238,9 +238,11 @@ class EpochLoop(_TrainingEpochLoop):
             self.update_lr_schedulers("step", update_plateau_schedulers=True)
             current.ready = own
 
-    def _validate(self, name: str) -> None:
+    def _validate(self) -> None:
         """Share the data out among the ranks that are here, and run Lightning's validation."""
         trainer, sync = self.trainer, self.strategy.running
+        # One name serves all, as a rank that has heard of a stop may meet one that has not.
+        name = f"a validation of epoch {trainer.current_epoch}"
         sync.flush()
         own = sync.rank
         present = sorted({own, *map(int, exchange.gather(sync, [torch.tensor(own)], name))})
@@ -293,9 +295,11 @@ class FitLoop(_FitLoop):
 
     def on_advance_end(self) -> None:
         loop, epoch = self.epoch_loop, self.trainer.current_epoch
-        sync = self.strategy.running
+        sync, name = self.strategy.running, f"the end of epoch {epoch}"
         sync.flush()
-        with loop.meeting(f"the end of epoch {epoch}"):
+        # A rank that has had no batch has no metrics, and would not make the others' calls.
+        has_idle_rank = sync.mean(float(not loop.batch_progress.current.ready), key=name)
+        with loop.meeting(name, spans_job=not has_idle_rank):
             super().on_advance_end()
         if loop.batch_progress.is_last_batch and not sync.stopped:
             self._move_to(epoch + 1)
