@@ -35,6 +35,8 @@ SLOW = {
     "integrations/test_lightning.py",
     "library/test_sync_faults.py",
     "library/test_weight_copies.py",
+    "library/test_wrapped_failures.py",
+    "library/test_wrapped_models.py",
     "train/test_bench.py",
     "train/test_blocked_log.py",
     "train/test_emergency_snapshots.py",

@@ -16,7 +16,7 @@ import ibsync
 BATCH, STEP_S, WIDTH = 32, 0.05, 1024
 
 
-def run(system: str, slowness: int, port: int) -> None:
+def run(system: str, slowness: int, samples: int, port: int) -> str:
     torch.manual_seed(int(seed))
     layers = [nn.Linear(784, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU()]
     model: nn.Module = nn.Sequential(*layers, nn.Linear(WIDTH, 10))
@@ -29,30 +29,32 @@ def run(system: str, slowness: int, port: int) -> None:
     sleep_s = STEP_S * (slowness if mesh.get_local_rank("replicate") else 1)
     with contextlib.ExitStack() as stack:
         if system == "hsdp":
-            sampler = DistributedSampler(range(int(samples)), seed=int(seed))
+            sampler = DistributedSampler(range(samples), seed=int(seed))
         else:
             peers = ["10.78.0.1", "10.78.0.2"]
             sync = stack.enter_context(ibsync.IBSync(model, optimizer, peers=peers, port=port))
-            sampler = sync.sampler(int(samples), seed=int(seed))
+            sampler = sync.sampler(samples, seed=int(seed))
         dist.barrier()
         began = time.monotonic()
-        for rows in DataLoader(range(int(samples)), BATCH, sampler=sampler):
+        for rows in DataLoader(range(samples), BATCH, sampler=sampler):
             optimizer.zero_grad()
             loss = nn.functional.cross_entropy(model(images[rows] / 255), labels[rows])
             time.sleep(sleep_s)
             loss.backward()
             optimizer.step()
-    rate = int(samples) / (time.monotonic() - began)
+    rate = samples / (time.monotonic() - began)
     with torch.no_grad():
         accuracy = (model(test_images / 255).argmax(1) == test_labels).float().mean()
-    if dist.get_rank() == 0:
-        print(f"Result {system} {slowness}: {rate} {accuracy}", flush=True)
+    return f"Result {system} {slowness}: {rate} {accuracy}"
 
 
-_, path, seed, samples, *runs = sys.argv
+_, path, seed, count, *runs = sys.argv
 images, labels, test_images, test_labels = torch.load(path)
 dist.init_process_group("gloo")
 mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
-for number, each in enumerate(runs):
-    run(each.partition(":")[0], int(each.partition(":")[2]), 7000 + number)
+run("fsdp", 1, 16 * BATCH, 7000)  # The first steps of a process import much.
+for port, each in enumerate(runs, 7001):
+    result = run(each.partition(":")[0], int(each.partition(":")[2]), int(count), port)
+    if dist.get_rank() == 0:
+        print(result, flush=True)
 dist.destroy_process_group()

@@ -71,3 +71,15 @@ def test_one_silent_process_costs_its_host_its_place_until_it_wakes(kind, tmp_pa
     may_stop.set()
     results = hosts[0].results() + hosts[1].results()
     assert all(weights == results[0][0] and size == 2 for weights, _, _, size in results)
+
+
+def test_a_host_leaves_at_sigterm_and_the_other_goes_on():
+    has_trained, may_stop = Event(), Event()
+    survivor, ended = start_hosts([2, 2], train, "ddp", has_trained, may_stop)[1]
+    wait_for(has_trained, ended)
+    for each in ended.children:
+        each.terminate()
+    assert any(each and each["error"] == "SystemExit: 143" for each in ended.outcomes())
+    may_stop.set()
+    (one, *_), (other, _, _, size) = survivor.results()
+    assert one == other and size == 1

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.data import DataLoader
 
-from harness import Process, free_port
+from harness import Hosts, Process, free_port
 from ibsync import DivergedError, IBSync, InputError
 
 both_wraps = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
@@ -87,6 +87,38 @@ def test_a_load_and_each_hosts_steps_reach_every_weight_once(kind):
     for host in start_hosts([3, 3], add_up, kind)[1]:
         for values in host.results():
             assert values == pytest.approx(len(values) * [43], abs=1e-4)
+
+
+class MasterSGD(torch.optim.Optimizer):
+    """It overwrites the weights from copies of its own."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            each.copy_(self.state[each].setdefault("master", each.clone()).sub_(each.grad))
+
+
+def add_to_masters(host, kind):
+    net = wrap(Net(0), kind)
+    optimizer, first = MasterSGD(net.parameters()), whole(net)
+    with IBSync(net, optimizer, merge="sum") as sync:
+        for _ in range(3):
+            for each in net.parameters():
+                each.grad = torch.full_like(each, -0.001 * (1 + host))
+            optimizer.step()
+            sync.flush()
+            sync.barrier()
+    gained = torch.tensor(whole(net)["one.weight"]) - torch.tensor(first["one.weight"])
+    return gained.flatten().tolist()
+
+
+@both_wraps
+def test_an_optimizers_copies_of_the_weights_follow_the_merges(kind):
+    for host in start_hosts([2, 2], add_to_masters, kind)[1]:
+        assert host.results() == 2 * [pytest.approx(49 * [0.009], abs=1e-5)]
 
 
 def stop_and_diverge(host):
@@ -246,3 +278,15 @@ def test_torchrun_starts_all_hosts_or_one_each(launchers):
     assert all(each.finish() for each in runs)
     results = [line for each in runs for line in each.find(r"result (\w+ \d+ \d+)\.")]
     assert len(results) == 4 and len(set(results)) == 1 and results[0].endswith(" 2 12")
+
+
+@pytest.mark.hosts
+def test_a_group_of_the_whole_job_may_span_machines():
+    script = Path(__file__).with_name("wrapped_script.py")
+    env = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1, "GLOO_SOCKET_IFNAME": "eth0"}
+    with Hosts(2) as hosts:
+        env |= {"MASTER_ADDR": hosts.address(0), "MASTER_PORT": 29500}
+        command = [sys.executable, script, "ddp", "{}"]
+        runs = [hosts.start(host, command, env | {"RANK": host}) for host in range(2)]
+        assert "IBSync has nothing to do" in runs[0].finish() and runs[1].finish()
+    assert runs[0].find(r"result \w+ 1 12\.") == runs[1].find(r"result .*") != []

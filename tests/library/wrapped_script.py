@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader
 import ibsync
 
 _, kind, keywords = sys.argv
-group = ibsync.host_group()
+if (group := ibsync.host_group()) is None:
+    dist.init_process_group("gloo")
 model = torch.nn.Linear(3, 5)
 if kind == "ddp":
     model = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
