@@ -243,6 +243,19 @@ def test_the_leader_dies_and_rejoins(job, mode):
     assert next(each["step"] for each in results[0]["logs"] if "eval_loss" in each) == saved_at
 
 
+def test_a_launchers_other_rank_saves_once_the_first_has_died(job):
+    """Torch's process group has both, so any collective over it would fail."""
+    job.start("a", job.as_launched(0, 2), holds={"step 1": "never"}, **EVENTS)
+    job.start("b", job.as_launched(1, 2), holds={"step 1": "killed"}, **EVENTS)
+    job.wait_for("a step 1")
+    job.wait_for("b step 1")
+    job.kill("a")
+    (job.folder / "killed").touch()
+    assert_one_model(job.finish("b"))
+    assert (job.folder / "b.out/checkpoint-24/model.safetensors").exists()
+    assert (job.folder / "b.final/model.safetensors").exists()
+
+
 def test_a_leading_host_of_two_processes_dies_and_rejoins(job):
     options = {"num_train_epochs": 10_000, "resume": True, "output_dir": "all.out", **EVENTS}
     for process in range(2):

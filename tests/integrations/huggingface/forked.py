@@ -75,7 +75,7 @@ class Job:
         return {**launch, "IBSYNC_SERVER": "", **self.as_peer(index)}
 
     def start(self, name, env=(), marks=(), holds=(), **options):
-        env = {**os.environ, "IBSYNC_PEER_TIMEOUT": 60, **dict(env)}
+        env = {**os.environ, "IBSYNC_PEER_TIMEOUT": 60, "GLOO_SOCKET_IFNAME": "lo", **dict(env)}
         rank = {"name": name, "folder": str(self.folder), "marks": marks, "holds": holds}
         request = {"env": {k: str(v) for k, v in env.items()}, "rank": rank, "options": options}
         count = len(self._server.find(r"forked (\d+)")) + 1
