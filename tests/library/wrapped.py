@@ -23,7 +23,6 @@ from harness import free_port
 from harness.processes import PATIENCE_S, started
 
 _forks = multiprocessing.get_context("fork")
-Event = _forks.Event
 
 
 class Net(nn.Module):
