@@ -277,7 +277,7 @@ def test_staleness_is_counted_when_a_step_has_run(join, held_events):
             round_may_begin.set()
             context._round.result()
         earlier = later
-    assert context.staleness_sum <= 11  # At their queueing, these steps had 30 before them.
+    assert context.staleness_sum <= 11  # At their queueing, they had about 30 before them.
     assert context.safe_rate == 1 and context.waited_s == 0
 
 

@@ -2,8 +2,9 @@
 
 import ctypes
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -34,9 +35,12 @@ def new_side_stream(device: torch.device) -> Any:
     return streams_of(device).Stream()
 
 
-def on_stream(device: torch.device, stream: Any) -> AbstractContextManager[object]:
-    context: AbstractContextManager[object] = streams_of(device).stream(stream)
-    return context
+@contextmanager
+def on_stream(device: torch.device, stream: Any) -> Iterator[None]:
+    # The stream's guard alone would end by making a context on the thread's last device.
+    guard = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with guard, streams_of(device).stream(stream):
+        yield
 
 
 def new_host_slot(device: torch.device, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
