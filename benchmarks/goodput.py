@@ -127,8 +127,8 @@ class Job:
     def _start(self, hosts: Hosts, node: int) -> Process:
         command: list[object] = [sys.executable, RANK, self._system, self._seed, self._folder]
         if self._system == "torchrun":
-            elastic = "--nnodes=3:4 --max-restarts=100 --monitor-interval=0.1 --rdzv-backend=c10d"
-            waits = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=2,is_host=0"
+            elastic = "--nnodes=4 --max-restarts=100 --monitor-interval=0.1 --rdzv-backend=c10d"
+            waits = "keep_alive_interval=1,keep_alive_max_attempt=4,is_host=0"
             store = ["--rdzv-endpoint=10.78.0.5:29400", "--rdzv-id=job", f"--rdzv-conf={waits}"]
             own = f"--local-addr={hosts.address(node)}"
             command[1:1] = ["-m", "torch.distributed.run", *elastic.split(), *store, own]

@@ -39,11 +39,15 @@ def say(event: str, value: float = 0) -> None:
     print(f"{event} at {time.monotonic():.4f}: {value}", flush=True)
 
 
-def step(net: nn.Module, stepper: torch.optim.Optimizer, rows: torch.Tensor) -> None:
-    stepper.zero_grad()
+def backward(net: nn.Module, rows: torch.Tensor) -> None:
     time.sleep(STEP_S)
     nn.functional.cross_entropy(net(images[rows] / 255), labels[rows]).backward()
-    stepper.step()
+
+
+def step(net: nn.Module, rows: torch.Tensor) -> None:
+    optimizer.zero_grad()
+    backward(net, rows)
+    optimizer.step()
 
 
 def rows_at(done: int, rank: int) -> torch.Tensor:
@@ -62,7 +66,7 @@ def with_ibsync() -> None:
         sync.follow(decay)
         for _ in range(sampler.epoch, EPOCHS):
             for rows in loader:
-                step(model, optimizer, rows)
+                step(model, rows)
                 decay.step()
                 say("Step", decay.last_epoch / decay.total_iters)
             sync.save()
@@ -78,7 +82,7 @@ def with_torchrun() -> None:
         optimizer.load_state_dict(history)
     net = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     while done < total:
-        step(net, optimizer, rows_at(done, dist.get_rank()))
+        step(net, rows_at(done, dist.get_rank()))
         done, steps = done + BATCH * dist.get_world_size(), steps + 1
         say("Step", done / total)
         if steps % SAVE_STEPS == 0 and dist.get_rank() == 0:
@@ -107,11 +111,20 @@ def with_torchft() -> None:
         hostname=HOSTS[NODE],
         timeout=timedelta(seconds=5),
     )
-    net = torchft.DistributedDataParallel(manager, model)
-    stepper = torchft.Optimizer(manager, optimizer)
+    # Its DDP wrapper raises when a peer dies in mid-call, so the gradients go in one plain call.
+    parameters = list(model.parameters())
+    gradients = torch.zeros(sum(each.numel() for each in parameters))
+    for each, part in zip(
+        parameters, gradients.split([p.numel() for p in parameters]), strict=True
+    ):
+        each.grad = part.view_as(each)
     while (done := manager.batches_committed() * BATCH) < total:
-        step(net, stepper, rows_at(done, NODE))
-        if manager.batches_committed() * BATCH > done:
+        manager.start_quorum()
+        gradients.zero_()
+        backward(model, rows_at(done, NODE))
+        manager.allreduce(gradients).wait()
+        if manager.should_commit():
+            optimizer.step()
             say("Step", manager.batches_committed() * BATCH / total)
 
 

@@ -1,6 +1,7 @@
 """A command that runs in the background while a test watches its output."""
 
 import contextlib
+import itertools
 import os
 import re
 import secrets
@@ -13,13 +14,18 @@ import time
 import psutil
 
 PATIENCE_S = 120  # Far more than anything needs, as the machine may be busy.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw9").removeprefix("gw"))
+_turns = itertools.count(secrets.randbelow(500))
 started = []  # conftest.py ends these after each test.
 
 
 def free_port():
-    """One below the range that the kernel hands out, so that no connection takes it meanwhile."""
+    """One below the range that the kernel hands out, so that no connection takes it meanwhile.
+
+    Each worker of pytest goes round a range of its own, as a port is free until its test starts.
+    """
     while True:
-        port = 10000 + secrets.randbelow(5000)
+        port = 10000 + _WORKER % 10 * 500 + next(_turns) % 500
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
 

@@ -42,7 +42,8 @@ def test_the_regression():
     output = Process([*mpirun, sys.executable, EXAMPLES / "regression.py"]).finish()
     ends = re.findall(r"after (\d+) steps in all, the largest error is (\d\.\d{6})", output)
     assert len(ends) == 3 and len(set(ends)) == 1
-    assert int(ends[0][0]) == 5010 and float(ends[0][1]) < 0.05
+    # Each rank may end each of the five epochs with a part of a batch.
+    assert 5000 <= int(ends[0][0]) < 5000 + 3 * 5 and float(ends[0][1]) < 0.05
 
 
 def test_the_raw_channels():
