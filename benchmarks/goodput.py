@@ -8,6 +8,7 @@ import bisect
 import contextlib
 import importlib.util
 import itertools
+import math
 import random
 import shutil
 import sys
@@ -34,7 +35,7 @@ SYSTEMS = {
     "torchft": "torchft",
     "torchrun": "torchrun --max-restarts",
 }
-NODES, KILL_INTERVAL_S, LAST_KILL_AT, LONGEST_S = 4, 20, 0.85, 300
+NODES, KILL_INTERVAL_S, LAST_KILL_AT, LONGEST_S = 4, 20, 0.85, 130
 _STORE = "import torch, time; s = torch.distributed.TCPStore('10.78.0.5', 29400, None, True); "
 _STORE += "print('listening', flush=True); time.sleep(1e6)"
 _LIGHTHOUSE = "--min_replicas=3 --join_timeout_ms=500 --heartbeat_timeout_ms=500 --quorum_tick_ms=5"
@@ -55,12 +56,13 @@ def goodput() -> Iterator[Result]:
                 job = Job(system, seed, scratch).run(kills=True)
                 share.add(name, 100 * job.goodput())
                 stall.add(name, *job.stalls_s())
-                rejoin.add(name, *job.rejoins_s())
-                accuracy.add(name, job.accuracy())
+                rejoin.add(name, *(list(job.rejoins_s()) or [math.inf]))
+                for each in job.accuracies():
+                    accuracy.add(name, each)
         for system in ("async", "sync"):  # These runs are not timed, so they share the machine.
             with ThreadPoolExecutor() as threads:
                 jobs = threads.map(Job.run, [Job(system, seed, scratch) for seed in range(3)])
-                accuracy.add(f"{SYSTEMS[system]}, with no kill", *(job.accuracy() for job in jobs))
+                accuracy.add(f"{SYSTEMS[system]}, with no kill", *(j.accuracies()[0] for j in jobs))
     yield from (share, stall, rejoin, accuracy)
 
 
@@ -70,6 +72,7 @@ class Job:
     def __init__(self, system: str, seed: int, scratch: str) -> None:
         self._system, self._seed, self._folder = system, seed, tempfile.mkdtemp(dir=scratch)
         self._processes: list[Process] = []  # The first four, and then one for each kill.
+        self._ended_at = 0.0
         self._kills: list[tuple[float, Process]] = []
 
     def run(self, kills: bool = False) -> "Job":
@@ -80,20 +83,22 @@ class Job:
             for each in living:
                 each.wait_for("Step at")
             due = (began := time.monotonic()) + KILL_INTERVAL_S
-            while not any(each.find("Accuracy at") for each in living):
-                assert time.monotonic() < began + LONGEST_S, living[0].output[-2000:]
+            while not self.accuracies() and time.monotonic() < began + LONGEST_S:
                 time.sleep(0.5)
                 if kills and time.monotonic() > due and self._steps()[-1][1] < LAST_KILL_AT:
                     node, due = victims.pop(), due + KILL_INTERVAL_S
                     self._kills.append((_kill(living[node]), living[node]))
                     living[node] = self._start(hosts, node)
+            self._ended_at = self._steps()[-1][0] if self.accuracies() else time.monotonic()
+            assert self.accuracies() or self._system == "torchrun", living[0].output[-2000:]
             for each in filter(None, [*living, coordinator]):
                 _kill(each)
         return self
 
     def goodput(self) -> float:
         steps, first_kill = self._steps(), self._kills[0][0]
-        (start, at_start), (end, at_end) = steps[len(steps) // 50], steps[-1]
+        (start, at_start), end = steps[4 * NODES], self._ended_at
+        at_end = max(done for _, done in steps[-4 * NODES :])
         before, at_kill = steps[bisect.bisect(steps, (first_kill,)) - 1]
         unbroken = (at_kill - at_start) / (NODES * (before - start))
         dead_s = sum(
@@ -106,18 +111,21 @@ class Job:
         """The longest time between two steps of a survivor, until the victim is ready again."""
         for (at, victim), restarted in zip(self._kills, self._processes[NODES:], strict=True):
             until = min([at + KILL_INTERVAL_S, *_times(restarted, "Ready")])
-            others = (_times(each, "Step") for each in self._processes if each is not victim)
+            living = [each for each in self._processes if each not in dict(self._kills).values()]
+            others = [_times(each, "Step") for each in self._processes if each is not victim]
+            others += [[*_times(each, "Step")[-1:], self._ended_at] for each in living]
             pairs = (pair for times in others for pair in itertools.pairwise(times))
-            yield max(last - first for first, last in pairs if last > at and first < until)
+            yield max((b - a for a, b in pairs if b > at and a < until), default=KILL_INTERVAL_S)
 
     def rejoins_s(self) -> Iterator[float]:
         for each in self._processes[NODES:]:
             if steps := _times(each, "Step"):
                 yield steps[0] - _times(each, "Ready")[0]
 
-    def accuracy(self) -> float:
+    def accuracies(self) -> list[float]:
+        """There is one if the job has finished in time."""
         found = (value for each in self._processes for value in each.find(r"Accuracy at .*: (.+)"))
-        return 100 * float(next(found))
+        return [100 * float(each) for each in itertools.islice(found, 1)]
 
     def _steps(self) -> list[tuple[float, float]]:
         """The time of each step, and the share of the job that was then done."""
@@ -128,7 +136,7 @@ class Job:
         command: list[object] = [sys.executable, RANK, self._system, self._seed, self._folder]
         if self._system == "torchrun":
             elastic = "--nnodes=4 --max-restarts=100 --monitor-interval=0.1 --rdzv-backend=c10d"
-            waits = "keep_alive_interval=1,keep_alive_max_attempt=4,is_host=0"
+            waits = "keep_alive_interval=3,keep_alive_max_attempt=3,is_host=0"
             store = ["--rdzv-endpoint=10.78.0.5:29400", "--rdzv-id=job", f"--rdzv-conf={waits}"]
             own = f"--local-addr={hosts.address(node)}"
             command[1:1] = ["-m", "torch.distributed.run", *elastic.split(), *store, own]
