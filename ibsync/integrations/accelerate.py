@@ -223,10 +223,10 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
 
     def end_training(self) -> None:
         """Wait for the other hosts. All then hold the same model."""
-        job, loader = self.job, self.loops.training
+        job = self.job
         if job.is_open:
             job.running.barrier(key="end_training")  # Or the lead would pass to a slower host.
-            if loader is not None and loader.end_of_dataloader and not job.in_lockstep:
+            if self.loops.is_between_epochs and not job.in_lockstep:
                 job.running.stop()  # Any other host is in an epoch that this loop has left out.
         job.close()
         self._has_ended = True
@@ -407,13 +407,11 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
     def _find_target(self, scheduler: JobScheduler) -> int:
         """Accelerate steps a scheduler once for each process."""
         loader, processes = self.loops.training, self.job.processes
-        if not self.job.is_open or (loader is not None and not loader.open_passes):
+        is_plain = not self.job.is_open or self.job.hosts == 1
+        if is_plain or (loader is not None and not loader.open_passes):
             return scheduler.count + processes
-        steps = self.steps if loader is None else 0
-        if loader is not None:  # The script may accumulate by itself.
-            seen, scheduler.batches = loader.batches - scheduler.batches, loader.batches
-            scheduler.window = max(scheduler.window, self.gradient_accumulation_steps, seen)
-            steps = loader.feed.progress(scheduler.window).steps
+        least = self.gradient_accumulation_steps
+        steps = self.steps if loader is None else scheduler.window.count_steps(loader, least)
         index, firsts = self._schedulers.index(scheduler), self.job.notes["first steps"]
         return steps * processes + sum(firsts[index : index + 1])
 

@@ -125,10 +125,23 @@ def test_a_trigger_on_any_rank_stops_all(job, mode):
     assert all(each["triggered"] for each in results)
 
 
-def test_a_rank_that_leaves_epochs_out_stops_all(job):
-    job.start("a", job.as_peer(0), epochs=10**6, break_after=1)
-    job.start("b", job.as_peer(1), epochs=10**6)
+@pytest.mark.parametrize("holds", [{}, {"started": "b epoch 3"}], ids=["busy", "with no batch"])
+def test_a_rank_that_leaves_epochs_out_stops_all(job, holds):
+    options = {"epochs": 10**6, "starts_early": True}
+    job.start("a", job.as_peer(0), (), holds, break_after=1, **options)
+    job.start("b", job.as_peer(1), ["epoch 3"], **options)
     assert_same(*(each["weights"] for each in job.finish("a", "b")))
+
+
+@pytest.mark.parametrize(("habit", "steps"), [("peek", 30), ("accuracy", 30), ("cycle", 20)])
+def test_only_batches_that_are_trained_on_move_the_schedule(job, habit, steps):
+    options = {"call": "count_steps", "habit": habit}
+    job.start("alone", **options)
+    job.start("idle", job.as_peer(0), (), {"started": "busy the end"}, **options)
+    job.start("busy", job.as_peer(1), ["the end"], **options)
+    alone, _, busy = job.finish("alone", "idle", "busy")
+    assert alone == steps
+    assert steps - 4 <= busy <= steps  # It moves by 2, and the last samples are counted late.
 
 
 @pytest.mark.parametrize("kind", ["workers", "stream"])

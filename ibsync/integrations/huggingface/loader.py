@@ -42,6 +42,12 @@ class Loops:
     def in_training_pass(self) -> bool:
         return any(each.open_passes for each in self.loaders)
 
+    @property
+    def is_between_epochs(self) -> bool:
+        """Whether the last training pass has ended. This host may have had no batch in any."""
+        loaders = self.loaders if self.training is None else [self.training]
+        return any(each.end_of_dataloader for each in loaders)
+
     def forget(self, loader: "SharedLoader") -> None:
         self.loaders = [each for each in self.loaders if each is not loader]
 
@@ -53,7 +59,7 @@ class Loops:
                 "prepare it with accelerator.prepare_data_loader(loader, training=True)."
             )
         for each in self.loaders:
-            each.is_trained_on |= each.open_passes > 0
+            each.note_backward()
 
 
 class SharedLoader(DataLoader[Any]):
@@ -74,7 +80,10 @@ class SharedLoader(DataLoader[Any]):
     ) -> None:
         self._given, self._loops, self._config, self._device = given, loops, config, device
         self.training, self.is_trained_on, self.end_of_dataloader = training, False, False
-        self.epoch = self.open_passes = self.batches = 0
+        self.epoch = self.open_passes = 0
+        self.batches = self.earlier_batches = 0  # With a backward(): all, and before this pass.
+        self._fetched = 0  # In this pass, since the last backward().
+        self._expects_training_mode = False
         self._is_epoch_chosen, self._stopped_passes = True, 0
         self._was_training: bool | None = None
         self._wholes: dict[int, Any] = {}  # By the size of the host.
@@ -93,6 +102,8 @@ class SharedLoader(DataLoader[Any]):
 
     def __len__(self) -> int:
         is_training = self._was_training if self.training is None else self.training
+        if self.training is None and self._expects_training_mode and self._loops.mode():
+            is_training = True
         if is_training is None:
             shuffled = [each for each in self._loops.loaders if each.feed.is_shuffled]
             is_training = any(each is self for each in shuffled or self._loops.loaders[:1])
@@ -104,6 +115,12 @@ class SharedLoader(DataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch, self._is_epoch_chosen = epoch, True
+
+    def note_backward(self) -> None:
+        self.is_trained_on |= self.open_passes > 0
+        self.batches, self._fetched = self.batches + self._fetched, 0
+        if self._was_training is False and self._loops.is_validating:
+            self._expects_training_mode = False  # The script sets the mode inside its loop.
 
     @property
     def total_batch_size(self) -> int:
@@ -136,6 +153,8 @@ class SharedLoader(DataLoader[Any]):
             return self.training
         if (in_training_mode := self._loops.mode()) is None:
             return False
+        if self._expects_training_mode and not in_training_mode:
+            return False
         if self.is_trained_on:
             return True
         if self._loops.training is not None:
@@ -156,13 +175,14 @@ class SharedLoader(DataLoader[Any]):
         self.feed.open()
         batches = self.feed.run(self.epoch, is_chosen=self._is_epoch_chosen)
         self._is_epoch_chosen = self.end_of_dataloader = loops.is_validating = False
-        earlier = self.batches
+        self._expects_training_mode |= bool(loops.mode())
+        self.earlier_batches, self._fetched = self.batches, 0
         gradients._add_dataloader(self)
         self.open_passes += 1
         try:
             for batch, self.end_of_dataloader in batches:
                 loops.is_validating = False
-                self.batches += 1
+                self._fetched += 1
                 self.epoch += self.end_of_dataloader
                 if self._device is not None:
                     batch = send_to_device(batch, self._device, self._config.non_blocking)
@@ -172,7 +192,7 @@ class SharedLoader(DataLoader[Any]):
         finally:
             self.open_passes -= 1
             gradients._remove_dataloader(self)
-        if self.batches > earlier + 1 and not self.is_trained_on and loops.job.hosts > 1:
+        if self._fetched > 1 and self.batches == self.earlier_batches and loops.job.hosts > 1:
             log.warning(
                 "A pass with no accelerator.backward() has had only this host's share of its "
                 "DataLoader. To validate on all of it, call model.eval() before the loop"

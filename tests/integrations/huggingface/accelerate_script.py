@@ -82,6 +82,9 @@ def main(rank, plain=False, kind="shuffled", count=50, batch=2, window=2, epochs
         accelerator.load_state(folder)
         if Path(folder).exists():
             first_epoch, skipped = map(int, Path(folder, "place").read_text().split())
+    if options.get("starts_early"):
+        accelerator.start_training()
+        rank.reach("started")
 
     for epoch in range(first_epoch, epochs):
         rank.reach(f"epoch {epoch}")
@@ -137,3 +140,32 @@ def main(rank, plain=False, kind="shuffled", count=50, batch=2, window=2, epochs
     accelerator.end_training()
     weights = accelerator.unwrap_model(model).state_dict()
     return result | {"weights": weights, "logged": tracker.logged}
+
+
+def count_steps(rank, habit):
+    """Three epochs of ten batches, or for "cycle" eight. Return the scheduler's steps."""
+    accelerator, model = IBSyncAccelerator(cpu=True), nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+    loader = data.DataLoader(make_samples(20), 2, shuffle=True)
+    model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
+    accelerator.start_training()
+    rank.reach("started")
+    if habit == "peek":
+        next(iter(loader))
+    batches = 0
+    for _ in range(8 if habit == "cycle" else 3):
+        model.train()
+        for _, inputs, _ in loader:
+            accelerator.backward(model(inputs).sum())
+            batches += 1
+            if habit != "cycle" or batches % 4 == 0:
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+        if habit == "accuracy":
+            model.eval()
+            assert len(list(loader)) == 10
+    rank.reach("the end")
+    accelerator.end_training()
+    return scheduler.scheduler.last_epoch
