@@ -61,7 +61,8 @@ def test_a_host_dies_with_any_process_and_rejoins_with_the_optimizers_state(kind
 
 def test_one_silent_process_costs_its_host_its_place_until_it_wakes(tmp_path):
     has_trained, may_stop, log = tmp_path / "trained", tmp_path / "stop", tmp_path / "log"
-    variables = {"IBSYNC_PEER_TIMEOUT": 6, "TEST_LOG": log}
+    # The start must also prove each link within this time, on a loaded machine too.
+    variables = {"IBSYNC_PEER_TIMEOUT": 15, "TEST_LOG": log}
     hosts = start_hosts([2, 2], train, "ddp", has_trained, may_stop, **variables)[1]
     wait_for(has_trained, hosts[1])
     os.kill(hosts[1].children[1].pid, signal.SIGSTOP)

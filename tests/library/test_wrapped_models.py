@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from library.wrapped import Net, Processes, loss_of, start_hosts, take_step, whole, wrap
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
 from harness import Hosts, Process, free_port
@@ -184,6 +186,50 @@ def test_a_sharded_job_in_mixed_precision_resumes_from_a_file_for_each_process(t
         assert "Process 1 of this host has no file of the checkpoint" in each["error"]
 
 
+def save_on_the_leader(folder):
+    net = wrap(Net(0), "ddp")
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    with IBSync(net, optimizer, checkpoint=folder / "last.pt", peer_timeout=1) as sync:
+        for row in range(2):
+            take_step(net, optimizer, [row])
+            if sync.is_leader:
+                sync.save()
+
+
+def test_a_save_in_the_leader_alone_is_refused_with_the_way_out(tmp_path):
+    leader, other = Processes(2, save_on_the_leader, tmp_path).outcomes()
+    assert "Take it out of `if sync.is_leader:`" in leader["error"] and "error" in other
+
+
+def resume_by_dcp(folder):
+    net = wrap(Net(0), "fsdp")
+    optimizer = torch.optim.AdamW(net.parameters(), 0.01)
+    place, seen = None, []
+    if (folder / "sync.json").exists():
+        weights, moments = get_state_dict(net, optimizer)
+        dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=folder / "last")
+        set_state_dict(net, optimizer, model_state_dict=weights, optim_state_dict=moments)
+        place = json.loads((folder / "sync.json").read_text())
+    with IBSync(net, optimizer, resume=place) as sync:
+        first = whole(net)
+        for rows in itertools.islice(DataLoader(range(24), 2, sampler=sync.sampler(24)), 3):
+            take_step(net, optimizer, rows)
+            seen += rows.tolist()
+        place = sync.state_dict()
+        sync.flush()
+        weights, moments = get_state_dict(net, optimizer)
+        dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=folder / "last")
+        if sync.is_leader:
+            (folder / "sync.json").write_text(json.dumps(place))
+    return first, whole(net), seen, sync.steps
+
+
+def test_a_host_resumes_from_torchs_distributed_checkpoint_and_a_json_file(tmp_path):
+    before, after = (Processes(2, resume_by_dcp, tmp_path).results() for _ in range(2))
+    assert after[0][0] == before[0][1] and after[0][3] == 6
+    assert sorted(row for each in before + after for row in each[2]) == [*range(24)]
+
+
 def roll_back(host, folder):
     net = wrap(Net(host), "fsdp")
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
@@ -234,6 +280,10 @@ def refuse():
     optimizer = torch.optim.SGD(net.parameters())
     with pytest.raises(InputError, match="make the optimizer after fully_shard"):
         IBSync(wrap(net, "fsdp"), optimizer)
+    net = wrap(Net(0), "ddp")
+    optimizer = ZeroRedundancyOptimizer(net.parameters(), torch.optim.Adam, net.process_group)
+    with pytest.raises(InputError, match=r"ZeroRedundancyOptimizer.*use fully_shard"):
+        IBSync(net, optimizer)
 
 
 def test_what_cannot_work_is_refused_with_the_way_out():

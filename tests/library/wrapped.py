@@ -136,8 +136,8 @@ def _run(place, pipe, work, arguments):
     if "TEST_LOG" in place:
         log.addHandler(logging.FileHandler(place["TEST_LOG"]))
     log.setLevel(logging.INFO)
-    dist.init_process_group("gloo")
     try:
+        dist.init_process_group("gloo")
         outcome = {"result": work(*arguments)}
     except BaseException as error:
         traceback.print_exc()

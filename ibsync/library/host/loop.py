@@ -52,6 +52,7 @@ class HostLoop(TrainingLoop):
         self.processes = host.size
         self._host, self._is_sharded = host, is_sharded
         self._decision = _Decision()
+        self._was_told_it_leads = False  # Since the last meeting.
         self._samples = HostSamples(host, self)
         self._own_state: dict[str, Any] = {}  # As fetched, until its shards have been taken.
         resume = None if resume is None else saved_state.read_state(resume)
@@ -62,7 +63,8 @@ class HostLoop(TrainingLoop):
 
     @property
     def is_leader(self) -> bool:
-        return self._decision.leads and self._host.is_first
+        self._was_told_it_leads = self._decision.leads and self._host.is_first
+        return self._was_told_it_leads
 
     @property
     def is_leading_host(self) -> bool:
@@ -78,6 +80,8 @@ class HostLoop(TrainingLoop):
         self.rank.meet("load_state_dict()")
 
     def save(self) -> None:
+        if self._was_told_it_leads:
+            self.rank.refuse_lone_save()
         self.rank.meet("save()")
         if self.is_leading_host:
             state = self.state_dict()  # First, so that the weights hold all that it counts.
@@ -173,7 +177,7 @@ class HostLoop(TrainingLoop):
 
     def follow_decision(self, decision: Any) -> None:
         fields, is_stopped, self.world_size, ledgers = decision
-        self._decision = _Decision(*fields)
+        self._decision, self._was_told_it_leads = _Decision(*fields), False
         self._is_stopped |= is_stopped
         self._samples.import_ledgers(ledgers)
 

@@ -49,11 +49,15 @@ class Pipe:
             self._socket.sendall(len(frame).to_bytes(8, "big"), socket.MSG_MORE * bool(frame))
             self._socket.sendall(frame)
 
+    def wait(self, timeout_s: float) -> bool:
+        """Return whether a frame or a failure has come."""
+        return bool(self._error or self._poller.poll(1000 * timeout_s))
+
     def receive(self, awaited: str | None) -> bytearray:
         """Wait for a frame, and now and then name what is `awaited` in the log."""
         if self._error:
             raise self._error
-        while awaited and not self._poller.poll(1000 * _NOTABLE_WAIT_S):
+        while awaited and not self.wait(_NOTABLE_WAIT_S):
             log.info("Waiting for process %d of this host, in %s", self._index, awaited)
         try:
             size = int.from_bytes(self._read(8), "big")
@@ -115,6 +119,10 @@ class Host:
         others = [serialization.unpack(each.receive(point)) for each in self._meetings]
         self.share(point, serialization.pack(decision := decide([value, *others])))
         return decision
+
+    def wait_for_another(self, timeout_s: float) -> bool:
+        """In the first process: return whether the second comes to a meeting in time."""
+        return all(each.wait(timeout_s) for each in self._meetings[:1])
 
     def share(self, point: str, data: bytes | bytearray) -> bytes | bytearray:
         """Return the first process's data. Call it right after a meeting."""

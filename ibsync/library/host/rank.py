@@ -32,6 +32,7 @@ from ibsync.sync.merge.policy import MergeOptions
 log = logging.getLogger("ibsync")
 
 _START, _CLOSE = "IBSync()", "close()"
+_SAVE_TIMEOUTS = 3
 
 
 class HostObserver(LoopObserver, Protocol):
@@ -100,6 +101,16 @@ class HostRank(AsyncRank):
                 return self._meet(point, value, decide)
             except CutOffError:
                 self._rejoin()
+
+    def refuse_lone_save(self) -> None:
+        """Raise if the others do not come, as they may wait for this process in a collective."""
+        timeout_s = _SAVE_TIMEOUTS * self._settings.peer_timeout
+        if not self._host.wait_for_another(timeout_s):
+            raise InputError(
+                f"Only the leader has called save() in {timeout_s:g} s, but all processes of a "
+                "host must. Take it out of `if sync.is_leader:`; still only the leader writes. If "
+                "the others are merely late, raise peer_timeout."
+            )
 
     def recover(self) -> None:
         """The job has failed. Return with another, or raise."""

@@ -1,5 +1,6 @@
 """A share of a wrapped model, as `IBSync` keeps it in step."""
 
+import sys
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -25,6 +26,7 @@ class ShareTarget(TorchTarget):
         self.description = wrap.describe()
         self.is_sharded = wrap.is_sharded
         self._trained = 0  # How many parameters the optimizers had when they were checked.
+        self._refuse_zero_redundancy()
         self._check_optimizers()
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -60,6 +62,15 @@ class ShareTarget(TorchTarget):
         if self._wrap.is_sharded:
             return _ShardCopies(self._optimizers)
         return super()._find_copies()
+
+    def _refuse_zero_redundancy(self) -> None:
+        optim = sys.modules.get("torch.distributed.optim")
+        kind = getattr(optim, "ZeroRedundancyOptimizer", ())
+        if any(isinstance(each, kind) for each in self._optimizers):
+            raise InputError(
+                "IBSync cannot save or send the state of a ZeroRedundancyOptimizer. To shard the "
+                "optimizer's state, use fully_shard() and a plain optimizer."
+            )
 
     def _check_optimizers(self) -> None:
         groups = [group["params"] for each in self._optimizers for group in each.param_groups]
