@@ -24,6 +24,9 @@ from torchmetrics import CatMetric, SumMetric
 
 from ibsync.integrations.lightning import IBSyncStrategy
 
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+from harness.processes import wait_until
+
 SAMPLES, VALIDATION_SAMPLES, BATCH = 120, 24, 4
 
 
@@ -61,8 +64,7 @@ class Record:
         point = f"{epoch}.{len(batches)}"
         Path(f"{self.rank['name']}@{point}").touch()
         if awaited := self.rank.get("waits", {}).get(point):
-            while not any(Path().glob(awaited)):
-                time.sleep(0.01)
+            wait_until(lambda: any(Path().glob(awaited)), lambda: f"There is no {awaited}.")
         if self.rank.get("dies") == point:
             self.write()
             os.kill(os.getpid(), self.rank.get("signal", signal.SIGKILL))

@@ -32,13 +32,13 @@ class Ranks:
     """Starts the ranks of one test, which share a folder."""
 
     def __init__(self, server, folder):
-        self.server, self.folder, self.processes = server, folder, {}
+        self.server, self.folder, self.pids = server, folder, {}
 
     def start(self, name, env=(), **rank):
         env = {"IBSYNC_PEER_TIMEOUT": 60, "XDG_STATE_HOME": self.folder / "state", **dict(env)}
         rank |= {"name": name, "folder": str(self.folder), "env": {k: str(env[k]) for k in env}}
         print(json.dumps(rank), file=self.server.stdin, flush=True)
-        self.processes[name] = psutil.Process(int(self.server.stdout.readline()))
+        self.pids[name] = int(self.server.stdout.readline())
         return name
 
     def start_peers(self, *ranks, mode="async", **common):
@@ -49,7 +49,7 @@ class Ranks:
         return [self.start("abc"[n], self.envs[n], **common | own) for n, own in enumerate(ranks)]
 
     def output(self, name):
-        self.processes[name].wait()
+        wait_until(lambda: not psutil.pid_exists(self.pids[name]), lambda: f"{name} still runs.")
         return (self.folder / f"{name}.log").read_text()
 
     def result(self, name):
@@ -64,10 +64,10 @@ class Ranks:
 @pytest.fixture
 def ranks(server, tmp_path):
     yield (ranks := Ranks(server, tmp_path))
-    for name, each in ranks.processes.items():
+    for process in psutil.Process(server.pid).children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            for process in [*each.children(recursive=True), each]:
-                process.kill()
+            process.kill()
+    for name in ranks.pids:
         print(f"--- {name}\n{ranks.output(name)}")
 
 
