@@ -15,11 +15,11 @@ from pathlib import Path
 import lightning as L
 import torch
 import torch._dynamo
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 from torchmetrics import CatMetric, SumMetric
 
 from ibsync.integrations.lightning import IBSyncStrategy
@@ -30,7 +30,8 @@ from harness.processes import wait_until
 SAMPLES, VALIDATION_SAMPLES, BATCH = 120, 24, 4
 
 
-def make_loader(samples, **options):
+def make_loader(samples, own_sampler=False, **options):
+    options |= {"sampler": SubsetRandomSampler(range(samples))} if own_sampler else {}
     inputs = torch.randn(samples, 3, generator=torch.Generator().manual_seed(samples))
     data = TensorDataset(inputs, inputs @ torch.tensor([[1.0], [-2], [3]]), torch.arange(samples))
     return DataLoader(data, BATCH, **options)
@@ -90,6 +91,10 @@ class Model(L.LightningModule):
 
     def setup(self, stage):
         assert Path("prepared").exists()
+        if self.record.rank.get("reads_place"):
+            self.record.add("places", [self.global_rank, self.trainer.world_size])
+        if "own_seed" in self.record.rank:
+            torch.manual_seed(self.record.rank["own_seed"])
 
     def training_step(self, batch, _):
         self.record.on_batch(self.current_epoch, batch[2])
@@ -119,6 +124,7 @@ class Model(L.LightningModule):
         self.log("total", self.total)
 
     def on_train_epoch_end(self):
+        self.record.add("places", [self.global_rank, self.trainer.world_size])
         rates = [each.param_groups[0]["lr"] for each in self.trainer.optimizers]
         self.record.add("ends", [self.current_epoch, self.global_step, *rates])
 
@@ -128,6 +134,9 @@ class Model(L.LightningModule):
             steps = self.trainer.estimated_stepping_batches
             scheduler = lr_scheduler.OneCycleLR(optimizer, 0.02, steps, cycle_momentum=False)
             return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+        if kind == "continued":
+            optimizer.param_groups[0]["initial_lr"] = 0.02
+            return [optimizer], [lr_scheduler.LambdaLR(optimizer, lambda n: 1 / n, last_epoch=2)]
         if kind == "epoch":
             return [optimizer], [lr_scheduler.ExponentialLR(optimizer, 0.5)]
         scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
@@ -156,11 +165,14 @@ def fit(rank, record):
     L.seed_everything(0, verbose=False)
     model = (ManualModel if rank.get("manual") else Model)(record)
     saver = ModelCheckpoint(**rank.get("saver", {"monitor": "score"}))
+    if "cwd" in rank:
+        saver.dirpath = "saved"  # One path, which is another folder for each rank.
     stoppers = [EarlyStopping("score", patience=rank["patience"])] if "patience" in rank else []
+    averagers = [StochasticWeightAveraging(0.005, 2, 3, device=None)] if rank.get("swa") else []
     trainer = L.Trainer(
         accelerator="cpu",
         strategy=IBSyncStrategy(**rank["options"]) if "options" in rank else rank["strategy"],
-        callbacks=[saver, *stoppers],
+        callbacks=[saver, *stoppers, *averagers],
         logger=CSVLogger(rank.get("disk", "disk")),
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -168,7 +180,8 @@ def fit(rank, record):
     )
     training = make_loader(SAMPLES, **rank.get("loader", {"shuffle": True}))
     training = Stream(training) if rank.get("streams") else training
-    trainer.fit(model, training, make_loader(VALIDATION_SAMPLES), ckpt_path=rank.get("resumes"))
+    validation = make_loader(VALIDATION_SAMPLES, "own_seed" in rank)
+    trainer.fit(model, training, validation, ckpt_path=rank.get("resumes"))
     record.seen |= {
         "weights": weights_of(model),
         "step": trainer.global_step,
@@ -187,11 +200,18 @@ def use_fabric(rank, record):
     fabric = L.Fabric(accelerator="cpu", strategy=strategy, **rank.get("trainer", {"devices": 1}))
     model = nn.Linear(3, 1)
 
+    def gather_indices(fabric, loader):
+        every = [fabric.all_gather(indices).flatten() for _, _, indices in loader]
+        record.add("gathered", sorted(torch.cat(every).tolist()))
+
     def train(fabric):
         fabric.barrier()
         net, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.05))
-        loaders = make_loader(SAMPLES, shuffle=True), make_loader(VALIDATION_SAMPLES)
-        training, validation = fabric.setup_dataloaders(*loaders)
+        record.add("places", [fabric.global_rank, fabric.world_size])
+        torch.manual_seed(fabric.global_rank)
+        training = make_loader(SAMPLES, **rank.get("loader", {"shuffle": True}))
+        loaders = training, make_loader(VALIDATION_SAMPLES), make_loader(17), make_loader(23)
+        training, validation, *uneven = fabric.setup_dataloaders(*loaders)
         state = {"model": net, "optimizer": optimizer, "epoch": 0}
         if Path("last.ckpt").exists():
             fabric.load("last.ckpt", state)
@@ -205,6 +225,12 @@ def use_fabric(rank, record):
                 optimizer.zero_grad()
             total = sum(int(indices.sum()) for _, _, indices in validation)
             record.add("validations", int(fabric.all_reduce(total, reduce_op="sum")))
+            if rank.get("gathers"):
+                with torch.no_grad():
+                    gather_indices(fabric, uneven[0])
+                net.eval()
+                gather_indices(fabric, uneven[1])
+                net.train()
             state["epoch"] += 1
             fabric.save("last.ckpt", state)
 
@@ -215,7 +241,7 @@ def use_fabric(rank, record):
 def run(rank):
     record = Record(rank := {"strategy": "ibsync"} | rank)
     if "cwd" in rank:  # It stands for a disk of its own.
-        Path(rank["cwd"]).mkdir()
+        Path(rank["cwd"]).mkdir(exist_ok=True)
         os.chdir(rank["cwd"])
     (use_fabric if rank.get("fabric") else fit)(rank, record)
     record.write()

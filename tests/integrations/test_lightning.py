@@ -95,6 +95,8 @@ def logged_steps(folder, column):
         {"trainer": {"limit_train_batches": 7, "max_epochs": 9}, "schedule": "plateau"}
         | {"patience": 2},
         {"manual": True},
+        {"schedule": "continued"},
+        {"schedule": "epoch", "swa": True, "trainer": {"max_epochs": 4}},
         {"streams": True, "schedule": "epoch"},
     ],
 )
@@ -129,11 +131,36 @@ def test_a_fast_rank_takes_more_and_all_else_is_as_with_ddp(ranks, tmp_path):
     assert logged_steps(tmp_path, "score") == [7, 15, 23]
 
 
-def test_the_best_model_reaches_a_host_that_cannot_see_its_file(ranks, tmp_path):
+@pytest.mark.parametrize("has_old_files", [False, True])
+def test_the_best_model_reaches_a_host_that_cannot_see_its_file(ranks, tmp_path, has_old_files):
+    for disk in "ab" if has_old_files else "":
+        (tmp_path / disk / "saved").mkdir(parents=True)
+        (tmp_path / disk / "saved/epoch=1-step=4.ckpt").write_text("Of an earlier job.")
+    saver = {"monitor": "score", "enable_version_counter": False}
     trainer = {"limit_train_batches": 2}  # So few that a rank may get none.
-    results = ranks.run_peers({"cwd": "a"}, {"cwd": "b"}, tests=True, trainer=trainer)
+    results = ranks.run_peers({"cwd": "a"}, {"cwd": "b"}, tests=True, trainer=trainer, saver=saver)
     assert results[0]["best_weights"] == results[1]["best_weights"] != results[1]["weights"]
     assert len([*tmp_path.glob("?/**/epoch=1-step=4.ckpt")]) == 2
+
+
+def test_peers_know_their_places_before_the_job_starts(ranks):
+    results = ranks.run_peers({}, {}, reads_place=True, trainer={"max_epochs": 1})
+    assert [each["places"] for each in results] == [[[0, 2]] * 2, [[1, 2]] * 2]
+
+
+def test_a_place_that_cannot_be_told_is_refused_only_before_the_job_starts(ranks):
+    env = {"IBSYNC_PEERS": f"127.0.0.1:{free_port()},127.0.0.1:{free_port()}"}
+    assert "global_rank is not known" in ranks.output(ranks.start("early", env, reads_place=True))
+    names = [ranks.start(name, env, trainer={"max_epochs": 1}) for name in "ab"]
+    assert sorted(ranks.result(each)["places"] for each in names) == [[[0, 2]], [[1, 2]]]
+
+
+@pytest.mark.parametrize("fabric", [False, True])
+def test_ranks_whose_generators_differ_share_a_random_sampler(ranks, fabric):
+    common = {"loader": {"own_sampler": True}, "trainer": {"devices": 1}, "fabric": fabric}
+    results = ranks.run_peers({"own_seed": 1}, {"own_seed": 2}, epochs=3, **common)
+    assert_one_job(results, 3)
+    assert results[0]["validations"] == [276 if fabric else WHOLE_VALIDATION] * 3
 
 
 @MODES
@@ -188,6 +215,7 @@ def test_a_job_resumes_in_the_middle_of_an_epoch(ranks, tmp_path, mode):
 @MODES
 def test_the_leader_dies_and_rejoins_from_an_old_checkpoint(ranks, tmp_path, mode):
     common = {"trainer": {"max_epochs": 6}, "saver": {"save_last": True, "monitor": "score"}}
+    common["schedule"] = "step" if mode == "async" else "continued"
     waits = {"1.0": "a@1.0"}
     others = [{"dawdles": "again@*", "waits": waits}] * 2
     names = ranks.start_peers({"dies": "1.0"}, *others, mode=mode, **common)
@@ -204,6 +232,8 @@ def test_the_leader_dies_and_rejoins_from_an_old_checkpoint(ranks, tmp_path, mod
         assert each["ends"][-1] == results["again"]["ends"][-1]
         assert each["step"] == 60
         assert Path(each["best"]).name == "epoch=1-step=20.ckpt"
+    for place, name in enumerate(["again", "b", "c"]):
+        assert {*map(tuple, results[name]["places"])} == {(place, 3)}
     assert "0" not in results["again"]["epochs"]
     assert logged_steps(tmp_path, "score") == [9, 19, 29, 39, 49, 59]
 
@@ -266,6 +296,13 @@ def test_fabric_shares_the_data_and_resumes(ranks, mode):
     assert_one_job(rest, 1)
     assert [each["validations"] for each in first + rest] == [[276] * 2] * 2 + [[276]] * 2
     assert rest[0]["weights"] == pytest.approx([1, -2, 3, 0], abs=0.5)
+
+
+@MODES
+def test_fabric_pads_the_shares_of_a_validation(ranks, mode):
+    for place, each in enumerate(ranks.run_peers({}, {}, mode=mode, fabric=True, gathers=True)):
+        assert each["places"] == [[place, 2]]
+        assert each["gathered"] == [[0, *range(17)], [0, *range(23)]] * 2
 
 
 def test_a_terminated_rank_leaves_and_the_other_finishes(ranks):

@@ -27,6 +27,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from ibsync import Group, IBSync, InputError, host_group
 from ibsync.integrations.lightning import exchange
+from ibsync.integrations.lightning.peers import find_place
 
 _OPTIONS = {*inspect.signature(IBSync).parameters} - {"model", "optimizer", "resume"}
 _PLUGINS = {"accelerator", "parallel_devices", "cluster_environment", "checkpoint_io"}
@@ -63,6 +64,7 @@ class BaseStrategy:
         self.is_running = False
         self.meeting: str | None = None  # The name of the one under way.
         self.first_size = 0  # How many ranks the job had at its start.
+        self._first_number = 0  # This host's in the job, when it entered.
         self.seed = 0  # The first leader's.
         self._metrics: list[tuple[Metric, Any]] = []
 
@@ -79,8 +81,22 @@ class BaseStrategy:
             return clients + 1 if isinstance(clients, int) else 1
         if self.options.get("server"):
             return max(2, self._num_nodes)
+        return len(self._peers)
+
+    @property
+    def _peers(self) -> tuple[str, ...]:
         peers = self.options.get("peers") or os.environ.get("IBSYNC_PEERS", "").strip()
-        return len(peers.split(",") if isinstance(peers, str) else peers) if peers else 0
+        return tuple(map(str, peers.split(",") if peers and isinstance(peers, str) else peers))
+
+    @property
+    def _listed_place(self) -> int | None:
+        """This host's place among those of `listed_size`, if the launch tells it."""
+        if self.options.get("clients") is not None:
+            return 0
+        if self.options.get("server"):
+            return None
+        port = self.options.get("port") or os.getenv("IBSYNC_PORT", "").strip()
+        return find_place(self._peers, str(port))
 
     @property
     def num_nodes(self) -> int:
@@ -144,7 +160,7 @@ class BaseStrategy:
         if saved and options.get("checkpoint") is None:
             options["resume"] = {**saved, "stopped": False}  # As after `max_time`.
         self.job = job = IBSync(model, list(optimizers), **options)
-        self.is_running = True
+        self.is_running, self._first_number = True, job.rank
         self.first_size, self.seed = job.broadcast((job.size, own_seed()), key="the start")
         self.update_rank_zero()
         return job
@@ -181,17 +197,32 @@ class BaseStrategy:
 
     @property
     def global_rank(self) -> int:
-        """0 in the leader, whichever that is now."""
-        if self.job is None:
-            return int(self.cluster_environment.global_rank())
-        if self.job.is_leader:
-            return 0
-        return self.job.rank * self.host_size + self.host_rank or self.world_size
+        """This process's place in the launch, which it keeps whichever rank leads."""
+        cluster = self.cluster_environment
+        if cluster.world_size() == self.world_size:
+            return int(cluster.global_rank())
+        place = self._listed_place if self.first_size in (0, self.listed_size) else None
+        if place is None and self.job:
+            place = self._first_number
+        if place is not None:
+            return place * self.host_size + self.host_rank
+        if self.listed_size and _is_read_by_user():
+            raise InputError(
+                "global_rank is not known until the job starts, since no entry in a list of peers "
+                "is this rank's alone. List all hosts as peers, by their own addresses. Write "
+                "those of one machine as host:port, and give each its port as IBSYNC_PORT."
+            )
+        return int(cluster.global_rank())
+
+    @property
+    def is_global_zero(self) -> bool:
+        """True in the leader, whichever that is now. With no job, in each launch's first."""
+        return self.job.is_leader if self.job else not self.cluster_environment.global_rank()
 
     def update_rank_zero(self) -> None:
         """Loggers write where this is 0. Among peers, that is nowhere until the job has formed."""
         is_unknown = self.job is None and self.listed_size > 1 and self.will_train
-        rank = max(self.global_rank, is_unknown)
+        rank = 0 if self.is_global_zero and not is_unknown else self.global_rank or self.world_size
         rank_zero_only.rank = utilities_rank_zero_only.rank = rank  # type: ignore[attr-defined]
 
     @property
@@ -298,6 +329,13 @@ class BaseStrategy:
 def own_seed() -> int:
     """The seed that Lightning gives its samplers in this process."""
     return int(os.getenv("PL_GLOBAL_SEED", 0))
+
+
+def _is_read_by_user() -> bool:
+    """Whether the `global_rank` that calls this was asked for by code that is no framework's."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    reader = next(each for each in frames if each.f_code.co_name != "global_rank")
+    return reader.f_globals.get("__name__", "").partition(".")[0] not in _FRAMEWORKS
 
 
 def _gather_state(tensor: Tensor, group: Any = None) -> list[Tensor]:

@@ -1,12 +1,16 @@
 """Puts `IBSync.sampler` in the place of a loader's `DistributedSampler`."""
 
+import copy
 import itertools
+import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, DistributedSampler
 
 from ibsync import Sampler
@@ -27,13 +31,37 @@ def make_sampler(strategy: BaseStrategy, static: Any, samples: int) -> Sampler:
     return strategy.running.sampler(samples, shuffle=static.shuffle, seed=seed)
 
 
-def resolve(static: Any, places: Iterable[int]) -> Iterator[int]:
+def seed_order(loader: object, strategy: BaseStrategy) -> None:
+    """Have all ranks list the user's own sampler alike, though their generators drift apart."""
+    if not isinstance(static := find_sampler(loader), DistributedSamplerWrapper):
+        return
+    wrapped: Any = static.dataset
+
+    def reset() -> None:
+        source, seed = wrapped._sampler, (strategy.seed + static.epoch) % 2**32
+        if isinstance(generator := getattr(source, "generator", None), torch.Generator):
+            source = copy.copy(source)
+            source.generator = torch.Generator(generator.device).manual_seed(seed)
+        with isolate_rng(include_cuda=False):
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            wrapped._sampler_list = list(source)
+
+    wrapped.reset = reset
+
+
+def resolve(static: Any, places: Iterable[int], epoch: Callable[[], int]) -> Iterator[int]:
     """Turn places into indices. A wrapper's places are those in the user's own sampler."""
-    if isinstance(static, DistributedSamplerWrapper):
-        wrapped: Any = static.dataset
-        wrapped.reset()
-        return map(wrapped.__getitem__, places)
-    return iter(places)
+    if not isinstance(static, DistributedSamplerWrapper):
+        yield from places
+        return
+    wrapped: Any = static.dataset
+    for count, place in enumerate(places):
+        if not count:  # No sooner, as reading a sampler's epoch skips those that are empty.
+            static.set_epoch(epoch())
+            wrapped.reset()
+        yield wrapped[place]
 
 
 class LeasedSampler:
@@ -66,7 +94,7 @@ class LeasedSampler:
         if self._samples < (size := len(self.static.dataset)) and self.static.shuffle:
             order = np.random.default_rng([self.static.seed, self._epoch]).permutation(size)
             places = map(order.item, places)
-        indices = resolve(self.static, places)
+        indices = resolve(self.static, places, lambda: self._epoch)
         ahead = deque(itertools.islice(indices, self._batch))
         count = len(ahead)
         for index in indices:

@@ -22,6 +22,13 @@ def gather(sync: IBSync, own: list[Tensor], key: str) -> list[Tensor]:
     return [each for rank in sorted(by_rank) for each in by_rank[rank]]
 
 
+def find_place(sync: IBSync, key: str) -> tuple[int, int]:
+    """Return this rank's index among the ranks that take part, and their number."""
+    own = sync.rank
+    present = sorted({own, *map(int, gather(sync, [torch.tensor(own)], key))})
+    return present.index(own), len(present)
+
+
 def broadcast(sync: IBSync, own: list[Tensor] | None, key: str) -> tuple[int, list[Tensor]] | None:
     """Return the number and the tensors of the first rank that has any, or None.
 

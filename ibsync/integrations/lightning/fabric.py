@@ -6,11 +6,12 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any
 
+import torch
 from lightning.fabric.strategies.ddp import DDPStrategy, _DDPBackwardSyncControl
 from lightning.fabric.strategies.launchers import _SubprocessScriptLauncher
 from lightning.fabric.utilities.data import _update_dataloader
@@ -19,7 +20,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
 from ibsync import IBSync, InputError, Sampler
-from ibsync.integrations.lightning import data
+from ibsync.integrations.lightning import data, exchange
 from ibsync.integrations.lightning.base import BaseStrategy
 
 log = logging.getLogger("ibsync")
@@ -90,8 +91,15 @@ class FabricStrategy(BaseStrategy, DDPStrategy):
         return super().setup_module_and_optimizers(module, optimizers, scheduler)
 
     def process_dataloader(self, dataloader: DataLoader[Any]) -> Any:
-        self._loaders.append(loader := _Loader(self, dataloader))
+        data.seed_order(dataloader, self)
+        self._loaders.append(loader := _Loader(self, dataloader, len(self._loaders)))
         return loader
+
+    def is_evaluating(self, loader: "_Loader") -> bool:
+        """Whether the pass that begins is no training. A model may also train in eval mode."""
+        is_second = any(each.is_leased for each in self._loaders if each is not loader)
+        is_in_eval_mode = not any(_unwrap(each).training for each in self._modules)
+        return not torch.is_grad_enabled() or (is_in_eval_mode and is_second)
 
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         for each in self.passes:
@@ -210,14 +218,14 @@ class _BackwardSyncControl(_DDPBackwardSyncControl):
 class _Loader:
     """A loader that takes its indices from the job, and tells the strategy of its passes."""
 
-    def __init__(self, strategy: FabricStrategy, loader: DataLoader[Any]) -> None:
+    def __init__(self, strategy: FabricStrategy, loader: DataLoader[Any], number: int) -> None:
         self.static = data.find_sampler(loader)
         self._indices = _Indices(self.static)
         inner = _update_dataloader(loader, self._indices) if self.static else loader
         vars(self).update(vars(inner))  # Fabric copies them, for the user to read.
-        self._strategy, self._inner = strategy, inner
+        self._strategy, self._inner, self._number = strategy, inner, number
         self._shared: Sampler | None = None
-        self.is_trained_on = False
+        self.is_trained_on = self.is_leased = False
 
     def sampler_of_job(self) -> Sampler:
         if self._shared is None:
@@ -230,18 +238,30 @@ class _Loader:
     def __iter__(self) -> Iterator[Any]:
         strategy = self._strategy
         strategy.start_if_ready()
-        if self.static and strategy.is_running and (strategy.meeting or self.is_trained_on):
-            self._indices.places = self.sampler_of_job()
-        elif self.static:  # No other host is at this point, so this one takes all the data.
-            own = strategy.shard(0, 1)
-            self._indices.places = DistributedSampler(
-                self.static.dataset, shuffle=self.static.shuffle, **own
-            )
+        if self.static:
+            self._indices.places = self._choose_places()
         strategy.passes.append(self)
         try:
             yield from self._inner
         finally:
             strategy.passes.remove(self)
+
+    def _choose_places(self) -> Iterable[int]:
+        """A lease to train on, or else a share as long as the others', for calls in each batch."""
+        strategy = self._strategy
+        may_train = self.is_trained_on or (strategy.meeting and not strategy.is_evaluating(self))
+        if strategy.is_running and may_train:
+            self.is_leased = True
+            return self.sampler_of_job()
+        place = 0, 1  # If no other host is at this point, this one takes all the data.
+        if strategy.meeting:
+            place = exchange.find_place(strategy.running, f"a pass over loader {self._number}")
+        return DistributedSampler(
+            self.static.dataset,
+            shuffle=self.static.shuffle,
+            seed=strategy.seed,
+            **strategy.shard(*place),
+        )
 
 
 class _Indices:
@@ -254,7 +274,11 @@ class _Indices:
         return len(self._static)
 
     def __iter__(self) -> Iterator[int]:
-        yield from data.resolve(self._static, self.places)
+        yield from data.resolve(self._static, self.places, lambda: self.places.epoch)
+
+
+def _unwrap(module: nn.Module) -> nn.Module:
+    return module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
 
 
 def _has_weights_to_train(module: nn.Module) -> bool:

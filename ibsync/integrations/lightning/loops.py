@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from lightning.pytorch.loops.fit_loop import _FitLoop
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.trainer.states import TrainerStatus
@@ -36,7 +35,7 @@ class EpochLoop(_TrainingEpochLoop):
         self.strategy = strategy
         self.progress = Progress(Mark())
         self.sampler: data.LeasedSampler | None = None
-        self.schedules: Schedules | None = None
+        self.schedules = Schedules(self.trainer)
         self.saved: dict[str, Any] | None = None  # From the checkpoint of `ckpt_path`.
         self.place: tuple[int, int] | None = None  # Among the hosts that validate.
         self.is_stopping = self.has_stepped = self._took_step = False
@@ -124,7 +123,8 @@ class EpochLoop(_TrainingEpochLoop):
             if is_over and self.accumulated:  # With no place in it, the data may then change.
                 epoch, own["samplers"] = progress.mark.epoch + 1, []
                 progress = progress.moved_to(epoch, batches, self.accumulated, sync.steps)
-            state["ibsync"] = {"sync": own, "mark": dataclasses.asdict(progress.mark)}
+            mark, offsets = dataclasses.asdict(progress.mark), dict(self.schedules.offsets)
+            state["ibsync"] = {"sync": own, "mark": mark, "offsets": offsets}
             is_sound = (
                 self.strategy.is_running and self.trainer.state.status == TrainerStatus.RUNNING
             )
@@ -184,7 +184,6 @@ class EpochLoop(_TrainingEpochLoop):
             progress.step = self.max_steps
             last = (self.max_steps - progress.mark.earlier_steps) * self.accumulated
             progress.batch = min(progress.batch, last)
-        assert self.schedules
         self.schedules.advance("step", before, progress.step)
         if is_over:
             self.schedules.advance("epoch", trainer.current_epoch, trainer.current_epoch + 1)
@@ -244,11 +243,9 @@ class EpochLoop(_TrainingEpochLoop):
         # One name serves all, as a rank that has heard of a stop may meet one that has not.
         name = f"a validation of epoch {trainer.current_epoch}"
         sync.flush()
-        own = sync.rank
-        present = sorted({own, *map(int, exchange.gather(sync, [torch.tensor(own)], name))})
+        place = exchange.find_place(sync, name)
         sync.flush()
         self.strategy.update_rank_zero()
-        place = present.index(own), len(present)
         if place != self.place:
             self.place, self.val_loop._combined_loader = place, None
         is_first = trainer._logger_connector._first_loop_iter
@@ -257,6 +254,8 @@ class EpochLoop(_TrainingEpochLoop):
             trainer.lightning_module.on_validation_model_zero_grad()
             self._batches_that_stepped -= 1  # Lightning counts a batch after its validation.
         self.val_loop.setup_data()
+        for loader in getattr(self.val_loop._combined_loader, "flattened", ()):
+            data.seed_order(loader, self.strategy)
         with self.meeting(name):
             self.val_loop.run()
         self.set_counts(self.progress.step)
@@ -315,6 +314,8 @@ class FitLoop(_FitLoop):
         """Of several loaders, lease the one whose length is the epoch's."""
         loaders, strategy = list(combined.flattened), self.strategy
         indices = [index for index, each in enumerate(loaders) if data.find_sampler(each)]
+        for each in loaders:
+            data.seed_order(each, strategy)
         self.epoch_loop.sampler = None
         if not indices:
             if strategy.first_size > 1:
@@ -346,6 +347,7 @@ class FitLoop(_FitLoop):
         epoch = self.epoch_progress.current.processed
         own = Mark(epoch, loop.batch_progress.total.ready, loop.global_step)
         loop.progress = Progress(Mark(**loop.saved["mark"]) if loop.saved else own)
+        loop.schedules.offsets.update((loop.saved or {}).get("offsets", {}))
         return loop.saved["sync"] if loop.saved else None
 
     def _take_place(self) -> None:
@@ -378,12 +380,14 @@ class JoinerState:
     def state_dict(self) -> dict[str, Any]:
         return {
             "mark": dataclasses.asdict(self._loop.epoch_loop.progress.mark),
+            "offsets": dict(self._loop.epoch_loop.schedules.offsets),
             "callbacks": outputs.export_states(self._callbacks),
             "precision": self._trainer.precision_plugin.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loop.inherited = Mark(**state["mark"])
+        self._loop.epoch_loop.schedules.offsets.update(state["offsets"])
         outputs.import_states(self._callbacks, state["callbacks"])
         self._trainer.precision_plugin.load_state_dict(state["precision"])
 

@@ -1,6 +1,7 @@
 """Keeps a Trainer's callbacks, logs and checkpoints usable on whichever rank comes to lead."""
 
 import csv
+import hashlib
 import logging
 import warnings
 from collections.abc import Iterable, Mapping
@@ -67,11 +68,13 @@ def take_over_logs(trainer: Trainer) -> None:
 
 
 def share_best_models(trainer: Trainer, sync: IBSync, *, writes: bool) -> None:
-    """Send the best weights to the hosts that lack their file, for those with `writes` to store."""
+    """Send the best weights to the hosts that lack the leader's file. `writes` is one process's."""
     files = trainer.strategy.checkpoint_io
     for index, saver in enumerate(checkpointers_of(trainer)):
         path, key = saver.best_model_path, f"best model {index}"
-        is_here = bool(path) and get_filesystem(path).exists(path)
+        # A file of that name may be left from an earlier job.
+        digest = trainer.strategy.broadcast(_digest_of(path, sync) if writes else None)
+        is_here = sync.broadcast(digest, key=(key, "digest")) == digest and digest is not None
         if not sync.mean(float(bool(path) and not is_here), key=key):
             continue
         saved = files.load_checkpoint(path, weights_only=False) if is_here else {}
@@ -89,6 +92,18 @@ def share_best_models(trainer: Trainer, sync: IBSync, *, writes: bool) -> None:
         checkpoint["state_dict"].update(zip(names, sent[1], strict=True))
         if writes:
             files.save_checkpoint(checkpoint, path)
+
+
+def _digest_of(path: str, sync: IBSync) -> str | None:
+    """None if there is no such file. A rank that is alone has no need to read it."""
+    if not (path and (files := get_filesystem(path)).exists(path)):
+        return None
+    digest = hashlib.sha256()
+    if sync.size > 1 and files.isfile(path):
+        with files.open(path, "rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()
 
 
 def _is_plain(value: object) -> bool:

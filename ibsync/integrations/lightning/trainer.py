@@ -17,7 +17,6 @@ from ibsync.integrations.lightning import outputs
 from ibsync.integrations.lightning.base import BaseStrategy
 from ibsync.integrations.lightning.fabric import FabricStrategy
 from ibsync.integrations.lightning.loops import FitLoop, JoinerState
-from ibsync.integrations.lightning.schedules import Schedules
 
 
 class IBSyncStrategy(BaseStrategy, DDPStrategy):
@@ -66,8 +65,7 @@ class IBSyncStrategy(BaseStrategy, DDPStrategy):
         place = self._loop and self._loop.epoch_loop.place
         if place and self.lightning_module.trainer.validating:
             return self.shard(*place)
-        index = self.job.rank if self.job else self.global_rank // self.host_size
-        return self.shard(index, self.world_size // self.host_size)
+        return self.shard(self.global_rank // self.host_size, self.world_size // self.host_size)
 
     def setup_distributed(self) -> None:
         if self.will_train:
@@ -156,6 +154,7 @@ class IBSyncStrategy(BaseStrategy, DDPStrategy):
         loop: Any = trainer.fit_loop
         loop.__class__ = FitLoop
         loop.attach(self)
+        schedules = loop.epoch_loop.schedules
         expected, self._sigterm_handler = self.world_size, signal.getsignal(signal.SIGTERM)
         assert self.model
         sync = self.start(self.model, self.optimizers, loop.restore(), lightning=JoinerState(loop))
@@ -165,7 +164,7 @@ class IBSyncStrategy(BaseStrategy, DDPStrategy):
                 f"started with {self.world_size}. Give the Trainer num_nodes={self.first_size}, "
                 "or list all hosts as peers."
             )
-        loop.epoch_loop.schedules = Schedules(trainer, sync)
+        schedules.follow(sync)
         outputs.share_folders(trainer, sync)
         self._loop = loop
         self.update_rank_zero()
