@@ -114,12 +114,13 @@ def test_alone_it_does_what_lightning_does(ranks, tmp_path, rank):
 
 
 def test_a_fast_rank_takes_more_and_all_else_is_as_with_ddp(ranks, tmp_path):
-    slow = {"waits": {f"{epoch}.0": f"a@{epoch}.20" for epoch in range(3)}, "disk": "other"}
+    # Only a rank's first leases are sure to be small. Later it may hold half an epoch as it waits.
+    slow = {"waits": {"0.0": "a@0.20"}, "disk": "other"}
     fast = {"waits": {f"{epoch}.0": f"b@{epoch}.0" for epoch in range(3)}}
     trainer = {"accumulate_grad_batches": 2}
     results = ranks.run_peers(fast, slow, trainer=trainer, tests=True)
     assert_one_job(results, 3)
-    assert all(len(each) > 20 for each in results[0]["epochs"].values())
+    assert len(results[0]["epochs"]["0"]) > 20
     for each in results:
         assert [end[:2] for end in each["ends"]] == [[0, 8], [1, 16], [2, 24]]
         assert each["ends"] == results[0]["ends"]
@@ -289,7 +290,7 @@ def test_lightning_starts_the_processes_of_devices(ranks, tmp_path):
 
 @MODES
 def test_fabric_shares_the_data_and_resumes(ranks, mode):
-    slow = {"waits": {"1.0": "a@1.20"}} if mode == "async" else {}
+    slow = {"waits": {"0.0": "a@0.20"}} if mode == "async" else {}
     first = ranks.run_peers({}, slow, mode=mode, fabric=True, options={})
     assert_one_job(first, 2)
     rest = ranks.run_peers({}, {}, mode=mode, fabric=True, epochs=3)
