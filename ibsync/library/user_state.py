@@ -1,6 +1,5 @@
 """The user's optimizers, schedulers and other objects, as they go to joiners and checkpoints."""
 
-import gc
 import logging
 import sys
 from collections.abc import Mapping, Sequence
@@ -8,6 +7,7 @@ from typing import Any
 
 from ibsync.errors import InputError
 from ibsync.library.model import serialization
+from ibsync.library.model.instances import find_instances
 from ibsync.library.schedules import counter_of, step_to
 
 log = logging.getLogger("ibsync")
@@ -130,10 +130,7 @@ class UserState:
         """
         if not self.optimizers:
             return []
-        base = sys.modules["torch"].optim.lr_scheduler.LRScheduler
-        everything = gc.get_objects()
-        kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, base)}
-        found = [each for each in everything if type(each) in kinds] if kinds else []
+        found = find_instances(sys.modules["torch"].optim.lr_scheduler.LRScheduler)
         inner = {id(part) for each in found for part in getattr(each, "_schedulers", ())}
         return [
             each

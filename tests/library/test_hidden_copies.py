@@ -4,7 +4,12 @@ import threading
 
 import pytest
 import torch
-from library.optimizers import HiddenMastersWithAClosure, Lookahead, LookaheadWrapper, Masters
+from library.optimizers import (
+    HiddenMasters,
+    HiddenMastersWithAClosure,
+    Lookahead,
+    LookaheadWrapper,
+)
 from library.problems import assert_same, copy_state, loss_of, make_net
 from library.threads import run_ranks, start_ranks
 
@@ -57,7 +62,7 @@ def with_a_closure(net, kind):
 
 
 def with_accumulation(net):
-    optimizer = Masters(net.parameters())
+    optimizer = HiddenMasters(net.parameters())
     return None, lambda closure: (closure(), closure(), optimizer.step())
 
 
@@ -69,7 +74,7 @@ def with_loose_slow_weights(net):
 @pytest.mark.parametrize(
     "make_step",
     [
-        lambda net: by_hand(net, Masters),
+        lambda net: by_hand(net, HiddenMasters),
         lambda net: with_a_closure(net, HiddenMastersWithAClosure),
         with_accumulation,
         with_loose_slow_weights,

@@ -71,6 +71,22 @@ def test_two_ranks_learn_at_least_what_one_does_in_as_many_steps(device, kind, d
     assert loss_of(net) < 1.1 * loss_of(alone)
 
 
+@pytest.mark.parametrize(("kind", "key"), [(SlowWeights, "slow"), (Masters, "wide")])
+def test_the_copies_of_an_optimizer_that_ibsync_was_not_given_follow_too(device, kind, key):
+    together = threading.Barrier(2, timeout=PATIENCE_S)
+
+    def work(index, join):
+        optimizer = kind((net := make_net(0, device)).parameters())
+        with join(net) as sync:
+            train(net, optimizer, 40, index, after_step=lambda: (sync.step(), together.wait()))
+        return net, optimizer
+
+    for net, optimizer in (each.result() for each in start_ranks(2, work)):
+        assert loss_of(net) < loss_of(make_net(0, device)) / 2
+        for each in net.parameters():
+            torch.testing.assert_close(optimizer.state[each][key], each)
+
+
 @pytest.mark.parametrize(
     ("make_optimizer", "key"),
     [(Masters, "wide"), (lambda each: torch.optim.ASGD(each, 0.05), "ax")],

@@ -26,6 +26,7 @@ from ibsync.library.async_mode.targets import StepObserver, Target
 from ibsync.library.async_mode.weight_copies import WeightCopies
 from ibsync.library.async_mode.weight_history import TensorSpan
 from ibsync.library.model import inventory, serialization
+from ibsync.library.model.instances import find_instances
 from ibsync.library.model.inventory import Item, Role
 from ibsync.sync.merge.context import Context, Weights
 from ibsync.sync.merge.policy import Assignment, MergeOptions
@@ -172,6 +173,8 @@ class TorchTarget(Target):
 
     @contextlib.contextmanager
     def between_updates(self, *, after_step: bool, is_last: bool) -> Iterator[None]:
+        if after_step and self._copies:  # No hook has told of this step.
+            self._copies.after_step()
         if self._loop_probe and not after_step:
             self._loop_probe.pause()
         elif self._loop_probe and self._loop_probe.end():
@@ -185,7 +188,7 @@ class TorchTarget(Target):
             return
         if self._optimizers:
             self._step_probe = StepProbe(self._model.merged[tensor], step, self.moving)
-        elif not self._loop_probe:
+        elif not (self._loop_probe or self.has_copies):  # Copies would miss its offset.
             self._loop_probe = LoopProbe(self._model.merged[tensor], step)
 
     def find_touched(self) -> set[int]:
@@ -257,7 +260,18 @@ class TorchTarget(Target):
         return ModelTensors(model, self._optimizers)
 
     def _find_copies(self) -> WeightCopies:
-        return WeightCopies(self._optimizers)
+        return WeightCopies(self._optimizers or self._find_unnamed_optimizers())
+
+    def _find_unnamed_optimizers(self) -> list[torch.optim.Optimizer]:
+        """Those that train this model in a loop which calls `step()`, such as a Lookahead."""
+        own = {id(item.tensor) for item in self._model.merged}
+
+        def trains_it(optimizer: torch.optim.Optimizer) -> bool:
+            groups = getattr(optimizer, "param_groups", ())
+            trained = {id(each) for group in groups for each in group["params"]}
+            return bool(trained) and trained <= own and hasattr(optimizer, "state")
+
+        return list(filter(trains_it, find_instances(torch.optim.Optimizer)))
 
     def _export_extra_states(self) -> Iterator[tuple[str, Tensor]]:
         for path, module in self._model.modules().items():
