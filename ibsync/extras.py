@@ -12,7 +12,7 @@ from ibsync.errors import InputError
 MODULES = {
     "accelerate": ("accelerate",),
     "images": ("cv2",),
-    "lightning": ("lightning",),
+    "lightning": ("lightning", "lightning_utilities", "torchmetrics"),
     "report": ("jinja2", "markupsafe", "matplotlib"),
     "transformers": ("transformers", "accelerate"),
 }

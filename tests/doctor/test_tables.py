@@ -34,5 +34,5 @@ def test_the_bandwidth_table(count_shown):
 
 def test_the_training_table(count_shown):
     row = train.Row("ibsync", 1, 1, 1, 1.0, 1.0, 1.0, NAME)
-    train.print_table(train.Setting(NAME, NAME, 1, 1, 1), [row])
+    train.print_table(train.Setting(NAME, NAME, "fp32", 1, 1, 1), [row])
     assert count_shown() == 3
