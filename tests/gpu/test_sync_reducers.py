@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -133,10 +134,10 @@ def test_survivors_reduce_their_gradients_again(monkeypatch, when, dead, left, m
 
 
 def test_a_backend_that_fails_on_one_solver_is_given_up_by_all(monkeypatch, caplog):
-    gloo = device_group.dist.ProcessGroupGloo
+    gloo, backends = device_group.dist.ProcessGroupGloo, []
 
     def connect(store, index, *rest):
-        made = gloo(store, index, *rest)
+        backends.append(weakref.ref(made := gloo(store, index, *rest)))
         if index:
             raise RuntimeError("no peer access")
         return made
@@ -144,6 +145,8 @@ def test_a_backend_that_fails_on_one_solver_is_given_up_by_all(monkeypatch, capl
     monkeypatch.setattr(device_group.dist, "ProcessGroupGloo", connect)
     assert run_job(1, lambda *solver: average(*solver, 2), 2) == [[(2, 18), (2, 30)]] * 2
     assert caplog.text.count("Gloo failed, so gradients go by the host") == 1
+    # One that was left to the garbage collector would block whichever thread that ran on.
+    wait_until(lambda: not any(each() for each in backends))
 
 
 @pytest.mark.parametrize(

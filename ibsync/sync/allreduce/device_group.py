@@ -78,8 +78,9 @@ class DeviceGroup:
                 self.wait(self.start_sum(torch.zeros(size, device=self._device)))
             self.is_connected = True
         except Exception as error:  # As when torch was built without NCCL.
-            self.error = self.error or error
+            # A traceback would keep the backend until some other thread's garbage collection.
+            self.error = self.error or error.with_traceback(None)
         self._closed.wait()
-        backend, self._backend = self._backend, None
-        if abort := getattr(backend, "abort", None):
-            abort()
+        if hasattr(self._backend, "abort"):
+            self._backend.abort()
+        self._backend = None  # Its destructor waits for its calls, and so must run on this thread.
