@@ -15,9 +15,16 @@ CHUNKS = 1024
 
 
 def measure(ranks, seed):
+    gc.disable()  # It would sweep millions of datagrams again and again.
+    try:
+        return _measure(ranks, seed)
+    finally:
+        gc.enable()
+
+
+def _measure(ranks, seed):
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
-    gc.disable()  # It would sweep millions of datagrams again and again.
     slots = (ranks + max(16, ranks // 4) + 31) // 32 * 32  # As the rendezvous chooses.
     shape = Shape(ranks, CHUNKS, slots=slots, timeout_s=10, tick_ns=50 * MS)
     before_bytes = psutil.Process().memory_info().rss
