@@ -119,9 +119,9 @@ def test_regular_writes_are_merged_with_the_steps(device, write, caplog):
     assert "loaded" not in caplog.text
 
 
-@pytest.mark.parametrize(("inside_the_step", "bound"), [(False, 0.05), (True, 1)])
-def test_many_ranks_that_clip_hard_do_not_overshoot(inside_the_step, bound):
-    """A clip inside the step shows only once merges have overshot it by a few steps."""
+@pytest.mark.parametrize("inside_the_step", [False, True])
+def test_the_corrections_of_many_ranks_that_clip_hard_die_down(inside_the_step):
+    """The last steps only clip, since timing decides how much a merge adds after the last clip."""
     together = barrier(6)
 
     def work(index, join):
@@ -135,12 +135,14 @@ def test_many_ranks_that_clip_hard_do_not_overshoot(inside_the_step, bound):
             optimizer.register_step_post_hook(clip)
         with join(net, optimizer, ramp_steps=10):
             train(net, optimizer, 60, index, after_step=lambda: (clip(), together()))
+            optimizer.param_groups[0]["lr"] = 0
+            train(net, optimizer, 20, index, after_step=lambda: (clip(), together()))
         largest = max(each.abs().max().item() for each in net.parameters())
         clip()
         return largest, loss_of(net).item()
 
     largest, loss = max(run_ranks(6, work))
-    assert largest < bound
+    assert largest < 0.02
     assert loss < loss_of(make_net())
 
 
