@@ -71,16 +71,6 @@ class Communicator:
         """Start to take messages from single ranks. Call it once."""
         return Mailbox(self._connector)
 
-    def is_healthy(self) -> bool:
-        """Return whether the group is open and not known to have failed."""
-        if self._closed:
-            return False
-        try:
-            self._connector.native.check()
-        except GroupFailure:
-            return False
-        return True
-
     def set_spinning(self, spins: bool) -> None:
         """Set whether a call polls before it sleeps. One that overlaps computation should not."""
         self._connector.native.set_spin(self._spin_ns if spins else 0)

@@ -137,11 +137,14 @@ class TrainingLoop:
 
     def save(self) -> None:
         """On the leader, write the checkpoint. A failure is logged, as the disk may be freed."""
-        if self.is_leader:
+        self._save_if_leading(self.rank.before_save)
+
+    def _save_if_leading(self, prepare_weights: Callable[[], None]) -> None:
+        if self.is_leading_host:
             state = self.state_dict()  # First, so that the weights hold all that it counts.
-            self.rank.before_save()
-            if self.is_leader:
-                with logging_errors():
+            prepare_weights()
+            if self.is_leading_host:
+                with _logging_errors():
                     self._write(state)
 
     def close(self) -> None:
@@ -434,7 +437,7 @@ class TrainingLoop:
 
     def _save_cut_off(self) -> None:
         if self._checkpoint and self.own_steps:
-            with logging_errors():
+            with _logging_errors():
                 self._write(self.state_dict(), self.rank.rank)
 
     def _write(self, state: dict[str, Any], cut_off_rank: int | None = None) -> None:
@@ -453,7 +456,7 @@ class TrainingLoop:
 
 
 @contextlib.contextmanager
-def logging_errors() -> Iterator[None]:
+def _logging_errors() -> Iterator[None]:
     try:
         yield
     except IBSyncError as error:

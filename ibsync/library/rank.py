@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from ibsync.cluster.cluster import MakeCluster
@@ -215,6 +215,14 @@ class Rank(ABC):
         self._newest_job = job = Job(self._launch, self._settings, path, self._make_cluster)
         self._loop.run(job.start(self, description, progress=progress))
         self._job = job
+
+    def _retry(self, work: Callable[[], Any]) -> Any:
+        """Return the work's result. Each time that it loses the job, rejoin and do it again."""
+        while True:
+            try:
+                return work()
+            except CutOffError:
+                self._rejoin()
 
     def _rejoin(self) -> None:
         """Raise the job's error, unless this rank may look for the others and does find them.

@@ -110,9 +110,8 @@ class AsyncRank(Rank):
         return self._solver.loading() if self._solver else nullcontext(set())
 
     def check(self) -> None:
-        if self._job.error and self._target and self._context:
-            with self._target.in_use(), self._target.moving():
-                self._context.merge_offline()
+        if self._job.error:
+            self._merge_offline()
         super().check()
 
     def step(self) -> None:
@@ -208,6 +207,11 @@ class AsyncRank(Rank):
         else:
             if is_step:
                 self._observer.after_step()
+
+    def _merge_offline(self) -> None:
+        if self._target and self._context:
+            with self._target.in_use(), self._target.moving():
+                self._context.merge_offline()
 
     def _present_solver(self) -> AsyncSolver:
         if self._solver is None:

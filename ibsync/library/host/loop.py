@@ -18,7 +18,7 @@ from ibsync.library.host.rank import HostRank
 from ibsync.library.host.samples import HostSamples
 from ibsync.library.host.sharded_state import holds_shards, with_shards, without_shards
 from ibsync.library.library_pb2 import Call, CallResult
-from ibsync.library.loop import TrainingLoop, logging_errors
+from ibsync.library.loop import TrainingLoop
 from ibsync.library.model import serialization
 from ibsync.library.user_state import UserState
 from ibsync.sync.job.job import Job
@@ -83,12 +83,7 @@ class HostLoop(TrainingLoop):
         if self._was_told_it_leads:
             self.rank.refuse_lone_save()
         self.rank.meet("save()")
-        if self.is_leading_host:
-            state = self.state_dict()  # First, so that the weights hold all that it counts.
-            self.rank.flush()
-            if self.is_leading_host:
-                with logging_errors():
-                    self._write(state)
+        self._save_if_leading(self.rank.flush)
 
     def close(self) -> None:
         for cursor in self.samplers.cursors:

@@ -96,11 +96,7 @@ class HostRank(AsyncRank):
         self, point: str, value: Any = None, decide: Callable[[list[Any]], Any] = lambda _: None
     ) -> Any:
         """As `Host.meet`, after a pause if the host has lost its job. It brings the decisions."""
-        while True:
-            try:
-                return self._meet(point, value, decide)
-            except CutOffError:
-                self._rejoin()
+        return self._retry(lambda: self._meet(point, value, decide))
 
     def refuse_lone_save(self) -> None:
         """Raise if the others do not come, as they may wait for this process in a collective."""
@@ -140,11 +136,7 @@ class HostRank(AsyncRank):
         """A flush is collective, and this may be called in one process."""
 
     def close(self) -> None:
-        while True:
-            try:
-                return self._close()
-            except CutOffError:
-                self._rejoin()
+        self._retry(self._close)
 
     def hand_over(self) -> bool:
         is_confirmed = super().hand_over()
@@ -183,9 +175,7 @@ class HostRank(AsyncRank):
     def _rejoin(self) -> None:
         assert self._newest_job
         self._job = self._newest_job  # It may have started for some shares only.
-        if self._context:
-            with self._share.in_use(), self._share.moving():
-                self._context.merge_offline()
+        self._merge_offline()
         self._share.gather()
         super()._rejoin()
 

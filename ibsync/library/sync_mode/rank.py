@@ -137,11 +137,7 @@ class SyncRank(Rank):
         self._joiners_waiting = waiting
 
     def _flush(self, point: Point) -> None:
-        while True:
-            try:
-                return self._trained.flush(point)
-            except CutOffError:
-                self._rejoin()
+        self._retry(lambda: self._trained.flush(point))
 
 
 def _wrap(model: Any, optimizer: Any, settings: Settings) -> Trained:
