@@ -293,6 +293,7 @@ def test_a_flat_tensor_is_averaged_in_buckets_as_it_becomes_ready(monkeypatch):
             gradients[:] = rank
             averager.ready(208, 300)
             wait_until(lambda: averager._means[299] == 1)
+            assert gradients[207] == rank and averager._means[207] == 207 * 3
             averaged.wait(PATIENCE_S)
             if rank == 2:  # One bucket holds the mean of three by now.
                 die(communicator_of(group.current).abort("is killed"))

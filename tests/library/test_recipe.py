@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from library.problems import loss_of, make_net
 
 from harness import Hosts
 
@@ -79,6 +80,12 @@ def test_kills_an_outage_and_a_restart_of_all_lose_no_sample(tmp_path, mode):
             hosts.drop(host, "iifname eth0")
         (tmp_path / "hold-6").rename(tmp_path / "slow")
         [each.wait_for(r"Saved .*last\.cut-off-\d\.pt") for each in ranks]
+        for host in range(3):
+            [path] = (tmp_path / f"disk{host}").glob("last.cut-off-*.pt")
+            saved = torch.load(path)
+            (net := make_net()).load_state_dict(saved["model"])
+            assert loss_of(net) < 0.15 < loss_of(make_net())
+            assert saved["sync"]["steps"] >= 6 * SAMPLES // (3 * 64)  # Three batches at most.
         for host in range(3):
             hosts.mend(host)
         [each.wait_for("Training goes on") for each in ranks]
