@@ -167,6 +167,7 @@ uint64_t Buffer::assign(const float* values, uint64_t start, uint64_t count) {
     ibsync::assign(pending(chunk) + offset, values + done, part);
     stripe.pending_load |= bit(chunk);
     stripe.pending |= bit(chunk);
+    stripe.held_back &= ~bit(chunk);
   }
   const uint64_t ticket = ++control_->tickets;
   announce_change();
@@ -185,9 +186,20 @@ void Buffer::announce_change() {
   for (uint32_t rail = 0; rail < control_->rails; ++rail) eventfd_write(doorbell(rail), 1);
 }
 
-void Buffer::settle(uint32_t rail, uint64_t ticket) {
-  if (control_->settled[rail] >= ticket) return;
-  control_->settled[rail] = ticket;
+uint64_t Buffer::flush(uint64_t ticket) {
+  for (uint64_t flushed = control_->flushed; flushed < ticket;) {
+    if (control_->flushed.compare_exchange_weak(flushed, ticket)) {
+      announce_change();
+      break;
+    }
+  }
+  return ticket;
+}
+
+void Buffer::settle(uint32_t rail, uint64_t ticket, uint64_t delivered) {
+  if (control_->settled[rail] >= ticket && control_->delivered[rail] >= delivered) return;
+  control_->settled[rail] = std::max<uint64_t>(control_->settled[rail], ticket);
+  control_->delivered[rail] = std::max<uint64_t>(control_->delivered[rail], delivered);
   wake_sleepers();
 }
 
@@ -195,7 +207,9 @@ uint64_t Buffer::settled() const {
   uint64_t ticket = control_->tickets;
   if (control_->alone) return ticket;
   for (uint32_t rail = 0; rail < control_->rails; ++rail) {
-    ticket = std::min<uint64_t>(ticket, control_->settled[rail]);
+    const uint64_t delivered = control_->delivered[rail];
+    const bool flushing = delivered < control_->flushed;
+    ticket = std::min<uint64_t>(ticket, flushing ? delivered : control_->settled[rail].load());
   }
   return ticket;
 }

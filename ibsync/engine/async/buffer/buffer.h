@@ -3,7 +3,7 @@
 // A chunk's value, as solvers see it, is the sum of three parts:
 //   position   its last position, unmodified; only the engine writes it
 //   in flight  the delta that is on its way to the owner, if any; nobody writes it
-//   pending    what solvers have handed over since, if anything; only solvers write it
+//   pending    what solvers have handed over since, and what compression has held back, if anything
 // Keeping them apart is what lets a position arrive without wiping out local work, and lets the
 // engine send from this memory with no lock and no copy.
 //
@@ -31,6 +31,8 @@ constexpr uint32_t kMaxRails = 8;
 struct alignas(64) Stripe {
   pthread_mutex_t mutex;
   std::atomic<uint64_t> pending;  // Written under the lock; the engine also peeks without it.
+  // The pending part is only what compression has held back. Whoever adds to it clears this.
+  std::atomic<uint64_t> held_back;
   uint64_t in_flight;
   uint64_t side;  // Which of the two delta arrays holds the pending part.
   uint64_t pending_load;
@@ -52,7 +54,7 @@ class StripeLock {
 class Buffer {
  public:
   // Every merge draws a ticket when it ends. A ticket is settled once all that its merge handed
-  // over has reached the owners.
+  // over has reached the owners, except for what compression has held back.
   struct Control {
     uint64_t floats;
     uint32_t chunk_floats;
@@ -60,6 +62,8 @@ class Buffer {
     std::atomic<uint64_t> tickets;
     std::atomic<uint64_t> changes;  // Grows whenever there is something new for the engines.
     std::atomic<uint64_t> settled[kMaxRails];
+    std::atomic<uint64_t> delivered[kMaxRails];  // Settled, with nothing held back.
+    std::atomic<uint64_t> flushed;
     std::atomic<Nanoseconds> step_ns;  // How long a solver computes between merges.
     std::atomic<uint32_t> solvers;     // In the whole job.
     std::atomic<uint32_t> roster;      // Grows whenever `solvers` is set.
@@ -105,7 +109,9 @@ class Buffer {
   void fold_into_load(uint32_t chunk);
 
   void announce_change();
-  void settle(uint32_t rail, uint64_t ticket);
+  // From now on `ticket` counts as settled only once nothing of it is held back. Returns it.
+  uint64_t flush(uint64_t ticket);
+  void settle(uint32_t rail, uint64_t ticket, uint64_t delivered);
   uint64_t settled() const;
   bool wait_settled(uint64_t ticket, Nanoseconds timeout_ns);
   void wake_sleepers();

@@ -44,7 +44,8 @@ void Replica::find_changes(std::vector<uint32_t>& found) {
 }
 
 void Replica::report_settled() {
-  buffer_->settle(rail_, unsettled_.empty() ? seen_tickets_ : unsettled_.begin()->first);
+  const uint64_t settled = unsettled_.empty() ? seen_tickets_ : unsettled_.begin()->first;
+  buffer_->settle(rail_, settled, settled);
 }
 
 Bytes Replica::outgoing_delta(uint32_t chunk) {
