@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -175,15 +177,50 @@ def test_a_sharded_job_in_mixed_precision_resumes_from_a_file_for_each_process(t
     hosts = [each.results() for each in start_hosts([2, 2], resume, tmp_path, 3)[1]]
     leader = min(range(2), key=lambda host: hosts[host][0][2])
     names = sorted(each.name for each in (tmp_path / f"disk{leader}").iterdir())
-    assert names == ["last.pt", "last.shard-1.pt"]
+    assert re.fullmatch(r"last\.pt last\.shard-1\.\w+\.pt", " ".join(names))
     last = hosts[leader][0][1]
     assert last[1] and last[2] == 6
     for host in start_hosts([2, 2], resume, tmp_path, 0)[1]:
         assert [first for first, _, _ in host.results()] == [last, last]
 
-    (tmp_path / f"disk{leader}/last.shard-1.pt").unlink()
+    (tmp_path / f"disk{leader}" / names[1]).unlink()
     for each in Processes(2, resume, leader, tmp_path, 0).outcomes():
         assert "Process 1 of this host has no file of the checkpoint" in each["error"]
+
+
+def die_in_a_save(path, victim, when):
+    """One process ends in the second save, just before or after it renames its file."""
+    net, rename = wrap(Net(0), "fsdp"), Path.replace
+    optimizer = torch.optim.AdamW(net.parameters(), 0.01)
+
+    def die(*paths):
+        if when == "after":
+            rename(*paths)
+        os._exit(1)
+
+    with IBSync(net, optimizer, checkpoint=path) as sync:
+        first = sync.steps, whole(net)
+        for row in range(2):
+            take_step(net, optimizer, [row])
+            state = whole(net)
+            if dist.get_rank() == 0:
+                (path.parent / f"{sync.steps}.json").write_text(json.dumps(state))
+            dist.barrier()
+            if (dist.get_rank(), row) == (victim, 1):
+                Path.replace = die
+            sync.save()
+    return first
+
+
+@pytest.mark.parametrize(
+    ("victim", "when", "steps"), [(1, "before", 1), (0, "before", 1), (0, "after", 2)]
+)
+def test_a_host_that_is_ended_in_a_save_resumes_from_one_step(victim, when, steps, tmp_path):
+    path = tmp_path / "last.pt"
+    assert Processes(2, die_in_a_save, path, victim, when).outcomes()[victim] is None
+    saved = json.loads((tmp_path / f"{steps}.json").read_text())
+    assert Processes(2, die_in_a_save, path, None, "").results() == 2 * [(steps, saved)]
+    assert len([*tmp_path.glob("last*")]) == 2  # The parts of other saves have been deleted.
 
 
 def save_on_the_leader(folder):
@@ -272,8 +309,6 @@ def refuse():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
     with pytest.raises(InputError, match=r"as by HSDP.*Shard over one host only"):
         IBSync(fully_shard(Net(0), mesh=mesh))
-    with pytest.raises(InputError, match="Sync mode takes a bare model"):
-        IBSync(wrap(Net(0), "ddp"), mode="sync")
     with pytest.raises(InputError, match=r"wrapped over the ranks \[., .\] of 4"):
         IBSync(torch.nn.parallel.DistributedDataParallel(Net(0), process_group=mesh.get_group(0)))
     net = Net(0)

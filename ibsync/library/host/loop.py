@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +13,8 @@ from ibsync.library.coordination.calls import combine
 from ibsync.library.coordination.leases import LedgerKey
 from ibsync.library.data.sampler import Cursor
 from ibsync.library.data.shares import Share
+from ibsync.library.host.member import HostMember
 from ibsync.library.host.processes import Host
-from ibsync.library.host.rank import HostRank
 from ibsync.library.host.samples import HostSamples
 from ibsync.library.host.sharded_state import holds_shards, with_shards, without_shards
 from ibsync.library.library_pb2 import Call, CallResult
@@ -37,12 +37,13 @@ class _Decision(NamedTuple):
 class HostLoop(TrainingLoop):
     """A process's loop. With `is_sharded`, its optimizers hold only its own part of the state."""
 
-    rank: HostRank
+    rank: HostMember
+    _is_sync_mode = False
 
     def __init__(
         self,
         host: Host,
-        make_rank: Callable[[Any], HostRank],
+        make_rank: Callable[[Any], HostMember],
         user: UserState,
         checkpoint: Checkpoint | None,
         resume: object,
@@ -54,10 +55,9 @@ class HostLoop(TrainingLoop):
         self._decision = _Decision()
         self._was_told_it_leads = False  # Since the last meeting.
         self._samples = HostSamples(host, self)
-        self._own_state: dict[str, Any] = {}  # As fetched, until its shards have been taken.
         resume = None if resume is None else saved_state.read_state(resume)
         resume = host.meet("IBSync()", resume, lambda states: states[0])
-        super().__init__(make_rank, user, checkpoint, resume, in_lockstep=False)
+        super().__init__(make_rank, user, checkpoint, resume, in_lockstep=self._is_sync_mode)
 
     # What the user asks.
 
@@ -83,7 +83,7 @@ class HostLoop(TrainingLoop):
         if self._was_told_it_leads:
             self.rank.refuse_lone_save()
         self.rank.meet("save()")
-        self._save_if_leading(self.rank.flush)
+        self._save_if_leading(self.rank.before_save if self._in_lockstep else self.rank.flush)
 
     def close(self) -> None:
         for cursor in self.samplers.cursors:
@@ -112,11 +112,6 @@ class HostLoop(TrainingLoop):
         """Padded, so that all processes make equally many forward passes."""
         padded = len(numbers) + -len(numbers) % self.processes
         return (numbers[n % len(numbers)] for n in range(self._host.index, padded, self.processes))
-
-    def is_stopped(self, cursor: Cursor) -> bool:
-        """It may be true in one process first. All then read the same end of the pass."""
-        is_known = self._is_stopped or self._agent.stopped
-        return is_known and self._is_for_training(cursor)
 
     def recover(self) -> None:
         if threading.get_ident() == self._thread:
@@ -173,8 +168,23 @@ class HostLoop(TrainingLoop):
     def follow_decision(self, decision: Any) -> None:
         fields, is_stopped, self.world_size, ledgers = decision
         self._decision, self._was_told_it_leads = _Decision(*fields), False
-        self._is_stopped |= is_stopped
+        self._is_stopped |= is_stopped and (self.is_closed or not self._in_lockstep)
         self._samples.import_ledgers(ledgers)
+
+    def _write(self, state: dict[str, Any], cut_off_rank: int | None = None) -> None:
+        if self._is_sharded or self._host.is_first:
+            super()._write(state, cut_off_rank)
+
+
+class AsyncHostLoop(HostLoop):
+    """A process's loop in async mode. The first process fetches all but the shards of the state."""
+
+    _own_state: Mapping[str, Any] = {}  # As fetched, until its shards have been taken.
+
+    def is_stopped(self, cursor: Cursor) -> bool:
+        """It may be true in one process first. All then read the same end of the pass."""
+        is_known = self._is_stopped or self._agent.stopped
+        return is_known and self._is_for_training(cursor)
 
     def export_state(self) -> bytes:
         if self._host.is_first:
@@ -206,10 +216,6 @@ class HostLoop(TrainingLoop):
             objects = {name: each for name, each in objects.items() if each is not None}
             state |= {"optimizers": exported, "objects": objects}
         super()._import_state(state)
-
-    def _write(self, state: dict[str, Any], cut_off_rank: int | None = None) -> None:
-        if self._is_sharded or self._host.is_first:
-            super()._write(state, cut_off_rank)
 
 
 def _as_array(message: Call | CallResult) -> Any:

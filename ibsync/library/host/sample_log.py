@@ -53,11 +53,11 @@ class SampleLog:
         self._is_closed = False
 
     def read(
-        self, process: int, request: Request, may_lease: Callable[[], bool]
+        self, process: int, request: Request, attempt: Callable[[Callable[[], None]], bool]
     ) -> tuple[list[int], bool] | None:
         """Return the process's samples, and whether `stop` has ended the pass.
 
-        None means that more must be leased and cannot be.
+        `attempt` runs the leasing, in one thread at a time. If it fails, None is returned.
         """
         stop = request.start + min(request.batch, request.room or request.batch)
         with self._lock:
@@ -66,10 +66,9 @@ class SampleLog:
             is_there = epoch.stop >= stop or epoch.has_ended
         if not is_there:
             with self._leasing:
-                if epoch.stop < stop and not epoch.has_ended:
-                    if not may_lease():
-                        return None
-                    self._lease(epoch, stop, request)
+                lacks_rows = epoch.stop < stop and not epoch.has_ended
+                if lacks_rows and not attempt(lambda: self._lease(epoch, stop, request)):
+                    return None
         with self._lock:
             rows = epoch.rows[request.start - epoch.start : stop - epoch.start]
             return [row[process % len(row)] for row in rows], epoch.is_stopped and not rows

@@ -1,6 +1,7 @@
 """Gives each process of a host its part of the samples, which only the first one leases."""
 
 import contextlib
+import functools
 import json
 import threading
 import time
@@ -124,17 +125,22 @@ class HostSamples:
         while (log := self._logs.get(key)) is None or log.restarts < restarts:
             self._loop.check_usable()
             time.sleep(_POLL_S)
-        job = self._loop.job
+        return log.read(process, request, functools.partial(self._attempt, self._loop.job))
+
+    def _attempt(self, job: Job, lease: Callable[[], None]) -> bool:
+        """Once one process has been refused a row, all must be, or they would go different ways."""
         self._leasing.add(threading.get_ident())
         try:
-            return log.read(process, request, lambda: job is not self._lost_job)
+            if job is not self._lost_job:
+                lease()
+                return True
         except IBSyncError as error:
             if not isinstance(error, ClusterError) and error is not job.error:
                 raise
             self._lost_job = job
-            return None
         finally:
             self._leasing.discard(threading.get_ident())
+        return False
 
 
 class ProcessShare:

@@ -1,26 +1,16 @@
 """States with DTensors in them, as they go to joiners and checkpoints: a part for each process."""
 
-import logging
-import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ibsync.errors import IBSyncError, InputError
-from ibsync.library.checkpoint import Checkpoint
-from ibsync.library.host.processes import Host
+from ibsync.errors import InputError
 from ibsync.library.host.share import to_local
 from ibsync.library.host.wrap import Wrap, is_shard
 from ibsync.library.user_state import UserState
 
-log = logging.getLogger("ibsync")
-
 _SHARD = "ibsync.shard"  # The key of a DTensor's local values, beside its layout.
-
-_Progress = tuple[int, int, int]
 
 
 class ShardCodec:
@@ -101,71 +91,6 @@ class ShardedUserState(UserState):
 
     def import_optimizers(self, states: list[Any]) -> None:
         super().import_optimizers(self._codec.decode(states))
-
-
-class HostCheckpoint(Checkpoint):
-    """A host's checkpoint. If the model is sharded, each process but the first adds a file."""
-
-    def __init__(self, path: Any, wrap: Wrap, host: Host) -> None:
-        self._wrap, self._host, self._codec = wrap, host, ShardCodec(wrap)
-        self._is_collective = False  # The other processes are saving too, and wait for this one.
-        is_path = isinstance(path, str | os.PathLike) and Path(path).name
-        if wrap.is_sharded and not host.is_first and is_path and not Path(path).is_dir():
-            path = Path(path).with_stem(f"{Path(path).stem}.shard-{host.index}")
-        super().__init__(path, wrap.module)
-
-    def load(self) -> dict[str, Any] | None:
-        """All processes take the job's place from the first one's file."""
-        if saved := super().load():
-            place = {key: saved[key] for key in ("sync", "schedules") if key in saved}
-            saved |= self._host.meet("IBSync()", place, lambda places: places[0])
-        return saved
-
-    def save(self, rest: Mapping[str, Any], cut_off_rank: int | None = None) -> Path:
-        """No file of a sharded model is replaced until all are written."""
-        self._is_collective = self._wrap.is_sharded and cut_off_rank is None
-        try:
-            return super().save(rest, cut_off_rank)
-        finally:
-            if self._is_collective:
-                self._agree_to_publish(False)
-
-    def _publish(self, draft: Path, path: Path) -> None:
-        if self._is_collective and not self._agree_to_publish(True):
-            raise IBSyncError(
-                f"The checkpoint {path} is left as it was, since another process of this host "
-                "cannot write its part."
-            )
-        super()._publish(draft, path)
-
-    def _agree_to_publish(self, is_written: bool) -> bool:
-        self._is_collective = False
-        return bool(self._host.meet("save()", is_written, all))
-
-    def _choose(self, progress: Mapping[Path, _Progress]) -> Path | None:
-        """The most advanced file of which all processes have their part."""
-        steps = self._host.meet("IBSync()", [each[-1] for each in progress.values()], list)
-        if any(steps) and not all(steps):
-            raise InputError(
-                f"Process {steps.index([])} of this host has no file of the checkpoint "
-                f"{self.path}. Start as many processes as when it was saved, or move its files "
-                "away to start without it."
-            )
-        common = set.intersection(*map(set, steps))
-        if progress and not common:
-            log.warning(
-                "The checkpoint's files are of the steps %s, as the host was ended while it saved",
-                ", ".join(str(max(each)) for each in steps),
-            )
-        whole = {path: each for path, each in progress.items() if each[-1] in common}
-        return super()._choose(whole or progress)
-
-    def _weights(self) -> Any:
-        weights = super()._weights()
-        return self._codec.encode(weights) if self._wrap.is_sharded else weights
-
-    def _load_weights(self, saved: Mapping[str, Tensor]) -> None:
-        super()._load_weights(self._codec.decode(saved) if holds_shards(saved) else saved)
 
 
 def _name_layout(tensor: Any) -> str:

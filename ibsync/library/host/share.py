@@ -15,7 +15,7 @@ from ibsync.library.host.wrap import Wrap, is_shard
 from ibsync.library.model import inventory
 
 _PADDING = "(the padding of an empty share)"
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 class ShareTensors(ModelTensors):
@@ -55,7 +55,7 @@ class ShareTensors(ModelTensors):
         own = torch.empty_like(rows[0])
         if pieces := self._slices[self._index]:
             torch.cat(pieces, out=own[: sizes[self._index]])
-        _all_gather(rows.view(-1), own, self._wrap.group)
+        all_gather(rows.view(-1), own, self._wrap.group)
         for index, pieces in enumerate(self._slices):
             if pieces and index != self._index:
                 gathered = rows[index, : sizes[index]].split(list(map(len, pieces)))

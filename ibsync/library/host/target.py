@@ -1,17 +1,15 @@
 """A share of a wrapped model, as `IBSync` keeps it in step."""
 
-import sys
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ibsync.errors import InputError
 from ibsync.library.async_mode.torch_target import TorchTarget
 from ibsync.library.async_mode.weight_copies import WeightCopies
 from ibsync.library.host.share import ShareTensors, to_local
-from ibsync.library.host.wrap import Wrap
+from ibsync.library.host.wrap import Wrap, check_optimizers
 from ibsync.library.model import serialization
 
 
@@ -26,7 +24,6 @@ class ShareTarget(TorchTarget):
         self.description = wrap.describe()
         self.is_sharded = wrap.is_sharded
         self._trained = 0  # How many parameters the optimizers had when they were checked.
-        self._refuse_zero_redundancy()
         self._check_optimizers()
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -63,25 +60,10 @@ class ShareTarget(TorchTarget):
             return _ShardCopies(self._optimizers)
         return super()._find_copies()
 
-    def _refuse_zero_redundancy(self) -> None:
-        optim = sys.modules.get("torch.distributed.optim")
-        kind = getattr(optim, "ZeroRedundancyOptimizer", ())
-        if any(isinstance(each, kind) for each in self._optimizers):
-            raise InputError(
-                "IBSync cannot save or send the state of a ZeroRedundancyOptimizer. To shard the "
-                "optimizer's state, use fully_shard() and a plain optimizer."
-            )
-
     def _check_optimizers(self) -> None:
         groups = [group["params"] for each in self._optimizers for group in each.param_groups]
         if (count := sum(map(len, groups))) != self._trained:
-            known = set(map(id, self._model.parameters.values()))
-            if stray := [each for group in groups for each in group if id(each) not in known]:
-                raise InputError(
-                    f"The optimizer has a parameter of shape {tuple(stray[0].shape)} that the "
-                    "wrapped model lacks. Put all parameters in the model, and make the optimizer "
-                    "after fully_shard()."
-                )
+            check_optimizers(self._optimizers, self._model.parameters.values())
             self._trained = count
 
 

@@ -4,11 +4,13 @@ import hashlib
 import logging
 import os
 import sys
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ibsync.config.launch import LaunchConfig, launch_from_environment
 from ibsync.errors import InputError
@@ -27,6 +29,7 @@ class Wrap:
     group: dist.ProcessGroup
     device: torch.device  # For the group's collectives.
     is_sharded: bool
+    roots: tuple[nn.Module, ...]  # The wrapped modules that are inside no other.
 
     def describe(self) -> dict[str, str]:
         """What must be the same on all hosts, for their shares to be the same."""
@@ -62,6 +65,13 @@ class Wrap:
         place = {"RANK": first // size, "WORLD_SIZE": world // size}
         place |= {"LOCAL_RANK": first // size % hosts_here, "LOCAL_WORLD_SIZE": hosts_here}
         return launch_from_environment({**os.environ, **{k: str(v) for k, v in place.items()}})
+
+    def find_replicators(self) -> dict[int, nn.parallel.DistributedDataParallel]:
+        """The DDP that holds each parameter, by the parameter's id."""
+        ddps = [
+            each for each in self.roots if isinstance(each, nn.parallel.DistributedDataParallel)
+        ]
+        return {id(parameter): each for each in ddps for parameter in each.parameters()}
 
     def reshard(self) -> None:
         """Drop the whole weights that FSDP2 keeps after a forward pass with no backward pass."""
@@ -99,7 +109,34 @@ def find_wrap(model: nn.Module) -> Wrap | None:
         )
     plain = getattr(model, "_orig_mod", model)
     plain = plain.module if isinstance(plain, nn.parallel.DistributedDataParallel) else model
-    return Wrap(plain, *groups[0], is_sharded=bool(shards))
+    return Wrap(plain, *groups[0], is_sharded=bool(shards), roots=tuple(_list_outermost(model)))
+
+
+def check_optimizers(optimizers: Sequence[Optimizer], parameters: Iterable[Tensor]) -> None:
+    """Refuse an optimizer whose state or parameters are in no process's share."""
+    optim = sys.modules.get("torch.distributed.optim")
+    if any(isinstance(each, getattr(optim, "ZeroRedundancyOptimizer", ())) for each in optimizers):
+        raise InputError(
+            "IBSync cannot save or send the state of a ZeroRedundancyOptimizer. To shard the "
+            "optimizer's state, use fully_shard() and a plain optimizer."
+        )
+    known = set(map(id, parameters))
+    groups = [group["params"] for each in optimizers for group in each.param_groups]
+    if stray := [each for group in groups for each in group if id(each) not in known]:
+        raise InputError(
+            f"The optimizer has a parameter of shape {tuple(stray[0].shape)} that the wrapped "
+            "model lacks. Put all parameters in the model, and make the optimizer after "
+            "fully_shard()."
+        )
+
+
+def _list_outermost(module: nn.Module) -> Iterator[nn.Module]:
+    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    if isinstance(module, (nn.parallel.DistributedDataParallel, sharded)):
+        yield module
+    else:
+        for each in module.children():
+            yield from _list_outermost(each)
 
 
 def _find_group(name: str, tensor: Tensor) -> tuple[dist.ProcessGroup, torch.device]:

@@ -43,12 +43,22 @@ class Gradients:
         self._hooks: dict[int, tuple[Tensor, list[RemovableHandle]]] = {}  # By id, as below.
         self._averaged: dict[int, weakref.ref[Tensor]] = {}  # Since the parameter's last step.
         self._suspects: set[int] = set()  # Their bucket's sum was not finite.
-        self._layouts: dict[object, _Layout] = {}  # The one used last comes last.
+        self._layouts: dict[object, Layout] = {}  # The one used last comes last.
         self._generation = 0
-        self._open: _Layout | None = None
+        self._open: Layout | None = None
         self._callback: Callable[[], object] = lambda: None  # A weak reference to autograd's.
         self.update_hooks()
         _active.add(self)
+
+    @property
+    def parameters(self) -> Mapping[str, Tensor]:
+        """By name, as the optimizers hold them."""
+        return self._tensors.parameters
+
+    @staticmethod
+    def local(tensor: Tensor) -> Tensor:
+        """The values of a parameter or a gradient that this process holds."""
+        return tensor
 
     def set_group(self, group: ElasticGroup) -> None:
         self._group, self._open = group, None
@@ -58,7 +68,7 @@ class Gradients:
         """Follow the last scan of the model."""
         if self._generation != self._tensors.generation:
             self._generation = self._tensors.generation
-            parameters = self._tensors.parameters.values()
+            parameters = self.parameters.values()
             self._unhook(self._hooks.keys() - set(map(id, parameters)))
             self._hook(parameters)
 
@@ -98,9 +108,8 @@ class Gradients:
 
     def find_non_finite(self, parameters: Iterable[Tensor]) -> Tensor | None:
         suspects = (each for each in parameters if id(each) in self._suspects)
-        return next(
-            (p for p in suspects if p.grad is not None and not p.grad.isfinite().all()), None
-        )
+        gradients = ((p, self.local(p.grad)) for p in suspects if p.grad is not None)
+        return next((p for p, gradient in gradients if not gradient.isfinite().all()), None)
 
     def mark_used(self, parameters: Iterable[Tensor]) -> None:
         """Note that a step has used these parameters' gradients."""
@@ -160,23 +169,28 @@ class Gradients:
 
     def _begin(self, selection: Selection) -> None:
         names, weigh = selection
-        named = {name: self._tensors.parameters[name] for name in names}
+        named = {name: self.parameters[name] for name in names}
         key = self._tensors.forms_crc, *((id(each), each.device) for each in named.values())
         layout = self._layouts.pop(key, None)
         if len(self._layouts) == _MAX_LAYOUTS:
             self._layouts.pop(next(iter(self._layouts))).close()
-        self._open = self._layouts[key] = layout or _Layout(self._group, named)
+        self._open = self._layouts[key] = layout or self._make_layout(named)
         self._open.begin(weigh)
 
+    def _make_layout(self, named: Mapping[str, Tensor]) -> "Layout":
+        return Layout(self._group, named, self.local)
 
-class _Layout:
+
+class Layout:
     """The buckets for one set of parameters. Gradients are copied in, and their means back.
 
     A bucket ends with a mark for each parameter, which is 0 if no rank has a gradient for it.
     """
 
-    def __init__(self, group: ElasticGroup, named: Mapping[str, Tensor]) -> None:
-        self._weight = 1.0
+    def __init__(
+        self, group: ElasticGroup, named: Mapping[str, Tensor], local: Callable[[Tensor], Tensor]
+    ) -> None:
+        self._weight, self._local = 1.0, local
         self.parameters = list(named.values())[::-1]  # As their gradients tend to come.
         self.index_of = {id(each): index for index, each in enumerate(self.parameters)}
         self.taken: set[int] = set()
@@ -186,13 +200,14 @@ class _Layout:
         self._all_marks: list[Tensor] = []  # Of each bucket.
         self._bucket_of: list[int] = []
         self._tensors: list[Tensor] = []
+        self._reduced: list[Tensor] = []  # What this process averages of each.
         parts = []
-        for _, alike in itertools.groupby(self.parameters, lambda each: (each.dtype, each.device)):
-            run = list(alike)
+        for kind, alike in itertools.groupby(self.parameters, self._find_kind):
+            run = list(map(local, alike))
             for span in split_into_buckets([each.numel() * each.element_size() for each in run]):
-                self._add_bucket(run[span.start : span.stop])
+                self._add_bucket(run[span.start : span.stop], kind)
                 parts.append(len(span))
-        self._buckets = Buckets(group, self._tensors, parts)
+        self._buckets = Buckets(group, self._reduced, parts)
 
     def begin(self, weigh: Callable[[], float]) -> None:
         self._weigh, self._weight = weigh, weigh()
@@ -211,10 +226,11 @@ class _Layout:
     def store(self) -> None:
         for parameter, view, mark in zip(self.parameters, self._views, self._marks, strict=True):
             gradient = parameter.grad
-            if gradient is not None and not has_repeats(gradient):
-                gradient.data.copy_(view)
+            if gradient is not None and not has_repeats(local := self._local(gradient)):
+                local.data.copy_(view)
             elif mark.item():
-                parameter.grad = view.clone()
+                parameter.grad = torch.empty_like(parameter, requires_grad=False)
+                self._local(parameter.grad).copy_(view)
 
     def find_suspects(self) -> set[int]:
         """Return the ids of the parameters in buckets whose sum is not finite."""
@@ -226,9 +242,18 @@ class _Layout:
     def close(self) -> None:
         self._buckets.close()
 
-    def _add_bucket(self, parameters: Sequence[Tensor]) -> None:
+    def _find_kind(self, parameter: Tensor) -> tuple[object, ...]:
+        """Parameters of one kind can share a bucket."""
+        return parameter.dtype, parameter.device
+
+    def _allocate(self, like: Tensor, size: int, kind: tuple[object, ...]) -> tuple[Tensor, Tensor]:
+        """Return a bucket of at least this size, and what this process averages of it."""
+        bucket = like.new_empty(size)
+        return bucket, bucket
+
+    def _add_bucket(self, parameters: Sequence[Tensor], kind: tuple[object, ...]) -> None:
         count = sum(each.numel() for each in parameters)
-        bucket = parameters[0].detach().new_empty(count + len(parameters))
+        bucket, reduced = self._allocate(parameters[0].detach(), count + len(parameters), kind)
         start = 0
         for place, parameter in enumerate(parameters):
             self._views.append(bucket.as_strided(parameter.shape, dense_strides(parameter), start))
@@ -236,6 +261,7 @@ class _Layout:
             self._bucket_of.append(len(self._tensors))
             start += parameter.numel()
         self._tensors.append(bucket)
+        self._reduced.append(reduced)
         self._all_marks.append(bucket[count:])
 
     def _refill(self) -> None:
@@ -255,7 +281,7 @@ class _Layout:
                 marks.fill_(1)
         parameter, view = self.parameters[index], self._views[index]
         self.taken.add(id(parameter))
-        gradient = parameter.grad
+        gradient = None if parameter.grad is None else self._local(parameter.grad)
         if gradient is None:
             view.zero_()
             self._marks[index].zero_()

@@ -26,7 +26,7 @@ log = logging.getLogger("ibsync")
 _COMPARE_INTERVAL_STEPS = 100
 
 
-class _Status(NamedTuple):
+class Status(NamedTuple):
     """What a rank tells the others. Each field travels as a float64."""
 
     passes: int  # Backward passes since the last step or closure.
@@ -41,7 +41,7 @@ class _Status(NamedTuple):
     loss: float
 
 
-_Statuses = Mapping[int, _Status]  # By rank.
+Statuses = Mapping[int, Status]  # By rank.
 
 
 class SyncModel:
@@ -56,7 +56,7 @@ class SyncModel:
             raise InputError("The model has lazy layers. Run it once before giving it to IBSync.")
         self.waited_s = 0.0
         self._optimizers = list(optimizers)
-        self._tensors = tensors = ModelScanner(model, self._optimizers)
+        self._tensors = tensors = self._make_scanner(model)
         buffers = {name: describe(name, each) for name, each in tensors.buffers.items()}
         self.description = tensors.forms | buffers | {"the optimizers": str(len(optimizers))}
         self._hooks: list[RemovableHandle] = []
@@ -133,19 +133,26 @@ class SyncModel:
         if hasattr(self, "_gradients"):
             self._gradients.close()
 
+    def _make_scanner(self, model: nn.Module) -> ModelScanner:
+        return ModelScanner(model, self._optimizers)
+
+    def _make_gradients(self) -> Gradients:
+        return Gradients(self._tensors, self._before_backward, self._rejoin, self._count_wait)
+
     def _hook(self) -> None:
         self._writes = write_tracker.WriteTracker(self._tensors)
-        self._gradients = Gradients(
-            self._tensors, self._before_backward, self._rejoin, self._count_wait
-        )
+        self._gradients = self._make_gradients()
         for optimizer in self._optimizers:
             self._hooks += [
                 optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)),
                 optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)),
             ]
             if hasattr(optimizer, "_optimizer_load_state_dict_post_hooks"):  # A wrapper may not.
-                hook = optimizer.register_load_state_dict_post_hook(self._writes.note_load)
+                hook = optimizer.register_load_state_dict_post_hook(self._note_load)
                 self._hooks.append(hook)
+
+    def _note_load(self, optimizer: Optimizer) -> None:
+        self._writes.note_load(self._tensors.optimizers[self._optimizers.index(optimizer)])
 
     def _count_wait(self, waited_s: float) -> None:
         self.waited_s += waited_s
@@ -227,7 +234,8 @@ class SyncModel:
         parameters, calls = _parameters_of(optimizer), 0
         # A line search calls it at trial weights, which an error must not leave in the model.
         searches = self._closure_calls.get(id(optimizer)) != 1
-        self._before_search = [(each, each.detach().clone()) for each in parameters if searches]
+        searched = map(self._gradients.local, parameters if searches else ())
+        self._before_search = [(each, each.detach().clone()) for each in searched]
 
         def averaging(*arguments: Any, **keywords: Any) -> Any:
             nonlocal calls
@@ -247,7 +255,7 @@ class SyncModel:
 
         return averaging
 
-    def _end_closure(self, stepped: Sequence[Tensor], loss: float | None) -> _Statuses:
+    def _end_closure(self, stepped: Sequence[Tensor], loss: float | None) -> Statuses:
         if not self._is_void:
             self._scan()
             try:
@@ -265,13 +273,13 @@ class SyncModel:
         if self._is_void or getattr(optimizer, "found_inf", None) is not None:
             return
         if (found := self._gradients.find_non_finite(_parameters_of(optimizer))) is not None:
-            name = next(name for name, each in self._tensors.parameters.items() if each is found)
+            name = next(name for name, each in self._gradients.parameters.items() if each is found)
             raise DivergedError(
                 f"The gradient of {name} is not finite at step {self._meetings.steps}, on some "
                 "rank. The weights are as they were. Lower the learning rate, or check the data."
             )
 
-    def _settle(self, point: int, stepped: Sequence[Tensor] = ()) -> _Statuses | None:
+    def _settle(self, point: int, stepped: Sequence[Tensor] = ()) -> Statuses | None:
         """Meet the other ranks, and give all of them what any has written since the last step."""
         meetings, tensors = self._meetings, self._tensors
         self._scan()
@@ -298,13 +306,13 @@ class SyncModel:
 
     def _meet(
         self, point: int, stepped: Sequence[Tensor], loss: float | None = None
-    ) -> _Statuses | None:
+    ) -> Statuses | None:
         """Return all ranks' statuses at this point, once `stepped` have averaged gradients."""
         self._gradients.drop_failed_pass()
         self._gradients.finish()
         while True:
             assigned = self._gradients.find_unaveraged(stepped)
-            parameters = self._tensors.parameters.items() if assigned else ()
+            parameters = self._gradients.parameters.items() if assigned else ()
             wanted = [name for name, each in parameters if id(each) in assigned]
             if (statuses := self._exchange(point, wanted, loss)) is None:
                 return None
@@ -316,7 +324,7 @@ class SyncModel:
 
     def _exchange(
         self, point: int, wanted: Sequence[str], loss: float | None = None
-    ) -> _Statuses | None:
+    ) -> Statuses | None:
         """Return all ranks' statuses, or None for a flush to skip. Raises unless they can go on."""
         meetings = self._meetings
         while True:
@@ -324,14 +332,14 @@ class SyncModel:
             self._is_stale = False
             if rows is None:
                 return None
-            statuses = {rank: _Status(*row) for rank, row in rows.items()}  # type: ignore[arg-type]
+            statuses = {rank: Status(*row) for rank, row in rows.items()}  # type: ignore[arg-type]
             if meetings.can_go_on({rank: each.passes for rank, each in statuses.items()}):
                 break
         if len({each.forms_crc for each in statuses.values()}) > 1:
             joining.check_forms(meetings.group.run(self._gather_forms))
         return statuses
 
-    def _read_status(self, point: int, wanted: Sequence[str], loss: float | None) -> _Status:
+    def _read_status(self, point: int, wanted: Sequence[str], loss: float | None) -> Status:
         self._is_stale |= self.discard_load()
         writes_crc = settings_crc = 0
         if point >= Point.FLUSH:
@@ -339,7 +347,7 @@ class SyncModel:
             writes_crc = self._written.crc
         if point >= Point.STEP and self._optimizers and self._meetings.has_late:
             settings_crc = joining.settings_crc(self._optimizers[point - Point.STEP])
-        return _Status(
+        return Status(
             passes=self._passes,
             forms_crc=self._tensors.forms_crc,
             wanted_crc=1 + crc(wanted) if wanted else 0,
@@ -356,7 +364,7 @@ class SyncModel:
         forms = all_gather_json(group, self._tensors.forms)
         return dict(zip(self._meetings.ranks, forms, strict=True))
 
-    def _select(self, statuses: _Statuses, wanted: Sequence[str]) -> Selection:
+    def _select(self, statuses: Statuses, wanted: Sequence[str]) -> Selection:
         """Return what any rank wants averaged, and this rank's weight in the mean."""
         meetings = self._meetings
         if len({each.wanted_crc for each in statuses.values()}) > 1:

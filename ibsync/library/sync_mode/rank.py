@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,15 @@ from ibsync.library.sync_mode.array import SyncArray
 from ibsync.library.sync_mode.meetings import Meetings, Point, Trained
 from ibsync.sync.allreduce.elastic import ElasticGroup
 from ibsync.sync.allreduce.path import AllReducePath
+from ibsync.sync.job.job import Job
 
 
 class SyncRank(Rank):
     """A rank in step with all the others. They go on without one that dies, and take joiners in."""
+
+    _path_kind: type[AllReducePath] = AllReducePath
+    _make_group: Callable[..., ElasticGroup] = ElasticGroup
+    _make_meetings: Callable[..., Meetings] = Meetings
 
     def __init__(
         self,
@@ -28,11 +34,7 @@ class SyncRank(Rank):
         settings: Settings,
         observer: LoopObserver,
     ) -> None:
-        if not isinstance(model, np.ndarray):
-            if "torch" not in sys.modules:
-                raise unsupported_model(model)
-            model, optimizer = _as_module_or_array(model, optimizer)
-        self._trained = _wrap(model, optimizer, settings)
+        self._trained = self._make_trained(model, optimizer, settings)
         timeouts_s = settings.join_timeout, settings.peer_timeout
         self._group_settings = GroupSettings.for_training(settings.network, *timeouts_s)
         self._group: ElasticGroup | None = None
@@ -79,13 +81,7 @@ class SyncRank(Rank):
         assert self._group
         self._trained.close()
         self._group.finish()
-        self._loop.run(self._job.converge())
-
-        async def finish() -> bytes:
-            await asyncio.to_thread(self._observer.on_finish)
-            return b""
-
-        self._loop.run(self._job.conclude(finish))
+        self._end_job()
 
     def leave(self, reason: str) -> None:
         try:
@@ -99,7 +95,7 @@ class SyncRank(Rank):
         is_late = self._group is not None
         self._earlier_steps += self.own_steps
         self._brought_steps, self._meetings = steps, None
-        path = AllReducePath(
+        path = self._path_kind(
             1,
             self._settings,
             lambda: self._group.interrupt() if self._group else None,
@@ -109,16 +105,16 @@ class SyncRank(Rank):
         )
         self._join(path, self._trained.description)
         job = self._job
-        self._group = group = ElasticGroup(
+        self._group = group = self._make_group(
             path.host,
             self._group_settings,
             f"rank {job.rank} on {path.host}",
-            lambda check_in: self._loop.run(job.guard(path.regroup(0, check_in))),
+            lambda check_in: self._regroup(job, path, check_in),
             lambda: self._joiners_waiting,
             has_state=job.rank == 0 and not job.joined_late,
         )
         is_late |= job.joined_late
-        meetings = Meetings(
+        meetings = self._make_meetings(
             job, group, self._trained, self._observer, self._rejoin, is_late=is_late
         )
         self._meetings = meetings
@@ -127,6 +123,30 @@ class SyncRank(Rank):
             meetings.enter(steps)
         except CutOffError:
             self._rejoin()
+
+    def _make_trained(self, model: object, optimizer: object, settings: Settings) -> Trained:
+        if not isinstance(model, np.ndarray):
+            if "torch" not in sys.modules:
+                raise unsupported_model(model)
+            model, optimizer = _as_module_or_array(model, optimizer)
+        return _wrap(model, optimizer, settings)
+
+    def _regroup(self, job: Job, path: AllReducePath, check_in: bytes) -> bytes:
+        return self._loop.run(job.guard(path.regroup(0, check_in)))
+
+    def _end_job(self) -> None:
+        self._converge()
+        self._conclude(self._observer.on_finish)
+
+    def _converge(self) -> None:
+        self._loop.run(self._job.converge())
+
+    def _conclude(self, on_finish: Callable[[], None]) -> None:
+        async def finish() -> bytes:
+            await asyncio.to_thread(on_finish)
+            return b""
+
+        self._loop.run(self._job.conclude(finish))
 
     def _rejoin(self) -> None:
         if self._group:
@@ -140,13 +160,17 @@ class SyncRank(Rank):
         self._retry(lambda: self._trained.flush(point))
 
 
+def refuse_sum(settings: Settings) -> None:
+    if settings.merge == "sum":
+        raise InputError("Sync mode averages a model's gradients. Leave merge= out.")
+
+
 def _wrap(model: Any, optimizer: Any, settings: Settings) -> Trained:
     if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
         from ibsync.library.model.inventory import list_optimizers
         from ibsync.library.sync_mode.model import SyncModel
 
-        if settings.merge == "sum":
-            raise InputError("Sync mode averages a model's gradients. Leave merge= out.")
+        refuse_sum(settings)
         return SyncModel(model, list_optimizers(optimizer))
     if optimizer is not None:
         raise InputError("An optimizer goes with a torch.nn.Module. With an array, call step().")

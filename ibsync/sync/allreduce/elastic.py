@@ -139,8 +139,7 @@ class ElasticGroup:
             raise
 
     def _complete(self, work: Callable[[Group], Any], values: Sequence[float]) -> Any:
-        state, result = self._state, None
-        self.operations = state.completed + 1
+        result, self.operations = None, self._state.completed + 1
         while True:
             if self.error:
                 raise self.error
@@ -150,13 +149,24 @@ class ElasticGroup:
                 continue
             try:
                 result = work(group)
-                state.has_result = True
-                rows = group.all_gather(np.array([self._knows_of_joiners(), *values], np.float64))
             except ClusterError as error:
                 self._note_failure(error)
-            else:
-                self._commit(self.members, rows.tolist())
+            if rows := self._gather(values):
+                self._commit(self.members, rows)
                 return result
+
+    def _gather(self, values: Sequence[float]) -> list[list[float]] | None:
+        """End an attempt with its all-gather. Return None if the group has failed."""
+        if self.current is None:
+            return None
+        self._state.has_result = True
+        try:
+            own = np.array([self._knows_of_joiners(), *values], np.float64)
+            rows: list[list[float]] = self.current.all_gather(own).tolist()
+        except ClusterError as error:
+            self._note_failure(error)
+            return None
+        return rows
 
     def _commit(self, solvers: list[SolverId], rows: list[list[float]]) -> None:
         state = self._state
