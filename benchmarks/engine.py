@@ -96,6 +96,18 @@ def unchanged() -> Iterator[Result]:
     yield result
 
 
+def encryption() -> Iterator[Result]:
+    wall = Result("One cycle of 64 MiB with and without encryption, 2 hosts, MTU 9000", "ms")
+    cpu = Result("Processor time of that cycle, on both hosts together", "ms")
+    with Hosts(2) as hosts:
+        for encrypt in 3 * ("on", "off"):
+            ranks = run(hosts, "engine_costs", 16 * MIB, encrypt=encrypt)
+            wall.add(f"--encrypt {encrypt}", *(1000 * each for each in ranks[0]["wall"]))
+            both = zip(*(each["cpu"] for each in ranks), strict=True)
+            cpu.add(f"--encrypt {encrypt}", *(1000 * sum(each) for each in both))
+    yield from (wall, cpu)
+
+
 def rails() -> Iterator[Result]:
     result = Result("One cycle of 64 MiB on several rails, 2 hosts, MTU 9000", "ms")
     with Hosts(2) as hosts:

@@ -53,6 +53,7 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Result]]] = {
     "bytes": engine.bytes_sent,
     "unchanged": engine.unchanged,
     "rails": engine.rails,
+    "encryption": engine.encryption,
     "core": engine.core,
     "growth": engine.growth,
     "idle": engine.idle,

@@ -50,6 +50,22 @@ def engine_cycle(array: np.ndarray, sync: IBSync, group: Group) -> float:
     return float(took_s[0])
 
 
+def engine_costs(array: np.ndarray, sync: IBSync, group: Group) -> Figures:
+    """The time of a cycle, and the processor time of the engines' threads in it."""
+    tasks = Path("/proc/self/task").iterdir()
+    engines = [each for each in tasks if (each / "comm").read_text() == "ibsync-engine\n"]
+
+    def used_s() -> float:
+        return sum(int((each / "schedstat").read_text().split()[0]) for each in engines) / 1e9
+
+    figures: Figures = {"wall": [], "cpu": []}
+    for _ in range(10):
+        before_s = used_s()
+        figures["wall"].append(engine_cycle(array, sync, group))
+        figures["cpu"].append(used_s() - before_s)
+    return {name: values[2:] for name, values in figures.items()}
+
+
 def whole_cycle(array: np.ndarray, sync: IBSync, group: Group) -> float:
     array += 1
     return timed(lambda: (sync.step(), sync.flush()), group)
@@ -156,6 +172,7 @@ def main() -> None:
     work, floats, options = globals()[sys.argv[1]], int(sys.argv[2]), json.loads(sys.argv[3])
     array = np.zeros(floats, np.float32)
     with Group(port=7001, **PLACE) as group, IBSync(array, port=7000, **PLACE, **options) as sync:
+        group.barrier()  # A rank that holds its engine must not keep another from starting.
         figures = work(array, sync, group)
     print(json.dumps(figures), flush=True)
     os._exit(0)  # Gloo's threads may abort an interpreter that is shutting down.

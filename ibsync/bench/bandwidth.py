@@ -15,6 +15,7 @@ import numpy as np
 from ibsync.channels import adapters
 from ibsync.channels.channel import OpenChannel
 from ibsync.channels.probe import Probe
+from ibsync.channels.sealed import SealedChannel
 from ibsync.channels.udp import UdpChannel
 from ibsync.collectives.group import Group, all_gather_json, communicator_of
 from ibsync.collectives.transport.rdma import RdmaPort
@@ -83,9 +84,8 @@ def measure(
             yield pair.table("RC", str(port), pair.connect_writes(port))
         if sweep.connection != "RC":
             with ExitStack() as held:
-                udp = functools.partial(
-                    UdpChannel, host, 0, loopback_only=launch.loopback_only, route_known=True
-                )
+                only_host = launch.loopback_only or bool(settings.network.interface)
+                udp = functools.partial(UdpChannel, host, 0, only_host=only_host, route_known=True)
                 channel = held.enter_context(closing(port.open_channel() if port else udp()))
                 send = pair.connect_datagrams(channel, held)
                 yield pair.table("UD" if port else "UDP", channel.description, send)
@@ -135,7 +135,8 @@ class _Pair:
                 raise self._explain(f"{error.strerror}. Check --gid-index and --adapter") from None
         return lambda size, messages: (*writer.send(size, messages), 1.0)
 
-    def connect_datagrams(self, channel: OpenChannel, held: ExitStack) -> _Send:
+    def connect_datagrams(self, bare: OpenChannel, held: ExitStack) -> _Send:
+        channel = SealedChannel(bare, self._peer_table.job, 0, self._peer_table.encrypt)
         limits = channel.datagram_bytes, channel.receive_capacity
         endpoints = all_gather_json(
             self._group, [secrets.randbits(32), channel.address.hex(), *limits]

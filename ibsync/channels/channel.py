@@ -35,7 +35,7 @@ class OpenChannel(Protocol):
 
 
 def group_of(job: int, rail: int) -> int:
-    """A rail's multicast group. Hashed, since its address would give the job's tag away."""
+    """A rail's multicast group. Hashed, since it is public and the job's id is not."""
     return zlib.crc32(job.to_bytes(8, "little")) + rail
 
 

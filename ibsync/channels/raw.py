@@ -162,4 +162,4 @@ def _open(settings: NetworkSettings, host: str, port: int) -> OpenChannel:
             if insisting:
                 raise
             log.warning("Using UDP, and not RDMA. %s", error)
-    return UdpChannel(host, port, loopback_only=loopback, route_known=True)
+    return UdpChannel(host, port, only_host=loopback, route_known=True)

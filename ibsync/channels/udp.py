@@ -21,9 +21,10 @@ _USUAL_MTU = 1500
 class UdpChannel:
     """An `OpenChannel` on UDP sockets."""
 
-    def __init__(self, host: str, port: int, *, loopback_only: bool, route_known: bool) -> None:
+    def __init__(self, host: str, port: int, *, only_host: bool, route_known: bool) -> None:
         """`host` is this rank's address, and `port` the job's, which multicast uses.
 
+        With `only_host` it listens on no other address.
         Without `route_known`, the job has no second rank yet, and one may come by any interface.
         """
         self._family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -32,7 +33,7 @@ class UdpChannel:
         self._group = ""
         self._mcast: socket.socket | None = None
         self._ucast = self._open_socket()
-        self._ucast.bind((host if loopback_only else "", 0))
+        self._ucast.bind((host if only_host else "", 0))
 
         mtu = min(interfaces.mtu_of(self._interface), _MAX_MTU) if self._interface else _USUAL_MTU
         self.name = self._interface or "udp"

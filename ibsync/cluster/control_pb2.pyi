@@ -26,11 +26,12 @@ class Handshake(_message.Message):
 
     MAGIC_FIELD_NUMBER: _builtins.int
     PROTOCOL_FIELD_NUMBER: _builtins.int
-    NONCE_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
     PROOF_FIELD_NUMBER: _builtins.int
     magic: _builtins.str
     protocol: _builtins.int
-    nonce: _builtins.bytes
+    share: _builtins.bytes
+    """Of the key exchange."""
     proof: _builtins.bytes
     """Left empty by a listener that refuses the caller's proof."""
     def __init__(
@@ -38,12 +39,12 @@ class Handshake(_message.Message):
         *,
         magic: _builtins.str = ...,
         protocol: _builtins.int = ...,
-        nonce: _builtins.bytes = ...,
+        share: _builtins.bytes = ...,
         proof: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["magic", b"magic", "nonce", b"nonce", "proof", b"proof", "protocol", b"protocol"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["magic", b"magic", "proof", b"proof", "protocol", b"protocol", "share", b"share"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -51,7 +52,7 @@ Global___Handshake: _TypeAlias = Handshake  # noqa: Y015
 
 @_typing.final
 class Envelope(_message.Message):
-    """Every later message."""
+    """Every later message, in a sealed record."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -573,7 +574,7 @@ class Member(_message.Message):
     port: _builtins.int
     solvers: _builtins.int
     endpoint: _builtins.bytes
-    """How its data path is reached."""
+    """How its data path is reached. It holds keys, so it is never stored."""
     cores: _builtins.bytes
     process: _builtins.int
     fixed_port: _builtins.bool

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import contextlib
+import logging
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -19,9 +20,11 @@ from ibsync.collectives.executor import Executor, Request
 from ibsync.collectives.transport.connector import Connector
 from ibsync.collectives.transport.messages import Mailbox
 from ibsync.config.launch import LaunchConfig
-from ibsync.config.settings import GroupSettings
+from ibsync.config.settings import UNENCRYPTED, GroupSettings
 from ibsync.engine._collective import GroupFailure
 from ibsync.errors import ClosedError, ClusterError, IBSyncError, InputError
+
+log = logging.getLogger("ibsync")
 
 _SPIN_NS = 2_000_000
 _CROWDED_SPIN_NS = 20_000  # Where ranks outnumber cores.
@@ -124,6 +127,8 @@ def exchange_addresses(
     The ranks' descriptions must be equal.
     """
     interface = settings.network.interface
+    if settings.network.encrypt == "off" and not launch.alone:
+        log.warning(UNENCRYPTED)
     request = JoinRequest(
         description={"the program": "a group for collectives", **description},
         host=address_of(interface) if interface and not launch.alone else "",

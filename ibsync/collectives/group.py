@@ -50,6 +50,7 @@ class Group:
         sl: int | None = None,
         pkey: int | None = None,
         interface: str | None = None,
+        encrypt: Literal["on", "off"] | None = None,
         join_timeout: float | None = None,
         peer_timeout: float | None = None,
         call_timeout: float | None = None,

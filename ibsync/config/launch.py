@@ -30,6 +30,7 @@ class LaunchConfig:
     listener: socket.socket | None = None  # This rank's socket, if it is bound already.
     by_srun: bool = False  # And by no launcher inside it.
     peers: tuple[tuple[str, int], ...] = ()  # The hosts and ports of the ranks that form the job.
+    known_as: str = ""  # On a launcher's server: the name by which the clients call it.
     suspension: bytes = b""  # What `Job.suspend` has kept of a job that this rank has lost.
 
     def __post_init__(self) -> None:
@@ -52,11 +53,6 @@ class LaunchConfig:
     @property
     def alone(self) -> bool:
         return self.clients is None and self.server is None and not self.peers
-
-    @property
-    def bind_host(self) -> str | None:
-        """None means every address."""
-        return "127.0.0.1" if self.loopback_only else None
 
 
 @dataclass(frozen=True)
@@ -186,6 +182,7 @@ def launch_from_environment(environment: Mapping[str, str] = os.environ) -> Laun
         server=host if rank else None,
         port=port,
         rank=rank,
+        known_as="" if rank else host,
         local_rank=_number(environment, layout.local_rank, 0),
         local_size=local_size,
         launch_id=launch,

@@ -15,6 +15,8 @@ Transport = Literal["auto", "verbs", "pyverbs", "udp"]
 Multicast = Literal["auto", "on", "off"]
 Switch = Literal["on", "off"]
 
+UNENCRYPTED = "Encryption is off: whoever can reach this network can read and change the data"
+
 
 @dataclass(frozen=True)
 class NetworkSettings:
@@ -40,8 +42,11 @@ class NetworkSettings:
     # The partition key itself, not its index.
     pkey: Annotated[int | None, whole(1, 0xFFFF), "InfiniBand partition key, such as 0x8001"] = None
     interface: Annotated[
-        str | None, Values("NAME"), "the network interface whose address to use"
+        str | None, Values("NAME"), "the network interface whose address to use and to listen on"
     ] = None
+    encrypt: Annotated[
+        Switch, choice(Switch), "off is for a trusted network, and all ranks must ask for it"
+    ] = "on"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +88,7 @@ class Settings(_CommonSettings):
         """Return the settings that must be the same on all ranks."""
         return {
             "--mode": self.mode,
+            "--encrypt": self.network.encrypt,
             "--merge": self.merge,
             "--min-ranks": str(self.min_ranks),
             "--peer-timeout": f"{self.peer_timeout:g}",

@@ -16,6 +16,7 @@ from typing import Any
 from ibsync.channels import interfaces, pairing, rdma
 from ibsync.channels.channel import OpenChannel, group_of
 from ibsync.channels.probe import SMALL_BYTES, Probe
+from ibsync.channels.sealed import SealedChannel
 from ibsync.channels.udp import UdpChannel
 from ibsync.cluster.cluster import Cluster, rendezvous
 from ibsync.cluster.control_pb2 import JoinRequest
@@ -28,7 +29,7 @@ from ibsync.errors import ChannelError, IBSyncError
 
 log = logging.getLogger("ibsync")
 
-_SIZES_BYTES = (SMALL_BYTES, 1024, 1472, 2048, 4096)
+_SIZES_BYTES = (128, 1024, 1472, 2048, 4096)
 _LATENCY_S, _LOSS_S, _BANDWIDTH_S = 0.05, 0.1, 0.2
 _GENTLE_WINDOW, _FULL_WINDOW = 8, 256
 _TIMEOUT_NS = 2 * 10**9
@@ -43,7 +44,11 @@ async def check_links(
     """
     network = settings.network
     request = JoinRequest(
-        description={"the program": "ibsync doctor", "--multicast": network.multicast},
+        description={
+            "the program": "ibsync doctor",
+            "--multicast": network.multicast,
+            "--encrypt": network.encrypt,
+        },
         host=interfaces.address_of(network.interface) if network.interface else "",
     )
     timeout_s = settings.join_timeout + settings.peer_timeout
@@ -56,7 +61,8 @@ async def check_links(
         endpoints, links = [], []
         for rail, channel in enumerate(channels):
             log.info("Testing %s", channel.description)
-            end, found = await _RailTest(cluster, channel, rail, timeout_s).test(settings)
+            sealed = SealedChannel(channel, cluster.job.id, rail, network.encrypt)
+            end, found = await _RailTest(cluster, sealed, rail, timeout_s).test(settings)
             endpoints.append(end)
             links += found
         own = RankReport(f"{socket.gethostname()}, {host}", host, no_rdma, endpoints, findings)
@@ -87,14 +93,16 @@ async def _open_channels(
     if rails := await cluster.all_reduce(networks, pairing.common_networks, timeout_s):
         chosen = [list(ports)[index] for index in pairing.assign_ports(rails, networks)]
         return [rdma.RdmaChannel(port, network, host) for port in chosen], ""
-    udp = UdpChannel(host, launch.port, loopback_only=launch.loopback_only, route_known=True)
-    return [udp], no_rdma
+    only_host = launch.loopback_only or bool(network.interface)
+    return [UdpChannel(host, launch.port, only_host=only_host, route_known=True)], no_rdma
 
 
 class _RailTest:
-    """Tests one rail, on all ranks at once."""
+    """Tests one rail, on all ranks at once. Sizes are those on the wire, seal included."""
 
-    def __init__(self, cluster: Cluster, channel: OpenChannel, rail: int, timeout_s: float) -> None:
+    def __init__(
+        self, cluster: Cluster, channel: SealedChannel, rail: int, timeout_s: float
+    ) -> None:
         self._cluster, self._channel, self._rail = cluster, channel, rail
         self._all_gather = functools.partial(cluster.all_gather, timeout_s=timeout_s)
         self._barrier = functools.partial(cluster.all_reduce, None, len, timeout_s)
@@ -109,7 +117,8 @@ class _RailTest:
                 no_multicast = ""
             except ChannelError as error:
                 no_multicast = str(error)
-        own = channel.address.hex(), channel.datagram_bytes, channel.receive_capacity, no_multicast
+        inner = channel.inner
+        own = channel.address.hex(), inner.datagram_bytes, channel.receive_capacity, no_multicast
         addresses, sizes, capacities, refusals = zip(*await self._all_gather(own), strict=True)
         routes = {
             member.rank: channel.route(member.host, bytes.fromhex(address))
@@ -129,23 +138,24 @@ class _RailTest:
         for shift in range(1, count):
             peer = (cluster.rank + shift) % count
             links.append(await self._measure(probe, peer, *arrivals[peer], window))
-        kind = channel.fabric if isinstance(channel, rdma.RdmaChannel) else "UDP"
-        return Endpoint(channel.name, kind, channel.datagram_bytes, no_multicast), links
+        kind = inner.fabric if isinstance(inner, rdma.RdmaChannel) else "UDP"
+        return Endpoint(channel.name, kind, inner.datagram_bytes, no_multicast), links
 
     async def _ping(
         self, probe: Probe, size: int, joined: set[int], multicast: bool, timeout_s: float
     ) -> list[tuple[int, bool]]:
         """Return, by rank, the largest of our datagrams that it got, and whether multicast did."""
-        ranks = range(len(self._cluster.members))
+        ranks, overhead = range(len(self._cluster.members)), self._channel.overhead_bytes
 
         def arrived(rank: int) -> tuple[int, bool]:
-            reach = probe.reached_by.get(rank)
+            if not (reach := probe.reached_by.get(rank)):
+                return 0, False
             # A path that drops all large datagrams is not one that drops multicast.
-            return (
-                (reach.unicast, reach.multicast >= max(1, reach.unicast)) if reach else (0, False)
-            )
+            multicast = reach.multicast >= max(1, reach.unicast)
+            return reach.unicast and reach.unicast + overhead, multicast
 
-        with probe.serving([*(each for each in _SIZES_BYTES if each < size), size], multicast):
+        sizes = [each - overhead for each in sorted({*_SIZES_BYTES, size}) if each <= size]
+        with probe.serving(sizes, multicast):
             deadline = time.monotonic() + timeout_s
             while time.monotonic() < deadline and not all(
                 arrived(rank) >= (size, rank in joined)
@@ -171,8 +181,8 @@ class _RailTest:
         link = self._rail, self._cluster.rank, peer, size, multicast
         plans = [
             (SMALL_BYTES, 1, _LATENCY_S),
-            (size, _GENTLE_WINDOW, _LOSS_S),
-            (size, window, _BANDWIDTH_S),
+            (size - self._channel.overhead_bytes, _GENTLE_WINDOW, _LOSS_S),
+            (size - self._channel.overhead_bytes, window, _BANDWIDTH_S),
         ]
         results = []
         for size_bytes, most_unacked, duration_s in plans:

@@ -3,16 +3,22 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ibsync.engine._native import Channel
+from ibsync.engine._native import Channel, Cipher
 
 _Slot = tuple[int, int] | None
 
 class GroupFailure(Exception): ...
 class Link: ...
 
+class Records:
+    def __init__(self, cipher: Cipher, send_key: bytes, receive_key: bytes, /) -> None: ...
+
 # Links and `add_link` take their descriptors over.
 class TcpLink(Link):
     def __init__(self, fd: int, /) -> None: ...
+
+class SealedTcpLink(Link):
+    def __init__(self, fd: int, records: Records, /) -> None: ...
 
 class ShmLink(Link):
     def __init__(
@@ -51,7 +57,7 @@ class Call:
 
 class Communicator:
     def __init__(self, rank: int, names: Sequence[str], peer_timeout_ns: int, /) -> None: ...
-    def add_link(self, peer: int, link: Link, control_fd: int, /) -> None: ...
+    def add_link(self, peer: int, link: Link, control_fd: int, records: Records, /) -> None: ...
     def run(
         self,
         call: Call,

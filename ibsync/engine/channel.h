@@ -3,15 +3,17 @@
 
 #include <poll.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <ctime>
 #include <span>
 #include <string>
 
+#include "cipher.h"
+
 namespace ibsync {
 
-using Bytes = std::span<const uint8_t>;
 using Nanoseconds = int64_t;
 
 constexpr Nanoseconds kMillisecond = 1'000'000;
@@ -21,13 +23,33 @@ constexpr Nanoseconds kNever = INT64_MAX;
 // The destination of a multicast. Any other destination is a rank's slot.
 constexpr int kEveryone = -1;
 
+class Sealer {
+ public:
+  virtual ~Sealer() = default;
+  // Encrypts a datagram in place, and appends kTagBytes to it.
+  virtual void seal(std::span<uint8_t> datagram) = 0;
+};
+
 // A datagram is its head followed by its body. Both stay valid only during Channel::send.
 struct Datagram {
   int to;
   Bytes head;
   Bytes body;
+  Sealer* sealer = nullptr;  // If set, only what `write` makes of it may leave the process.
 
-  size_t size() const { return head.size() + body.size(); }
+  size_t size() const { return head.size() + body.size() + (sealer ? kTagBytes : 0); }
+
+  // Writes size() bytes.
+  void write(uint8_t* out) const {
+    uint8_t* end = std::ranges::copy(body, std::ranges::copy(head, out).out).out;
+    if (sealer) sealer->seal({out, end});
+  }
+};
+
+// Datagrams that a channel has kept from its receiver.
+struct Refusals {
+  uint64_t rejected = 0;  // Forged, changed, replayed, or of another job.
+  uint64_t stale = 0;     // From a rank that it does not know, or to one that it is not.
 };
 
 class Receiver {
@@ -47,6 +69,7 @@ class Channel {
   virtual bool receive(Receiver& receiver) = 0;
   // Sleeps until a datagram comes, `doorbell_fd` is readable or the time is up. May return early.
   virtual void wait(int doorbell_fd, Nanoseconds timeout_ns) = 0;
+  virtual Refusals refusals() const { return {}; }
 };
 
 inline timespec to_timespec(Nanoseconds time_ns) { return {time_ns / kSecond, time_ns % kSecond}; }

@@ -20,7 +20,7 @@ class Faulty(UdpChannel):
     """UDP on loopback. `copies` says how often to send each datagram."""
 
     def __init__(self, copies, datagram_bytes):
-        super().__init__("127.0.0.1", 0, loopback_only=True, route_known=True)
+        super().__init__("127.0.0.1", 0, only_host=True, route_known=True)
         self.datagram_bytes, self._copies = datagram_bytes, copies
         self._peers, self._late, self._random = {}, [], random.Random(0)
 
@@ -67,7 +67,7 @@ def fabric(monkeypatch):
 
 @pytest.mark.parametrize("machines", ["ab", "aabcd"])
 def test_agrees_with_numpy(fabric, machines):
-    fabric(lambda: UdpChannel("127.0.0.1", 0, loopback_only=True, route_known=True))
+    fabric(lambda: UdpChannel("127.0.0.1", 0, only_host=True, route_known=True))
 
     def work(group):
         assert group.transport.startswith("verbs (datagrams, made reliable)")

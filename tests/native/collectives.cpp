@@ -6,6 +6,7 @@
 
 #include "collective/communicator.h"
 #include "collective/datagram_mux.h"
+#include "collective/sealed_tcp_link.h"
 #include "collective/shm_link.h"
 #include "collective/tcp_link.h"
 #include "loopback.h"
@@ -18,7 +19,7 @@ namespace {
 
 constexpr int kRanks = 3;
 constexpr Nanoseconds kTimeout = 120 * kSecond;
-enum class Medium { kStream, kShared, kDatagrams };
+enum class Medium { kStream, kSealedStream, kShared, kSealedSlots, kDatagrams };
 
 // Loses every seventh datagram that it is given.
 class LossyChannel final : public Channel {
@@ -46,6 +47,11 @@ std::array<int, 2> socket_pair() {
   return fds;
 }
 
+std::shared_ptr<Records> records_of(int side) {
+  const std::string keys[] = {std::string(16, 'a'), std::string(16, 'b')};
+  return std::make_shared<Records>(stand_in_cipher(), keys[side], keys[1 - side]);
+}
+
 struct Group {
   explicit Group(Medium medium) {
     for (int rank = 0; rank < kRanks; ++rank) {
@@ -59,8 +65,8 @@ struct Group {
       for (int high = low + 1; high < kRanks; ++high) {
         const auto links = connect(medium, low, high);
         const auto control = socket_pair();
-        ranks[low]->add_link(high, links[0], control[0]);
-        ranks[high]->add_link(low, links[1], control[1]);
+        ranks[low]->add_link(high, links[0], control[0], records_of(0));
+        ranks[high]->add_link(low, links[1], control[1], records_of(1));
       }
     }
   }
@@ -74,11 +80,23 @@ struct Group {
       const auto fds = socket_pair();
       return {std::make_shared<TcpLink>(fds[0]), std::make_shared<TcpLink>(fds[1])};
     }
+    if (medium == Medium::kSealedStream) {
+      const auto fds = socket_pair();
+      const int bytes = 20'000;  // So that records go in parts.
+      setsockopt(fds[0], SOL_SOCKET, SO_SNDBUF, &bytes, sizeof bytes);
+      return {std::make_shared<SealedTcpLink>(fds[0], records_of(0)),
+              std::make_shared<SealedTcpLink>(fds[1], records_of(1))};
+    }
     const int memory = memfd_create("link", 0);
     require(!ftruncate(memory, ShmLink::memory_bytes()), "no shared memory");
     const int bells[] = {eventfd(0, EFD_NONBLOCK), eventfd(0, EFD_NONBLOCK)};
-    return {std::make_shared<ShmLink>(dup(memory), dup(bells[0]), dup(bells[1]), 0),
-            std::make_shared<ShmLink>(memory, bells[1], bells[0], 1)};
+    const auto near = std::make_shared<ShmLink>(dup(memory), dup(bells[0]), dup(bells[1]), 0);
+    const auto far = std::make_shared<ShmLink>(memory, bells[1], bells[0], 1);
+    if (medium == Medium::kSealedSlots) {  // As on a reliable connection.
+      near->seal_with(records_of(0));
+      far->seal_with(records_of(1));
+    }
+    return {near, far};
   }
 
   template <typename Work>
@@ -194,6 +212,32 @@ void check_arithmetic() {
   require(found == 78, "operations are missing");
 }
 
+// A change to any byte of a record, or to its size, breaks the link or leaves it waiting.
+void check_forgery() {
+  const std::vector<uint8_t> message(100, 7);
+  for (size_t at = 0; at < 4 + message.size() + kTagBytes; ++at) {
+    const auto there = socket_pair(), back = socket_pair();
+    const Descriptor tap(there[1]), feed(back[0]);
+    SealedTcpLink sender(there[0], records_of(0)), receiver(back[1], records_of(1));
+    require(sender.send({}, message) == message.size(), "a record was not taken");
+    uint8_t wire[200];
+    const ssize_t bytes = read(tap, wire, sizeof wire);
+    require(write(feed, wire, bytes) == bytes, "no write");
+    require(std::ranges::equal(receiver.peek(1000, 1), message), "a record did not open");
+    receiver.consume(message.size());
+    if (at) {  // The first round repeats the record instead.
+      sender.send({}, message);
+      require(read(tap, wire, sizeof wire) == bytes, "no read");
+      wire[at] ^= 1;
+    }
+    require(write(feed, wire, bytes) == bytes, "no write");
+    try {
+      require(receiver.peek(1000, 1).empty() && at && at < 4, "a forgery has passed");
+    } catch (const std::runtime_error&) {
+    }
+  }
+}
+
 void check_prober() {
   std::string routes[2];
   const auto near = std::make_shared<LossyChannel>(open_channel(0, routes[0]));
@@ -216,8 +260,10 @@ void check_prober() {
 
 int main() {
   check_arithmetic();
+  check_forgery();
   check_prober();
-  for (const Medium medium : {Medium::kStream, Medium::kShared, Medium::kDatagrams}) {
+  for (const Medium medium : {Medium::kStream, Medium::kSealedStream, Medium::kShared,
+                              Medium::kSealedSlots, Medium::kDatagrams}) {
     check_sums(medium);
     check_mismatch(medium);
     check_abort(medium);

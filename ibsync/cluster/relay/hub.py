@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import socket
 from collections.abc import Awaitable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
@@ -16,6 +15,7 @@ from ibsync.cluster.relay.link import Message, RelayLink, decode_error, encode_e
 from ibsync.cluster.rendezvous.requests import MALFORMED
 from ibsync.cluster.rendezvous.server import JoinTerms
 from ibsync.cluster.tcp.connection import Connection
+from ibsync.cluster.tcp.session import KeyedSocket
 from ibsync.config.launch import LaunchConfig
 from ibsync.errors import ClusterError
 
@@ -27,7 +27,7 @@ _HAND_OVER_S = 1.0  # The processes of a host that is ended may wait this long f
 class Hub:
     """The first process's links to the others, from job to job. It is for the job's thread."""
 
-    def __init__(self, sockets: Sequence[socket.socket]) -> None:
+    def __init__(self, sockets: Sequence[KeyedSocket]) -> None:
         self.links = {
             index: RelayLink(each, partial(self._on_message, index))
             for index, each in enumerate(sockets, 1)

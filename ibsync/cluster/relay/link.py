@@ -2,12 +2,12 @@
 
 import asyncio
 import json
-import socket
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ibsync.cluster.control_pb2 import Envelope, View
 from ibsync.cluster.tcp.connection import Connection, ConnectionLostError
+from ibsync.cluster.tcp.session import KeyedSocket
 from ibsync.errors import ChannelError, ClusterError, CutOffError, DivergedError, InputError
 
 _ERRORS = (CutOffError, InputError, ChannelError, DivergedError)
@@ -26,13 +26,14 @@ class RelayLink:
     `on_message` gets each message, and last one of the kind "lost".
     """
 
-    def __init__(self, connected: socket.socket, on_message: Callable[[Message], None]) -> None:
-        self._socket, self._on_message = connected, on_message
+    def __init__(self, connected: KeyedSocket, on_message: Callable[[Message], None]) -> None:
+        (self._socket, self._session), self._on_message = connected, on_message
         self._connection: Connection | None = None
 
     async def open(self) -> None:
         if not self._connection:
             self._connection = Connection(*await asyncio.open_connection(sock=self._socket))
+            self._connection.begin(self._session)
             self._reader = asyncio.create_task(self._read(self._connection))
 
     def send(self, message: Message) -> None:

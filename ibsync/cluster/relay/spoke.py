@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import socket
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from ibsync.cluster.control_pb2 import Admission, JoinRequest, View
 from ibsync.cluster.membership.node import Observer
 from ibsync.cluster.relay.link import Message, RelayLink, decode_error, encode_error, view_of_share
 from ibsync.cluster.rendezvous.server import JoinTerms
+from ibsync.cluster.tcp.session import KeyedSocket
 from ibsync.config.launch import LaunchConfig
 from ibsync.errors import ClusterError, IBSyncError
 
@@ -22,7 +22,7 @@ _GONE = "Process 0 of this host is gone. Restart the whole host."
 class Spoke:
     """A process's link to the first, from job to job. It is for the job's thread."""
 
-    def __init__(self, connected: socket.socket, index: int) -> None:
+    def __init__(self, connected: KeyedSocket, index: int) -> None:
         self.link, self.index = RelayLink(connected, self._on_message), index
         self._attempt = 0
         self._inboxes: dict[int, asyncio.Queue[Message]] = defaultdict(asyncio.Queue)  # By attempt.

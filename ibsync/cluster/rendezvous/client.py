@@ -21,7 +21,7 @@ from ibsync.cluster.rendezvous.formation import (
     next_vote,
 )
 from ibsync.cluster.rendezvous.memory import Memory
-from ibsync.cluster.rendezvous.port import choose_port
+from ibsync.cluster.rendezvous.port import choose_host, choose_port
 from ibsync.cluster.rendezvous.requests import TransientError
 from ibsync.cluster.rendezvous.waiting import ServerPortTakenError, WaitingRank, ask
 from ibsync.cluster.tcp.connection import Connection, format_address
@@ -104,13 +104,14 @@ class RendezvousClient:
         if launch.clients != 0 and not launch.suspension:
             log.info("Waiting for other boxes")
         remembered = await self.memory.read() if self.memory else View()
+        host = await choose_host(launch, self.own.host)
         if not self._listener:
-            self._listener, self.own.fixed_port = await choose_port(launch, self.key)
+            self._listener, self.own.fixed_port = await choose_port(launch, host, self.key)
         try:
             return await self._wait(remembered)
         except ServerPortTakenError:  # As when the server's address is this machine's behind NAT.
             self.listener.close()
-            self._listener = Listener.on_port(0, launch.bind_host, self.key)
+            self._listener = Listener.on_port(0, host, self.key)
             self.own.fixed_port = False
             return await self._wait(remembered)
 

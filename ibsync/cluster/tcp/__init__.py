@@ -1,1 +1,1 @@
-"""Connections on which both ends prove the job's key. Imports no other folder here."""
+"""Encrypted connections on which both ends prove the job's key. Imports no other folder here."""

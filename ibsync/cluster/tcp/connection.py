@@ -1,10 +1,9 @@
-"""A TCP connection between two ranks: framed protobuf messages, after both have proved the key."""
+"""A TCP connection between two ranks: sealed protobuf messages, after a key exchange."""
 
 import asyncio
 import hmac
 import ipaddress
 import os
-import secrets
 import socket
 from typing import Any, TypeVar
 
@@ -14,9 +13,11 @@ from ibsync import forks
 from ibsync.cluster.control_pb2 import Envelope, Handshake
 from ibsync.cluster.event_loop import within
 from ibsync.cluster.tcp.key import Key
+from ibsync.cluster.tcp.key_exchange import KeyExchange
+from ibsync.cluster.tcp.session import TAG_BYTES, ForgeryError, KeyedSocket, Records, Session
 
 # Covers the control messages and the datagrams alike.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 MAX_MESSAGE_BYTES = 16 << 20
 HANDSHAKE_TIMEOUT_S = 20.0
 
@@ -36,7 +37,7 @@ class StrangerError(ConnectionLostError):
 
 
 class Connection:
-    """Sends and receives framed messages."""
+    """Sends and receives messages, once it has a session: from a proof, or by `begin`."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
@@ -44,26 +45,30 @@ class Connection:
         self.local_host = _plain_host(writer.get_extra_info("sockname"))
         self.remote_host = _plain_host(writer.get_extra_info("peername"))
 
-    def send(self, message: Message) -> None:
+    def begin(self, session: Session) -> None:
+        self._session, self._records = session, Records(*session.keys("control messages"))
+
+    def send(self, message: Envelope) -> None:
         """Queue a message. A failure shows in `receive`."""
-        if self._writer.transport.get_write_buffer_size() > _MAX_BACKLOG_BYTES:
-            self._writer.transport.abort()
-        if not self._writer.is_closing():
-            body = message.SerializeToString()
-            self._writer.write(len(body).to_bytes(4, "big") + body)
+        self._write(self._records.seal(message.SerializeToString()))
 
     async def receive(self) -> Envelope:
-        return await self._read(Envelope(), MAX_MESSAGE_BYTES)
+        try:
+            record = await self._read(MAX_MESSAGE_BYTES + TAG_BYTES)
+            return _parse(Envelope(), self._records.open(record))
+        except ForgeryError as error:
+            self._writer.transport.abort()
+            raise ConnectionLostError(str(error)) from None
 
     def close(self) -> None:
         """Close, once what was queued has been sent."""
         self._writer.close()
 
-    def detach(self) -> socket.socket:
+    def detach(self) -> KeyedSocket:
         """Give up the socket, for a caller that knows nothing more has been sent on it yet."""
         detached: socket.socket = self._writer.get_extra_info("socket").dup()
         self._writer.transport.abort()
-        return detached
+        return KeyedSocket(detached, self._session)
 
     def keep_alive(self, timeout_s: float) -> None:
         """Have the kernel notice a machine that has gone, with no help from Python."""
@@ -78,44 +83,58 @@ class Connection:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit_ms)
 
     async def prove_as_caller(self, key: Key) -> None:
+        exchange = KeyExchange(key.secret, is_caller=True)
         challenge = await self._read_handshake()
-        nonce = secrets.token_bytes(32)
-        self._send_handshake(nonce, _proof(key, b"caller", challenge.nonce, nonce))
+        secret = exchange.finish(challenge.share)
+        session = Session(secret or b"", is_caller=True)
+        own, expected = session.proofs()
+        self._send_handshake(exchange.share, own if secret else b"")
         _check_version(challenge)
-        answer = await self._read_handshake()
-        if not hmac.compare_digest(answer.proof, _proof(key, b"listener", challenge.nonce, nonce)):
+        if not (secret and hmac.compare_digest((await self._read_handshake()).proof, expected)):
             raise StrangerError(f"it has a different key. {key.advice}")
+        self.begin(session)
 
     async def prove_as_listener(self, key: Key) -> None:
-        nonce = secrets.token_bytes(32)
-        self._send_handshake(nonce, b"")
+        exchange = KeyExchange(key.secret, is_caller=False)
+        self._send_handshake(exchange.share, b"")
         answer = await self._read_handshake()
         _check_version(answer)
-        if not hmac.compare_digest(answer.proof, _proof(key, b"caller", nonce, answer.nonce)):
+        secret = exchange.finish(answer.share)
+        session = Session(secret or b"", is_caller=False)
+        own, expected = session.proofs()
+        if not (secret and hmac.compare_digest(answer.proof, expected)):
             self._send_handshake(b"", b"")
             raise StrangerError(f"it has a different key. {key.advice}")
-        self._send_handshake(b"", _proof(key, b"listener", nonce, answer.nonce))
+        self._send_handshake(b"", own)
+        self.begin(session)
 
-    def _send_handshake(self, nonce: bytes, proof: bytes) -> None:
-        self.send(Handshake(magic=_MAGIC, protocol=PROTOCOL_VERSION, nonce=nonce, proof=proof))
+    def _send_handshake(self, share: bytes, proof: bytes) -> None:
+        message = Handshake(magic=_MAGIC, protocol=PROTOCOL_VERSION, share=share, proof=proof)
+        self._write(message.SerializeToString())
 
     async def _read_handshake(self) -> Handshake:
-        reading = self._read(Handshake(), _MAX_HANDSHAKE_BYTES)
+        reading = self._read(_MAX_HANDSHAKE_BYTES)
         try:
-            handshake = await within(reading, HANDSHAKE_TIMEOUT_S)
+            handshake = _parse(Handshake(), await within(reading, HANDSHAKE_TIMEOUT_S))
         except asyncio.TimeoutError:
             raise ConnectionLostError("it says nothing on its connection.") from None
         if handshake.magic != _MAGIC:
             raise StrangerError("it does not speak ibsync's protocol.")
         return handshake
 
-    async def _read(self, message: _M, limit_bytes: int) -> _M:
+    def _write(self, frame: bytes) -> None:
+        if self._writer.transport.get_write_buffer_size() > _MAX_BACKLOG_BYTES:
+            self._writer.transport.abort()
+        if not self._writer.is_closing():
+            self._writer.write(len(frame).to_bytes(4, "big") + frame)
+
+    async def _read(self, limit_bytes: int) -> bytes:
         size = None
         try:
             size = int.from_bytes(await self._reader.readexactly(4), "big")
             if size > limit_bytes:
                 raise StrangerError("it does not speak ibsync's protocol.")
-            message.ParseFromString(await self._reader.readexactly(size))
+            return await self._reader.readexactly(size)
         except asyncio.IncompleteReadError as error:
             cut = size is not None or error.partial
             raise ConnectionLostError(
@@ -125,9 +144,6 @@ class Connection:
             raise ConnectionLostError(
                 f"its connection failed ({describe_os_error(error)})."
             ) from None
-        except DecodeError:
-            raise StrangerError("it does not speak ibsync's protocol.") from None
-        return message
 
 
 async def resolve(host: str, port: int) -> list[tuple[int, tuple[Any, ...]]]:
@@ -194,8 +210,12 @@ def _plain_host(name: tuple[str, int] | None) -> str:
     return host.removeprefix("::ffff:") if "." in host else host
 
 
-def _proof(key: Key, role: bytes, listener_nonce: bytes, caller_nonce: bytes) -> bytes:
-    return hmac.digest(key.secret, role + listener_nonce + caller_nonce, "sha256")
+def _parse(message: _M, data: bytes) -> _M:
+    try:
+        message.ParseFromString(data)
+    except DecodeError:
+        raise StrangerError("it does not speak ibsync's protocol.") from None
+    return message
 
 
 def _check_version(handshake: Handshake) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import socket
 from contextlib import suppress
 
@@ -13,8 +14,10 @@ from ibsync.cluster.tcp.connection import is_loopback
 from ibsync.collectives.group import Group, connect_group
 from ibsync.collectives.transport.connector import Connector
 from ibsync.collectives.transport.peer_table import this_machine
-from ibsync.config.settings import GroupSettings
+from ibsync.config.settings import UNENCRYPTED, GroupSettings
 from ibsync.errors import ClusterError
+
+log = logging.getLogger("ibsync")
 
 _LOOPBACK = "127.0.0.1"
 
@@ -23,6 +26,8 @@ def group_from_store(store: Store, rank: int, size: int, timeout_s: float) -> Gr
     """Exchange addresses through the store, and return the connected group."""
     settings = GroupSettings.read({})
     settings = dataclasses.replace(settings, call_timeout=settings.call_timeout or timeout_s)
+    if settings.network.encrypt == "off":
+        log.warning(UNENCRYPTED)
     turn = store.add(f"ibsync/turns/{rank}", 1)  # A store outlives the groups that use it.
 
     def share(what: str, value: bytes) -> list[bytes]:

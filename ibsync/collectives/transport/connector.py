@@ -1,14 +1,13 @@
 """Listens on a rank's port, and makes the links to the peers that it needs.
 
 Links are made on first use, so a rank of a large group has only a few. The higher rank of a pair
-dials the lower, and both authenticate with the key first.
+dials the lower, and each connection's key exchange gives its link the keys to seal with.
 """
 
 import asyncio
 import functools
 import json
 import logging
-import socket
 from collections import defaultdict
 from collections.abc import Callable, Collection, Coroutine, Sequence
 from concurrent.futures import Future
@@ -17,6 +16,7 @@ from typing import Any, TypeVar
 
 from ibsync import forks
 from ibsync.channels import adapters
+from ibsync.channels.cipher import native_cipher
 from ibsync.cluster.control_pb2 import Envelope
 from ibsync.cluster.event_loop import BackgroundLoop
 from ibsync.cluster.tcp.connection import (
@@ -28,6 +28,7 @@ from ibsync.cluster.tcp.connection import (
 )
 from ibsync.cluster.tcp.key import load_key
 from ibsync.cluster.tcp.listener import Listener
+from ibsync.cluster.tcp.session import KeyedSocket, Session
 from ibsync.collectives.transport import shm
 from ibsync.collectives.transport.peer_table import Address, PeerTable, this_machine
 from ibsync.collectives.transport.rdma import DatagramLinks, RdmaPort, largest_slot_bytes
@@ -60,7 +61,8 @@ class Connector:
         self._key = load_key()
         forks.disown_in_child(self)
         no_verbs = self._open_rdma(host)
-        self._listener = Listener.on_port(0, host if is_loopback(host) else None, self._key)
+        only_host = is_loopback(host) or settings.network.interface
+        self._listener = Listener.on_port(0, host if only_host else None, self._key)
         self._loop = BackgroundLoop()
         self._loop.run(self._listener.open())
         self._incoming: defaultdict[tuple[int, str], asyncio.Future[_Incoming]] = defaultdict(
@@ -75,6 +77,7 @@ class Connector:
             label=label,
             machine=this_machine(),
             shm=settings.shm == "on",
+            encrypt=settings.network.encrypt,
             peer_timeout=settings.peer_timeout,
             transport=settings.network.transport,
             no_verbs=no_verbs,
@@ -116,7 +119,7 @@ class Connector:
         """Start a coroutine on this connector's loop. Closing cancels it."""
         return self._loop.submit(work)
 
-    async def dial_stream(self, peer: int) -> socket.socket:
+    async def dial_stream(self, peer: int) -> KeyedSocket:
         """Return a connection to a peer, which gets it by `next_stream` and `accept_stream`."""
         return (await self._dial(peer, _STREAM, "", lambda endpoint: None))[0]
 
@@ -125,7 +128,7 @@ class Connector:
         self._listener.serve(self._on_connection)
         return await self._streams.get()
 
-    async def accept_stream(self, peer: int) -> socket.socket:
+    async def accept_stream(self, peer: int) -> KeyedSocket:
         return (await self._accept(peer, _STREAM, "", lambda endpoint: None))[0]
 
     def abort(self, reason: str) -> None:
@@ -191,14 +194,21 @@ class Connector:
                 "Either it has ended, or a firewall is in the way: ranks use ports that the "
                 "system chooses."
             ) from None
-        self.native.add_link(peer, link, control.detach())
+        records = _native_records(control.session, "heartbeats")
+        self.native.add_link(peer, link, control.socket.detach(), records)
 
-    async def _make_link(self, peer: int) -> tuple[_collective.Link, socket.socket]:
+    async def _make_link(self, peer: int) -> tuple[_collective.Link, KeyedSocket]:
+        encrypts = self.peer_table.encrypt == "on"
         medium = self.peer_table.medium(self.rank, peer)
         handshake = self._dial if peer < self.rank else self._accept
         if medium == "tcp":
             data, _ = await handshake(peer, "data", "", lambda endpoint: None)
-            link = _collective.TcpLink(data.detach())
+            fd = data.socket.detach()
+            link = (
+                _collective.SealedTcpLink(fd, _native_records(data.session, "data"))
+                if encrypts
+                else _collective.TcpLink(fd)
+            )
             return link, (await handshake(peer, "control", "", lambda endpoint: None))[0]
         if medium == "rc":
             assert self.rdma
@@ -207,6 +217,8 @@ class Connector:
             control, _ = await handshake(
                 peer, "control", endpoint, lambda o: end.connect(bytes.fromhex(o))
             )
+            if encrypts:
+                queue.seal_with(_native_records(control.session, "data"))
             return queue, control
         if medium == "datagrams":
             assert self._datagrams
@@ -227,7 +239,7 @@ class Connector:
 
     async def _dial(
         self, peer: int, purpose: str, endpoint: str, attach: Callable[[str], Any]
-    ) -> tuple[socket.socket, Any]:
+    ) -> tuple[KeyedSocket, Any]:
         address = self.peer_table.addresses[peer]
         link = await dial(address.host, address.port, self._key, self.peer_table.peer_timeout)
         with closing(link):
@@ -235,12 +247,12 @@ class Connector:
             link.send(Envelope(payload=json.dumps(hello).encode()))
             attached = attach((await link.receive()).payload.decode())
             connection = link.detach()
-        connection.send(_GO)
+        connection.socket.send(_GO)
         return connection, attached
 
     async def _accept(
         self, peer: int, purpose: str, endpoint: str, attach: Callable[[str], Any]
-    ) -> tuple[socket.socket, Any]:
+    ) -> tuple[KeyedSocket, Any]:
         incoming, address = self._incoming[peer, purpose], self.peer_table.addresses[peer]
         while not (await asyncio.wait([incoming], timeout=_PROBE_INTERVAL_S))[0]:
             # If it has died, no link is there yet to say so.
@@ -253,10 +265,10 @@ class Connector:
             link.send(Envelope(payload=endpoint.encode()))
             connection = link.detach()
         try:
-            if await asyncio.get_running_loop().sock_recv(connection, 1) != _GO:
+            if await asyncio.get_running_loop().sock_recv(connection.socket, 1) != _GO:
                 raise ConnectionLostError("it closed its connection.")
         except BaseException:
-            connection.close()
+            connection.socket.close()
             raise
         return connection, attached
 
@@ -269,3 +281,7 @@ class Connector:
                     self._streams.put_nowait(peer)
                 return
         link.close()
+
+
+def _native_records(session: Session, purpose: str) -> _collective.Records:
+    return _collective.Records(native_cipher(), *session.keys(purpose))

@@ -11,16 +11,17 @@ import socket
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ibsync.cluster.tcp.connection import ConnectionLostError
+from ibsync.cluster.tcp.session import TAG_BYTES, ForgeryError, KeyedSocket, Records, pieces
 from ibsync.collectives.transport.connector import Connector
 from ibsync.engine._collective import GroupFailure
 from ibsync.errors import ClosedError, ClusterError, InputError
@@ -48,6 +49,22 @@ class _Entry:
         return self.tag == tag and (self.peer == peer or None in (self.peer, peer))
 
 
+class _Stream(NamedTuple):
+    """A connection on which one rank sends to another."""
+
+    socket: socket.socket
+    records: Records | None  # None if encryption is off.
+
+    async def write(self, memory: memoryview) -> None:
+        parts = (
+            (self.records.seal(bytes(each)) for each in pieces(memory))
+            if self.records
+            else [memory]
+        )
+        for part in parts:
+            await asyncio.get_running_loop().sock_sendall(self.socket, part)
+
+
 class Mailbox:
     """One rank's sends and receives. Those with one sender, receiver and tag keep their order."""
 
@@ -55,7 +72,7 @@ class Mailbox:
         self._connector, self._names = connector, connector.peer_table.names
         self._receives: list[_Entry] = []
         self._messages: list[_Entry] = []
-        self._outgoing: dict[int, asyncio.Task[socket.socket]] = {}
+        self._outgoing: dict[int, asyncio.Task[_Stream]] = {}
         self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._reading: set[int] = set()
         self._gone: set[int] = set()
@@ -116,17 +133,18 @@ class Mailbox:
                     log.warning("%s", text)
                     warned = now
             return int(task.result())
+        except ForgeryError as error:
+            raise ClusterError(f"The {what} has failed: {error}") from None
         except (ConnectionLostError, OSError):
             raise ClusterError(f"The {what} has failed: that rank has left the group.") from None
         finally:
             task.cancel()
 
     async def _send(self, memory: Bytes, peer: int, tag: int) -> int:
-        loop = asyncio.get_running_loop()
         async with self._turns[peer]:
-            connection = await asyncio.shield(self._connection_to(peer))
-            await loop.sock_sendall(connection, _HEADER.pack(tag, memory.size))
-            await loop.sock_sendall(connection, memory.data)
+            stream = await asyncio.shield(self._connection_to(peer))
+            await stream.write(memoryview(_HEADER.pack(tag, memory.size)))
+            await stream.write(memory.data)
         return peer
 
     async def _receive(self, memory: Bytes, peer: int | None, tag: int) -> int:
@@ -146,14 +164,22 @@ class Mailbox:
             with suppress(ValueError):
                 self._receives.remove(entry)
 
-    def _connection_to(self, peer: int) -> asyncio.Task[socket.socket]:
+    def _connection_to(self, peer: int) -> asyncio.Task[_Stream]:
         if peer not in self._outgoing:
-            self._outgoing[peer] = self._spawn(self._connector.dial_stream(peer))
+            self._outgoing[peer] = self._spawn(self._open(self._connector.dial_stream, peer))
             self._spawn(self._watch(peer))
         return self._outgoing[peer]
 
+    async def _open(self, connect: Callable[[int], Awaitable[KeyedSocket]], peer: int) -> _Stream:
+        connected, session = await connect(peer)
+        encrypts = self._connector.peer_table.encrypt == "on"
+        return _Stream(connected, Records(*session.keys("data")) if encrypts else None)
+
     async def _watch(self, peer: int) -> None:
-        with suppress(ConnectionLostError, OSError), await self._outgoing[peer] as connection:
+        with (
+            suppress(ConnectionLostError, OSError),
+            (await self._outgoing[peer]).socket as connection,
+        ):
             await asyncio.get_running_loop().sock_recv(connection, 1)
             async with self._turns[peer]:
                 pass  # A send that is under way must end before its socket is closed.
@@ -175,11 +201,12 @@ class Mailbox:
     async def _read_all(self, peer: int) -> None:
         header, entry = np.empty(_HEADER.size, np.uint8), None
         try:
-            with await self._connector.accept_stream(peer) as connection:
+            stream = await self._open(self._connector.accept_stream, peer)
+            with stream.socket:
                 while True:
-                    await self._fill(connection, header)
+                    await self._read(stream, header.data)
                     entry = self._entry_for(peer, *_HEADER.unpack(header.data))
-                    await self._fill(connection, entry.memory)
+                    await self._read(stream, entry.memory.data)
                     if not entry.done.done():
                         entry.done.set_result(peer)
         except (ConnectionLostError, OSError) as error:
@@ -201,8 +228,15 @@ class Mailbox:
             entry.done.set_exception(self._misfit(peer, size, entry.memory.size))
         return kept
 
-    async def _fill(self, connection: socket.socket, memory: Bytes) -> None:
-        rest = memory.data
+    async def _read(self, stream: _Stream, memory: memoryview) -> None:
+        if not stream.records:
+            return await self._fill(stream.socket, memory)
+        for piece in pieces(memory):
+            record = bytearray(len(piece) + TAG_BYTES)
+            await self._fill(stream.socket, memoryview(record))
+            piece[:] = stream.records.open(bytes(record))
+
+    async def _fill(self, connection: socket.socket, rest: memoryview) -> None:
         while rest:
             if not (count := await asyncio.get_running_loop().sock_recv_into(connection, rest)):
                 raise ConnectionLostError

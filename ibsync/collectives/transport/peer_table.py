@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ibsync.errors import ChannelError, ClusterError
+from ibsync.config.settings import Switch
+from ibsync.errors import ChannelError, ClusterError, InputError
 from ibsync.machine import boot_id
 
 # Covers addresses, the bytes on links, and the built-in algorithms with the choice among them.
-VERSION = 1
+VERSION = 2
 
 Medium = Literal["shm", "tcp", "rc", "datagrams"]
 
@@ -34,6 +35,7 @@ class Address:
     label: str  # What errors call it, if not "rank N on HOST".
     machine: str
     shm: bool
+    encrypt: Switch
     peer_timeout: float
     transport: str  # As the user asked for it.
     no_verbs: str  # Why it cannot use verbs; empty if it can.
@@ -74,6 +76,13 @@ class PeerTable:
         self.addresses = addresses = [Address.decode(each) for each in encoded]
         self.tag = hashlib.sha256(b"".join(encoded)).hexdigest()
         self.names = [a.label or f"rank {rank} on {a.host}" for rank, a in enumerate(addresses)]
+        self.job = int(self.tag[:16], 16)
+        self.encrypt = addresses[0].encrypt
+        if odd := next((r for r, a in enumerate(addresses) if a.encrypt != self.encrypt), None):
+            raise InputError(
+                f"--encrypt is {self.encrypt} on {self.names[0]}, but {addresses[odd].encrypt} on "
+                f"{self.names[odd]}. Give every rank the same."
+            )
         self.slot_bytes = min(each.slot_bytes for each in addresses)
         self.peer_timeout = max(each.peer_timeout for each in addresses)
         shm = all(each.shm for each in addresses)

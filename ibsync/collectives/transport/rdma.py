@@ -10,6 +10,7 @@ from ibsync import forks
 from ibsync.channels import adapters, memlock
 from ibsync.channels.channel import OpenChannel
 from ibsync.channels.rdma import RdmaChannel, choose_library
+from ibsync.channels.sealed import SealedChannel
 from ibsync.collectives.transport.peer_table import PeerTable
 from ibsync.config.settings import NetworkSettings
 from ibsync.engine import _collective
@@ -88,10 +89,10 @@ class DatagramLinks:
     Two ranks link by each giving the other's `endpoint` to `open_link`.
     """
 
-    def __init__(self, channel: OpenChannel, peer_table: PeerTable, rank: int) -> None:
-        self._channel, self._peer_table = channel, peer_table
-        tag, timeout_ns = int(peer_table.tag[:16], 16), round(peer_table.peer_timeout * 1e9)
-        self._mux = _collective.DatagramMux(channel.native(0), tag, rank, timeout_ns)
+    def __init__(self, bare: OpenChannel, peer_table: PeerTable, rank: int) -> None:
+        self._channel = channel = SealedChannel(bare, peer_table.job, 0, peer_table.encrypt)
+        self._peer_table, timeout_ns = peer_table, round(peer_table.peer_timeout * 1e9)
+        self._mux = _collective.DatagramMux(channel.native(rank), peer_table.job, rank, timeout_ns)
         self.endpoint = json.dumps(
             [channel.address.hex(), channel.datagram_bytes, channel.receive_capacity]
         )

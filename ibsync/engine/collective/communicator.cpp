@@ -39,9 +39,10 @@ Communicator::Communicator(int rank, std::vector<std::string> names, Nanoseconds
       links_(names_.size()),
       detector_(std::make_unique<FailureDetector>(peer_timeout_ns)) {}
 
-void Communicator::add_link(int peer, std::shared_ptr<Link> link, int control_fd) {
+void Communicator::add_link(int peer, std::shared_ptr<Link> link, int control_fd,
+                            std::shared_ptr<Records> control_records) {
   if (!detector_) throw GroupFailure("it has been closed");
-  detector_->add(control_fd, names_.at(peer));
+  detector_->add(control_fd, std::move(control_records), names_.at(peer));
   links_[peer] = std::move(link);
 }
 

@@ -22,7 +22,8 @@ class Communicator {
 
   Communicator(int rank, std::vector<std::string> names, Nanoseconds peer_timeout_ns);
 
-  void add_link(int peer, std::shared_ptr<Link> link, int control_fd);
+  void add_link(int peer, std::shared_ptr<Link> link, int control_fd,
+                std::shared_ptr<Records> control_records);
   void run(const Call& call, Bytes input, std::span<uint8_t> output, const OnStall& on_stall);
   void abort(const std::string& reason);
   void check();  // Throws if the group is known to have failed.

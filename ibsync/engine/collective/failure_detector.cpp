@@ -14,8 +14,10 @@ namespace ibsync::collective {
 namespace {
 
 constexpr Nanoseconds kLinger = kSecond;  // For peers to read the last message and hang up.
-constexpr size_t kHeadBytes = 3;
+constexpr size_t kHeadBytes = 2;
 constexpr size_t kMaxBodyBytes = 1000;
+
+uint8_t* data_of(std::string& text) { return reinterpret_cast<uint8_t*>(text.data()); }
 
 }  // namespace
 
@@ -35,9 +37,10 @@ FailureDetector::~FailureDetector() {
   thread_.join();
 }
 
-void FailureDetector::add(int control_fd, const std::string& name) {
+void FailureDetector::add(int control_fd, std::shared_ptr<Records> records,
+                          const std::string& name) {
   const std::lock_guard lock(mutex_);
-  peers_.push_back({Descriptor(control_fd), name, {}, 0, {}});
+  peers_.push_back({Descriptor(control_fd), std::move(records), name, {}, 0, {}});
   eventfd_write(doorbell_, 1);
 }
 
@@ -78,12 +81,13 @@ void FailureDetector::record(const std::string& reason) {
 
 // A peer is given up long before its socket could fill, so a message is never sent in part.
 void FailureDetector::send_to_all(Kind kind, const std::string& body) {
-  const std::string message =
-      std::string{char(kind), char(body.size() >> 8), char(body.size())} + body;
+  std::string plain = char(kind) + body;
+  const size_t size = plain.size() + kTagBytes;
+  std::string message = std::string{char(size >> 8), char(size)} + std::string(size, 0);
   for (const Peer& peer : peers_) {
-    if (peer.socket >= 0) {
-      send(peer.socket, message.data(), message.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
-    }
+    if (peer.socket < 0) continue;
+    peer.records->seal(data_of(message) + kHeadBytes, {}, {data_of(plain), plain.size()});
+    send(peer.socket, message.data(), message.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
   }
 }
 
@@ -137,14 +141,21 @@ void FailureDetector::receive_from(Peer& peer) {
     }
     return;
   }
-  peer.silent_ns = 0;
   std::string& inbox = peer.inbox.append(bytes, count);
   while (inbox.size() >= kHeadBytes) {
-    const size_t size = uint8_t(inbox[1]) << 8 | uint8_t(inbox[2]);
+    const size_t size = uint8_t(inbox[0]) << 8 | uint8_t(inbox[1]);
     if (inbox.size() < kHeadBytes + size) break;
-    const std::string body = inbox.substr(kHeadBytes, size);
-    if (inbox[0] == kFailure) record(body);
-    if (inbox[0] == kGoodbye) peer.calls_made = std::strtoull(body.c_str(), nullptr, 10);
+    std::string plain(size, 0);
+    try {
+      plain.resize(peer.records->open(data_of(plain), {data_of(inbox) + kHeadBytes, size}));
+    } catch (const std::runtime_error& error) {
+      record("the connection to " + peer.name + " broke: " + error.what());
+      peer.socket = Descriptor();
+      return;
+    }
+    peer.silent_ns = 0;
+    if (plain[0] == kFailure) record(plain.substr(1));
+    if (plain[0] == kGoodbye) peer.calls_made = std::strtoull(plain.c_str() + 1, nullptr, 10);
     inbox.erase(0, kHeadBytes + size);
   }
 }

@@ -1,8 +1,8 @@
 // Detects that a peer has gone, and tells the others. It has a thread of its own, so a rank that
 // computes for an hour between two calls, or holds the GIL, is not taken for dead.
 //
-// Each link has a control socket beside it. A message there is its kind, a 16-bit length and a
-// body.
+// Each link has a control socket beside it. A message there is a 16-bit length, and a sealed record
+// of its kind and its body.
 #pragma once
 
 #include <list>
@@ -25,7 +25,8 @@ class FailureDetector {
   explicit FailureDetector(Nanoseconds peer_timeout_ns);
   ~FailureDetector();
 
-  void add(int control_fd, const std::string& name);  // Takes the descriptor over.
+  // Takes the descriptor over.
+  void add(int control_fd, std::shared_ptr<Records> records, const std::string& name);
   // Tells every peer, which tells its own. Only the first failure is kept.
   void fail(const std::string& reason);
   std::optional<Failure> failure();
@@ -39,6 +40,7 @@ class FailureDetector {
 
   struct Peer {
     Descriptor socket;
+    std::shared_ptr<Records> records;
     std::string name;
     std::string inbox;
     Nanoseconds silent_ns = 0;

@@ -7,9 +7,11 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory>
 #include <utility>
 
 #include "channel.h"
+#include "records.h"
 
 namespace ibsync::collective {
 
@@ -42,18 +44,33 @@ class Link {
 // cache line, so no element is ever cut in two.
 class SlotLink : public Link {
  public:
+  // Makes each slot a sealed record. Call it at both ends, before any byte is sent.
+  void seal_with(std::shared_ptr<Records> records) {
+    records_ = std::move(records);
+    opened_.resize(slot_bytes_);
+  }
+
   size_t send(Bytes head, Bytes body) final {
     uint8_t* slot = free_slot();
     if (!slot) return 0;
-    body = body.first(std::min(body.size(), slot_bytes_ - head.size()));
-    if (!head.empty()) std::memcpy(slot, head.data(), head.size());
-    if (!body.empty()) std::memcpy(slot + head.size(), body.data(), body.size());
-    publish(head.size() + body.size());
+    body = body.first(std::min(body.size(), slot_bytes_ - (records_ ? kTagRoom : 0) - head.size()));
+    if (records_) {
+      records_->seal(slot, head, body);
+    } else {
+      std::ranges::copy(body, std::ranges::copy(head, slot).out);
+    }
+    publish(head.size() + body.size() + (records_ ? kTagBytes : 0));
     return head.size() + body.size();
   }
 
   Bytes peek(size_t wanted, size_t) final {
-    if (unread_.empty()) unread_ = full_slot();
+    if (unread_.empty()) {
+      unread_ = full_slot();
+      if (records_ && !unread_.empty()) {
+        const Bytes record = std::exchange(unread_, {});
+        unread_ = {opened_.data(), records_->open(opened_.data(), record)};
+      }
+    }
     return unread_.first(std::min(wanted, unread_.size()));
   }
 
@@ -72,6 +89,10 @@ class SlotLink : public Link {
   const size_t slot_bytes_;
 
  private:
+  static constexpr size_t kTagRoom = 64;
+
+  std::shared_ptr<Records> records_;
+  std::vector<uint8_t> opened_;
   Bytes unread_;
 };
 

@@ -7,6 +7,7 @@
 #include "communicator.h"
 #include "datagram_mux.h"
 #include "os_error.h"
+#include "sealed_tcp_link.h"
 #include "shm_link.h"
 #include "tcp_link.h"
 
@@ -74,6 +75,10 @@ PYBIND11_MODULE(_collective, module) {
 
   py::class_<Link, std::shared_ptr<Link>>(module, "Link");
   py::class_<TcpLink, Link, std::shared_ptr<TcpLink>>(module, "TcpLink").def(py::init<int>());
+  py::class_<Records, std::shared_ptr<Records>>(module, "Records")
+      .def(py::init<Cipher, std::string_view, std::string_view>());
+  py::class_<SealedTcpLink, Link, std::shared_ptr<SealedTcpLink>>(module, "SealedTcpLink")
+      .def(py::init<int, std::shared_ptr<Records>>());
   py::class_<ShmLink, Link, std::shared_ptr<ShmLink>>(module, "ShmLink")
       .def(py::init<int, int, int, int>())
       .def_static("memory_bytes", &ShmLink::memory_bytes);

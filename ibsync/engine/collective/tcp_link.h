@@ -1,4 +1,4 @@
-// A link over a connected TCP socket.
+// A link over a connected TCP socket, in the clear.
 #pragma once
 
 #include <memory>
@@ -18,8 +18,6 @@ class TcpLink final : public Link {
   pollfd arm(Direction direction) override;
 
  private:
-  size_t receive(uint8_t* target, size_t bytes);
-
   Descriptor socket_;
   std::unique_ptr<uint8_t[]> storage_;
   uint8_t* buffer_;

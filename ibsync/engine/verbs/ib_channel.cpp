@@ -149,7 +149,7 @@ size_t IBChannel::post_sends(std::span<const Datagram> datagrams) {
     if (!destination.handle) continue;
     const uint32_t slot = free_send_slots_.back();
     free_send_slots_.pop_back();
-    std::ranges::copy(datagram.body, std::ranges::copy(datagram.head, slot_memory(slot)).out);
+    datagram.write(slot_memory(slot));
     parts[count] = {uintptr_t(slot_memory(slot)), uint32_t(datagram.size()), region_->lkey};
     ibv_send_wr& request = requests[count] = {};
     request.wr_id = slot;

@@ -1,7 +1,8 @@
 """The connections between the processes of a host, and their meetings.
 
 They are sockets, not collectives of the model's group. So a meeting waits for no GPU, ends at once
-when a process dies, and can say in the log what it waits for.
+when a process dies, and can say in the log what it waits for. Their keys come from a random token
+that the first process shares through that group.
 """
 
 import contextlib
@@ -21,6 +22,14 @@ import torch.distributed as dist
 
 from ibsync import forks
 from ibsync.cluster.tcp.connection import describe_os_error
+from ibsync.cluster.tcp.session import (
+    TAG_BYTES,
+    ForgeryError,
+    KeyedSocket,
+    Records,
+    Session,
+    pieces,
+)
 from ibsync.errors import ClusterError
 from ibsync.library.host.wrap import Wrap
 from ibsync.library.model import serialization
@@ -35,19 +44,22 @@ _FAREWELL = 1 << 63  # In a frame's length.
 
 
 class Pipe:
-    """A blocking connection to the process `index`, which carries frames of any size."""
+    """A blocking connection to the process `index`, which carries sealed frames of any size."""
 
-    def __init__(self, connected: socket.socket, index: int) -> None:
-        self._socket, self._index = connected, index
+    def __init__(self, connected: KeyedSocket, index: int) -> None:
+        self._socket, self._index = connected.socket, index
+        self._records = Records(*connected.session.keys("frames"))
         self._poller = select.poll()
-        self._poller.register(connected, select.POLLIN)
+        self._poller.register(self._socket, select.POLLIN)
         self._error: ClusterError | None = None
 
     def send(self, frame: bytes | bytearray) -> None:
         """A failure shows in `receive`."""
         with contextlib.suppress(OSError):
-            self._socket.sendall(len(frame).to_bytes(8, "big"), socket.MSG_MORE * bool(frame))
-            self._socket.sendall(frame)
+            size = self._records.seal(len(frame).to_bytes(8, "big"))
+            self._socket.sendall(size, socket.MSG_MORE * bool(frame))
+            for piece in pieces(memoryview(frame)):
+                self._socket.sendall(self._records.seal(bytes(piece)))
 
     def wait(self, timeout_s: float) -> bool:
         """Return whether a frame or a failure has come."""
@@ -64,6 +76,8 @@ class Pipe:
             if size < _FAREWELL:
                 return self._read(size)
             reason = self._read(size - _FAREWELL).decode()
+        except ForgeryError as error:
+            reason = f"{error} Restart the whole host."
         except OSError:
             reason = "it has ended. Restart the whole host."
         self._error = ClusterError(f"Process {self._index} of this host is gone: {reason}")
@@ -72,19 +86,21 @@ class Pipe:
     def close(self, reason: str) -> None:
         with contextlib.suppress(OSError):
             text = reason.encode()
-            frame = (_FAREWELL + len(text)).to_bytes(8, "big") + text
-            self._socket.send(frame, socket.MSG_DONTWAIT)
+            parts = (_FAREWELL + len(text)).to_bytes(8, "big"), text
+            self._socket.send(b"".join(map(self._records.seal, parts)), socket.MSG_DONTWAIT)
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # Wakes a thread that reads.
         self._socket.close()
 
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)
-        rest = memoryview(data)
-        while rest:
-            if not (count := self._socket.recv_into(rest)):
-                raise ConnectionResetError
-            rest = rest[count:]
+        for piece in pieces(memoryview(data)):
+            rest = record = memoryview(bytearray(len(piece) + TAG_BYTES))
+            while rest:
+                if not (count := self._socket.recv_into(rest)):
+                    raise ConnectionResetError
+                rest = rest[count:]
+            piece[:] = self._records.open(bytes(record))
         return data
 
 
@@ -137,7 +153,7 @@ class Host:
         for each in (*self._meetings, *self.sample_pipes):
             each.close(reason)
 
-    def _connect(self, wrap: Wrap, timeout_s: float) -> dict[tuple[int, int], socket.socket]:
+    def _connect(self, wrap: Wrap, timeout_s: float) -> dict[tuple[int, int], KeyedSocket]:
         if self.is_first:
             family, address = _own_address(self.is_one_machine)
             with forks.Socket(family) as listener:
@@ -152,11 +168,25 @@ class Host:
             for (_, kind), each in found.items():
                 each.settimeout(timeout_s)
                 each.connect((address, port))
-                each.sendall(token + (self.index * len(_KINDS) + kind).to_bytes(4, "big"))
+                each.sendall(_greeting(token, self.index * len(_KINDS) + kind))
         for each in found.values():
             each.settimeout(None)
             each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return found
+        return {
+            (other, kind): KeyedSocket(
+                each, _session(token, (other or self.index) * len(_KINDS) + kind, not other)
+            )
+            for (other, kind), each in found.items()
+        }
+
+
+def _session(token: bytes, number: int, is_caller: bool) -> Session:
+    """That of the connection with this number."""
+    return Session(hmac.digest(token, number.to_bytes(4, "big"), "sha256"), is_caller)
+
+
+def _greeting(token: bytes, number: int) -> bytes:
+    return _session(token, number, is_caller=True).proofs()[0] + number.to_bytes(4, "big")
 
 
 def _accept(
@@ -180,9 +210,11 @@ def _accept(
             poller.unregister(caller)
             greeting = b""
             with contextlib.suppress(OSError):
-                greeting = caller.recv(_TOKEN_BYTES + 4)
-            if hmac.compare_digest(greeting[:-4], token):
-                found[divmod(int.from_bytes(greeting[-4:], "big"), len(_KINDS))] = caller
+                greeting = caller.recv(len(_greeting(token, 0)))
+            number = int.from_bytes(greeting[-4:], "big")
+            place = divmod(number, len(_KINDS))
+            if hmac.compare_digest(greeting, _greeting(token, number)) and place not in found:
+                found[place] = caller
             else:
                 caller.close()
     for each in pending.values():

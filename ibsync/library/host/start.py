@@ -56,5 +56,5 @@ def make_loop(
     except BaseException as error:
         host.close(f"it failed to start. {error}")
         for each in host.relay_sockets:
-            each.close()
+            each.socket.close()
         raise

@@ -10,6 +10,7 @@ import json
 import socket
 
 from ibsync import forks
+from ibsync.channels.interfaces import interface_with
 from ibsync.cluster.cluster import Cluster
 from ibsync.cluster.control_pb2 import Envelope, Member
 from ibsync.cluster.event_loop import within
@@ -18,7 +19,6 @@ from ibsync.cluster.tcp.connection import (
     Connection,
     ConnectionLostError,
     describe_os_error,
-    is_loopback,
 )
 from ibsync.cluster.tcp.listener import listen
 from ibsync.errors import ChannelError, ClusterError
@@ -70,7 +70,7 @@ async def _prove_to(cluster: Cluster, member: Member, own_port: int, timeout_s: 
 def _listen(host: str) -> socket.socket:
     """The kernel completes the connections to it, so nobody needs to accept them."""
     with forks.blocked():
-        return forks.Socket(fileno=listen(0, host if is_loopback(host) else None).detach())
+        return forks.Socket(fileno=listen(0, host if interface_with(host) else None).detach())
 
 
 async def _try_port(host: str, port: int, timeout_s: float) -> str:

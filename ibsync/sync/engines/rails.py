@@ -10,6 +10,7 @@ from typing import Any
 
 from ibsync.channels import adapters, pairing, rdma
 from ibsync.channels.channel import OpenChannel, group_of
+from ibsync.channels.sealed import SealedChannel, inner_address
 from ibsync.channels.udp import UdpChannel
 from ibsync.cluster.cluster import Cluster
 from ibsync.cluster.rendezvous.requests import MALFORMED
@@ -28,7 +29,7 @@ log = logging.getLogger("ibsync")
 class Endpoint:
     """How a rank's channels are reached."""
 
-    addresses: Sequence[bytes]  # One for each rail.
+    addresses: Sequence[bytes] = dataclasses.field(repr=False)  # One for each rail, with its key.
     datagram_bytes: int
     receive_capacity: int
 
@@ -54,10 +55,10 @@ class Rails:
     def __init__(
         self, settings: NetworkSettings, loopback_only: bool, near_adapter: str | None = None
     ) -> None:
-        self.channels: list[OpenChannel] = []
+        self.channels: list[SealedChannel] = []
         self.plan = Plan()
         self._settings = dataclasses.replace(settings, adapter=settings.adapter or near_adapter)
-        self._loopback_only = loopback_only
+        self._only_host = loopback_only or bool(settings.interface)
         self._ports: dict[OpenChannel, adapters.Port] = {}  # Of the RDMA channels.
         self._join_failures: dict[OpenChannel, str] = {}
         named = len(settings.adapter.split(",")) if settings.adapter else 0
@@ -116,11 +117,12 @@ class Rails:
     ) -> None:
         """Take part in a newcomer's `PathCheck`."""
         check = PathCheck(cluster.job, self.plan.datagram_bytes, peer_timeout_s)
-        own_host, spares = cluster.member.host, []
+        spares: list[SealedChannel] = []
         with contextlib.ExitStack() as stack:
             try:
-                for channel in self.channels:
-                    spares.append(self._open_spare(channel, own_host))
+                for rail, channel in zip(self.plan.rail_numbers, self.channels, strict=True):
+                    spare = self._open_spare(channel, cluster.host)
+                    spares.append(self._seal(spare, cluster, rail))
                     stack.callback(spares[-1].close)
             except (ChannelError, OSError) as error:
                 log.warning("The path to the rank on %s cannot be tested: %s", host, error)
@@ -149,7 +151,7 @@ class Rails:
         """Refuse a joiner's endpoint that is of no use. An unreadable one would end every rank."""
         theirs = Endpoint.decode(encoded)
         if len(theirs.addresses) != len(self.channels) or not all(
-            len(address) == len(own.address) if self.plan.rdma else _is_port(address)
+            len(address) == len(own.address) if self.plan.rdma else _is_port(inner_address(address))
             for address, own in zip(theirs.addresses, self.channels, strict=True)
         ):
             raise ClusterError(MALFORMED)
@@ -186,26 +188,28 @@ class Rails:
         if self._own.rails not in (0, plan.rails):
             log.warning("Using %d rails, as the other ranks do", plan.rails)
         if plan.rdma:
-            for port in self._choose_ports(plan, host):
-                self.channels.append(rdma.RdmaChannel(port, self._settings, host))
+            for rail, port in zip(plan.rail_numbers, self._choose_ports(plan, host), strict=True):
+                inner: OpenChannel = rdma.RdmaChannel(port, self._settings, host)
+                self.channels.append(self._seal(inner, cluster, rail))
                 self._ports[self.channels[-1]] = port
         else:
             self._warn_of_unused_rdma()
             has_peer = cluster.job.first_ranks > 1 or cluster.path_config is not None
             known = has_peer or bool(self._settings.interface)
-            for _ in range(plan.rails):
-                self.channels.append(
-                    UdpChannel(
-                        host, cluster.job.port, loopback_only=self._loopback_only, route_known=known
-                    )
-                )
+            for rail in plan.rail_numbers:
+                port_number = cluster.job.port
+                inner = UdpChannel(host, port_number, only_host=self._only_host, route_known=known)
+                self.channels.append(self._seal(inner, cluster, rail))
         self._join_groups(cluster.job.id)
+
+    def _seal(self, channel: OpenChannel, cluster: Cluster, rail: int) -> SealedChannel:
+        return SealedChannel(channel, cluster.job.id, rail, self._settings.encrypt)
 
     def _open_spare(self, channel: OpenChannel, host: str) -> OpenChannel:
         """Open another channel on the same device, with no multicast."""
         if port := self._ports.get(channel):
             return rdma.RdmaChannel(port, self._settings, host, shallow=True)
-        return UdpChannel(host, 0, loopback_only=self._loopback_only, route_known=True)
+        return UdpChannel(host, 0, only_host=self._only_host, route_known=True)
 
     def _choose_ports(self, plan: Plan, host: str) -> list[adapters.Port]:
         if plan.networks and len(self._own.networks) > 1:

@@ -26,7 +26,7 @@ from ibsync.cluster.control_pb2 import Failure, JoinRequest, Member, View
 from ibsync.cluster.rendezvous.client import find_memory, is_rejoining
 from ibsync.cluster.rendezvous.requests import from_failure, to_failure
 from ibsync.config.launch import LaunchConfig
-from ibsync.config.settings import Settings
+from ibsync.config.settings import UNENCRYPTED, Settings
 from ibsync.errors import ClosedError, ClusterError, CutOffError, IBSyncError
 from ibsync.sync.job.data_path import DataPath
 from ibsync.sync.job.load_fence import LoadFence
@@ -157,6 +157,8 @@ class Job:
         if not cluster.is_alone:
             port = cluster.member.port
             log.info("Rank %d of %d, on port %d", self.rank, len(cluster.members), port)
+            if settings.network.encrypt == "off":
+                log.warning(UNENCRYPTED)
         self._path.start(
             cluster, lambda rank, data: self._send(rank, JobMessage(path_payload=data))
         )

@@ -6,6 +6,7 @@
 
 #include "async/io/engine.h"
 #include "async/bindings/python_channel.h"
+#include "async/io/sealed_channel.h"
 #include "async/io/udp.h"
 
 namespace py = pybind11;
@@ -168,6 +169,16 @@ void bind_engine(py::module_& module) {
            "group"_a, "slot"_a);
   py::class_<PythonChannel, Channel, std::shared_ptr<PythonChannel>>(module, "PythonChannel")
       .def(py::init<py::object>());
+  py::class_<Cipher>(module, "Cipher").def(py::init([](uintptr_t encrypt, uintptr_t decrypt) {
+    return Cipher{reinterpret_cast<Cipher::Encrypt*>(encrypt),
+                  reinterpret_cast<Cipher::Decrypt*>(decrypt)};
+  }));
+  py::class_<Keyring, std::shared_ptr<Keyring>>(module, "Keyring")
+      .def(py::init<std::optional<Cipher>, uint32_t, std::string_view>())
+      .def_readonly_static("CREDENTIAL_BYTES", &Keyring::kCredentialBytes)
+      .def_property_readonly("overhead_bytes", &Keyring::overhead_bytes);
+  py::class_<SealedChannel, Channel, std::shared_ptr<SealedChannel>>(module, "SealedChannel")
+      .def(py::init<std::shared_ptr<Channel>, std::shared_ptr<Keyring>, uint16_t>());
 
   // The thread may be waiting for the GIL, so whoever waits for the thread lets go of it.
   py::class_<Engine>(module, "Engine", py::release_gil_before_calling_cpp_dtor())

@@ -44,8 +44,8 @@ class PythonChannel : public Channel {
   static pybind11::list to_python(std::span<const Datagram> datagrams) {
     pybind11::list list;
     for (const Datagram& datagram : datagrams) {
-      std::string whole(datagram.head.begin(), datagram.head.end());
-      whole.append(datagram.body.begin(), datagram.body.end());
+      std::string whole(datagram.size(), 0);
+      datagram.write(reinterpret_cast<uint8_t*>(whole.data()));
       list.append(pybind11::make_tuple(datagram.to, pybind11::bytes(whole)));
     }
     return list;

@@ -42,6 +42,10 @@ void bind_raw(py::module_& module) {
             self.channel->send({&datagram, 1});
           },
           WithoutGil())
+      .def("refusals",
+           [](BareChannel& self) {
+             return py::make_tuple(self.channel->refusals().rejected, self.channel->refusals().stale);
+           })
       .def("receive",
            [](BareChannel& self) {
              Collector collector;

@@ -48,7 +48,10 @@ void Engine::stand_still(const std::function<void()>& work) {
 Status Engine::status() {
   Pause pause(*this);
   if (!failure_.empty()) throw std::runtime_error(failure_);
-  return core_.status(monotonic_ns());
+  Status status = core_.status(monotonic_ns());
+  status.counters.rejected += channel_->refusals().rejected;
+  status.counters.stale += channel_->refusals().stale;
+  return status;
 }
 
 void Engine::stop() {

@@ -12,7 +12,7 @@
 #include <stdexcept>
 #include <system_error>
 
-#include "async/protocol/wire.h"
+#include "async/io/sealed_channel.h"
 
 namespace ibsync {
 namespace {
@@ -26,13 +26,13 @@ constexpr size_t kReceiveBudgetBytes = 256 << 10;
 
 void discard_from_slot(int fd, uint16_t slot) {
   sock_filter code[] = {
-      BPF_STMT(BPF_LD | BPF_H | BPF_ABS, sizeof(udphdr) + offsetof(Header, sender)),
+      BPF_STMT(BPF_LD | BPF_H | BPF_ABS, sizeof(udphdr) + offsetof(Envelope, sender)),
       BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, htons(slot), 0, 1),
       BPF_STMT(BPF_RET | BPF_K, 0),
       BPF_STMT(BPF_RET | BPF_K, UINT32_MAX),
   };
   const sock_fprog program{std::size(code), code};
-  // If this fails the core discards them itself, at the cost of a copy.
+  // If this fails they are discarded later, at the cost of a copy.
   setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program);
 }
 
@@ -42,7 +42,8 @@ UdpChannel::UdpChannel(int ucast_fd, int mcast_fd, const std::string& group, uin
     : group_(mcast_fd < 0 ? Address() : parse(group)),
       ucast_fd_(fcntl(ucast_fd, F_DUPFD_CLOEXEC, 0)),
       mcast_fd_(mcast_fd < 0 ? -1 : fcntl(mcast_fd, F_DUPFD_CLOEXEC, 0)),
-      inbox_(kInboxSlots * kInboxSlotBytes) {
+      inbox_(kInboxSlots * kInboxSlotBytes),
+      sealed_(kInboxSlotBytes) {
   if (ucast_fd_ < 0) throw std::system_error(errno, std::generic_category(), "UDP socket");
   const int off = 0, on = 1;
   segmenting_ = setsockopt(ucast_fd_, SOL_UDP, UDP_SEGMENT, &off, sizeof off) == 0;
@@ -91,15 +92,24 @@ size_t UdpChannel::batchable(std::span<const Datagram> datagrams) const {
   return count;
 }
 
+void UdpChannel::gather(std::span<const Datagram> batch) {
+  vectors_.clear();
+  if (batch[0].sealer) {
+    const size_t bytes = batch[0].size();
+    for (size_t i = 0; i < batch.size(); ++i) batch[i].write(&sealed_[i * bytes]);
+    return vectors_.push_back({sealed_.data(), batch.size() * bytes});
+  }
+  for (const Datagram& datagram : batch) {
+    for (Bytes part : {datagram.head, datagram.body}) {
+      vectors_.push_back({const_cast<uint8_t*>(part.data()), part.size()});
+    }
+  }
+}
+
 void UdpChannel::send(std::span<const Datagram> datagrams) {
   while (!datagrams.empty()) {
     const size_t count = batchable(datagrams);
-    vectors_.clear();
-    for (const Datagram& datagram : datagrams.first(count)) {
-      for (Bytes part : {datagram.head, datagram.body}) {
-        vectors_.push_back({const_cast<uint8_t*>(part.data()), part.size()});
-      }
-    }
+    gather(datagrams.first(count));
     Address& address = datagrams[0].to == kEveryone ? group_ : peers_.at(datagrams[0].to);
     msghdr message{};
     message.msg_name = &address.storage;

@@ -32,6 +32,7 @@ class UdpChannel : public Channel {
 
   static Address parse(const std::string& address);
   size_t batchable(std::span<const Datagram> datagrams) const;
+  void gather(std::span<const Datagram> batch);  // Fills `vectors_`.
   bool receive_from(int fd, Receiver& receiver);
 
   Address group_;
@@ -41,6 +42,7 @@ class UdpChannel : public Channel {
   std::vector<Address> peers_;
   std::vector<iovec> vectors_;
   std::vector<uint8_t> inbox_;
+  std::vector<uint8_t> sealed_;  // One batch.
 };
 
 }  // namespace ibsync

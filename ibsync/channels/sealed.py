@@ -1,0 +1,48 @@
+"""A channel whose datagrams are encrypted and authenticated."""
+
+import secrets
+
+from ibsync.channels.channel import OpenChannel, group_of
+from ibsync.channels.cipher import native_cipher
+from ibsync.config.settings import Switch
+from ibsync.engine import _native
+
+_CREDENTIAL_BYTES = _native.Keyring.CREDENTIAL_BYTES
+
+
+class SealedChannel:
+    """An `OpenChannel` over another, which it owns. Its peers have the same `job` and `rail`.
+
+    Its `address` holds its key: send that only on a `Connection`, and never log or store it.
+    """
+
+    def __init__(self, inner: OpenChannel, job: int, rail: int, encrypt: Switch) -> None:
+        credential = secrets.token_bytes(_CREDENTIAL_BYTES)
+        cipher = native_cipher() if encrypt == "on" else None
+        self._keys = _native.Keyring(cipher, group_of(job, rail) % 2**32, credential)
+        self.inner = inner
+        self.name, self.description = inner.name, inner.description
+        self.address = credential + inner.address
+        self.overhead_bytes = self._keys.overhead_bytes
+        self.datagram_bytes = inner.datagram_bytes - self.overhead_bytes
+        self.receive_capacity = inner.receive_capacity
+
+    def join(self, group: int) -> None:
+        self.inner.join(group)
+
+    def route(self, host: str, address: bytes) -> bytes:
+        return address[:_CREDENTIAL_BYTES] + self.inner.route(host, inner_address(address))
+
+    def native(self, slot: int) -> _native.Channel:
+        return _native.SealedChannel(self.inner.native(slot), self._keys, slot)
+
+    def counters(self) -> dict[str, int]:
+        return self.inner.counters()
+
+    def close(self) -> None:
+        self.inner.close()
+
+
+def inner_address(address: bytes) -> bytes:
+    """A sealed channel's address, without its key."""
+    return address[_CREDENTIAL_BYTES:]

@@ -1,0 +1,50 @@
+// Authenticated encryption with libsodium's AEGIS-128L. Python finds the two functions and passes
+// them in (ibsync/channels/cipher.py), so the build needs neither the library nor its headers.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <stdexcept>
+#include <string_view>
+
+namespace ibsync {
+
+using Bytes = std::span<const uint8_t>;
+using Key = std::array<uint8_t, 16>;
+using Nonce = std::array<uint8_t, 16>;
+
+constexpr size_t kTagBytes = 32;
+
+inline Key key_from(std::string_view bytes) {
+  Key key;
+  if (bytes.size() != key.size()) throw std::invalid_argument("a key has the wrong size");
+  std::memcpy(key.data(), bytes.data(), key.size());
+  return key;
+}
+
+struct Cipher {
+  using Size = unsigned long long;
+  using In = const uint8_t*;
+  using Encrypt = int(uint8_t*, Size*, In, Size, In, Size, In, In, In);
+  using Decrypt = int(uint8_t*, Size*, uint8_t*, In, Size, In, Size, In, In);
+
+  // Writes the ciphertext and then the tag to `out`, which may be where `plain` is.
+  void seal(uint8_t* out, Bytes plain, Bytes associated, const Nonce& nonce, const Key& key) const {
+    encrypt(out, nullptr, plain.data(), plain.size(), associated.data(), associated.size(), nullptr,
+            nonce.data(), key.data());
+  }
+
+  // Returns whether `sealed` is authentic. If it is not, `out` holds nothing of it.
+  [[nodiscard]] bool open(uint8_t* out, Bytes sealed, Bytes associated, const Nonce& nonce,
+                          const Key& key) const {
+    return decrypt(out, nullptr, nullptr, sealed.data(), sealed.size(), associated.data(),
+                   associated.size(), nonce.data(), key.data()) == 0;
+  }
+
+  Encrypt* encrypt;
+  Decrypt* decrypt;
+};
+
+}  // namespace ibsync
