@@ -36,7 +36,7 @@ def main() -> None:
     model = torch.nn.parallel.DistributedDataParallel(
         net, gradient_as_bucket_view=True, broadcast_buffers=False
     )
-    if wire != "fp32":
+    if wire not in ("auto", "fp32"):
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     learnt = [each for each in net.parameters() if each.requires_grad]
     optimizer = torch.optim.SGD(learnt, 1e-4, 0.9, weight_decay=1e-4, fused=True)

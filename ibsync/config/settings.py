@@ -10,7 +10,7 @@ from ibsync.errors import InputError
 
 Mode = Literal["async", "sync"]
 Merge = Literal["adaptive", "mean", "sum"]
-Wire = Literal["fp32", "bf16"]
+Wire = Literal["auto", "fp32", "bf16", "int8", "int4", "sparse"]
 Transport = Literal["auto", "verbs", "pyverbs", "udp"]
 Multicast = Literal["auto", "on", "off"]
 Switch = Literal["on", "off"]
@@ -28,7 +28,7 @@ class NetworkSettings:
     multicast: Annotated[
         Multicast, choice(Multicast), "auto sends by unicast where multicast does not reach"
     ] = "auto"
-    wire: Annotated[Wire, choice(Wire), "the format of this rank's deltas in async mode"] = "fp32"
+    wire: Annotated[Wire, choice(Wire), "auto compresses changes where the link is slow"] = "auto"
     adapter: Annotated[
         str | None, Values("DEV[:PORT],..."), "the RDMA ports to use, one for each rail"
     ] = None
@@ -73,7 +73,7 @@ class Settings(_CommonSettings):
     ] = 600.0
 
     def __post_init__(self) -> None:
-        if self.mode == "sync" and self.network.wire != "fp32":
+        if self.mode == "sync" and self.network.wire not in ("auto", "fp32"):
             raise InputError(
                 f"The wire format {self.network.wire} is for async mode; sync mode sends gradients "
                 "as they are. Leave out one of the two settings."

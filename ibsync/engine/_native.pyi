@@ -16,6 +16,7 @@ def chunk_floats(datagram_bytes: int, slots: int, floats: int) -> int: ...
 class Buffer:
     solvers: int
     step_ns: int
+    round_trip_ns: int
     alone: bool
     def __init__(self, floats: int, chunk_floats: int, rails: int) -> None: ...
     @staticmethod
@@ -94,8 +95,17 @@ class Status:
     has_weights: bool
     drained: bool
     chunks: int
+    bits_per_weight: float
     links: list[Link]
     counters: dict[str, int]
+
+class Wire(enum.Enum):
+    AUTO = 0
+    FP32 = 1
+    BF16 = 2
+    INT8 = 3
+    INT4 = 4
+    SPARSE = 5
 
 class Identity:
     def __init__(
@@ -107,7 +117,7 @@ class Identity:
         datagram_bytes: int,
         seeded: bool,
         multicast: bool,
-        bf16: bool = False,
+        wire: Wire = ...,
     ) -> None: ...
 
 class Epoch:

@@ -83,7 +83,7 @@ class IBSync:
         ramp_steps: int = RAMP_STEPS,
         look_ahead: int = LOOK_AHEAD_STEPS,
         max_staleness: int | None = None,
-        wire: Literal["fp32", "bf16"] | None = None,
+        wire: Literal["auto", "fp32", "bf16", "int8", "int4", "sparse"] | None = None,
         transport: Literal["auto", "verbs", "pyverbs", "udp"] | None = None,
         multicast: Literal["auto", "on", "off"] | None = None,
         adapter: str | None = None,

@@ -90,9 +90,9 @@ def test_an_idle_job_sends_only_heartbeats():
     assert (sent(world, "sent") - before).max() <= 2 * 2 * 51  # A probe and an answer, 5 a second.
 
 
-@pytest.mark.parametrize(("bf16", "models"), [(False, 1), (True, 7 / 16 + 1 / 8)])
-def test_with_multicast_each_of_8_ranks_sends_one_model_in_a_cycle(bf16, models):
-    world = settled_world(8, bf16=bf16)
+@pytest.mark.parametrize(("wire", "models"), [("fp32", 1), ("bf16", 7 / 16 + 1 / 8)])
+def test_with_multicast_each_of_8_ranks_sends_one_model_in_a_cycle(wire, models):
+    world = settled_world(8, wire=wire)
     before = sent(world)
     add(world, 1)
     overhead = (sent(world) - before) / (4 * world.shape.floats) - models
@@ -100,7 +100,7 @@ def test_with_multicast_each_of_8_ranks_sends_one_model_in_a_cycle(bf16, models)
 
 
 def test_bf16_keeps_what_it_rounds_off_and_all_ranks_end_with_the_same_bits():
-    world = settled_world(2, bf16=True)
+    world = settled_world(2, wire="bf16")
     change = 1 + 2**-9 + 2**-10  # In bf16, 1.
     for _ in range(64):
         add(world, change)

@@ -30,9 +30,11 @@ def load(rank, values, start=0):
 
 
 @pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize(("ranks", "bf16"), [(2, False), (2, True), (4, False)])
-def test_a_load_replaces_its_values_and_later_deltas_add_to_it(ranks, bf16, seed):
-    world = World(Shape(ranks, chunks=40, bf16=bf16), BAD, Random(seed))
+@pytest.mark.parametrize(
+    ("ranks", "wire"), [(2, "fp32"), (2, "bf16"), (4, "fp32"), (2, "sparse"), (4, "int4")]
+)
+def test_a_load_replaces_its_values_and_later_deltas_add_to_it(ranks, wire, seed):
+    world = World(Shape(ranks, chunks=40, wire=wire), BAD, Random(seed))
     world.converge()
     loader, other, *_ = world.running()
     values = np.random.default_rng(seed).standard_normal(600).astype(np.float32) / 1000

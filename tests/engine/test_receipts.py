@@ -75,11 +75,11 @@ def test_receipts_do_not_break_up_a_run_of_whole_positions(multicast):
     assert sizes == 4 * [HEAD_BYTES + 4 * 64] + 4 * [HEAD_BYTES]
 
 
-@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("wire", ["fp32", "bf16"])
 @pytest.mark.parametrize("multicast", [False, True])
-def test_sums_that_round_end_in_the_same_bits_on_a_bad_network(bf16, multicast):
+def test_sums_that_round_end_in_the_same_bits_on_a_bad_network(wire, multicast):
     weather = Weather(loss=0.2, repeats=0.2, jitter_ns=3 * MS, stragglers=0.02)
-    world, sizes = watched_world(2, weather, bf16=bf16, multicast=multicast)
+    world, sizes = watched_world(2, weather, wire=wire, multicast=multicast)
     rng, total = np.random.default_rng(0), world.first_weights.astype(np.float64)
     for _ in range(60):
         change = rng.standard_normal(total.size, np.float32)
@@ -94,9 +94,9 @@ def test_sums_that_round_end_in_the_same_bits_on_a_bad_network(bf16, multicast):
     assert 0.1 < sizes.count(HEAD_BYTES) / len(sizes) < 0.9
 
 
-@pytest.mark.parametrize("bf16", [False, True])
-def test_sums_that_round_end_in_the_same_bits_as_a_third_rank_comes_and_goes(bf16):
-    world, sizes = watched_world(2, Weather(loss=0.1, jitter_ns=3 * MS), bf16=bf16)
+@pytest.mark.parametrize("wire", ["fp32", "bf16"])
+def test_sums_that_round_end_in_the_same_bits_as_a_third_rank_comes_and_goes(wire):
+    world, sizes = watched_world(2, Weather(loss=0.1, jitter_ns=3 * MS), wire=wire)
     pair, rng = world.running(), np.random.default_rng(0)
     total = world.first_weights.astype(np.float64)
     for turn in range(8):

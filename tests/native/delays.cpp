@@ -39,7 +39,7 @@ constexpr Nanoseconds kStall = 5 * kMillisecond;
 class LatePeer : public Channel {
  public:
   LatePeer(std::shared_ptr<Buffer> buffer, const Epoch& epoch)
-      : core_(std::move(buffer), 0, identity_of(1, kChunkFloats, false, false)) {
+      : core_(std::move(buffer), 0, identity_of(1, kChunkFloats, false, Wire::kFloat32)) {
     core_.begin_epoch(epoch, monotonic_ns());
   }
 
@@ -65,7 +65,7 @@ void check_late_feedback() {
   const auto new_buffer = [] { return std::make_shared<Buffer>(1000, kChunkFloats, 1); };
   const auto buffer = new_buffer();
   const Epoch epoch = epoch_of_ranks(1, 2, buffer->rail_chunks(0));
-  Engine engine(buffer, 0, identity_of(0, kChunkFloats, false, false),
+  Engine engine(buffer, 0, identity_of(0, kChunkFloats, false, Wire::kFloat32),
                 std::make_shared<LatePeer>(new_buffer(), epoch));
   engine.begin_epoch(epoch, {});
   while (!engine.status().drained) usleep(1000);

@@ -19,7 +19,7 @@ std::vector<uint8_t> damage(std::vector<uint8_t> bytes, std::mt19937& random) {
     const size_t at = 8 + random() % (sizeof(Header) - 8), word = at / 4 * 4;
     uint32_t value;
     std::memcpy(&value, &bytes[word], 4);
-    switch (random() % 6) {
+    switch (random() % 7) {
       case 0:
         bytes[at] ^= 1 << random() % 8;
         break;
@@ -36,6 +36,11 @@ std::vector<uint8_t> damage(std::vector<uint8_t> bytes, std::mt19937& random) {
       case 4:
         bytes[9] = random();  // The kind and the flags.
         break;
+      case 5:  // In a bundle, a length or a code.
+        if (bytes.size() > sizeof(Header)) {
+          bytes[sizeof(Header) + random() % (bytes.size() - sizeof(Header))] ^= 1 << random() % 8;
+        }
+        break;
       default:
         bytes.resize(random() % (2 * bytes.size()), random());
     }
@@ -47,7 +52,8 @@ Counters run(uint32_t seed) {
   std::mt19937 random(seed);
   const uint32_t ranks = 2 + seed % 2;
   const uint64_t floats = 1 + random() % 2000;
-  const bool multicast = random() % 2, bf16 = random() % 2;
+  const bool multicast = random() % 2;
+  const Wire wire = Wire(random() % (int(Wire::kSparse) + 1));
   const uint32_t rarity = 1 << random() % 6;
   std::vector<std::unique_ptr<Core>> cores;
   std::vector<std::unique_ptr<Adder>> adders;
@@ -55,7 +61,7 @@ Counters run(uint32_t seed) {
   for (uint16_t slot = 0; slot < ranks; ++slot) {
     const auto buffer = std::make_shared<Buffer>(floats, kChunkFloats, 1);
     chunks = buffer->rail_chunks(0);
-    const Identity identity = identity_of(slot, kChunkFloats, multicast, bf16);
+    const Identity identity = identity_of(slot, kChunkFloats, multicast, wire);
     cores.push_back(std::make_unique<Core>(buffer, 0, identity));
     adders.push_back(std::make_unique<Adder>(buffer, slot));
   }

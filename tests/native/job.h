@@ -9,9 +9,9 @@
 
 namespace ibsync {
 
-inline Identity identity_of(uint16_t slot, uint32_t chunk_floats, bool multicast, bool bf16) {
+inline Identity identity_of(uint16_t slot, uint32_t chunk_floats, bool multicast, Wire wire) {
   return {7,     slot,      100u + slot, 32, Core::head_bytes(32) + 4 * chunk_floats,
-          !slot, multicast, bf16};
+          !slot, multicast, wire};
 }
 
 inline Epoch epoch_of_ranks(uint32_t number, uint32_t ranks, Range chunks) {

@@ -10,6 +10,8 @@ namespace {
 
 constexpr uint32_t kRanks = 3, kRails = 2, kSolvers = 2, kSteps = 60, kChunkFloats = 64;
 constexpr uint64_t kFloats = 20'011;
+constexpr Wire kWires[kRails][kRanks] = {{Wire::kFloat32, Wire::kFloat32, Wire::kBf16},
+                                         {Wire::kSparse, Wire::kInt4, Wire::kAuto}};
 
 }  // namespace
 
@@ -20,7 +22,7 @@ int main() {
   for (uint16_t slot = 0; slot < kRanks; ++slot) {
     buffers[slot] = std::make_shared<Buffer>(kFloats, kChunkFloats, kRails);
     for (uint32_t rail = 0; rail < kRails; ++rail) {
-      const Identity identity = identity_of(slot, kChunkFloats, false, slot == 2);
+      const Identity identity = identity_of(slot, kChunkFloats, false, kWires[rail][slot]);
       const auto channel = open_channel(slot, addresses[rail][slot]);
       engines.push_back(std::make_unique<Engine>(buffers[slot], rail, identity, channel));
     }
@@ -46,6 +48,7 @@ int main() {
         Adder adder(buffer, lane);
         for (uint32_t step = 1; step <= kSteps; ++step) {
           const uint64_t ticket = adder.step();
+          if (step % 12 == 0) buffer->flush(ticket);
           if (step % 3 == 0) require(buffer->wait_settled(ticket, 100 * kSecond), "not settled");
         }
       });

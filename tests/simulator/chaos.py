@@ -9,6 +9,8 @@ from simulator.world import Shape, World
 # After these alone, every rank that was not itself the victim must still be in the job.
 GENTLE = ("kill", "leave", "join", "deafen")
 ROUGH = ("crash", "freeze", "cut_one_way", "partition", "heal")
+# Whole numbers up to 256 are exact in bf16. The other formats deliver what they hold back.
+WIRES = ("bf16", "bf16", "fp32", "fp32", "fp32", "int4", "sparse", "sparse,int8,fp32,auto,bf16")
 
 
 class Chaos:
@@ -18,7 +20,7 @@ class Chaos:
             ranks=random.randint(1, 6),
             chunks=random.choice((1, 3, 8, 20, 70)),
             multicast=random.random() < 0.75,
-            bf16=random.random() < 0.25,  # Whole numbers up to 256 are exact in it.
+            wire=WIRES[int(random.random() * len(WIRES))],
             receive_capacity=random.choice((8, 64, 2048)),
             first_sequence=random.choice((0, 2**32 - 20)),
         )

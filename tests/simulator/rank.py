@@ -40,7 +40,7 @@ class Rank:
             datagram_bytes=36 + shape.slots // 8 + 4 * shape.chunk_floats,
             seeded=self.rank == 0,
             multicast=shape.multicast,
-            bf16=shape.bf16,
+            wire=getattr(_native.Wire, shape.wire_of(self.rank).upper()),
         )
         if self.rank == 0:
             self.buffer.load(world.first_weights)
@@ -90,7 +90,9 @@ class Rank:
         return self.core.status(self.world.clock.now)
 
     def is_settled(self):
-        return self.buffer.settled >= self.buffer.tickets
+        self._poll_soon()
+        ticket = self.buffer.flush(self.buffer.tickets)
+        return self.buffer.settled >= ticket
 
     def receive_datagram(self, datagram):
         if self._held_up is None and self.state == "running":

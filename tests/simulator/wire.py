@@ -3,7 +3,7 @@
 import struct
 
 KIND_AT, VERSION_AT, ACKS_AT = 9, 28, 36
-DELTA, POSITION, OFFER, FEEDBACK = 1, 2, 3, 5
+DELTA, POSITION, OFFER, FEEDBACK, DELTAS, DIFFERENCES = 1, 2, 3, 5, 7, 8
 
 
 def kind(datagram):

@@ -18,7 +18,7 @@ class Shape:
     chunk_floats: int = 16
     slots: int = 32
     multicast: bool = True
-    bf16: bool = False
+    wire: str = "fp32"  # Or several with commas, for the ranks in turn.
     receive_capacity: int = 2048
     first_sequence: int = 0
     timeout_s: float = 3.0
@@ -27,6 +27,10 @@ class Shape:
     @property
     def floats(self):
         return self.chunks * self.chunk_floats
+
+    def wire_of(self, rank):
+        wires = self.wire.split(",")
+        return wires[rank % len(wires)]
 
 
 class World:
@@ -69,14 +73,12 @@ class World:
         end_ns, test_at_ns = self.clock.now + duration_ns, 0
         self.clock.at(end_ns, lambda: None)
         while self.clock.now < end_ns:
-            while self.to_poll:
-                ranks, self.to_poll = self.to_poll, {}
-                for rank in ranks:
-                    rank.poll()
+            self._poll()
             if self.clock.now >= test_at_ns:
                 if until():
                     return True
                 test_at_ns = self.clock.now + period_ns
+                self._poll()
             self.clock.advance()
         return False
 
@@ -112,6 +114,12 @@ class World:
         for name, holds in stages.items():
             done = self.run(60 * SECOND, lambda: all(map(holds, self.running())), period_ns)  # noqa: B023
             require(done, f"the ranks do not {name}")
+
+    def _poll(self):
+        while self.to_poll:
+            ranks, self.to_poll = self.to_poll, {}
+            for rank in ranks:
+                rank.poll()
 
     def _make_rank(self, rank, slot):
         member = Member(rank=rank, slot=slot, incarnation=1 + len(self.ranks))

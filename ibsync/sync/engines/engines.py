@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ibsync.cluster.cluster import Cluster
 from ibsync.cluster.control_pb2 import View
+from ibsync.config.settings import Wire
 from ibsync.engine import _native
 from ibsync.errors import ChannelError
 from ibsync.monitor.sample import RailSample, Sample, SolverTotals
@@ -37,7 +38,7 @@ class Engines:
     """Runs the engines from its making until `close`. With no channels there are none."""
 
     def __init__(
-        self, rails: Rails, buffer: _native.Buffer, cluster: Cluster, *, seeded: bool, bf16: bool
+        self, rails: Rails, buffer: _native.Buffer, cluster: Cluster, *, seeded: bool, wire: Wire
     ) -> None:
         self._channels, self._slot = rails.channels, cluster.member.slot
         self._ranks: dict[int, int] = {}  # By slot.
@@ -52,7 +53,7 @@ class Engines:
                 datagram_bytes=rails.plan.datagram_bytes,
                 seeded=seeded,
                 multicast=not rails.no_multicast,
-                bf16=bf16,
+                wire=getattr(_native.Wire, wire.upper()),
             )
             self._engines.append(_native.Engine(buffer, rail, identity, channel.native(self._slot)))
 

@@ -18,6 +18,7 @@ from ibsync.engine import _native
 from ibsync.errors import ChannelError
 from ibsync.monitor.sample import Sample, SolverTotals
 from ibsync.sync.engines.engines import Engines
+from ibsync.sync.engines.precision import PrecisionLog, choose_wire
 from ibsync.sync.engines.rails import Endpoint, Rails
 from ibsync.sync.engines.readiness import ReadinessCheck
 from ibsync.sync.job.data_path import DataPath, Send
@@ -48,6 +49,8 @@ class EnginePath(DataPath):
     ) -> None:
         self._settings, self._on_ready = settings, on_ready
         self._rails = Rails(settings.network, launch.loopback_only, near_adapter)
+        self._wire = choose_wire(settings, launch.loopback_only)
+        self._precision_log = PrecisionLog()
         self._floats = 0
         self._first_weights: Callable[[], Weights] | None = None
         self._buffer: _native.Buffer | None = None
@@ -92,8 +95,7 @@ class EnginePath(DataPath):
         if seeded := cluster.rank == 0:
             assert first
             self._buffer.load(first())
-        bf16 = self._settings.network.wire == "bf16"
-        self._engines = Engines(self._rails, self._buffer, cluster, seeded=seeded, bf16=bf16)
+        self._engines = Engines(self._rails, self._buffer, cluster, seeded=seeded, wire=self._wire)
         is_late = cluster.path_config is not None
         self._readiness = ReadinessCheck(self._rails, self._engines, self._settings, is_late)
         self._witness = functools.partial(self._rails.witness, cluster, self._settings.peer_timeout)
@@ -117,7 +119,10 @@ class EnginePath(DataPath):
     def silent_s(self) -> Mapping[int, float] | None:
         if not self._is_ready:  # Until then, the check of readiness judges silence.
             return {}
-        links = self.engines.links(self.engines.statuses())
+        statuses = self.engines.statuses()
+        if self._wire == "auto":
+            self._precision_log.note(statuses)
+        links = self.engines.links(statuses)
         return {rank: link.silent_s for rank, link in links.items()}
 
     def is_ready(self, view: View) -> bool:
@@ -131,7 +136,8 @@ class EnginePath(DataPath):
         return not any(part.any() for part in self._read_parts(span))
 
     def is_settled(self, ticket: int | None = None) -> bool:
-        return self.buffer.settled >= (self.buffer.tickets if ticket is None else ticket)
+        ticket = self.buffer.flush(self.buffer.tickets if ticket is None else ticket)
+        return self.buffer.settled >= ticket
 
     def is_drained(self) -> bool:
         return all(status.drained for status in self.engines.statuses())

@@ -103,7 +103,7 @@ class Context(ABC):
 
     def flush(self) -> None:
         """Merge, and wait until the change has reached its owners."""
-        self._wait(self._hand_over())
+        self._wait(self._buffer.flush(self._hand_over()))
         self._flushed_at = self._settled_steps = self.steps
         self._unsettled.clear()
         self._resumed_ns = time.monotonic_ns()
@@ -134,7 +134,7 @@ class Context(ABC):
 
     def settle(self) -> None:
         """Wait until all that has been merged has reached its owners."""
-        self._wait(self._buffer.tickets)
+        self._wait(self._buffer.flush(self._buffer.tickets))
 
     def assign(self, assignments: Sequence[Assignment]) -> None:
         """Give the job these values, which the weights hold, and wait until their owners have."""

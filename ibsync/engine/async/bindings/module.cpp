@@ -51,6 +51,9 @@ void bind_buffer(py::module_& module) {
           "step_ns", [](Buffer& self) { return self.control().step_ns.load(); },
           [](Buffer& self, Nanoseconds step_ns) { self.control().step_ns = step_ns; })
       .def_property(
+          "round_trip_ns", [](Buffer& self) { return self.control().round_trip_ns.load(); },
+          [](Buffer& self, Nanoseconds time_ns) { self.control().round_trip_ns = time_ns; })
+      .def_property(
           "alone", [](Buffer& self) { return self.control().alone.load(); },
           [](Buffer& self, bool alone) {
             self.control().alone = alone;
@@ -108,6 +111,7 @@ void bind_status(py::module_& module) {
       .def_readonly("has_weights", &Status::has_weights)
       .def_readonly("drained", &Status::drained)
       .def_readonly("chunks", &Status::chunks)
+      .def_readonly("bits_per_weight", &Status::bits_per_weight)
       .def_readonly("links", &Status::links)
       .def_property_readonly("counters", [](const Status& self) {
         const Counters& all = self.counters;
@@ -128,10 +132,18 @@ void bind_status(py::module_& module) {
 }
 
 void bind_core(py::module_& module) {
+  py::enum_<Wire>(module, "Wire")
+      .value("AUTO", Wire::kAuto)
+      .value("FP32", Wire::kFloat32)
+      .value("BF16", Wire::kBf16)
+      .value("INT8", Wire::kInt8)
+      .value("INT4", Wire::kInt4)
+      .value("SPARSE", Wire::kSparse);
+
   py::class_<Identity>(module, "Identity")
-      .def(py::init<uint64_t, uint16_t, uint32_t, uint32_t, uint32_t, bool, bool, bool>(), "job"_a,
+      .def(py::init<uint64_t, uint16_t, uint32_t, uint32_t, uint32_t, bool, bool, Wire>(), "job"_a,
            "slot"_a, "incarnation"_a, "slots"_a, "datagram_bytes"_a, "seeded"_a, "multicast"_a,
-           "bf16"_a = false);
+           "wire"_a = Wire::kFloat32);
 
   using Row = std::tuple<uint16_t, uint32_t, uint32_t, uint32_t>;
   py::class_<Epoch>(module, "Epoch")

@@ -2,7 +2,8 @@
 //
 // A chunk's value, as solvers see it, is the sum of three parts:
 //   position   its last position, unmodified; only the engine writes it
-//   in flight  the delta that is on its way to the owner, if any; nobody writes it
+//   in flight  the delta that is on its way to the owner, if any, or in the owner the rounded
+//              deltas that it has yet to publish; only the engine writes it
 //   pending    what solvers have handed over since, and what compression has held back, if anything
 // Keeping them apart is what lets a position arrive without wiping out local work, and lets the
 // engine send from this memory with no lock and no copy.
@@ -34,8 +35,8 @@ struct alignas(64) Stripe {
   // The pending part is only what compression has held back. Whoever adds to it clears this.
   std::atomic<uint64_t> held_back;
   uint64_t in_flight;
-  uint64_t side;  // Which of the two delta arrays holds the pending part.
-  uint64_t pending_load;
+  uint64_t side;                       // Which of the two delta arrays holds the pending part.
+  std::atomic<uint64_t> pending_load;  // The engine peeks at this too.
   uint64_t in_flight_load;
 };
 
@@ -64,10 +65,11 @@ class Buffer {
     std::atomic<uint64_t> settled[kMaxRails];
     std::atomic<uint64_t> delivered[kMaxRails];  // Settled, with nothing held back.
     std::atomic<uint64_t> flushed;
-    std::atomic<Nanoseconds> step_ns;  // How long a solver computes between merges.
-    std::atomic<uint32_t> solvers;     // In the whole job.
-    std::atomic<uint32_t> roster;      // Grows whenever `solvers` is set.
-    std::atomic<uint32_t> wakeups;     // A futex.
+    std::atomic<Nanoseconds> step_ns;        // How long a solver computes between merges.
+    std::atomic<Nanoseconds> round_trip_ns;  // To the farthest peer, without queues.
+    std::atomic<uint32_t> solvers;           // In the whole job.
+    std::atomic<uint32_t> roster;            // Grows whenever `solvers` is set.
+    std::atomic<uint32_t> wakeups;           // A futex.
     std::atomic<uint32_t> sleepers;
     std::atomic<bool> alone;  // The job has no other rank, so nothing is waited for.
   };

@@ -81,6 +81,7 @@ void add_to_chunk(Buffer& buffer, uint32_t chunk, uint32_t offset, const float* 
   float* pending = buffer.pending(chunk);
   if (stripe.pending & Buffer::bit(chunk)) {
     if (stripe.pending_load & Buffer::bit(chunk)) buffer.fold_into_load(chunk);
+    stripe.held_back &= ~Buffer::bit(chunk);
     return accumulate(pending + offset, delta, count);
   }
   std::fill_n(pending, offset, 0.0f);  // What lies there is left from an older delta.
@@ -284,9 +285,10 @@ class Merger::Sweep {
       return;
     }
     if (begun_chunk_ != piece.chunk) finish_begun_chunk();
-    const Stripe& stripe = buffer_.stripe_of(piece.chunk);
+    Stripe& stripe = buffer_.stripe_of(piece.chunk);
     float* pending = buffer_.pending(piece.chunk);
     const bool fresh = !(stripe.pending & Buffer::bit(piece.chunk));
+    if (stripe.held_back & Buffer::bit(piece.chunk)) stripe.held_back &= ~Buffer::bit(piece.chunk);
     if (stripe.pending_load & Buffer::bit(piece.chunk)) buffer_.fold_into_load(piece.chunk);
     if (fresh) {  // What lies there is left from an older delta.
       std::fill(pending + begun_floats_, pending + piece.offset, 0.0f);

@@ -1,25 +1,37 @@
 #include "async/protocol/core.h"
 
 #include <stdexcept>
+#include <utility>
 
 namespace ibsync {
 namespace {
 
 constexpr uint32_t kMaxCredit = 2048;
+constexpr uint32_t kLongCredit = 8191;   // For all of a rank's streams.
 constexpr uint32_t kBurstBytes = 65000;  // What one offloaded UDP send can carry.
 constexpr uint32_t kMaxBurst = 64;
 constexpr uint32_t kDelayFloorBytes = 256 << 10;  // For all the streams towards one rank.
 constexpr Nanoseconds kHeartbeat = 200 * kMillisecond;
+
+Precision fixed_precision(Wire wire) {
+  return wire == Wire::kInt8     ? Precision::kInt8
+         : wire == Wire::kInt4   ? Precision::kInt4
+         : wire == Wire::kSparse ? Precision::kSparse1
+                                 : Precision::kFloat32;
+}
 
 }  // namespace
 
 Core::Core(std::shared_ptr<Buffer> buffer, uint32_t rail, Identity identity)
     : identity_(identity),
       replica_(std::move(buffer), rail, identity.slot, identity.slots, identity.seeded,
-               identity.bf16),
+               identity.wire == Wire::kBf16),
       chunk_datagram_bytes_(head_bytes(identity.slots) + replica_.chunk_bytes()),
       burst_(std::clamp(kBurstBytes / chunk_datagram_bytes_, 1u, kMaxBurst)),
-      padding_(chunk_datagram_bytes_ - sizeof(Header)) {
+      padding_(chunk_datagram_bytes_ - sizeof(Header)),
+      precision_(fixed_precision(identity.wire)),
+      bundle_(padding_.size()),
+      decoded_(replica_.buffer().chunk_floats()) {
   if (chunk_datagram_bytes_ > identity.datagram_bytes) {
     throw std::invalid_argument("a chunk does not fit in a datagram");
   }
@@ -48,18 +60,23 @@ void Core::begin_epoch(const Epoch& epoch, Nanoseconds now_ns) {
   // A quarter of a receiver's room is left for feedback and probes. A rank counts itself among
   // the senders, since its multicasts come back to it.
   const uint32_t ranks = epoch.members.size();
-  const uint32_t feedback_bits = std::bit_floor(identity_.datagram_bytes - sizeof(Header)) * 8;
-  const uint32_t credit =
-      std::clamp(epoch.receive_capacity / 4 * 3 / ranks, 2u, std::min(kMaxCredit, feedback_bits));
-  const uint32_t span = std::max(8u, std::bit_ceil(credit));
-  limits_ = {credit, std::max(4u, kDelayFloorBytes / chunk_datagram_bytes_ / ranks)};
+  const uint32_t feedback_bits = std::bit_floor(identity_.datagram_bytes - sizeof(Header) - 2) * 8;
+  const uint32_t credit = std::clamp(epoch.receive_capacity / 4 * 3 / ranks, 2u,
+                                     std::min(kMaxCredit, feedback_bits - 1));
+  const uint32_t span = std::max(8u, std::bit_ceil(credit + 1));  // See Burst::room.
+  const uint32_t long_credit =
+      std::clamp(kLongCredit / std::max(1u, ranks - 1), credit, feedback_bits - 1);
+  limits_ = {credit, std::max(4u, kDelayFloorBytes / chunk_datagram_bytes_ / ranks), long_credit,
+             chunk_datagram_bytes_};
 
+  replica_.disown();
   epoch_ = epoch.number;
   epoch_began_ns_ = now_ns;
   heartbeat_ns_ = std::max(kHeartbeat, ranks * kMillisecond);
   owned_ = self->owned;
   owning_ = false;
   publish_queue_ = PublishQueue(owned_, ranks - 1);
+  unconfirmed_.assign(owned_.size(), 0);
   mcast_sent_ = SentLog(span, epoch.first_sequence);
   mcast_probes_ = ProbeTimer();
   peer_of_slot_.assign(identity_.slots, -1);
@@ -70,7 +87,7 @@ void Core::begin_epoch(const Epoch& epoch, Nanoseconds now_ns) {
       continue;
     }
     peer_of_slot_[member.slot] = peers_.size();
-    const ArrivalLog arrivals(span, epoch.first_sequence);
+    const ArrivalLog arrivals(std::max(span, std::bit_ceil(long_credit + 1)), epoch.first_sequence);
     peers_.push_back({.member = member,
                       .sent = SentLog(span, epoch.first_sequence),
                       .flow = Flow(limits_, epoch.first_sequence),
@@ -79,14 +96,14 @@ void Core::begin_epoch(const Epoch& epoch, Nanoseconds now_ns) {
                       .offers = ChunkSet(member.owned),
                       .deltas = ChunkSet(member.owned),
                       .positions = ChunkSet(owned_),
-                      .answered_ns = now_ns});
+                      .answered_ns = now_ns,
+                      .changing = ChunkSet(member.owned)});
     for (uint32_t chunk = member.owned.begin; chunk < member.owned.end; ++chunk) {
       if (replica_.version(chunk)) peers_.back().offers.insert(chunk);
     }
   }
   outbox_.clear();
-  const size_t most_datagrams = 3 * peers_.size() + 1 + (2 * kBurstsPerPoll + 1) * burst_;
-  if (identity_.bf16) halves_.resize((kBurstsPerPoll + 1) * burst_ * replica_.chunk_bytes() / 4);
+  const size_t most_datagrams = 3 * peers_.size() + 1 + (2 * kBurstsPerPoll + 1) * burst_ + 2;
   heads_.resize(most_datagrams * head_bytes(identity_.slots));
 }
 
@@ -114,11 +131,51 @@ void Core::take_ownership_if_offered() {
   for (uint32_t chunk = owned_.begin; chunk < owned_.end; ++chunk) publish_queue_.add_ready(chunk);
 }
 
+void Core::report_round_trip() {
+  Nanoseconds farthest_ns = 0;
+  for (const Peer& peer : peers_) {
+    if (peer.path.is_known()) farthest_ns = std::max(farthest_ns, peer.path.best_round_trip_ns());
+  }
+  // While a new epoch's paths are being timed, the last figure stands.
+  if (farthest_ns != farthest_ns_ && (farthest_ns || peers_.empty())) {
+    replica_.buffer().control().round_trip_ns = farthest_ns_ = farthest_ns;
+  }
+}
+
+void Core::choose_precision(Nanoseconds now_ns) {
+  if (identity_.wire != Wire::kAuto) return;
+  const Nanoseconds passed_ns = now_ns - std::exchange(polled_ns_, now_ns);
+  for (Peer& peer : peers_) {
+    const bool answers = now_ns - peer.answered_ns < 2 * peer.flow.round_trip_ns() + kHeartbeat / 4;
+    if (peer.is_busy && answers) peer.usage.busy_ns += passed_ns;
+    peer.usage.is_steady &= peer.flow.long_window().is_steady();
+  }
+  const Nanoseconds step_ns = replica_.buffer().control().step_ns;
+  if (chooser_.is_due(step_ns, farthest_ns_, now_ns)) {
+    std::vector<Usage> usages;
+    for (Peer& peer : peers_) {
+      Usage& usage = usages.emplace_back(std::exchange(peer.usage, {}));
+      ChunkSet changing = peer.deltas;
+      changing.absorb(peer.changing);
+      usage.chunks = changing.size();
+      usage.least_queue_ns = peer.flow.take_least_wait_ns();
+      usage.round_trip_ns = peer.flow.long_window().is_competing() ? peer.flow.round_trip_ns()
+                                                                   : peer.path.best_round_trip_ns();
+      usage.is_long = peer.path.is_long();
+    }
+    chooser_.judge(usages, precision_, step_ns, now_ns);
+  }
+  // One rank's whole deltas would make every position whole, so all follow the slowest link.
+  precision_ = chooser_.wish();
+  for (const Peer& peer : peers_) precision_ = std::max(precision_, peer.wish);
+}
+
 Status Core::status(Nanoseconds now_ns) const {
   Status status{.epoch = epoch_,
                 .has_weights = replica_.has_weights(),
                 .drained = owning_ && (peers_.empty() || publish_queue_.empty()),
                 .chunks = replica_.range().size(),
+                .bits_per_weight = identity_.wire == Wire::kBf16 ? 16 : bits_per_weight(precision_),
                 .counters = counters_,
                 .links = {}};
   for (const Peer& peer : peers_) {

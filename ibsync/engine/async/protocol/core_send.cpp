@@ -1,8 +1,5 @@
 // What the core sends, and when.
-#include <cstring>
-
 #include "async/protocol/core.h"
-#include "async/buffer/kernels.h"
 
 namespace ibsync {
 namespace {
@@ -19,11 +16,13 @@ constexpr Nanoseconds kMulticastSetUp = 5 * kSecond;
 
 Nanoseconds Core::poll(Nanoseconds now_ns) {
   outbox_.clear();
-  halves_used_ = 0;
+  bodies_used_ = 0;
   if (!epoch_) return kNever;
   if (!owning_) take_ownership_if_offered();
+  report_round_trip();
   if (peers_.empty()) return kNever;
   collect_changes(now_ns);
+  choose_precision(now_ns);
 
   Nanoseconds deadline_ns = release_positions(now_ns);
   const auto by = [&](Nanoseconds due_ns) { deadline_ns = std::min(deadline_ns, due_ns); };
@@ -39,6 +38,10 @@ Nanoseconds Core::poll(Nanoseconds now_ns) {
     const size_t before = outbox_.size();
     send_burst(peers_[next_peer_++], now_ns);
     idle = outbox_.size() == before ? idle + 1 : 0;
+  }
+  for (Peer& peer : peers_) {
+    peer.is_busy = peer.reached && peer.has_work();
+    if (peer.is_busy) by(peer.flow.room_due_ns(peer.sent));
   }
   replica_.report_settled();
   // New chunks on their way move the probes' deadlines; the next poll works them out.
@@ -62,7 +65,8 @@ Nanoseconds Core::release_positions(Nanoseconds now_ns) {
   // deltas keep coming, a chunk also waits for as long as a peer needs to sweep our whole range.
   const Nanoseconds step_ns = replica_.buffer().control().step_ns;
   const Flow& flow = peers_.front().flow;
-  const Nanoseconds sweep_ns = flow.round_trip_ns() * owned_.size() / flow.window();
+  const double datagrams = owned_.size() * bits_per_weight(precision_) / 32;
+  const Nanoseconds sweep_ns = flow.round_trip_ns() * datagrams / flow.window();
   // A pause shorter than a round trip or two does not mean that the peers have nothing to send.
   Nanoseconds round_trip_ns = 0;
   for (const Peer& peer : peers_)
@@ -80,8 +84,10 @@ Nanoseconds Core::send_control(Peer& peer, Nanoseconds now_ns) {
     Header header{};
     header.kind = Kind::kFeedback;
     header.flags = arrivals == &peer.mcast_arrivals ? kMulticast : 0;
-    const Bytes bits = arrivals->write_feedback(header, now_ns);
-    emit(&peer, header, nullptr, bits);
+    std::vector<uint8_t>& body = new_body();
+    body.push_back(uint8_t(identity_.wire == Wire::kAuto ? chooser_.wish() : precision_));
+    arrivals->write_feedback(header, body, now_ns);
+    emit(&peer, header, nullptr, body);
   }
   const bool waiting = !peer.reached || peer.flow.unconfirmed(peer.sent) ||
                        (peer.offers_done() && !peer.saw_offered);
@@ -108,7 +114,8 @@ Nanoseconds Core::send_multicast_probe(Nanoseconds now_ns) {
     if (peer.mcast_flow && !peer.mcast_flow->unconfirmed(mcast_sent_)) {
       peer.mcast_waiting_ns = now_ns;
     } else if (peer.mcast_flow && now_ns - peer.mcast_waiting_ns > kMulticastPatience) {
-      peer.mcast_flow->abandon(mcast_sent_, [&](const auto& entry) { repair(peer, entry); });
+      peer.mcast_flow->abandon(
+          mcast_sent_, [&](const auto& entry) { note_verdict(peer, entry, false, now_ns); });
       peer.mcast_flow.reset();
     } else if (peer.mcast_flow) {
       waiting = true;
@@ -138,114 +145,77 @@ void Core::send_positions(Nanoseconds now_ns) {
   // A multicast goes at the pace of its slowest receiver. Unicasts go at that of the fastest, and
   // a slower one skips the versions that it has no time for.
   const uint32_t most = kBurstsPerPoll * burst_;
+  const uint32_t most_queued = most * 32 / bits_per_weight(precision_);
   uint32_t mcast_room = most, mcast_window = UINT32_MAX, ucast_room = 0;
+  // Two streams to one peer would take two shares of a long path.
+  const bool all_near = std::ranges::none_of(
+      peers_, [](const Peer& peer) { return peer.mcast_flow && peer.path.is_long(); });
+  const auto by_multicast = [&](const Peer& peer) { return all_near && peer.mcast_flow; };
   for (const Peer& peer : peers_) {
-    if (peer.mcast_flow) {
-      mcast_room = std::min(mcast_room, peer.mcast_flow->room(mcast_sent_));
+    if (by_multicast(peer)) {
+      mcast_room = std::min(mcast_room, peer.mcast_flow->room(mcast_sent_, now_ns));
       mcast_window = std::min(mcast_window, peer.mcast_flow->window());
-    } else if (peer.positions.size() < most) {
-      ucast_room = std::max<uint32_t>(ucast_room, most - peer.positions.size());
+    } else if (peer.positions.size() < most_queued) {
+      ucast_room = std::max<uint32_t>(ucast_room, most_queued - peer.positions.size());
     }
   }
   const bool multicast = mcast_window != UINT32_MAX;
-  uint32_t room = multicast ? mcast_room : ucast_room;
-  if (!room) return;
-  for (; room && publish_queue_.has_ready(); --room) {
+  Burst burst{nullptr, int32_t(multicast ? mcast_room : ucast_room), mcast_window, now_ns};
+  if (!burst.room) return;
+  while (has_room(burst) && publish_queue_.has_ready()) {
     const uint32_t chunk = publish_queue_.take();
-    replica_.apply_pending(chunk);
-    ++counters_.chunks_exchanged;
-    if (multicast) emit_position(nullptr, chunk, mcast_window, now_ns);
+    if (!publish(chunk)) continue;
+    if (multicast) {
+      emit_position(burst, chunk);
+    } else {
+      --burst.room;
+    }
     for (Peer& peer : peers_) {
-      if (peer.mcast_flow) {
+      if (by_multicast(peer)) {
         peer.positions.erase(chunk);
+        ++unconfirmed_[chunk - owned_.begin];
       } else {
         peer.positions.insert(chunk);
       }
     }
   }
-  emit_receipts(nullptr, mcast_window, now_ns);
+  end_burst(burst);
   for (Peer& peer : peers_) {
-    if (peer.mcast_flow) peer.mcast_flow->note_sent(mcast_sent_);
+    if (by_multicast(peer)) peer.mcast_flow->note_sent(mcast_sent_, burst.bytes, false, now_ns);
   }
 }
 
+bool Core::publish(uint32_t chunk) {
+  const auto lacks = [&](const Peer& peer) { return peer.positions.contains(chunk); };
+  if (!replica_.may_publish_difference(chunk, precision_)) {
+    replica_.publish_whole(chunk);
+  } else if (unconfirmed_[chunk - owned_.begin] || std::ranges::any_of(peers_, lacks)) {
+    publish_queue_.block(chunk);
+    return false;
+  } else {
+    replica_.publish_difference(chunk, precision_, most_code_bytes());
+  }
+  publish_queue_.note_published(chunk);
+  ++counters_.chunks_exchanged;
+  return true;
+}
+
 void Core::send_burst(Peer& peer, Nanoseconds now_ns) {
-  if (!peer.reached) return;
-  uint32_t room = std::min(burst_, peer.flow.room(peer.sent));
+  if (!peer.reached || !peer.has_work()) return;
+  const int32_t room = std::min(burst_, peer.flow.room(peer.sent, now_ns));
   if (!room) return;
-  const auto drain = [&](ChunkSet& chunks, Kind kind) {
-    for (; room && !chunks.empty(); --room) {
-      if (kind == Kind::kPosition) {
-        emit_position(&peer, chunks.take(), peer.flow.window(), now_ns);
-      } else {
-        emit_chunk(&peer, kind, chunks.take(), peer.flow.window(), now_ns);
-      }
-    }
+  Burst burst{&peer, room, peer.flow.window(), now_ns};
+  const auto drain = [&](ChunkSet& chunks, void (Core::*emit_one)(Burst&, uint32_t)) {
+    while (has_room(burst) && !chunks.empty()) (this->*emit_one)(burst, chunks.take());
+    close_bundle(burst);
   };
-  drain(peer.offers, Kind::kOffer);
+  drain(peer.offers, &Core::emit_offer);
   peer.positions_first = !peer.positions_first;  // Neither kind may starve the other.
-  if (peer.positions_first) drain(peer.positions, Kind::kPosition);
-  drain(peer.deltas, Kind::kDelta);
-  drain(peer.positions, Kind::kPosition);
-  emit_receipts(&peer, peer.flow.window(), now_ns);
-  peer.flow.note_sent(peer.sent);
-}
-
-void Core::emit_position(Peer* peer, uint32_t chunk, uint32_t window, Nanoseconds now_ns) {
-  if (replica_.receipt_suffices(chunk)) return receipts_.push_back(chunk);
-  emit_chunk(peer, Kind::kPosition, chunk, window, now_ns);
-}
-
-void Core::emit_receipts(Peer* peer, uint32_t window, Nanoseconds now_ns) {
-  for (uint32_t chunk : receipts_) emit_chunk(peer, Kind::kPosition, chunk, window, now_ns);
-  receipts_.clear();
-}
-
-void Core::emit_chunk(Peer* peer, Kind kind, uint32_t chunk, uint32_t window, Nanoseconds now_ns) {
-  Header header{};
-  header.kind = kind;
-  header.chunk = chunk;
-  header.version = replica_.version(chunk);
-  header.sequence = (peer ? peer->sent : mcast_sent_).append({now_ns, chunk, kind});
-  const bool answer_now = header.sequence % std::max(1u, window / 4) == 0;
-  header.flags = (peer ? 0 : kMulticast) | (answer_now ? kAnswerNow : 0);
-  (peer ? peer->probes : mcast_probes_).note_sent(now_ns);
-  ++counters_.chunks_sent;
-  if (kind == Kind::kOffer) ++peer->offers_unconfirmed;
-  Bytes body = kind == Kind::kDelta ? delta_body(chunk) : replica_.position(chunk);
-  if (kind == Kind::kDelta && replica_.has_load_in_flight(chunk)) header.kind = Kind::kLoad;
-  if (kind == Kind::kPosition && replica_.receipt_suffices(chunk)) body = {};
-  emit(peer, header, replica_.acks(chunk), body);
-}
-
-Bytes Core::delta_body(uint32_t chunk) {
-  const Bytes floats = replica_.outgoing_delta(chunk);
-  if (!identity_.bf16 || replica_.has_load_in_flight(chunk)) return floats;
-  const size_t count = floats.size() / sizeof(float);
-  uint16_t* halves = &halves_.at(halves_used_);
-  halves_used_ += count;
-  pack_bf16(halves, floats.data(), count);
-  return {reinterpret_cast<const uint8_t*>(halves), floats.size() / 2};
-}
-
-void Core::emit(const Peer* peer, Header header, const uint8_t* acks, Bytes body) {
-  header.job = identity_.job;
-  header.protocol = kProtocolVersion;
-  header.sender = identity_.slot;
-  header.incarnation = identity_.incarnation;
-  header.epoch = epoch_;
-  if (peer && peer->offers_done()) header.flags |= kOffered;
-  if (peer && peer->has_offered) header.flags |= kSawOffered;
-
-  const size_t full_head = head_bytes(identity_.slots);
-  uint8_t* head = &heads_.at(outbox_.size() * full_head);
-  std::memcpy(head, &header, sizeof header);
-  if (acks) std::memcpy(head + sizeof header, acks, replica_.ack_bytes());
-  outbox_.push_back(
-      {peer ? peer->member.slot : kEveryone, {head, acks ? full_head : sizeof header}, body});
-  Traffic& traffic = peer ? counters_.ucast : counters_.mcast;
-  ++traffic.sent;
-  traffic.sent_bytes += outbox_.back().size();
+  if (peer.positions_first) drain(peer.positions, &Core::emit_position);
+  drain(peer.deltas, &Core::emit_delta);
+  drain(peer.positions, &Core::emit_position);
+  end_burst(burst);
+  peer.flow.note_sent(peer.sent, burst.bytes, peer.has_work(), now_ns);
 }
 
 }  // namespace ibsync

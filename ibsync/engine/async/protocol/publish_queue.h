@@ -2,7 +2,7 @@
 //
 // Publishing after every delta would send N positions in each cycle of N ranks. So a chunk is
 // ready when every peer has added to it, or when changes have stopped coming for a while, or when
-// it has waited too long.
+// it has waited too long. One that goes as a difference is *blocked* until all have the last one.
 #pragma once
 
 #include <algorithm>
@@ -22,11 +22,12 @@ class PublishQueue {
         deltas_(owned.size()),
         ready_(owned),
         older_(owned),
-        newer_(owned) {}
+        newer_(owned),
+        blocked_(owned) {}
 
   bool has_ready() const { return !ready_.empty(); }
   bool is_ready(uint32_t chunk) const { return ready_.contains(chunk); }
-  bool empty() const { return ready_.empty() && !holding(); }
+  bool empty() const { return ready_.empty() && !holding() && blocked_.empty(); }
 
   void add_ready(uint32_t chunk) {
     older_.erase(chunk);
@@ -37,7 +38,8 @@ class PublishQueue {
   void add_change(uint32_t chunk, bool from_peer, Nanoseconds now_ns) {
     if (!holding()) aged_ns_ = now_ns;
     changed_ns_ = now_ns;
-    if (from_peer && ++deltas_[chunk - owned_.begin] >= peers_) {
+    blocked_.erase(chunk);
+    if ((deltas_[chunk - owned_.begin] += from_peer) >= peers_) {
       add_ready(chunk);
     } else if (!ready_.contains(chunk) && !older_.contains(chunk)) {
       newer_.insert(chunk);
@@ -57,10 +59,13 @@ class PublishQueue {
     return holding() ? std::min(changed_ns_ + quiet_ns, aged_ns_ + longest_ns / 2) : kNever;
   }
 
-  uint32_t take() {
-    const uint32_t chunk = ready_.take();
-    deltas_[chunk - owned_.begin] = 0;
-    return chunk;
+  // Each chunk that is taken is then published or blocked.
+  uint32_t take() { return ready_.take(); }
+  void note_published(uint32_t chunk) { deltas_[chunk - owned_.begin] = 0; }
+  void block(uint32_t chunk) { blocked_.insert(chunk); }
+  // The peers that have just got the last position are about to send deltas, so it waits anew.
+  void unblock(uint32_t chunk, Nanoseconds now_ns) {
+    if (blocked_.contains(chunk)) add_change(chunk, false, now_ns);
   }
 
  private:
@@ -72,6 +77,7 @@ class PublishQueue {
   ChunkSet ready_;
   ChunkSet older_;  // Held chunks, in two generations in place of a time for each.
   ChunkSet newer_;
+  ChunkSet blocked_;
   Nanoseconds changed_ns_ = 0;
   Nanoseconds aged_ns_ = 0;
 };

@@ -19,6 +19,7 @@ Replica::Replica(std::shared_ptr<Buffer> buffer, uint32_t rail, uint16_t slot, u
       acks_(size_t{range_.size()} * ack_bytes_),
       unknown_chunks_(seeded ? 0 : range_.size()),
       residuals_(bf16 ? size_t{range_.size()} * buffer_->chunk_floats() : 0),
+      rounded_in_flight_(range_),
       seen_pending_((range_.size() + kStripeChunks - 1) / kStripeChunks) {
   if (slots % 32 || slot >= slots) throw std::invalid_argument("impossible slot");
 }
@@ -32,7 +33,8 @@ void Replica::find_changes(std::vector<uint32_t>& found) {
   const size_t found_before = found.size();
   for (size_t stripe = 0; stripe < seen_pending_.size(); ++stripe) {
     const uint32_t first = range_.begin + stripe * kStripeChunks;
-    uint64_t fresh = buffer_->stripe_of(first).pending & ~seen_pending_[stripe];
+    const Stripe& flags = buffer_->stripe_of(first);
+    uint64_t fresh = flags.pending & ~flags.held_back & ~seen_pending_[stripe];
     seen_pending_[stripe] |= fresh;
     for (; fresh; fresh &= fresh - 1) {
       found.push_back(first + std::countr_zero(fresh));
@@ -41,20 +43,29 @@ void Replica::find_changes(std::vector<uint32_t>& found) {
   }
   if (found.size() > found_before) unsettled_[seen_tickets_] += found.size() - found_before;
   seen_tickets_ = tickets;
+  recall_flushed(found);
 }
 
 void Replica::report_settled() {
   const uint64_t settled = unsettled_.empty() ? seen_tickets_ : unsettled_.begin()->first;
-  buffer_->settle(rail_, settled, settled);
+  const uint64_t held_since = held_back_.empty() ? kNone : held_back_.begin()->first;
+  buffer_->settle(rail_, settled, std::min(settled, held_since));
 }
 
-Bytes Replica::outgoing_delta(uint32_t chunk) {
+Bytes Replica::outgoing_delta(uint32_t chunk, Precision precision) {
   if (!has_in_flight(chunk)) {
     Stripe& stripe = buffer_->stripe_of(chunk);
     StripeLock lock(stripe);
-    stripe.in_flight_load |= stripe.pending_load & Buffer::bit(chunk);
-    drop_pending(chunk);
-    stripe.side ^= Buffer::bit(chunk);
+    if (may_round(chunk, precision)) {
+      round_pending(chunk, buffer_->in_flight(chunk), precision);
+      rounded_in_flight_.insert(chunk);
+    } else {
+      stripe.in_flight_load |= stripe.pending_load & Buffer::bit(chunk);
+      recall(chunk);
+      drop_pending(chunk);
+      stripe.side ^= Buffer::bit(chunk);
+      rounded_in_flight_.erase(chunk);
+    }
     stripe.in_flight |= Buffer::bit(chunk);
     if (!residuals_.empty() && !has_load_in_flight(chunk)) {
       const uint32_t floats = buffer_->chunk_floats();
@@ -98,16 +109,27 @@ void Replica::own(Range owned, uint32_t epoch, size_t peers) {
   peers_ = peers;
   applied_at_.assign(owned.size() * peers, 0);
   by_receipt_.assign(owned.size(), false);
+  needs_whole_ = gathered_ = ChunkSet(owned);
+  differences_ = {};
+  gathered_flips_ = {};
   for (uint32_t chunk = owned.begin; chunk < owned.end; ++chunk) {
+    needs_whole_.insert(chunk);
     state(chunk).version = first_version(epoch);
     if (has_in_flight(chunk)) apply_in_flight(chunk);
   }
+}
+
+void Replica::disown() {
+  if (gathered_.empty()) return;
+  for (uint32_t chunk = owned_.begin; chunk < owned_.end; ++chunk) apply_gathered(chunk);
 }
 
 bool Replica::apply_delta(uint32_t chunk, size_t peer, uint16_t slot, uint64_t held_version,
                           Bytes values, bool is_load) {
   uint64_t& applied_at = applied_at_[(chunk - owned_.begin) * peers_ + peer];
   if (held_version < applied_at || held_version > state(chunk).version) return false;
+  apply_gathered(chunk);
+  needs_whole_.insert(chunk);
   by_receipt_[chunk - owned_.begin] = peers_ == 1 && held_version == state(chunk).version;
   applied_at = ++state(chunk).version;
   acks_[index(chunk) * ack_bytes_ + slot / 8] ^= 1 << slot % 8;
@@ -117,8 +139,11 @@ bool Replica::apply_delta(uint32_t chunk, size_t peer, uint16_t slot, uint64_t h
   return true;
 }
 
-void Replica::apply_pending(uint32_t chunk) {
+void Replica::publish_whole(uint32_t chunk) {
+  apply_gathered(chunk);
+  needs_whole_.erase(chunk);
   if (!has_pending(chunk)) return;
+  recall(chunk);
   ++state(chunk).version;
   by_receipt_[chunk - owned_.begin] = false;
   settle(state(chunk).pending_since);
@@ -137,8 +162,10 @@ void Replica::apply_in_flight(uint32_t chunk) {
 }
 
 void Replica::drop_pending(uint32_t chunk) {
-  buffer_->stripe_of(chunk).pending &= ~Buffer::bit(chunk);
-  buffer_->stripe_of(chunk).pending_load &= ~Buffer::bit(chunk);
+  Stripe& stripe = buffer_->stripe_of(chunk);
+  for (std::atomic<uint64_t>* flags : {&stripe.pending, &stripe.pending_load, &stripe.held_back}) {
+    if (*flags & Buffer::bit(chunk)) *flags &= ~Buffer::bit(chunk);
+  }
   seen_pending_[index(chunk) / kStripeChunks] &= ~Buffer::bit(chunk);
 }
 
@@ -148,9 +175,9 @@ void Replica::drop_in_flight(uint32_t chunk) {
   settle(state(chunk).in_flight_since);
 }
 
-void Replica::settle(uint64_t& since) {
-  const auto entry = unsettled_.find(std::exchange(since, kNone));
-  if (--entry->second == 0) unsettled_.erase(entry);
+void Replica::count_off(Counts& counts, uint64_t& since) {
+  const auto entry = counts.find(std::exchange(since, kNone));
+  if (--entry->second == 0) counts.erase(entry);
 }
 
 }  // namespace ibsync

@@ -9,6 +9,13 @@
 // - All of it travels with the position, so any rank can own a chunk in the next epoch.
 // - If an owner's only peer held the last version and sent the only change since, that peer can
 //   work the position out. It gets a receipt: the position without its floats.
+//
+// With compression (replica_codes.cpp):
+// - A rank rounds only its own changes. What that holds back stays in its pending part, and goes
+//   with the chunk's next delta, or whole at a flush. So a death loses no survivor's work.
+// - An owner gathers rounded deltas beside the position, and adds their sum when it publishes. The
+//   code of that sum is the *difference*, from which its peers compute the same bits. An only peer
+//   is sent just the owner's part of it.
 #pragma once
 
 #include <map>
@@ -16,12 +23,19 @@
 #include <vector>
 
 #include "async/buffer/buffer.h"
+#include "async/protocol/code.h"
 #include "async/protocol/wire.h"
 
 namespace ibsync {
 
 class Replica {
  public:
+  struct Difference {
+    uint64_t version = 0;  // The one that it leads to.
+    std::vector<uint8_t> flips;
+    std::vector<uint8_t> code;
+  };
+
   // With `seeded`, the buffer's positions are the job's first weights; otherwise they are unknown.
   // With `bf16`, each outgoing delta is rounded, and what that loses goes with the chunk's next.
   Replica(std::shared_ptr<Buffer> buffer, uint32_t rail, uint16_t slot, uint32_t slots, bool seeded,
@@ -39,13 +53,14 @@ class Replica {
   bool has_pending(uint32_t chunk) const { return state(chunk).pending_since != kNone; }
   bool has_in_flight(uint32_t chunk) const { return state(chunk).in_flight_since != kNone; }
 
-  // Appends the chunks that have gained a pending part since the last call.
+  // Appends the chunks that have gained something to send since the last call.
   void find_changes(std::vector<uint32_t>& found);
   // Tells the solvers how far their deltas have come.
   void report_settled();
 
   // As a sender: the delta in flight, which the pending part becomes if there is none.
-  Bytes outgoing_delta(uint32_t chunk);
+  Bytes outgoing_delta(uint32_t chunk, Precision precision);
+  bool has_rounded_in_flight(uint32_t chunk) const { return rounded_in_flight_.contains(chunk); }
   bool has_load_in_flight(uint32_t chunk) const {
     return buffer_->stripe_of(chunk).in_flight_load & Buffer::bit(chunk);
   }
@@ -53,6 +68,9 @@ class Replica {
   bool accept_position(uint32_t chunk, uint64_t version, const uint8_t* acks, const void* values);
   // Likewise, for the position that is the one held plus the delta in flight.
   bool accept_receipt(uint32_t chunk, uint64_t version, const uint8_t* acks);
+  // Likewise, for the one held plus `values`, and plus the delta in flight if they leave that out.
+  bool accept_difference(uint32_t chunk, uint64_t version, const uint8_t* flips,
+                         const float* values, bool leaves_out_delta);
 
   // As an owner: starts an epoch from the positions held, adding this rank's deltas in flight.
   void own(Range owned, uint32_t epoch, size_t peers);
@@ -60,11 +78,25 @@ class Replica {
   // size is in bf16.
   bool apply_delta(uint32_t chunk, size_t peer, uint16_t slot, uint64_t held_version, Bytes values,
                    bool is_load);
-  void apply_pending(uint32_t chunk);
+  // Likewise, for a rounded delta.
+  bool gather_delta(uint32_t chunk, size_t peer, uint16_t slot, uint64_t held_version,
+                    const float* values);
+  // Ends an epoch: the positions take in what has been gathered.
+  void disown();
+
+  // Both make a position of all that is new. A difference needs every peer to hold the last one.
+  void publish_whole(uint32_t chunk);
+  void publish_difference(uint32_t chunk, Precision precision, size_t most_bytes);
+  bool may_publish_difference(uint32_t chunk, Precision precision) const;
+  void require_whole(uint32_t chunk) { needs_whole_.insert(chunk); }
+  // Null unless the position held was published as one.
+  const Difference* difference(uint32_t chunk) const;
   bool receipt_suffices(uint32_t chunk) const { return by_receipt_[chunk - owned_.begin]; }
 
  private:
   static constexpr uint64_t kNone = UINT64_MAX;
+
+  using Counts = std::map<uint64_t, uint32_t>;  // How many parts have each `since`.
 
   struct State {
     uint64_t version = 0;
@@ -84,7 +116,20 @@ class Replica {
   void apply_in_flight(uint32_t chunk);
   void drop_pending(uint32_t chunk);
   void drop_in_flight(uint32_t chunk);
-  void settle(uint64_t& since);
+  void settle(uint64_t& since) { count_off(unsettled_, since); }
+  static void count_off(Counts& counts, uint64_t& since);
+
+  bool may_round(uint32_t chunk, Precision precision) const;
+  void round_pending(uint32_t chunk, float* rounded, Precision precision);  // Under the lock.
+  // Makes what is held back a pending part like any other, as old as the oldest change in it.
+  void recall(uint32_t chunk);
+  void recall_flushed(std::vector<uint32_t>& found);
+  void gather(uint32_t chunk, const float* values);  // Under the lock.
+  void apply_gathered(uint32_t chunk);
+  void flip_acks(uint32_t chunk, const uint8_t* flips);
+  uint8_t* gathered_flips(uint32_t chunk) {
+    return &gathered_flips_[size_t{chunk - owned_.begin} * ack_bytes_];
+  }
 
   std::shared_ptr<Buffer> buffer_;
   uint32_t rail_;
@@ -95,16 +140,28 @@ class Replica {
   std::vector<uint8_t> acks_;
   uint32_t unknown_chunks_;
   std::vector<float> residuals_;  // Empty without bf16.
+  ChunkSet rounded_in_flight_;
 
   Range owned_;
   size_t peers_ = 0;
   std::vector<uint64_t> applied_at_;  // For each owned chunk and peer, its last delta's version.
   std::vector<bool> by_receipt_;      // For each owned chunk.
+  ChunkSet needs_whole_;              // Its peers will not all hold the position that is here.
+  ChunkSet gathered_;
 
-  std::vector<uint64_t> seen_pending_;      // For each stripe, the pending flags already found.
-  std::map<uint64_t, uint32_t> unsettled_;  // How many parts have each `since`.
+  // These are empty until something is rounded.
+  std::vector<uint64_t> held_since_;
+  std::vector<Difference> differences_;
+  std::vector<uint8_t> gathered_flips_;
+  std::vector<float> rounded_;
+  std::vector<uint8_t> code_;
+
+  std::vector<uint64_t> seen_pending_;  // For each stripe, the pending flags already found.
+  Counts unsettled_;
+  Counts held_back_;
   uint64_t seen_changes_ = 0;
   uint64_t seen_tickets_ = 0;
+  uint64_t seen_flushed_ = 0;
 };
 
 }  // namespace ibsync

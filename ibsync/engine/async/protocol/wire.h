@@ -12,12 +12,14 @@ static_assert(std::endian::native == std::endian::little, "The wire format is li
 constexpr uint8_t kProtocolVersion = 4;
 
 enum class Kind : uint8_t {
-  kDelta = 1,  // A rank's change to a chunk, to the chunk's owner.
-  kPosition,   // A chunk's values, from its owner. Without them it is a receipt (replica.h).
-  kOffer,      // A chunk's last known position, to the rank that owns it in a new epoch.
-  kProbe,      // Asks for feedback on everything sent so far. Also the heartbeat.
-  kFeedback,   // Tells which of a stream's datagrams have arrived.
-  kLoad,       // A delta whose floats replace the chunk's values, except where they are NaN.
+  kDelta = 1,    // A rank's change to a chunk, to the chunk's owner.
+  kPosition,     // A chunk's values, from its owner. Without them it is a receipt (replica.h).
+  kOffer,        // A chunk's last known position, to the rank that owns it in a new epoch.
+  kProbe,        // Asks for feedback on everything sent so far. Also the heartbeat.
+  kFeedback,     // Tells which of a stream's datagrams have arrived.
+  kLoad,         // A delta whose floats replace the chunk's values, except where they are NaN.
+  kDeltas,       // A bundle of rounded deltas (bundle.h).
+  kDifferences,  // A bundle of positions, each as its difference from the version before.
 };
 
 enum Flag : uint8_t {
@@ -27,7 +29,7 @@ enum Flag : uint8_t {
   kSawOffered = 8,  // The sender has seen the receiver's kOffered.
 };
 
-// Those about a chunk go on with one acknowledgement bit for each slot, then the floats.
+// Those about one chunk go on with one acknowledgement bit for each slot, then the floats.
 struct [[gnu::packed]] Header {
   uint64_t job;
   uint8_t protocol;

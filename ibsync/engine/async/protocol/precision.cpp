@@ -1,0 +1,65 @@
+#include "async/protocol/precision.h"
+
+#include <algorithm>
+
+namespace ibsync {
+namespace {
+
+constexpr Nanoseconds kShortestInterval = 250 * kMillisecond;
+constexpr Nanoseconds kFirstPatience = 20 * kSecond;
+constexpr Nanoseconds kMostPatience = 640 * kSecond;
+// On a short path a busy core holds data up as a slow link does. But it lets some datagrams through
+// at once, which a full link never does.
+constexpr Nanoseconds kStandingQueue = kMillisecond;
+// Above this rate, coding a weight takes about as long as sending it whole.
+constexpr double kMostBytesPerNanosecond = 0.15;
+
+// The share of the link that a precision may take when it is chosen. Down to 4 bits, rounding costs
+// less than the delay that it saves.
+double allowed_load(Precision precision) { return precision <= Precision::kInt8 ? 0.5 : 0.8; }
+
+}  // namespace
+
+bool PrecisionChooser::is_due(Nanoseconds step_ns, Nanoseconds round_trip_ns,
+                              Nanoseconds now_ns) const {
+  return now_ns - began_ns_ >= std::max({kShortestInterval, 4 * step_ns, 4 * round_trip_ns});
+}
+
+void PrecisionChooser::judge(const std::vector<Usage>& peers, Precision used, Nanoseconds step_ns,
+                             Nanoseconds now_ns) {
+  began_ns_ = now_ns;
+  // A load is a cycle's time on the link, over the time in which the link would keep up.
+  double load = 0, proven_load = 0;
+  bool is_behind = false, is_measured = false;
+  for (const Usage& peer : peers) {
+    // Whole values among compressed ones, as in a flush, say nothing about this precision.
+    if (used != Precision::kFloat32 && peer.whole_bytes > peer.bytes / 4) return;
+    if (!peer.deltas || !step_ns) continue;
+    is_measured = true;
+    const double cycle_ns = double(peer.busy_ns) * peer.chunks / peer.deltas;
+    const double its_load = cycle_ns / std::max(2 * step_ns, peer.round_trip_ns);
+    load = std::max(load, its_load);
+    const bool is_full = peer.is_long ? peer.is_steady : peer.least_queue_ns > kStandingQueue;
+    if (its_load <= 1 || !is_full || peer.bytes > kMostBytesPerNanosecond * peer.busy_ns) continue;
+    is_behind = true;
+    if (peer.is_long || was_behind_) proven_load = std::max(proven_load, its_load);
+  }
+  was_behind_ = is_behind;
+  const auto fits = [&](Precision precision, double now) {
+    return now * bits_per_weight(precision) / bits_per_weight(used) <= allowed_load(precision);
+  };
+  if (proven_load > 1) {
+    for (wish_ = used; wish_ != kCoarsest && !fits(wish_, proven_load);) {
+      wish_ = Precision(int(wish_) + 1);
+    }
+    patience_ns_ = is_trying_ ? std::min(2 * patience_ns_, kMostPatience) : kFirstPatience;
+    lowered_ns_ = now_ns;
+    is_trying_ = false;
+  } else if (is_measured && wish_ != Precision::kFloat32 && now_ns > lowered_ns_ + patience_ns_) {
+    const Precision finer = Precision(int(wish_) - 1);
+    // A rank that follows a coarser wish cannot try anything, but its own must not outlast that.
+    if (fits(finer, load)) wish_ = finer, is_trying_ = true;
+  }
+}
+
+}  // namespace ibsync
