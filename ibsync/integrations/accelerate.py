@@ -217,6 +217,11 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
         self.flag_tensor: Tensor | None = None
         if not self.job.is_open or self.job.hosts == 1:
             return bool(is_set)
+        if self.job.in_lockstep and not self.loops.in_training_pass:
+            is_set = self.job.is_true_for_any(bool(is_set), "check_trigger")
+            if is_set:  # A host would learn of the stop only in another step.
+                self.job.running.stop()
+                return True
         if is_set:
             self.job.running.stop()
         return self.job.running.stopped or (bool(is_set) and not self.job.in_lockstep)

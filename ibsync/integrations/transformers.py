@@ -21,11 +21,11 @@ from transformers import DefaultFlowCallback, Trainer
 
 from ibsync.integrations.accelerate import IBSyncAccelerator, refuse_plugins
 from ibsync.integrations.huggingface.checkpoints import find_checkpoint, inherit_best
-from ibsync.integrations.huggingface.feeds import Progress
 from ibsync.integrations.huggingface.flow import JobFlow
 from ibsync.integrations.huggingface.job import read_place, write_place
 from ibsync.integrations.huggingface.loader import SharedLoader
 from ibsync.integrations.huggingface.schedule import JobScheduler, follow
+from ibsync.integrations.streams import Progress
 
 __all__ = ["IBSyncTrainer"]
 
@@ -281,7 +281,7 @@ class IBSyncTrainer(Trainer):  # type: ignore[misc]
             return
         if wishes := control.should_training_stop:
             sync.stop()
-        together = sync.size if self._job.in_lockstep else self._job.host.size
+        together = self._job.host.size * (sync.size if self._job.in_lockstep else 1)
         control.should_training_stop = sync.stopped or (wishes and (is_agreed or together == 1))
 
     def _follow_leader(self) -> None:

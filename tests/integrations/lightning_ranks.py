@@ -19,7 +19,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Stochast
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 from torchmetrics import CatMetric, SumMetric
 
 from ibsync.integrations.lightning import IBSyncStrategy
@@ -30,10 +30,24 @@ from harness.processes import wait_until
 SAMPLES, VALIDATION_SAMPLES, BATCH = 120, 24, 4
 
 
-def make_loader(samples, own_sampler=False, **options):
+class Samples(IterableDataset):
+    def __init__(self, data, part):
+        self._data, self._part = data, part
+
+    def __iter__(self):
+        return map(self._data.__getitem__, range(len(self._data))[slice(*self._part)])
+
+
+class SizedSamples(Samples):
+    def __len__(self):
+        return len(self._data)
+
+
+def make_loader(samples, own_sampler=False, stream=None, part=(None,), **options):
     options |= {"sampler": SubsetRandomSampler(range(samples))} if own_sampler else {}
     inputs = torch.randn(samples, 3, generator=torch.Generator().manual_seed(samples))
     data = TensorDataset(inputs, inputs @ torch.tensor([[1.0], [-2], [3]]), torch.arange(samples))
+    data = {"sized": SizedSamples, "plain": Samples}[stream](data, part) if stream else data
     return DataLoader(data, BATCH, **options)
 
 

@@ -52,14 +52,17 @@ def test_alone_it_is_the_plain_accelerator(job, kind):
     assert own == plain
 
 
-@pytest.mark.parametrize("mode", ["sync", "async"], ids=["in sync mode", "on one host"])
-def test_processes_that_step_together_do_as_ddp(job, mode):
+@pytest.mark.parametrize(
+    ("mode", "size", "host_size"),
+    [("sync", 2, 1), ("sync", 4, 2), ("async", 2, 2)],
+    ids=["in sync mode", "hosts in sync mode", "on one host"],
+)
+def test_processes_that_step_together_do_as_ddp(job, mode, size, host_size):
     """Accelerate deals batches out and the sampler samples, so only whole steps are alike."""
-    size = 2
     options = {"kind": "in order", "count": 48, "window": 3, "reduces": True}
     names = [f"rank{rank}" for rank in range(size)]
     for rank, name in enumerate(names):
-        job.start(name, job.as_launched(rank, size, size), **options, **in_mode(mode))
+        job.start(name, job.as_launched(rank, size, host_size), **options, **in_mode(mode))
     results = job.finish(*names)
     job.renew()
     for rank in range(size):
@@ -142,6 +145,26 @@ def test_only_batches_that_are_trained_on_move_the_schedule(job, habit, steps):
     alone, _, busy = job.finish("alone", "idle", "busy")
     assert alone == steps
     assert steps - 4 <= busy <= steps  # It moves by 2, and the last samples are counted late.
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_first", "size", "host_size"),
+    [
+        ("shuffled", False, 2, 1),
+        ("workers", True, 4, 2),
+        ("stream", False, 1, 1),
+        ("stream", True, 2, 1),
+    ],
+)
+def test_a_pass_with_no_training_has_the_whole_set_and_uses_no_epoch(
+    job, kind, is_first, size, host_size
+):
+    names = [f"rank{rank}" for rank in range(size)]
+    for rank, name in enumerate(names):
+        env = job.as_launched(rank, size, host_size)
+        job.start(name, env, call="measure_training_set", kind=kind, is_first=is_first)
+    assert job.finish(*names) == size * [3 * [[*range(48)]]]
+    assert_three_epochs(job.samples(*names), range(48), kind)
 
 
 @pytest.mark.parametrize("kind", ["workers", "stream"])

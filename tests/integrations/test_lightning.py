@@ -251,9 +251,12 @@ def launcher_env(kind, rank, size, port):
 
 
 @pytest.mark.parametrize("fabric", [False, True])
-@pytest.mark.parametrize(("kind", "devices"), [("srun", 1), ("torchrun", 2)])
-def test_two_hosts_under_a_launcher(ranks, kind, devices, fabric):
-    port, server = free_port(), {"IBSYNC_SERVER": f"127.0.0.1:{free_port()}"}
+@pytest.mark.parametrize(
+    ("kind", "devices", "mode"),
+    [("srun", 1, "async"), ("torchrun", 2, "async"), ("torchrun", 2, "sync")],
+)
+def test_two_hosts_under_a_launcher(ranks, kind, devices, mode, fabric):
+    port, server = free_port(), {"IBSYNC_SERVER": f"127.0.0.1:{free_port()}", "IBSYNC_MODE": mode}
     options = {"trainer": {"devices": devices, "num_nodes": 2}, "fabric": fabric, "epochs": 3}
     names = [
         ranks.start(f"r{rank}", launcher_env(kind, rank, 2 * devices, port) | server, **options)
@@ -304,6 +307,76 @@ def test_fabric_pads_the_shares_of_a_validation(ranks, mode):
     for place, each in enumerate(ranks.run_peers({}, {}, mode=mode, fabric=True, gathers=True)):
         assert each["places"] == [[place, 2]]
         assert each["gathered"] == [[0, *range(17)], [0, *range(23)]] * 2
+
+
+@pytest.mark.parametrize(
+    ("mode", "loader"),
+    [("async", {"shuffle": True}), ("sync", {"shuffle": True}), ("async", {"stream": "plain"})],
+)
+def test_under_fabric_the_leader_dies_and_rejoins(ranks, mode, loader):
+    common = {"fabric": True, "epochs": 6, "loader": loader}
+    other = {"dawdles": "again@*", "waits": {"1.0": "a@1.0"}}
+    names = ranks.start_peers({"dies": "1.0"}, other, mode=mode, **common)
+    ranks.output("a")
+    names.append(ranks.start("again", ranks.envs[0], **common))
+    _, survivor, again = results = [ranks.result(name) for name in names]
+    counts = count_samples(results)
+    assert len(counts) == SAMPLES and min(counts.values()) >= 6 - ("stream" in loader)
+    assert counts.total() < 7 * SAMPLES
+    assert survivor["weights"] == again["weights"] == pytest.approx([1, -2, 3, 0], abs=0.5)
+    assert survivor["validations"][-1] == again["validations"][-1] == 276
+    assert again["epochs"] and "0" not in again["epochs"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode", "fabric"),
+    [
+        ("plain", "async", False),
+        ("sized", "async", False),
+        ("sized", "sync", False),
+        ("plain", "async", True),
+    ],
+)
+def test_a_stream_that_all_ranks_have_is_shared_out(ranks, kind, mode, fabric):
+    slow = {"waits": {"0.0": "a@0.20"}} if mode == "async" else {}
+    common = {"loader": {"stream": kind}, "fabric": fabric, "epochs": 3}
+    schedule = "step" if kind == "sized" else "epoch"
+    results = ranks.run_peers({}, slow, mode=mode, schedule=schedule, **common)
+    counts = count_samples(results)
+    # A batch that one rank gives back may reach the other just as its last epoch ends.
+    assert len(counts) == SAMPLES and {3} <= {*counts.values()} <= {2 + (mode == "sync"), 3}
+    assert results[0]["weights"] == results[1]["weights"]
+    for each in [] if fabric else results:
+        assert each["validations"] == [WHOLE_VALIDATION] * 3
+        assert each["rate"] < 1e-3 if kind == "sized" else each["rate"] == 0.02 / 8
+
+
+def test_a_rank_dies_in_a_stream_and_rejoins(ranks):
+    common = {"loader": {"stream": "plain"}, "trainer": {"max_epochs": 6}, "schedule": "epoch"}
+    other = {"dawdles": "again@*", "waits": {"1.0": "a@1.0"}}
+    names = ranks.start_peers({"dies": "1.0"}, other, **common)
+    ranks.output("a")
+    names.append(ranks.start("again", ranks.envs[0], **common))
+    _, survivor, again = results = [ranks.result(name) for name in names]
+    assert 5.5 * SAMPLES < count_samples(results).total() < 7 * SAMPLES
+    assert survivor["weights"] == again["weights"] and survivor["rate"] == again["rate"]
+    assert again["epochs"] and "0" not in again["epochs"]
+
+
+def test_a_stream_that_splits_itself_by_the_rank_is_left_whole(ranks):
+    parts = [{"loader": {"stream": "plain", "part": [rank, None, 2]}} for rank in (0, 1)]
+    assert_one_job(ranks.run_peers(*parts, schedule="epoch"), 3)
+
+
+@pytest.mark.parametrize("saver", [{"every_n_train_steps": 20}, {"every_n_epochs": 1}])
+def test_a_job_resumes_in_a_stream(ranks, tmp_path, saver):
+    saver = saver | {"save_top_k": -1, "filename": "{step}", "dirpath": "saved"}
+    common = {"mode": "sync", "saver": saver, "loader": {"stream": "plain"}, "schedule": "epoch"}
+    whole = ranks.run_peers({}, {}, **common)
+    step = saver.get("every_n_train_steps", 15)
+    rest = ranks.run_peers({}, {"resumes": f"saved/step={step}.ckpt"}, **common)
+    assert count_samples(rest).total() == (45 - step) * 2 * BATCH
+    assert rest[0]["weights"] == pytest.approx(whole[0]["weights"], abs=1e-5)
 
 
 def test_a_terminated_rank_leaves_and_the_other_finishes(ranks):

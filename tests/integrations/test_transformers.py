@@ -71,7 +71,7 @@ def test_in_sync_mode_it_is_the_plain_trainer_with_all_the_batches(job):
     size, options = 2, {"gradient_accumulation_steps": 2, **IN_ORDER, **EVENTS}
     names = [f"rank{rank}" for rank in range(size)]
     for rank, name in enumerate(names):
-        job.start(name, job.as_launched(rank, size, size), ibsync={"mode": "sync"}, **options)
+        job.start(name, job.as_launched(rank, size), ibsync={"mode": "sync"}, **options)
     job.start("plain", plain=True, per_device_train_batch_size=2 * size, **options)
     *results, plain = job.finish(*names, "plain")
     assert_one_model(results)
@@ -116,7 +116,13 @@ def test_a_rank_that_stands_still_holds_up_nobody(job, slow):
 
 @pytest.mark.parametrize(
     ("mode", "lora", "host_size"),
-    [("async", False, 1), ("sync", False, 1), ("async", True, 1), ("async", False, 2)],
+    [
+        ("async", False, 1),
+        ("sync", False, 1),
+        ("async", True, 1),
+        ("async", False, 2),
+        ("sync", False, 2),
+    ],
 )
 def test_all_stop_early_and_take_the_best_model_from_the_leaders_disk(job, mode, lora, host_size):
     options = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import DefaultFlowCallback, TrainerControl
 
-from ibsync.integrations.huggingface.feeds import Progress
+from ibsync.integrations.streams import Progress
 
 _FLAGS = "should_log", "should_evaluate", "should_save", "should_training_stop"
 

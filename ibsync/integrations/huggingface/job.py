@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ibsync import IBSync, InputError, host_group
 from ibsync.integrations.huggingface.host import Host
+from ibsync.integrations.streams import Notes
 
 STATE_FILE = "ibsync_state.json"
 _LAUNCHERS = (
@@ -30,16 +31,6 @@ _REFUSED = {
 }
 
 
-class Notes(dict[str, Any]):
-    """Plain values that go into checkpoints and to the ranks that join."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(self)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.update(state)
-
-
 class Job:
     """Starts an `IBSync` with `options`, and knows the job's size before that.
 
@@ -48,12 +39,10 @@ class Job:
 
     def __init__(self, options: Mapping[str, Any] | None, device: torch.device) -> None:
         self._options = _check_options(options)
-        # In sync mode each process is a rank.
         mode = self._options.get("mode") or os.environ.get("IBSYNC_MODE", "")
         self.in_lockstep = str(mode).strip().lower() == "sync"
-        self.host = Host(None if self.in_lockstep else host_group(), device)
+        self.host = Host(host_group(), device)
         self.hosts, self._launch_rank = _read_launch(self._options, self.host)
-        self._refuse_shared_address()
         self.processes = self.hosts * self.host.size
         self.sync: IBSync | None = None  # The last that has started.
         self.is_open = False
@@ -121,6 +110,12 @@ class Job:
         if not self.in_lockstep:
             sync.flush()
 
+    def is_true_for_any(self, flag: bool, key: str) -> bool:
+        """Whether it is in any of the processes that take each step together with this one."""
+        if self.in_lockstep:
+            return self.running.mean(float(flag), key=key) > 0
+        return bool(self.host.max(flag))
+
     def export(self, *, by_all: bool = False) -> dict[str, Any] | None:
         """Return the job's place. `by_all` says that all of this host's processes make the call."""
         if self.sync is None:
@@ -138,15 +133,6 @@ class Job:
             self.running.load_state_dict(place["sync"])
         else:
             self._resumed = place["sync"]
-
-    def _refuse_shared_address(self) -> None:
-        has_peers = self._options.get("peers") or os.environ.get("IBSYNC_PEERS")
-        size = os.environ.get("IBSYNC_HOST_SIZE") or os.environ.get("LOCAL_WORLD_SIZE", "1")
-        if self.in_lockstep and has_peers and size != "1":
-            raise InputError(
-                "In sync mode each process is a rank, but the peers are hosts of several. Start "
-                "one torchrun over all hosts with no peers, or use async mode."
-            )
 
     def _compare(self, sync: IBSync, frozen_norm: float) -> None:
         processes, norm = sync.broadcast((self.processes, frozen_norm), key="the launch")

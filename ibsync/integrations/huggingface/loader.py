@@ -1,7 +1,13 @@
 """The `DataLoader` that `IBSyncAccelerator.prepare` returns."""
 
+import contextlib
+import itertools
 import logging
-from collections.abc import Callable, Iterator
+import sys
+import traceback
+import zlib
+from collections.abc import Callable, Generator, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from accelerate.data_loader import prepare_data_loader
@@ -11,13 +17,14 @@ from torch import device as Device
 from torch.utils.data import DataLoader, IterableDataset
 
 from ibsync import InputError
-from ibsync.integrations.huggingface.feeds import IndexedFeed, StreamFeed
-from ibsync.integrations.huggingface.host import Host
+from ibsync.integrations.huggingface.feeds import IndexedFeed
 from ibsync.integrations.huggingface.job import Job
+from ibsync.integrations.streams import StreamFeed
 
 log = logging.getLogger("ibsync")
 
 _MAX_STOPPED_PASSES = 100_000
+_UNTRAINED = "loops that do not train"  # A key of the job's notes.
 
 
 class Loops:
@@ -32,6 +39,8 @@ class Loops:
         self.job, self.start, self.mode = job, start, mode
         self.loaders: list[SharedLoader] = []
         self.is_validating = False  # From a validation batch until the next training batch.
+        self.open_trials = 0  # Passes that validate, unless the loop turns out to train.
+        self._backwards = 0
 
     @property
     def training(self) -> "SharedLoader | None":
@@ -48,11 +57,17 @@ class Loops:
         loaders = self.loaders if self.training is None else [self.training]
         return any(each.end_of_dataloader for each in loaders)
 
+    def count_training(self) -> float:
+        """A number that rises when this process trains."""
+        return self._backwards + self.job.running.stats()["steps"]
+
     def forget(self, loader: "SharedLoader") -> None:
         self.loaders = [each for each in self.loaders if each is not loader]
 
     def note_backward(self) -> None:
-        if self.is_validating and not self.in_training_pass and self.job.processes > 1:
+        self._backwards += 1
+        may_train = self.in_training_pass or self.open_trials
+        if self.is_validating and not may_train and self.job.processes > 1:
             raise InputError(
                 "backward() has followed a batch of a DataLoader that was taken for validation, so "
                 "all hosts would train on the same batches. Call model.train() before the loop, or "
@@ -86,6 +101,9 @@ class SharedLoader(DataLoader[Any]):
         self._expects_training_mode = False
         self._is_epoch_chosen, self._stopped_passes = True, 0
         self._was_training: bool | None = None
+        self._training_loops: set[int] = set()  # As `_name_loop` gives them.
+        self._was_tried = False  # The last pass was on trial, and had all the batches.
+        self._left: list[Any] | None = None  # This host's last batches of the epoch, after a trial.
         self._wholes: dict[int, Any] = {}  # By the size of the host.
         self.feed: IndexedFeed | StreamFeed
         if isinstance(given.dataset, IterableDataset):
@@ -103,7 +121,7 @@ class SharedLoader(DataLoader[Any]):
     def __len__(self) -> int:
         is_training = self._was_training if self.training is None else self.training
         if self.training is None and self._expects_training_mode and self._loops.mode():
-            is_training = True
+            is_training = not self._was_tried
         if is_training is None:
             shuffled = [each for each in self._loops.loaders if each.feed.is_shuffled]
             is_training = any(each is self for each in shuffled or self._loops.loaders[:1])
@@ -111,7 +129,10 @@ class SharedLoader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._was_training = self._is_training()
-        return self._train() if self._was_training else self._validate()
+        if not self._was_training:
+            return self._validate(self._whole)
+        loop = _name_loop()
+        return self._train() if self.training or loop in self._training_loops else self._try(loop)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch, self._is_epoch_chosen = epoch, True
@@ -119,7 +140,7 @@ class SharedLoader(DataLoader[Any]):
     def note_backward(self) -> None:
         self.is_trained_on |= self.open_passes > 0
         self.batches, self._fetched = self.batches + self._fetched, 0
-        if self._was_training is False and self._loops.is_validating:
+        if self._was_training is False and self._loops.is_validating and not self._was_tried:
             self._expects_training_mode = False  # The script sets the mode inside its loop.
 
     @property
@@ -131,12 +152,13 @@ class SharedLoader(DataLoader[Any]):
         """The host's processes share all the batches, as Accelerate's own would."""
         host = self._loops.job.host
         if host.size not in self._wholes:  # It falls to 1 at the end of the training.
-            self._wholes[host.size] = self._prepare_whole(host)
+            self._wholes[host.size] = self._prepare(self._given)
         return self._wholes[host.size]
 
-    def _prepare_whole(self, host: Host) -> Any:
+    def _prepare(self, loader: DataLoader[Any]) -> Any:
+        host = self._loops.job.host
         return prepare_data_loader(
-            self._given,
+            loader,
             self._device,
             host.size,
             host.rank,
@@ -161,12 +183,67 @@ class SharedLoader(DataLoader[Any]):
             return in_training_mode and self.feed.is_shuffled
         return in_training_mode or self.feed.is_shuffled
 
-    def _validate(self) -> Iterator[Any]:
-        for batch in self._whole:
+    def _validate(self, batches: Iterable[Any]) -> Generator[Any, None, None]:
+        for batch in batches:
             self._loops.is_validating = True
             yield batch
 
-    def _train(self) -> Iterator[Any]:
+    def _try(self, loop: int) -> Iterator[Any]:
+        """A pass by a loop that is not known to train. If its first batch is not trained on, it
+        gets all the others, and the epoch is left to the next pass."""
+        loops, notes = self._loops, self._loops.job.notes
+        loops.start()
+        before, whole = loops.count_training(), self._whole
+        if loop not in notes.get(_UNTRAINED, ()) and not loops.job.running.stopped:
+            place, was_left = (self.epoch, self.end_of_dataloader), self._left is not None
+            with contextlib.closing(self._train()) as batches:
+                first = list(itertools.islice(batches, 1))
+                yield from first
+                if loops.count_training() > before or not (first or self._training_loops):
+                    self._training_loops.add(loop)
+                    yield from batches
+                    return
+            is_over, (self.epoch, self.end_of_dataloader) = self.end_of_dataloader, place
+            if was_left or not self._give_back(is_over=is_over):
+                self._left = first
+            whole = self._list_rest() if first else whole
+        self._was_training, self._was_tried = False, True
+        loops.open_trials += 1
+        try:
+            with contextlib.closing(self._validate(whole)) as batches:
+                for batch in batches:
+                    yield batch
+                    if loops.count_training() > before:
+                        break
+                else:
+                    notes[_UNTRAINED] = sorted({*notes.get(_UNTRAINED, ()), loop})
+                    return
+        finally:
+            loops.open_trials -= 1
+        self._training_loops.add(loop)
+        self._was_training = True
+        yield from self._train()
+
+    def _give_back(self, *, is_over: bool) -> bool:
+        """Return False if the pass has ended. Only all hosts together could begin it again."""
+        job = self._loops.job
+        if isinstance(self.feed, StreamFeed):
+            self.feed.give_back()
+        elif is_over and job.hosts > 1:
+            return False
+        else:
+            self.feed.give_back(self.epoch)
+        return True
+
+    def _list_rest(self) -> Iterable[Any]:
+        """The whole set, without what the host's processes have had as their first batches."""
+        if isinstance(self.feed, IndexedFeed):
+            rest = self.feed.list_rest()
+            return self._prepare(rest) if len(rest) else ()
+        seen = self.feed.first // self._loops.job.host.size
+        return (batch for place, batch in enumerate(self._whole) if place != seen)
+
+    def _train(self) -> Generator[Any, None, None]:
         loops, gradients = self._loops, GradientState()
         loops.start()
         if loops.job.running.stopped:
@@ -174,6 +251,9 @@ class SharedLoader(DataLoader[Any]):
             return
         self.feed.open()
         batches = self.feed.run(self.epoch, is_chosen=self._is_epoch_chosen)
+        if self._left is not None:
+            batches = ((each, True) for each in self._left)
+        self._left, self._was_tried = None, False
         self._is_epoch_chosen = self.end_of_dataloader = loops.is_validating = False
         self._expects_training_mode |= bool(loops.mode())
         self.earlier_batches, self._fetched = self.batches, 0
@@ -205,3 +285,10 @@ class SharedLoader(DataLoader[Any]):
                 "The job has stopped, and the loop goes on over an empty DataLoader. End it when "
                 "accelerator.check_trigger() is true."
             )
+
+
+def _name_loop() -> int:
+    """A number for the script's lines that are asking for a pass. It is the same on all hosts."""
+    frames = traceback.walk_stack(sys._getframe(2))
+    lines = [(Path(frame.f_code.co_filename).name, line) for frame, line in frames]
+    return zlib.crc32(repr(lines).encode())

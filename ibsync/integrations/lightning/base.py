@@ -28,6 +28,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from ibsync import Group, IBSync, InputError, host_group
 from ibsync.integrations.lightning import exchange
 from ibsync.integrations.lightning.peers import find_place
+from ibsync.integrations.streams import Notes
 
 _OPTIONS = {*inspect.signature(IBSync).parameters} - {"model", "optimizer", "resume"}
 _PLUGINS = {"accelerator", "parallel_devices", "cluster_environment", "checkpoint_io"}
@@ -66,6 +67,7 @@ class BaseStrategy:
         self.first_size = 0  # How many ranks the job had at its start.
         self._first_number = 0  # This host's in the job, when it entered.
         self.seed = 0  # The first leader's.
+        self.notes = Notes()
         self._metrics: list[tuple[Metric, Any]] = []
 
     # The launch.
@@ -130,8 +132,7 @@ class BaseStrategy:
             }
             for name, value in place.items():
                 os.environ.setdefault(name, str(value))
-        # In sync mode each process that a launcher has started is a rank.
-        self.host = None if self.is_lockstep and not self.listed_size else host_group()
+        self.host = host_group()
         _active[:] = [self]
         self.update_rank_zero()
 
@@ -155,7 +156,7 @@ class BaseStrategy:
         if not optimizers:
             raise InputError("IBSyncStrategy merges at an optimizer's steps, but there is none.")
         options: dict[str, Any] = self.options | {
-            "state": {**(self.options.get("state") or {}), **state}
+            "state": {**(self.options.get("state") or {}), **state, "ibsync.notes": self.notes}
         }
         if saved and options.get("checkpoint") is None:
             options["resume"] = {**saved, "stopped": False}  # As after `max_time`.
@@ -194,6 +195,15 @@ class BaseStrategy:
         if hosts := self.first_size or self.listed_size:
             return hosts * self.host_size
         return max(int(self.cluster_environment.world_size()), int(os.getenv("WORLD_SIZE", 1)))
+
+    @property
+    def is_late(self) -> bool:
+        """Whether this host has joined a running job in async mode, at no agreed point."""
+        return self._first_number >= self.first_size and not self.is_lockstep
+
+    @property
+    def processes(self) -> int:
+        return self.world_size
 
     @property
     def global_rank(self) -> int:
@@ -247,6 +257,16 @@ class BaseStrategy:
         if self.host:
             dist.all_reduce(token := torch.zeros(1, device=self.root_device), group=self.host)
             token.item()
+
+    def is_true_for_any(self, flag: bool, key: str) -> bool:
+        """Whether it is in any of the processes that take each step together with this one."""
+        if self.is_lockstep:
+            return self.running.mean(float(flag), key=key) > 0
+        if not self.host:
+            return flag
+        votes = torch.tensor([int(flag)], device=self.root_device)
+        dist.all_reduce(votes, group=self.host)
+        return bool(votes)
 
     def launch_barrier(self) -> None:
         """Before the job has formed, wait for the launcher's other processes."""

@@ -77,6 +77,10 @@ class LeasedSampler:
         self._on_end: Callable[[int], None] | None = None
         self._epoch = 0
 
+    def find_epoch(self, epoch: int) -> int:
+        """The epoch to go on with."""
+        return max(epoch, self.shared.epoch)
+
     def begin(self, epoch: int, on_end: Callable[[int], None]) -> None:
         """Make the next pass that of an epoch. `on_end` is told its number of batches."""
         self.shared.set_epoch(epoch)

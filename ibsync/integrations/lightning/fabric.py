@@ -20,8 +20,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
 from ibsync import IBSync, InputError, Sampler
-from ibsync.integrations.lightning import data, exchange
+from ibsync.integrations.lightning import data, exchange, stream
 from ibsync.integrations.lightning.base import BaseStrategy
+from ibsync.integrations.streams import StreamFeed
 
 log = logging.getLogger("ibsync")
 
@@ -42,6 +43,7 @@ class FabricStrategy(BaseStrategy, DDPStrategy):
         self._loaders: list[_Loader] = []
         self._hooks: list[Any] = []
         self._loaded: dict[str, Any] | None = None
+        self._loaded_epochs: dict[int, int] = {}  # Of the streams, by their loaders' numbers.
         self._pid = os.getpid()
         self._handlers: tuple[Any, Any] | None = None  # Of SIGTERM: the earlier, and this one's.
         self._termination: SystemExit | None = None
@@ -60,7 +62,10 @@ class FabricStrategy(BaseStrategy, DDPStrategy):
     def meeting(self) -> str | None:
         """Ranks meet outside their passes over the training data, and in sync mode everywhere."""
         is_apart = not self.is_lockstep and any(each.is_trained_on for each in self.passes)
-        return "Fabric" if self.is_running and not is_apart else None
+        if not self.is_running or is_apart or any(each.is_behind for each in self._loaders):
+            return None
+        epochs = [each.stream_epoch for each in self._loaders if each.stream_epoch]
+        return f"Fabric after epoch {epochs[0]}" if epochs else "Fabric"
 
     @meeting.setter
     def meeting(self, _: str | None) -> None:
@@ -95,6 +100,10 @@ class FabricStrategy(BaseStrategy, DDPStrategy):
         self._loaders.append(loader := _Loader(self, dataloader, len(self._loaders)))
         return loader
 
+    def find_first_epoch(self, number: int) -> int:
+        """That of a loader's stream, in the checkpoint that the loop goes on from."""
+        return self._loaded_epochs.get(number, 0)
+
     def is_evaluating(self, loader: "_Loader") -> bool:
         """Whether the pass that begins is no training. A model may also train in eval mode."""
         is_second = any(each.is_leased for each in self._loaders if each is not loader)
@@ -124,7 +133,9 @@ class FabricStrategy(BaseStrategy, DDPStrategy):
     ) -> None:
         """The file also gets the job's step count and the samplers' places."""
         if self.job:
-            state = {**state, "ibsync": self.job.state_dict()}
+            epochs = [each.stream_epoch for each in self._loaders]
+            streams = {"starts": stream.export_starts(self), "epochs": epochs}
+            state = {**state, "ibsync": self.job.state_dict(), "ibsync.streams": streams}
         if self.is_running and not self.is_lockstep:
             if self.meeting:  # The leader's weights are to have the others' last steps.
                 self.running.flush()
@@ -138,6 +149,9 @@ class FabricStrategy(BaseStrategy, DDPStrategy):
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         rest = super().load_checkpoint(path, *args, **kwargs)
         self._loaded = rest.pop("ibsync", self._loaded)
+        if (streams := rest.pop("ibsync.streams", None)) and self.job is None:
+            self.notes.update(streams["starts"])
+            self._loaded_epochs = dict(enumerate(streams["epochs"]))
         return rest
 
     def start_if_ready(self, *_: object) -> None:
@@ -225,7 +239,15 @@ class _Loader:
         vars(self).update(vars(inner))  # Fabric copies them, for the user to read.
         self._strategy, self._inner, self._number = strategy, inner, number
         self._shared: Sampler | None = None
+        self._feed = StreamFeed(loader, strategy, f"stream {number}")
+        self._epochs = 0  # Of the stream, that this loop has been through.
+        self._has_batch = False
+        self.is_behind = False  # The last pass was of an epoch that the job has left.
         self.is_trained_on = self.is_leased = False
+
+    @property
+    def stream_epoch(self) -> int:
+        return self._strategy.find_first_epoch(self._number) + self._epochs
 
     def sampler_of_job(self) -> Sampler:
         if self._shared is None:
@@ -240,17 +262,38 @@ class _Loader:
         strategy.start_if_ready()
         if self.static:
             self._indices.places = self._choose_places()
+        name = f"stream {self._number}"
+        is_leased = self._may_train() and stream.is_common(self._inner, strategy, name)
         strategy.passes.append(self)
         try:
-            yield from self._inner
+            yield from self._lease_stream() if is_leased else self._inner
         finally:
             strategy.passes.remove(self)
+
+    def _lease_stream(self) -> Iterator[Any]:
+        feed, epoch = self._feed, self.stream_epoch
+        feed.open(epoch)
+        self.is_leased, self.is_behind = True, False
+        try:
+            for batch, _ in feed.run(epoch):
+                self._has_batch = True
+                yield batch
+        finally:
+            feed.pause()
+        self._epochs += 1
+        is_past = epoch < feed.first_epoch or self._strategy.is_late
+        self.is_behind = is_past and not self._has_batch
+
+    def _may_train(self) -> bool:
+        strategy = self._strategy
+        is_free = strategy.meeting or self.is_behind
+        may_train = self.is_trained_on or (is_free and not strategy.is_evaluating(self))
+        return strategy.is_running and bool(may_train)
 
     def _choose_places(self) -> Iterable[int]:
         """A lease to train on, or else a share as long as the others', for calls in each batch."""
         strategy = self._strategy
-        may_train = self.is_trained_on or (strategy.meeting and not strategy.is_evaluating(self))
-        if strategy.is_running and may_train:
+        if self._may_train():
             self.is_leased = True
             return self.sampler_of_job()
         place = 0, 1  # If no other host is at this point, this one takes all the data.

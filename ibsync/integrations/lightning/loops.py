@@ -20,12 +20,15 @@ from lightning.pytorch.utilities.data import _update_dataloader
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ibsync import Sampler
-from ibsync.integrations.lightning import data, exchange, outputs
+from ibsync.integrations.lightning import data, exchange, outputs, stream
 from ibsync.integrations.lightning.base import BaseStrategy
 from ibsync.integrations.lightning.progress import Mark, Progress
 from ibsync.integrations.lightning.schedules import Schedules
+from ibsync.integrations.streams import StreamFeed
 
 log = logging.getLogger("ibsync")
+
+_STREAM = "the training stream"
 
 
 class EpochLoop(_TrainingEpochLoop):
@@ -34,7 +37,7 @@ class EpochLoop(_TrainingEpochLoop):
     def attach(self, strategy: BaseStrategy) -> None:
         self.strategy = strategy
         self.progress = Progress(Mark())
-        self.sampler: data.LeasedSampler | None = None
+        self.sampler: data.LeasedSampler | stream.LeasedStream | None = None
         self.schedules = Schedules(self.trainer)
         self.saved: dict[str, Any] | None = None  # From the checkpoint of `ckpt_path`.
         self.place: tuple[int, int] | None = None  # Among the hosts that validate.
@@ -120,11 +123,12 @@ class EpochLoop(_TrainingEpochLoop):
             is_over = (
                 self.strategy.meeting and self.batch_progress.is_last_batch and not sync.stopped
             )
+            starts = stream.export_starts(self.strategy)
             if is_over and self.accumulated:  # With no place in it, the data may then change.
-                epoch, own["samplers"] = progress.mark.epoch + 1, []
+                epoch, own["samplers"], starts = progress.mark.epoch + 1, [], {}
                 progress = progress.moved_to(epoch, batches, self.accumulated, sync.steps)
             mark, offsets = dataclasses.asdict(progress.mark), dict(self.schedules.offsets)
-            state["ibsync"] = {"sync": own, "mark": mark, "offsets": offsets}
+            state["ibsync"] = {"sync": own, "mark": mark, "offsets": offsets, "starts": starts}
             is_sound = (
                 self.strategy.is_running and self.trainer.state.status == TrainerStatus.RUNNING
             )
@@ -166,7 +170,9 @@ class EpochLoop(_TrainingEpochLoop):
     def _count_batch(self) -> None:
         strategy, progress = self.strategy, self.progress
         job_steps = strategy.running.steps if self._took_step else None
-        ranks = 1 if strategy.is_lockstep else strategy.first_size
+        ranks: float = 1 if strategy.is_lockstep else strategy.first_size
+        if isinstance(self.sampler, stream.LeasedStream) and self.sampler.is_sized:
+            ranks /= strategy.world_size  # Lightning has planned a step for each of its batches.
         progress.count(self.global_step - self._shown[0], job_steps, ranks)
         self._is_counted = True
         self._catch_up(has_batch=True)
@@ -274,6 +280,7 @@ class FitLoop(_FitLoop):
         self.inherited: Mark | None = None
         self._leased_from: object = None
         self._samplers: dict[int, Sampler] = {}
+        self._stream: StreamFeed | None = None
         self.epoch_loop.__class__ = EpochLoop
         self.epoch_loop.attach(strategy)
 
@@ -317,8 +324,16 @@ class FitLoop(_FitLoop):
         for each in loaders:
             data.seed_order(each, strategy)
         self.epoch_loop.sampler = None
+        if len(loaders) == 1 and stream.is_common(loaders[0], strategy, _STREAM):
+            self._stream = self._stream or StreamFeed(loaders[0], strategy, _STREAM)
+            leased = stream.LeasedStream(self._stream, loaders[0], self.max_batches, strategy)
+            self.epoch_loop.sampler = leased
+            combined.reset()
+            combined.flattened = [leased]
+            iter(combined)
+            return
         if not indices:
-            if strategy.first_size > 1:
+            if strategy.first_size > 1 and not (len(loaders) == 1 and stream.is_stream(loaders[0])):
                 log.warning(
                     "The training data has no DistributedSampler to replace, so each rank takes "
                     "all that its loader gives. Split it by trainer.global_rank, or take its "
@@ -348,6 +363,8 @@ class FitLoop(_FitLoop):
         own = Mark(epoch, loop.batch_progress.total.ready, loop.global_step)
         loop.progress = Progress(Mark(**loop.saved["mark"]) if loop.saved else own)
         loop.schedules.offsets.update((loop.saved or {}).get("offsets", {}))
+        self.strategy.notes.clear()
+        self.strategy.notes.update((loop.saved or {}).get("starts", {}))
         return loop.saved["sync"] if loop.saved else None
 
     def _take_place(self) -> None:
@@ -362,7 +379,7 @@ class FitLoop(_FitLoop):
     def _move_to(self, epoch: int) -> None:
         """Go on with this epoch, or with a later one if the job is there."""
         loop = self.epoch_loop
-        epoch = max(epoch, loop.sampler.shared.epoch if loop.sampler else 0)
+        epoch = loop.sampler.find_epoch(epoch) if loop.sampler else epoch
         if epoch > loop.progress.mark.epoch:
             steps = self.strategy.running.steps
             loop.progress = loop.progress.moved_to(epoch, self.max_batches, loop.accumulated, steps)

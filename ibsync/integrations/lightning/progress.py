@@ -31,7 +31,7 @@ class Progress:
         self._own_batches = self._own_steps = 0  # In this epoch.
         self._new_batches = self._new_steps = 0  # Since the mark.
 
-    def count(self, steps: int, job_steps: int | None, ranks: int) -> None:
+    def count(self, steps: int, job_steps: int | None, ranks: float) -> None:
         """Count one of this rank's batches, with the steps that its optimizers took.
 
         `job_steps` is given if one was a step of the job. DDP's step is worth `ranks` of those.

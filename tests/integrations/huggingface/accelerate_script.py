@@ -169,3 +169,31 @@ def count_steps(rank, habit):
     rank.reach("the end")
     accelerator.end_training()
     return scheduler.scheduler.last_epoch
+
+
+def measure_training_set(rank, kind, is_first):
+    """Each epoch also has a pass with no gradients over the same loader, and no `model.eval()`."""
+    accelerator, model = IBSyncAccelerator(cpu=True), nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    loader = make_loader(kind, make_samples(48), 2)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    measured = []
+
+    def measure():
+        numbers = []
+        for batch in loader:
+            with torch.no_grad():
+                numbers += accelerator.gather_for_metrics((batch[0], model(batch[1])))[0].tolist()
+        measured.append(sorted(numbers))
+        accelerator.wait_for_everyone()
+
+    for _ in range(3):
+        measure() if is_first else None
+        for numbers, inputs, _ in loader:
+            accelerator.backward(model(inputs).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+            rank.note(numbers.tolist())
+        None if is_first else measure()
+    accelerator.end_training()
+    return measured

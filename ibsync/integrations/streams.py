@@ -1,0 +1,212 @@
+"""Shares out the batches of an `IterableDataset`, for all frameworks."""
+
+import itertools
+import logging
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader
+
+from ibsync import IBSync, InputError, Sampler
+
+log = logging.getLogger("ibsync")
+
+_STREAM_BATCHES = 1 << 40  # More than any job takes.
+_KEPT_BATCHES = 128  # Of other ranks, in case they are dealt out again.
+
+
+class Notes(dict[str, Any]):
+    """Plain values that go into checkpoints and to the ranks that join."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.update(state)
+
+
+class StreamJob(Protocol):
+    """What a stream needs of its job."""
+
+    notes: Notes
+
+    @property
+    def running(self) -> IBSync: ...
+
+    @property
+    def processes(self) -> int: ...
+
+    def is_true_for_any(self, flag: bool, key: str) -> bool:
+        """Whether it is in any of the processes that take each step together with this one."""
+
+
+class Progress(NamedTuple):
+    """Where DDP would be after the samples that the job has done."""
+
+    steps: int
+    epochs: float
+
+
+class LookAhead:
+    """A batch sampler that has always taken the batch after the one that it yields."""
+
+    def __init__(self, batches: BatchSampler, convert: Callable[[list[int]], Any]) -> None:
+        self.first: list[int] = []  # Of this pass.
+        self.following: list[int] | None = None
+        self.total: int | None = None  # Of this pass, once its last batch has been taken.
+        self._batches, self._convert = batches, convert
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.total, batches = None, iter(self._batches)
+        current, count = next(batches, None), 1
+        self.first = current or []
+        while current is not None:
+            self.following = following = next(batches, None)
+            self.total = count if following is None else None
+            yield self._convert(current)
+            current, count = following, count + 1
+
+
+class StreamFeed:
+    """Feeds an `IterableDataset`. Each process reads all of it, and keeps the batches it is leased.
+
+    The batches are numbered through all epochs, since the stream's length is not known at first.
+    """
+
+    is_shuffled = False
+
+    def __init__(self, loader: DataLoader[Any], job: StreamJob, name: str) -> None:
+        self.given, self._job, self._name = loader, job, name
+        self.limit: int | None = None  # Of an epoch's batches.
+        self.first = 0  # The place in its epoch of the last pass's first batch.
+        self.first_epoch = 0  # Those before were over when this process took the job's place.
+        self._dry_epoch: int | None = None  # The stream had no batch in it.
+        self._sampler: Sampler | None = None
+        self._starts = [0]  # The number of each epoch's first batch, as far as is known.
+        self._stream: Iterator[Any] | None = None
+        self._epoch = self._next = 0  # Of the stream's next batch.
+        self._kept: dict[int, Any] = {}
+        self._held: tuple[int, Any] | None = None  # This process's next batch, and its number.
+        self._numbers: Iterator[int] | None = None
+        self._is_taken = False  # From `_numbers`: the held batch's number.
+
+    def __len__(self) -> int:
+        return -(-len(self.given) // self._job.processes)
+
+    def open(self, epoch: int = 0) -> None:
+        """A job that has no place in the stream begins with `epoch`."""
+        if self._sampler is None:
+            self._sampler = self._job.running.sampler(_STREAM_BATCHES, shuffle=False)
+            self._starts = list(self._job.notes.get(self._name, [0] * (epoch + 1)))
+            self.first_epoch = bisect_right(self._starts, self._sampler.samples_done) - 1
+
+    def run(self, epoch: int, *, is_chosen: bool = True) -> Iterator[tuple[Any, bool]]:
+        if epoch < self.first_epoch:
+            return
+        self._begin()
+        if self._dry_epoch is not None and epoch >= self._dry_epoch:
+            raise InputError(
+                f"The training stream has no batch in epoch {self._dry_epoch}. Its __iter__ must "
+                "begin again at each call."
+            )
+        is_over = self._is_over(epoch)
+        if self._held:
+            self.first = self._held[0] - self._starts[bisect_right(self._starts, self._held[0]) - 1]
+        while not is_over:
+            assert self._held and self._numbers
+            batch = self._held[1]
+            if not self._is_taken:
+                next(self._numbers)
+            self._is_taken, following = False, self._indices.following
+            self._hold(following[0] if following else None)
+            is_over = self._is_over(epoch)
+            yield batch, is_over
+
+    def find_epoch(self, epoch: int) -> int:
+        """Lease a batch, and return the first epoch from this one on in which there is one."""
+        self._begin()
+        while self._is_over(epoch) and not self._job.is_true_for_any(not self._held, self._name):
+            epoch += 1
+        return epoch
+
+    def pause(self) -> None:
+        """End the sampler's pass. What no step has followed is dealt out again."""
+        if self._held:
+            self._kept[self._held[0]] = self._held[1]
+        self._held = self._numbers = None
+
+    def give_back(self) -> None:
+        """The pass has had one batch at most, and no step."""
+        assert self._sampler is not None
+        self.pause()
+        self._sampler.set_epoch(0)
+
+    def progress(self, window: int) -> Progress:
+        done, each_step = read_done(self._sampler), window * self._job.processes
+        starts = self._starts[: bisect_right(self._starts, done)]
+        steps = sum(-((start - end) // each_step) for start, end in itertools.pairwise(starts))
+        rest, known = done - starts[-1], self._starts[1:2]
+        fraction = min(1.0, rest / known[0]) if known else 0.0
+        return Progress(steps + rest // each_step, len(starts) - 1 + fraction)
+
+    def _begin(self) -> None:
+        assert self._sampler is not None
+        if self._numbers is None:
+            self._indices = LookAhead(BatchSampler(self._sampler, 1, False), lambda each: each[0])
+            numbers = range(_STREAM_BATCHES)
+            options: Any = {"sampler": self._indices, "generator": torch.Generator()}
+            self._numbers = iter(DataLoader(numbers, None, **options))  # type: ignore[arg-type]
+            self._is_taken = True
+            self._hold(next(self._numbers, None))
+
+    def _is_over(self, epoch: int) -> bool:
+        """Processes that step together end an epoch together, and keep their batch for the next."""
+        held = self._held
+        is_over = held is None or bisect_right(self._starts, held[0]) > epoch + 1
+        return self._job.is_true_for_any(is_over, self._name)
+
+    def _hold(self, number: int | None) -> None:
+        if number is None:
+            self._held = None
+            return
+        if number not in self._kept and (self._stream is None or number < self._next):
+            self._open_stream(bisect_right(self._starts, number) - 1)
+        while number not in self._kept and self._epoch != self._dry_epoch:
+            self._read()
+        self._held = (number, self._kept.pop(number)) if number in self._kept else None
+
+    def _open_stream(self, epoch: int) -> None:
+        if self._stream is not None and epoch <= self._epoch:
+            log.info("Reading the stream again from its start, for a batch that another rank left")
+        tell_epoch(self.given.dataset, epoch)
+        self._stream = itertools.islice(self.given, self.limit)
+        self._epoch, self._next = epoch, self._starts[epoch]
+
+    def _read(self) -> None:
+        assert self._stream is not None
+        for batch in itertools.islice(self._stream, 1):
+            self._kept[self._next] = batch
+            self._next += 1
+            if len(self._kept) > _KEPT_BATCHES:
+                del self._kept[next(iter(self._kept))]
+            return
+        if self._next == self._starts[self._epoch]:
+            self._dry_epoch = self._epoch
+            return
+        self._starts[self._epoch + 1 : self._epoch + 2] = [self._next]
+        self._job.notes[self._name] = list(self._starts)
+        self._open_stream(self._epoch + 1)
+
+
+def read_done(sampler: Sampler | None) -> int:
+    return 0 if sampler is None else sampler.samples_done
+
+
+def tell_epoch(holder: Any, epoch: int) -> None:
+    if hasattr(holder, "set_epoch"):
+        holder.set_epoch(epoch)
