@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibsync.errors import ClosedError, IBSyncError
+from ibsync.errors import ClosedError, ClusterError, IBSyncError
 from ibsync.library import saved_state, schedules
 from ibsync.library.coordination.agent import LoopAgent
 from ibsync.library.coordination.caller import Caller
@@ -163,6 +163,8 @@ class TrainingLoop:
         try:
             if self._has_entered and (saves or rank.is_terminated):
                 was_leading = rank.job.is_leader
+                if rank.is_terminated and not self._in_lockstep:
+                    self._agent.serve_joiners(self._offer_state)
                 if is_handed_over := rank.is_terminated and rank.hand_over():
                     self._agent.set_status(closed=True)
                 if was_leading or not is_handed_over:  # All ranks may be leaving at once.
@@ -295,10 +297,11 @@ class TrainingLoop:
     def on_enter(self, state: bytes | bytearray | None) -> None:
         job = self.rank.job
         self.is_late = job.joined_late
-        if state is None and job.joined_late and not self._has_entered:
-            log.warning(
-                "The other ranks have gone before their state came. This one goes on with their "
-                "weights, but with its own optimizer and its own place in the data"
+        if state is None and job.joined_late:
+            self._has_entered = False  # Nothing may be saved of weights that have no known place.
+            raise ClusterError(
+                "The other ranks have gone before their optimizer state and their place in the "
+                "data came. Start all ranks again, and the job resumes from its checkpoint."
             )
         if state is None:
             self._run = self._brought[0] + 1

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ibsync.errors import InputError
-from ibsync.library.model import serialization
+from ibsync.library.model import optimizer_state, serialization
 from ibsync.library.model.instances import find_instances
 from ibsync.library.schedules import counter_of, step_to
 
@@ -64,7 +64,7 @@ class UserState:
     def export_objects(self) -> dict[str, Any]:
         states = {name: each.state_dict() for name, each in self.objects.items()}
         for name, state in states.items():
-            if kind := _find_unsendable(state):
+            if kind := serialization.find_unsendable(state):
                 raise InputError(
                     f"The state_dict of state[{name!r}] holds a {kind}, which only pickle could "
                     "send. Keep it to tensors, arrays, numbers, text, lists, sets and dicts."
@@ -77,16 +77,19 @@ class UserState:
 
     def export_optimizers(self) -> list[Any]:
         """One that cannot be sent is None."""
-        return [_if_sendable(each) for each in self.optimizers]
+        return [_if_sendable(each, optimizer_state.export(each)) for each in self.optimizers]
 
     def import_optimizers(self, states: list[Any]) -> None:
         for optimizer, state in zip(self.optimizers, states, strict=False):
             if state is not None:
-                optimizer.load_state_dict(state)
+                optimizer_state.load(optimizer, state)
 
     def export_schedules(self) -> dict[str, Any]:
         """The schedulers' states, and the settings that they have given the optimizers."""
-        schedulers = [[type(each).__name__, _if_sendable(each)] for each in self._find_schedulers()]
+        schedulers = [
+            [type(each).__name__, _if_sendable(each, each.state_dict())]
+            for each in self._find_schedulers()
+        ]
         settings = [
             {key: value for key, value in group.items() if _is_setting(value)}
             for group in self._groups()
@@ -150,17 +153,8 @@ def _is_setting(value: object) -> bool:
     return isinstance(value, float) or getattr(value, "shape", None) == ()
 
 
-def _find_unsendable(value: object) -> str:
-    try:
-        serialization.encode(value, [])
-    except TypeError as error:
-        return str(error)
-    return ""
-
-
-def _if_sendable(holder: Any) -> Any:
-    state = holder.state_dict()
-    if kind := _find_unsendable(state):
+def _if_sendable(holder: Any, state: Any) -> Any:
+    if kind := serialization.find_unsendable(state):
         log.warning(
             "The state of %s holds a %s, which only pickle could send or save. It is left out",
             *(type(holder).__name__, kind),

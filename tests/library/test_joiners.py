@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from library.late import run_with_joiners, wait_for_joiner
+from library.late import Killed, run_with_joiners, wait_for_joiner
 from library.problems import assert_same, copy_state, loss_of, make_net, train
 from library.threads import start_ranks
 from torch.utils.data import DataLoader
@@ -134,3 +134,77 @@ def test_state_that_cannot_be_sent_is_refused_at_the_start():
             IBSync(array, state=state)
     futures = start_ranks(2, lambda index, join: join(array.copy(), state={"ab"[index]: Box(1)}))
     assert all("the names in state=" in str(each.exception()) for each in futures)
+
+
+@pytest.mark.parametrize("is_terminated", [False, True])
+def test_the_leader_goes_just_as_a_joiner_asks_for_the_state(is_terminated):
+    """After SIGTERM it serves the joiner first. Else the joiner must not train from epoch 0."""
+    may_join, leading = threading.Event(), []
+
+    class Fatal(Box):
+        def state_dict(self):
+            if leading and not leading[0]._loop.is_closed:
+                leading[0]._rank._termination.came = is_terminated
+                raise Killed
+            return super().state_dict()
+
+    def work(index, join):
+        optimizer = torch.optim.SGD((net := make_net()).parameters(), 0.01)
+        try:
+            with join(net, optimizer, state={"box": (Box if index else Fatal)(0)}) as sync:
+                sampler = sync.sampler(4)
+                if index:
+                    return sampler.epoch
+                for _ in range(3):
+                    [train(net, optimizer, 1) for _ in sampler]
+                sync.flush()
+                leading.append(sync)
+                may_join.set()
+                wait_until(lambda: train(net, optimizer, 1) and False)
+        except ClusterError as error:
+            return str(error)
+
+    _, joiner = run_with_joiners(1, 1, work, may_join)
+    assert joiner == 3 if is_terminated else "Start all ranks again" in joiner
+
+
+class Scaled(torch.optim.Adam):
+    """It has a function among its settings, and may keep an object for each weight."""
+
+    def __init__(self, weights, holds_objects):
+        super().__init__([{"params": weights, "scale": lambda x: x / 2}])
+        self.holds_objects = holds_objects
+
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            each.grad = self.param_groups[0]["scale"](each.grad)
+        super().step()
+        for state in self.state.values() if self.holds_objects else ():
+            state["projector"] = Box(0)
+
+
+@pytest.mark.parametrize(
+    ("mode", "holds_objects"), [("async", False), ("sync", False), ("sync", True)]
+)
+def test_an_optimizer_that_holds_what_only_pickle_could_send(mode, holds_objects):
+    may_join, is_done = threading.Event(), threading.Event()
+
+    def work(index, join):
+        optimizer = Scaled(list((net := make_net()).parameters()), holds_objects)
+        try:
+            with join(net, optimizer, mode=mode) as sync:
+                train(net, optimizer, 1 if index else 20)
+                may_join.set()
+                count = int(optimizer.state[net[0].weight]["step"])
+                if index:
+                    sync.stop()
+                while not (sync.stopped or is_done.is_set()):
+                    train(net, optimizer, 1)
+        except InputError as error:
+            is_done.set()
+            return str(error)
+        return count
+
+    leader, joiner = run_with_joiners(1, 1, work, may_join)
+    assert leader == 20
+    assert "Scaled holds a Box" in joiner if holds_objects else joiner > 20

@@ -29,6 +29,7 @@ _TICK_S = 0.02  # So much of a dead rank's work may be unreported, and is then d
 _REPORTS_PER_S = 2000  # The most that the leader of a large job is sent.
 _CHECK_INTERVAL_S = 0.05
 _NOTABLE_WAIT_S = 30.0
+_LAST_SERVICE_S = 10.0
 _PIECE_BYTES = 4 << 20
 _STEP_WAIT_S = 0.2  # For the loop to export its state, before another thread does.
 
@@ -149,6 +150,17 @@ class LoopAgent:
         with self.lock:
             self._offered, self.state_wanted_since = self._offered or state, None
         self._events.call_soon_threadsafe(self._send_pieces)
+
+    def serve_joiners(self, offer: Callable[[], None]) -> None:
+        """Before the leader leaves: wait for a while until all ranks have the state."""
+        job, deadline = self._job, time.monotonic() + _LAST_SERVICE_S
+        assert job
+        while (leader := self._leader) and not (leader.all_have_state or job.error):
+            if time.monotonic() > deadline:
+                return
+            if self.state_wanted_since:
+                offer()
+            time.sleep(_TICK_S)
 
     def on_view(self, job: Job) -> None:
         with self.lock:

@@ -36,6 +36,15 @@ def unpack(packed: bytes | bytearray) -> Any:
     return value
 
 
+def find_unsendable(value: object) -> str:
+    """The type of something in a value that `encode` does not know, or "" if there is none."""
+    try:
+        encode(value, [])
+    except TypeError as error:
+        return str(error)
+    return ""
+
+
 def bytes_of(tensor: "Tensor | NDArray[Any]") -> "Tensor":
     """The tensor's own memory if it is contiguous, and else a copy."""
     import torch

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ibsync.collectives.group import Group, all_gather_json
-from ibsync.library.model.serialization import bytes_of, decode, encode
+from ibsync.library.model.serialization import bytes_of, decode, encode, find_unsendable
 
 
 def broadcast(group: Group, value: object, root: int) -> Any:
@@ -34,8 +34,4 @@ def digest(value: object) -> str | None:
 
 
 def can_send(value: object) -> bool:
-    try:
-        encode(value, [])
-    except TypeError:
-        return False
-    return True
+    return not find_unsendable(value)

@@ -1,7 +1,6 @@
 """What a rank takes from another when it enters sync mode's group, and at its later steps."""
 
 import copy
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +10,12 @@ from torch.optim import Optimizer
 
 from ibsync.collectives.group import Group
 from ibsync.errors import InputError
+from ibsync.library.model import optimizer_state
+from ibsync.library.model.serialization import find_unsendable
 from ibsync.library.sync_mode.collective_values import broadcast, can_send, digest
 from ibsync.library.sync_mode.meetings import Meetings
 from ibsync.library.sync_mode.shared_state import Values, read_extra_states
 from ibsync.library.sync_mode.tensors import ModelScanner, crc
-
-log = logging.getLogger("ibsync")
 
 
 @dataclass
@@ -24,6 +23,7 @@ class State:
     """All of one rank's model and optimizers that can be sent."""
 
     forms: dict[str, str]
+    unsent: dict[int, tuple[str, str]]  # By optimizer: a type that needs pickle, and `_outline`.
     values: Values
 
     def write(self, tensors: ModelScanner, *, is_kept: bool, is_late: bool) -> None:
@@ -35,6 +35,7 @@ class State:
                 f"{tensors.forms.get(name, 'missing')} on this rank, which cannot take its "
                 "weights. Start all ranks again from a checkpoint of the changed model."
             )
+        self.complete(tensors)
         given, own = self.values, read_extra_states(tensors)
         extra_states = {
             prefix: state
@@ -49,8 +50,20 @@ class State:
         }
         rest = given.buffers, extra_states, optimizers  # The model may go on to use these in place.
         Values(given.parameters, *(copy.deepcopy(rest) if is_kept else rest)).write(tensors)
-        if is_late and len(optimizers) < len(tensors.optimizers):
-            log.warning("An optimizer's state holds objects that only pickle can send, so it stays")
+
+    def complete(self, tensors: ModelScanner) -> None:
+        """Take this rank's own state for optimizers whose state cannot be sent, if it is alike."""
+        while self.unsent:
+            index, (kind, outline) = self.unsent.popitem()
+            own = optimizer_state.export(optimizer := tensors.optimizers[index])
+            if digest(_outline(own.get("state"))) != outline:
+                raise InputError(
+                    f"The state of the job's {type(optimizer).__name__} holds a {kind}, which only "
+                    "pickle could send, so this rank cannot take the same steps as the others. "
+                    "Have its state_dict() return tensors, numbers, text, lists and dicts, or use "
+                    "async mode."
+                )
+            self.values.optimizers[index] = copy.deepcopy(own)
 
     def differs(self, tensors: ModelScanner) -> bool:
         """Whether any parameter has other values now."""
@@ -62,13 +75,15 @@ class State:
 
 
 def send_state(group: Group, source: int, tensors: ModelScanner) -> State:
-    forms, *parts = broadcast(group, _read(tensors) if group.rank == source else None, source)
-    return State(forms, Values(*parts))
+    own = _read(tensors) if group.rank == source else None
+    forms, unsent, *parts = broadcast(group, own, source)
+    return State(forms, unsent, Values(*parts))
 
 
 def copy_state(tensors: ModelScanner) -> State:
-    forms, *parts = copy.deepcopy(_read(tensors))
-    return State(forms, Values(*parts))
+    forms, unsent, *parts = copy.deepcopy(_read(tensors))
+    (state := State(forms, unsent, Values(*parts))).complete(tensors)
+    return state
 
 
 def check_forms(forms: Mapping[int, dict[str, str]]) -> None:
@@ -109,14 +124,29 @@ def share_settings(meetings: Meetings, optimizer: Optimizer) -> None:
 
 
 def _read(tensors: ModelScanner) -> list[Any]:
-    states = enumerate(each.state_dict() for each in tensors.optimizers)
+    states = dict(enumerate(map(optimizer_state.export, tensors.optimizers)))
+    unsent = {
+        index: (kind, digest(_outline(each.get("state"))))
+        for index, each in states.items()
+        if (kind := find_unsendable(each))
+    }
     return [
         tensors.forms,
+        unsent,
         {name: each.detach() for name, each in tensors.parameters.items()},
         {name: each.detach() for name, each in tensors.buffers.items()},
         {prefix: each for prefix, each in read_extra_states(tensors).items() if can_send(each)},
-        {index: each for index, each in states if can_send(each)},
+        {index: each for index, each in states.items() if index not in unsent},
     ]
+
+
+def _outline(value: object) -> object:
+    """A value with the name of its type in place of each thing that cannot be sent."""
+    if isinstance(value, dict):
+        return [_outline(each) for each in value.items()]
+    if isinstance(value, list | tuple):
+        return [_outline(each) for each in value]
+    return find_unsendable(value) or value
 
 
 def _read_settings(optimizer: Optimizer) -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ibsync.collectives.group import Group, all_gather_json
+from ibsync.library.model import optimizer_state
 from ibsync.library.sync_mode.collective_values import broadcast, digest
 from ibsync.library.sync_mode.tensors import ModelScanner, describe, overwrite
 from ibsync.sync.allreduce.elastic import ElasticGroup
@@ -39,7 +40,7 @@ class Values:
         for prefix in self.extra_states.keys() & tensors.modules.keys():
             tensors.modules[prefix].set_extra_state(self.extra_states[prefix])
         for index, state in self.optimizers.items():
-            tensors.optimizers[index].load_state_dict(state)
+            optimizer_state.load(tensors.optimizers[index], state)
         tensors.scan()
 
 
