@@ -636,6 +636,7 @@ class View(_message.Message):
     FOUNDERS_FIELD_NUMBER: _builtins.int
     COMMAND_DIGEST_FIELD_NUMBER: _builtins.int
     FOUNDED_AT_FIELD_NUMBER: _builtins.int
+    REMEMBERED_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     next_rank: _builtins.int
     generation: _builtins.int
@@ -658,6 +659,10 @@ class View(_message.Message):
     def lost(self) -> _containers.RepeatedCompositeFieldContainer[Global___Address]:
         """Where former members listened. The leader calls them."""
 
+    @_builtins.property
+    def remembered(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
+        """Whom the listed ranks ask before they form a job. Only `host`, `port` and `process` are set."""
+
     def __init__(
         self,
         *,
@@ -670,10 +675,11 @@ class View(_message.Message):
         founders: _builtins.int = ...,
         command_digest: _builtins.bytes = ...,
         founded_at: _builtins.int = ...,
+        remembered: _abc.Iterable[Global___Member] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command_digest", b"command_digest", "departures", b"departures", "epoch", b"epoch", "founded_at", b"founded_at", "founders", b"founders", "generation", b"generation", "lost", b"lost", "members", b"members", "next_rank", b"next_rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command_digest", b"command_digest", "departures", b"departures", "epoch", b"epoch", "founded_at", b"founded_at", "founders", b"founders", "generation", b"generation", "lost", b"lost", "members", b"members", "next_rank", b"next_rank", "remembered", b"remembered"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

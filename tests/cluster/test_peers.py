@@ -207,6 +207,18 @@ def test_a_restarted_client_finds_the_job_without_its_server():
     together(stays, start(server="127.0.0.1", port=port))
 
 
+def test_a_job_of_ranks_that_the_server_does_not_know_waits_for_it(ports):
+    server = start(clients=0, port=ports[0])
+    known = start(server="127.0.0.1", port=ports[0])
+    together(server, known)
+    own_port = int(known.find(r"of 2, on port (\d+)")[0])
+    kill(server)
+    together(known, unknown := start(server="127.0.0.1", port=own_port, progress=9))
+    kill(known)
+    unknown.wait_for("Suspended: All ranks that the server or the listed peers know of have gone")
+    assert {each.source for each in together(start(clients=0, port=ports[0]), unknown)} == {9}
+
+
 def test_a_group_forms_among_peers(ports, monkeypatch):
     monkeypatch.setenv("IBSYNC_PEERS", ",".join(f"127.0.0.1:{port}" for port in ports))
 

@@ -71,14 +71,21 @@ def test_a_restarted_server_forms_no_job_while_a_former_member_is_silent():
         assert {each.source for each in together(server, client)} == {1}
 
 
-def test_a_client_on_a_new_machine_takes_the_place_of_a_silent_one():
+def test_a_client_on_a_new_machine_does_not_take_the_place_of_one_that_may_still_train():
     with Hosts(3) as hosts:
         ranks = [start(hosts, host, "server", 2) for host in range(2)]
         together(*ranks)
         wait_until(lambda: remembered_by("server") == 2)
-        kill(*ranks)
+        kill(ranks[0])
+        together(ranks[1])
         isolate(hosts, 1)
-        together(*(start(hosts, host, "server", 2) for host in (0, 2)))
+        ranks[0], newcomer = (start(hosts, host, "server", 2) for host in (0, 2))
+        wait_until(
+            lambda: any(each.find("earlier job may still run") for each in (*ranks, newcomer))
+        )
+        assert not place(newcomer)
+        hosts.mend(1)
+        together(*ranks, newcomer)
 
 
 def test_a_frozen_rank_rejoins_and_one_whose_job_has_ended_gives_up():

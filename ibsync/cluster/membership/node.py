@@ -54,7 +54,7 @@ class Node:
         observer: Observer,
     ) -> None:
         self.rank, self._job = admission.rank, admission.job
-        self.view_changed = asyncio.Event()  # For one task, which clears it.
+        self.view_changed = asyncio.Event()  # Also at a proposal. For one task, which clears it.
         self.older_job: Address | None = None  # Set once this job has given way to another.
         self._process = next(m.process for m in admission.view.members if m.rank == self.rank)
         self._key, self._timeout_s, self._observer = key, timeout_s, observer
@@ -181,6 +181,8 @@ class Node:
         while self._membership.actions:
             match self._membership.actions.pop(0):
                 case protocol.Send(member, envelope):
+                    if envelope.HasField("acceptance"):
+                        self.view_changed.set()
                     self._send_or_call(member, envelope)
                 case protocol.Disconnect(rank, envelope):
                     self.send(rank, envelope)

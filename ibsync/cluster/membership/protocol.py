@@ -15,10 +15,12 @@ The rules:
   can have been committed without its acceptance, so it need ask nobody for their history.
 - A rank that halts may keep its vote for a new job (`rendezvous/formation.py`). It then sends no
   departure and never refuses a connection, so that it is always counted.
+- A view needs a member that the listed ranks remember, as they ask no other before they form a job.
+  They remember each view that they install, and the joiners of each that they accept.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from ibsync.cluster.control_pb2 import Address, Envelope, Member, Suspicion, View
@@ -86,6 +88,22 @@ def lost_addresses(before: View, members: Iterable[Member]) -> list[Address]:
     present = {(each.host, each.port) for each in members}
     lost = [each for each in dict.fromkeys(addresses) if each not in present]
     return [Address(host=host, port=port) for host, port in lost[-MAX_LOST:]]
+
+
+def is_remembered(view: View, member: Member) -> bool:
+    """Whether the listed ranks would ask this one. Those of a launcher are never restarted."""
+    return not (view.command_digest and view.remembered) or any(
+        each.process == member.process or (each.host, each.port) == (member.host, member.port)
+        for each in view.remembered
+    )
+
+
+def remembered_members(before: View, members: Collection[Member], is_told: bool) -> list[Member]:
+    """A new view's `remembered`. It `is_told` if a listed rank learns of it before it holds."""
+    if not any(each.listed for each in members):
+        return list(before.remembered)
+    known = (each for each in members if is_told or each.listed or is_remembered(before, each))
+    return [Member(host=each.host, port=each.port, process=each.process) for each in known]
 
 
 class Membership:
@@ -316,6 +334,12 @@ class Membership:
                     f"{len(voters) + len(lost)}), as the others may still be running. {causes}"
                 )
             return
+        if not any(is_remembered(self.view, alive[rank]) for rank in voters):
+            self._halt(
+                "All ranks that the server or the listed peers know of have gone, so those could "
+                "start a second job. Start them again."
+            )
+            return
         others = [alive[rank] for rank in sorted(voters - {self.rank})]
         if not self._proposal or _ranks(self._proposal) != alive.keys():
             self._last_epoch += 1
@@ -329,6 +353,9 @@ class Membership:
                 founders=self.view.founders,
                 command_digest=self.view.command_digest,
                 founded_at=self.view.founded_at,
+                remembered=remembered_members(
+                    self.view, alive.values(), any(alive[rank].listed for rank in voters)
+                ),
             )
             self._awaited = voters - {self.rank}
             self._changed_at = now

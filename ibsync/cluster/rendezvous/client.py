@@ -18,6 +18,7 @@ from ibsync.cluster.rendezvous.formation import (
     addresses_of,
     digest_of,
     has_vote,
+    must_remember,
     next_vote,
 )
 from ibsync.cluster.rendezvous.memory import Memory
@@ -175,4 +176,6 @@ class RendezvousClient:
         waiting = WaitingRank(launch, search, self.listener, self.key, self._silence_s)
         found = await waiting.find_job(self._deadline, self._timeout_s, memory)
         self._leader = found.leader
+        if self.memory and must_remember(found.answer.admission):
+            await self.memory.write(found.answer.admission.view)
         return found.answer, found.connections

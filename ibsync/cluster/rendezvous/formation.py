@@ -12,9 +12,11 @@ that keeps its vote is always counted by the job that it has lost. So that job c
 A restarted process is in no view, and so has no vote.
 
 By completeness. Every listed peer is there, or the server and its number of clients. Each member of
-the latest view that any of them knows is there too, or its machine says that it has gone, or its
-machine is silent and a rank on a new one has come in its place. Otherwise silence is never taken
-for absence.
+the latest view that any of them knows is there too, or its machine says that it has gone. Silence
+is never taken for absence.
+
+The listed ranks know only of the members that they remember. So a job goes on, or forms without
+them, only while one of those is in it.
 
 A rank with a list of peers heeds only a job that was founded with that list, or that it has been
 in, or that has a member at a listed address.
@@ -28,8 +30,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ibsync.cluster.control_pb2 import JoinRequest, Member, Presence, View, Vote
-from ibsync.cluster.membership.protocol import has_quorum, lost_addresses
+from ibsync.cluster.control_pb2 import Admission, JoinRequest, Member, Presence, View, Vote
+from ibsync.cluster.membership.protocol import (
+    has_quorum,
+    is_remembered,
+    lost_addresses,
+    remembered_members,
+)
 from ibsync.cluster.tcp.connection import format_address
 from ibsync.config.launch import MAX_RANKS
 from ibsync.errors import InputError
@@ -76,10 +83,28 @@ def outline(view: View) -> View:
     short = View(generation=view.generation, epoch=view.epoch, founders=view.founders)
     short.command_digest, short.founded_at = view.command_digest, view.founded_at
     short.lost.extend(view.lost)
+    short.remembered.extend(view.remembered)
     for each in view.members:
         member = short.members.add(host=each.host, port=each.port, process=each.process)
         member.fixed_port, member.listed = each.fixed_port, each.listed
     return short
+
+
+def with_joiners(view: View, accepted: Iterable[View]) -> View:
+    """What a member is to remember, since the proposals that it has accepted may come to hold."""
+    members = {each.process: each for other in (view, *accepted) for each in other.members}
+    whole = outline(view)
+    whole.members.extend(list(members.values())[len(view.members) :])
+    return whole
+
+
+def must_remember(admission: Admission) -> bool:
+    """Whether a rank must remember a first view before it answers rank 0, who then starts it."""
+    view = admission.view
+    is_listed = {each.rank: each.listed for each in view.members}
+    if view.epoch != 1 or not admission.rank:
+        return False
+    return is_listed[admission.rank] and not all(is_listed.values())
 
 
 def next_vote(vote: Vote, views: Sequence[View], has_trained: bool) -> Vote:
@@ -107,6 +132,7 @@ def first_view(group: Sequence[JoinRequest], members: Sequence[Member], now_ns: 
         founders=latest.founders if voted else len(members),
         command_digest=(voted[0] if voted else min(group, key=_place)).command_digest,
         founded_at=voted[0].founded_at if by_quorum else now_ns,
+        remembered=remembered_members(latest, members, is_told=True),
     )
 
 
@@ -236,7 +262,7 @@ class Search:
             members = views[0].members
             absent = [(each.host, each.port) for each in members if each.process not in present]
             back = f"{len(members) - len(absent)} of the job's {len(members)} ranks"
-            if absent:
+            if absent and _has_remembered(views[0], present):
                 return Obstacle(f"{self._describe(absent)}, as {back} cannot go on by themselves")
         return obstacle
 
@@ -264,7 +290,9 @@ class Search:
             return Obstacle(self._describe(absent), remark) if absent else None
         latest = _latest_view(group)
         needed = next((1 + each.clients for each in group if each.HasField("clients")), 0)
-        if not needed and any(map(has_vote, group)):
+        if not needed and (voted := _views_that_need_a_quorum(group)):
+            if not _has_remembered(voted[0], present):
+                return Obstacle("the server, which knows of none of the ranks that are left")
             needed = max(latest.founders, len(latest.members))
         if not needed:
             server = self._describe(list(self._places))
@@ -280,21 +308,12 @@ class Search:
     ) -> Obstacle | None:
         """What leaves it open whether an earlier job still runs."""
         latest = _latest_view(group)
+        # A job that the listed ranks have founded since need not have the higher generation.
+        views = [latest, *(v for e in group if (v := e.remembered).founded_at != latest.founded_at)]
         # A listed peer or the server may have come back at another address.
         has_listed = self._among_peers or any(each.HasField("clients") for each in group)
-        members = [each for each in latest.members if not (each.listed and has_listed)]
-        absent = self._unaccounted(members, present)
-        answers = map(self.answers.get, absent)
-        silent = [each for each in answers if isinstance(each, NoAnswer) and not each.is_busy]
-        hosts = {host for host, _ in addresses_of(latest)}
-        newcomers = [
-            each
-            for each in group
-            if each.host
-            and each.host not in hosts
-            and not (each.HasField("place") or has_vote(each))
-        ]
-        if len(absent) > min(len(silent), len(newcomers)):
+        members = [m for view in views for m in view.members if not (m.listed and has_listed)]
+        if absent := self._unaccounted(members, present):
             return Obstacle(
                 f"{self._describe(absent)}, where an earlier job may still run",
                 advice="If that job has ended, delete {memory}.",
@@ -411,7 +430,12 @@ def _is_of_a_job(rank: Presence) -> bool:
 
 
 def _is_quorum(present: set[int], views: Sequence[View]) -> bool:
-    return bool(views) and all(_has_quorum(view, present) for view in views)
+    is_enough = bool(views) and all(_has_quorum(view, present) for view in views)
+    return is_enough and _has_remembered(views[0], present)
+
+
+def _has_remembered(view: View, present: set[int]) -> bool:
+    return any(is_remembered(view, each) for each in view.members if each.process in present)
 
 
 def _place(rank: Presence | JoinRequest) -> int:

@@ -39,7 +39,8 @@ class Memory:
         return await asyncio.to_thread(self._read)
 
     async def write(self, view: View) -> None:
-        await asyncio.to_thread(self._write, outline(view))
+        (short := outline(view)).ClearField("remembered")
+        await asyncio.to_thread(self._write, short)
 
     def forget(self) -> None:
         """Remove the file, since the job has ended."""

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from ibsync.cluster.control_pb2 import Address, Envelope, JobInfo, JoinRequest, Presence, Welcome
 from ibsync.cluster.membership.node import Node
 from ibsync.cluster.rendezvous.duplicates import DuplicateCheck
-from ibsync.cluster.rendezvous.formation import digest_of
+from ibsync.cluster.rendezvous.formation import digest_of, with_joiners
 from ibsync.cluster.rendezvous.memory import Memory
 from ibsync.cluster.rendezvous.presence import keep_calling
 from ibsync.cluster.rendezvous.requests import (
@@ -119,7 +119,7 @@ class RendezvousServer:
             ]
             try:
                 if self._memory:
-                    await self._memory.write(view)
+                    await self._memory.write(with_joiners(view, node.accepted))
                 await node.view_changed.wait()
             finally:
                 for call in calls:

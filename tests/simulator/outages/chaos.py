@@ -16,19 +16,20 @@ OUTAGES = ("crash", "freeze", "cut_link", "partition", "partition", "outage", "h
 class Outages:
     """The job has `peers`, or else a server that waits for `clients`.
 
-    If they name every machine, any fault may strike. If the job has grown beyond them, only its
-    ranks' memories and its leader's calls lead to it, and only processes die. With `gaps` it has
-    always grown, any fault may strike, and a restarted process has no memory. There may then be two
-    jobs, but not in the end.
+    They may not name every machine. Then only its ranks' memories and its leader's calls lead to
+    the job, and some machines come late. With `forgets` the job has always grown, and a
+    restarted process has no memory. There may then be two jobs, but not in the end.
     """
 
-    def __init__(self, seed, verbose=False, gaps=False):
+    def __init__(self, seed, verbose=False, forgets=False):
         self._random = random = Random(seed)
-        self._verbose, self._gaps = verbose, gaps
+        self._verbose, self._forgets = verbose, forgets
         count = random.randint(2, 5)
         self.network = Network(count, random)
-        named = count if random.random() < 0.8 and not gaps else random.randint(1, count - 1)
-        self._kinds = DEATHS + OUTAGES * (named == count or gaps)
+        named = count if random.random() < 0.5 and not forgets else random.randint(1, count - 1)
+        self._kinds = DEATHS + OUTAGES + ("turn_over",) * 3 * (named < count)
+        first = count if forgets else random.randint(named, max(named, count - 1))
+        self._first = self.network.machines[:first]
         self.peers, self.clients = (
             [(each.host, PORT) for each in self.network.machines][:named],
             None,
@@ -43,7 +44,8 @@ class Outages:
     def run(self):
         """Return how many jobs ranks have begun to form."""
         random = self._random
-        self._restart_all()
+        for machine in self._first:
+            self._start(machine)
         self._pass(random.choice((0.5, 20, 20, 20)))
         for _ in range(random.randint(2, 7)):
             kind = random.choice(self._kinds)
@@ -56,7 +58,7 @@ class Outages:
         self._restart_all()
         self._pass(120)
         require(self._is_whole(), "the ranks do not come together again")
-        require(self._gaps or not self.has_given_way, "a job gives way though there is no other")
+        require(self._forgets or not self.has_given_way, "a job gives way though there is no other")
         return self.jobs
 
     def note(self, text):
@@ -77,7 +79,7 @@ class Outages:
             self.note(
                 f"{process} installs {process.place}: {[m.process for m in process.view.members]}"
             )
-        if process.can_train() and not self._gaps:
+        if process.can_train() and not self._forgets:
             for other in self._alive():
                 is_apart = other.can_train() and other.place != process.place
                 require(not is_apart, f"there are two jobs, of {process} and of {other}")
@@ -146,6 +148,24 @@ class Outages:
         for victim in self._victim():
             victim.is_frozen = True
 
+    def _turn_over(self):
+        """The listed ranks die, a machine joins, and older ones die. The dead may restart apart."""
+        for victim in [each for each in self._alive() if each.own.HasField("place")]:
+            victim.die()
+        self._pass(self._random.choice((0.001, 3)))
+        older, idle = self._alive(), [m for m in self.network.machines if not m.process]
+        if older and idle:
+            self._start(idle[-1], older[0].machine)
+            self._pass(self._random.choice((0.4, 3, 3)))
+        for victim in older:
+            if victim.state != "dead" and self._random.random() < 0.8:
+                victim.die()
+                self._pass(self._random.choice((0.001, 1)))
+        if self._random.random() < 0.6:
+            side = [each.machine for each in self._alive()]
+            self._cut((a, b) for a in side for b in self.network.machines if b not in side)
+            self._restart_all()
+
     def _restart(self):
         idle = [machine for machine in self.network.machines if not machine.process]
         for machine in self._random.sample(idle, min(1, len(idle))):
@@ -156,14 +176,15 @@ class Outages:
             if not machine.process:
                 self._start(machine)
 
-    def _start(self, machine):
-        if self._gaps:
+    def _start(self, machine, contact=None):
+        if self._forgets:
             machine.memory = View()
-        self.start(machine)
+        self.start(machine, contact)
 
-    def start(self, machine):
+    def start(self, machine, contact=None):
+        """A `contact` is a live machine at which the user points the new process too."""
         machine.is_up, number = True, self._random.getrandbits(16) << 8 | len(self.processes) + 1
-        self.processes[number] = Process(self, machine, number)
+        self.processes[number] = Process(self, machine, number, contact)
         self.note(f"  {machine.process} starts")
         self.network.after(PAUSE_S, self._call_lost_addresses)
 

@@ -19,12 +19,13 @@ BUSY = NoAnswer("it says nothing", is_busy=True)
 class Process:
     """Its state is "waiting", "forming", "member" or "halted", in any order, and at last "dead"."""
 
-    def __init__(self, world, machine, number):
+    def __init__(self, world, machine, number, contact=None):
         self.world, self.network, self.machine = world, world.network, machine
         self.own = JoinRequest(process=number, host=machine.host, port=PORT, fixed_port=True)
         self.own.command_digest = b"one command"
         self.progress = machine.checkpoint
         self.ends = []
+        self._hints = [(contact.host, PORT)] if contact else []
         self.is_frozen = False
         machine.process = self
         self._wait()
@@ -138,7 +139,7 @@ class Process:
             if is_server:
                 own.clients = world.clients
         given = world.peers or ([] if is_server else [(world.network.machines[0].host, PORT)])
-        hints, now = formation.addresses_of(machine.memory), self.network.now
+        hints, now = [*self._hints, *formation.addresses_of(machine.memory)], self.network.now
         self._search = Search(own, given, hints, now, among_peers=bool(world.peers), heals=True)
         self._digest = self._search.presence().description_digest
         self.state, self.membership, self.job = "waiting", None, None
@@ -219,6 +220,8 @@ class Process:
     def _take_admission(self, end, admission):
         self.job, end.rank = admission.job.id, admission.view.members[0].rank
         self._begin_forming(admission.rank, admission.view)
+        if formation.must_remember(admission):
+            self.machine.memory = admission.view
         if admission.view.epoch > 1:
             self._become_member()
         else:
@@ -328,6 +331,8 @@ class Process:
         while membership.actions and self.state == "member":
             match membership.actions.pop(0):
                 case protocol.Send(member, envelope):
+                    if envelope.HasField("acceptance"):
+                        self.machine.memory = formation.with_joiners(self.view, membership.accepted)
                     self._end_to(member).send(envelope)
                 case protocol.Disconnect(rank, envelope):
                     self._disconnect(rank, envelope)

@@ -1,6 +1,7 @@
 import pytest
 
 from ibsync.cluster.control_pb2 import JoinRequest, Presence, View, Vote
+from ibsync.cluster.membership import protocol
 from ibsync.cluster.rendezvous import formation
 from ibsync.cluster.rendezvous.duplicates import CONFIRM_S, DuplicateCheck
 from simulator.checker import Violation
@@ -17,16 +18,16 @@ def test_a_batch_of_seeds_never_has_two_jobs_and_always_ends_in_one():
         except Violation as violation:
             pytest.fail(f"{violation}. Replay: python -m simulator.outages --seed {seed}")
         faults.update(run.faults)
-    assert faults == {*DEATHS, *OUTAGES} and formed_anew > 100
+    assert faults == {*DEATHS, *OUTAGES, "turn_over"} and formed_anew > 100
 
 
-def test_a_job_that_has_grown_may_become_two_but_ends_as_one():
-    runs = [Outages(seed, gaps=True) for seed in range(100)]
+def test_a_job_whose_ranks_lose_their_memory_may_become_two_but_ends_as_one():
+    runs = [Outages(seed, forgets=True) for seed in range(100)]
     for seed, run in enumerate(runs):
         try:
             run.run()
         except Violation as violation:
-            pytest.fail(f"{violation}. Replay: python -m simulator.outages --seed {seed} --gaps")
+            pytest.fail(f"{violation}. Replay: python -m simulator.outages --seed {seed} --forgets")
     assert any(run.has_given_way for run in runs)
 
 
@@ -45,13 +46,19 @@ def nobody_remembers_or_calls(patch):
     patch.setattr(Process, "call_lost_addresses", lambda _: None)
 
 
+def unknown_ranks_go_on(patch):
+    for module in (formation, protocol):
+        patch.setattr(module, "is_remembered", lambda *_: True)
+
+
 @pytest.mark.parametrize(
-    "break_rule", [any_rank_is_a_quorum, silence_is_absence, nobody_remembers_or_calls]
+    "break_rule",
+    [any_rank_is_a_quorum, silence_is_absence, nobody_remembers_or_calls, unknown_ranks_go_on],
 )
 def test_the_checker_notices_a_broken_rule(break_rule, monkeypatch):
     break_rule(monkeypatch)
     broken = []
-    for seed in range(100):
+    for seed in range(400):
         try:
             Outages(seed).run()
         except Violation as violation:
