@@ -2,6 +2,7 @@
 
 A host counts as alive from the moment that its process has imported torch and read its data.
 Goodput is the job's rate for each living host, over that rate before the first kill.
+Accuracy is judged on other runs, in which each seed trains once with kills and once without.
 """
 
 import bisect
@@ -36,6 +37,7 @@ SYSTEMS = {
     "torchrun": "torchrun --max-restarts",
 }
 NODES, KILL_INTERVAL_S, LAST_KILL_AT, LONGEST_S = 4, 20, 0.85, 130
+ACCURACY_SEEDS = 5
 _STORE = "import torch, time; s = torch.distributed.TCPStore('10.78.0.5', 29400, None, True); "
 _STORE += "print('listening', flush=True); time.sleep(1e6)"
 _LIGHTHOUSE = "--min_replicas=3 --join_timeout_ms=500 --heartbeat_timeout_ms=500 --quorum_tick_ms=5"
@@ -59,10 +61,12 @@ def goodput() -> Iterator[Result]:
                 rejoin.add(name, *(list(job.rejoins_s()) or [math.inf]))
                 for each in job.accuracies():
                     accuracy.add(name, each)
-        for system in ("async", "sync"):  # These runs are not timed, so they share the machine.
-            with ThreadPoolExecutor() as threads:
-                jobs = threads.map(Job.run, [Job(system, seed, scratch) for seed in range(3)])
-                accuracy.add(f"{SYSTEMS[system]}, with no kill", *(j.accuracies()[0] for j in jobs))
+        for system, seed in itertools.product(("async", "sync"), range(ACCURACY_SEEDS)):
+            with ThreadPoolExecutor() as threads:  # These are not timed, so they share the machine.
+                jobs = [Job(system, seed, scratch) for _ in range(2)]
+                killed, unbroken = threads.map(Job.run, jobs, (True, False))
+            accuracy.add(f"{SYSTEMS[system]}, with kills", *killed.accuracies())
+            accuracy.add(f"{SYSTEMS[system]}, with no kill", *unbroken.accuracies())
     yield from (share, stall, rejoin, accuracy)
 
 

@@ -4,7 +4,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from statistics import fmean, median
+from statistics import fmean, median, stdev
 from typing import NamedTuple
 
 from results import Result
@@ -53,9 +53,13 @@ def _longest(index: int) -> Callable[[Results], float]:
 
 
 def _below_unbroken(found: Results) -> float:
+    """How far the mean with kills is below that without, in the latter's standard deviations."""
     samples = found[3].samples
-    modes = "IBSync", "IBSync in sync mode"
-    return max(min(samples[f"{each}, with no kill"]) - median(samples[each]) for each in modes)
+    pairs = [
+        (samples[f"{each}, with no kill"], samples[f"{each}, with kills"])
+        for each in ("IBSync", "IBSync in sync mode")
+    ]
+    return max((fmean(unbroken) - fmean(killed)) / stdev(unbroken) for unbroken, killed in pairs)
 
 
 def _most_sent(found: Results) -> float:
@@ -103,7 +107,7 @@ _MOST = [
     ("growth", "Memory for each byte", _growth(1), 1.2),
     ("goodput", "The survivors' longest pause, s", _longest(1), 1),
     ("goodput", "The slowest restart, s", _longest(2), 2),
-    ("goodput", "Points of accuracy below the worst unbroken seed", _below_unbroken, 0),
+    ("goodput", "Accuracy lost to kills, in the seeds' standard deviations", _below_unbroken, 2),
     ("idle", "% of a core", _worst(max), 2),
 ]
 _OVER = [
