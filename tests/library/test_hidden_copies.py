@@ -74,6 +74,7 @@ def with_loose_slow_weights(net):
 @pytest.mark.parametrize(
     "make_step",
     [
+        lambda net: (None, with_loose_slow_weights(net)[1]),
         lambda net: by_hand(net, HiddenMasters),
         lambda net: with_a_closure(net, HiddenMastersWithAClosure),
         with_accumulation,
@@ -127,7 +128,8 @@ def test_probes_leave_a_loop_that_builds_on_the_weights_as_it_is(make_step, monk
 
 
 @pytest.mark.parametrize(("period", "is_lazy"), [(3, False), (3, True), (12, False)])
-def test_the_slow_weights_of_a_wrapper_move_with_the_merges(device, period, is_lazy):
+@pytest.mark.parametrize("is_given", [True, False])
+def test_the_slow_weights_of_a_wrapper_move_with_the_merges(device, period, is_lazy, is_given):
     """With constant gradients, each pull takes back half of its own rank's steps."""
     together = threading.Barrier(2, timeout=PATIENCE_S)
     slopes = [[each.detach() for each in make_net(seed, device).parameters()] for seed in (5, 6)]
@@ -137,9 +139,11 @@ def test_the_slow_weights_of_a_wrapper_move_with_the_merges(device, period, is_l
         wrapper = LookaheadWrapper(optimizer, period, is_lazy=is_lazy)
         for each, slope in zip(net.parameters(), slopes[index], strict=True):
             each.grad = slope
-        with join(net, optimizer, merge="sum"):
+        with join(net, optimizer if is_given else None, merge="sum") as sync:
             for _ in range(36):
                 wrapper.step()
+                if not is_given:
+                    sync.step()
                 together.wait()
         return list(net.parameters()), wrapper.slow
 

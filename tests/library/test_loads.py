@@ -1,5 +1,7 @@
 """Loads in async mode: writes between steps that replace the job's values."""
 
+import logging
+
 import numpy as np
 import pytest
 import torch
@@ -297,7 +299,25 @@ def write_through_a_kept_view(_, kept):
     kept[2] = 1
 
 
-@pytest.mark.parametrize("write", [write_through_data, write_through_a_kept_view])
+def write_through_numpy(net, _):
+    if not net.table.is_cpu:
+        pytest.skip("numpy cannot write to a GPU")
+    net.table.detach().numpy()[5] = 1
+
+
+def write_through_a_plain_tensor(net, _):
+    net.state_dict()["table"].data[5] = 1
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        write_through_data,
+        write_through_a_kept_view,
+        write_through_numpy,
+        write_through_a_plain_tensor,
+    ],
+)
 def test_a_write_through_data_to_values_that_no_sample_has(device, write):
     def work(index, join):
         net = make_net(device=device)
@@ -309,11 +329,101 @@ def test_a_write_through_data_to_values_that_no_sample_has(device, write):
             train(net, optimizer, 10, index, after_step=lambda: net.table.data.norm())
             if index:
                 write(net, kept)
-                net.mask[7] = 1
+                net.mask.data[7] = 1
             train(net, optimizer, 5, index)
         return net.table[5].sum().item(), net.table.sum().item(), net.mask.sum().item()
 
     assert run_ranks(3, work) == [(8, 8, 1)] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("optimizers", [1, 2])
+def test_a_small_write_to_some_values_is_told_from_steps_that_are_not_merged(
+    device, dtype, optimizers
+):
+    """The write is as large as one step, and comes when a GPU or a first optimizer holds three."""
+    stopped, trained = barrier(2), barrier(2)
+
+    def work(index, join):
+        pair = [nn.Parameter(torch.zeros(70_000, device=device, dtype=dtype)) for _ in range(2)]
+        pair[0].grad = -torch.ones_like(pair[0])
+        groups = [pair] if optimizers == 1 else [pair[:1], pair[1:]]
+        listed = [torch.optim.SGD(each, 1) for each in groups]
+        with join(pair, listed, merge="sum") as sync:
+            for turn, wait in enumerate((stopped, trained)):
+                for _ in range([3, 20][index] * (turn == index)):
+                    listed[0].step()
+                if turn and index:
+                    sync.flush()
+                wait()
+            if not index:
+                pair[0].data[69_001:69_003] += 1
+        return pair[0][69_000:69_004].tolist()
+
+    assert run_ranks(2, work) == [[23, 4, 4, 23]] * 2
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(5, 6)])
+def test_a_load_into_a_clamped_tensor_may_be_smaller_than_the_last_merge(device, rows):
+    stopped, trained, wanted = barrier(2), barrier(2), []
+
+    def work(index, join):
+        table = nn.Parameter(torch.linspace(-1, 1, 80_000, device=device).view(-1, 8))
+        with join(table, optimizer := torch.optim.SGD([table], 1), merge="sum") as sync:
+
+            def step(size):
+                table.grad = torch.full_like(table, -size)
+                table.data[0, 0] = 0
+                optimizer.step()
+
+            for _ in range(5 * (not index)):
+                step(2**-10)
+            sync.flush()
+            stopped()
+            if index:
+                table.grad = -torch.ones_like(table)
+                optimizer.step()
+                sync.flush()
+            trained()
+            if not index:
+                wait_until(lambda: sync.flush() or table[1:].min() > -0.5)
+            stopped()
+            if index:  # What the load must replace.
+                optimizer.step()
+                sync.flush()
+            trained()
+            if not index:
+                table.data[rows] -= 0.25
+                wanted.append(table[rows].clone())
+        return table[rows]
+
+    assert_same(run_ranks(2, work), wanted * 2)
+
+
+def test_a_clamp_that_takes_back_a_large_merge_is_no_load(device, caplog):
+    caplog.set_level(logging.INFO, "ibsync")
+    stopped, trained = barrier(2), barrier(2)
+
+    def work(index, join):
+        table = nn.Parameter(torch.linspace(0.9, 1, 80_000, device=device))
+        with join(table, optimizer := torch.optim.SGD([table], 1), merge="sum") as sync:
+            table.grad = torch.full_like(table, -1 if index else -(2**-10))
+            for _ in range(5 * (not index)):
+                table.data.clamp_(-1, 1)
+                optimizer.step()
+            sync.flush()
+            stopped()
+            if index:
+                optimizer.step()
+                sync.flush()
+            trained()
+            if not index:
+                wait_until(lambda: sync.flush() or table.min() > 1.5)
+                table.data.clamp_(-1, 1)
+                optimizer.step()
+
+    run_ranks(2, work)
+    assert "loaded" not in caplog.text
 
 
 @pytest.mark.parametrize("loads_an_average", [False, True])

@@ -342,16 +342,26 @@ def test_a_load_into_an_array_replaces_the_jobs_values(steps, at_close):
     assert run_ranks(3, work, mode="sync") == [saved.tolist()] * 3
 
 
-@pytest.mark.parametrize("writer", [0, 2])
-def test_a_write_through_data_that_the_sample_misses_is_spread(writer):
+def add_to_one(weight):
+    weight[0, 1] += 0.5
+
+
+def swap_two(weight):
+    weight[0, [1, 2]] = weight[0, [2, 1]]
+
+
+@pytest.mark.parametrize("write", [add_to_one, swap_two])
+@pytest.mark.parametrize(("ranks", "writer"), [(2, 0), (2, 1), (3, 2)])
+def test_a_write_through_data_that_the_sample_misses_is_spread(device, ranks, writer, write):
     def work(rank, join):
-        optimizer = sgd(model := net())
+        optimizer = sgd(model := net().to(device))
         with join(model, optimizer):
-            train(model, optimizer, data(rank))
-            model[2].weight.data[0, 1] += 0.5 if rank == writer else 0
+            train(model, optimizer, data(rank).to(device))
+            if rank == writer:
+                write(model[2].weight.data)
             own = copy.deepcopy(model)
         return model, own
 
-    ends = run_ranks(3, work, mode="sync")
+    ends = run_ranks(ranks, work, mode="sync")
     for model, _ in ends:
         assert_same(model, ends[writer][1])

@@ -271,9 +271,10 @@ def test_close_catches_one_weight_that_differs(gap):
 
     def work(rank, join):
         optimizer = sgd(model := models[rank])
+        gaps = iter([0, gap if rank else 0])  # Inside the last step, where it is no load.
+        optimizer.register_step_post_hook(lambda *_: model[2].weight.data[0, 1].add_(next(gaps)))
         sync = join(model, optimizer)
         train(model, optimizer, X[rank::2])
-        model[2].weight.data[0, 1] += gap if rank else 0
         with pytest.raises(ClusterError, match=r"after step 2: 2\.weight on rank 1 is up to"):
             sync.close()
 

@@ -3,6 +3,7 @@
 A load replaces the job's values. Any other write is merged with the step, by the merge rule.
 """
 
+from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -25,6 +26,29 @@ _LEAST_ROUNDING = 2e-6  # What is left of a write that was undone, as a share of
 _SLIGHT_SHARE = 0.01  # Of a value. A rounding to 16 bits changes less, and so does a decay.
 
 _Mask = NDArray[np.bool_]
+
+
+class WriteFinder(ABC):
+    """Every write since the last merge, in a loop whose steps are an optimizer's."""
+
+    @abstractmethod
+    def look(self) -> None:
+        """Call when user code has run, before a step or a merge."""
+
+    def skip_step(self) -> None:  # noqa: B027
+        """Call after a step that no merge follows."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Call after each merge."""
+
+    @abstractmethod
+    def largest(self) -> Weights:
+        """For each tensor, the most that had been added to one value at the last `look`."""
+
+    @abstractmethod
+    def change(self, tensor: int) -> Weights:
+        """What had been added to each of a tensor's values by then."""
 
 
 class Write(NamedTuple):
@@ -70,6 +94,7 @@ class LoadDetector:
         self._modules = np.array([each.name.rpartition(".")[0] for each in tensors])
         # The sizes of each tensor's last writes, and the steps at which they came.
         self._sizes = np.zeros((_REGULAR_WRITES, len(tensors)))
+        self._peaks = np.zeros_like(self._sizes)  # The most that each added to one value.
         self._written_at = np.full_like(self._sizes, -np.inf)
         self._steps = 0
         self._declaration: _Declaration | None = None
@@ -101,24 +126,20 @@ class LoadDetector:
         )
 
     def find(
-        self,
-        touched: Collection[int],
-        reset: Collection[int],
-        *,
-        after_step: bool,
-        unmerged_steps: int,
+        self, largest: Weights | None, reset: Collection[int], *, after_step: bool
     ) -> list[Write]:
         """Call once before each merge.
 
-        `touched` tensors may have writes that samples miss. `reset` ones are running statistics
-        that have been measured anew.
+        `largest` is a `WriteFinder`'s, if there is one. `reset` tensors are running statistics that
+        have been measured anew.
         """
         self._steps += after_step
         written = self._history.written.read()
         self._earlier.setdefault(self._hash(self._history.after_merge), self._steps)
         if len(self._earlier) > _REMEMBERED_MERGES:
             self._earlier.popitem(last=False)
-        if written is None and not (self._declaration or touched or self._deferred):
+        largest = self._history.largest_each(written) if largest is None else largest
+        if written is None and not (self._declaration or largest.any() or self._deferred):
             return []
         with np.errstate(all="ignore"):
             deferred = self._take_deferred(written) if self._deferred else []
@@ -132,7 +153,7 @@ class LoadDetector:
                 declared = frozenset() if was_regular else declared
             writes = {tensor: Write(tensor, None, True) for tensor in declared}
             if not self._exact:
-                judged = self._judge(written, touched, after_step, unmerged_steps)
+                judged = self._judge(written, largest, after_step)
                 writes = {each.tensor: each for each in (*deferred, *judged)} | writes
                 if written is not None and self._is_return(written):
                     writes = {
@@ -144,13 +165,14 @@ class LoadDetector:
         writes, self._deferred = self._deferred, ()
         history, tensors = self._history, [each.tensor for each in writes]
         first, second = self._sizes[-1, tensors], history.norm_each(written)[tensors]
+        least_change = LOAD_RATIO * history.largest_each(written)
         if np.linalg.norm(first) < _LEARNING_RATIO * np.linalg.norm(second):
             return []
         self._written_at[:] = -np.inf  # It says nothing of the steps' size.
         return [
             each
             if each.least_change is None
-            else each._replace(least_change=LOAD_RATIO * history.largest(written, each.tensor))
+            else each._replace(least_change=float(least_change[each.tensor]))
             for each in writes
         ]
 
@@ -165,63 +187,81 @@ class LoadDetector:
         # A loop that only rejects its last step has made no load.
         return self._earlier.get(self._hash(self._history.after_write), np.inf) < self._steps - 1
 
-    def _judge(
-        self, written: Weights | None, touched: Collection[int], after_step: bool, unmerged: int
-    ) -> list[Write]:
+    def _judge(self, written: Weights | None, largest: Weights, after_step: bool) -> list[Write]:
+        """A write to many values is judged on the sample, and one to a few by the `largest`."""
         history = self._history
-        size = history.norm_each(written)
-        is_touched = size > 0
-        if touched:
-            is_touched[list(touched)] = True
+        size, is_written = history.norm_each(written), largest != 0
         recent = self._written_at >= self._steps - _REGULAR_STEPS
         is_regular, usual = recent[0], (self._sizes * recent).max(0)
+        peak = self._peaks.max(0) * is_regular
         if after_step:
-            self._remember(is_touched, size)
-        is_new = is_touched & ~is_regular
-        if not (is_new | (size > LOAD_RATIO * usual)).any():
+            self._remember(is_written, size, largest)
+        is_constant = self._buffers & ~recent[-1] & (self._steps > _REGULAR_WRITES)
+        learns = self._learns_by_writes & ~is_constant
+        if not ((largest > LOAD_RATIO * peak) | (size > LOAD_RATIO * usual)).any():
             return []
 
-        mostly, least_share = np.zeros_like(is_touched), 0.0
+        mostly, least_share = np.zeros_like(is_written), 0.0
         noise = _LEAST_ROUNDING * history.norm_each(history.after_merge()) / np.sqrt(history.counts)
         if written is not None:
+            clamped = self._find_clamped(written) & np.repeat(is_regular & ~learns, history.counts)
+            peak = np.maximum(peak, history.largest_each(written * clamped))
+            written = written * ~clamped
             if (slight := _find_slight(written, history.after_write())) is not None:
                 written, least_share = written * ~slight, _SLIGHT_SHARE
-                size = history.norm_each(written)
+            size = history.norm_each(written)
             changed = ~(np.abs(written) <= np.repeat(noise, history.counts))
             mostly = history.sum_each(changed.astype(np.float32)) > history.counts / 2
-        least = self._least_loads(is_regular, recent[-1], mostly, usual, after_step)
+        least = self._least_loads(is_regular, learns, mostly, usual, after_step)
         loaded = size > least
         whole = loaded & mostly
         weights = ~self._buffers
         if 2 * np.count_nonzero(whole & weights) > np.count_nonzero(weights):  # A checkpoint.
             loaded[:], whole = True, whole | self._buffers
         whole |= self._buffers & np.isin(self._modules, self._modules[whole & weights])
-        loaded |= is_new & (size == 0) & np.isfinite(least)  # The sample has missed the write.
-
-        def least_change(tensor: int) -> float:
-            steps = (*history.recent_steps, history.stepped) if unmerged else ()
-            step = max((history.largest(each.read(), tensor) for each in steps), default=0)
-            regular = float(usual[tensor] * is_regular[tensor])
-            return LOAD_RATIO * (unmerged * step + regular) + float(noise[tensor])
-
+        if after_step:
+            steps = (history.largest_each(each.read()) for each in history.recent_steps)
+            largest_step = np.max([history.largest_each(history.stepped.read()), *steps], 0)
+            peak = np.where(loaded, peak, np.maximum(peak, largest_step))
+        floor = np.where(learns, usual, self._common_write(is_regular, usual)) * is_regular
+        least_change = LOAD_RATIO * np.maximum(peak, floor) + noise
+        rounding = self._rounding * history.largest_each(history.after_merge())
+        loaded |= ~learns & (largest > np.maximum(least_change, rounding))
         return [
-            Write(tensor, None if whole[tensor] else least_change(tensor), False, least_share)
+            Write(
+                tensor, None if whole[tensor] else float(least_change[tensor]), False, least_share
+            )
             for tensor in np.flatnonzero(loaded | whole).tolist()
         ]
 
+    def _find_clamped(self, written: Weights) -> _Mask:
+        """The values that a write has moved back to a bound or to zero, as a clamp or a mask does.
+
+        It may have to take back all that steps and merges have brought since the last.
+        """
+        history = self._history
+        after = history.after_write()
+        brought = after - written - history.before_last_step()
+        at_bound = (after == 0) | history.is_at_bound(after)
+        slack = _LEAST_ROUNDING * np.abs(after) + _SLIGHT_SHARE * np.abs(brought)
+        clamped: _Mask = at_bound & (np.abs(2 * written + brought) <= np.abs(brought) + slack)
+        return clamped
+
+    def _common_write(self, is_regular: _Mask, usual: Weights) -> float:
+        """The usual write to one weight of the model. Those to a small tensor vary widely."""
+        alike = is_regular & ~self._buffers
+        return float(
+            np.linalg.norm(usual[alike]) / max(1, self._history.counts[alike].sum()) ** 0.5
+        )
+
     def _least_loads(
-        self, is_regular: _Mask, is_recent: _Mask, mostly: _Mask, usual: Weights, after_step: bool
+        self, is_regular: _Mask, learns: _Mask, mostly: _Mask, usual: Weights, after_step: bool
     ) -> Weights:
         """For each tensor, the size above which a write may be a load."""
         history = self._history
         norm = history.norm_each(history.after_merge())
-        # A projection, such as a clamp, may have to correct all that the last merge brought.
-        merged = history.norm_each(history.last_merge.read())
-        # The writes to a few values vary widely, so those to the other weights are a floor.
-        alike = is_regular & ~self._buffers
-        mean_square = np.square(usual[alike]).sum() / max(1, history.counts[alike].sum())
-        expected = np.maximum(usual, np.sqrt(mean_square * history.counts))
-        least = np.maximum(LOAD_RATIO * expected, merged) * is_regular
+        common = self._common_write(is_regular, usual) * np.sqrt(history.counts)
+        least = LOAD_RATIO * np.maximum(usual, common) * is_regular
         if after_step and history.recent_steps:  # The smallest, as a rollback may undo the last.
             steps = np.min([history.norm_each(each.read()) for each in history.recent_steps], 0)
             least = np.maximum(least, LOAD_RATIO * steps)
@@ -232,15 +272,15 @@ class LoadDetector:
         if self._steps - after_step == 0:  # No first step replaces half of the weights.
             has_scale = ~self._buffers & ~self._starts_at_zero & (norm > 0)
             learning = np.where(has_scale, norm / 2, learning)
-        is_constant = self._buffers & ~is_recent & (self._steps > _REGULAR_WRITES)
-        least = np.where(self._learns_by_writes & ~is_constant, learning, least)
+        least = np.where(learns, learning, least)
         result: Weights = np.maximum(least, self._rounding * norm)
         return result
 
-    def _remember(self, is_touched: _Mask, size: Weights) -> None:
-        for table, newest in ((self._sizes, size), (self._written_at, self._steps)):
-            np.copyto(table[:-1], table[1:], where=is_touched)
-            np.copyto(table[-1], newest, where=is_touched)
+    def _remember(self, is_written: _Mask, size: Weights, largest: Weights) -> None:
+        now = np.full_like(size, self._steps, float)
+        for table, newest in ((self._sizes, size), (self._peaks, largest), (self._written_at, now)):
+            np.copyto(table[:-1], table[1:], where=is_written)
+            np.copyto(table[-1], newest, where=is_written)
 
     def _take_declared(self, reset: Collection[int]) -> frozenset[int]:
         """The tensors that `load_state_dict` has written, unless that is undone."""

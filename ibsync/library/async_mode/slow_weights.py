@@ -27,8 +27,8 @@ class SlowWeightsCheck:
     def after_step(self) -> None:
         """Raise at the second pull in a row, if other ranks' work has come in."""
         history, count = self._history, self._history.learnt_values
-        written = history.written.read()
-        if written is None or not written[:count].any():
+        written = history.written_between_steps()
+        if written is None or np.count_nonzero(written[:count]) <= _LEAST_VALUES:  # As a probe's.
             self._steps += 1
             return
         anchor, steps, last_share = self._anchor, self._steps, self._share

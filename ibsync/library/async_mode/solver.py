@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 import numpy as np
 
 from ibsync.errors import ClusterError, DivergedError
-from ibsync.library.async_mode.load_detector import LoadDetector, Write
+from ibsync.library.async_mode.load_detector import LoadDetector, Write, WriteFinder
 from ibsync.library.async_mode.overwrite_check import OverwriteCheck
 from ibsync.library.async_mode.projection import ProjectionMeter
 from ibsync.library.async_mode.slow_weights import SlowWeightsCheck
@@ -42,14 +42,14 @@ class AsyncSolver:
         self._exclusive_load = exclusive_load
         self._is_newcomer = joined_late  # Until its first step.
         self._exact = exact
-        self._touched: set[int] = set()  # Tensors whose versions user code has raised.
+        self._writes: WriteFinder | None = None
         self._is_pulled = False  # The writes since the last merge are a wrapper's update.
-        self._unmerged_steps = 0  # Of any optimizer.
         self.has_just_loaded = False  # By `load_state_dict`, with no step since.
         self._history: WeightHistory | None = None
         if exclusive_load:
             with target.in_use():
                 self._history = history = WeightHistory(target.tensors, context.sample)
+                self._writes = target.watch_writes(history.mark_update)
             self._detector = LoadDetector(
                 history,
                 starts_at_zero,
@@ -76,9 +76,10 @@ class AsyncSolver:
             if self._history:
                 self._target.after_step()
                 self._history.mark_step()
-                self._unmerged_steps += 1
             if is_last:
                 self._merge(Context.step, after_step=True)
+            elif self._writes:
+                self._writes.skip_step()
 
     @contextmanager
     def loading(self) -> Iterator[set[int]]:
@@ -90,8 +91,7 @@ class AsyncSolver:
         yield written
         if written and self._is_newcomer:  # At once, so that its first step can be kept.
             self._discard_load()
-            self._history.mark_merge(after_step=False)
-            self._target.find_touched()
+            self._mark_merge(self._history, after_step=False)
         elif written:
             self._detector.declare(written, before, self._history.take_sample())
 
@@ -113,9 +113,7 @@ class AsyncSolver:
         target.invalidate_graphs()
 
     def finish(self) -> None:
-        """Make the last merge. It looks for a load in all values, and not only in a sample."""
-        if self._target.has_optimizer and not (self._context.held_steps or self._unmerged_steps):
-            self._touched.update(range(len(self._target.tensors)))
+        """Make the last merge."""
         self.by_hand(lambda context: context.merge(), is_last=True)
 
     def take_last(self) -> None:
@@ -127,8 +125,14 @@ class AsyncSolver:
 
     def _mark_writes(self, history: WeightHistory) -> None:
         history.mark_writes()
-        self._touched.update(self._target.find_touched())
+        if self._writes:
+            self._writes.look()
         self._is_pulled |= self._target.has_pulled()
+
+    def _mark_merge(self, history: WeightHistory, *, after_step: bool) -> None:
+        history.mark_merge(after_step=after_step)
+        if self._writes:
+            self._writes.reset()
 
     def _merge(self, merge: Callable[[Context], object], *, after_step: bool) -> None:
         history, target = self._history, self._target
@@ -149,7 +153,7 @@ class AsyncSolver:
             with target.moving():
                 merge(self._context)
             target.take_unmerged_loads()
-            history.mark_merge(after_step=after_step)
+            self._mark_merge(history, after_step=after_step)
         except ClusterError:
             with target.moving():
                 self._context.merge_offline()
@@ -162,22 +166,15 @@ class AsyncSolver:
         suspect = self._overwrites.after_step(step, can_probe=target.has_optimizer)
         if suspect is not None:
             steps = history.recent_steps if target.has_optimizer else [step]
-            sizes = (history.largest(each.read(), suspect) for each in steps)
+            sizes = (float(history.largest_each(each.read())[suspect]) for each in steps)
             target.plan_probe(suspect, min(sizes, default=0))
-        if target.has_optimizer and not target.has_copies:
+        if not target.has_copies:
             self._slow_weights.after_step()
         self._projection.update(step_clips=self._overwrites.step_clips)
 
     def _find_writes(self, after_step: bool) -> list[Write]:
-        touched, self._touched = self._touched, set()
-        unmerged_steps = self._context.held_steps + max(self._unmerged_steps, after_step)
-        self._unmerged_steps = 0
-        writes = self._detector.find(
-            touched,
-            self._target.collect_resets(),
-            after_step=after_step,
-            unmerged_steps=unmerged_steps,
-        )
+        largest = self._writes.largest() if self._writes else None
+        writes = self._detector.find(largest, self._target.collect_resets(), after_step=after_step)
         is_pulled, self._is_pulled = self._is_pulled, False
         return [each for each in writes if each.is_declared] if is_pulled else writes
 
@@ -211,7 +208,8 @@ class AsyncSolver:
             if write.least_change is not None:
                 baseline = self._context.baseline(tensor.span)
                 slack = (tensor.epsilon + write.least_share) * np.abs(baseline)
-                stays = np.abs(values - baseline) <= write.least_change + slack
+                change = self._writes.change(write.tensor) if self._writes else values - baseline
+                stays = np.abs(change) <= write.least_change + slack
                 if stays.all():
                     continue
                 values[stays] = np.nan

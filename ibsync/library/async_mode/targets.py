@@ -10,6 +10,7 @@ import numpy as np
 from ibsync.config.settings import Settings
 from ibsync.engine import _native
 from ibsync.errors import InputError
+from ibsync.library.async_mode.load_detector import WriteFinder
 from ibsync.library.async_mode.weight_history import TensorSpan
 from ibsync.library.model.array import describe_array
 from ibsync.sync.merge.context import Context, HostContext, Weights
@@ -91,9 +92,12 @@ class Target:
     def plan_probe(self, tensor: int, step: float) -> None:
         """Have a later step show whether it overwrites this tensor, whose steps are so large."""
 
-    def find_touched(self) -> set[int]:
-        """The tensors that user code is known to have written since the last step or merge."""
-        return set()
+    def watch_writes(self, on_update: Callable[[], None]) -> WriteFinder | None:
+        """After `open`: return what finds the writes between steps, if there is an optimizer.
+
+        If not, `on_update` is called after each step of one that trains the model all the same.
+        """
+        return None
 
     def collect_resets(self) -> set[int]:
         """The running statistics that have been reset since the last call, to be measured anew."""

@@ -18,17 +18,18 @@ from ibsync.engine import _native
 from ibsync.errors import InputError
 from ibsync.library.async_mode import load_calls
 from ibsync.library.async_mode.copied import CopiedTensors, fingerprint
-from ibsync.library.async_mode.data_writes import DataWrites
+from ibsync.library.async_mode.load_detector import WriteFinder
 from ibsync.library.async_mode.model_tensors import ModelTensors
 from ibsync.library.async_mode.probe import Closure, LoopProbe, StepProbe
 from ibsync.library.async_mode.step_hooks import StepHooks
 from ibsync.library.async_mode.targets import StepObserver, Target
 from ibsync.library.async_mode.weight_copies import WeightCopies
 from ibsync.library.async_mode.weight_history import TensorSpan
+from ibsync.library.async_mode.write_finder import BaselineFinder, CopyFinder
 from ibsync.library.model import inventory, serialization
 from ibsync.library.model.instances import find_instances
 from ibsync.library.model.inventory import Item, Role
-from ibsync.sync.merge.context import Context, Weights
+from ibsync.sync.merge.context import Context, HostContext, Weights
 from ibsync.sync.merge.policy import Assignment, MergeOptions
 from ibsync.sync.tensors.contexts import open_parts
 from ibsync.sync.tensors.device_copy import Part
@@ -69,9 +70,8 @@ class TorchTarget(Target):
         self._copies: WeightCopies | None = None  # None if no other rank can ever join.
         self._step_probe: StepProbe | None = None
         self._loop_probe: LoopProbe | None = None
-        self._versions: list[int] = []
-        self._data_writes = DataWrites()
-        self._data_writes.bind(item.whole for item in self._model.merged)
+        self._writes: BaselineFinder | CopyFinder | None = None
+        self._unnamed: list[torch.optim.Optimizer] = []
         self._resets: set[int] = set()
         self._cleanup = contextlib.ExitStack()
 
@@ -107,21 +107,19 @@ class TorchTarget(Target):
         )
         with self._on_callers_stream(), self.moving():
             self._context = open_parts(buffer, self._parts, settings, check, merge_options)
-        if self._copies:
-            if is_first:
-                self._copies.note_start()
-            self.find_touched()
+        if self._copies and is_first:
+            self._copies.note_start()
         return self._context
 
     def in_use(self) -> contextlib.AbstractContextManager[object]:
         if self._model.refresh():
-            self._data_writes.bind(())  # The merges write through the parts.
             self._parts = [
                 Part(span.start, self._find_values(item, span))
                 for item, span in zip(self._model.merged, self.tensors, strict=True)
             ]
             self._context.rebind_parts(self._parts)
-            self._data_writes.bind(item.whole for item in self._model.merged)
+            if self._writes:
+                self._writes.bind(self._parts)
         return self._on_callers_stream()
 
     def read(self, tensor: int) -> Weights:
@@ -146,9 +144,10 @@ class TorchTarget(Target):
         if self._copies:
             load_calls.watch(self._watch_load)
             self._cleanup.callback(load_calls.unwatch, self._watch_load)
-        if self._copies and self._optimizers:
-            self._data_writes.start()
-            self._cleanup.callback(self._data_writes.stop)
+        for each in self._unnamed:
+            before, after = map(torch.compiler.disable, (self._before_update, self._after_update))
+            self._cleanup.callback(each.register_step_pre_hook(before).remove)
+            self._cleanup.callback(each.register_step_post_hook(after).remove)
 
     @property
     def has_copies(self) -> bool:
@@ -169,7 +168,6 @@ class TorchTarget(Target):
         if self._step_probe and self._step_probe.end():
             self._step_probe = None
         self._copies.after_step()
-        self.find_touched()
 
     @contextlib.contextmanager
     def between_updates(self, *, after_step: bool, is_last: bool) -> Iterator[None]:
@@ -191,14 +189,17 @@ class TorchTarget(Target):
         elif not (self._loop_probe or self.has_copies):  # Copies would miss its offset.
             self._loop_probe = LoopProbe(self._model.merged[tensor], step)
 
-    def find_touched(self) -> set[int]:
-        before, self._versions = self._versions, self._list_versions()
-        touched = self._data_writes.collect()
-        if before != self._versions:
-            touched.update(
-                index for index, was in enumerate(before) if was != self._versions[index]
-            )
-        return touched
+    def watch_writes(self, on_update: Callable[[], None]) -> WriteFinder | None:
+        self._on_update, merged = on_update, self._model.merged
+        if not self._optimizers:
+            return None
+        if len(self._optimizers) == 1 and isinstance(self._context, HostContext):
+            baseline = self._context.baseline(slice(0, self.floats))
+            self._writes = BaselineFinder(baseline, lambda n: merged[n].whole.requires_grad)
+        else:
+            self._writes = CopyFinder()
+        self._writes.bind(self._parts)
+        return self._writes
 
     def collect_resets(self) -> set[int]:
         resets, self._resets = self._resets, set()
@@ -209,7 +210,6 @@ class TorchTarget(Target):
             for item in self._model.merged:
                 if item.tensor.requires_grad:
                     torch.autograd.graph.increment_version(item.whole)
-            self.find_touched()
 
     def collect_unmerged_loads(self, *, even_unchanged: bool) -> list[Assignment]:
         loaded, self._loaded = self._loaded, {}
@@ -260,7 +260,20 @@ class TorchTarget(Target):
         return ModelTensors(model, self._optimizers)
 
     def _find_copies(self) -> WeightCopies:
-        return WeightCopies(self._optimizers or self._find_unnamed_optimizers())
+        if self._optimizers:
+            return WeightCopies(self._optimizers)
+        found = self._find_unnamed_optimizers()
+        # A wrapper that skips Optimizer.__init__ takes no hooks.
+        self._unnamed = [each for each in found if hasattr(each, "_optimizer_step_pre_hooks")]
+        return WeightCopies(found)
+
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        assert self._copies
+        self._copies.before_step(optimizer)
+
+    def _after_update(self, *_: object) -> None:
+        if self._is_usable():
+            self._on_update()
 
     def _find_unnamed_optimizers(self) -> list[torch.optim.Optimizer]:
         """Those that train this model in a loop which calls `step()`, such as a Lookahead."""
@@ -321,11 +334,6 @@ class TorchTarget(Target):
 
     def _wrap_closure(self, closure: Closure) -> Closure:
         return self._step_probe.hide_from(closure) if self._step_probe else closure
-
-    def _list_versions(self) -> list[int]:
-        """Return the tensors' versions, unless there is no optimizer to tell steps apart."""
-        merged = self._model.merged if self.has_optimizer else ()
-        return [0 if i.is_buffer and i.tensor.is_inference() else i.whole._version for i in merged]
 
     def _is_usable(self) -> bool:
         """Whether the model has its form. Between steps it may be converted, as for a test."""

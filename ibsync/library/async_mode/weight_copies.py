@@ -66,6 +66,9 @@ class WeightCopies:
             len(each.state) + sum(map(operator.length_hint, each.state.values()))
             for each in self._optimizers
         )
+        for wrapper in itertools.chain.from_iterable(self._wrappers.values()):
+            held = vars(wrapper).values()
+            entries += sum(len(each) for each in held if isinstance(each, dict | list))
         if entries != self._entries or self._steps.bit_count() == 1:
             self._entries = entries
             self._search()

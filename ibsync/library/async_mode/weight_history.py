@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ibsync.sync.merge.context import Weights, WeightSample, sample_stride
 
@@ -70,6 +71,8 @@ class WeightHistory:
         self.recent_steps: deque[Movement] = deque(maxlen=_RECENT_STEPS)
         self.last_merge = Movement()
         self.after_merge = self.after_write = self.latest = self.take_sample()
+        self.before_last_step = self.latest  # That has been merged.
+        self._after_update: WeightSample | None = None
 
     def mark_writes(self) -> None:
         """User code has run since the last mark."""
@@ -80,13 +83,25 @@ class WeightHistory:
         """An optimizer has taken a step since the last mark."""
         self._mark(self.stepped)
 
+    def mark_update(self) -> None:
+        """An optimizer that `IBSync` was not given has taken a step, which counts as a write."""
+        self._after_update = self.take_sample()
+
+    def written_between_steps(self) -> Weights | None:
+        """What has been written since the last merge, but not by any optimizer that is known."""
+        if self._after_update is None:
+            return self.written.read()
+        (movement := Movement()).add(self._after_update, self.after_write)
+        return movement.read()
+
     def mark_merge(self, *, after_step: bool) -> None:
         self.last_merge = Movement()
         self._mark(self.last_merge)
         self.after_merge = self.latest
         if after_step:
             self.recent_steps.append(self.stepped)
-        self.written, self.stepped = Movement(), Movement()
+            self.before_last_step = self.after_write
+        self.written, self.stepped, self._after_update = Movement(), Movement(), None
 
     def sum_each(self, values: Weights) -> Weights:
         """Add up a sample's values for each tensor."""
@@ -97,10 +112,19 @@ class WeightHistory:
             return np.zeros(len(self.tensors), np.float32)
         return np.sqrt(self.sum_each(values * values))
 
-    def largest(self, values: Weights | None, tensor: int) -> float:
+    def largest_each(self, values: Weights | None) -> Weights:
         if values is None:
-            return 0.0
-        return float(np.abs(values[self._offsets[tensor] :][: self.counts[tensor]]).max())
+            return np.zeros(len(self.tensors), np.float32)
+        return np.maximum.reduceat(np.abs(values), self._offsets)
+
+    def is_at_bound(self, values: Weights) -> NDArray[np.bool_]:
+        """Which of a sample's values are the highest or lowest of their tensor, and not alone."""
+        found, earlier = np.zeros(len(values), bool), self.before_last_step()
+        for extreme in (np.minimum, np.maximum):
+            bounds = np.repeat(extreme.reduceat(values, self._offsets), self.counts)
+            hits = self.sum_each(np.add(values == bounds, earlier == bounds, dtype=np.float32))
+            found |= (values == bounds) & np.repeat(hits > 1, self.counts)
+        return found
 
     def _mark(self, movement: Movement) -> None:
         before, self.latest = self.latest, self.take_sample()

@@ -39,7 +39,6 @@ class ShareTarget(TorchTarget):
         if self._copies:  # Or else no other host can ever join.
             with self.moving():
                 self._model.gather()
-            self.find_touched()
 
     def export_unshared(self) -> bytes:
         """On the first process: the buffers, and all else that is in no other's share."""

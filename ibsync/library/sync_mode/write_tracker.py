@@ -1,11 +1,12 @@
 """Notices what user code writes to a model between steps, and gives it to the other ranks.
 
-A write shows in a tensor's version, or else in a few sampled values, as one through `.data` raises
-no version. So a step in which nothing was written reads next to none of the weights.
+A write shows in a tensor's version, or else in a parameter's checksum, as one through `.data` or
+numpy raises no version. A few sampled values tell how much of a parameter has been written.
 """
 
 import zlib
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +18,12 @@ from torch.optim import Optimizer
 from ibsync.collectives.group import Group, all_gather_json
 from ibsync.collectives.operands import span
 from ibsync.library.sync_mode import collective_values, shared_state
+from ibsync.library.sync_mode.checksums import Checksums
 from ibsync.library.sync_mode.tensors import ModelScanner, crc
 
 _SAMPLES = 16  # Of each parameter.
 _MIN_REPLACED_SAMPLES = 8  # Fewer may all change by a clamp.
+_SUMMED_VALUES = 1 << 22  # At once, which bounds the temporaries.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -45,6 +48,7 @@ class WriteTracker:
     def __init__(self, tensors: ModelScanner) -> None:
         self._tensors = tensors
         self._sampler = _Sampler(tensors)
+        self._generation = -1  # The scanner's, when `_checksums` was made.
         self._loaded: set[int] = set()  # The ids of optimizers.
         self.reset()
 
@@ -52,6 +56,7 @@ class WriteTracker:
         tensors = self._tensors
         self._parameters, self._buffers = _versions(tensors.parameters), _versions(tensors.buffers)
         self._forms_crc, self._samples = tensors.forms_crc, self._sampler.take()
+        self._sums = self._take_checksums()
         self._loaded.clear()
 
     def note_load(self, optimizer: Optimizer) -> None:
@@ -67,8 +72,9 @@ class WriteTracker:
         tensors, changed = self._tensors, self._count_changed()
         parameters = _count_writes(self._parameters, tensors.parameters)
         reshaped = tensors.forms_crc != self._forms_crc
-        for name, count in zip(self._sampler.names, changed.tolist(), strict=True):
-            if count or reshaped:
+        before = self._sums()
+        for name, now in self._take_checksums()().items():
+            if now != before.get(name) or reshaped:
                 parameters.setdefault(name, 1)
         buffers = _count_writes(self._buffers, tensors.buffers)
         return Writes(
@@ -82,6 +88,12 @@ class WriteTracker:
                 if id(optimizer) in self._loaded
             },
         )
+
+    def _take_checksums(self) -> Callable[[], dict[str, int]]:
+        if self._generation != self._tensors.generation:
+            self._generation = self._tensors.generation
+            self._checksums = Checksums(self._tensors.parameters)
+        return self._checksums.take()
 
     def _count_changed(self) -> NDArray[np.int64]:
         """Return how many samples of each parameter differ, in the sampler's order."""
@@ -122,7 +134,7 @@ def spread(
             sources.parameters[name] = writers[0]
         elif len(unwritten) == 1:
             copied[name] = old[0]
-    if sources.parameters:  # The same load may have written more, in ways that do not show.
+    if sources.parameters:  # The same load may have written more, and changed nothing there.
         loader = next(rank for rank in order if rank in sources.parameters.values())
         unnoticed = _find_differing(group, tensors, tensors.parameters.keys() - written, own)
         sources.parameters |= dict.fromkeys(unnoticed, loader)
@@ -150,13 +162,16 @@ def _find_differing(
 
 
 def checksum(tensor: Tensor) -> int:
-    """Return a checksum of a tensor's bits that costs one read of them, on their own device."""
+    """Return a checksum of a tensor's bits and of their order, computed on their own device."""
     values = tensor.detach()
     if span(values) != values.numel():
         values = values.contiguous()
     flat = values.as_strided([values.numel()], [1])
     bits = flat.view(_INTEGERS[min(flat.element_size(), 8)])
-    parts = torch.cat([bits.sum(0, keepdim=True, dtype=bits.dtype), _sample(bits)])
+    sums = (each.cumsum(0, dtype=bits.dtype) for each in bits.split(_SUMMED_VALUES))
+    parts = torch.cat(
+        [torch.cat([each.sum(0, True, dtype=bits.dtype), each[-1:]]) for each in sums]
+    )
     return zlib.crc32(parts.cpu().numpy().data)
 
 
@@ -164,7 +179,6 @@ class _Sampler:
     """Reads a few values of every parameter, with one call for each dtype and device."""
 
     def __init__(self, tensors: ModelScanner) -> None:
-        self.names: list[str] = []
         self.counts = self.starts = np.zeros(0, np.int64)
         self._tensors = tensors
         self._generation = 0
@@ -184,7 +198,6 @@ class _Sampler:
         for name, each in self._tensors.parameters.items():
             if each.numel():
                 alike[each.dtype, each.device][name] = _sample(each.detach())
-        self.names = [name for views in alike.values() for name in views]
         self._views = [list(views.values()) for views in alike.values()]
         self.counts = np.array([len(each) for views in self._views for each in views], np.int64)
         self.starts = self.counts.cumsum() - self.counts

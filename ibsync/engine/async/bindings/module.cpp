@@ -16,6 +16,7 @@ using namespace py::literals;
 namespace ibsync {
 void bind_merge(py::module_& module);  // In merge_bindings.cpp.
 void bind_raw(py::module_& module);    // In raw_bindings.cpp.
+void bind_scan(py::module_& module);   // In scan_bindings.cpp.
 }  // namespace ibsync
 
 namespace {
@@ -223,4 +224,5 @@ PYBIND11_MODULE(_native, module) {
   bind_core(module);
   bind_engine(module);
   bind_raw(module);
+  bind_scan(module);
 }

@@ -1,0 +1,166 @@
+// Passes that only read a model's weights, to find what its loop has written. _native.pyi has the
+// signatures.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cstring>
+#include <system_error>
+#include <thread>
+
+#include "async/buffer/merge_kernels.h"
+#include "simd.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace ibsync {
+namespace {
+
+constexpr uint64_t kPieceBytes = 1 << 20;
+constexpr uint64_t kMinThreadBytes = 4 << 20;
+constexpr size_t kRunFloats = 1024;
+constexpr size_t kSumLanes = 16;
+
+using Floats = py::array_t<float, py::array::c_style>;
+
+// Some of a tensor's memory, which one thread reads.
+struct Piece {
+  size_t tensor;
+  uint64_t offset, bytes;
+};
+
+// Returns read(piece) for each piece of tensors of these sizes. It runs without the GIL.
+template <class Read>
+auto read_pieces(const std::vector<uint64_t>& sizes, uint64_t threads, Read read) {
+  py::gil_scoped_release released;
+  std::vector<std::pair<Piece, uint64_t>> found;
+  uint64_t total = 0;
+  for (size_t tensor = 0; tensor < sizes.size(); total += sizes[tensor++]) {
+    for (uint64_t at = 0; at < sizes[tensor]; at += kPieceBytes) {
+      found.push_back({{tensor, at, std::min(kPieceBytes, sizes[tensor] - at)}, 0});
+    }
+  }
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t i; (i = next++) < found.size();) found[i].second = read(found[i].first);
+  };
+  std::vector<std::jthread> helpers;
+  try {
+    while (helpers.size() + 1 < std::min(threads, total / kMinThreadBytes)) {
+      helpers.emplace_back(work);
+    }
+  } catch (const std::system_error&) {  // Fewer threads do the same work.
+  }
+  work();
+  helpers.clear();
+  return found;
+}
+
+// The bits of the largest |weights - base|. They sort as the magnitudes do, with NaN at the top.
+IBSYNC_KERNEL int largest_gap(const float* weights, const float* base, size_t count) {
+  int largest = 0;
+#pragma omp simd reduction(max : largest)
+  for (size_t i = 0; i < count; ++i) {
+    const int size = std::bit_cast<int>(weights[i] - base[i]) & 0x7fffffff;
+    largest = largest > size ? largest : size;
+  }
+  return largest;
+}
+
+int largest_gap(const uint16_t* weights, const float* base, Format format, size_t count) {
+  int largest = 0;
+  for (size_t done = 0; done < count; done += kRunFloats) {
+    float values[kRunFloats];
+    const size_t run = std::min(kRunFloats, count - done);
+    widen(values, weights + done, base + done, format, run);
+    largest = std::max(largest, largest_gap(values, base + done, run));
+  }
+  return largest;
+}
+
+// Fletcher's two sums in each lane, so that values which change places change it too.
+IBSYNC_KERNEL uint64_t checksum(const char* bytes, size_t count) {
+  uint32_t sums[kSumLanes] = {}, sums_of_sums[kSumLanes] = {};
+  size_t done = 0;
+  for (; done + sizeof sums <= count; done += sizeof sums) {
+#pragma omp simd
+    for (size_t lane = 0; lane < kSumLanes; ++lane) {
+      uint32_t word;
+      std::memcpy(&word, bytes + done + lane * sizeof word, sizeof word);
+      sums[lane] += word ^ word >> 15;  // Or else two changes of sign would cancel.
+      sums_of_sums[lane] += sums[lane];
+    }
+  }
+  uint64_t mixed = 0;
+  const auto mix = [&](uint32_t value) { mixed = (mixed ^ value) * 0x9e3779b97f4a7c15; };
+  for (size_t lane = 0; lane < kSumLanes; ++lane) mix(sums[lane]), mix(sums_of_sums[lane]);
+  for (; done < count; ++done) mix(uint8_t(bytes[done]));
+  return mixed;
+}
+
+// Its maker keeps the weights' memory alive.
+class WeightScan {
+ public:
+  using Row = std::tuple<uint64_t, uint64_t, uintptr_t, Format>;
+
+  explicit WeightScan(std::vector<Row> rows) : rows_(std::move(rows)) {
+    for (const auto& [start, count, address, format] : rows_) {
+      sizes_.push_back(count * sizeof(float));
+      end_ = std::max(end_, start + count);
+    }
+  }
+
+  Floats largest_changes(const Floats& baseline, uint64_t threads) const {
+    if (uint64_t(baseline.size()) < end_) throw std::invalid_argument("the baseline is too short");
+    const float* base = baseline.data();
+    const auto found = read_pieces(sizes_, threads, [&](const Piece& piece) {
+      const auto& [start, all, address, format] = rows_[piece.tensor];
+      const size_t first = piece.offset / sizeof(float), count = piece.bytes / sizeof(float);
+      const float* theirs = base + start + first;
+      if (format != Format::kFloat32) {
+        return largest_gap(reinterpret_cast<uint16_t*>(address) + first, theirs, format, count);
+      }
+      const float* weights = reinterpret_cast<float*>(address) + first;
+      return untouched(weights, theirs, count) ? 0 : largest_gap(weights, theirs, count);
+    });
+    std::vector<uint32_t> largest(rows_.size());
+    for (const auto& [piece, bits] : found) {
+      largest[piece.tensor] = std::max<uint32_t>(largest[piece.tensor], bits);
+    }
+    Floats result(largest.size());
+    std::ranges::transform(largest, result.mutable_data(),
+                           [](uint32_t bits) { return std::bit_cast<float>(bits); });
+    return result;
+  }
+
+ private:
+  std::vector<Row> rows_;
+  std::vector<uint64_t> sizes_;  // In bytes of the baseline.
+  uint64_t end_ = 0;
+};
+
+std::vector<uint64_t> checksums(const std::vector<uintptr_t>& addresses,
+                                const std::vector<uint64_t>& sizes, uint64_t threads) {
+  if (addresses.size() != sizes.size()) throw std::invalid_argument("each address needs a size");
+  const auto found = read_pieces(sizes, threads, [&](const Piece& piece) {
+    return checksum(reinterpret_cast<char*>(addresses[piece.tensor]) + piece.offset, piece.bytes);
+  });
+  std::vector<uint64_t> sums(sizes.size());
+  for (const auto& [piece, sum] : found) sums[piece.tensor] = 31 * sums[piece.tensor] + sum;
+  return sums;
+}
+
+}  // namespace
+
+void bind_scan(py::module_& module) {
+  py::class_<WeightScan>(module, "WeightScan")
+      .def(py::init<std::vector<WeightScan::Row>>())
+      .def("largest_changes", &WeightScan::largest_changes, "baseline"_a.noconvert(), "threads"_a);
+  module.def("checksums", &checksums, "addresses"_a, "sizes_bytes"_a, "threads"_a);
+}
+
+}  // namespace ibsync

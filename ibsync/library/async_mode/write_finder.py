@@ -1,0 +1,135 @@
+"""Finds, value by value, what the user's code has written between an optimizer's steps.
+
+It compares the weights themselves, so the route of a write does not matter.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ibsync.engine import _native
+from ibsync.library.async_mode.load_detector import WriteFinder
+from ibsync.library.model.runs import Run, cut_into_runs
+from ibsync.sync.merge.context import Weights
+from ibsync.sync.tensors import streams
+from ibsync.sync.tensors.device_copy import Part
+
+_FORMATS = {
+    torch.float32: _native.Format.FLOAT32,
+    torch.bfloat16: _native.Format.BFLOAT16,
+    torch.float16: _native.Format.FLOAT16,
+}
+_SEGMENT_VALUES = 1 << 16  # A GPU gives each segment only one block of threads.
+
+
+class BaselineFinder(WriteFinder):
+    """For weights in host memory that are merged after every step.
+
+    Between steps these equal the merge's baseline, so it needs no copy of them. `is_trained` says
+    whether a step may change a tensor.
+    """
+
+    def __init__(self, baseline: Weights, is_trained: Callable[[int], bool]) -> None:
+        self._baseline, self._is_trained = baseline, is_trained
+        self._changes: dict[int, Weights] = {}  # Taken before a step adds its own.
+
+    def bind(self, parts: Sequence[Part]) -> None:
+        rows = [(start, len(each), each.data_ptr(), _FORMATS[each.dtype]) for start, each in parts]
+        self._parts, self._scan = parts, _native.WeightScan(rows)
+
+    def look(self) -> None:
+        self._largest = self._scan.largest_changes(self._baseline, torch.get_num_threads())
+        written = filter(self._is_trained, np.flatnonzero(self._largest).tolist())
+        self._changes = {tensor: self._subtract(tensor) for tensor in written}
+
+    def reset(self) -> None:
+        self._changes = {}
+
+    def largest(self) -> Weights:
+        return self._largest
+
+    def change(self, tensor: int) -> Weights:
+        return self._changes[tensor] if tensor in self._changes else self._subtract(tensor)
+
+    def _subtract(self, tensor: int) -> Weights:
+        start, values = self._parts[tensor]
+        baseline = torch.from_numpy(self._baseline[start : start + len(values)])
+        return (values - baseline.to(values.dtype)).float().numpy()
+
+
+class CopyFinder(WriteFinder):
+    """For weights that hold steps which are not merged: on a GPU, or with several optimizers.
+
+    It keeps a copy of what they would be with no writes, in their own dtype. From `look` until the
+    step's end the copy holds the writes instead. Only `largest` and `change` wait for a GPU.
+    """
+
+    def __init__(self) -> None:
+        self._runs: list[_KeptRun] = []
+        self._holds_writes = False
+
+    def bind(self, parts: Sequence[Part]) -> None:
+        self._device = parts[0].values.device
+        groups = cut_into_runs(values for _, values in parts)
+        self._runs = self._runs or list(map(_KeptRun, groups))
+        for run, group in zip(self._runs, groups, strict=True):
+            run.pieces = [piece for _, piece in group]
+        tensors = [tensor for run in self._runs for tensor in run.segment_tensors]
+        self._first_segments = np.searchsorted(tensors, range(len(parts)))
+
+    def look(self) -> None:
+        if self._holds_writes:  # A step has raised, or one optimizer's step calls another's.
+            return
+        self._flip()
+        found = torch.cat([run.find_largest() for run in self._runs])
+        self._found = found.to("cpu", non_blocking=True)
+        self._copied = streams.mark(self._device, blocking=False)
+
+    def skip_step(self) -> None:
+        if self._holds_writes:
+            self._flip()
+        else:
+            self.reset()
+
+    def reset(self) -> None:
+        self._holds_writes = False
+        for run in self._runs:
+            torch.cat(run.pieces, out=run.kept)
+
+    def largest(self) -> Weights:
+        self._copied.synchronize()
+        largest: Weights = np.maximum.reduceat(self._found.numpy(), self._first_segments)
+        return largest
+
+    def change(self, tensor: int) -> Weights:
+        pieces = [piece for run in self._runs for piece in run.kept_of(tensor)]
+        return torch.cat(pieces).to("cpu", torch.float32).numpy()
+
+    def _flip(self) -> None:
+        self._holds_writes = not self._holds_writes
+        for run in self._runs:
+            torch.sub(torch.cat(run.pieces), run.kept, out=run.kept)
+
+
+class _KeptRun:
+    """A run of the weights, and its part of the copy."""
+
+    def __init__(self, group: Run) -> None:
+        self._tensors = [tensor for tensor, _ in group]
+        self.pieces = [piece for _, piece in group]
+        with torch.inference_mode(False):
+            self.kept = torch.cat(self.pieces)
+        segments = [(n, len(each)) for n, piece in group for each in piece.split(_SEGMENT_VALUES)]
+        self.segment_tensors = [tensor for tensor, _ in segments]
+        self._lengths = torch.tensor([count for _, count in segments], device=self.kept.device)
+
+    def find_largest(self) -> Tensor:
+        sizes = self.kept.abs()
+        return torch.segment_reduce(sizes, "max", lengths=self._lengths, unsafe=True).float()
+
+    def kept_of(self, tensor: int) -> list[Tensor]:
+        pieces = self.kept.split(list(map(len, self.pieces)))
+        return list(itertools.compress(pieces, (each == tensor for each in self._tensors)))
