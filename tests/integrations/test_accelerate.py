@@ -148,21 +148,21 @@ def test_only_batches_that_are_trained_on_move_the_schedule(job, habit, steps):
 
 
 @pytest.mark.parametrize(
-    ("kind", "is_first", "size", "host_size"),
+    ("kind", "when", "size", "host_size"),
     [
-        ("shuffled", False, 2, 1),
-        ("workers", True, 4, 2),
-        ("stream", False, 1, 1),
-        ("stream", True, 2, 1),
+        ("shuffled", "after", 2, 1),
+        ("workers", "before", 4, 2),
+        ("batches", "inside", 1, 1),
+        ("stream", "before", 2, 1),
     ],
 )
 def test_a_pass_with_no_training_has_the_whole_set_and_uses_no_epoch(
-    job, kind, is_first, size, host_size
+    job, kind, when, size, host_size
 ):
     names = [f"rank{rank}" for rank in range(size)]
     for rank, name in enumerate(names):
         env = job.as_launched(rank, size, host_size)
-        job.start(name, env, call="measure_training_set", kind=kind, is_first=is_first)
+        job.start(name, env, call="measure_training_set", kind=kind, when=when)
     assert job.finish(*names) == size * [3 * [[*range(48)]]]
     assert_three_epochs(job.samples(*names), range(48), kind)
 

@@ -80,10 +80,11 @@ class IndexedFeed:
         """A loader of all but the first batches of this host's pass. It is collective."""
         seen = set(self._job.host.gather_lists(self._indices.first))
         places = [each for each in range(self._samples) if each not in seen]
-        if not self._makes_batches:
-            return self._load([self._convert([each]) for each in places])
-        subset = data.Subset(self._given.dataset, self._convert(places))
-        return DataLoader(subset, self._batch, **self._options)
+        dataset, batch = self._given.dataset, self._batch if self._makes_batches else None
+        items = self._convert(places) if batch else [self._convert([each]) for each in places]
+        if batch or self._given.batch_sampler is None:
+            return DataLoader(data.Subset(dataset, items), batch, **self._options)
+        return self._load(items)
 
     def progress(self, window: int) -> Progress:
         """`window` is the number of batches in a step."""

@@ -194,7 +194,8 @@ class SharedLoader(DataLoader[Any]):
         loops, notes = self._loops, self._loops.job.notes
         loops.start()
         before, whole = loops.count_training(), self._whole
-        if loop not in notes.get(_UNTRAINED, ()) and not loops.job.running.stopped:
+        is_nested = self.is_trained_on and self.open_passes > 0
+        if not (is_nested or loop in notes.get(_UNTRAINED, ()) or loops.job.running.stopped):
             place, was_left = (self.epoch, self.end_of_dataloader), self._left is not None
             with contextlib.closing(self._train()) as batches:
                 first = list(itertools.islice(batches, 1))
@@ -207,7 +208,7 @@ class SharedLoader(DataLoader[Any]):
             if was_left or not self._give_back(is_over=is_over):
                 self._left = first
             whole = self._list_rest() if first else whole
-        self._was_training, self._was_tried = False, True
+        self._was_training, self._was_tried = is_nested, not is_nested
         loops.open_trials += 1
         try:
             with contextlib.closing(self._validate(whole)) as batches:

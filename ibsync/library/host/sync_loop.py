@@ -23,6 +23,10 @@ class SyncHostLoop(HostLoop):
     def ddp_steps(self) -> float:
         return self._rank_steps / self.world_size
 
+    @property
+    def batch_size(self) -> int:
+        return super().batch_size * self.processes
+
     def after_step(self) -> None:
         self._rank_steps += len(self._group) * (self.processes - 1)  # `world_size` counts them too.
         super().after_step()

@@ -171,7 +171,7 @@ def count_steps(rank, habit):
     return scheduler.scheduler.last_epoch
 
 
-def measure_training_set(rank, kind, is_first):
+def measure_training_set(rank, kind, when):
     """Each epoch also has a pass with no gradients over the same loader, and no `model.eval()`."""
     accelerator, model = IBSyncAccelerator(cpu=True), nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.001)
@@ -188,12 +188,13 @@ def measure_training_set(rank, kind, is_first):
         accelerator.wait_for_everyone()
 
     for _ in range(3):
-        measure() if is_first else None
+        measure() if when == "before" else None
         for numbers, inputs, _ in loader:
             accelerator.backward(model(inputs).sum())
             optimizer.step()
             optimizer.zero_grad()
             rank.note(numbers.tolist())
-        None if is_first else measure()
+            measure() if when == "inside" and 0 in numbers else None
+        measure() if when == "after" else None
     accelerator.end_training()
     return measured
