@@ -127,6 +127,8 @@ class _KeptRun:
         self._lengths = torch.tensor([count for _, count in segments], device=self.kept.device)
 
     def find_largest(self) -> Tensor:
+        if self.kept.is_cpu and not any(self.kept.aminmax()):  # There the reduction is slow.
+            return self._lengths.new_zeros(len(self._lengths), dtype=torch.float32)
         sizes = self.kept.abs()
         return torch.segment_reduce(sizes, "max", lengths=self._lengths, unsafe=True).float()
 
