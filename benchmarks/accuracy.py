@@ -54,9 +54,7 @@ def settings() -> Iterator[Result]:
 
 def limits() -> Iterator[Result]:
     result = Result("LeNet's stock solver, 3,200 iterations, many solvers", "% accuracy")
-    log = _run(4, solvers=8, random_seed=0)
-    advised = "with" if "Staleness is costing accuracy" in log else "without"
-    result.add(f"4 ranks of 8 solvers, {advised} advice in the log", 100 * jobs.accuracy(log))
+    result.add("4 ranks of 8 solvers", _train(4, solvers=8, random_seed=0))
     yield result
 
     result = Result("ResNet-20 on Fashion-MNIST, 600 iterations of 32", "% accuracy")

@@ -1,7 +1,7 @@
 """Runs ibsync and its peers in turns, and writes tables, a JSON file and plots.
 
 The test hosts need root. Beside .ci/packages, the peers need Debian's libopenmpi-dev, and Caffe in
-$IBSYNC_CAFFE (tests/tools/real-caffe installs it). All of it takes about an hour on two cores.
+$IBSYNC_CAFFE (tests/tools/real-caffe installs it). All of it takes about four hours on two cores.
 """
 
 import argparse
@@ -46,6 +46,7 @@ SCRIPTS = (
     "allreduce",
     "sync_mode",
     "monitor_cost",
+    "convergence",
 )
 BENCHMARKS: dict[str, Callable[[], Iterable[Result]]] = {
     "cycle": engine.cycle,

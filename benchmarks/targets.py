@@ -67,8 +67,21 @@ def _most_sent(found: Results) -> float:
     return max(samples["sent, fp32"] + samples["sent with step() and flush(), fp32"])
 
 
-def _advised(found: Results) -> float:
-    return sum("with advice" in name for name in found[0].samples)
+def _over_tuned(pattern: str) -> Callable[[Results], float]:
+    """The worst loss over tuned synchronous training's, in percent, where the work matches."""
+
+    def worst(found: Results) -> float:
+        chosen = [each for each in found[::2] if re.search(pattern, each.work)]
+        means = [list(map(fmean, each.samples.values())) for each in chosen]
+        return 100 * sorted(ours / tuned - 1 for ours, tuned, _ in means)[-1]
+
+    return worst
+
+
+def _bold_accuracy_lost(found: Results) -> float:
+    chosen = [each for each in found[1::2] if re.search("bold|one-cycle", each.work)]
+    means = [list(map(fmean, each.samples.values())) for each in chosen]
+    return sorted(tuned - ours for ours, tuned, _ in means)[-1]
 
 
 def _growth(index: int) -> Callable[[Results], float]:
@@ -80,6 +93,9 @@ def _share_of_memcpy(found: Results) -> float:
 
 
 _OURS, _WHOLE, _LOSSLESS = "ib-train", "ibsync with step() and flush()", r"MTU \d+$"
+_MANY = "(-cautious)?, (32|64) "
+_SGD = f"^(resnet|perceptron|long|embeddings|lenet){_MANY}"
+_ADAMW = f"^(transformer|fine-tuning){_MANY}"
 _LEAST = [
     ("time_to_accuracy", "Speed to 88% over DDP's", _ratio("DDP", _OURS), 1.5),
     ("throughput", "Images/s over DDP's", _ratio(_OURS, "DDP"), 1.6),
@@ -89,7 +105,6 @@ _LEAST = [
     ("accuracy", "The worst seed, %", _worst_seed, 87.5),
     ("settings", "The worst setting, %", _worst_seed, 87.5),
     ("limits", "The worst run, %, which has not diverged", _worst_seed, 50),
-    ("limits", "Runs of 32 solvers with advice in the log", _advised, 1),
     ("cycle", "Speed over Gloo's", _ratio("Gloo", "ibsync"), 1.5),
     ("cycle", "Over Gloo's, with step() and flush()", _ratio("Gloo", _WHOLE), 1.2),
     ("link", "The worst case, % of the link", _worst(min, _LOSSLESS), 90),
@@ -100,6 +115,10 @@ _LEAST = [
 ]
 _MOST = [
     ("accuracy", "Points lost against one solver", _accuracy_lost, 1),
+    ("convergence", "% of loss over synchronous, up to 8 solvers", _over_tuned(", [48][ -]"), 2),
+    ("convergence", "On 32 and 64, SGD", _over_tuned(_SGD), 5),
+    ("convergence", "On 32 and 64, AdamW", _over_tuned(_ADAMW), 3),
+    ("convergence", "Points of accuracy lost at a bold rate", _bold_accuracy_lost, 1),
     ("bytes", "Models sent by the worst rank", _most_sent, 1.05),
     ("bytes", "With bf16, over fp32", _ratio("sent, bf16", "sent, fp32"), 0.6),
     ("unchanged", "Models sent when no row changes", _worst(max, "^0%"), 0.01),

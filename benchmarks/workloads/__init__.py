@@ -1,0 +1,1 @@
+"""The training runs by which the merge rule is judged."""
