@@ -65,7 +65,7 @@ class Settings(_CommonSettings):
     mode: Annotated[Mode, choice(Mode), "sync averages all gradients in each step"] = "async"
     merge: Annotated[Merge, choice(Merge), "how solvers' changes combine"] = "adaptive"
     max_staleness: Annotated[
-        int | None, whole(0, 10**6), "steps a solver may run unmerged (default 4; 1 for many)"
+        int | None, whole(0, 10**6), "steps a solver may run unmerged (default: measured)"
     ] = None
     min_ranks: Annotated[int, whole(1, MAX_RANKS), "stop when fewer ranks are left"] = 1
     rejoin_timeout: Annotated[

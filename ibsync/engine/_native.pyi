@@ -10,6 +10,7 @@ EVERYONE: int
 MAX_RAILS: int
 BLOCK_FLOATS: int
 
+def record_stride(floats: int) -> int: ...
 def limit_lanes(lanes: int) -> None: ...
 def chunk_floats(datagram_bytes: int, slots: int, floats: int) -> int: ...
 
@@ -73,6 +74,8 @@ class Merger:
     def ticket(self) -> int: ...
     @property
     def base(self) -> NDArray[np.float32]: ...
+    @property
+    def record(self) -> NDArray[np.float32]: ...
     def discard_lead(self, span: tuple[int, int]) -> None: ...
     def discard_change(
         self, weights: NDArray[np.float32] | Segments, span: tuple[int, int]
@@ -85,6 +88,7 @@ class Merger:
         solvers: int,
         *,
         rate: float = 1.0,
+        overlap: float = 1.0,
         look_ahead: int = 0,
         threads: int = 1,
         takes: bool = True,

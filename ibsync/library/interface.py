@@ -20,7 +20,7 @@ from ibsync.library.sync_mode.rank import SyncRank
 from ibsync.library.user_state import UserState
 from ibsync.monitor.events import FORMAT_VERSION, make_event
 from ibsync.monitor.metrics_file import MetricsFile
-from ibsync.sync.merge.policy import LOOK_AHEAD_STEPS, RAMP_STEPS, MergeOptions
+from ibsync.sync.merge.policy import LOOK_AHEAD_STEPS, MergeOptions
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -53,10 +53,10 @@ class IBSync:
     If DDP has wrapped the model or FSDP2 has sharded it, the processes of its group are one rank,
     a host. All of them make this call and each later one, and read the same from the properties.
 
-    Under the adaptive rule, each of N ranks hands over a share of its change that climbs from 1/N
-    to all of it in the job's first `ramp_steps` steps, and with it what its momentum will add in
-    the next `look_ahead` steps. The other keywords are `ib-train`'s options; one that is left out
-    is read from its IBSYNC_* variable.
+    Under the adaptive rule, each rank hands over as much of its change as it measures to be safe,
+    and with it what its momentum will add in the next `look_ahead` steps. With `ramp_steps`, that
+    share also climbs from 1/N over so many steps of the job. The other keywords are `ib-train`'s
+    options; one that is left out is read from its IBSYNC_* variable.
 
     The constructor returns when the job has started, with its weights in the model. After that
     they change only inside the optimizer's step and this object's calls, which are for one thread.
@@ -80,7 +80,7 @@ class IBSync:
         resume: Mapping[str, Any] | None = None,
         mode: Literal["async", "sync"] | None = None,
         merge: Literal["adaptive", "mean", "sum"] | None = None,
-        ramp_steps: int = RAMP_STEPS,
+        ramp_steps: int | None = None,
         look_ahead: int = LOOK_AHEAD_STEPS,
         max_staleness: int | None = None,
         wire: Literal["auto", "fp32", "bf16", "int8", "int4", "sparse"] | None = None,
@@ -107,7 +107,7 @@ class IBSync:
         else:
             launch = launch_from_keywords(clients, server, port, peers)
         rule = MergeOptions(
-            ramp_steps=_whole("ramp_steps", ramp_steps, 10**9),
+            ramp_steps=None if ramp_steps is None else _whole("ramp_steps", ramp_steps, 10**9),
             look_ahead=_whole("look_ahead", look_ahead, _MAX_LOOK_AHEAD),
         )
         if not isinstance(metrics, str | os.PathLike | None):
@@ -295,7 +295,7 @@ class IBSync:
         return self._rank.stats()
 
     def state_dict(self) -> dict[str, Any]:
-        """The job's step count, which sets the ramp, and how far each sampler has come."""
+        """The job's step count, and how far each sampler has come."""
         return self._loop.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

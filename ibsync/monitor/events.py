@@ -17,10 +17,14 @@ RANK_MEASURES = {
     "images_per_s": "Images that the rank's solvers train on in a second.",
     "staleness": "Steps that a solver is ahead of what has been merged.",
     "waiting": "The share of the solvers' time spent waiting for other ranks.",
+    "merge_rate": "The share of a solver's change that is handed over.",
+    "effective_solvers": "How many solvers at the full merge rate the job's are worth.",
     "sent_bytes_per_s": "Bytes sent in a second.",
     "received_bytes_per_s": "Bytes received in a second.",
     "packet_loss": "The share of the datagrams sent that were lost.",
 }
+
+RATE_MEASURES = ("merge_rate", "effective_solvers")  # A file may lack these.
 
 _SLOW_PEER_FACTOR = 3
 
@@ -54,6 +58,8 @@ def describe_rank(rank: int, host: str, batch_size: int, last: Sample, now: Samp
         images_per_s=round(steps * batch_size / span_s, 2),
         staleness=round(now.staleness_since(last), 3),
         waiting=round(now.waiting_share_since(last), 3),
+        merge_rate=round(now.totals.merge_rate, 4),
+        effective_solvers=round(now.totals.effective_solvers, 2),
         sent_bytes_per_s=round(gain("ucast_sent_bytes", "mcast_sent_bytes") / span_s),
         received_bytes_per_s=round(gain("ucast_received_bytes", "mcast_received_bytes") / span_s),
         packet_loss=round(min(1.0, gain("lost") / max(1, deliveries)), 5),

@@ -79,6 +79,11 @@ def _results(state: JobState) -> Iterator[str]:
     for net, outputs in sorted(state.tests.items()):
         values = [f"{name} {value:.4g}" for name, value in list(outputs.items())[:_MOST_OUTPUTS]]
         yield f"test{f' #{net}' if net else ''}: {', '.join(values)}"
+    events = [rank.latest for rank in state.ranks.values()]
+    solvers = sum(each["solvers"] for each in events)
+    if solvers and any(each["effective_solvers"] > each["merge_rate"] for each in events):
+        worth = sum(each["merge_rate"] * each["solvers"] for each in events)
+        yield f"merge rate {worth / solvers:.0%}, worth {worth:.1f} of {solvers} solvers"
 
 
 def _rank_table(state: JobState, shown: list[int], with_hosts: bool) -> Table:

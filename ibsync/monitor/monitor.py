@@ -91,6 +91,9 @@ def describe(first: Sample, last: Sample, now: Sample) -> Iterator[str]:
         line = f"Staleness: {staleness:.2f} steps, waiting {waiting:.0%}"
         bound = now.totals.max_staleness
         yield line if bound is None else f"{line} at the bound of {bound}"
+    totals = now.totals
+    if totals.effective_solvers > totals.merge_rate:  # Several solvers merge.
+        yield f"Merge rate: {totals.merge_rate:.0%}, worth {totals.effective_solvers:.1f} solvers"
     yield f"Training time: {now.time_s - first.time_s:.1f}"
 
 

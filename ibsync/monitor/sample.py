@@ -27,6 +27,8 @@ class SolverTotals:
     staleness_sum: int = 0
     waited_s: float = 0.0
     max_staleness: int | None = None  # No sum: the highest bound in force, once one is known.
+    merge_rate: float = 1.0  # No sum: the mean share of their changes that they hand over now.
+    effective_solvers: float = 1.0  # That rate times the job's solvers.
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import math
+import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 
@@ -327,13 +328,17 @@ class RankAgent:
         self._uncounted += len(done)
         self._held.get(solver, Spans()).remove(done)
         self._last_reports[solver] = report
-        living = (self._last_reports.get(each.index) for each in self._pool.alive)
+        reports = self._last_reports
+        living = [reports[each.index] for each in self._pool.alive if each.index in reports]
+        rate = statistics.fmean(each.merge_rate for each in living or [report])
         self.totals = SolverTotals(
             len(self._pool.alive),
             self.totals.steps + len(done),
             sum(each.staleness_sum for each in self._last_reports.values()),
             sum(each.waited_s for each in self._last_reports.values()),
-            max((each.max_staleness for each in living if each), default=None),
+            max((each.max_staleness for each in living), default=None),
+            rate,
+            rate * (buffer.solvers if (buffer := self._mode.buffer) else 1),
         )
         self.send(
             RankMessage(

@@ -15,14 +15,8 @@ from ibsync.sync.allreduce.path import AllReducePath
 from ibsync.sync.engines.path import EnginePath
 from ibsync.sync.job.data_path import DataPath
 from ibsync.sync.job.job import Job
-from ibsync.sync.merge.advice import StalenessAdvice
-from ibsync.sync.merge.policy import (
-    FREE_LAG_STEPS,
-    LOOK_AHEAD_STEPS,
-    RAMP_STEPS,
-    SAFE_LAG_STEPS,
-    Weights,
-)
+from ibsync.sync.merge.advice import RateAdvice
+from ibsync.sync.merge.rate import Weights
 from ibsync.train.pool import SolverDiedError, WorkerPool
 from ibsync.train.protocol.messages import (
     AttachBuffer,
@@ -70,9 +64,6 @@ class Mode(ABC):
         """Where the rank's own process can read the current weights, if anywhere."""
         return None
 
-    def log_start(self) -> None:  # noqa: B027
-        """Say what the mode changes in the solver's update."""
-
     def begin_training(self) -> None:  # noqa: B027
         """Start solvers that need no leases."""
 
@@ -110,10 +101,10 @@ class AsyncMode(Mode):
 
     def __init__(self, request: Request, launch: LaunchConfig, pool: WorkerPool) -> None:
         self.path = EnginePath(launch, request.settings)
-        self._param, self._pool = request.config.param, pool
+        self._pool = pool
         # A solver that is alone for good merges nothing, so only it has the weights.
         self._merges = not (launch.alone and len(pool.solvers) == 1)
-        self._advice = StalenessAdvice() if request.settings.merge == "adaptive" else None
+        self._advice = RateAdvice() if request.settings.merge == "adaptive" else None
 
     def prepare(self, floats: int, first: Callable[[], Weights]) -> None:
         self.path.set_weights(floats, first)
@@ -138,20 +129,9 @@ class AsyncMode(Mode):
     def buffer(self) -> _native.Buffer | None:
         return self.path.buffer if self._merges else None
 
-    def log_start(self) -> None:
-        if self._advice and self._merges:
-            momentum = self._param.type == "SGD" and self._param.momentum
-            log.info(
-                "While N solvers train, N > 1, --merge adaptive ramps the rate from 1/N up to "
-                "iteration %d, holds it below %d / (N x (1 + staleness) - %d), and looks %d "
-                "steps ahead%s",
-                *(RAMP_STEPS, SAFE_LAG_STEPS, FREE_LAG_STEPS, LOOK_AHEAD_STEPS),
-                ". It makes the momentum Nesterov's" if momentum else "",
-            )
-
     def on_sample(self, last: Sample, now: Sample) -> None:
         if self._advice:
-            self._advice.consider(self.path.buffer.solvers, last, now)
+            self._advice.consider(last, now)
 
 
 class SyncMode(Mode):

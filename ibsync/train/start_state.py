@@ -15,7 +15,7 @@ from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.config.launch import LaunchConfig
 from ibsync.errors import InputError
 from ibsync.sync.job.spans import Spans
-from ibsync.sync.merge.policy import Weights
+from ibsync.sync.merge.context import Weights
 from ibsync.train.pool import SolverProcess
 from ibsync.train.protocol.messages import LoadResult, LoadStart
 from ibsync.train.protocol.request import Request

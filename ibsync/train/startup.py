@@ -9,7 +9,7 @@ from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.config.launch import LaunchConfig
 from ibsync.monitor.events import FORMAT_VERSION, make_event
 from ibsync.sync.job.job import Job
-from ibsync.sync.merge.policy import Weights
+from ibsync.sync.merge.context import Weights
 from ibsync.train import cores
 from ibsync.train.agent import RankAgent
 from ibsync.train.modes import Mode
@@ -78,7 +78,6 @@ class Startup:
             *(solvers, "s" * (solvers > 1), "all" if settings.mode == "sync" else "any"),
             iteration_size,
         )
-        self._mode.log_start()
         if self._agent.progress.was_finished:
             log.warning(FINISHED)
         log.info("Start training")

@@ -1,5 +1,6 @@
 """A GPU's context, beside others on one flat buffer."""
 
+import contextlib
 import os
 import threading
 import time
@@ -118,25 +119,23 @@ def test_steps_go_on_while_the_host_is_busy_up_to_the_bound(device, buffer, join
 @pytest.mark.parametrize(
     ("kind", "solvers", "settings", "bound"),
     [
-        (HostTensorContext, 4, {}, 4),
-        (HostTensorContext, 5, {}, 3),
-        (HostTensorContext, 6, {}, 2),
-        (HostTensorContext, 7, {}, 1),
-        (HostTensorContext, 1000, {}, 1),
+        (HostTensorContext, 2, {}, 1),
+        (HostTensorContext, 8, {}, 0),
         (HostTensorContext, 8, {"max_staleness": 6}, 6),
         (HostTensorContext, 2, {"max_staleness": 0}, 0),
         (HostTensorContext, 8, {"merge": "mean"}, 4),
-        (DeviceContext, 8, {}, 4),
+        (DeviceContext, 2, {}, 4),
     ],
 )
-def test_the_default_bound_falls_as_solvers_join(buffer, join, kind, solvers, settings, bound):
+def test_the_bound_before_anything_is_measured(buffer, kind, solvers, settings, bound):
     def check():
         raise ClusterError("held")
 
     buffer.alone = False  # With no engine, nothing ever settles.
-    context, _ = join(kind, **{"merge": "adaptive"} | settings)
+    parts, options = [Part(0, torch.zeros(buffer.floats))], MergeOptions(ramp_steps=None)
+    context = kind(buffer, parts, Settings(**settings), lambda: None, options)
     buffer.solvers, context._check = solvers, check
-    with pytest.raises(ClusterError, match="held"):
+    with contextlib.closing(context), pytest.raises(ClusterError, match="held"):
         for _ in range(10):
             context.step()
     assert context.steps == bound + 1
@@ -157,12 +156,13 @@ def test_a_backlog_is_worked_off_when_the_bound_falls(buffer, join):
 
     context, _ = join(HostTensorContext, merge="adaptive")
     context._buffer = link = SlowLink()
+    buffer.round_trip_ns = 10**15
     for _ in range(8):
         context.step()
-    assert buffer.tickets - link.settled == 4
-    buffer.solvers = 8
+    assert buffer.tickets - link.settled == 8
+    buffer.round_trip_ns = 0
     context.step()
-    assert buffer.tickets - link.settled == 1
+    assert buffer.tickets - link.settled == 4
 
 
 def test_it_waits_for_the_network_no_longer_than_the_job_lives(buffer, join):
@@ -278,7 +278,7 @@ def test_staleness_is_counted_when_a_step_has_run(join, held_events):
             context._round.result()
         earlier = later
     assert context.staleness_sum <= 11  # At their queueing, they had about 30 before them.
-    assert context.safe_rate == 1 and context.waited_s == 0
+    assert context.rate == 1 and context.waited_s == 0
 
 
 def test_a_wait_for_the_device_is_no_wait_for_the_link(join, held_events):

@@ -111,7 +111,7 @@ def test_the_state_restores_the_step_count_and_with_it_the_ramp(steps, share):
     state = json.loads(json.dumps(before.state_dict()))
 
     def work(index, join):
-        with join(array := zeros(), look_ahead=0) as sync:
+        with join(array := zeros(), ramp_steps=400, look_ahead=0) as sync:
             sync.load_state_dict(state)
             if index == 0:
                 array += 1

@@ -23,6 +23,7 @@ def tested(iteration, **values):
 
 def rank(number, **fields):
     usual = {"solvers": 1, "images_per_s": 1000.0, "staleness": 1.5, "waiting": 0.0}
+    usual |= {"merge_rate": 0.5, "effective_solvers": 2.0}
     traffic = {"sent_bytes_per_s": 25e6, "received_bytes_per_s": 12e6, "packet_loss": 0.0}
     fields = {"host": f"10.0.0.{number}", "slowest_peer": None, **usual, **traffic, **fields}
     return make_event("rank", rank=number, **fields)

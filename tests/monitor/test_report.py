@@ -110,7 +110,7 @@ def test_the_page_stands_alone_and_names_stay_text(tmp_path):
     page = Page((tmp_path / "page.html").read_text())
     assert not {"script", "b", "link", "img"} & set(page.tags)
     assert all(link.startswith("#") for link in page.links)
-    assert page.tags.count("svg") == 2 + 2 * 3  # The test's two, and three for each run's ranks.
+    assert page.tags.count("svg") == 2 + 2 * 5  # The test's two, and five for each run's ranks.
     assert {"a/<b>", "b/<b>", HOSTILE, f"Test {HOSTILE} by time", "0.875"} <= set(page.texts)
     assert f"0:00:04, iteration 100: rank 1 on h went: {HOSTILE}" in page.texts
 
@@ -156,6 +156,15 @@ def test_the_file_that_the_library_of_release_0_1_wrote(tmp_path):
     assert [point.value for point in first.series["job_steps"].points] == [189, 386, 500]
     assert first.series["steps_per_s"].points[0].value == pytest.approx((386 - 189) / 2.001, 1e-3)
     assert {"500", "250", "Steps/s of all ranks", "MB/s sent"} <= set(page_of(path, tmp_path).texts)
+
+
+def test_the_file_that_ib_train_of_release_0_1_wrote(tmp_path):
+    """Two solvers ran 300 iterations. Its rank events have no merge rate."""
+    path = Path(__file__).parent / "data/train-0.1.jsonl"
+    (run,) = read_runs(path, "run")
+    assert run.iteration == 300 and run.tests["accuracy"].points[-1].value == 0.75
+    assert len(run.ranks[0]["images_per_s"].points) == path.read_text().count('"event": "rank"')
+    assert {"LeNet", "Images/s", "-"} <= set(page_of(path, tmp_path).texts)
 
 
 def test_a_new_leader_goes_on_with_the_librarys_run(read):

@@ -101,7 +101,8 @@ def test_the_live_view():
     state.update(made_up.tested(200, accuracy=0.875), 4)
     _, progress, results, _, *ranks = (" ".join(line.split()) for line in screen(state))
     assert progress.endswith("20% 200 of 1,000 0:00:16 left")
-    assert results == "1,330 images/s loss 0.5 test: accuracy 0.875"
+    rate = "merge rate 50%, worth 1.0 of 2 solvers"
+    assert results == f"1,330 images/s loss 0.5 test: accuracy 0.875 {rate}"
     assert ranks == [
         "0 10.0.0.0 1,000 1.5 0% 25.0 12.0 0.0%",
         "1 10.0.0.1 330 1.5 0% 25.0 12.0 0.4% < slow",

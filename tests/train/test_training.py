@@ -61,7 +61,8 @@ def test_every_iteration_is_done_once(train, solver, tmp_path, arguments, rank_c
         jobs.digests(output) == [digest_of(tmp_path / "out/tiny_iter_600.caffemodel")] * rank_count
     )
     assert len(list(tmp_path.glob("out/*"))) == 6
-    assert ("Nesterov" in output) == ("mean" not in arguments)
+    worth = re.findall(r"Merge rate: .* worth (\S+) solvers", output)
+    assert worth and (set(worth) == {"1.0"} or "mean" not in arguments)
 
 
 def test_clients_may_come_first_and_need_no_weights_file(train, solver, tmp_path):

@@ -139,23 +139,19 @@ class Solver:
         """Announce iterations that will be run, in order, after those already announced."""
         self.net.prefetch([batch for each in iterations for batch in self._batches(each)])
 
-    def step(
-        self, iteration: int, *, rate_scale: float = 1.0, nesterov: bool = False
-    ) -> StepResult:
-        """Run one iteration. `nesterov` changes the momentum of type SGD, and of no other."""
+    def step(self, iteration: int) -> StepResult:
+        """Run one iteration."""
         result = self.compute_gradients(iteration)
-        rate = self.apply_update(iteration, rate_scale=rate_scale, nesterov=nesterov)
+        rate = self.apply_update(iteration)
         return result._replace(rate=rate)
 
-    def queue_step(
-        self, iteration: int, *, rate_scale: float = 1.0, nesterov: bool = False
-    ) -> None:
+    def queue_step(self, iteration: int) -> None:
         """Run an iteration, but wait only for the one before, so that a GPU always has work.
 
         Divergence is therefore raised one step late, or by `settle`.
         """
         losses, _ = self._backpropagate(iteration, None)
-        finite = self._update(iteration, self.config.rate(iteration) * rate_scale, nesterov)
+        finite = self._update(iteration, self.config.rate(iteration))
         status = StepStatus(iteration, torch.stack(losses).mean(), finite)
         self.settle()
         self._status = status
@@ -209,23 +205,19 @@ class Solver:
                 losses.append(result.loss.detach())
         return losses, result.tops
 
-    def apply_update(
-        self, iteration: int, *, rate_scale: float = 1.0, nesterov: bool = False
-    ) -> float:
+    def apply_update(self, iteration: int) -> float:
         """Clip, normalise, decay and apply `gradients`. Return the rate that was used."""
-        rate = self.config.rate(iteration) * rate_scale
-        if not self._update(iteration, rate, nesterov):
+        rate = self.config.rate(iteration)
+        if not self._update(iteration, rate):
             raise self._diverged(iteration, self._first_non_finite())
         return rate
 
-    def _update(self, iteration: int, rate: float, nesterov: bool) -> bool | torch.Tensor:
+    def _update(self, iteration: int, rate: float) -> bool | torch.Tensor:
         self._restored_histories = []
         with self.net.computing():
             before = self.weights.clone() if self._param.snapshot_diff else None
             native = self.net.context.native
-            finite = self._updater.apply(
-                iteration, rate, nesterov=nesterov, native=native, agree=self._agree_clipping
-            )
+            finite = self._updater.apply(iteration, rate, native=native, agree=self._agree_clipping)
             if before is not None:  # What Caffe saves as `diff` is the update.
                 torch.sub(before, self.weights, out=self.gradients)
         return finite

@@ -64,7 +64,6 @@ class Updater:
         iteration: int,
         rate: float,
         *,
-        nesterov: bool,
         native: bool,
         agree: Callable[[float], float] | None = None,
     ) -> bool | Tensor:
@@ -73,7 +72,7 @@ class Updater:
         `agree` replaces the clipping factor with the one that all solvers use.
         """
         param = self._param
-        rule = "Nesterov" if nesterov and param.type == "SGD" else param.type
+        rule = param.type
         if rule == "Adam":
             count = iteration + 1
             rate *= math.sqrt(1 - param.momentum2**count) / (1 - param.momentum**count)

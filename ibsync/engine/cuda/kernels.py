@@ -41,13 +41,13 @@ def merge_fused(
     own: float,
     averaged_share: float,
     look_ahead: int,
-    removes_overlap: bool,
+    overlap: float,
 ) -> None:
     """merge.cu. The tensors are its first five arguments."""
     count = len(tensors[0])
     addresses = [np.uint64(0 if each is None else each.data_ptr()) for each in tensors]
     shares = np.float32(own), np.float32(averaged_share)
-    numbers = [np.int32(count), *shares, np.int32(look_ahead), np.int32(removes_overlap)]
+    numbers = [np.int32(count), *shares, np.int32(look_ahead), np.float32(overlap)]
     launch("ibsync_merge", -(-count // _MERGE_TILE_FLOATS), [*addresses, *numbers])
 
 

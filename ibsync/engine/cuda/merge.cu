@@ -14,7 +14,7 @@ IBSYNC_INLINE float fraction(float part, float whole) {
 extern "C" __global__ void ibsync_merge(const float* sent, float* base, float* values,
                                         unsigned short* lead, const bool* averaged, int count,
                                         float own, float averaged_share, int look_ahead,
-                                        int removes_overlap) {
+                                        float overlap_share) {
   __shared__ float partial[kMergeBlocks][kMergeProducts][kMergeThreads];
   const int block = threadIdx.x / kMergeThreads, thread = threadIdx.x % kMergeThreads;
   const int first = (blockIdx.x * kMergeBlocks + block) * kMergeThreads * kMergeValues + thread;
@@ -48,7 +48,7 @@ extern "C" __global__ void ibsync_merge(const float* sent, float* base, float* v
     steps = steps > 1.0f / 256 ? steps : 1.0f / 256;
   }
   const float repeated = own * (1 + steps) * sums[kDr] - sums[kLr];
-  const float overlap = removes_overlap ? fraction(repeated, sums[kRr]) : 0;
+  const float overlap = overlap_share * fraction(repeated, sums[kRr]);
 
   for (int i = 0; i < kMergeValues; ++i) {
     const int at = first + i * kMergeThreads;

@@ -19,7 +19,8 @@ from ibsync.engine import _native
 from ibsync.library.async_mode.model_tensors import ModelTensors
 from ibsync.library.model.inventory import Item, Role
 from ibsync.library.model.serialization import bytes_of
-from ibsync.sync.merge.policy import Assignment, Weights
+from ibsync.sync.merge.context import Weights
+from ibsync.sync.merge.policy import Assignment
 
 _STAMP_FLOATS = 3
 _ABSENT = -1  # In a stamp: the first rank had changed the tensor's form, and gave no values.

@@ -19,11 +19,12 @@ from ibsync.library.async_mode.solver import AsyncSolver
 from ibsync.library.async_mode.targets import ArrayTarget, Target
 from ibsync.library.model.array import unsupported_model
 from ibsync.library.rank import LoopObserver, Rank
+from ibsync.monitor.events import RATE_MEASURES
 from ibsync.monitor.monitor import Monitor
 from ibsync.monitor.sample import Sample, SolverTotals
 from ibsync.sync.engines.path import EnginePath
 from ibsync.sync.job_pb2 import Load
-from ibsync.sync.merge.advice import StalenessAdvice
+from ibsync.sync.merge.advice import RateAdvice
 from ibsync.sync.merge.context import Context
 from ibsync.sync.merge.policy import MergeOptions
 
@@ -73,8 +74,8 @@ class AsyncRank(Rank):
         self._monitor: Monitor | None = None
         self._last_steps = 0  # The job's count, while this rank has no context.
         self._earlier_totals: Counter[str] = Counter()  # Of the jobs that it has left.
-        adapts = settings.merge == "adaptive" and rule.ramp_steps
-        self._advice = StalenessAdvice() if adapts else None
+        self._rates = dict.fromkeys(RATE_MEASURES, 1.0)  # As last sampled.
+        self._advice = RateAdvice() if settings.merge == "adaptive" else None
 
     @property
     def own_steps(self) -> int:
@@ -92,12 +93,6 @@ class AsyncRank(Rank):
         super().start(steps)
         assert self._target
         self._target.hook(self)
-        if self._settings.merge == "adaptive" and not self._launch.alone:
-            log.info(
-                "While N ranks train, N > 1, the adaptive merge ramps their changes from 1/N "
-                "up to step %d, with look_ahead=%d",
-                *(self._options.ramp_steps, self._options.look_ahead),
-            )
 
     def before_step(self, optimizer: object) -> None:
         self._observer.before_step()
@@ -138,7 +133,7 @@ class AsyncRank(Rank):
         if self._monitor:
             totals.update(_count(self._sample()))
         staleness = totals.pop("staleness_sum", 0) / max(1, totals["steps"])
-        return {"steps": totals["steps"], "staleness": staleness, **totals}
+        return {"steps": totals["steps"], "staleness": staleness, **self._rates, **totals}
 
     def close(self) -> None:
         while True:
@@ -278,15 +273,16 @@ class AsyncRank(Rank):
 
     def _on_sample(self, last: Sample, now: Sample) -> None:
         if self._advice:
-            self._advice.consider(len(self.ranks), last, now)
+            self._advice.consider(last, now)
         self._tell_sample()
 
     def _sample(self) -> Sample:
         context = self._context
         assert context
-        totals = SolverTotals(
-            1, context.steps, context.staleness_sum, context.waited_s, context.max_staleness
-        )
+        rates = context.rate, context.effective_solvers
+        self._rates = dict(zip(RATE_MEASURES, rates, strict=True))
+        staleness = context.staleness_sum, context.waited_s, context.max_staleness
+        totals = SolverTotals(1, context.steps, *staleness, *rates)
         return self._path.sample(totals)
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ibsync.monitor.events import Event
+from ibsync.monitor.events import RATE_MEASURES, Event
 from ibsync.monitor.report.series import Series, finite
 
 _SENT = ("ucast_sent_bytes", "mcast_sent_bytes")
@@ -39,6 +39,7 @@ class LibraryRun:
             self._zero_s = now["time"]
         self.time_s = max(self.time_s, now["time"] - self._zero_s)
         values = {name: now[name] for name in ("job_steps", "ranks")}
+        values |= {name: finite(event[name]) for name in RATE_MEASURES if name in event}
         if last and now["rank"] == last["rank"] and now["time"] > last["time"]:
             values |= _rates(last, now)
         for name, value in values.items():

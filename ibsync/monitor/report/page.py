@@ -22,6 +22,8 @@ _RANK_CHARTS = {
     "received_bytes_per_s": ("MB/s received", 1e-6),
     "staleness": ("Staleness, steps", 1),
     "waiting": ("Waiting, %", 100),
+    "merge_rate": ("Merge rate, %", 100),
+    "effective_solvers": ("Effective solvers", 1),
     "packet_loss": ("Packets lost, %", 100),
 }
 _LIBRARY_CHARTS = {

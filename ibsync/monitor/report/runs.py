@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ibsync.errors import InputError
-from ibsync.monitor.events import FORMAT_VERSION, RANK_MEASURES, Event, named_outputs
+from ibsync.monitor.events import FORMAT_VERSION, RANK_MEASURES, RATE_MEASURES, Event, named_outputs
 from ibsync.monitor.report.counters import LibraryRun
 from ibsync.monitor.report.series import Series, finite
 
@@ -63,7 +63,8 @@ class Run:
                 net = f" (net #{event['net']})" if event["net"] else ""
                 self.tests[name + net].add(iteration, now_s, value)
         elif kind == "rank":
-            rank, values = int(event["rank"]), {n: finite(event[n]) for n in RANK_MEASURES}
+            names = (n for n in RANK_MEASURES if n in event or n not in RATE_MEASURES)
+            rank, values = int(event["rank"]), {name: finite(event[name]) for name in names}
             self.hosts[rank] = str(event["host"])
             series = self.ranks.setdefault(rank, defaultdict(Series))
             for name, value in values.items():

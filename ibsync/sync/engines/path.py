@@ -22,7 +22,7 @@ from ibsync.sync.engines.precision import PrecisionLog, choose_wire
 from ibsync.sync.engines.rails import Endpoint, Rails
 from ibsync.sync.engines.readiness import ReadinessCheck
 from ibsync.sync.job.data_path import DataPath, Send
-from ibsync.sync.merge.policy import Weights
+from ibsync.sync.merge.context import Weights
 
 log = logging.getLogger("ibsync")
 

@@ -1,31 +1,35 @@
-"""Says when the adaptive rule's brake holds the rate down by enough to cost accuracy."""
+"""Says when the adaptive rule holds the rate so low that many of the solvers add little."""
 
 import logging
 
 from ibsync.monitor.sample import Sample
-from ibsync.sync.merge.policy import brake
 
 log = logging.getLogger("ibsync")
 
-_NOTABLE_SHARE = 0.6
+_NOTABLE_RATE = 0.25
+_LASTING_S = 60.0  # A run's start, at a low rate, is not worth a word.
 _INTERVAL_S = 600.0
 
 
-class StalenessAdvice:
-    """Warns of the brake, at most once in ten minutes."""
+class RateAdvice:
+    """Reports a rate that stays low, at most once in ten minutes."""
 
     def __init__(self) -> None:
-        self._given_at = float("-inf")
+        self._due_at: float | None = None
 
-    def consider(self, solvers: int, last: Sample, now: Sample) -> None:
-        staleness = now.staleness_since(last)
-        share = brake(max(1, solvers), staleness)
-        if share < _NOTABLE_SHARE and now.time_s > self._given_at + _INTERVAL_S:
-            self._given_at = now.time_s
-            log.warning(
-                "Staleness is costing accuracy: with %d solvers, each %.1f steps ahead of its "
-                "merges, the rate is held at %.0f%% to keep training stable. Train for longer, or "
-                "use %sfewer solvers with larger batches, a faster link, or sync mode.",
-                *(solvers, staleness, 100 * share),
-                "a lower max staleness, " if staleness > 1 else "",
+    def consider(self, last: Sample, now: Sample) -> None:
+        totals = now.totals
+        if totals.merge_rate >= _NOTABLE_RATE:
+            self._due_at = None
+        elif self._due_at is None:
+            self._due_at = now.time_s + _LASTING_S
+        elif now.time_s >= self._due_at:
+            self._due_at = now.time_s + _INTERVAL_S
+            staleness = now.staleness_since(last)
+            log.info(
+                "To keep training stable, the merge rate stays at %.0f%%, so the job advances as "
+                "%.1f solvers would, with less noise. At this learning rate, more solvers would "
+                "add little%s.",
+                *(100 * totals.merge_rate, totals.effective_solvers),
+                ", and a faster link would help" if staleness > 1 else "",
             )

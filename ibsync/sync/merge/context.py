@@ -13,24 +13,21 @@ from ibsync.engine import _native
 from ibsync.errors import DivergedError
 from ibsync.sync.job_pb2 import Load
 from ibsync.sync.merge.host_merger import HostMerger
-from ibsync.sync.merge.policy import (
-    USUAL_STALENESS,
-    Assignment,
-    MergeOptions,
-    MergePolicy,
-    Merger,
-    Weights,
-    bearable_staleness,
-    brake,
-    ramp,
-)
+from ibsync.sync.merge.policy import Assignment, MergeOptions, MergePolicy, Merger
+from ibsync.sync.merge.rate import Weights
 
-__all__ = ["CHECK_INTERVAL_S", "Context", "HostContext", "Weights", "ramp"]
+__all__ = ["CHECK_INTERVAL_S", "Context", "HostContext", "Weights"]
 
 # Some of the weights as they were at one moment. For a GPU's, the call waits until they have come.
 WeightSample = Callable[[], Weights]
 
 CHECK_INTERVAL_S = 0.1
+# On a short link, more unsettled steps than these only hide that the engines cannot keep up.
+_USUAL_STALENESS = 4
+# A change settles within so many round trips. To cover them, the bound grows to so many times what
+# the model bears at the full rate: a step at a lower rate teaches more than waiting does.
+_SETTLING_TRIPS = 3
+_LONG_LINK_STRETCH = 8
 # A paced solver lets steps share a merge until merging takes no more than this part of its time.
 # Over UDP, the engine's work on a merge is two to three times as much again.
 _MERGING_SHARE = 0.02
@@ -49,6 +46,8 @@ class Context(ABC):
     A new context overwrites the weights with the job's. It calls `check`, which may raise, while
     it waits.
     """
+
+    _least_staleness = 1  # Of the default bound: a step's change travels during the next step.
 
     def __init__(
         self,
@@ -70,9 +69,14 @@ class Context(ABC):
         self._resumed_ns = time.monotonic_ns()
 
     @property
-    def safe_rate(self) -> float:
-        """The share of the full rate that the present staleness bears."""
-        return brake(max(1, self._buffer.solvers), self._policy.staleness)
+    def rate(self) -> float:
+        """The share of its change that this solver's last merge handed over."""
+        return self._policy.rate
+
+    @property
+    def effective_solvers(self) -> float:
+        """How many solvers at the full rate the job's are worth."""
+        return self.rate * max(1, self._buffer.solvers)
 
     @property
     def settled_steps(self) -> int:
@@ -86,7 +90,12 @@ class Context(ABC):
         return self._default_staleness() if given is None else given
 
     def _default_staleness(self) -> int:
-        return USUAL_STALENESS
+        bearable = self._policy.bearable_staleness
+        trips = _SETTLING_TRIPS * self._buffer.round_trip_ns / (self._buffer.step_ns or math.inf)
+        far = min(trips, _LONG_LINK_STRETCH * (1 + bearable))
+        # Under a low rate, what a step gains by not waiting is taken from the rate again.
+        least = self._least_staleness - self._policy.is_braking
+        return int(max(least, min(bearable, _USUAL_STALENESS), far))
 
     def step(self) -> None:
         """Count a step and merge it. A GPU's change may reach the buffer during later steps."""
@@ -140,11 +149,6 @@ class Context(ABC):
         """Give the job these values, which the weights hold, and wait until their owners have."""
         tickets = [self._buffer.assign(each.values, each.start) for each in assignments]
         self._wait(max(tickets, default=0))
-
-    @property
-    def held_steps(self) -> int:
-        """How many steps have been taken since `baseline`."""
-        return 0
 
     @abstractmethod
     def baseline(self, span: slice) -> Weights:
@@ -241,11 +245,6 @@ class HostContext(Context):
 
     def _drop_change(self) -> None:
         self._policy.take()
-
-    def _default_staleness(self) -> int:
-        if self._settings.merge != "adaptive":
-            return USUAL_STALENESS
-        return bearable_staleness(max(1, self._buffer.solvers))
 
     def _hand_over(self) -> int:
         # While the last step's change is still on its way, that step has taken what there is.

@@ -2,6 +2,7 @@
 
 from ibsync.engine import _native
 from ibsync.sync.merge.policy import MergeOptions, Recipe
+from ibsync.sync.merge.rate import MergeSample
 
 
 class HostMerger:
@@ -13,6 +14,7 @@ class HostMerger:
         self.weights = weights
         self._native = _native.Merger(buffer, sorted(merge_options.averaged))
         self.base = self._native.base  # The weights as the last merge left them.
+        self._sample = MergeSample(*self._native.record)
         self._threads = merge_options.threads
 
     @property
@@ -25,10 +27,14 @@ class HostMerger:
             recipe.rule,
             recipe.solvers,
             rate=recipe.rate,
+            overlap=recipe.overlap,
             look_ahead=recipe.look_ahead,
             threads=self._threads,
             takes=recipe.takes,
         )
+
+    def sample(self) -> MergeSample:
+        return self._sample
 
     def take(self) -> None:
         self._native.take(self.weights)

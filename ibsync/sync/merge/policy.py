@@ -1,49 +1,27 @@
 """Which rule a solver's merge follows, and at what rate. A `Merger` does the sums."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ibsync.config.settings import Merge
 from ibsync.engine import _native
 from ibsync.errors import DivergedError
 from ibsync.sync.job_pb2 import Load
+from ibsync.sync.merge.rate import MergeSample, RateController, Weights
 
-Weights = NDArray[np.float32]
-
-RAMP_STEPS = 400
 LOOK_AHEAD_STEPS = 2
-# SGD with momentum stays stable while its rate times the age of its gradients is bounded. A rate
-# that suits one solver bears about this age, in steps of the whole job...
-SAFE_LAG_STEPS = 8
-# ...beyond what the look-ahead and the removal of overlap make up for.
-FREE_LAG_STEPS = 6
-# At this age the brake has taken nearly half of the rate.
-_BEARABLE_LAG_STEPS = 20
-USUAL_STALENESS = 4
 # A correction that comes late dies down while its rate times its delay is under pi / 2.
 _STABLE_GAIN = 1.5
 
 _RULES = {"adaptive": _native.Rule.ADAPTIVE, "mean": _native.Rule.MEAN, "sum": _native.Rule.SUM}
 
 
-def ramp(step: int, solvers: int, ramp_steps: int = RAMP_STEPS) -> float:
+def ramp(step: int, solvers: int, ramp_steps: int) -> float:
     """The share of the full rate at this step of the job: from 1/solvers up to 1."""
     return 1.0 if step >= ramp_steps else 1 / solvers + (1 - 1 / solvers) * step / ramp_steps
-
-
-def brake(solvers: int, staleness: float) -> float:
-    """The most of the full rate that is safe, if each solver has so many steps unsettled."""
-    return SAFE_LAG_STEPS / max(SAFE_LAG_STEPS, solvers * (1 + staleness) - FREE_LAG_STEPS)
-
-
-def bearable_staleness(solvers: int) -> int:
-    """The default bound. Beyond it, the steps that a solver gains are lost to the brake."""
-    return min(max(_BEARABLE_LAG_STEPS // solvers - 1, 1), USUAL_STALENESS)
 
 
 class NonFiniteError(DivergedError):
@@ -61,11 +39,11 @@ class NonFiniteError(DivergedError):
 
 @dataclass(frozen=True)
 class MergeOptions:
-    """How one solver merges. A Caffe solver ramps and brakes in its own update instead."""
+    """How one solver merges."""
 
     averaged: Sequence[tuple[int, int]] = ()  # Spans of running statistics.
     joinable: bool = True  # Whether other ranks may yet come.
-    ramp_steps: int = 0
+    ramp_steps: int | None = 0  # With None there is no ramp. With 0 the rate is always 1.
     job_steps: Callable[[], int] = lambda: 0
     look_ahead: int = 0
     projected_share: Callable[[], float] = lambda: 0.0  # Of merges, that the loop takes back.
@@ -92,6 +70,7 @@ class Recipe(NamedTuple):
     rule: _native.Rule
     solvers: int
     rate: float = 1.0
+    overlap: float = 1.0
     look_ahead: int = 0
     takes: bool = True  # If not, weights that have not changed need not be brought up to date.
 
@@ -105,6 +84,9 @@ class Merger(Protocol):
 
     def merge(self, recipe: Recipe) -> int | None:
         """Return the place of a value that is not finite, at which it has stopped."""
+
+    def sample(self) -> MergeSample:
+        """Some values of the last adaptive merge. The next one may overwrite them."""
 
     def take(self) -> None:
         """Give the weights the buffer's values."""
@@ -124,7 +106,11 @@ class MergePolicy:
     ) -> None:
         self._buffer, self._rule, self._options = buffer, _RULES[rule], merge_options
         self.staleness = 0.0  # Smoothed. Its context keeps it up to date.
+        self.rate = 1.0  # That of the last merge.
+        self._controller: RateController | None = None  # While the rule measures.
         self._merger = merger
+        self._merged_steps = 0
+        self._steps_per_merge = 1.0  # Smoothed.
         # The roster under which this solver, as the job's only one, last took from the buffer.
         self._solo_roster: int | None = None
         self._lock = threading.Lock()  # Held by a merge.
@@ -152,7 +138,7 @@ class MergePolicy:
             if self._fences:
                 self._discard_replaced(steps)
                 takes = True
-            return self._merge(training, takes)
+            return self._merge(training, takes, steps)
 
     def fence(self, spans: Sequence[Load.Span], steps: int) -> int:
         """Note that a load replaces the first `steps` steps there. Return the last ticket before.
@@ -172,26 +158,55 @@ class MergePolicy:
                     self._merger.discard_change((span.start, span.end))
         self._fences = [fence for fence in self._fences if steps < fence[0]]
 
-    def _merge(self, training: bool, takes: bool) -> int:
-        merge_options = self._options
+    @property
+    def bearable_staleness(self) -> float:
+        """How many unsettled steps the model bears at the full rate, if the rule measures that."""
+        if self._controller is None:
+            return math.inf
+        return (self._controller.bearable_age - 1) * self._steps_per_merge
+
+    @property
+    def is_braking(self) -> bool:
+        """True if the measurements hold the rate under a half."""
+        return self._controller is not None and self._controller.rate < 0.5
+
+    def _merge(self, training: bool, takes: bool, steps: int) -> int:
         roster, solvers = self._buffer.roster, max(1, self._buffer.solvers)
         rule = _native.Rule.ALONE if roster == self._solo_roster else self._rule
         takes |= solvers == 1  # The last chance to take what those who have left handed over.
-        rate, ahead = 1.0, 0
+        new_steps, self._merged_steps = steps - self._merged_steps, steps
+        if new_steps > 0:
+            self._steps_per_merge += (new_steps - self._steps_per_merge) / 8
+        recipe = Recipe(rule, solvers, takes=takes)
         if rule == _native.Rule.ADAPTIVE and solvers > 1:
-            rate = ramp(merge_options.job_steps(), solvers, merge_options.ramp_steps)
-            if merge_options.ramp_steps:
-                rate = min(rate, brake(solvers, self.staleness))
-            ahead = merge_options.look_ahead if training else 0
-            # So many solvers correct one error before they hear of each other.
-            gain = merge_options.projected_share() * solvers * (1 + self.staleness)
-            if gain * rate * (1 + ahead) > _STABLE_GAIN:
-                rate, ahead = min(rate, _STABLE_GAIN / gain), 0
-        bad = self._merger.merge(Recipe(rule, solvers, rate, ahead, takes))
+            recipe = self._adapt(recipe, training)
+        else:
+            self._controller = None
+        bad = self._merger.merge(recipe)
         if bad is not None:
-            raise NonFiniteError(merge_options.name_value(bad))
+            raise NonFiniteError(self._options.name_value(bad))
+        if self._controller and new_steps > 0:
+            age = 1 + self.staleness / self._steps_per_merge  # In merges.
+            self._controller.update(self._merger.sample(), recipe.rate, solvers, age)
+        self.rate = recipe.rate / (solvers if rule == _native.Rule.MEAN else 1)
         self._solo_roster = roster if solvers == 1 else None
         return self._merger.ticket
+
+    def _adapt(self, recipe: Recipe, training: bool) -> Recipe:
+        options, solvers = self._options, recipe.solvers
+        rate = overlap = 1.0
+        if options.ramp_steps != 0:
+            if self._controller is None:
+                self._controller = RateController(1.0 if options.ramp_steps else 1 / solvers)
+            rate, overlap = self._controller.rate, self._controller.overlap
+        if options.ramp_steps:
+            rate = min(rate, ramp(options.job_steps(), solvers, options.ramp_steps))
+        ahead = options.look_ahead if training else 0
+        # So many solvers correct one error before they hear of each other.
+        gain = options.projected_share() * solvers * (1 + self.staleness)
+        if gain * rate * (1 + ahead) > _STABLE_GAIN:
+            rate, overlap, ahead = min(rate, _STABLE_GAIN / gain), 1.0, 0
+        return recipe._replace(rate=rate, overlap=overlap, look_ahead=ahead)
 
     def take(self) -> None:
         roster, solvers = self._buffer.roster, self._buffer.solvers

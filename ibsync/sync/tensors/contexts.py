@@ -78,6 +78,7 @@ def open_context(
         averaged,
         joinable,
         threads=torch.get_num_threads(),
+        ramp_steps=None,
         look_ahead=LOOK_AHEAD_STEPS * adaptive,
         paced=adaptive,
     )

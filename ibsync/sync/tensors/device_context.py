@@ -32,6 +32,8 @@ _T = TypeVar("_T")
 class DeviceContext(Context):
     """Merges a GPU's weights in rounds, on a thread of its own."""
 
+    _least_staleness = 4  # A step's change waits for one round, and leaves in the next.
+
     def __init__(
         self,
         buffer: _native.Buffer,
@@ -97,10 +99,6 @@ class DeviceContext(Context):
             if each.start < len(self._copy.sent):  # What is not merged lies beyond.
                 self._copy.assign(each.span, torch.from_numpy(each.values))
         super().assign(assignments)
-
-    @property
-    def held_steps(self) -> int:
-        return self.steps - self._round_steps
 
     def baseline(self, span: slice) -> Weights:
         return self._copy.sent[span].cpu().numpy()

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ibsync.engine import _native
 from ibsync.sync.merge.policy import MergeOptions, Recipe
+from ibsync.sync.merge.rate import MergeSample
 from ibsync.sync.tensors import streams
 from ibsync.sync.tensors.device_copy import DeviceCopy
 from ibsync.sync.tensors.device_rule import Operands, compute_delta
@@ -52,9 +53,8 @@ class DeviceMerger:
         self.ticket = 0
         self._buffer, self._sent, self._base = buffer, copy.sent, copy.arrived
         floats, device = len(copy.sent), copy.sent.device
-        self._lead = copy.sent.new_zeros(
-            floats * bool(merge_options.look_ahead), dtype=torch.bfloat16
-        )
+        looks_ahead = merge_options.look_ahead > 0
+        self._lead = copy.sent.new_zeros(floats * looks_ahead, dtype=torch.bfloat16)
         self._has_lead = False  # If not, it is all zeros and is not read.
         self._pieces = [
             slice(start, min(start + PIECE_FLOATS, floats))
@@ -65,6 +65,8 @@ class DeviceMerger:
         }
         self._slots = [_Slot(device, each.stop - each.start) for each in self._pieces[:THREADS]]
         self._threads = streams.start_threads(device, len(self._slots))
+        self._stride = _native.record_stride(buffer.floats)
+        self._record = copy.sent.new_zeros(4, -(-floats // self._stride))
         self._tickets: list[int] = []  # Of the pieces of the merge that is under way.
         self._not_finite: list[int] = []
 
@@ -78,6 +80,11 @@ class DeviceMerger:
         elif not recipe.look_ahead and recipe.rule != _native.Rule.ALONE:
             self._has_lead = False
         return min(self._not_finite, default=None)
+
+    def sample(self) -> MergeSample:
+        with self._slots[0].finishing():
+            record = self._record.to("cpu", non_blocking=True)
+        return MergeSample(*record.numpy())
 
     def take(self) -> None:
         self._for_each_piece(self._take_piece)
@@ -123,14 +130,30 @@ class DeviceMerger:
         with slot.finishing():
             if takes:
                 values.copy_(on_host, non_blocking=True)
-            compute_delta(
-                recipe, Operands(self._sent[piece], self._base[piece], values, lead, averaged)
-            )
+            operands = Operands(self._sent[piece], self._base[piece], values, lead, averaged)
+            with self._recording(recipe, operands, piece):
+                compute_delta(recipe, operands)
             on_host.copy_(values, non_blocking=True)
         ticket, not_finite = _native.add_delta(self._buffer, on_host.numpy(), piece.start)
         self._tickets.append(ticket)
         if not_finite is not None:
             self._not_finite.append(not_finite)
+
+    @contextmanager
+    def _recording(self, recipe: Recipe, operands: Operands, piece: slice) -> Iterator[None]:
+        """Keep the piece's part of the sample, as the engine's merger does."""
+        if recipe.rule != _native.Rule.ADAPTIVE:
+            yield
+            return
+        stride = self._stride
+        chosen = slice(-piece.start % stride, None, stride)
+        sent, base, values = (each[chosen] for each in operands[:3])
+        record = self._record[:, -(-piece.start // stride) :][:, : len(base)]
+        record[:3] = torch.stack([base, sent - base, values - base])
+        yield
+        record[3] = values
+        if operands.averaged is not None:
+            record.masked_fill_(operands.averaged[chosen], 0)
 
 
 def _mask(piece: slice, merge_options: MergeOptions, device: torch.device) -> Tensor | None:

@@ -35,8 +35,8 @@ def compute_delta(recipe: Recipe, operands: Operands) -> None:
         torch.sub(sent, base, out=values)
         base.copy_(sent)
     elif launch := launcher.find(sent.device):
-        is_adaptive = recipe.rule == _native.Rule.ADAPTIVE
-        merge_fused(launch, operands, own, 1 / recipe.solvers, recipe.look_ahead, is_adaptive)
+        overlap = recipe.overlap * (recipe.rule == _native.Rule.ADAPTIVE)
+        merge_fused(launch, operands, own, 1 / recipe.solvers, recipe.look_ahead, overlap)
     else:
         whole = len(sent) // _native.BLOCK_FLOATS * _native.BLOCK_FLOATS
         for start, stop in ((0, whole), (whole, len(sent))):
@@ -76,7 +76,7 @@ def _merge_blocks(
         repeated = own * (1 + steps) * vecdot(change, others)
         if last is not None:
             repeated -= vecdot(last, others)
-        delta -= others.mul_(_fraction(repeated, vecdot(others, others))[:, None])
+        delta -= others.mul_(recipe.overlap * _fraction(repeated, vecdot(others, others))[:, None])
     if lead is not None and last is not None:
         # The lead is handed over as it is stored, so that taking it back leaves nothing.
         ahead = change.mul_(own * steps[:, None])

@@ -239,6 +239,7 @@ class StepsDone:
     staleness_sum: int  # These two count from the start.
     waited_s: float
     max_staleness: int
+    merge_rate: float
 
 
 @dataclass(frozen=True)

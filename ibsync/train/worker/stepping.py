@@ -6,7 +6,6 @@ from typing import Protocol
 from ibsync.caffe.solver.solver import Solver, StepResult
 from ibsync.config.settings import Settings
 from ibsync.engine import _native
-from ibsync.sync.merge.context import ramp
 from ibsync.sync.tensors.contexts import open_context
 
 
@@ -21,6 +20,8 @@ class Stepper(Protocol):
     def waited_s(self) -> float: ...
     @property
     def max_staleness(self) -> int: ...
+    @property
+    def merge_rate(self) -> float: ...
 
     @property
     def other_histories(self) -> int:
@@ -61,7 +62,6 @@ class AsyncStepper:
         joinable: bool,
     ) -> None:
         self._solver, self._buffer = solver, buffer
-        self._adaptive = settings.merge == "adaptive"
         self._context = open_context(
             buffer,
             solver.weights,
@@ -69,7 +69,7 @@ class AsyncStepper:
             check,
             averaged=solver.statistics,
             joinable=joinable,
-            adaptive=self._adaptive,
+            adaptive=settings.merge == "adaptive",
         )
 
     @property
@@ -85,15 +85,17 @@ class AsyncStepper:
         return self._context.max_staleness
 
     @property
+    def merge_rate(self) -> float:
+        return self._context.rate
+
+    @property
     def other_histories(self) -> int:
         return max(0, self._buffer.solvers - 1)
 
     def step(self, iteration: int, shown: bool) -> StepResult | None:
-        solver, solvers = self._solver, self._buffer.solvers
-        adapting = self._adaptive and solvers > 1
-        scale = min(ramp(iteration, solvers), self._context.safe_rate) if adapting else 1.0
+        solver = self._solver
         step = solver.queue_step if solver.net.context.runs_ahead and not shown else solver.step
-        result = step(iteration, rate_scale=scale, nesterov=adapting)
+        result = step(iteration)
         self._context.step()
         return result
 

@@ -38,6 +38,7 @@ class SyncStepper:
     """Takes one solver's steps in sync mode, with whichever solvers are alive."""
 
     staleness_sum = max_staleness = other_histories = 0
+    merge_rate = 1.0
     waited_s = 0.0  # No wait is for the staleness bound.
 
     def __init__(self, solver: Solver, settings: Settings, inbox: Inbox, call: JoinGroup) -> None:

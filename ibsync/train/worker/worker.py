@@ -318,7 +318,7 @@ class Worker:
         done, self._unreported, self._reported_at = self._unreported, [], time.monotonic()
         stepper = self._stepper
         staleness = stepper.staleness_sum, stepper.waited_s, stepper.max_staleness
-        self._inbox.send(StepsDone(done, self._step_s, *staleness))
+        self._inbox.send(StepsDone(done, self._step_s, *staleness, stepper.merge_rate))
 
     def _export_history(self) -> bytes:
         if self._unreported:  # The snapshot is to list these as done.

@@ -43,6 +43,7 @@ auto on_segments(const Merger& merger, Weights& weights, Call call) {
 
 void bind_merge(py::module_& module) {
   module.attr("BLOCK_FLOATS") = kBlockFloats;
+  module.def("record_stride", record_stride, "floats"_a);
   module.def(
       "limit_lanes", [](size_t lanes) { most_lanes = lanes; }, "lanes"_a);
 
@@ -94,6 +95,12 @@ void bind_merge(py::module_& module) {
             const Merger& merger = self.cast<const Merger&>();
             return Floats(merger.floats(), merger.base(), self);
           })
+      .def_property_readonly(
+          "record",
+          [](py::object self) {
+            const std::vector<float>& record = self.cast<const Merger&>().record();
+            return Floats({size_t{4}, record.size() / 4}, record.data(), self);
+          })
       .def("discard_lead", &Merger::discard_lead, "span"_a)
       .def(
           "discard_change",
@@ -110,14 +117,15 @@ void bind_merge(py::module_& module) {
           "weights"_a.noconvert().none(false))
       .def(
           "merge",
-          [](Merger& self, Weights weights, Rule rule, uint32_t solvers, float rate,
+          [](Merger& self, Weights weights, Rule rule, uint32_t solvers, float rate, float overlap,
              uint32_t look_ahead, uint32_t threads, bool takes) {
-            const Recipe recipe{rule, solvers, rate, look_ahead, threads, takes};
+            const Recipe recipe{rule, solvers, rate, overlap, look_ahead, threads, takes};
             return on_segments(self, weights,
                                [&](const Segments& all) { return self.merge(all, recipe); });
           },
           "weights"_a.noconvert().none(false), "rule"_a, "solvers"_a, py::kw_only(),
-          "rate"_a = 1.0f, "look_ahead"_a = 0, "threads"_a = 1, "takes"_a = true);
+          "rate"_a = 1.0f, "overlap"_a = 1.0f, "look_ahead"_a = 0, "threads"_a = 1,
+          "takes"_a = true);
 }
 
 }  // namespace ibsync

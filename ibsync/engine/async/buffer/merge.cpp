@@ -43,7 +43,7 @@ Shares choose_shares(const Recipe& recipe, const Products& sums) {
   }
   // The share of the others' change that this solver merely repeats.
   const float overlap = fraction(own * (1 + steps) * sums.dr - sums.lr, sums.rr);
-  return {own, own * steps, recipe.rule == Rule::kAdaptive ? overlap : 0};
+  return {own, own * steps, recipe.rule == Rule::kAdaptive ? recipe.overlap * overlap : 0};
 }
 
 void store(const Segment& segment, uint64_t start, const float* values, size_t count) {
@@ -245,7 +245,13 @@ class Merger::Sweep {
       if (piece.averaged && piece.changed && recipe_.rule != Rule::kAlone) {
         keep_positive(piece.mine, merger_.base() + piece.start, piece.shared, piece.count);
       }
-      merge_piece(piece, piece.averaged ? Shares{1.0f / recipe_.solvers, 0, 0} : shares);
+      if (piece.averaged) {
+        merge_piece(piece, {1.0f / recipe_.solvers, 0, 0});
+      } else if (recipe_.rule == Rule::kAdaptive) {
+        merge_and_record(piece, shares);
+      } else {
+        merge_piece(piece, shares);
+      }
     }
     const bool took_back = !recipe_.look_ahead && recipe_.rule != Rule::kAlone;
     if (took_back && leads) leads = covered < kBlockFloats && has_lead(start);
@@ -272,6 +278,22 @@ class Merger::Sweep {
     return merger_.leads_[piece.start / kBlockFloats] && !piece.averaged
                ? merger_.lead() + piece.start
                : nullptr;
+  }
+
+  void merge_and_record(const Piece& piece, Shares shares) {
+    const uint64_t row = merger_.record_.size() / 4, column = (piece.start + stride_ - 1) / stride_;
+    const uint64_t first = column * stride_ - piece.start;
+    const float* base = merger_.base() + piece.start;
+    float* record = merger_.record_.data() + column;
+    for (uint64_t i = first, j = 0; i < piece.count; i += stride_, ++j) {
+      record[j] = base[i];
+      record[j + row] = piece.mine[i] - base[i];
+      record[j + 2 * row] = piece.shared[i] - base[i];
+    }
+    merge_piece(piece, shares);
+    for (uint64_t i = first, j = 0; i < piece.count; i += stride_, ++j) {
+      record[j + 3 * row] = base[i] - piece.shared[i];
+    }
   }
 
   void merge_piece(const Piece& piece, Shares shares) {
@@ -324,6 +346,7 @@ class Merger::Sweep {
   Buffer& buffer_;
   const Segments& segments_;
   const Recipe& recipe_;
+  const uint64_t stride_ = record_stride(buffer_.floats());
   size_t next_segment_ = 0;
   size_t next_span_ = 0;
   std::vector<Piece> pieces_;
@@ -350,7 +373,8 @@ Merger::Merger(std::shared_ptr<Buffer> buffer, std::vector<Span> averaged)
     : buffer_(std::move(buffer)),
       averaged_(std::move(averaged)),
       base_(zeroed_pages((kStaggerFloats + floats()) * sizeof(float))),
-      leads_(floats() / kBlockFloats + 1) {
+      leads_(floats() / kBlockFloats + 1),
+      record_(4 * ((floats() + record_stride(floats()) - 1) / record_stride(floats()))) {
   uint64_t last = 0;
   for (const auto& [begin, end] : averaged_) {
     if (begin < last || end < begin || end > floats()) {

@@ -2,12 +2,13 @@
 //
 // For each block, with d this solver's change and r the others' since its last merge:
 //   e     = rate * d + (lead - last lead),  where lead = (m + m^2 + ... + m^look_ahead) * rate * d
-//   delta = e - clamp(e.r / r.r, 0, 1) * r  by the adaptive rule; e, or e / solvers, by the others
+//   delta = e - overlap * clamp(e.r / r.r, 0, 1) * r  by the adaptive rule; else e, or e / solvers
 // m is the cosine between this d and the last, which measures the momentum of any optimizer. So
 // the lead is where the next steps will carry the weights, and the others, who hear of each step
 // late, compute their gradients there. Every lead is taken back by the next merge.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -46,10 +47,18 @@ struct Recipe {
   Rule rule;
   uint32_t solvers;
   float rate = 1;
+  float overlap = 1;
   uint32_t look_ahead = 0;  // In merges.
   uint32_t threads = 1;     // At most.
   bool takes = true;        // If not, stripes with nothing to hand over may be left as they are.
 };
+
+// The distance between the values that an adaptive merge records. It is odd, so that they do not
+// stay in one column of a matrix, and under a block, so that few learnt weights among many frozen
+// ones are still seen.
+constexpr uint64_t record_stride(uint64_t floats) {
+  return std::min<uint64_t>((floats + 4095) / 4096 | 1, 1021);
+}
 
 struct Added {
   uint64_t ticket;
@@ -82,6 +91,10 @@ class Merger {
   void discard_lead(Span span);
   float* base() const { return static_cast<float*>(base_.get()) + kStaggerFloats; }
 
+  // Four rows of evenly spaced values from the last adaptive merge: the base, d, r and the delta.
+  // Running statistics are left as zeros.
+  const std::vector<float>& record() const { return record_; }
+
   uint64_t floats() const { return buffer_->floats(); }
   uint64_t ticket() const { return ticket_; }  // That of the last merge.
 
@@ -105,6 +118,7 @@ class Merger {
   Pages base_;  // The weights as the last merge left them, before any rounding to 16 bits.
   Pages lead_;  // Null until a merge looks ahead.
   std::vector<uint8_t> leads_;  // For each block, whether it may have one. If not, it is not read.
+  std::vector<float> record_;
   uint64_t ticket_ = 0;
 };
 
