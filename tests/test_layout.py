@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "engine/cuda": set(),
     "monitor": set(),
     "monitor/report": set(),
-    "cluster": {"config"},
+    "cluster": {"config", "engine"},
     "cluster/tcp": set(),
     "cluster/membership": {"tcp"},
     "cluster/rendezvous": {"tcp", "membership"},

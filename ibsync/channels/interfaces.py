@@ -1,10 +1,13 @@
 """This machine's network interfaces and their addresses."""
 
+import dataclasses
 import ipaddress
 import socket
 
 import psutil
 
+from ibsync.config.launch import LaunchConfig
+from ibsync.config.settings import NetworkSettings
 from ibsync.errors import InputError
 
 
@@ -28,6 +31,27 @@ def address_of(interface: str) -> str:
             f"The interface {interface} has no IP address. Give it one, or pick another."
         )
     return found[0]
+
+
+def with_addresses(launch: LaunchConfig, network: NetworkSettings) -> LaunchConfig:
+    """Return the launch with the addresses that --interface and --advertise stand for."""
+    own = address_of(network.interface) if network.interface else ""
+    host, port = network.advertise or ("", 0)
+    host = launch.advertised_host or host  # A rank that rejoins may have no name server.
+    if host and launch.loopback_only:
+        raise InputError("These ranks share one machine and listen on loopback. Drop --advertise.")
+    try:
+        found = socket.getaddrinfo(host, None) if host else []
+    except socket.gaierror as error:
+        raise InputError(
+            f"The host {host!r} of --advertise cannot be found: {error.strerror}. "
+            "Check the name, or give an IP address."
+        ) from None
+    if found:
+        host = str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
+    return dataclasses.replace(
+        launch, interface_host=own, advertised_host=host, advertised_port=port
+    )
 
 
 def interface_with(host: str) -> str | None:

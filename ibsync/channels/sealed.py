@@ -3,9 +3,9 @@
 import secrets
 
 from ibsync.channels.channel import OpenChannel, group_of
-from ibsync.channels.cipher import native_cipher
+from ibsync.channels.udp import RANKS_PORT
 from ibsync.config.settings import Switch
-from ibsync.engine import _native
+from ibsync.engine import _native, cipher
 
 _CREDENTIAL_BYTES = _native.Keyring.CREDENTIAL_BYTES
 
@@ -13,13 +13,13 @@ _CREDENTIAL_BYTES = _native.Keyring.CREDENTIAL_BYTES
 class SealedChannel:
     """An `OpenChannel` over another, which it owns. Its peers have the same `job` and `rail`.
 
-    Its `address` holds its key: send that only on a `Connection`, and never log or store it.
+    Its `address` holds its keys: send that only on a `Connection`, and never log or store it.
     """
 
     def __init__(self, inner: OpenChannel, job: int, rail: int, encrypt: Switch) -> None:
-        credential = secrets.token_bytes(_CREDENTIAL_BYTES)
-        cipher = native_cipher() if encrypt == "on" else None
-        self._keys = _native.Keyring(cipher, group_of(job, rail) % 2**32, credential)
+        credential = secrets.token_bytes(_CREDENTIAL_BYTES - 1) + bytes([not cipher.has_aes()])
+        ciphers = (cipher.AEGIS.native, cipher.CHACHA.native) if encrypt == "on" else None
+        self._keys = _native.Keyring(ciphers, group_of(job, rail) % 2**32, credential)
         self.inner = inner
         self.name, self.description = inner.name, inner.description
         self.address = credential + inner.address
@@ -46,3 +46,10 @@ class SealedChannel:
 def inner_address(address: bytes) -> bytes:
     """A sealed channel's address, without its key."""
     return address[_CREDENTIAL_BYTES:]
+
+
+def at_port(address: bytes, ranks_port: int) -> bytes:
+    """A sealed channel's address for `route`, given the port by which its rank is reached."""
+    if inner_address(address) == RANKS_PORT:
+        return address[:_CREDENTIAL_BYTES] + str(ranks_port).encode()
+    return address

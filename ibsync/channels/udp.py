@@ -2,7 +2,8 @@
 
 import socket
 import struct
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -16,15 +17,23 @@ _SOCKET_BUFFER_BYTES = 4 << 20
 _SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 32, 33  # Linux's; they pass the system's limit, if allowed.
 _MAX_MTU = 9000  # Loopback's is larger, but batches of datagrams gain as much.
 _USUAL_MTU = 1500
+_IP_MULTICAST_ALL, _IPV6_MULTICAST_ALL = 49, 29
+_IP_MTU_DISCOVER, _IPV6_MTU_DISCOVER, _PMTUDISC_PROBE = 10, 23, 3
+
+# Those of common clouds, tunnels and links.
+USUAL_MTUS = (8500, 4200, 2044, 1500, 1492, 1460, 1450, 1420, 1400, 1380, 1340, 1280, 1000, 576)
+RANKS_PORT = b"0"  # The address of a channel that has the number of its rank's TCP port.
 
 
 class UdpChannel:
     """An `OpenChannel` on UDP sockets."""
 
-    def __init__(self, host: str, port: int, *, only_host: bool, route_known: bool) -> None:
+    def __init__(
+        self, host: str, port: int, *, only_host: bool, route_known: bool, ranks_port: int = 0
+    ) -> None:
         """`host` is this rank's address, and `port` the job's, which multicast uses.
 
-        With `only_host` it listens on no other address.
+        It listens on `ranks_port` if that is free, and with `only_host` on no other address.
         Without `route_known`, the job has no second rank yet, and one may come by any interface.
         """
         self._family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -33,17 +42,46 @@ class UdpChannel:
         self._group = ""
         self._mcast: socket.socket | None = None
         self._ucast = self._open_socket()
-        self._ucast.bind((host if only_host else "", 0))
+        self.address = self._bind(host if only_host else "", ranks_port)
+        self.header_bytes = 48 if self._family == socket.AF_INET6 else 28
 
         mtu = min(interfaces.mtu_of(self._interface), _MAX_MTU) if self._interface else _USUAL_MTU
         self.name = self._interface or "udp"
-        self.address = str(self._ucast.getsockname()[1]).encode()
-        self.datagram_bytes = mtu - (48 if self._family == socket.AF_INET6 else 28)
+        self.datagram_bytes = mtu - self.header_bytes
         self.description = f"UDP on {self._interface or 'every interface'}, MTU {mtu}"
         # The kernel charges a datagram the power of two that holds it, and its bookkeeping.
         charge_bytes = (1 << (mtu + 400).bit_length()) + 512
         buffer_bytes = self._ucast.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)
         self.receive_capacity = buffer_bytes // charge_bytes
+
+    def _bind(self, host: str, ranks_port: int) -> bytes:
+        """Return the channel's address."""
+        if ranks_port:
+            # Multicast sockets have the same port, and keep their datagrams to themselves.
+            self._ucast.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                self._ucast.setsockopt(*self._option(_IP_MULTICAST_ALL, _IPV6_MULTICAST_ALL), 0)
+                self._ucast.bind((host, ranks_port))
+                return RANKS_PORT
+            except OSError:
+                self._ucast.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        self._ucast.bind((host, 0))
+        return str(self._ucast.getsockname()[1]).encode()
+
+    def _option(self, of_ipv4: int, of_ipv6: int) -> tuple[int, int]:
+        is_ipv4 = self._family == socket.AF_INET
+        return (socket.IPPROTO_IP, of_ipv4) if is_ipv4 else (socket.IPPROTO_IPV6, of_ipv6)
+
+    @contextmanager
+    def unfragmented(self) -> Iterator[None]:
+        """Meanwhile, a datagram that is too large for its path is lost, whatever ICMP has said."""
+        option = self._option(_IP_MTU_DISCOVER, _IPV6_MTU_DISCOVER)
+        before = self._ucast.getsockopt(*option)
+        self._ucast.setsockopt(*option, _PMTUDISC_PROBE)
+        try:
+            yield
+        finally:
+            self._ucast.setsockopt(*option, before)
 
     def _open_socket(self) -> socket.socket:
         opened = forks.Socket(self._family, socket.SOCK_DGRAM)
@@ -120,3 +158,17 @@ class UdpChannel:
         self._ucast.close()
         if self._mcast:
             self._mcast.close()
+
+
+class UdpOrTcpChannel(UdpChannel):
+    """A UDP channel whose latest native end, `fallback`, can be given TCP streams."""
+
+    fallback: _native.TcpFallback | None = None
+
+    def native(self, slot: int) -> _native.Channel:
+        self.fallback = _native.TcpFallback(super().native(slot))
+        return self.fallback
+
+    def close(self) -> None:
+        self.fallback = None
+        super().close()

@@ -15,9 +15,11 @@ from ibsync.cluster.control_pb2 import Admission, Envelope, JobInfo, JoinRequest
 from ibsync.cluster.event_loop import within
 from ibsync.cluster.membership.node import Node, Observer
 from ibsync.cluster.rendezvous.client import RendezvousClient
+from ibsync.cluster.rendezvous.forwarding import FIRST_MESSAGES, Forwarder
 from ibsync.cluster.rendezvous.requests import TransientError, from_failure, refuse
 from ibsync.cluster.rendezvous.server import JoinTerms, RendezvousServer
 from ibsync.cluster.tcp.connection import Connection, ConnectionLostError
+from ibsync.cluster.tcp.inner import Gateway
 from ibsync.config.launch import LaunchConfig
 from ibsync.errors import ClusterError
 
@@ -50,7 +52,7 @@ class Cluster:
     """The job's members. As a context manager it serves ranks that only share some values."""
 
     def __init__(self, request: JoinRequest, timeout_s: float, peer_timeout_s: float) -> None:
-        self.host = request.host or "127.0.0.1"  # This rank's address.
+        self.host = "127.0.0.1"  # This rank's address: that of --interface, or else as it is seen.
         # Set on a rank that has found a running job, and is a member only once `start` returns.
         self.path_config: bytes | None = None
         self.witnesses: Sequence[Member] = ()  # To whom such a rank is to prove its data path.
@@ -61,6 +63,9 @@ class Cluster:
         self._client: RendezvousClient | None = None
         self._server: RendezvousServer | None = None
         self._node: Node | None = None
+        self._forwarder: Forwarder | None = None
+        self._dialled: tuple[str, int] | None = None  # The leader, if that is its view's address.
+        self._mapped: dict[int, tuple[str, int]] = {}
 
     async def __aenter__(self) -> "Cluster":
         return self
@@ -105,6 +110,21 @@ class Cluster:
         """Whether the view is current, as far as this rank knows."""
         return self._node is None or self._node.settled
 
+    @property
+    def has_port(self) -> bool:
+        """Whether the rank's port is this process's own."""
+        return self._client is not None
+
+    @property
+    def gateway(self) -> Gateway:
+        """Where this rank listens. Until a newcomer has started, its rank is not known."""
+        assert self._client
+        return Gateway(self.rank, self._client.listener.host, self._client.listener.port)
+
+    def address_of(self, member: Member) -> tuple[str, int]:
+        """The address by which this rank reaches a member, which may be a port mapping's."""
+        return self._mapped.get(member.rank, (member.host, member.port))
+
     async def all_gather(self, value: object, timeout_s: float | None = None) -> list[Any]:
         """Return every rank's value. For the first ranks, before `start`; values travel as JSON."""
         values: list[Any] = await self.all_reduce(value, list, timeout_s)
@@ -139,6 +159,7 @@ class Cluster:
             answer, connection = await self._client.ask(first)
             self._admission = answer.admission
             self._connections = {self.members[0].rank: connection}
+            self._note_mapping()
         else:
             for member, each in zip(self.members, await self.all_gather(endpoint), strict=True):
                 member.endpoint = each.encode()
@@ -147,7 +168,9 @@ class Cluster:
         connections, self._connections = self._connections, {}
         self._node = Node(self._admission, connections, client.key, self._peer_timeout_s, observer)
         self._server = RendezvousServer(client.own, self.job, self._node, client.key, client.memory)
-        asyncio.get_running_loop().call_soon(client.listener.serve, self._server.answer)
+        self._node.mapped = self._mapped
+        self._forwarder = Forwarder(self._node, self.gateway, client.key, self._peer_timeout_s)
+        asyncio.get_running_loop().call_soon(client.listener.serve, self._answer)
 
     def set_join_terms(self, terms: JoinTerms | str) -> None:
         """Admit ranks on these terms, or refuse them for this reason. Until then they wait."""
@@ -190,8 +213,9 @@ class Cluster:
             has_trained,
             self._node.older_job if self._node else None,
         )
-        if self._server and self._node:
+        if self._server and self._node and self._forwarder:
             self._server.close()
+            self._forwarder.close()
             await self._node.close(None)
         return launch
 
@@ -199,9 +223,10 @@ class Cluster:
         """Leave at once. `reason` ends a sentence in the others' logs."""
         if self._client:
             self._client.close()
-        if self._client and self._server and self._node:
+        if self._client and self._server and self._node and self._forwarder:
             self._server.close()
             await self._node.close(reason)
+            self._forwarder.close()
             if self._client.memory and (job_has_ended or len(self.members) == 1):
                 self._client.memory.forget()
         connections, self._connections = self._connections.values(), {}
@@ -220,6 +245,8 @@ class Cluster:
             launch, self._request, self._timeout_s, self._peer_timeout_s
         )
         answer, connections = await self._client.find_job()
+        if answer.welcome.at_own_address or answer.admission.at_own_address:
+            self._dialled = connections[0].remote_host, connections[0].remote_port
         if answer.HasField("welcome"):
             welcome = answer.welcome
             self._admission.job.CopyFrom(welcome.job)
@@ -229,12 +256,28 @@ class Cluster:
         else:
             self._admission, self._connections = answer.admission, connections
             self.host = self.member.host
+            self._note_mapping()
+        self._seen_host = self.host
+        if launch.advertised_host:
+            self.host = launch.interface_host or self.host
+
+    def _note_mapping(self) -> None:
+        leader = self.members[0]
+        if self._dialled and self._dialled != (leader.host, leader.port):
+            self._mapped[leader.rank] = self._dialled
+
+    def _answer(self, connection: Connection, first: Envelope) -> None:
+        is_forwarded = first.WhichOneof("body") in FIRST_MESSAGES
+        handler = self._forwarder if is_forwarded else self._server
+        assert handler
+        handler.answer(connection, first)
 
     def _second_request(self, endpoint: str) -> JoinRequest:
         assert self._client
         request = JoinRequest()
         request.CopyFrom(self._client.own)
-        request.job, request.host, request.endpoint = self.job.id, self.host, endpoint.encode()
+        request.job, request.host = self.job.id, self._seen_host
+        request.endpoint = endpoint.encode()
         return request
 
     def _tell_first_ranks(self, error: BaseException) -> None:

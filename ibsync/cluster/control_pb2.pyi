@@ -28,12 +28,15 @@ class Handshake(_message.Message):
     PROTOCOL_FIELD_NUMBER: _builtins.int
     SHARE_FIELD_NUMBER: _builtins.int
     PROOF_FIELD_NUMBER: _builtins.int
+    HAS_AES_FIELD_NUMBER: _builtins.int
     magic: _builtins.str
     protocol: _builtins.int
     share: _builtins.bytes
     """Of the key exchange."""
     proof: _builtins.bytes
     """Left empty by a listener that refuses the caller's proof."""
+    has_aes: _builtins.bool
+    """The sender's processor has AES instructions."""
     def __init__(
         self,
         *,
@@ -41,10 +44,11 @@ class Handshake(_message.Message):
         protocol: _builtins.int = ...,
         share: _builtins.bytes = ...,
         proof: _builtins.bytes = ...,
+        has_aes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["magic", b"magic", "proof", b"proof", "protocol", b"protocol", "share", b"share"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_aes", b"has_aes", "magic", b"magic", "proof", b"proof", "protocol", b"protocol", "share", b"share"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -72,6 +76,11 @@ class Envelope(_message.Message):
     DEPARTURE_FIELD_NUMBER: _builtins.int
     HEARTBEAT_FIELD_NUMBER: _builtins.int
     OLDER_JOB_FIELD_NUMBER: _builtins.int
+    ROUTE_REQUEST_FIELD_NUMBER: _builtins.int
+    ROUTES_FIELD_NUMBER: _builtins.int
+    FORWARD_FIELD_NUMBER: _builtins.int
+    CALL_BACK_FIELD_NUMBER: _builtins.int
+    CALLED_BACK_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
     notice: _builtins.str
     """For the client's log."""
@@ -83,6 +92,12 @@ class Envelope(_message.Message):
     """The sender is leaving for good, for this reason."""
     heartbeat: _builtins.bool
     """Only where the data path has none."""
+    route_request: _builtins.int
+    """Calls to listeners that have no port of their own.
+    A rank. A process asks its own how to reach that one.
+    """
+    called_back: _builtins.int
+    """That request's token."""
     payload: _builtins.bytes
     """For whatever runs on the cluster."""
     @_builtins.property
@@ -117,6 +132,14 @@ class Envelope(_message.Message):
     def older_job(self) -> Global___Address:
         """The job gives way to the one that has a member here."""
 
+    @_builtins.property
+    def routes(self) -> Global___Routes: ...
+    @_builtins.property
+    def forward(self) -> Global___Forward: ...
+    @_builtins.property
+    def call_back(self) -> Global___Forward:
+        """From the leader, to a rank that a caller cannot reach."""
+
     def __init__(
         self,
         *,
@@ -136,13 +159,18 @@ class Envelope(_message.Message):
         departure: _builtins.str = ...,
         heartbeat: _builtins.bool = ...,
         older_job: Global___Address | None = ...,
+        route_request: _builtins.int = ...,
+        routes: Global___Routes | None = ...,
+        forward: Global___Forward | None = ...,
+        call_back: Global___Forward | None = ...,
+        called_back: _builtins.int = ...,
         payload: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "commit", b"commit", "departure", b"departure", "expulsion", b"expulsion", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "older_job", b"older_job", "path_check", b"path_check", "payload", b"payload", "presence", b"presence", "proposal", b"proposal", "refusal", b"refusal", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "call_back", b"call_back", "called_back", b"called_back", "commit", b"commit", "departure", b"departure", "expulsion", b"expulsion", "forward", b"forward", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "older_job", b"older_job", "path_check", b"path_check", "payload", b"payload", "presence", b"presence", "proposal", b"proposal", "refusal", b"refusal", "route_request", b"route_request", "routes", b"routes", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "commit", b"commit", "departure", b"departure", "expulsion", b"expulsion", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "older_job", b"older_job", "path_check", b"path_check", "payload", b"payload", "presence", b"presence", "proposal", b"proposal", "refusal", b"refusal", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance", b"acceptance", "admission", b"admission", "body", b"body", "call_back", b"call_back", "called_back", b"called_back", "commit", b"commit", "departure", b"departure", "expulsion", b"expulsion", "forward", b"forward", "greeting", b"greeting", "heartbeat", b"heartbeat", "join_request", b"join_request", "notice", b"notice", "older_job", b"older_job", "path_check", b"path_check", "payload", b"payload", "presence", b"presence", "proposal", b"proposal", "refusal", b"refusal", "route_request", b"route_request", "routes", b"routes", "suspicion", b"suspicion", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["join_request", "presence", "notice", "welcome", "path_check", "admission", "refusal", "greeting", "proposal", "acceptance", "commit", "suspicion", "expulsion", "departure", "heartbeat", "older_job", "payload"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["join_request", "presence", "notice", "welcome", "path_check", "admission", "refusal", "greeting", "proposal", "acceptance", "commit", "suspicion", "expulsion", "departure", "heartbeat", "older_job", "route_request", "routes", "forward", "call_back", "called_back", "payload"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -314,6 +342,59 @@ class Address(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Address: _TypeAlias = Address  # noqa: Y015
+
+@_typing.final
+class Routes(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIRECT_FIELD_NUMBER: _builtins.int
+    LEADER_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def direct(self) -> Global___Address:
+        """Left out for the leader, and for a rank that the sender does not know."""
+
+    @_builtins.property
+    def leader(self) -> Global___Address: ...
+    def __init__(
+        self,
+        *,
+        direct: Global___Address | None = ...,
+        leader: Global___Address | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["direct", b"direct", "leader", b"leader"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["direct", b"direct", "leader", b"leader"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Routes: _TypeAlias = Routes  # noqa: Y015
+
+@_typing.final
+class Forward(_message.Message):
+    """Asks that the connection be passed on to an inner listener."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    LISTENER_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    listener: _builtins.str
+    token: _builtins.int
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        listener: _builtins.str = ...,
+        token: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["listener", b"listener", "rank", b"rank", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Forward: _TypeAlias = Forward  # noqa: Y015
 
 @_typing.final
 class Presence(_message.Message):
@@ -498,9 +579,12 @@ class Welcome(_message.Message):
     HOST_FIELD_NUMBER: _builtins.int
     PATH_CONFIG_FIELD_NUMBER: _builtins.int
     WITNESSES_FIELD_NUMBER: _builtins.int
+    AT_OWN_ADDRESS_FIELD_NUMBER: _builtins.int
     host: _builtins.str
     """The client's own address."""
     path_config: _builtins.bytes
+    at_own_address: _builtins.bool
+    """As in `Admission`."""
     @_builtins.property
     def job(self) -> Global___JobInfo: ...
     @_builtins.property
@@ -514,10 +598,11 @@ class Welcome(_message.Message):
         host: _builtins.str = ...,
         path_config: _builtins.bytes = ...,
         witnesses: _abc.Iterable[Global___Member] | None = ...,
+        at_own_address: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "job", b"job", "path_config", b"path_config", "witnesses", b"witnesses"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_own_address", b"at_own_address", "host", b"host", "job", b"job", "path_config", b"path_config", "witnesses", b"witnesses"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -530,7 +615,12 @@ class Admission(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     VIEW_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
+    AT_OWN_ADDRESS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
+    at_own_address: _builtins.bool
+    """The client's call has arrived at the address that the leader has in the view. If the client
+    dialled another, a port mapping lies between, and it goes on using the one that it dialled.
+    """
     @_builtins.property
     def job(self) -> Global___JobInfo: ...
     @_builtins.property
@@ -541,10 +631,11 @@ class Admission(_message.Message):
         job: Global___JobInfo | None = ...,
         view: Global___View | None = ...,
         rank: _builtins.int = ...,
+        at_own_address: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "view", b"view"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "rank", b"rank", "view", b"view"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_own_address", b"at_own_address", "job", b"job", "rank", b"rank", "view", b"view"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,7 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ibsync import forks
-from ibsync.channels.interfaces import address_of
+from ibsync.channels.interfaces import with_addresses
 from ibsync.cluster.cluster import rendezvous
 from ibsync.cluster.control_pb2 import JoinRequest
 from ibsync.cluster.event_loop import BackgroundLoop
@@ -126,12 +126,11 @@ def exchange_addresses(
 
     The ranks' descriptions must be equal.
     """
-    interface = settings.network.interface
+    launch = launch if launch.alone else with_addresses(launch, settings.network)
     if settings.network.encrypt == "off" and not launch.alone:
         log.warning(UNENCRYPTED)
     request = JoinRequest(
         description={"the program": "a group for collectives", **description},
-        host=address_of(interface) if interface and not launch.alone else "",
     )
 
     async def exchange() -> tuple[Connector, int, list[bytes]]:

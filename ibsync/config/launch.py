@@ -31,6 +31,9 @@ class LaunchConfig:
     by_srun: bool = False  # And by no launcher inside it.
     peers: tuple[tuple[str, int], ...] = ()  # The hosts and ports of the ranks that form the job.
     known_as: str = ""  # On a launcher's server: the name by which the clients call it.
+    interface_host: str = ""  # The address of --interface.
+    advertised_host: str = ""
+    advertised_port: int = 0
     suspension: bytes = b""  # What `Job.suspend` has kept of a job that this rank has lost.
 
     def __post_init__(self) -> None:
@@ -142,6 +145,14 @@ def launch_from_peers(peers: str | Iterable[str], port: int | None, source: str)
             )
         addresses[host.lower(), own_port] = None
     return LaunchConfig(peers=tuple(addresses), port=port or next(iter(addresses))[1])
+
+
+def parse_address(text: str) -> tuple[str, int]:
+    """Read `host` or `host:port`. A missing port is 0. Raises ValueError."""
+    host, port = _split_address(text)
+    if not _is_host(host) or host.isdecimal() or not (port is None or 0 < port < 2**16):
+        raise ValueError(text)
+    return host, port or 0
 
 
 def _port_variable(environment: Mapping[str, str]) -> int | None:

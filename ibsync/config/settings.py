@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
-from ibsync.config.launch import MAX_RANKS
+from ibsync.config.launch import MAX_RANKS, parse_address
 from ibsync.config.options import Values, choice, options_of, read_options, seconds, whole
 from ibsync.errors import InputError
 
@@ -43,6 +43,11 @@ class NetworkSettings:
     pkey: Annotated[int | None, whole(1, 0xFFFF), "InfiniBand partition key, such as 0x8001"] = None
     interface: Annotated[
         str | None, Values("NAME"), "the network interface whose address to use and to listen on"
+    ] = None
+    advertise: Annotated[
+        tuple[str, int] | None,
+        Values("HOST[:PORT]", "host or host:port, or [address]:port for IPv6", parse_address),
+        "where other ranks reach this rank's port (default: where it is seen)",
     ] = None
     encrypt: Annotated[
         Switch, choice(Switch), "off is for a trusted network, and all ranks must ask for it"
@@ -126,7 +131,7 @@ OPTIONS = options_of(Settings, NetworkSettings)
 GROUP_OPTIONS = {
     name: each
     for name, each in options_of(NetworkSettings, GroupSettings).items()
-    if name not in ("multicast", "wire", "rails")
+    if name not in ("multicast", "wire", "rails", "advertise")
 }
 GROUP_OPTIONS["transport"] = replace(
     _NETWORK["transport"],

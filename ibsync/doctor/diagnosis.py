@@ -16,7 +16,6 @@ _SLOW_SHARE = 0.25  # Of the bandwidth of the good links.
 _LATE_FACTOR = 10  # Times their round trip.
 
 _UNICAST_FIXES = {
-    "UDP": "Let UDP through the firewalls, and check --interface.",
     "RoCE": "Let UDP port 4791 through, and check the routes between the GIDs' addresses.",
     "InfiniBand": "Check that the ports are on one fabric and in one partition (--pkey).",
     "EFA": EFA_RULE,
@@ -40,6 +39,16 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
+class Access:
+    """How a rank's port is reached, and which ports it cannot reach."""
+
+    port: int = 0  # As the others call it.
+    seen_at: str = ""  # Its address, if that is not its machine's.
+    leader_at: str = ""  # Where it calls rank 0, if that is not rank 0's own address.
+    no_tcp: Sequence[int] = ()  # Of the ranks that its datagrams do not reach.
+
+
+@dataclass(frozen=True)
 class RankReport:
     """What one rank found about its own machine and channels."""
 
@@ -48,6 +57,7 @@ class RankReport:
     no_rdma: str
     endpoints: Sequence[Endpoint]
     findings: Sequence[Finding]
+    access: Access = Access()
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "RankReport":
@@ -55,14 +65,15 @@ class RankReport:
             [Endpoint(**f) for f in fields["endpoints"]],
             [Finding(**f) for f in fields["findings"]],
         )
-        return cls(fields["name"], fields["host"], fields["no_rdma"], endpoints, findings)
+        access = Access(**fields["access"])
+        return cls(fields["name"], fields["host"], fields["no_rdma"], endpoints, findings, access)
 
 
 def diagnose(
     machines: Sequence[RankReport], links: Sequence[LinkResult], multicast: Multicast
 ) -> list[Finding]:
     """Return the findings for all ranks and all rails."""
-    found = [*_gather_own_findings(machines), *_explain_udp(machines)]
+    found = [*_gather_own_findings(machines), *_explain_udp(machines), *_explain_nat(machines)]
     rails = [
         _RailDiagnosis(machines, rail, [link for link in links if link.rail == rail])
         for rail in range(len(machines[0].endpoints))
@@ -100,6 +111,17 @@ def _gather_own_findings(machines: Sequence[RankReport]) -> Iterator[Finding]:
         yield Finding("ok", "machines", f"All {len(machines)} ranks pass their own checks.")
 
 
+def _explain_nat(machines: Sequence[RankReport]) -> Iterator[Finding]:
+    if ranks := [rank for rank, machine in enumerate(machines) if machine.access.seen_at]:
+        seen = _list(
+            [f"{machines[r].access.seen_at} port {machines[r].access.port}" for r in ranks]
+        )
+        yield Finding("note", "NAT", f"Behind NAT: {_name(machines, ranks)}, known as {seen}.")
+    if outer := sorted({machine.access.leader_at for machine in machines} - {""}):
+        text = f"Behind a port mapping: {_name(machines, [0])}, which is called at {_list(outer)}."
+        yield Finding("note", "mapping", text)
+
+
 def _explain_udp(machines: Sequence[RankReport]) -> Iterator[Finding]:
     lacking = [rank for rank, machine in enumerate(machines) if machine.no_rdma]
     if 0 < len(lacking) < len(machines):
@@ -126,6 +148,8 @@ class _RailDiagnosis:
     def findings(self, unreached: Level, multicast: Multicast) -> Iterator[Finding]:
         if self.reaches:
             yield Finding("ok", "unicast", "Every rank reaches every other.")
+        elif self._fabric == "UDP":
+            yield from self._explain_blocked_udp()
         else:
             where = self._locate(self._links, lambda link: not link.unicast_bytes)
             text = f"Datagrams do not arrive {where}, though TCP works."
@@ -136,6 +160,40 @@ class _RailDiagnosis:
         if measured := [link for link in reached if link.gbit_per_s]:
             yield self._check_loss(measured)
             yield from self._check_speed(measured)
+
+    def _explain_blocked_udp(self) -> Iterator[Finding]:
+        access = [machine.access for machine in self._machines]
+
+        def is_relayed(link: LinkResult) -> bool:
+            one, other = link.sender, link.receiver
+            return other in access[one].no_tcp and one in access[other].no_tcp
+
+        def is_by_tcp(link: LinkResult) -> bool:
+            return not link.unicast_bytes and not is_relayed(link)
+
+        for is_case, check, text, closed in (
+            (
+                is_by_tcp,
+                "unicast",
+                "Datagrams do not arrive {}, though TCP works. A job would use TCP there.",
+                "UDP",
+            ),
+            (
+                is_relayed,
+                "relay",
+                "Neither datagrams nor TCP pass {}. A job would relay that traffic through rank 0.",
+                "TCP and UDP",
+            ),
+        ):
+            if bad := list(filter(is_case, self._links)):
+                ports = _list(
+                    [str(each) for each in sorted({access[k.receiver].port for k in bad})]
+                )
+                fix = f"Open {closed} port {ports} there"
+                if any(access[k.receiver].seen_at or access[k.sender].leader_at for k in bad):
+                    fix += ", and map it through the NAT. If the outer port differs, --advertise it"
+                text = text.format(self._locate(self._links, is_case))
+                yield Finding("warning", check, text, f"{fix}.")
 
     def _check_mtu(self, links: list[LinkResult]) -> Iterator[Finding]:
         sizes = [end.datagram_bytes for end in self.endpoints]
@@ -153,7 +211,10 @@ class _RailDiagnosis:
             where = self._locate(links, lambda link: link.unicast_bytes < least)
             text = f"Datagrams of {least} bytes are dropped {where}; those of {passed} arrive."
             fix = "Raise the MTU of the switches on the way, or lower that of the machines."
-            yield Finding("problem", "MTU", text, fix)
+            if self._fabric == "UDP":
+                yield Finding("warning", "MTU", f"{text} A job would find a size that passes.", fix)
+            else:
+                yield Finding("problem", "MTU", text, fix)
         elif least == max(sizes):
             yield Finding("ok", "MTU", f"Datagrams of {least} bytes pass on every link.")
 

@@ -16,20 +16,22 @@ from typing import Any
 from ibsync.channels import interfaces, pairing, rdma
 from ibsync.channels.channel import OpenChannel, group_of
 from ibsync.channels.probe import SMALL_BYTES, Probe
-from ibsync.channels.sealed import SealedChannel
+from ibsync.channels.sealed import SealedChannel, at_port
 from ibsync.channels.udp import UdpChannel
 from ibsync.cluster.cluster import Cluster, rendezvous
-from ibsync.cluster.control_pb2 import JoinRequest
+from ibsync.cluster.control_pb2 import JoinRequest, Member
+from ibsync.cluster.tcp.connection import ConnectionLostError, dial, format_address
+from ibsync.cluster.tcp.key import load_key
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import NetworkSettings, Settings
-from ibsync.doctor.diagnosis import Endpoint, RankReport, diagnose
+from ibsync.doctor.diagnosis import Access, Endpoint, RankReport, diagnose
 from ibsync.doctor.findings import Finding, LinkResult, Report
 from ibsync.engine._probe import Traffic
 from ibsync.errors import ChannelError, IBSyncError
 
 log = logging.getLogger("ibsync")
 
-_SIZES_BYTES = (128, 1024, 1472, 2048, 4096)
+_SIZES_BYTES = (128, 1024, 1252, 1472, 2048, 4096)
 _LATENCY_S, _LOSS_S, _BANDWIDTH_S = 0.05, 0.1, 0.2
 _GENTLE_WINDOW, _FULL_WINDOW = 8, 256
 _TIMEOUT_NS = 2 * 10**9
@@ -43,13 +45,13 @@ async def check_links(
     `findings` are this machine's own. Every rank gets all findings, and rank 0 the links.
     """
     network = settings.network
+    launch = interfaces.with_addresses(launch, network)
     request = JoinRequest(
         description={
             "the program": "ibsync doctor",
             "--multicast": network.multicast,
             "--encrypt": network.encrypt,
         },
-        host=interfaces.address_of(network.interface) if network.interface else "",
     )
     timeout_s = settings.join_timeout + settings.peer_timeout
     async with contextlib.AsyncExitStack() as stack:
@@ -65,7 +67,10 @@ async def check_links(
             end, found = await _RailTest(cluster, sealed, rail, timeout_s).test(settings)
             endpoints.append(end)
             links += found
-        own = RankReport(f"{socket.gethostname()}, {host}", host, no_rdma, endpoints, findings)
+        unreached = {link.receiver for link in links if not link.unicast_bytes}
+        access = await _test_access(cluster, unreached, settings.peer_timeout / 3)
+        name = f"{socket.gethostname()}, {host}"
+        own = RankReport(name, host, no_rdma, endpoints, findings, access)
         every_link: list[LinkResult] = []
 
         def conclude(reports: list[Any]) -> object:
@@ -78,6 +83,28 @@ async def check_links(
         names, concluded = await cluster.all_reduce((asdict(own), rows), conclude, timeout_s)
     every_link.sort(key=lambda link: (link.rail, link.sender, link.receiver))
     return Report([Finding(**each) for each in concluded], names, every_link)
+
+
+async def _test_access(cluster: Cluster, unreached: set[int], timeout_s: float) -> Access:
+    """Say how this rank is seen, and call the ranks that its datagrams do not reach."""
+
+    async def is_refused(member: Member) -> bool:
+        try:
+            (await dial(*cluster.address_of(member), load_key(), timeout_s)).close()
+        except (OSError, ConnectionLostError):
+            return True
+        return False
+
+    others = [each for each in cluster.members if each.rank in unreached]
+    refused = await asyncio.gather(*map(is_refused, others))
+    own, leader = cluster.member, cluster.members[0]
+    dialled = cluster.address_of(leader)
+    return Access(
+        port=own.port,
+        seen_at="" if interfaces.interface_with(own.host) else own.host,
+        leader_at="" if dialled == (leader.host, leader.port) else format_address(*dialled),
+        no_tcp=[each.rank for each, failed in zip(others, refused, strict=True) if failed],
+    )
 
 
 async def _open_channels(
@@ -94,7 +121,9 @@ async def _open_channels(
         chosen = [list(ports)[index] for index in pairing.assign_ports(rails, networks)]
         return [rdma.RdmaChannel(port, network, host) for port in chosen], ""
     only_host = launch.loopback_only or bool(network.interface)
-    return [UdpChannel(host, launch.port, only_host=only_host, route_known=True)], no_rdma
+    port = cluster.gateway.port
+    udp = UdpChannel(host, launch.port, only_host=only_host, route_known=True, ranks_port=port)
+    return [udp], no_rdma
 
 
 class _RailTest:
@@ -120,11 +149,11 @@ class _RailTest:
         inner = channel.inner
         own = channel.address.hex(), inner.datagram_bytes, channel.receive_capacity, no_multicast
         addresses, sizes, capacities, refusals = zip(*await self._all_gather(own), strict=True)
-        routes = {
-            member.rank: channel.route(member.host, bytes.fromhex(address))
-            for member, address in zip(cluster.members, addresses, strict=True)
-            if member.rank != cluster.rank
-        }
+        routes = {}
+        for member, address in zip(cluster.members, addresses, strict=True):
+            if member.rank != cluster.rank:
+                host, port = cluster.address_of(member)
+                routes[member.rank] = channel.route(host, at_port(bytes.fromhex(address), port))
         probe = Probe(channel, cluster.job.id ^ self._rail, cluster.rank, routes)
         size = min(sizes)  # As in a job. A larger datagram would break a receiver's queue.
         joined = set() if no_multicast else {rank for rank in routes if not refusals[rank]}

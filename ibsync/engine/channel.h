@@ -70,6 +70,9 @@ class Channel {
   // Sleeps until a datagram comes, `doorbell_fd` is readable or the time is up. May return early.
   virtual void wait(int doorbell_fd, Nanoseconds timeout_ns) = 0;
   virtual Refusals refusals() const { return {}; }
+  // While a datagram is being delivered: it is truly from this slot, and new. Replies can go to
+  // where it came from.
+  virtual void confirm_sender(int /* slot */) {}
 };
 
 inline timespec to_timespec(Nanoseconds time_ns) { return {time_ns / kSecond, time_ns % kSecond}; }

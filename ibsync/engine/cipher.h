@@ -1,7 +1,8 @@
-// Authenticated encryption with libsodium's AEGIS-128L. Python finds the two functions and passes
-// them in (ibsync/channels/cipher.py), so the build needs neither the library nor its headers.
+// Authenticated encryption with a cipher of libsodium. Python finds its two functions and passes
+// them in (cipher.py), so the build needs neither the library nor its headers.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
@@ -12,10 +13,11 @@
 namespace ibsync {
 
 using Bytes = std::span<const uint8_t>;
-using Key = std::array<uint8_t, 16>;
-using Nonce = std::array<uint8_t, 16>;
+// The largest of any cipher. One that needs less takes the first bytes.
+using Key = std::array<uint8_t, 32>;
+using Nonce = std::array<uint8_t, 24>;
 
-constexpr size_t kTagBytes = 32;
+constexpr size_t kTagBytes = 32;  // A shorter tag is followed by zeros.
 
 inline Key key_from(std::string_view bytes) {
   Key key;
@@ -34,17 +36,21 @@ struct Cipher {
   void seal(uint8_t* out, Bytes plain, Bytes associated, const Nonce& nonce, const Key& key) const {
     encrypt(out, nullptr, plain.data(), plain.size(), associated.data(), associated.size(), nullptr,
             nonce.data(), key.data());
+    std::fill(out + plain.size() + tag_bytes, out + plain.size() + kTagBytes, 0);
   }
 
-  // Returns whether `sealed` is authentic. If it is not, `out` holds nothing of it.
+  // Returns whether `sealed`, of kTagBytes or more, is authentic. If not, `out` has none of it.
   [[nodiscard]] bool open(uint8_t* out, Bytes sealed, Bytes associated, const Nonce& nonce,
                           const Key& key) const {
-    return decrypt(out, nullptr, nullptr, sealed.data(), sealed.size(), associated.data(),
-                   associated.size(), nonce.data(), key.data()) == 0;
+    const Bytes zeros = sealed.last(kTagBytes - tag_bytes);
+    return std::ranges::all_of(zeros, [](uint8_t each) { return !each; }) &&
+           decrypt(out, nullptr, nullptr, sealed.data(), sealed.size() - zeros.size(),
+                   associated.data(), associated.size(), nonce.data(), key.data()) == 0;
   }
 
   Encrypt* encrypt;
   Decrypt* decrypt;
+  size_t tag_bytes;
 };
 
 }  // namespace ibsync

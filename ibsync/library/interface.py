@@ -92,6 +92,7 @@ class IBSync:
         sl: int | None = None,
         pkey: int | None = None,
         interface: str | None = None,
+        advertise: str | None = None,
         encrypt: Literal["on", "off"] | None = None,
         join_timeout: float | None = None,
         peer_timeout: float | None = None,

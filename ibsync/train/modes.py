@@ -158,7 +158,7 @@ class SyncMode(Mode):
 
     async def attach(self, job: Job, state: bytes | None, run: Run, progress: RunProgress) -> int:
         start = progress.first, progress.next_test, progress.next_snapshot
-        call = JoinGroup(run, self.path.host, job.rank, *start)
+        call = JoinGroup(run, self.path.place, job.rank, *start)
         size, transport = (await asyncio.gather(*(s.call(call) for s in self._pool.solvers)))[0]
         log.info("Gradients are averaged: %s", transport)
         return size

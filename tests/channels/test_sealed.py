@@ -1,12 +1,12 @@
 """Sealed channels over a network that the test holds: it sees, changes and repeats datagrams."""
 
 import random
+from unittest import mock
 
 import pytest
-from nacl.bindings import crypto_aead_aegis128l_decrypt
 
 from ibsync.channels.sealed import SealedChannel
-from ibsync.engine import _native
+from ibsync.engine import _native, cipher
 
 WORDS = b"weights that are nobody's business"
 
@@ -17,9 +17,10 @@ class End:
     name = description = ""
     address, datagram_bytes, receive_capacity = b"", 1472, 100
 
-    def __init__(self, slot, job=1, encrypt="on"):
+    def __init__(self, slot, job=1, encrypt="on", has_aes=True):
         self.slot, self.sent, self._arrivals = slot, [], []
-        self.channel = SealedChannel(self, job, 0, encrypt)
+        with mock.patch.object(cipher, "has_aes", lambda: has_aes):
+            self.channel = SealedChannel(self, job, 0, encrypt)
         self.reopen()
 
     def reopen(self):
@@ -62,16 +63,26 @@ def ends(count, **options):
     return made
 
 
-def test_a_datagram_is_its_envelope_and_then_plain_aegis():
-    first, second = ends(2)
-    wire, key, addressee = first.seal(1), first.channel.address[:16], second.channel.address[:16]
+def test_a_datagram_is_its_envelope_and_the_output_of_a_cipher_that_its_receivers_are_fast_at():
+    first, second, old = End(0), End(1), End(2, has_aes=False)
+    first.know(second, old)
+    keys = first.channel.address
+    wire, addressee = first.seal(1), second.channel.address[16:48]
     assert len(wire) == len(WORDS) + first.channel.overhead_bytes and WORDS[:8] not in wire
-    assert crypto_aead_aegis128l_decrypt(wire[16:], addressee, wire[:16], key) == WORDS
+    assert cipher.AEGIS.decrypt(wire[16:], addressee, wire[:16], keys[:16]) == WORDS
+    for to, addressee in ((2, old.channel.address[16:48]), (_native.EVERYONE, None)):
+        wire = first.seal(to)
+        nonce = wire[:16] + bytes(8)
+        assert cipher.CHACHA.decrypt(wire[16:-16], addressee, nonce, keys[16:48]) == WORDS
+    first.know(End(2))
+    wire = first.seal(_native.EVERYONE)
+    assert cipher.AEGIS.decrypt(wire[16:], None, wire[:16], keys[:16]) == WORDS
 
 
 @pytest.mark.parametrize("to", [3, _native.EVERYONE])
-def test_any_change_is_counted_and_does_not_keep_the_true_datagram_out(to):
-    first, second = End(0), End(3)  # No single bit makes it look like the receiver's own.
+@pytest.mark.parametrize("has_aes", [True, False])
+def test_any_change_is_counted_and_does_not_keep_the_true_datagram_out(to, has_aes):
+    first, second = End(0), End(3, has_aes=has_aes)  # No one bit makes it look like its own.
     first.know(second), second.know(first)
     wire = first.seal(to)
     number = int.from_bytes(wire, "little")

@@ -10,7 +10,7 @@ from ibsync.cluster.tcp import connection as link_module
 from ibsync.cluster.tcp.connection import Connection, ConnectionLostError
 from ibsync.cluster.tcp.key import Key
 from ibsync.cluster.tcp.key_exchange import KeyExchange
-from ibsync.cluster.tcp.session import TAG_BYTES, Records, Session
+from ibsync.cluster.tcp.session import TAG_BYTES, Session
 from ibsync.engine import _native
 
 KEY = Key(b"secret", "the test")
@@ -27,7 +27,7 @@ def handshake(**fields):
 
 def sealed(*messages):
     """The frames by which the other end of `open_link` sends these."""
-    records = Records(*Session(b"session", is_caller=False).keys("control messages"))
+    records = Session(b"session", False, has_aes=False).records("control messages")
     return [framed(records.seal(each)) for each in messages]
 
 
@@ -38,7 +38,7 @@ async def open_link():
     """Return a link, and the bare socket at its other end."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         link = Connection(*await asyncio.open_connection(*listener.getsockname()))
-        link.begin(Session(b"session", is_caller=True))
+        link.begin(Session(b"session", True, has_aes=False))
         return link, listener.accept()[0]
 
 
@@ -83,7 +83,7 @@ def test_a_message_that_is_changed_repeated_left_out_or_sent_back_is_refused():
 
     first, second, third = sealed(*[MESSAGE.SerializeToString()] * 3)
     assert asyncio.run(outcome([first, second], receive_two)) == [MESSAGE] * 2
-    own = Records(*Session(b"session", is_caller=True).keys("control messages"))
+    own = Session(b"session", True, has_aes=False).records("control messages")
     cases = [[first, first], [first, third], [framed(own.seal(MESSAGE.SerializeToString()))]]
     cases += [
         [first[:at] + bytes([first[at] ^ 1]) + first[at + 1 :]] for at in range(4, len(first))

@@ -2,15 +2,17 @@
 
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from collectives.threads import make_connectors
+from collectives.threads import make_connectors, run_ranks
 
 from harness import Hosts, free_port
 from ibsync import IBSync, InputError
 from ibsync.collectives.group import connect_group
+from ibsync.engine import cipher
 
 # Counts the packets of its own host that hold a run of each value.
 CAPTURE = """
@@ -61,6 +63,18 @@ def test_no_value_shows_on_the_network_unless_encryption_is_off(words, seen):
             assert rank.finish().count("Encryption is off") == 2 * len(words)
         capture.popen.stdin.close()
         assert f"Seen: {seen}" in capture.finish()
+
+
+def test_processors_with_and_without_aes_work_together(make_pair, monkeypatch):
+    """Each rank has a thread for its connections. The first that asks has no AES."""
+    threads = {}
+    monkeypatch.setattr(
+        cipher, "has_aes", lambda: bool(threads.setdefault(threading.get_ident(), len(threads)))
+    )
+    make_pair().finish_whole()
+    threads.clear()
+    sums = run_ranks("abc", lambda group: group.all_reduce(np.ones(100_000)))
+    assert all((each == 3).all() for each in sums) and len(threads) == 3
 
 
 def test_one_rank_cannot_turn_encryption_off():

@@ -11,7 +11,6 @@ import pytest
 
 from harness.processes import wait_until
 from ibsync import ClusterError, IBSync
-from ibsync.channels.sealed import inner_address
 from ibsync.cluster.control_pb2 import Envelope, Greeting, JoinRequest, View
 from ibsync.cluster.event_loop import within
 from ibsync.cluster.tcp.connection import ConnectionLostError, dial
@@ -62,7 +61,7 @@ def test_a_wrong_key_is_refused_by_a_running_job(make_pair, monkeypatch):
 def test_datagrams_of_other_jobs_are_counted_and_dropped(make_pair):
     pair, chance = make_pair(), random.Random(0)
     job = pair.syncs[0]._rank._job
-    target = ("127.0.0.1", int(inner_address(Endpoint.decode(job.member.endpoint).addresses[0])))
+    target = ("127.0.0.1", pair.port)
     peer = job.view.members[1]
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
         for index in range(100):
@@ -98,7 +97,7 @@ def test_fuzzed_messages_from_a_key_holder_that_is_no_member(make_pair):
 
     def endpoint():
         addresses = chance.choice(([], [b""], [b"\xff"], [b"port"], [b"1", b"2"]))
-        addresses = [bytes(18) + each for each in addresses]  # After a key.
+        addresses = [bytes(51) + each for each in addresses]  # After a key.
         sizes = {
             "datagram_bytes": chance.choice((0, 9000)),
             "receive_capacity": chance.randrange(3),

@@ -50,7 +50,7 @@ class Rank:
             self.path.remove_solver(index)
 
         group = ElasticGroup(
-            self.path.host,
+            self.path.place,
             GroupSettings.read({"transport": "tcp", "peer_timeout": 60}),
             f"solver {index} of rank {self.job.rank}",
             regroup,

@@ -14,14 +14,14 @@ from ibsync.doctor.findings import LinkResult
 HOST_2 = r"rank \d \(\S+, 10.78.0.3\)"
 
 
-def examine(hosts, status=0):
+def examine(hosts):
     """Return what rank 0 says is wrong, by check."""
     options = ["7000", "--json", "--transport=udp", "--peer-timeout=6"]
     runs = [
         hosts.start(n, ["ibsync", "doctor", hosts.address(0) if n else hosts.count - 1, *options])
         for n in range(hosts.count)
     ]
-    reports = [json.loads(run.finish(status).splitlines()[-1]) for run in runs]
+    reports = [json.loads(run.finish().splitlines()[-1]) for run in runs]
     assert all(report["findings"] == reports[0]["findings"] for report in reports)
     return {f["check"]: f["text"] for f in reports[0]["findings"] if f["fix"]}
 
@@ -31,7 +31,7 @@ def test_a_firewall_and_a_switch_that_drops_large_frames():
     with Hosts(3) as hosts:
         hosts.drop(1, f"ip saddr {hosts.address(0)} meta l4proto udp")
         hosts.drop(2, "meta l4proto udp meta length > 1500")
-        found = examine(hosts, status=1)
+        found = examine(hosts)
     assert re.search(
         r"not arrive from rank 0 \(.*\) to rank \d \(\S+, 10.78.0.2\),", found["unicast"]
     )

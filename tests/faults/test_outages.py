@@ -107,29 +107,23 @@ def test_a_frozen_rank_rejoins_and_one_whose_job_has_ended_gives_up():
 
 
 @pytest.mark.parametrize("unreachable_from", ["0.0.0.0/0", Hosts.address(1)])
-def test_a_newcomer_that_datagrams_do_not_reach_is_never_a_member(unreachable_from):
+def test_a_newcomer_that_datagrams_do_not_reach_joins_by_tcp(unreachable_from):
     with Hosts(3) as hosts:
-        ranks = [start(hosts, host, "server", 2, peer_timeout=3) for host in range(2)]
-        before = together(*ranks)
+        ranks = [start(hosts, host, "server", 2) for host in range(2)]
+        together(*ranks)
         hosts.drop(2, f"ip saddr {unreachable_from} meta l4proto udp")
-        assert "though TCP does" in start(hosts, 2, "server", peer_timeout=3).finish(1)
-        assert together(*ranks) == before
+        ranks.append(start(hosts, 2, "server"))
+        ranks[1].wait_for("Datagrams do not reach rank 2 at UDP 10.78.0.3:7000, so they go by TCP")
+        finish(*ranks)
 
 
 @pytest.mark.parametrize(
-    ("rule", "words"),
-    [
-        ("iif eth0 tcp flags == syn", "cannot connect to its port"),
-        ("iif eth0 tcp sport != 7000 tcp flags == syn|ack", "it cannot connect to port"),
-    ],
+    "rule", ["iif eth0 tcp flags == syn", "iif eth0 tcp sport != 7000 tcp flags == syn|ack"]
 )
-def test_in_sync_mode_a_newcomer_behind_a_firewall_is_never_a_member(rule, words):
+def test_in_sync_mode_a_newcomer_joins_from_behind_a_firewall(rule):
     with Hosts(3) as hosts:
-        options = {"count": 2, "mode": "sync", "peer_timeout": 3}
+        options = {"count": 2, "mode": "sync"}
         ranks = [start(hosts, host, "server", **options) for host in range(2)]
-        before = together(*ranks)
+        together(*ranks)
         hosts.drop(2, rule)
-        assert words in start(hosts, 2, "server", **options).finish(1)
-        assert together(*ranks) == before
-        hosts.mend(2)
         together(*ranks, start(hosts, 2, "server", **options))

@@ -86,11 +86,14 @@ def test_a_client_frozen_while_the_weights_spread_is_left_out():
         finish_whole(server)
 
 
-def test_blocked_datagrams_are_found_before_training():
-    with Hosts(2) as hosts:
-        hosts.drop(1, "meta l4proto udp")
-        for rank in [start(hosts, host) for host in range(2)]:
-            assert "though TCP does" in rank.finish(1) and not rank.find("Adding as")
+def test_ranks_that_no_new_connection_joins_either_are_named_before_training():
+    with Hosts(3) as hosts:
+        ranks = [start(hosts, host) for host in range(2)]
+        ranks[1].wait_for("1 of 2 clients")
+        hosts.drop(1, "iif eth0 meta l4proto udp", "iif eth0 tcp flags & syn == syn")
+        for rank in [*ranks, start(hosts, 2)]:
+            assert "Neither UDP nor TCP has reached" in rank.finish(1)
+            assert not rank.find("Adding as")
 
 
 def test_blocked_multicast_is_said_and_is_an_error_only_if_insisted_on():

@@ -1,4 +1,4 @@
-"""Several hosts on this machine: see tools/test-hosts and tools/roce-vms."""
+"""Several hosts on this machine: see tools/test-hosts, tools/router-hosts and tools/roce-vms."""
 
 import contextlib
 import re
@@ -69,6 +69,23 @@ class Hosts:
 
     def enter(self, host):
         return ["ip", "netns", "exec", f"hosts{self._keeper.pid}-{host}"]
+
+
+class RoutedHosts(Hosts):
+    """Two test hosts with a router between them. Host 1 calls host 0 at `server`."""
+
+    def __init__(self, network):
+        self.count = 2
+        idle = ["sh", "-c", "echo up $$ $SERVER; exec sleep 1d"]
+        self._keeper = Process([TOOLS / "router-hosts", network, *idle], env={"HOSTS_TIMEOUT": 600})
+        self.server = self._keeper.wait_for(r"up \d+ (\S+)\n", 2)
+
+    @staticmethod
+    def address(host):
+        return f"10.{78 + host}.0.{host + 1}"
+
+    def enter(self, host):
+        return ["ip", "netns", "exec", f"router{self._keeper.pid}-{host}"]
 
 
 def run_on_hosts(count, command, *, env=None, cwd=None, timeout_s=280, **link):

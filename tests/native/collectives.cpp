@@ -48,7 +48,7 @@ std::array<int, 2> socket_pair() {
 }
 
 std::shared_ptr<Records> records_of(int side) {
-  const std::string keys[] = {std::string(16, 'a'), std::string(16, 'b')};
+  const std::string keys[] = {std::string(32, 'a'), std::string(32, 'b')};
   return std::make_shared<Records>(stand_in_cipher(), keys[side], keys[1 - side]);
 }
 

@@ -35,7 +35,7 @@ inline Cipher stand_in_cipher() {
     }
     return 0;
   };
-  return {encrypt, decrypt};
+  return {encrypt, decrypt, kTagBytes};
 }
 
 }  // namespace ibsync

@@ -6,7 +6,16 @@ import time
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol
 
-from ibsync.cluster.control_pb2 import Address, Admission, Envelope, Failure, Greeting, Member, View
+from ibsync.cluster.control_pb2 import (
+    Address,
+    Admission,
+    Envelope,
+    Failure,
+    Forward,
+    Greeting,
+    Member,
+    View,
+)
 from ibsync.cluster.event_loop import within
 from ibsync.cluster.membership import protocol
 from ibsync.cluster.tcp.connection import (
@@ -56,6 +65,10 @@ class Node:
         self.rank, self._job = admission.rank, admission.job
         self.view_changed = asyncio.Event()  # Also at a proposal. For one task, which clears it.
         self.older_job: Address | None = None  # Set once this job has given way to another.
+        self.mapped: Mapping[
+            int, tuple[str, int]
+        ] = {}  # By rank: addresses that are not the view's.
+        self.on_call_back: Callable[[Forward], None] = lambda _: None
         self._process = next(m.process for m in admission.view.members if m.rank == self.rank)
         self._key, self._timeout_s, self._observer = key, timeout_s, observer
         self._membership = protocol.Membership(
@@ -94,6 +107,10 @@ class Node:
     def admits(self) -> bool:
         """Whether this rank can let another in now."""
         return self.settled and not self._closing
+
+    def address_of(self, member: Member) -> tuple[str, int]:
+        """The address by which this rank calls a member."""
+        return self.mapped.get(member.rank, (member.host, member.port))
 
     def send(self, rank: int, envelope: Envelope) -> None:
         """Send to the leader, or from it. What cannot be sent is lost with the view."""
@@ -237,6 +254,8 @@ class Node:
                     reason = envelope.departure
                 elif kind == "older_job":
                     self.give_way(envelope.older_job)
+                elif kind == "call_back":
+                    self.on_call_back(envelope.call_back)
                 elif kind == "payload":
                     self._observer.on_message(rank, envelope.payload)
                 if rank in self._heard_at:
@@ -256,7 +275,7 @@ class Node:
         self._unsent.setdefault(member.rank, []).append(envelope)
 
     async def _greet(self, member: Member, probing: bool = False) -> Connection:
-        connection = await dial(member.host, member.port, self._key, self._timeout_s)
+        connection = await dial(*self.address_of(member), self._key, self._timeout_s)
         try:
             greeting = Greeting(
                 job=self._job.id,

@@ -218,7 +218,8 @@ class HubCluster(Cluster):
         """Have the other processes open their data paths. Return their endpoints."""
         links, admission = self._hub.links, self._admission.SerializeToString()
         for index, link in links.items():
-            link.send(Message("open", self._attempt, [self.host, self._configs[index]], admission))
+            value = [self.host, self._configs[index], self.gateway[1:]]
+            link.send(Message("open", self._attempt, value, admission))
         endpoints: dict[int, str] = {}
         while True:
             values: dict[int, object] = {}

@@ -11,6 +11,7 @@ from ibsync.cluster.control_pb2 import Admission, JoinRequest, View
 from ibsync.cluster.membership.node import Observer
 from ibsync.cluster.relay.link import Message, RelayLink, decode_error, encode_error, view_of_share
 from ibsync.cluster.rendezvous.server import JoinTerms
+from ibsync.cluster.tcp.inner import Gateway
 from ibsync.cluster.tcp.session import KeyedSocket
 from ibsync.config.launch import LaunchConfig
 from ibsync.errors import ClusterError, IBSyncError
@@ -75,6 +76,10 @@ class SpokeCluster(Cluster):
     def settled(self) -> bool:
         return self._is_settled
 
+    @property
+    def gateway(self) -> Gateway:
+        return Gateway(self.rank, *self._port)
+
     async def all_reduce(
         self, value: object, combine: Callable[[list[Any]], object], timeout_s: float | None = None
     ) -> Any:
@@ -133,7 +138,7 @@ class SpokeCluster(Cluster):
                 self._attempt, self._inbox = self._spoke.next_attempt()
                 self._retries = self._has_heard_failure = False
         self._take_admission(message)
-        self.host, config = message.value
+        self.host, config, self._port = message.value
         self.path_config = None if config is None else config.encode()
 
     async def _follow(self, observer: Observer) -> None:

@@ -75,6 +75,7 @@ class RendezvousClient:
             command_digest=_command_digest(launch),
         )
         own.MergeFrom(request)
+        own.host = launch.advertised_host or launch.interface_host
         own.description["launch"] = launch.launch_id
         if launch.clients is not None or kept.HasField("place"):
             own.place = kept.place
@@ -105,7 +106,7 @@ class RendezvousClient:
         if launch.clients != 0 and not launch.suspension:
             log.info("Waiting for other boxes")
         remembered = await self.memory.read() if self.memory else View()
-        host = await choose_host(launch, self.own.host)
+        host = await choose_host(launch)
         if not self._listener:
             self._listener, self.own.fixed_port = await choose_port(launch, host, self.key)
         try:
@@ -160,7 +161,7 @@ class RendezvousClient:
     async def _wait(self, remembered: View) -> tuple[Envelope, dict[int, Connection]]:
         launch, own = self._launch, self.own
         await self.listener.open()
-        own.port = self.listener.port
+        own.port = launch.advertised_port or self.listener.port
         # What a client remembers helps it to find the job, but keeps no server from forming one.
         if not launch.server and not has_vote(own):
             own.remembered.CopyFrom(remembered)

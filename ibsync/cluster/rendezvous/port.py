@@ -17,11 +17,11 @@ log = logging.getLogger("ibsync")
 _LOOKUP_TIMEOUT_S = 2.0
 
 
-async def choose_host(launch: LaunchConfig, interface_host: str) -> str | None:
-    """Return the address to listen on, given that of --interface if any. None means every one."""
+async def choose_host(launch: LaunchConfig) -> str | None:
+    """Return the address to listen on. None means every one."""
     if launch.loopback_only:
         return "127.0.0.1"
-    if not interface_host:
+    if not (interface_host := launch.interface_host):
         return None
     names = list({launch.known_as, *(host for host, _ in launch.peers)} - {""})
     found = dict(zip(names, await asyncio.gather(*map(_local_addresses, names)), strict=True))

@@ -86,15 +86,15 @@ class RendezvousServer:
 
     def _presence(self) -> Presence:
         view = self._node.view
-        leader = view.members[0]
-        is_leader = leader.rank == self._node.rank
+        is_leader = view.members[0].rank == self._node.rank
+        host, port = self._node.address_of(view.members[0])
         return Presence(
             process=self._own.process,
             description_digest=self._digest,
             port=self._own.port,
             generation=view.generation,
             epoch=view.epoch,
-            referral=None if is_leader else Address(host=leader.host, port=leader.port),
+            referral=None if is_leader else Address(host=host, port=port),
             command_digest=view.command_digest,
             founded_at=view.founded_at,
             is_steady=self._node.admits and isinstance(self._terms, JoinTerms),
@@ -164,6 +164,8 @@ class RendezvousServer:
         host = host_of(host, view.members[0].host)
         if not request.HasField("job"):
             welcome = Welcome(job=job, host=host, path_config=terms.path_config)
+            own = view.members[0].host
+            welcome.at_own_address = is_loopback(own) or own == connection.local_host
             if terms.witness:
                 count = min(_MAX_WITNESSES, len(view.members))
                 welcome.witnesses.extend(random.sample(list(view.members), count))

@@ -350,7 +350,9 @@ class WaitingRank:
         connections = {each.rank: by_process[each.process] for each in members[1:]}
         self._others.clear()
         for rank, connection in connections.items():
-            connection.send(Envelope(admission=Admission(job=job, view=view, rank=rank)))
+            admission = Admission(job=job, view=view, rank=rank)
+            admission.at_own_address = connection.local_host == own_host
+            connection.send(Envelope(admission=admission))
         return Found(Envelope(admission=Admission(job=job, view=view, rank=0)), connections)
 
     def _log_wait(self, text: str, now: float) -> None:

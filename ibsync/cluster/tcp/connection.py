@@ -14,7 +14,8 @@ from ibsync.cluster.control_pb2 import Envelope, Handshake
 from ibsync.cluster.event_loop import within
 from ibsync.cluster.tcp.key import Key
 from ibsync.cluster.tcp.key_exchange import KeyExchange
-from ibsync.cluster.tcp.session import TAG_BYTES, ForgeryError, KeyedSocket, Records, Session
+from ibsync.cluster.tcp.session import TAG_BYTES, ForgeryError, KeyedSocket, Session
+from ibsync.engine import cipher
 
 # Covers the control messages and the datagrams alike.
 PROTOCOL_VERSION = 4
@@ -23,6 +24,7 @@ HANDSHAKE_TIMEOUT_S = 20.0
 
 _MAGIC = "ibsync"
 _MAX_HANDSHAKE_BYTES = 256
+_IDLE_S = 60
 _MAX_BACKLOG_BYTES = 4 * MAX_MESSAGE_BYTES
 
 _M = TypeVar("_M", bound=Message)
@@ -43,10 +45,11 @@ class Connection:
         self._reader = reader
         self._writer = writer
         self.local_host = _plain_host(writer.get_extra_info("sockname"))
-        self.remote_host = _plain_host(writer.get_extra_info("peername"))
+        self.remote_host = _plain_host(peer := writer.get_extra_info("peername"))
+        self.remote_port: int = peer[1] if peer else 0
 
     def begin(self, session: Session) -> None:
-        self._session, self._records = session, Records(*session.keys("control messages"))
+        self._session, self._records = session, session.records("control messages")
 
     def send(self, message: Envelope) -> None:
         """Queue a message. A failure shows in `receive`."""
@@ -86,7 +89,7 @@ class Connection:
         exchange = KeyExchange(key.secret, is_caller=True)
         challenge = await self._read_handshake()
         secret = exchange.finish(challenge.share)
-        session = Session(secret or b"", is_caller=True)
+        session = Session(secret or b"", True, challenge.has_aes and cipher.has_aes())
         own, expected = session.proofs()
         self._send_handshake(exchange.share, own if secret else b"")
         _check_version(challenge)
@@ -100,7 +103,7 @@ class Connection:
         answer = await self._read_handshake()
         _check_version(answer)
         secret = exchange.finish(answer.share)
-        session = Session(secret or b"", is_caller=False)
+        session = Session(secret or b"", False, answer.has_aes and cipher.has_aes())
         own, expected = session.proofs()
         if not (secret and hmac.compare_digest(answer.proof, expected)):
             self._send_handshake(b"", b"")
@@ -110,6 +113,7 @@ class Connection:
 
     def _send_handshake(self, share: bytes, proof: bytes) -> None:
         message = Handshake(magic=_MAGIC, protocol=PROTOCOL_VERSION, share=share, proof=proof)
+        message.has_aes = cipher.has_aes()
         self._write(message.SerializeToString())
 
     async def _read_handshake(self) -> Handshake:
@@ -182,6 +186,9 @@ async def _connect(family: int, address: tuple[Any, ...]) -> Connection:
     connection = forks.Socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
         connection.setblocking(False)
+        # NAT forgets a connection that is idle for a few minutes.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_S)
         await asyncio.get_running_loop().sock_connect(connection, address)
         return Connection(*await asyncio.open_connection(sock=connection))
     except BaseException:

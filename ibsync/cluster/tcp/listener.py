@@ -46,27 +46,17 @@ def listen(port: int, host: str | None = None) -> socket.socket:
         ) from None
 
 
-class Listener:
+class BaseListener:
     """Hands each proven caller and its first message to a handler, once there is one."""
 
     def __init__(self, sock: socket.socket, key: Key) -> None:
-        self.port: int = sock.getsockname()[1]
+        self.key = key
         self.last_refusal = ""
-        self._socket = forks.Socket(fileno=sock.detach())
-        self._key = key
+        self._socket = sock
         self._handler: Handler | None = None
         self._waiting: list[tuple[Connection, Envelope]] = []
         self._callers: list[Connection] = []
-        self._server: asyncio.Server | None = None
         self._warned_at = -_WARNING_INTERVAL_S
-
-    @classmethod
-    def on_port(cls, port: int, host: str | None, key: Key) -> "Listener":
-        with forks.blocked():
-            return cls(listen(port, host), key)
-
-    async def open(self) -> None:
-        self._server = await asyncio.start_server(self._answer, sock=self._socket, backlog=1024)
 
     def serve(self, handler: Handler | None) -> None:
         """Set the handler. Callers wait while it is None."""
@@ -74,17 +64,8 @@ class Listener:
         while handler and self._waiting:
             handler(*self._waiting.pop(0))
 
-    def detach(self) -> socket.socket:
-        """Close, but return the socket, which goes on listening. New callers wait in its queue."""
-        with forks.blocked():
-            kept = self._socket.dup()
-        self.close()
-        return kept
-
     def close(self) -> None:
         self._handler = lambda connection, _: connection.close()
-        if self._server:
-            self._server.close()
         self._socket.close()
         for connection in self._callers + [connection for connection, _ in self._waiting]:
             connection.close()
@@ -96,7 +77,7 @@ class Listener:
             self._callers.pop(0).close()
         proven = False
         try:
-            await connection.prove_as_listener(self._key)
+            await connection.prove_as_listener(self.key)
             proven = True
             first = await within(connection.receive(), HANDSHAKE_TIMEOUT_S)
         except (ConnectionLostError, asyncio.TimeoutError, asyncio.CancelledError) as error:
@@ -119,3 +100,34 @@ class Listener:
         if time.monotonic() >= self._warned_at + _WARNING_INTERVAL_S:
             self._warned_at = time.monotonic()
             log.warning("%s", text)
+
+
+class Listener(BaseListener):
+    """A listener on a TCP port. `host` is an address by which its own machine reaches it."""
+
+    def __init__(self, sock: socket.socket, key: Key) -> None:
+        host, port = sock.getsockname()[:2]
+        self.host: str = "127.0.0.1" if host in ("0.0.0.0", "::") else host
+        self.port: int = port
+        super().__init__(forks.Socket(fileno=sock.detach()), key)
+        self._server: asyncio.Server | None = None
+
+    @classmethod
+    def on_port(cls, port: int, host: str | None, key: Key) -> "Listener":
+        with forks.blocked():
+            return cls(listen(port, host), key)
+
+    async def open(self) -> None:
+        self._server = await asyncio.start_server(self._answer, sock=self._socket, backlog=1024)
+
+    def detach(self) -> socket.socket:
+        """Close, but return the socket, which goes on listening. New callers wait in its queue."""
+        with forks.blocked():
+            kept = self._socket.dup()
+        self.close()
+        return kept
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+        super().close()

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nacl import bindings as sodium
 from nacl.exceptions import CryptoError
 
-TAG_BYTES: int = sodium.crypto_aead_aegis128l_ABYTES
+from ibsync.engine.cipher import AEGIS, CHACHA, Cipher
 
-_KEY_BYTES = _NONCE_BYTES = 16
+TAG_BYTES = 32  # A shorter tag is followed by zeros.
+
 _PIECE_BYTES = 256 << 10
 
 
@@ -24,23 +24,26 @@ class ForgeryError(ConnectionError):
 
 
 class Records:
-    """Seals and opens a stream's records with AEGIS-128L. A record's nonce is its number."""
+    """Seals and opens a stream's records. A record's nonce is its number."""
 
-    def __init__(self, send_key: bytes, receive_key: bytes) -> None:
-        self._send_key, self._receive_key = send_key, receive_key
+    def __init__(self, cipher: Cipher, send_key: bytes, receive_key: bytes) -> None:
+        self._cipher, self._zeros = cipher, bytes(TAG_BYTES - cipher.tag_bytes)
+        self._send_key = send_key[: cipher.key_bytes]
+        self._receive_key = receive_key[: cipher.key_bytes]
         self._sent = itertools.count()  # No two threads can draw the same number.
         self._received = 0
 
     def seal(self, plain: bytes) -> bytes:
-        nonce = next(self._sent).to_bytes(_NONCE_BYTES, "little")
-        return sodium.crypto_aead_aegis128l_encrypt(plain, None, nonce, self._send_key)
+        nonce = next(self._sent).to_bytes(self._cipher.nonce_bytes, "little")
+        return self._cipher.encrypt(plain, None, nonce, self._send_key) + self._zeros
 
     def open(self, record: bytes) -> bytes:
-        nonce = self._received.to_bytes(_NONCE_BYTES, "little")
-        if len(record) < TAG_BYTES:
+        nonce = self._received.to_bytes(self._cipher.nonce_bytes, "little")
+        if len(record) < TAG_BYTES or not record.endswith(self._zeros):
             raise ForgeryError
         try:
-            plain = sodium.crypto_aead_aegis128l_decrypt(record, None, nonce, self._receive_key)
+            sealed = record.removesuffix(self._zeros)
+            plain = self._cipher.decrypt(sealed, None, nonce, self._receive_key)
         except CryptoError:
             raise ForgeryError from None
         self._received += 1
@@ -53,6 +56,14 @@ class Session:
 
     secret: bytes = field(repr=False)
     is_caller: bool
+    has_aes: bool  # At both ends.
+
+    @property
+    def cipher(self) -> Cipher:
+        return AEGIS if self.has_aes else CHACHA
+
+    def records(self, purpose: str) -> Records:
+        return Records(self.cipher, *self.keys(purpose))
 
     def proofs(self) -> tuple[bytes, bytes]:
         """What this end sends to show that it has the secret, and what it expects."""
@@ -60,12 +71,11 @@ class Session:
 
     def keys(self, purpose: str) -> tuple[bytes, bytes]:
         """The keys to send and to receive with. Take those of a purpose for one stream only."""
-        own, other = self._derive(f"key for {purpose}")
-        return own[:_KEY_BYTES], other[:_KEY_BYTES]
+        return self._derive(f"key for {purpose}")
 
     def _derive(self, label: str) -> tuple[bytes, bytes]:
         caller, listener = (
-            hmac.digest(self.secret, f"{end}'s {label}".encode(), "sha256")
+            hmac.digest(self.secret, f"{end}'s {label}, {self.cipher.name}".encode(), "sha256")
             for end in ("caller", "listener")
         )
         return (caller, listener) if self.is_caller else (listener, caller)

@@ -12,20 +12,21 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ibsync import forks
 from ibsync.channels import adapters
-from ibsync.channels.cipher import native_cipher
 from ibsync.cluster.control_pb2 import Envelope
 from ibsync.cluster.event_loop import BackgroundLoop
 from ibsync.cluster.tcp.connection import (
     Connection,
     ConnectionLostError,
+    StrangerError,
     describe_os_error,
     dial,
     is_loopback,
 )
+from ibsync.cluster.tcp.inner import Gateway, InnerDialer, InnerListener
 from ibsync.cluster.tcp.key import load_key
 from ibsync.cluster.tcp.listener import Listener
 from ibsync.cluster.tcp.session import KeyedSocket, Session
@@ -40,6 +41,7 @@ log = logging.getLogger("ibsync")
 
 _CHECK_INTERVAL_S = 0.1
 _PROBE_INTERVAL_S = 1.0
+_DIRECT_TIMEOUT_S = 0.5  # To connect to a peer's own port, if there is another way to it.
 _GO = b"!"
 _STREAM = "messages"  # The purpose of a connection that one rank makes by itself.
 
@@ -47,14 +49,24 @@ _T = TypeVar("_T")
 _Incoming = tuple[Connection, str]  # An authenticated connection, and its endpoint.
 
 
+class Place(NamedTuple):
+    """Where a solver's connectors listen."""
+
+    host: str
+    gateway: Gateway | None = None
+
+
 class Connector:
     """Makes one rank's links. Gather all ranks' `address`, and give them to `connect_group`.
 
     `host` is an address of this machine that the others can reach. Errors call the process
-    `label`, or else "rank N on HOST".
+    `label`, or else "rank N on HOST". With a `gateway`, peers that cannot reach its port call it
+    through that of its rank.
     """
 
-    def __init__(self, host: str, settings: GroupSettings, label: str = "") -> None:
+    def __init__(
+        self, host: str, settings: GroupSettings, label: str = "", gateway: Gateway | None = None
+    ) -> None:
         self.settings = settings
         self.rdma: RdmaPort | None = None
         self._datagrams: DatagramLinks | None = None
@@ -64,7 +76,10 @@ class Connector:
         only_host = is_loopback(host) or settings.network.interface
         self._listener = Listener.on_port(0, host if only_host else None, self._key)
         self._loop = BackgroundLoop()
-        self._loop.run(self._listener.open())
+        self._inner = InnerListener(self._key) if gateway else None
+        self._dialer = InnerDialer(gateway, self._key, settings.peer_timeout) if gateway else None
+        self._indirect: set[int] = set()  # The peers whose own ports are out of reach.
+        self._loop.run(self._open())
         self._incoming: defaultdict[tuple[int, str], asyncio.Future[_Incoming]] = defaultdict(
             asyncio.Future
         )
@@ -84,7 +99,18 @@ class Connector:
             has_adapter=bool(adapters.all_ports()),
             has_rc=bool(self.rdma and self.rdma.has_rc),
             slot_bytes=largest_slot_bytes(),
+            rank=gateway.rank if gateway else 0,
+            listener=self._inner.name if self._inner else "",
         ).encode()
+
+    async def _open(self) -> None:
+        await self._listener.open()
+        if self._inner:
+            self._inner.open()
+
+    def _serve(self) -> None:
+        for listener in filter(None, (self._listener, self._inner)):
+            listener.serve(self._on_connection)
 
     def _open_rdma(self, host: str) -> str:
         """Return why verbs cannot be used, if so."""
@@ -125,7 +151,7 @@ class Connector:
 
     async def next_stream(self) -> int:
         """Return the next rank that has dialled a stream."""
-        self._listener.serve(self._on_connection)
+        self._serve()
         return await self._streams.get()
 
     async def accept_stream(self, peer: int) -> KeyedSocket:
@@ -157,13 +183,14 @@ class Connector:
             self.rdma = None
 
     async def _close(self) -> None:
-        self._listener.close()
+        for listener in filter(None, (self._listener, self._inner)):
+            listener.close()
         for incoming in self._incoming.values():
             if incoming.done() and not incoming.cancelled():
                 incoming.result()[0].close()
 
     async def _connect_all(self, peers: Collection[int]) -> None:
-        self._listener.serve(self._on_connection)
+        self._serve()
         waiting = {asyncio.create_task(self._connect(peer)): peer for peer in peers}
         try:
             for _ in range(round(self.settings.join_timeout / _CHECK_INTERVAL_S)):
@@ -191,8 +218,8 @@ class Connector:
             names, port = self.peer_table.names, self.peer_table.addresses[peer].port
             raise ClusterError(
                 f"{names[self.rank]} cannot connect to {names[peer]} (port {port}): {cause} "
-                "Either it has ended, or a firewall is in the way: ranks use ports that the "
-                "system chooses."
+                "Either it has ended, or a firewall is in the way"
+                + ("." if self._dialer else ": a group uses ports that the system chooses.")
             ) from None
         records = _native_records(control.session, "heartbeats")
         self.native.add_link(peer, link, control.socket.detach(), records)
@@ -233,6 +260,24 @@ class Connector:
                 )
         return made, control
 
+    async def _reach(self, peer: int) -> Connection:
+        """Connect to a peer's own port, or else through its rank's or the leader's."""
+        own, address = (self.peer_table.addresses[each] for each in (self.rank, peer))
+        if not (self._dialer and address.listener) or address.machine == own.machine:
+            return await dial(address.host, address.port, self._key, self.peer_table.peer_timeout)
+        if peer not in self._indirect:
+            with suppress(OSError, StrangerError):
+                return await dial(address.host, address.port, self._key, _DIRECT_TIMEOUT_S)
+        connection = await self._dialer.dial(address.rank, address.listener)
+        if peer not in self._indirect:
+            self._indirect.add(peer)
+            way = "the leader" if address.rank in self._dialer.relayed else "its rank's port"
+            log.info("Collectives reach %s through %s", self.peer_table.names[peer], way)
+        return connection
+
+    async def _probe(self, peer: int) -> None:
+        (await self._reach(peer)).close()
+
     # The two sides of a handshake. Each sends its endpoint, and has given the other's to `attach`
     # by the time that either returns. The last byte comes after both have stopped reading messages,
     # so nothing that is meant for the native code can be read too early.
@@ -240,8 +285,7 @@ class Connector:
     async def _dial(
         self, peer: int, purpose: str, endpoint: str, attach: Callable[[str], Any]
     ) -> tuple[KeyedSocket, Any]:
-        address = self.peer_table.addresses[peer]
-        link = await dial(address.host, address.port, self._key, self.peer_table.peer_timeout)
+        link = await self._reach(peer)
         with closing(link):
             hello = [self.peer_table.tag, self.rank, purpose, endpoint]
             link.send(Envelope(payload=json.dumps(hello).encode()))
@@ -253,12 +297,18 @@ class Connector:
     async def _accept(
         self, peer: int, purpose: str, endpoint: str, attach: Callable[[str], Any]
     ) -> tuple[KeyedSocket, Any]:
-        incoming, address = self._incoming[peer, purpose], self.peer_table.addresses[peer]
+        incoming = self._incoming[peer, purpose]
         while not (await asyncio.wait([incoming], timeout=_PROBE_INTERVAL_S))[0]:
             # If it has died, no link is there yet to say so.
-            (
-                await dial(address.host, address.port, self._key, self.peer_table.peer_timeout)
-            ).close()
+            probe = asyncio.create_task(self._probe(peer))
+            probe.add_done_callback(lambda done: done.cancelled() or done.exception())  # Seen.
+            try:
+                either: list[asyncio.Future[Any]] = [incoming, probe]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                if not incoming.done():
+                    probe.result()
+            finally:
+                probe.cancel()
         link, theirs = self._incoming.pop((peer, purpose)).result()
         with closing(link):
             attached = attach(theirs)
@@ -284,4 +334,4 @@ class Connector:
 
 
 def _native_records(session: Session, purpose: str) -> _collective.Records:
-    return _collective.Records(native_cipher(), *session.keys(purpose))
+    return _collective.Records(session.cipher.native, *session.keys(purpose))

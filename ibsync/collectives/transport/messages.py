@@ -173,7 +173,7 @@ class Mailbox:
     async def _open(self, connect: Callable[[int], Awaitable[KeyedSocket]], peer: int) -> _Stream:
         connected, session = await connect(peer)
         encrypts = self._connector.peer_table.encrypt == "on"
-        return _Stream(connected, Records(*session.keys("data")) if encrypts else None)
+        return _Stream(connected, session.records("data") if encrypts else None)
 
     async def _watch(self, peer: int) -> None:
         with (

@@ -42,6 +42,8 @@ class Address:
     has_adapter: bool
     has_rc: bool
     slot_bytes: int  # The largest that its locked memory allows on a verbs link.
+    rank: int = 0  # In a job: the rank through whose port its inner listener is called.
+    listener: str = ""
     nonce: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
 
     def encode(self) -> bytes:

@@ -26,10 +26,10 @@ from ibsync.cluster.tcp.session import (
     TAG_BYTES,
     ForgeryError,
     KeyedSocket,
-    Records,
     Session,
     pieces,
 )
+from ibsync.engine import cipher
 from ibsync.errors import ClusterError
 from ibsync.library.host.wrap import Wrap
 from ibsync.library.model import serialization
@@ -48,7 +48,7 @@ class Pipe:
 
     def __init__(self, connected: KeyedSocket, index: int) -> None:
         self._socket, self._index = connected.socket, index
-        self._records = Records(*connected.session.keys("frames"))
+        self._records = connected.session.records("frames")
         self._poller = select.poll()
         self._poller.register(self._socket, select.POLLIN)
         self._error: ClusterError | None = None
@@ -159,7 +159,7 @@ class Host:
             with forks.Socket(family) as listener:
                 listener.bind((address, 0))
                 listener.listen(len(_KINDS) * self.size)
-                token = secrets.token_bytes(_TOKEN_BYTES)
+                token = secrets.token_bytes(_TOKEN_BYTES) + bytes([cipher.has_aes()])
                 _gather_values(wrap, [int(family), address, listener.getsockname()[1], token])
                 found = _accept(listener, token, len(_KINDS) * (self.size - 1), timeout_s)
         else:
@@ -181,8 +181,9 @@ class Host:
 
 
 def _session(token: bytes, number: int, is_caller: bool) -> Session:
-    """That of the connection with this number."""
-    return Session(hmac.digest(token, number.to_bytes(4, "big"), "sha256"), is_caller)
+    """That of the connection with this number. The token's last byte chooses the cipher."""
+    secret = hmac.digest(token, number.to_bytes(4, "big"), "sha256")
+    return Session(secret, is_caller, has_aes=bool(token[-1]))
 
 
 def _greeting(token: bytes, number: int) -> bytes:

@@ -106,9 +106,9 @@ class SyncRank(Rank):
         self._join(path, self._trained.description)
         job = self._job
         self._group = group = self._make_group(
-            path.host,
+            path.place,
             self._group_settings,
-            f"rank {job.rank} on {path.host}",
+            f"rank {job.rank} on {path.place.host}",
             lambda check_in: self._regroup(job, path, check_in),
             lambda: self._joiners_waiting,
             has_state=job.rank == 0 and not job.joined_late,

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ibsync.collectives.group import Group, connect_group
-from ibsync.collectives.transport.connector import Connector
+from ibsync.collectives.transport.connector import Connector, Place
 from ibsync.config.settings import GroupSettings
 from ibsync.errors import ChannelError, ClosedError, ClusterError, IBSyncError
 from ibsync.sync.allreduce.formation import CheckIn, Formation, Role, SolverId
@@ -28,7 +28,7 @@ class ElasticGroup:
 
     def __init__(
         self,
-        host: str,
+        place: Place,
         settings: GroupSettings,
         label: str,
         regroup: Callable[[bytes], bytes],
@@ -50,7 +50,7 @@ class ElasticGroup:
         self.joiners_waiting = False  # As the last operation has agreed.
         self.error: BaseException | None = None  # What every further operation raises.
         self.operations = 0  # Those begun, in the whole job.
-        self._host, self._settings, self._label = host, settings, label
+        self._place, self._settings, self._label = place, settings, label
         self._regroup, self._knows_of_joiners = regroup, joiners_waiting
         self._state = CheckIn(role="member" if has_state else "joiner", batch_size=batch_size)
         self._state.gpu = gpu
@@ -70,7 +70,7 @@ class ElasticGroup:
 
     def open_connector(self) -> Connector:
         """Return a connector for a group of some members. `interrupt` aborts the latest."""
-        self._second_connector = Connector(self._host, self._settings, self._label)
+        self._second_connector = self._make_connector()
         return self._second_connector
 
     def run(self, work: Callable[[Group], _T]) -> _T:
@@ -130,6 +130,9 @@ class ElasticGroup:
         self._silent_rank = None
         self._disconnect()
 
+    def _make_connector(self) -> Connector:
+        return Connector(self._place.host, self._settings, self._label, self._place.gateway)
+
     def _operate(self, work: Callable[[Group], Any], values: Sequence[float]) -> Any:
         try:
             return self._complete(work, values)
@@ -178,7 +181,7 @@ class ElasticGroup:
     def _form(self) -> bool:
         """Try once to get a new group. Return whether the operation turned out to be committed."""
         state = self._state
-        self._connector = connector = Connector(self._host, self._settings, self._label)
+        self._connector = connector = self._make_connector()
         state.address = connector.address.decode()
         formation = Formation(**json.loads(self._regroup(self._encode_state())))
         if formation.refusal:

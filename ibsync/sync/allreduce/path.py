@@ -1,7 +1,6 @@
 """The data path of sync mode: brings solvers' check-ins to the leader, and its formations back."""
 
 import asyncio
-import functools
 import json
 import logging
 import time
@@ -13,8 +12,8 @@ from ibsync.cluster.cluster import Cluster
 from ibsync.cluster.control_pb2 import View
 from ibsync.cluster.membership.protocol import STALL_TIMEOUTS
 from ibsync.cluster.rendezvous.server import JoinTerms
+from ibsync.collectives.transport.connector import Place
 from ibsync.config.settings import Settings
-from ibsync.sync.allreduce import path_check
 from ibsync.sync.allreduce.formation import CheckIn, Formation, decide
 from ibsync.sync.job.data_path import DataPath, Send
 
@@ -50,7 +49,7 @@ class AllReducePath(DataPath):
         heartbeats: bool,
         find_silent_rank: Callable[[], int | None] = lambda: None,
     ) -> None:
-        self.host = ""
+        self.place = Place("")
         self._solvers, self._settings = set(range(solvers)), settings
         self._interrupt, self._on_joiners = interrupt, on_joiners
         self._heartbeats, self._find_silent_rank = heartbeats, find_silent_rank
@@ -67,15 +66,14 @@ class AllReducePath(DataPath):
 
     @property
     def join_terms(self) -> JoinTerms:
-        witness = functools.partial(path_check.witness, self._settings.peer_timeout)
-        return JoinTerms(b"", lambda endpoint, host: None, witness)
+        return JoinTerms(b"", lambda endpoint, host: None)
 
     async def open(self, cluster: Cluster) -> str:
-        await path_check.prove_path(cluster, self._settings.peer_timeout)
         return ""
 
     def start(self, cluster: Cluster, send: Send) -> None:
-        self.host, self._rank, self._send = cluster.host, cluster.rank, send
+        self.place = Place(cluster.host, None if cluster.is_alone else cluster.gateway)
+        self._rank, self._send = cluster.rank, send
         self._is_awaited = cluster.path_config is None  # No group forms without the first ranks.
 
     async def regroup(self, solver: int, check_in: bytes) -> bytes:

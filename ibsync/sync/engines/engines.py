@@ -41,6 +41,7 @@ class Engines:
         self, rails: Rails, buffer: _native.Buffer, cluster: Cluster, *, seeded: bool, wire: Wire
     ) -> None:
         self._channels, self._slot = rails.channels, cluster.member.slot
+        self._route = rails.route
         self._ranks: dict[int, int] = {}  # By slot.
         self._chunks = [buffer.rail_chunks(rail) for rail in range(len(rails.channels))]
         self._engines: list[_native.Engine] = []
@@ -65,7 +66,7 @@ class Engines:
         capacity = min(each.receive_capacity for each in endpoints)
         for rail, engine in enumerate(self._engines):
             routes = {
-                member.slot: self._channels[rail].route(member.host, endpoint.addresses[rail])
+                member.slot: self._route(rail, member, endpoint)
                 for member, endpoint in zip(view.members, endpoints, strict=True)
                 if member.slot != self._slot
             }

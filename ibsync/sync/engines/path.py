@@ -21,6 +21,7 @@ from ibsync.sync.engines.engines import Engines
 from ibsync.sync.engines.precision import PrecisionLog, choose_wire
 from ibsync.sync.engines.rails import Endpoint, Rails
 from ibsync.sync.engines.readiness import ReadinessCheck
+from ibsync.sync.engines.tcp_fallback import TcpFallback
 from ibsync.sync.job.data_path import DataPath, Send
 from ibsync.sync.merge.context import Weights
 
@@ -55,6 +56,7 @@ class EnginePath(DataPath):
         self._first_weights: Callable[[], Weights] | None = None
         self._buffer: _native.Buffer | None = None
         self._engines: Engines | None = None
+        self._fallback: TcpFallback | None = None
         self._is_ready = False
 
     @property
@@ -99,16 +101,23 @@ class EnginePath(DataPath):
         is_late = cluster.path_config is not None
         self._readiness = ReadinessCheck(self._rails, self._engines, self._settings, is_late)
         self._witness = functools.partial(self._rails.witness, cluster, self._settings.peer_timeout)
+        if listener := self._rails.listener:
+            self._fallback = TcpFallback(
+                self._rails, listener, cluster, self._settings.peer_timeout
+            )
         for index, channel in enumerate(self._rails.channels):
             log.info("Channel %d: %s", index, channel.description)
 
     @property
     def join_terms(self) -> JoinTerms | str:
         plan = json.dumps(dataclasses.asdict(self._rails.plan))
-        return JoinTerms(plan.encode(), self._rails.check_endpoint, self._witness)
+        witness = None if self._fallback else self._witness  # TCP reaches any newcomer.
+        return JoinTerms(plan.encode(), self._rails.check_endpoint, witness)
 
     def on_view(self, view: View) -> None:
         self.engines.begin_epoch(view)
+        if self._fallback:
+            self._fallback.on_view(view)
         self.buffer.alone = len(view.members) == 1
         self.buffer.solvers = sum(member.solvers for member in view.members)
 
@@ -117,6 +126,8 @@ class EnginePath(DataPath):
             self.buffer.solvers = solvers
 
     def silent_s(self) -> Mapping[int, float] | None:
+        if self._fallback:
+            self._fallback.follow(self.engines.statuses)
         if not self._is_ready:  # Until then, the check of readiness judges silence.
             return {}
         statuses = self.engines.statuses()
@@ -126,7 +137,8 @@ class EnginePath(DataPath):
         return {rank: link.silent_s for rank, link in links.items()}
 
     def is_ready(self, view: View) -> bool:
-        if not self._is_ready and self._readiness.holds(view):
+        is_decided = not self._fallback or self._fallback.is_decided
+        if not self._is_ready and self._readiness.holds(view, is_decided):
             self._on_ready()
             self._is_ready = True
         return self._is_ready
@@ -175,6 +187,9 @@ class EnginePath(DataPath):
 
     def close(self) -> None:
         """Stop the engines. Solvers can still merge and read, and wait for nothing."""
+        if self._fallback:
+            self._fallback.close()
+            self._fallback = None
         if self._engines:
             self._engines.close()
         if self._buffer:

@@ -10,15 +10,19 @@ from typing import Any
 
 from ibsync.channels import adapters, pairing, rdma
 from ibsync.channels.channel import OpenChannel, group_of
-from ibsync.channels.sealed import SealedChannel, inner_address
-from ibsync.channels.udp import UdpChannel
+from ibsync.channels.sealed import SealedChannel, at_port, inner_address
+from ibsync.channels.udp import UdpOrTcpChannel
 from ibsync.cluster.cluster import Cluster
+from ibsync.cluster.control_pb2 import Member
 from ibsync.cluster.rendezvous.requests import MALFORMED
 from ibsync.cluster.tcp.connection import Connection, is_loopback
+from ibsync.cluster.tcp.inner import InnerListener
+from ibsync.cluster.tcp.key import load_key
 from ibsync.config.settings import NetworkSettings
 from ibsync.engine import _native
 from ibsync.errors import ChannelError, ClusterError, InputError
 from ibsync.sync.engines.path_check import PathCheck
+from ibsync.sync.engines.path_mtu import find_datagram_bytes
 from ibsync.sync.engines.plan import Capabilities, Plan, check_joinable, choose_plan
 from ibsync.sync.engines.rail_selection import select_rails
 
@@ -32,16 +36,17 @@ class Endpoint:
     addresses: Sequence[bytes] = dataclasses.field(repr=False)  # One for each rail, with its key.
     datagram_bytes: int
     receive_capacity: int
+    listener: str = ""  # Takes the TCP streams of peers that UDP does not connect.
 
     def encode(self) -> str:
         addresses = [each.hex() for each in self.addresses]
-        return json.dumps([addresses, self.datagram_bytes, self.receive_capacity])
+        return json.dumps([addresses, self.datagram_bytes, self.receive_capacity, self.listener])
 
     @classmethod
     def decode(cls, encoded: bytes) -> "Endpoint":
         try:
-            addresses, datagram_bytes, capacity = json.loads(encoded)
-            return cls(list(map(bytes.fromhex, addresses)), int(datagram_bytes), int(capacity))
+            addresses, size, capacity, listener = json.loads(encoded)
+            return cls(list(map(bytes.fromhex, addresses)), int(size), int(capacity), str(listener))
         except (ValueError, TypeError, OverflowError):
             raise ClusterError(MALFORMED) from None
 
@@ -57,6 +62,7 @@ class Rails:
     ) -> None:
         self.channels: list[SealedChannel] = []
         self.plan = Plan()
+        self.listener: InnerListener | None = None  # Over UDP.
         self._settings = dataclasses.replace(settings, adapter=settings.adapter or near_adapter)
         self._only_host = loopback_only or bool(settings.interface)
         self._ports: dict[OpenChannel, adapters.Port] = {}  # Of the RDMA channels.
@@ -79,6 +85,8 @@ class Rails:
     async def open(self, cluster: Cluster, peer_timeout_s: float) -> Endpoint:
         """Agree on a plan with the first ranks, or take that of a running job, and follow it."""
 
+        self._address_of = cluster.address_of
+
         def choose(everyone: list[Any]) -> object:
             ranks = {
                 f"rank {member.rank} on {member.host}": Capabilities(**each)
@@ -95,10 +103,16 @@ class Rails:
         await asyncio.to_thread(self._open_channels, cluster)
         if len(self.plan.networks) > 1 and not self.plan.kept_rails:
             await self._keep_working_rails(cluster, peer_timeout_s)
+        if isinstance(udp := self.channels[0].inner, UdpOrTcpChannel):
+            self.listener = InnerListener(load_key())
+            self.listener.open()
+            if len({each.host for each in cluster.members}) > 1:
+                self.plan.datagram_bytes = await find_datagram_bytes(cluster, self.channels[0], udp)
         endpoint = Endpoint(
             [channel.address for channel in self.channels],
             min(channel.datagram_bytes for channel in self.channels),
             min(channel.receive_capacity for channel in self.channels),
+            self.listener.name if self.listener else "",
         )
         check = PathCheck(cluster.job, self.plan.datagram_bytes, peer_timeout_s)
         if unreached := await check.find_unreached(cluster, self.channels, endpoint.encode()):
@@ -106,6 +120,20 @@ class Rails:
             peer = f"rank {member.rank} on {member.host}"
             raise ChannelError(self.describe_silence(peer, was_heard, peer_timeout_s))
         return endpoint
+
+    def route(self, rail: int, member: Member, endpoint: Endpoint) -> bytes:
+        host, port = self._address_of(member)
+        return self.channels[rail].route(host, at_port(endpoint.addresses[rail], port))
+
+    def udp_address(self, rail: int, member: Member) -> tuple[str, int]:
+        host, port = self._address_of(member)
+        address = Endpoint.decode(member.endpoint).addresses[rail]
+        return host, int(inner_address(at_port(address, port)))
+
+    def fallback(self, rail: int) -> _native.TcpFallback:
+        udp = self.channels[rail].inner
+        assert isinstance(udp, UdpOrTcpChannel) and udp.fallback
+        return udp.fallback
 
     async def witness(
         self,
@@ -115,13 +143,14 @@ class Rails:
         endpoint: bytes,
         host: str,
     ) -> None:
-        """Take part in a newcomer's `PathCheck`."""
+        """Take part in a newcomer's `PathCheck`, over RDMA."""
         check = PathCheck(cluster.job, self.plan.datagram_bytes, peer_timeout_s)
         spares: list[SealedChannel] = []
         with contextlib.ExitStack() as stack:
             try:
                 for rail, channel in zip(self.plan.rail_numbers, self.channels, strict=True):
-                    spare = self._open_spare(channel, cluster.host)
+                    port = self._ports[channel]
+                    spare = rdma.RdmaChannel(port, self._settings, cluster.host, shallow=True)
                     spares.append(self._seal(spare, cluster, rail))
                     stack.callback(spares[-1].close)
             except (ChannelError, OSError) as error:
@@ -132,6 +161,11 @@ class Rails:
 
     def describe_silence(self, peer: str, was_heard: bool, timeout_s: float) -> str:
         """Explain that a peer has not answered. It `was_heard` if its own datagrams have come."""
+        if not self.plan.rdma:
+            return (
+                f"Neither UDP nor TCP has reached {peer} for {timeout_s:g} s, directly or through "
+                "the leader. If it runs, open its port, or check --advertise and --interface."
+            )
         problem = (
             f"Datagrams sent through {self.channels[0].name} do not reach {peer}, though TCP does "
             f"(no answer for {timeout_s:g} s). "
@@ -140,12 +174,9 @@ class Rails:
             return problem + "Its own arrive here, so check its firewall and the MTU on the way."
         if any(port.is_efa for port in self._ports.values()):
             return problem + adapters.EFA_RULE
-        if self.plan.rdma:
-            return (
-                problem
-                + "Check the fabric, its MTU, --gid-index and --pkey, or use --transport udp."
-            )
-        return problem + "Let UDP through the firewalls, and check the MTU and --interface."
+        return (
+            problem + "Check the fabric, its MTU, --gid-index and --pkey, or use --transport udp."
+        )
 
     def check_endpoint(self, encoded: bytes, host: str) -> None:
         """Refuse a joiner's endpoint that is of no use. An unreadable one would end every rank."""
@@ -157,7 +188,7 @@ class Rails:
             raise ClusterError(MALFORMED)
         if not 0 < theirs.receive_capacity < 2**32:
             raise ClusterError(MALFORMED)
-        if theirs.datagram_bytes < self.plan.datagram_bytes:
+        if self.plan.rdma and theirs.datagram_bytes < self.plan.datagram_bytes:
             raise InputError(
                 f"The job sends datagrams of {self.plan.datagram_bytes} bytes, but the link of "
                 f"{host} takes only {theirs.datagram_bytes}. Raise its MTU."
@@ -165,6 +196,9 @@ class Rails:
 
     def close(self) -> None:
         self._ports.clear()
+        if self.listener:
+            self.listener.close()
+            self.listener = None
         while self.channels:
             self.channels.pop().close()
 
@@ -197,19 +231,18 @@ class Rails:
             has_peer = cluster.job.first_ranks > 1 or cluster.path_config is not None
             known = has_peer or bool(self._settings.interface)
             for rail in plan.rail_numbers:
-                port_number = cluster.job.port
-                inner = UdpChannel(host, port_number, only_host=self._only_host, route_known=known)
+                inner = UdpOrTcpChannel(
+                    host,
+                    cluster.job.port,
+                    only_host=self._only_host,
+                    route_known=known,
+                    ranks_port=cluster.gateway.port if cluster.has_port and not rail else 0,
+                )
                 self.channels.append(self._seal(inner, cluster, rail))
         self._join_groups(cluster.job.id)
 
     def _seal(self, channel: OpenChannel, cluster: Cluster, rail: int) -> SealedChannel:
         return SealedChannel(channel, cluster.job.id, rail, self._settings.encrypt)
-
-    def _open_spare(self, channel: OpenChannel, host: str) -> OpenChannel:
-        """Open another channel on the same device, with no multicast."""
-        if port := self._ports.get(channel):
-            return rdma.RdmaChannel(port, self._settings, host, shallow=True)
-        return UdpChannel(host, 0, only_host=self._only_host, route_known=True)
 
     def _choose_ports(self, plan: Plan, host: str) -> list[adapters.Port]:
         if plan.networks and len(self._own.networks) > 1:

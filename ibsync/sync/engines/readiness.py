@@ -26,7 +26,7 @@ class ReadinessCheck:
         self._reached_at: float | None = None
         self._taken, self._taken_at = 0, time.monotonic()
 
-    def holds(self, view: View) -> bool:
+    def holds(self, view: View, paths_are_chosen: bool) -> bool:
         """Raise once it is clear that it never will."""
         statuses = self._engines.statuses()
         links = self._engines.links(statuses)
@@ -36,7 +36,7 @@ class ReadinessCheck:
             if link.silent_s > timeout_s:
                 peer = f"rank {rank} on {hosts[rank]}"
                 raise ChannelError(self._rails.describe_silence(peer, link.heard, timeout_s))
-        if not all(link.reached for link in links.values()):
+        if not (paths_are_chosen and all(link.reached for link in links.values())):
             return False
         self._reached_at = self._reached_at or now
 

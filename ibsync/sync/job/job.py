@@ -25,6 +25,7 @@ from ibsync.cluster.cluster import Cluster, MakeCluster, rendezvous
 from ibsync.cluster.control_pb2 import Failure, JoinRequest, Member, View
 from ibsync.cluster.rendezvous.client import find_memory, is_rejoining
 from ibsync.cluster.rendezvous.requests import from_failure, to_failure
+from ibsync.cluster.tcp.connection import format_address
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import UNENCRYPTED, Settings
 from ibsync.errors import ClosedError, ClusterError, CutOffError, IBSyncError
@@ -84,8 +85,8 @@ class Job:
         self.error: BaseException | None = None
         self.resumed_steps = 0  # Those of the checkpoint from which the job started.
         self.loads = LoadFence(path)
-        self._launch, self._settings, self._path = launch, settings, path
-        self._host = interfaces.address_of(name) if (name := settings.network.interface) else ""
+        self._launch = interfaces.with_addresses(launch, settings.network)
+        self._settings, self._path = settings, path
         self._make_cluster = make_cluster
         self._cluster: Cluster | None = None
         self._program: Program
@@ -150,13 +151,14 @@ class Job:
             solvers=program.solvers,
             cores=cores,
             progress=progress,
-            host="" if self._launch.alone else self._host,
         )
         cluster = await self._enter(request)
         self.rank, self.joined_late = cluster.rank, cluster.path_config is not None
         if not cluster.is_alone:
-            port = cluster.member.port
+            port, own = cluster.gateway.port, cluster.member
             log.info("Rank %d of %d, on port %d", self.rank, len(cluster.members), port)
+            if own.port != port or not interfaces.interface_with(own.host):
+                log.info("Other ranks know this one as %s", format_address(own.host, own.port))
             if settings.network.encrypt == "off":
                 log.warning(UNENCRYPTED)
         self._path.start(

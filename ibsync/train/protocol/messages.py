@@ -14,6 +14,7 @@ from ibsync.train.train_pb2 import Span
 
 if TYPE_CHECKING:
     from ibsync.caffe.net.weights import Layout
+    from ibsync.collectives.transport.connector import Place
 
 HEADER_BYTES = 8
 
@@ -114,7 +115,7 @@ class JoinGroup(Call[tuple[int, str]]):
     """Sync mode: take the job's weights and state from the group. Return its size and transport."""
 
     run: Run
-    host: str
+    place: "Place"
     rank: int
     first_iteration: int  # These three are as in `RunProgress`.
     next_test: int

@@ -50,7 +50,7 @@ class SyncStepper:
         self._has_state = self._id == (0, 0)
         timeouts_s = settings.join_timeout, settings.peer_timeout
         self._group = group = ElasticGroup(
-            call.host,
+            call.place,
             GroupSettings.for_training(settings.network, *timeouts_s),
             f"solver {solver.index} of rank {call.rank}",
             inbox.regroup,

@@ -7,6 +7,8 @@
 #include "async/io/engine.h"
 #include "async/bindings/python_channel.h"
 #include "async/io/sealed_channel.h"
+#include "async/io/splice.h"
+#include "async/io/tcp_fallback.h"
 #include "async/io/udp.h"
 
 namespace py = pybind11;
@@ -182,12 +184,21 @@ void bind_engine(py::module_& module) {
            "group"_a, "slot"_a);
   py::class_<PythonChannel, Channel, std::shared_ptr<PythonChannel>>(module, "PythonChannel")
       .def(py::init<py::object>());
-  py::class_<Cipher>(module, "Cipher").def(py::init([](uintptr_t encrypt, uintptr_t decrypt) {
-    return Cipher{reinterpret_cast<Cipher::Encrypt*>(encrypt),
-                  reinterpret_cast<Cipher::Decrypt*>(decrypt)};
-  }));
+  py::class_<TcpFallback, Channel, std::shared_ptr<TcpFallback>>(module, "TcpFallback")
+      .def(py::init<std::shared_ptr<Channel>>())
+      .def("add_stream", &TcpFallback::add_stream, WithoutGil())
+      .def("close_streams", &TcpFallback::close_streams, WithoutGil())
+      .def("streams", &TcpFallback::streams, WithoutGil());
+  py::class_<Splice>(module, "Splice")
+      .def(py::init<int, int>())
+      .def_property_readonly("has_ended", &Splice::has_ended);
+  py::class_<Cipher>(module, "Cipher")
+      .def(py::init([](uintptr_t encrypt, uintptr_t decrypt, size_t tag_bytes) {
+        return Cipher{reinterpret_cast<Cipher::Encrypt*>(encrypt),
+                      reinterpret_cast<Cipher::Decrypt*>(decrypt), tag_bytes};
+      }));
   py::class_<Keyring, std::shared_ptr<Keyring>>(module, "Keyring")
-      .def(py::init<std::optional<Cipher>, uint32_t, std::string_view>())
+      .def(py::init<std::optional<Ciphers>, uint32_t, std::string_view>())
       .def_readonly_static("CREDENTIAL_BYTES", &Keyring::kCredentialBytes)
       .def_property_readonly("overhead_bytes", &Keyring::overhead_bytes);
   py::class_<SealedChannel, Channel, std::shared_ptr<SealedChannel>>(module, "SealedChannel")

@@ -44,7 +44,8 @@ void bind_raw(py::module_& module) {
           WithoutGil())
       .def("refusals",
            [](BareChannel& self) {
-             return py::make_tuple(self.channel->refusals().rejected, self.channel->refusals().stale);
+             const Refusals counts = self.channel->refusals();
+             return py::make_tuple(counts.rejected, counts.stale);
            })
       .def("receive",
            [](BareChannel& self) {

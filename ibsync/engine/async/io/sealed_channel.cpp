@@ -1,6 +1,5 @@
 #include "async/io/sealed_channel.h"
 
-#include <bit>
 #include <utility>
 
 namespace ibsync {
@@ -8,17 +7,24 @@ namespace {
 
 constexpr uint64_t kMaxCounter = (uint64_t{1} << 48) - 1;
 
+Nonce nonce_of(const Envelope& envelope) {
+  Nonce nonce{};
+  std::memcpy(nonce.data(), &envelope, sizeof envelope);
+  return nonce;
+}
+
 }  // namespace
 
 Keyring::Credential Keyring::Credential::parse(std::string_view bytes) {
   if (bytes.size() < kCredentialBytes) throw std::invalid_argument("an address has no key");
-  Credential parsed{key_from(bytes.substr(0, sizeof(Key))), 0};
-  std::memcpy(&parsed.id, bytes.data() + sizeof(Key), sizeof parsed.id);
+  Credential parsed{{}, uint16_t(uint8_t(bytes[48]) | (bytes[49] & 0x7F) << 8), bytes[50] != 0};
+  std::memcpy(parsed.keys[0].data(), &bytes[0], 16);
+  parsed.keys[1] = key_from(bytes.substr(16, sizeof(Key)));
   return parsed;
 }
 
-Keyring::Keyring(std::optional<Cipher> cipher, uint32_t job, std::string_view credential)
-    : cipher_(cipher), job_(job), own_(Credential::parse(credential)) {}
+Keyring::Keyring(std::optional<Ciphers> ciphers, uint32_t job, std::string_view credential)
+    : ciphers_(ciphers), job_(job), own_(Credential::parse(credential)) {}
 
 SealedChannel::SealedChannel(std::shared_ptr<Channel> inner, std::shared_ptr<Keyring> keys,
                              uint16_t slot)
@@ -31,7 +37,10 @@ void SealedChannel::set_peer(int slot, const std::string& address) {
     keys_->unicasts_sent_.resize(slot + 1);
   }
   auto& peer = keys_->peers_[slot];
-  if (!peer || peer->credential.key != credential.key) peer.reset(new Keyring::Peer{credential});
+  if (!peer || peer->credential.keys != credential.keys) {
+    keys_->peers_without_aes_ += credential.lacks_aes - (peer && peer->credential.lacks_aes);
+    peer.reset(new Keyring::Peer{credential});
+  }
   inner_->set_peer(slot, address.substr(Keyring::kCredentialBytes));
 }
 
@@ -43,10 +52,10 @@ void SealedChannel::send(std::span<const Datagram> datagrams) {
   uint8_t* head = heads_.data();
   for (const Datagram& each : datagrams) {
     if (each.to != kEveryone && !keys_->find(each.to)) continue;
-    const Envelope envelope{keys_->job_, slot_, uint16_t(each.to), keys_->own_.id, 0};
+    const Envelope envelope{keys_->job_, slot_, uint16_t(each.to), keys_->own_.id, 0, 0};
     std::memcpy(head, &envelope, sizeof envelope);
     uint8_t* end = std::ranges::copy(each.head, head + sizeof envelope).out;
-    Sealer* sealer = keys_->cipher_ ? this : nullptr;
+    Sealer* sealer = keys_->ciphers_ ? this : nullptr;
     outbox_.push_back({each.to, {std::exchange(head, end), end}, each.body, sealer});
   }
   inner_->send(outbox_);
@@ -60,11 +69,12 @@ void SealedChannel::seal(std::span<uint8_t> datagram) {
   uint64_t& sent = to_all ? keys_->multicasts_sent_ : keys_->unicasts_sent_[envelope.receiver];
   if (sent == kMaxCounter) throw std::runtime_error("its key has sealed all that it may");
   envelope.counter = ++sent;
+  const auto* peer = to_all ? nullptr : &keys_->find(envelope.receiver)->credential;
+  envelope.cipher = keys_->own_.lacks_aes || (peer ? peer->lacks_aes : keys_->peers_without_aes_);
   std::memcpy(datagram.data(), &envelope, sizeof envelope);
   const auto plain = datagram.subspan(sizeof envelope);
-  const Bytes addressee = to_all ? Bytes() : keys_->find(envelope.receiver)->credential.key;
-  keys_->cipher_->seal(plain.data(), plain, addressee, std::bit_cast<Nonce>(envelope),
-                       keys_->own_.key);
+  (*keys_->ciphers_)[envelope.cipher].seal(plain.data(), plain, peer ? peer->keys[1] : Bytes(),
+                                           nonce_of(envelope), keys_->own_.keys[envelope.cipher]);
 }
 
 bool SealedChannel::receive(Receiver& receiver) {
@@ -80,20 +90,24 @@ void SealedChannel::deliver(Bytes datagram) {
   if (!whole || envelope.job != keys_->job_) return void(++refusals_.rejected);
   if (to_all && envelope.sender == slot_ && envelope.key_id == keys_->own_.id) return;  // Our own.
   const Keyring::Peer* known = keys_->find(envelope.sender);
-  if (!known || known->credential.id != envelope.key_id || !(to_all || envelope.receiver == slot_)) {
+  if (!known || known->credential.id != envelope.key_id ||
+      !(to_all || envelope.receiver == slot_)) {
     return void(++refusals_.stale);
   }
-  const Bytes sealed = datagram.subspan(sizeof envelope);
-  if (!keys_->cipher_) return receiver_->deliver(sealed);
-
-  if (opened_.size() < sealed.size()) opened_.resize(sealed.size());
-  Keyring::Peer& peer = *keys_->peers_[envelope.sender];
-  if (!keys_->cipher_->open(opened_.data(), sealed, to_all ? Bytes() : keys_->own_.key,
-                            std::bit_cast<Nonce>(envelope), peer.credential.key) ||
-      !(to_all ? peer.multicasts : peer.unicasts).admit(envelope.counter)) {
-    return void(++refusals_.rejected);
+  Bytes inside = datagram.subspan(sizeof envelope);
+  if (keys_->ciphers_) {
+    if (opened_.size() < inside.size()) opened_.resize(inside.size());
+    Keyring::Peer& peer = *keys_->peers_[envelope.sender];
+    const Cipher& cipher = (*keys_->ciphers_)[envelope.cipher];
+    if (!cipher.open(opened_.data(), inside, to_all ? Bytes() : keys_->own_.keys[1],
+                     nonce_of(envelope), peer.credential.keys[envelope.cipher]) ||
+        !(to_all ? peer.multicasts : peer.unicasts).admit(envelope.counter)) {
+      return void(++refusals_.rejected);
+    }
+    inside = {opened_.data(), inside.size() - kTagBytes};
   }
-  receiver_->deliver({opened_.data(), sealed.size() - kTagBytes});
+  if (!to_all) inner_->confirm_sender(envelope.sender);
+  receiver_->deliver(inside);
 }
 
 }  // namespace ibsync

@@ -1,6 +1,6 @@
 // A channel that encrypts and authenticates another's datagrams, and rejects replays.
 //
-// Each channel seals with a random key of its own, which its peers get with its address. The nonce
+// Each channel seals with random keys of its own, which its peers get with its address. The nonce
 // is the envelope, whose counter never repeats for one receiver. A unicast also authenticates the
 // receiver's key, so no other channel takes it, not even a later one in the same slot.
 #pragma once
@@ -21,27 +21,33 @@ struct Envelope {
   uint32_t job;  // Tells jobs and rails apart. It is no secret.
   uint16_t sender;
   uint16_t receiver;
-  uint64_t key_id : 16;  // Tells a slot's present holder from the last.
+  uint64_t key_id : 15;  // Tells a slot's present holder from the last.
+  uint64_t cipher : 1;   // An index into `Ciphers`.
   uint64_t counter : 48;
 };
-static_assert(sizeof(Envelope) == sizeof(Nonce));
+static_assert(sizeof(Envelope) == 16);
+
+// The one that needs AES instructions at both ends to be fast, and then the one that does not.
+using Ciphers = std::array<Cipher, 2>;
 
 // A channel's keys and counters. They outlast each SealedChannel, of which one uses them at a time.
 class Keyring {
  public:
-  static constexpr size_t kCredentialBytes = sizeof(Key) + sizeof(uint16_t);  // A key and its id.
+  // A key of 16 bytes and one of 32, their id in 2, and whether the holder lacks AES instructions.
+  static constexpr size_t kCredentialBytes = 51;
 
-  // With no cipher, datagrams only get their envelope.
-  Keyring(std::optional<Cipher> cipher, uint32_t job, std::string_view credential);
+  // With no ciphers, datagrams only get their envelope.
+  Keyring(std::optional<Ciphers> ciphers, uint32_t job, std::string_view credential);
 
-  size_t overhead_bytes() const { return sizeof(Envelope) + (cipher_ ? kTagBytes : 0); }
+  size_t overhead_bytes() const { return sizeof(Envelope) + (ciphers_ ? kTagBytes : 0); }
 
  private:
   friend class SealedChannel;
 
   struct Credential {
-    Key key;
+    std::array<Key, 2> keys;  // By cipher.
     uint16_t id;
+    bool lacks_aes;
 
     static Credential parse(std::string_view bytes);
   };
@@ -52,14 +58,17 @@ class Keyring {
     ReplayWindow multicasts{};
   };
 
-  const Peer* find(size_t slot) const { return slot < peers_.size() ? peers_[slot].get() : nullptr; }
+  const Peer* find(size_t slot) const {
+    return slot < peers_.size() ? peers_[slot].get() : nullptr;
+  }
 
-  const std::optional<Cipher> cipher_;
+  const std::optional<Ciphers> ciphers_;
   const uint32_t job_;
   const Credential own_;
   std::vector<std::unique_ptr<Peer>> peers_;  // By slot.
   std::vector<uint64_t> unicasts_sent_;       // By slot, whoever has held it.
   uint64_t multicasts_sent_ = 0;
+  size_t peers_without_aes_ = 0;
 };
 
 class SealedChannel final : public Channel, private Receiver, private Sealer {

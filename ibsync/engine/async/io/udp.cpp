@@ -78,7 +78,14 @@ UdpChannel::Address UdpChannel::parse(const std::string& address) {
 
 void UdpChannel::set_peer(int slot, const std::string& address) {
   if (size_t(slot) >= peers_.size()) peers_.resize(slot + 1);
-  peers_[slot] = parse(address);
+  if (peers_[slot].given != address) peers_[slot] = {address, parse(address)};
+}
+
+void UdpChannel::confirm_sender(int slot) {
+  if (size_t(slot) >= peers_.size()) return;
+  Address& address = peers_[slot].address;
+  address.bytes = arrival_->msg_namelen;
+  std::memcpy(&address.storage, arrival_->msg_name, address.bytes);
 }
 
 size_t UdpChannel::batchable(std::span<const Datagram> datagrams) const {
@@ -110,7 +117,7 @@ void UdpChannel::send(std::span<const Datagram> datagrams) {
   while (!datagrams.empty()) {
     const size_t count = batchable(datagrams);
     gather(datagrams.first(count));
-    Address& address = datagrams[0].to == kEveryone ? group_ : peers_.at(datagrams[0].to);
+    Address& address = datagrams[0].to == kEveryone ? group_ : peers_.at(datagrams[0].to).address;
     msghdr message{};
     message.msg_name = &address.storage;
     message.msg_namelen = address.bytes;
@@ -152,8 +159,11 @@ bool UdpChannel::receive_from(int fd, Receiver& receiver) {
     mmsghdr messages[kInboxSlots]{};
     iovec vectors[kInboxSlots];
     Ancillary ancillaries[kInboxSlots];
+    sockaddr_in6 sources[kInboxSlots];
     for (size_t i = 0; i < slots; ++i) {
       vectors[i] = {&inbox_[i * kInboxSlotBytes], kInboxSlotBytes};
+      messages[i].msg_hdr.msg_name = &sources[i];
+      messages[i].msg_hdr.msg_namelen = sizeof sources[i];
       messages[i].msg_hdr.msg_iov = &vectors[i];
       messages[i].msg_hdr.msg_iovlen = 1;
       messages[i].msg_hdr.msg_control = ancillaries[i].bytes;
@@ -164,6 +174,7 @@ bool UdpChannel::receive_from(int fd, Receiver& receiver) {
     for (int i = 0; i < count; ++i) {
       Bytes batch(&inbox_[i * kInboxSlotBytes], messages[i].msg_len);
       call_bytes += batch.size();
+      arrival_ = &messages[i].msg_hdr;
       int segment_bytes = batch.size();
       const cmsghdr* option = CMSG_FIRSTHDR(&messages[i].msg_hdr);
       if (option && option->cmsg_level == SOL_UDP && option->cmsg_type == UDP_GRO) {

@@ -20,11 +20,16 @@ class UdpChannel : public Channel {
   void send(std::span<const Datagram> datagrams) override;
   bool receive(Receiver& receiver) override;
   void wait(int doorbell_fd, Nanoseconds timeout_ns) override;
+  void confirm_sender(int slot) override;
 
  private:
   struct Address {
     sockaddr_storage storage{};
     socklen_t bytes = 0;
+  };
+  struct Peer {
+    std::string given;
+    Address address;  // Where it was last heard from, which behind NAT is not what was given.
   };
   struct alignas(cmsghdr) Ancillary {
     char bytes[CMSG_SPACE(sizeof(int))];
@@ -39,7 +44,8 @@ class UdpChannel : public Channel {
   int ucast_fd_;
   int mcast_fd_;
   bool segmenting_;
-  std::vector<Address> peers_;
+  std::vector<Peer> peers_;
+  const msghdr* arrival_ = nullptr;  // Of the datagram that is being delivered.
   std::vector<iovec> vectors_;
   std::vector<uint8_t> inbox_;
   std::vector<uint8_t> sealed_;  // One batch.
