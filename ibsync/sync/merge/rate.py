@@ -27,8 +27,9 @@ _GAIN_LIMIT = 1.5
 # Whatever the drift, the job may move as far in a round as one solver does in a step, which the
 # user has chosen. Only this gain lowers the rate further, down to this part of 1 / solvers.
 _ONE_STEP_GAIN_LIMIT, _LEAST_SHARE = 0.5, 0.1
-# The overlap is left out in full from this part of the drift's limit, or from this gain.
-_FULL_OVERLAP_DRIFT, _FULL_OVERLAP_GAIN = 0.7, 0.5
+# The overlap is left out in full where the full rate would give so many times the drift's limit, or
+# this gain, or where one solver's step moves the weights by this part.
+_FULL_OVERLAP_DRIFT, _FULL_OVERLAP_GAIN, _FULL_OVERLAP_STEP = 1.3, 0.55, 0.005
 _GROUP = 16  # Sampled values that lie together, and so mostly in one tensor.
 _MOST_MOVEMENT = 0.18  # Of one group, so that a few weights near zero decide nothing.
 _DECAY = 0.8  # Of the curvature's sums, in one merge.
@@ -85,7 +86,8 @@ class RateController:
         room = self._own_speed / max(self._speed, 1e-9) / (rate * solvers) ** (1 / _DRIFT_ROOT)
         one_step = min(max(toward(room), 1 / solvers), toward(_ONE_STEP_GAIN_LIMIT / gain))
         self.rate = min(max(stable, one_step, _LEAST_SHARE / solvers), 1.0)
-        self.overlap = min(max(drift / _FULL_OVERLAP_DRIFT, gain / _FULL_OVERLAP_GAIN), 1.0) ** 4
+        strain = max(drift / _FULL_OVERLAP_DRIFT, gain / _FULL_OVERLAP_GAIN) / rate
+        self.overlap = min(max(strain, self._own_speed / _FULL_OVERLAP_STEP), 1.0) ** 4
         bearable = age * rate / max(drift, gain / _GAIN_LIMIT)
         self.bearable_age = min(bearable, self.bearable_age / _DECAY)
 
