@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 namespace ibsync {
@@ -30,6 +31,12 @@ class ChunkSet {
     words_[word(chunk)] |= bit(chunk);
   }
 
+  // Inserts a chunk that goes ahead of the others.
+  void hurry(uint32_t chunk) {
+    insert(chunk);
+    hurried_.push_back(chunk);
+  }
+
   void erase(uint32_t chunk) {
     size_ -= contains(chunk);
     words_[word(chunk)] &= ~bit(chunk);
@@ -38,6 +45,15 @@ class ChunkSet {
   // Removes the first member after the one taken last, wrapping around, so that none starves.
   // The set must not be empty.
   uint32_t take() {
+    while (!hurried_.empty()) {  // In the order of their coming, so that they can share datagrams.
+      const uint32_t chunk = hurried_[taken_++];
+      if (2 * taken_ >= hurried_.size()) {
+        hurried_.erase(hurried_.begin(), hurried_.begin() + std::exchange(taken_, 0));
+      }
+      if (!contains(chunk)) continue;
+      erase(chunk);
+      return chunk;
+    }
     size_t index = cursor_ / 64;
     uint64_t members = index < words_.size() ? words_[index] & (~uint64_t{0} << cursor_ % 64) : 0;
     while (!members) {
@@ -69,6 +85,8 @@ class ChunkSet {
   uint32_t cursor_ = 0;
   size_t size_ = 0;
   std::vector<uint64_t> words_;
+  std::vector<uint32_t> hurried_;
+  size_t taken_ = 0;  // Of those.
 };
 
 }  // namespace ibsync

@@ -192,12 +192,12 @@ void Core::repair(Peer& peer, Kind kind, uint32_t chunk) {
     peer.offers.insert(chunk);
   } else if (kind == Kind::kDelta) {
     if (!replica_.has_in_flight(chunk)) return;  // Acknowledged after all.
-    peer.deltas.insert(chunk);
+    peer.deltas.hurry(chunk);
   } else if (publish_queue_.is_ready(chunk) &&
              !replica_.may_publish_difference(chunk, precision_)) {
     return replica_.require_whole(chunk);  // A newer position is about to replace it.
   } else {
-    peer.positions.insert(chunk);
+    peer.positions.hurry(chunk);
   }
   ++counters_.resent;
 }

@@ -10,6 +10,7 @@ namespace {
 constexpr Nanoseconds kLeastTarget = 6 * kMillisecond;
 constexpr Nanoseconds kMostJitter = 15 * kMillisecond;
 constexpr uint32_t kVainCutsToCompete = 2;
+constexpr double kMostRandomLoss = 0.03;
 constexpr Nanoseconds kCompeteFor = 20 * kSecond;
 // CUBIC's constants.
 constexpr double kBackOff = 0.7;
@@ -24,54 +25,76 @@ double LongWindow::next(double window, const Round& round, Nanoseconds best_roun
   if (!round.samples) return window - round.lost;
   const Nanoseconds queue_ns = round.least_queue_ns;
   const Nanoseconds mean_queue_ns = round.queue_sum_ns / round.samples;
-  const double round_trip_ns = std::max<double>(1, round.round_trip_sum_ns / round.samples);
-  const Nanoseconds target_ns = std::max(kLeastTarget, best_round_trip_ns / 8) +
-                                std::min(mean_queue_ns - queue_ns, kMostJitter);
-  const bool queueing = queue_ns > target_ns;
+  // A queue that grows spreads the waits too, but not for long.
+  jitter_ns_ = std::min({mean_queue_ns - queue_ns, jitter_ns_ + 2 * kMillisecond, kMostJitter});
+  const Nanoseconds slack_ns = std::max(kLeastTarget, best_round_trip_ns / 8);
+  const Nanoseconds target_ns = slack_ns + 2 * jitter_ns_;
+  const bool queueing = standing_queue_ns(round) > target_ns;
+  const bool is_deep = mean_queue_ns > target_ns;
+  loss_ += ((is_deep ? 0 : double(round.lost) / round.judged) - loss_) / 8;
+  const bool lost_in_queue = round.lost && mean_queue_ns > slack_ns / 2;
   const bool overflowing = round.lost > 3 + round.judged / 8;
   // A cycle that is shorter than a round trip never fills the window, but should not be drawn out.
   const bool filled = round.most_used >= window / 2 ||
-                      (round.paced_ns > round_trip_ns / 10 && mean_queue_ns < target_ns / 2);
+                      (round.paced_ns > best_round_trip_ns / 10 && mean_queue_ns < slack_ns / 2);
 
   if (is_competing()) {
     if (now_ns < competing_since_ns_ + kCompeteFor) {
-      return compete(window, filled, overflowing || (round.lost && queueing), now_ns);
+      return compete(window, filled,
+                     overflowing || (is_shallow_ ? lost_in_queue : round.lost && queueing), now_ns);
     }
     phase_ = Phase::kAlone;
+    share_ = window;
+    is_shallow_ = false;
+  }
+  if (lost_in_queue && !is_deep && loss_ > kMostRandomLoss) {
+    is_shallow_ = true;
+    competing_since_ns_ = now_ns;
+    share_ = vain_cuts_ = queue_at_cut_ns_ = 0;
+    return compete(window, filled, true, now_ns);
   }
   if (queueing || overflowing) {
+    if (is_deep) loss_ = 0;
     const bool in_vain = queueing && queue_at_cut_ns_ && queue_ns > queue_at_cut_ns_ * 3 / 4;
     vain_cuts_ = in_vain ? vain_cuts_ + 1 : 0;
     queue_at_cut_ns_ = queueing ? queue_ns : 0;
     clear_rounds_ = 0;
     if (vain_cuts_ == kVainCutsToCompete) {
-      phase_ = Phase::kCatchingUp;
+      phase_ = share_ ? Phase::kCompeting : Phase::kCatchingUp;
       competing_since_ns_ = now_ns;
       vain_cuts_ = queue_at_cut_ns_ = 0;
-      return std::max(window, kBackOff * peak_);
+      return std::max(window, std::exchange(share_, 0));
     }
     phase_ = Phase::kAlone;
     just_cut_ = true;
-    const double arriving = 1 - double(round.lost) / round.judged;
-    const double kept = 1 - std::max<Nanoseconds>(0, queue_ns - target_ns / 2) / round_trip_ns;
-    return std::min(window, round.most_used) * std::max(0.25, arriving * kept);
+    const double rate = round.arrived / std::max(round.length_ns, best_round_trip_ns / 2);
+    const double wanted = rate * (best_round_trip_ns + target_ns - slack_ns / 2);
+    // Without a queue the link was idle for a part of the round, and the rate says too little.
+    const double least = std::min(window, round.most_used) * (is_deep ? 0.25 : kBackOff);
+    return std::clamp(wanted, least, window);
   }
-  vain_cuts_ = queue_at_cut_ns_ = 0;
+  if (!queue_at_cut_ns_ || queue_ns < queue_at_cut_ns_ - slack_ns / 4) {
+    share_ = vain_cuts_ = queue_at_cut_ns_ = 0;
+  }
   if (!filled) return window;
-  if (phase_ == Phase::kStarting) return 2 * window;
-  const bool clear = queue_ns < target_ns / 4;
-  clear_rounds_ = clear ? clear_rounds_ + 1 : 0;
+  if (phase_ == Phase::kStarting) return window * (is_deep ? 1.25 : 2);
+  const bool clear = queue_ns < target_ns / 3 && !is_deep;
+  clear_rounds_ = clear ? std::min(clear_rounds_ + 1, round.lost ? 4u : 16u) : 0;
   // A fixed growth and a proportional cut draw the streams in one queue towards equal shares.
-  const double most_growth = round.lost ? 1.0 / 16 : 1.0 / 4;
-  return window - round.lost + 1 + window * std::min(clear_rounds_ / 32.0, most_growth);
+  return window - round.lost + 1 + window * clear_rounds_ / 64;
+}
+
+Nanoseconds LongWindow::standing_queue_ns(const Round& round) {
+  // A few bursts may all have met jitter, so it takes more rounds of those to show a queue.
+  const Nanoseconds earlier_ns = std::min(earlier_queues_ns_[0], earlier_queues_ns_[1]);
+  earlier_queues_ns_[0] = std::exchange(earlier_queues_ns_[1], round.least_queue_ns);
+  return std::min(round.least_queue_ns, round.was_idle ? earlier_ns : kNever);
 }
 
 double LongWindow::compete(double window, bool filled, bool congested, Nanoseconds now_ns) {
-  if (congested || (phase_ == Phase::kCatchingUp && peak_)) {
+  if (congested) {
     phase_ = Phase::kCompeting;
     peak_ns_ = now_ns;
-  }
-  if (congested) {
     peak_ = window;
     just_cut_ = true;
     return kBackOff * window;

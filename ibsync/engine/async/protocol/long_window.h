@@ -1,10 +1,12 @@
-// The window of a stream on a long path, in datagrams of full size.
+// The window of a stream on a long path: the datagrams of full size that it may send in a round
+// trip, not counting the time that feedback waits on its way back.
 //
 // Such a path may lose datagrams at random, its delay may vary, and TCP may share it:
 // - The shortest wait in a whole round is a queue, and not jitter. While it is short, the window
-//   grows and losses are taken for random. When it is long, the window is cut to drain it.
+//   grows and losses are taken for random. When it is long, the window is cut to what arrives.
 // - If cuts do not drain it, it is another sender's, who heeds only loss. The stream then competes
 //   by CUBIC's rule (RFC 9438), and from time to time tries again to drain the queue.
+// - So it does if the queue is too shallow to steer by, which shows as many losses while it fills.
 #pragma once
 
 #include <cstdint>
@@ -18,12 +20,14 @@ struct Round {
   uint32_t judged = 0;
   uint32_t lost = 0;
   uint32_t samples = 0;
-  Nanoseconds round_trip_sum_ns = 0;
   Nanoseconds queue_sum_ns = 0;
   Nanoseconds least_round_trip_ns = kNever;
   Nanoseconds least_queue_ns = kNever;
-  double most_used = 0;      // Of the window.
-  Nanoseconds paced_ns = 0;  // How long pacing alone held data back.
+  bool was_idle = false;      // At some time the stream had nothing to send.
+  double arrived = 0;         // In datagrams of full size.
+  Nanoseconds length_ns = 0;  // By the receiver's clock.
+  double most_used = 0;       // Of the window.
+  Nanoseconds paced_ns = 0;   // How long pacing alone held data back.
 };
 
 class LongWindow {
@@ -35,22 +39,28 @@ class LongWindow {
   bool is_competing() const { return phase_ >= Phase::kCatchingUp; }
   // Whether the window is about the stream's share of the link.
   bool is_steady() const {
-    return phase_ == Phase::kCompeting || (phase_ == Phase::kAlone && !vain_cuts_);
+    return phase_ == Phase::kCompeting || (phase_ == Phase::kAlone && !queue_at_cut_ns_ && !share_);
   }
 
  private:
   enum class Phase { kStarting, kAlone, kCatchingUp, kCompeting };
 
+  Nanoseconds standing_queue_ns(const Round& round);
   double compete(double window, bool filled, bool congested, Nanoseconds now_ns);
 
   Phase phase_ = Phase::kStarting;
   bool just_cut_ = false;  // The round after a cut still shows the window before it.
   uint32_t clear_rounds_ = 0;
-  Nanoseconds queue_at_cut_ns_ = 0;  // Until it has drained.
+  Nanoseconds jitter_ns_ = 8 * kMillisecond;  // How far the mean wait lies above the least.
+  Nanoseconds queue_at_cut_ns_ = 0;           // Until it has drained.
   uint32_t vain_cuts_ = 0;
+  Nanoseconds earlier_queues_ns_[2] = {};
+  double loss_ = 0;  // Smoothed.
+  bool is_shallow_ = false;
 
   Nanoseconds competing_since_ns_ = 0;
-  double peak_ = 0;  // The window when it last met a full queue.
+  double share_ = 0;  // While cuts are tried again, the window to go back to.
+  double peak_ = 0;   // The window when it last met a full queue.
   Nanoseconds peak_ns_ = 0;
 };
 

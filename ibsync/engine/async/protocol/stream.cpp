@@ -26,8 +26,8 @@ constexpr double kPacingGain = 1.25;
 // A paced stream that has been idle, or has been woken late, may send this part of a round at once.
 constexpr int kPacingSlices = 8;
 constexpr Nanoseconds kPacingTick = kMillisecond / 2;
-// The best time of the way back is raised by 1 µs this often, which outruns any clock's drift.
-constexpr Nanoseconds kAgeingInterval = 4 * kMillisecond;
+// The best time of the way back is raised by 1 µs this often, to keep up with the clocks' drift.
+constexpr Nanoseconds kAgeingInterval = 16 * kMillisecond;
 
 }  // namespace
 
@@ -98,7 +98,10 @@ Flow::Flow(Limits limits, uint32_t first)
       round_end_(first) {}
 
 double Flow::used(const SentLog& log) const {
-  return is_long_ ? double(log.bytes_since(judged_)) / limits_.datagram_bytes : unconfirmed(log);
+  if (!is_long_) return unconfirmed(log);
+  // If a queue on the way back held this stream up, the two directions would rock each other.
+  const double own_share = round_trip_ns_ ? double(own_trip_ns_) / round_trip_ns_ : 1;
+  return own_share * log.bytes_since(judged_) / limits_.datagram_bytes;
 }
 
 uint32_t Flow::window_room(const SentLog& log) const {
@@ -107,13 +110,13 @@ uint32_t Flow::window_room(const SentLog& log) const {
 }
 
 double Flow::datagram_interval_ns() const {
-  return round_trip_ns_ / window_ / (long_window_.is_starting() ? 2 : kPacingGain);
+  return own_trip_ns_ / window_ / (long_window_.is_starting() ? 2 : kPacingGain);
 }
 
 uint32_t Flow::room(const SentLog& log, Nanoseconds now_ns) const {
-  if (!is_long_ || !round_trip_ns_) return window_room(log);
+  if (!is_long_ || !own_trip_ns_) return window_room(log);
   if (now_ns < paced_until_ns_) return 0;
-  const Nanoseconds idle_ns = std::min(now_ns - paced_until_ns_, round_trip_ns_ / kPacingSlices);
+  const Nanoseconds idle_ns = std::min(now_ns - paced_until_ns_, own_trip_ns_ / kPacingSlices);
   return std::min<double>(window_room(log), 1 + idle_ns / datagram_interval_ns());
 }
 
@@ -124,22 +127,28 @@ Nanoseconds Flow::room_due_ns(const SentLog& log) const {
 void Flow::note_sent(const SentLog& log, uint32_t bytes, bool is_busy, Nanoseconds now_ns) {
   round_.most_used = std::max(round_.most_used, used(log));
   if (!is_long_) return;
-  paced_until_ns_ = std::max(paced_until_ns_, now_ns - round_trip_ns_ / kPacingSlices) +
+  paced_until_ns_ = std::max(paced_until_ns_, now_ns - own_trip_ns_ / kPacingSlices) +
                     Nanoseconds(datagram_interval_ns() * bytes / limits_.datagram_bytes);
+  round_.was_idle |= !is_busy;
   round_.paced_ns += now_ns - std::min(now_ns, paced_since_ns_);
   paced_since_ns_ = is_busy && window_room(log) ? now_ns : kNever;
 }
 
-void Flow::measure(Nanoseconds round_trip_ns, Nanoseconds queue_ns) {
+void Flow::measure(Nanoseconds round_trip_ns, Nanoseconds queue_ns, const Path& path) {
+  least_wait_ns_ = std::min(least_wait_ns_, round_trip_ns - path.best_round_trip_ns());
+  const Nanoseconds own_ns = path.best_round_trip_ns() + queue_ns;
+  own_trip_ns_ = own_trip_ns_ ? (7 * own_trip_ns_ + own_ns) / 8 : own_ns;
   round_trip_ns_ = round_trip_ns_ ? (7 * round_trip_ns_ + round_trip_ns) / 8 : round_trip_ns;
   ++round_.samples;
-  round_.round_trip_sum_ns += round_trip_ns;
   round_.queue_sum_ns += queue_ns;
   round_.least_round_trip_ns = std::min(round_.least_round_trip_ns, round_trip_ns);
   round_.least_queue_ns = std::min(round_.least_queue_ns, queue_ns);
 }
 
-void Flow::end_round(const SentLog& log, const Path& path, Nanoseconds now_ns) {
+void Flow::end_round(const SentLog& log, const Path& path, const Header& feedback,
+                     Nanoseconds now_ns) {
+  const uint32_t ended_us = std::bit_cast<Stamps>(feedback.version).own;
+  round_.length_ns = Nanoseconds{1000} * (ended_us - std::exchange(round_began_us_, ended_us));
   if (is_long_) {
     window_ = long_window_.next(window_, round_, path.best_round_trip_ns(), now_ns);
   } else {

@@ -152,6 +152,7 @@ class Flow {
     path.time_probe(feedback, now_ns);
     is_long_ = path.is_long();
     const SentLog::Entry* newest = nullptr;
+    uint32_t arrived_bytes = 0;
     for (; ahead(feedback.sequence, judged_) > 0; ++judged_) {
       const uint32_t back = ((feedback.sequence - 1) / 8 * 8 - judged_ / 8 * 8) / 8;
       const bool arrived = back < bits.size() && bits[back] >> judged_ % 8 & 1;
@@ -161,14 +162,16 @@ class Flow {
       if (arrived) newest = &log.at(judged_);
       ++round_.judged;
       round_.lost += !arrived;
+      arrived_bytes += arrived * (log.bytes_since(judged_) - log.bytes_since(judged_ + 1));
       verdict(log.at(judged_), arrived);
     }
+    round_.arrived += double(arrived_bytes) / limits_.datagram_bytes;
     if (newest) {
       const Nanoseconds round_trip_ns = now_ns - newest->sent_ns;
-      measure(round_trip_ns, path.measure_queue(round_trip_ns, feedback, now_ns));
-      least_wait_ns_ = std::min(least_wait_ns_, round_trip_ns - path.best_round_trip_ns());
+      const Nanoseconds queue_ns = path.measure_queue(round_trip_ns, feedback, now_ns);
+      measure(round_trip_ns, queue_ns, path);
     }
-    if (ahead(judged_, round_end_) > 0) end_round(log, path, now_ns);
+    if (ahead(judged_, round_end_) > 0) end_round(log, path, feedback, now_ns);
   }
 
   // Gives up on everything unconfirmed, calling lost(entry) for each.
@@ -180,8 +183,8 @@ class Flow {
  private:
   static constexpr int32_t kReorderTolerance = 4;
 
-  void measure(Nanoseconds round_trip_ns, Nanoseconds queue_ns);
-  void end_round(const SentLog& log, const Path& path, Nanoseconds now_ns);
+  void measure(Nanoseconds round_trip_ns, Nanoseconds queue_ns, const Path& path);
+  void end_round(const SentLog& log, const Path& path, const Header& feedback, Nanoseconds now_ns);
   void steer_on_short_path(const Path& path);
   double used(const SentLog& log) const;
   uint32_t window_room(const SentLog& log) const;
@@ -201,6 +204,8 @@ class Flow {
 
   bool is_long_ = false;
   LongWindow long_window_;
+  Nanoseconds own_trip_ns_ = 0;  // Smoothed, and without the feedback's wait.
+  uint32_t round_began_us_ = 0;  // By the receiver's clock.
   Nanoseconds paced_until_ns_ = 0;
   Nanoseconds paced_since_ns_ = kNever;  // If pacing is holding data back.
 };
