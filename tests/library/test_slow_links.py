@@ -1,0 +1,75 @@
+"""Real ranks on test hosts with slow links."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import Hosts
+from harness.delay import DelayedHosts
+
+pytestmark = pytest.mark.hosts
+
+# Each rank adds noise until the log says that the engines compress, and then a few times more.
+NOISE = """
+import hashlib, json, logging, os, sys, time, numpy as np
+from ibsync import IBSync
+messages = []
+logging.basicConfig(level=logging.INFO)
+logging.getLogger("ibsync").addFilter(lambda record: messages.append(record.getMessage()) or True)
+weights, total = np.zeros(100_000, np.float32), np.zeros(100_000)
+rng = np.random.default_rng(int(os.environ["NODE"]))
+with IBSync(weights, peers=["10.78.0.1:7000", "10.78.0.2:7000"], **json.loads(sys.argv[1])) as sync:
+    left = 12
+    while left:
+        weights += (change := rng.standard_normal(weights.size, np.float32))
+        total += change
+        sync.step()
+        left -= sys.argv[2] == "fixed" or any("bits a weight" in each for each in messages)
+print("Result", json.dumps([hashlib.sha256(weights).hexdigest(), total[::999].tolist(),
+                            weights[::999].tolist()]))
+"""
+
+
+def add_noise(hosts, steps, **keywords):
+    command = [sys.executable, "-c", NOISE, json.dumps(keywords | {"peer_timeout": 60}), steps]
+    ranks = [hosts.start(host, command) for host in range(2)]
+    logs = [rank.finish() for rank in ranks]
+    digests, totals, ends = zip(*(json.loads(r.find("Result (.*)")[0]) for r in ranks), strict=True)
+    assert digests[0] == digests[1]
+    return logs, [one + other for one, other in zip(*totals, strict=True)], ends[0]
+
+
+def test_a_slow_link_is_compressed_by_default_and_nothing_is_lost():
+    with DelayedHosts(2, 50, "5mbit") as hosts:
+        logs, total, end = add_noise(hosts, "until compressed", merge="mean")
+    assert all("since a link does not keep up" in log for log in logs)
+    assert end == pytest.approx([each / 2 for each in total], abs=1e-3)
+
+
+def test_sums_stay_in_float32_on_a_slow_link():
+    with DelayedHosts(2, 50, "5mbit") as hosts:
+        logs, total, end = add_noise(hosts, "fixed", merge="sum", max_staleness=2)
+    assert not any("Changes now travel" in log for log in logs)
+    assert end == pytest.approx(total, abs=1e-4)
+
+
+def test_two_sites_of_two_machines_talk_only_through_their_gateways():
+    example = Path(__file__).parents[2] / "examples" / "sites.py"
+    with Hosts(4) as hosts:
+        gateways = [f"{hosts.address(host)}:7000" for host in (0, 2)]
+        runs = []
+        for host in range(4):
+            site, index = divmod(host, 2)
+            cut = [hosts.address(2 - 2 * site + each) for each in (0, 1) if index or each]
+            hosts.drop(host, *(f"ip saddr {each} counter" for each in cut))
+            env = {"MASTER_ADDR": hosts.address(2 * site), "MASTER_PORT": 29500, "WORLD_SIZE": 2}
+            env |= {"RANK": index, "GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": 1}
+            env |= {"IBSYNC_MULTICAST": "off", "IBSYNC_PEER_TIMEOUT": 60}
+            command = [sys.executable, example, f"--site={site}", *gateways]
+            runs.append(hosts.start(host, command, env))
+        assert all(run.finish() for run in runs)
+        assert [hosts.dropped(host) for host in range(4)] == [0] * 4
+    [(error, _)] = {run.find(r"error is (\S+), .* up to (\S+)\.")[0] for run in runs}
+    assert float(error) < 0.01
