@@ -13,6 +13,7 @@ from ibsync import IBSync, InputError, Sampler
 
 log = logging.getLogger("ibsync")
 
+TRIAL_BATCHES = 2  # Of a pass, after which a loop that has not trained is taken to validate.
 _STREAM_BATCHES = 1 << 40  # More than any job takes.
 _KEPT_BATCHES = 128  # Of other ranks, in case they are dealt out again.
 
@@ -53,7 +54,7 @@ class LookAhead:
     """A batch sampler that has always taken the batch after the one that it yields."""
 
     def __init__(self, batches: BatchSampler, convert: Callable[[list[int]], Any]) -> None:
-        self.first: list[int] = []  # Of this pass.
+        self.firsts: list[list[int]] = []  # The batches of this pass's trial.
         self.following: list[int] | None = None
         self.total: int | None = None  # Of this pass, once its last batch has been taken.
         self._batches, self._convert = batches, convert
@@ -64,8 +65,10 @@ class LookAhead:
     def __iter__(self) -> Iterator[Any]:
         self.total, batches = None, iter(self._batches)
         current, count = next(batches, None), 1
-        self.first = current or []
+        self.firsts = []
         while current is not None:
+            if count <= TRIAL_BATCHES:
+                self.firsts.append(current)
             self.following = following = next(batches, None)
             self.total = count if following is None else None
             yield self._convert(current)
@@ -80,10 +83,10 @@ class StreamFeed:
 
     is_shuffled = False
 
-    def __init__(self, loader: DataLoader[Any], job: StreamJob, name: str) -> None:
+    def __init__(self, loader: Any, job: StreamJob, name: str) -> None:
         self.given, self._job, self._name = loader, job, name
         self.limit: int | None = None  # Of an epoch's batches.
-        self.first = 0  # The place in its epoch of the last pass's first batch.
+        self.firsts: list[int] = []  # The places in their epoch of the last trial's batches.
         self.first_epoch = 0  # Those before were over when this process took the job's place.
         self._dry_epoch: int | None = None  # The stream had no batch in it.
         self._sampler: Sampler | None = None
@@ -106,6 +109,8 @@ class StreamFeed:
             self.first_epoch = bisect_right(self._starts, self._sampler.samples_done) - 1
 
     def run(self, epoch: int, *, is_chosen: bool = True) -> Iterator[tuple[Any, bool]]:
+        assert self._sampler is not None
+        self._sampler.set_stream_epoch(epoch)
         if epoch < self.first_epoch:
             return
         self._begin()
@@ -114,12 +119,12 @@ class StreamFeed:
                 f"The training stream has no batch in epoch {self._dry_epoch}. Its __iter__ must "
                 "begin again at each call."
             )
-        is_over = self._is_over(epoch)
-        if self._held:
-            self.first = self._held[0] - self._starts[bisect_right(self._starts, self._held[0]) - 1]
+        is_over, self.firsts = self._is_over(epoch), []
         while not is_over:
             assert self._held and self._numbers
-            batch = self._held[1]
+            number, batch = self._held
+            if len(self.firsts) < TRIAL_BATCHES:
+                self.firsts.append(number - self._starts[bisect_right(self._starts, number) - 1])
             if not self._is_taken:
                 next(self._numbers)
             self._is_taken, following = False, self._indices.following
@@ -141,7 +146,7 @@ class StreamFeed:
         self._held = self._numbers = None
 
     def give_back(self) -> None:
-        """The pass has had one batch at most, and no step."""
+        """The pass has had only its trial, and no step."""
         assert self._sampler is not None
         self.pause()
         self._sampler.set_epoch(0)
@@ -165,10 +170,13 @@ class StreamFeed:
             self._hold(next(self._numbers, None))
 
     def _is_over(self, epoch: int) -> bool:
-        """Processes that step together end an epoch together, and keep their batch for the next."""
-        held = self._held
+        """Processes that step together fill an epoch's last step with batches of the next."""
+        held, name, for_any = self._held, self._name, self._job.is_true_for_any
         is_over = held is None or bisect_right(self._starts, held[0]) > epoch + 1
-        return self._job.is_true_for_any(is_over, self._name)
+        return for_any(is_over, name) and (
+            for_any(held is None, f"the end of {name}")
+            or not for_any(not is_over, f"the rest of {name}")
+        )
 
     def _hold(self, number: int | None) -> None:
         if number is None:

@@ -110,7 +110,14 @@ class Model(L.LightningModule):
         if "own_seed" in self.record.rank:
             torch.manual_seed(self.record.rank["own_seed"])
 
+    def on_train_start(self):
+        if awaited := self.record.rank.get("starts_after"):
+            wait_until(Path(awaited).exists)
+
     def training_step(self, batch, _):
+        if isinstance(batch, dict):
+            self.record.seen.setdefault("beside", []).extend(batch["beside"][2].tolist())
+            batch = batch["main"]
         self.record.on_batch(self.current_epoch, batch[2])
         if self.record.rank.get("stops") == [self.current_epoch, _]:
             self.trainer.should_stop = True
@@ -194,6 +201,8 @@ def fit(rank, record):
     )
     training = make_loader(SAMPLES, **rank.get("loader", {"shuffle": True}))
     training = Stream(training) if rank.get("streams") else training
+    if "beside" in rank:
+        training = {"main": training, "beside": make_loader(**rank["beside"])}
     validation = make_loader(VALIDATION_SAMPLES, "own_seed" in rank)
     trainer.fit(model, training, validation, ckpt_path=rank.get("resumes"))
     record.seen |= {

@@ -34,11 +34,8 @@ def assert_one_model(results):
     assert sum(each["leads"] for each in results) == 1
 
 
-def assert_three_epochs(trained, samples, kind):
-    counts = Counter(trained)
-    assert counts.keys() == {*samples}
-    # A rank may be leased a stream's batch that another has given back, just as its loop ends.
-    assert {3} <= {*counts.values()} <= ({2, 3} if kind == "stream" else {3})
+def assert_three_epochs(trained, samples):
+    assert Counter(trained) == dict.fromkeys(samples, 3)
 
 
 @pytest.mark.parametrize("kind", ["in order", "drop_last", "batches", "stream"])
@@ -90,7 +87,7 @@ def test_the_hosts_share_each_epoch(job, kind, host_size):
     results = job.finish(*names)
     assert_one_model(results)
     samples = range(1, 48, 2) if kind == "subset" else range(48)
-    assert_three_epochs(job.samples(*names), samples, kind)
+    assert_three_epochs(job.samples(*names), samples)
     for each in results:
         assert sum(each["counts"]) == len(job.samples(*names))
         assert each["length"] == (None if kind == "stream" else len(samples) // 2 // size)
@@ -103,7 +100,32 @@ def test_in_sync_mode_the_ranks_end_a_streams_epoch_together(job):
     for index, name in enumerate("ab"):
         job.start(name, job.as_peer(index), kind="stream", **in_mode("sync"))
     assert_one_model(job.finish("a", "b"))
-    assert Counter([*job.samples("a", "b"), 48, 49]) == dict.fromkeys(range(50), 3)
+    assert Counter(job.samples("a", "b")) == Counter([*range(50)] * 3 + [0, 1])
+
+
+def test_a_host_that_joins_between_a_streams_epochs_holds_up_no_call(job):
+    """The joiner is in epoch 2 before the other has made the call that follows epoch 1."""
+    options = {"kind": "stream", "count": 48, "reduces": True, "epochs": 4, "starts_early": True}
+    holds = {"started": "killed", "pass 1": "again leased 2"}
+    job.start("a", job.as_peer(0), ["epoch 2"], holds, **options)
+    job.start("b", job.as_peer(1), holds={"started": "never"}, **options)
+    job.wait_for("a started")
+    job.wait_for("b started")
+    job.kill("b")
+    (job.folder / "killed").touch()
+    job.wait_for("a pass 1")
+    job.start("again", job.as_peer(1), ["leased 2"], {"step 1": "a epoch 2"}, **options)
+    assert_one_model(job.finish("a", "again"))
+    assert Counter(job.samples("a", "again")) == dict.fromkeys(range(48), 4)
+
+
+@pytest.mark.parametrize("kind", ["in order", "stream"])
+def test_a_loop_that_skips_its_first_batch_repeats_none(job, kind):
+    for index, (name, other) in enumerate(["ab", "ba"]):
+        holds = {"skipped": f"{other} skipped"}
+        job.start(name, job.as_peer(index), (), holds, call="skip_first_batch", kind=kind)
+    skipped = [each for result in job.finish("a", "b") for each in result]
+    assert_three_epochs([*job.samples("a", "b"), *skipped], range(48))
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "stream"])
@@ -112,7 +134,7 @@ def test_a_rank_that_stands_still_holds_up_nobody(job, kind):
     job.start("fast", job.as_peer(1), ["the end"], {"step 1": "slow step 1"}, kind=kind, count=96)
     results = job.finish("slow", "fast")
     assert_one_model(results)
-    assert_three_epochs(job.samples("slow", "fast"), range(96), kind)
+    assert_three_epochs(job.samples("slow", "fast"), range(96))
     rates = results[1]["rates"]
     assert rates == sorted(rates, reverse=True)
     assert 0.015 < rates[len(rates) // 2] < 0.035
@@ -164,7 +186,7 @@ def test_a_pass_with_no_training_has_the_whole_set_and_uses_no_epoch(
         env = job.as_launched(rank, size, host_size)
         job.start(name, env, call="measure_training_set", kind=kind, when=when)
     assert job.finish(*names) == size * [3 * [[*range(48)]]]
-    assert_three_epochs(job.samples(*names), range(48), kind)
+    assert_three_epochs(job.samples(*names), range(48))
 
 
 @pytest.mark.parametrize("kind", ["workers", "stream"])

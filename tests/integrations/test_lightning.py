@@ -342,13 +342,33 @@ def test_a_stream_that_all_ranks_have_is_shared_out(ranks, kind, mode, fabric):
     common = {"loader": {"stream": kind}, "fabric": fabric, "epochs": 3}
     schedule = "step" if kind == "sized" else "epoch"
     results = ranks.run_peers({}, slow, mode=mode, schedule=schedule, **common)
-    counts = count_samples(results)
-    # A batch that one rank gives back may reach the other just as its last epoch ends.
-    assert len(counts) == SAMPLES and {3} <= {*counts.values()} <= {2 + (mode == "sync"), 3}
-    assert results[0]["weights"] == results[1]["weights"]
+    assert_one_job(results, 3)
     for each in [] if fabric else results:
         assert each["validations"] == [WHOLE_VALIDATION] * 3
         assert each["rate"] < 1e-3 if kind == "sized" else each["rate"] == 0.02 / 8
+
+
+@pytest.mark.parametrize(
+    ("loader", "beside"),
+    [
+        ({"stream": "plain"}, {"samples": 40, "shuffle": True}),
+        ({"own_sampler": True}, {"samples": 80, "stream": "sized"}),
+    ],
+    ids=["the longer", "the shorter"],
+)
+def test_a_stream_among_several_loaders_is_shared_out(ranks, loader, beside):
+    results = ranks.run_peers(
+        {"own_seed": 1}, {"own_seed": 2}, loader=loader, beside=beside, schedule="epoch"
+    )
+    assert_one_job(results, 3)
+    others = Counter(itertools.chain.from_iterable(each.get("beside", ()) for each in results))
+    assert others == Counter([each % beside["samples"] for each in range(SAMPLES)] * 3)
+
+
+def test_a_rank_with_no_lease_takes_no_batch_of_several_loaders(ranks):
+    common = {"beside": {"samples": 8}, "trainer": {"max_epochs": 1}}
+    results = ranks.run_peers({}, {"starts_after": "a@0.29"}, **common)
+    assert_one_job(results, 1)
 
 
 def test_a_rank_dies_in_a_stream_and_rejoins(ranks):

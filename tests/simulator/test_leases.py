@@ -2,7 +2,8 @@
 
 import pytest
 
-from ibsync.library.coordination.leases import LeaseHolder
+from ibsync.library.coordination.leases import LeaseHolder, LeaseTable
+from ibsync.library.library_pb2 import LeaseReport, LeaseRequest, LedgerId, Span
 from simulator.checker import Violation
 from simulator.leases import CountsUnsettledSteps, Run
 
@@ -14,6 +15,23 @@ def run_seeds(kind):
 
 def test_each_sample_is_trained_on_once():
     run_seeds(Run)
+
+
+def test_samples_that_were_given_back_go_only_to_a_rank_that_waits():
+    """One that asks ahead may have come to the end of its stream, and would not take them."""
+    table = LeaseTable(LeaseReport(ledger=LedgerId(samples=100)))
+
+    def ask(rank, least, **report):
+        request = LeaseRequest(ticket=1, least=least, most=4, batch=1)
+        table.add(rank, LeaseReport(request=request, **report))
+        granted = table.updates([0, 1], to_all=False)[rank].granted
+        return [(each.start, each.stop) for each in granted]
+
+    assert [ask(0, 1), ask(1, 1)] == [[(0, 4)], [(4, 8)]]
+    table.add(0, LeaseReport(returned=[Span(start=1, stop=4)]))
+    assert ask(1, 0) == []
+    assert ask(0, 1) == [(1, 4), (8, 9)]
+    assert ask(1, 0) == [(9, 13)]
 
 
 def test_the_checker_notices_a_lost_sample():

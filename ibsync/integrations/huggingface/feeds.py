@@ -5,6 +5,7 @@ a `DataLoader` has yielded as used, so a feed looks ahead in the indices and not
 """
 
 import copy
+import itertools
 import random
 from collections.abc import Iterator, Sized
 from typing import Any
@@ -72,13 +73,13 @@ class IndexedFeed:
             yield batch, count == self._indices.total
 
     def give_back(self, epoch: int) -> None:
-        """The pass has had one batch at most, and no step. Make the next that of its epoch."""
+        """The pass has had only its trial, and no step. Make the next that of its epoch."""
         assert self._sampler is not None
         self._sampler.set_epoch(epoch)
 
     def list_rest(self) -> DataLoader[Any]:
         """A loader of all but the first batches of this host's pass. It is collective."""
-        seen = set(self._job.host.gather_lists(self._indices.first))
+        seen = set(self._job.host.gather_lists([*itertools.chain(*self._indices.firsts)]))
         places = [each for each in range(self._samples) if each not in seen]
         dataset, batch = self._given.dataset, self._batch if self._makes_batches else None
         items = self._convert(places) if batch else [self._convert([each]) for each in places]

@@ -1,7 +1,6 @@
 """The `DataLoader` that `IBSyncAccelerator.prepare` returns."""
 
 import contextlib
-import itertools
 import logging
 import sys
 import traceback
@@ -19,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ibsync import InputError
 from ibsync.integrations.huggingface.feeds import IndexedFeed
 from ibsync.integrations.huggingface.job import Job
-from ibsync.integrations.streams import StreamFeed
+from ibsync.integrations.streams import TRIAL_BATCHES, StreamFeed
 
 log = logging.getLogger("ibsync")
 
@@ -189,8 +188,8 @@ class SharedLoader(DataLoader[Any]):
             yield batch
 
     def _try(self, loop: int) -> Iterator[Any]:
-        """A pass by a loop that is not known to train. If its first batch is not trained on, it
-        gets all the others, and the epoch is left to the next pass."""
+        """A pass by a loop that is not known to train. If it trains on none of its first batches,
+        it gets all the others, and the epoch is left to the next pass."""
         loops, notes = self._loops, self._loops.job.notes
         loops.start()
         before, whole = loops.count_training(), self._whole
@@ -198,10 +197,17 @@ class SharedLoader(DataLoader[Any]):
         if not (is_nested or loop in notes.get(_UNTRAINED, ()) or loops.job.running.stopped):
             place, was_left = (self.epoch, self.end_of_dataloader), self._left is not None
             with contextlib.closing(self._train()) as batches:
-                first = list(itertools.islice(batches, 1))
-                yield from first
+                first: list[Any] = []
+                for batch in batches:
+                    loops.is_validating = bool(first)
+                    first.append(batch)
+                    yield batch
+                    is_last = self.end_of_dataloader or len(first) == TRIAL_BATCHES
+                    if is_last or loops.count_training() > before:
+                        break
                 if loops.count_training() > before or not (first or self._training_loops):
                     self._training_loops.add(loop)
+                    loops.is_validating = False
                     yield from batches
                     return
             is_over, (self.epoch, self.end_of_dataloader) = self.end_of_dataloader, place
@@ -241,8 +247,8 @@ class SharedLoader(DataLoader[Any]):
         if isinstance(self.feed, IndexedFeed):
             rest = self.feed.list_rest()
             return self._prepare(rest) if len(rest) else ()
-        seen = self.feed.first // self._loops.job.host.size
-        return (batch for place, batch in enumerate(self._whole) if place != seen)
+        seen = [each // self._loops.job.host.size for each in self.feed.firsts]
+        return (batch for place, batch in enumerate(self._whole) if place not in seen)
 
     def _train(self) -> Generator[Any, None, None]:
         loops, gradients = self._loops, GradientState()
@@ -253,7 +259,7 @@ class SharedLoader(DataLoader[Any]):
         self.feed.open()
         batches = self.feed.run(self.epoch, is_chosen=self._is_epoch_chosen)
         if self._left is not None:
-            batches = ((each, True) for each in self._left)
+            batches = zip(self._left, [False] * (len(self._left) - 1) + [True], strict=False)
         self._left, self._was_tried = None, False
         self._is_epoch_chosen = self.end_of_dataloader = loops.is_validating = False
         self._expects_training_mode |= bool(loops.mode())

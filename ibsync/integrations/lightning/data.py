@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.pytorch.utilities.data import _update_dataloader
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -27,8 +28,19 @@ def find_sampler(loader: object) -> Any:
 
 def make_sampler(strategy: BaseStrategy, static: Any, samples: int) -> Sampler:
     """Return a sampler of the job with the order that `static` asks for."""
-    seed = strategy.seed if static.seed == own_seed() else static.seed
+    seed = _choose_seed(strategy, static)
     return strategy.running.sampler(samples, shuffle=static.shuffle, seed=seed)
+
+
+def unshard(loader: Any, strategy: BaseStrategy) -> Any:
+    """Return a loader of all the data, in an order that is the same in all processes."""
+    if not (static := find_sampler(loader)):
+        return loader
+    is_wrapper = isinstance(static, DistributedSamplerWrapper)
+    source = static.dataset._sampler if is_wrapper else static.dataset
+    sampler = type(static)(source, 1, 0, static.shuffle, _choose_seed(strategy, static))
+    seed_order(whole := _update_dataloader(loader, sampler), strategy)
+    return whole
 
 
 def seed_order(loader: object, strategy: BaseStrategy) -> None:
@@ -111,3 +123,7 @@ class LeasedSampler:
 
 def batch_size_of(loader: DataLoader[Any]) -> int:
     return getattr(loader.batch_sampler, "batch_size", 1)
+
+
+def _choose_seed(strategy: BaseStrategy, static: Any) -> int:
+    return strategy.seed if static.seed == own_seed() else int(static.seed)

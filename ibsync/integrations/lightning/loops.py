@@ -16,6 +16,7 @@ from typing import Any
 from lightning.pytorch.loops.fit_loop import _FitLoop
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.trainer.states import TrainerStatus
+from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.data import _update_dataloader
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -77,10 +78,10 @@ class EpochLoop(_TrainingEpochLoop):
     def after_step(self, *_: object) -> None:
         """The hook of the last optimizer, whose steps are the job's."""
         self._took_step = True
-        loader: Any = self.trainer.fit_loop._combined_loader
+        fetcher: Any = self.trainer.fit_loop._data_fetcher
         if self.batch_progress.is_last_batch and self.sampler:
             # The pass ends here, so a followed scheduler that steps now counts epochs.
-            loader._iterator.reset()
+            fetcher.combined_loader._iterator.reset()
 
     def set_counts(self, step: int) -> None:
         """Set `global_step`, and the step under which loggers write."""
@@ -157,6 +158,11 @@ class EpochLoop(_TrainingEpochLoop):
         def on_end(batches: int) -> None:
             fetcher.length = lengths[0] = batches
 
+        def after_fetch() -> None:
+            self._on_after_fetch()
+            if not lengths[0]:  # Among several loaders, Lightning has begun an empty one again.
+                raise StopIteration
+
         if self.sampler:
             self.sampler.begin(self.trainer.current_epoch, on_end)
         # An iterator that `setup_data` has made has already taken from the data.
@@ -165,14 +171,14 @@ class EpochLoop(_TrainingEpochLoop):
         if self.sampler:
             fetcher.length = lengths[0]
         fetcher._start_profiler = self._on_before_fetch
-        fetcher._stop_profiler = self._on_after_fetch
+        fetcher._stop_profiler = after_fetch
 
     def _count_batch(self) -> None:
         strategy, progress = self.strategy, self.progress
         job_steps = strategy.running.steps if self._took_step else None
         ranks: float = 1 if strategy.is_lockstep else strategy.first_size
-        if isinstance(self.sampler, stream.LeasedStream) and self.sampler.is_sized:
-            ranks /= strategy.world_size  # Lightning has planned a step for each of its batches.
+        if isinstance(self.sampler, stream.LeasedStream):
+            ranks *= self.sampler.scale
         progress.count(self.global_step - self._shown[0], job_steps, ranks)
         self._is_counted = True
         self._catch_up(has_batch=True)
@@ -318,26 +324,25 @@ class FitLoop(_FitLoop):
             super().on_run_end()
 
     def _lease(self, combined: Any) -> None:
-        """Of several loaders, lease the one whose length is the epoch's."""
+        """Lease the loaders as one if a stream is among them, or else the one that ends epochs."""
         loaders, strategy = list(combined.flattened), self.strategy
-        indices = [index for index, each in enumerate(loaders) if data.find_sampler(each)]
         for each in loaders:
             data.seed_order(each, strategy)
         self.epoch_loop.sampler = None
-        if len(loaders) == 1 and stream.is_common(loaders[0], strategy, _STREAM):
-            self._stream = self._stream or StreamFeed(loaders[0], strategy, _STREAM)
-            leased = stream.LeasedStream(self._stream, loaders[0], self.max_batches, strategy)
-            self.epoch_loop.sampler = leased
-            combined.reset()
-            combined.flattened = [leased]
-            iter(combined)
+        if self.max_batches and stream.is_leasable(loaders, strategy, _STREAM):
+            self._lease_stream(combined)
             return
+        indices = [
+            index
+            for index, each in enumerate(loaders)
+            if data.find_sampler(each) and len(each) >= self.max_batches
+        ]
         if not indices:
             if strategy.first_size > 1 and not (len(loaders) == 1 and stream.is_stream(loaders[0])):
                 log.warning(
-                    "The training data has no DistributedSampler to replace, so each rank takes "
-                    "all that its loader gives. Split it by trainer.global_rank, or take its "
-                    "parts from trainer.strategy.sync.shards()"
+                    "The loader that sets the epoch's length has no DistributedSampler to replace, "
+                    "so each rank takes all that it gives. Split it by trainer.global_rank, or "
+                    "take its parts from trainer.strategy.sync.shards()"
                 )
             return
         index = min(indices, key=lambda each: abs(len(loaders[each]) - self.max_batches))
@@ -353,6 +358,15 @@ class FitLoop(_FitLoop):
         loaders[index] = _update_dataloader(loader, self.epoch_loop.sampler)
         combined.flattened = loaders
         iter(combined)  # It has no length until then.
+
+    def _lease_stream(self, combined: CombinedLoader) -> None:
+        assert self._data_fetcher
+        combined.reset()
+        whole = stream.WholeStream(combined, self.strategy)
+        self._stream = self._stream or StreamFeed(whole, self.strategy, _STREAM)
+        leased = stream.LeasedStream(self._stream, whole, self.max_batches, self.strategy)
+        self.epoch_loop.sampler = leased
+        self._data_fetcher.setup(iter(CombinedLoader(leased)))
 
     def restore(self) -> dict[str, Any] | None:
         """Load the rest of `ckpt_path` ahead of Lightning, and return the job's state in it."""

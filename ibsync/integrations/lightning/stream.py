@@ -3,21 +3,23 @@
 Lightning leaves it to a stream to split itself by the rank. One that does so is left as it is.
 """
 
+import copy
 import hashlib
 import itertools
 import logging
-import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
+from ibsync.integrations.lightning import data
 from ibsync.integrations.lightning.base import BaseStrategy
-from ibsync.integrations.streams import StreamFeed
+from ibsync.integrations.streams import StreamFeed, tell_epoch
 
 log = logging.getLogger("ibsync")
 
@@ -50,24 +52,49 @@ def export_starts(strategy: BaseStrategy) -> dict[str, list[int]]:
     return {name: each for name, each in strategy.notes.items() if isinstance(each, list)}
 
 
+def is_leasable(loaders: Sequence[Any], strategy: BaseStrategy, name: str) -> bool:
+    """Whether there is a stream among a Trainer's loaders, and all processes can read all alike."""
+    streams = [each for each in loaders if not data.find_sampler(each)]
+    names = (f"{name} {number}" for number in itertools.count())
+    return bool(streams) and all(map(is_common, streams, itertools.repeat(strategy), names))
+
+
+class WholeStream:
+    """A Trainer's loaders as one stream, with the batches that a single process would have."""
+
+    def __init__(self, combined: CombinedLoader, strategy: BaseStrategy) -> None:
+        self.dataset, loaders = self, combined.flattened
+        self._combined = whole = copy.copy(combined)
+        whole.flattened = [data.unshard(each, strategy) for each in loaders]
+        # Lightning has planned for each process to take the whole of a stream with a length.
+        are_whole = [is_stream(each) and sized_len(each) is not None for each in loaders]
+        whole.limits = [
+            limit * (1 if is_whole else strategy.world_size)
+            for limit, is_whole in zip(combined.limits or (), are_whole, strict=True)
+        ]
+        self.limit = sized_len(iter(whole))
+        whole.reset()
+
+    def set_epoch(self, epoch: int) -> None:
+        for each in self._combined.flattened:
+            tell_epoch(data.find_sampler(each) or each.dataset, epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (batch for batch, _, _ in self._combined)
+
+
 class LeasedStream:
-    """A Trainer's loader. Lightning has planned an epoch of `batches` for each process."""
+    """What a Trainer fetches from. Lightning has planned an epoch of `batches` for each process."""
 
     def __init__(
-        self, feed: StreamFeed, loader: DataLoader[Any], batches: float, strategy: BaseStrategy
+        self, feed: StreamFeed, whole: WholeStream, batches: float, strategy: BaseStrategy
     ) -> None:
-        self._feed, self.is_sized = feed, sized_len(loader) is not None
-        self._length = int(min(batches, sys.maxsize))
-        feed.given, feed.limit = loader, None
-        if math.isfinite(batches):
-            feed.limit = self._length * (1 if self.is_sized else strategy.world_size)
-        self._on_end: Callable[[int], None] | None = None
+        self._feed, self._length = feed, int(min(batches, sys.maxsize))
+        feed.given, feed.limit = whole, whole.limit
+        # The part of a batch in each process that one of the planned batches stands for.
+        self.scale = whole.limit / (batches * strategy.world_size) if whole.limit else 1.0
+        self._on_end: Callable[[int], None] = lambda _: None
         self._strategy, self._epoch, self._has_begun = strategy, 0, False
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._feed.given, name)
 
     def find_epoch(self, epoch: int) -> int:
         """The epoch to go on with. A joiner must not wait at the end of one that is over."""
@@ -86,14 +113,10 @@ class LeasedStream:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        on_end, self._on_end = self._on_end, None
-        if on_end is None:  # A callback looks at the data.
-            yield from self._feed.given
-            return
         try:
             for count, (batch, is_last) in enumerate(self._feed.run(self._epoch), 1):
                 if is_last:
-                    on_end(count)
+                    self._on_end(count)
                 yield batch
         finally:
             self._feed.pause()

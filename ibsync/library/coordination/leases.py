@@ -6,11 +6,14 @@ The rules:
 - It is done once the step on it has reached the weights' owners, and so would outlive its rank.
 - In a new view each rank says what it holds and what it knows to be done. All else is free, so a
   dead rank's samples are dealt out again.
+- What a rank asks for ahead of need is above all that it has had. So a loop that ends at some
+  number, as one over a stream does, is left with no sample below it.
 """
 
 import math
 from collections import deque
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from ibsync.errors import InputError
 from ibsync.library.coordination.ledger import Ledger, lowest
@@ -35,6 +38,7 @@ class LeaseTable:
         self._ledger = Ledger(first.ledger.samples)
         self._held = Spans()
         self._epochs: dict[int, int] = {}
+        self._highest: dict[int, int] = {}  # The end of all that each rank has held.
         self._requests: dict[int, tuple[LeaseRequest, str]] = {}
         self._informed: set[int] = set()  # The ranks that know all that is done.
 
@@ -45,7 +49,7 @@ class LeaseTable:
         ledger.done.add(report.done)
         if before != (len(ledger.done), len(ledger.opened)):
             self._informed.clear()
-        self._held.add(report.held)
+        self._hold(rank, report.held)
         self._held.remove([*report.done, *report.returned])
         self._epochs[rank] = report.epoch
         if report.request.ticket:
@@ -79,8 +83,14 @@ class LeaseTable:
         # Leases shrink towards the end of an epoch, so that the ranks finish it together.
         fair = len(free) // (2 * max(1, len(training))) // request.batch * request.batch
         granted = lowest(free, max(request.least, min(request.most, fair)))
-        self._held.add(granted)
+        if granted and not request.least and granted[0].start < self._highest.get(rank, 0):
+            return []
+        self._hold(rank, granted)
         return granted
+
+    def _hold(self, rank: int, spans: Collection[Any]) -> None:
+        self._held.add(spans)
+        self._highest[rank] = max([self._highest.get(rank, 0), *(each.stop for each in spans)])
 
 
 class LeaseHolder:

@@ -79,6 +79,14 @@ class Sampler:
         check_whole("epoch", epoch, min(_EPOCH_LIMIT, 2**62 // self._cursor.samples))
         self._cursor.set_epoch(int(epoch))
 
+    def set_stream_epoch(self, epoch: int) -> None:
+        """Name the epoch that the loop begins, if it numbers a stream's batches through all epochs.
+
+        Calls such as `mean` then wait for no rank that has gone on to a later epoch.
+        """
+        check_whole("epoch", epoch, _EPOCH_LIMIT)
+        self._cursor.stream_epochs = int(epoch), int(epoch) + 1
+
     def __len__(self) -> int:
         """An equal share of an epoch among the ranks that started the job. It never changes."""
         return self._cursor.length
@@ -167,6 +175,8 @@ class Cursor:
         self.first_epoch = 0  # Those below were over when this rank took the job's place.
         self.is_trained_on = False  # By any rank.
         self.steps = 0  # That this rank has taken on it.
+        # How many of a stream's epochs the loop has left or stepped in, and how many it has begun.
+        self.stream_epochs: tuple[int, int] | None = None
         self._seed, self._host, self._make_share = seed, host, make_share
         self._lock = threading.RLock()
         self._pass: _Pass | None = None
@@ -194,6 +204,8 @@ class Cursor:
 
     def position(self, *, counts_present: bool) -> int:
         """A number that rises with each pass that has ended, or with `counts_present` begun."""
+        if self.stream_epochs:
+            return self.stream_epochs[counts_present]
         current, passed = self._pass, self._passed
         if current and current.is_peek and not current.has_step:
             current = None
@@ -288,6 +300,8 @@ class Cursor:
             current.has_step |= current.is_peek and not current.given
             if current.used > current.trained and not current.is_validation:
                 self.steps += 1
+                if self.stream_epochs:
+                    self.stream_epochs = self.stream_epochs[1], self.stream_epochs[1]
                 if not current.has_step:
                     current.has_step = self.is_trained_on = True
                     self.share.open()

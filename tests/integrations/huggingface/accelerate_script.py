@@ -93,6 +93,7 @@ def main(rank, plain=False, kind="shuffled", count=50, batch=2, window=2, epochs
         active = accelerator.skip_first_batches(loader, skipped) if skipped else loader
         skipped = 0
         for index, (numbers, inputs, targets) in enumerate(active, 1):
+            rank.reach(f"leased {epoch}")
             with accelerator.accumulate(model):
                 loss = nn.functional.mse_loss(model(inputs), targets)
                 accelerator.backward(loss)
@@ -118,6 +119,8 @@ def main(rank, plain=False, kind="shuffled", count=50, batch=2, window=2, epochs
                 if accelerator.check_trigger():
                     result["triggered"] = True
                     break
+        rank.reach(f"leased {epoch}")  # The others may hold all of the epoch.
+        rank.reach(f"pass {epoch}")
         if options.get("reduces"):
             result["counts"].append(int(accelerator.reduce(torch.tensor(trained))))
         model.eval()
@@ -169,6 +172,27 @@ def count_steps(rank, habit):
     rank.reach("the end")
     accelerator.end_training()
     return scheduler.scheduler.last_epoch
+
+
+def skip_first_batch(rank, kind):
+    """Return the samples that were left out of three epochs."""
+    accelerator, model = IBSyncAccelerator(cpu=True), nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    loader = make_loader(kind, make_samples(48), 2)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    skipped = []
+    for epoch in range(3):
+        for index, (numbers, inputs, _) in enumerate(loader):
+            if not (epoch or index):
+                skipped += numbers.tolist()
+                rank.reach("skipped")
+                continue
+            accelerator.backward(model(inputs).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+            rank.note(numbers.tolist())
+    accelerator.end_training()
+    return skipped
 
 
 def measure_training_set(rank, kind, when):
