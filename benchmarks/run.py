@@ -20,6 +20,7 @@ sys.path.append(str(HERE.parent / "tests"))
 
 import goodput  # noqa: E402
 import hosts  # noqa: E402
+import slow_links  # noqa: E402
 
 from harness import processes  # noqa: E402
 
@@ -68,6 +69,7 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Result]]] = {
     "recovery": recovery.recovery,
     "goodput": goodput.goodput,
     "hosts": hosts.hosts,
+    "slow_links": slow_links.slow_links,
     **{name: functools.partial(script, name) for name in SCRIPTS},
 }
 
