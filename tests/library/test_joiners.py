@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from harness.processes import PATIENCE_S, wait_until
 from ibsync import ClusterError, IBSync, InputError
+from ibsync.library.model import optimizer_state
 
 
 class Box:
@@ -171,31 +172,40 @@ def test_the_leader_goes_just_as_a_joiner_asks_for_the_state(is_terminated):
 class Scaled(torch.optim.Adam):
     """It has a function among its settings, and may keep an object for each weight."""
 
-    def __init__(self, weights, holds_objects):
+    def __init__(self, weights, make_object):
         super().__init__([{"params": weights, "scale": lambda x: x / 2}])
-        self.holds_objects = holds_objects
+        self.make_object = make_object
 
     def step(self):
         for each in self.param_groups[0]["params"]:
             each.grad = self.param_groups[0]["scale"](each.grad)
         super().step()
-        for state in self.state.values() if self.holds_objects else ():
-            state["projector"] = Box(0)
+        for state in self.state.values() if self.make_object else ():
+            state.setdefault("projector", self.make_object())
+            if isinstance(state["projector"], Box):
+                state["projector"].value[0].add_(1)
+
+
+def make_box():
+    return Box([torch.zeros((), dtype=torch.int64), "left"])
 
 
 @pytest.mark.parametrize(
-    ("mode", "holds_objects"), [("async", False), ("sync", False), ("sync", True)]
+    ("mode", "make_object"),
+    [("async", None), ("async", make_box), ("sync", None), ("sync", make_box), ("sync", object)],
 )
-def test_an_optimizer_that_holds_what_only_pickle_could_send(mode, holds_objects):
+def test_an_optimizer_that_holds_what_only_pickle_could_send(mode, make_object):
     may_join, is_done = threading.Event(), threading.Event()
 
     def work(index, join):
-        optimizer = Scaled(list((net := make_net()).parameters()), holds_objects)
+        optimizer = Scaled(list((net := make_net()).parameters()), make_object)
         try:
             with join(net, optimizer, mode=mode) as sync:
                 train(net, optimizer, 1 if index else 20)
                 may_join.set()
                 count = int(optimizer.state[net[0].weight]["step"])
+                if make_object is make_box:
+                    assert optimizer.state[net[0].weight]["projector"].value == [count, "left"]
                 if index:
                     sync.stop()
                 while not (sync.stopped or is_done.is_set()):
@@ -207,4 +217,23 @@ def test_an_optimizer_that_holds_what_only_pickle_could_send(mode, holds_objects
 
     leader, joiner = run_with_joiners(1, 1, work, may_join)
     assert leader == 20
-    assert "Scaled holds a Box" in joiner if holds_objects else joiner > 20
+    assert "Scaled holds a object" in joiner if make_object is object else joiner > 20
+
+
+def test_an_optimizers_objects_are_in_its_checkpoint(tmp_path):
+    for count in (3, 6):
+        optimizer = Scaled(list((net := make_net()).parameters()), make_box)
+        with IBSync(net, optimizer, checkpoint=tmp_path / "last.pt"):
+            train(net, optimizer, 3)
+        assert optimizer.state[net[0].weight]["projector"].value == [count, "left"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["argparse.Namespace", "torch.optim.adam.Adam", f"{__name__}.IBSync", f"{__name__}.Scaled"],
+)
+def test_only_a_plain_class_of_the_optimizers_own_is_restored(name):
+    optimizer = Scaled(list(make_net().parameters()), None)
+    state = {0: {"projector": {"ibsync.object": (*name.rsplit(".", 1), {})}}}
+    with pytest.raises(InputError, match="no plain class"):
+        optimizer_state.load(optimizer, optimizer_state.export(optimizer) | {"state": state})

@@ -146,6 +146,27 @@ def test_ranks_load_different_things():
     run_ranks(2, work, mode="sync")
 
 
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_write_to_a_buffer_that_raises_no_version(device, steps):
+    def work(rank, join):
+        optimizer = sgd(model := net(norm=True).to(device))
+        model.register_buffer("prior", torch.zeros(5000, device=device))
+        model.register_buffer("mask", torch.zeros(3, dtype=torch.bool, device=device))
+        with join(model, optimizer):
+            model.mask.resize_(9000).fill_(False)
+            train(model, optimizer, X[rank::2].to(device))
+            if rank:
+                model.prior.data[77] = model.mask.data[8000] = 1
+            train(model, optimizer, X[rank::2].to(device), steps)
+            assert model.prior.sum() == (rank or steps)
+            own = model[1].running_mean.tolist()
+        return model.prior.sum().item(), model.mask.sum().item(), own
+
+    first, second = run_ranks(2, work, mode="sync")
+    assert first[:2] == second[:2] == (1, 1)
+    assert first[2] != second[2]
+
+
 def test_a_load_with_no_optimizer():
     def loop(model, step, loads):
         for index in range(3):

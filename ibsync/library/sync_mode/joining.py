@@ -46,7 +46,8 @@ class State:
             index: state
             for index, state in given.optimizers.items()
             if is_late
-            or digest(state["state"]) != digest(tensors.optimizers[index].state_dict()["state"])
+            or digest(state["state"])
+            != digest(optimizer_state.export(tensors.optimizers[index])["state"])
         }
         rest = given.buffers, extra_states, optimizers  # The model may go on to use these in place.
         Values(given.parameters, *(copy.deepcopy(rest) if is_kept else rest)).write(tensors)

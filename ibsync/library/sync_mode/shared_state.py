@@ -77,7 +77,7 @@ class Sources:
         parameters |= {name: _average(group, tensors.parameters[name]) for name in self.averaged}
         buffers = _fetch(group, self.buffers, tensors.buffers.get)
         extra_states = _fetch(group, self.extra_states, lambda key: modules[key].get_extra_state())
-        states = _fetch(group, self.optimizers, lambda index: optimizers[index].state_dict())
+        states = _fetch(group, self.optimizers, lambda n: optimizer_state.export(optimizers[n]))
         return Values(parameters, buffers, extra_states, states)
 
 

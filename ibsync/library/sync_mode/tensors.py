@@ -3,7 +3,7 @@
 import json
 import operator
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -40,14 +40,7 @@ class ModelScanner:
         members = self._list_members()
         if len(members) != len(self._members) or any(map(operator.is_not, members, self._members)):
             self._find_names()
-        try:
-            signatures: list[tuple[object, ...]] = [
-                (name, id(each), each.data_ptr(), each.shape, each.stride(), each.dtype)
-                for name, each in self.parameters.items()
-            ]
-        except RuntimeError:  # `describe` names the cause.
-            signatures = [()]
-        if signatures != self._signatures:
+        if (signatures := locate(self.parameters)) != self._signatures:
             self.forms = {name: describe(name, each) for name, each in self.parameters.items()}
             self.forms_crc = crc(self.forms)
             self._signatures = signatures
@@ -122,6 +115,17 @@ class ModelScanner:
         # A lazy tensor gets its values in place, so the names must be found again until it has.
         has_lazy = len(self.parameters) + len(self.buffers) < len(first) + len(buffers)
         self._members = [] if has_lazy else self._list_members()
+
+
+def locate(named: Mapping[str, Tensor]) -> list[tuple[object, ...]]:
+    """Return a value that changes when one of these tensors is replaced, moved or reshaped."""
+    try:
+        return [
+            (name, id(each), each.data_ptr(), each.shape, each.stride(), each.dtype)
+            for name, each in named.items()
+        ]
+    except RuntimeError:  # `describe` names the cause.
+        return [()]
 
 
 def describe(name: str, tensor: Tensor) -> str:

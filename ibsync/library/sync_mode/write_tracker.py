@@ -1,7 +1,7 @@
 """Notices what user code writes to a model between steps, and gives it to the other ranks.
 
-A write shows in a tensor's version, or else in a parameter's checksum, as one through `.data` or
-numpy raises no version. A few sampled values tell how much of a parameter has been written.
+A write shows in a tensor's version, or else in its checksum, as one through `.data` or numpy
+raises no version. A few sampled values tell how much of a parameter has been written.
 """
 
 import zlib
@@ -17,9 +17,10 @@ from torch.optim import Optimizer
 
 from ibsync.collectives.group import Group, all_gather_json
 from ibsync.collectives.operands import span
+from ibsync.library.model import optimizer_state
 from ibsync.library.sync_mode import collective_values, shared_state
 from ibsync.library.sync_mode.checksums import Checksums
-from ibsync.library.sync_mode.tensors import ModelScanner, crc
+from ibsync.library.sync_mode.tensors import ModelScanner, crc, describe, locate
 
 _SAMPLES = 16  # Of each parameter.
 _MIN_REPLACED_SAMPLES = 8  # Fewer may all change by a clamp.
@@ -33,7 +34,9 @@ class Writes(NamedTuple):
     parameters: dict[str, int]  # How often each.
     checksums: dict[str, int]  # Of those parameters.
     changed_samples: int
-    buffers: dict[str, int]  # How often each. A forward pass writes equally often on all ranks.
+    # How often each, where a change with no new version is a half. A forward pass writes equally
+    # often on all ranks.
+    buffers: dict[str, float]
     optimizers: dict[str, str | None]  # The digests of those that were loaded, by index.
 
     @property
@@ -49,6 +52,7 @@ class WriteTracker:
         self._tensors = tensors
         self._sampler = _Sampler(tensors)
         self._generation = -1  # The scanner's, when `_checksums` was made.
+        self._buffer_places: list[tuple[object, ...]] | None = None  # For `_buffer_checksums`.
         self._loaded: set[int] = set()  # The ids of optimizers.
         self.reset()
 
@@ -56,7 +60,7 @@ class WriteTracker:
         tensors = self._tensors
         self._parameters, self._buffers = _versions(tensors.parameters), _versions(tensors.buffers)
         self._forms_crc, self._samples = tensors.forms_crc, self._sampler.take()
-        self._sums = self._take_checksums()
+        self._sums, self._buffer_sums = self._take_checksums(), self._take_buffer_checksums()
         self._loaded.clear()
 
     def note_load(self, optimizer: Optimizer) -> None:
@@ -76,14 +80,16 @@ class WriteTracker:
         for name, now in self._take_checksums()().items():
             if now != before.get(name) or reshaped:
                 parameters.setdefault(name, 1)
-        buffers = _count_writes(self._buffers, tensors.buffers)
+        before, sums = self._buffer_sums(), self._take_buffer_checksums()()
+        buffers = {name: 0.5 for name in sums if sums[name] != before.get(name)}
+        buffers |= _count_writes(self._buffers, tensors.buffers)
         return Writes(
             parameters,
             {name: checksum(tensors.parameters[name]) for name in sorted(parameters)},
             int(changed.sum()),
-            {name: count for name, count in buffers.items() if tensors.is_persistent(name)},
+            {name: buffers[name] for name in sorted(buffers) if tensors.is_persistent(name)},
             {
-                str(index): collective_values.digest(optimizer.state_dict())
+                str(index): collective_values.digest(optimizer_state.export(optimizer))
                 for index, optimizer in enumerate(tensors.optimizers)
                 if id(optimizer) in self._loaded
             },
@@ -94,6 +100,15 @@ class WriteTracker:
             self._generation = self._tensors.generation
             self._checksums = Checksums(self._tensors.parameters)
         return self._checksums.take()
+
+    def _take_buffer_checksums(self) -> Callable[[], dict[str, int]]:
+        tensors = self._tensors
+        kept = {name: each for name, each in tensors.buffers.items() if tensors.is_persistent(name)}
+        if (places := locate(kept)) != self._buffer_places:
+            for name, each in kept.items():
+                describe(name, each)
+            self._buffer_places, self._buffer_checksums = places, Checksums(kept)
+        return self._buffer_checksums.take()
 
     def _count_changed(self) -> NDArray[np.int64]:
         """Return how many samples of each parameter differ, in the sampler's order."""
@@ -142,7 +157,7 @@ def spread(
     for name in sorted({name for each in writes for name in each.buffers}):
         counts = [each.buffers.get(name, 0) for each in writes]
         if len(set(counts)) > 1:
-            sources.buffers[name] = max(order, key=counts.__getitem__)
+            sources.buffers[name] = max(filter(old.__contains__, order), key=counts.__getitem__)
     for index in range(len(tensors.optimizers)):
         digests = [each.optimizers.get(str(index)) for each in writes]
         if len(set(digests)) > 1:
