@@ -58,6 +58,8 @@ class JobMessage(_message.Message):
     FINISH_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
     PATH_PAYLOAD_FIELD_NUMBER: _builtins.int
+    LOADED_OFFSET_FIELD_NUMBER: _builtins.int
+    LOADED_PIECE_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
     abort: _builtins.bytes
     """A Failure of control.proto."""
@@ -69,6 +71,9 @@ class JobMessage(_message.Message):
     """For the program that runs on the job."""
     path_payload: _builtins.bytes
     """For its data path."""
+    loaded_offset: _builtins.int
+    """The leader asks for a piece of a rank's loaded state."""
+    loaded_piece: _builtins.bytes
     epoch: _builtins.int
     """Reports, summaries and payloads hold for this epoch only."""
     @_builtins.property
@@ -88,13 +93,15 @@ class JobMessage(_message.Message):
         finish: _builtins.bool = ...,
         payload: _builtins.bytes = ...,
         path_payload: _builtins.bytes = ...,
+        loaded_offset: _builtins.int = ...,
+        loaded_piece: _builtins.bytes = ...,
         epoch: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "body", b"body", "finish", b"finish", "path_payload", b"path_payload", "payload", b"payload", "report", b"report", "result_bytes", b"result_bytes", "result_piece", b"result_piece", "summary", b"summary"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "body", b"body", "finish", b"finish", "loaded_offset", b"loaded_offset", "loaded_piece", b"loaded_piece", "path_payload", b"path_payload", "payload", b"payload", "report", b"report", "result_bytes", b"result_bytes", "result_piece", b"result_piece", "summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "body", b"body", "epoch", b"epoch", "finish", b"finish", "path_payload", b"path_payload", "payload", b"payload", "report", b"report", "result_bytes", b"result_bytes", "result_piece", b"result_piece", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "body", b"body", "epoch", b"epoch", "finish", b"finish", "loaded_offset", b"loaded_offset", "loaded_piece", b"loaded_piece", "path_payload", b"path_payload", "payload", b"payload", "report", b"report", "result_bytes", b"result_bytes", "result_piece", b"result_piece", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["report", "summary", "abort", "result_piece", "result_bytes", "finish", "payload", "path_payload"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["report", "summary", "abort", "result_piece", "result_bytes", "finish", "payload", "path_payload", "loaded_offset", "loaded_piece"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -111,7 +118,7 @@ class Report(_message.Message):
     RESUMED_STEPS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     FENCED_FIELD_NUMBER: _builtins.int
-    LOADED_STATE_FIELD_NUMBER: _builtins.int
+    LOADED_BYTES_FIELD_NUMBER: _builtins.int
     stage: Global___Stage.ValueType
     steps: _builtins.int
     digest: _builtins.bytes
@@ -120,8 +127,8 @@ class Report(_message.Message):
     resumed_steps: _builtins.int
     fenced: _builtins.int
     """The last load before which all this rank's deltas have settled."""
-    loaded_state: _builtins.bytes
-    """If its last act was a load: what the data path does not carry of it."""
+    loaded_bytes: _builtins.int
+    """If its last act was a load: the size of what the data path does not carry of it."""
     @_builtins.property
     def load(self) -> Global___Load:
         """That this rank is waiting to make, or making."""
@@ -136,11 +143,11 @@ class Report(_message.Message):
         resumed_steps: _builtins.int = ...,
         load: Global___Load | None = ...,
         fenced: _builtins.int = ...,
-        loaded_state: _builtins.bytes = ...,
+        loaded_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "fenced", b"fenced", "load", b"load", "loaded_state", b"loaded_state", "resumed_steps", b"resumed_steps", "solvers", b"solvers", "stage", b"stage", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "fenced", b"fenced", "load", b"load", "loaded_bytes", b"loaded_bytes", "resumed_steps", b"resumed_steps", "solvers", b"solvers", "stage", b"stage", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -194,6 +194,43 @@ def test_an_average_that_lies_close_to_the_weights_is_loaded(device):
     assert_same(run_ranks(2, work), [near, near])
 
 
+@pytest.mark.parametrize("loaders", [[0], [0, 1, 2]], ids=str)
+@pytest.mark.parametrize(
+    ("values", "has_regular_writes"),
+    [(slice(None), False), (slice(None), True), (slice(8, 11), False)],
+)
+def test_a_write_that_is_smaller_than_a_step_and_does_not_recur_is_a_load(
+    device, loaders, values, has_regular_writes
+):
+    together, wanted = barrier(3), torch.linspace(10.1, 10.2, 40)
+
+    def work(index, join):
+        weights = nn.Parameter(torch.zeros(40, device=device))
+        with join(weights, optimizer := torch.optim.SGD([weights], 1), merge="sum") as sync:
+
+            def step(size):
+                weights.grad = torch.full_like(weights, -size)
+                optimizer.step()
+
+            for write in (0, 0.5, -0.5, 0.5, -0.5):
+                weights.data[0] += write * has_regular_writes
+                step(2 / 3)
+            sync.flush()
+            together()
+            wait_until(lambda: sync.flush() or weights[4:].min() > 9.9)
+            together()
+            if index in loaders:
+                weights.data[values] = wanted[values].to(device)
+            else:  # What the load must replace.
+                step(1)
+                sync.flush()
+            together()
+            step(0)
+        return weights[values].detach()
+
+    assert_same(run_ranks(3, work), [wanted[values]] * 3)
+
+
 def test_a_rollback_by_copies_undoes_a_single_large_step(device):
     saved, together = copy_state(make_net()), barrier(3)
 
@@ -235,14 +272,15 @@ def test_writes_to_a_mask_and_to_rows_that_no_sample_has(device, then_steps):
     assert run_ranks(3, work) == [(64, 8, 8)] * 3
 
 
-def test_resized_buffers_and_new_tensors_that_one_rank_loads_at_the_end(device):
-    best, together = copy_state(make_net(9)) | {"scales": torch.arange(5.0)}, barrier(2)
+@pytest.mark.parametrize("size", [5, 4_500_000])  # The second is more than a message may have.
+def test_resized_buffers_and_new_tensors_that_one_rank_loads_at_the_end(device, size):
+    best, together = copy_state(make_net(9)) | {"scales": torch.arange(float(size))}, barrier(2)
 
     def work(index, join):
         net = make_net(device=device)
         net.register_buffer("scales", torch.ones(1, device=device))
         with join(net, optimizer := sgd(net)):
-            net.scales.resize_(5).fill_(index)
+            net.scales.resize_(size).fill_(index)
             train(net, optimizer, 5, index)
             together()
             if index:
@@ -361,6 +399,30 @@ def test_a_small_write_to_some_values_is_told_from_steps_that_are_not_merged(
         return pair[0][69_000:69_004].tolist()
 
     assert run_ranks(2, work) == [[23, 4, 4, 23]] * 2
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_write_before_an_earlier_optimizers_step_is_loaded_with_that_step(device, is_trained):
+    stopped, trained = barrier(2), barrier(2)
+
+    def work(index, join):
+        pair = [nn.Parameter(torch.zeros(70_000, device=device)) for _ in range(2)]
+        listed = [torch.optim.SGD([each], 1) for each in pair]
+        with join(pair, listed, merge="sum") as sync:
+            stopped()
+            if index:
+                pair[0].grad = -torch.ones_like(pair[0])
+                listed[0].step()
+                sync.flush()
+            trained()
+            if not index:
+                pair[0].requires_grad_(is_trained).data[69_001] = 50
+                pair[0].grad = torch.full_like(pair[0], -2) if is_trained else None
+                for each in (listed[0], *listed):
+                    each.step()
+        return pair[0][69_000:69_002].tolist()
+
+    assert run_ranks(2, work) == [[5, 54] if is_trained else [1, 50]] * 2
 
 
 @pytest.mark.parametrize("rows", [slice(None), slice(5, 6)])

@@ -1,11 +1,15 @@
 """Loads in a loop with no optimizer, whose steps are writes too."""
 
+import logging
+
 import numpy as np
 import pytest
 import torch
 from library.threads import run_ranks
 from library.writes import barrier
 from torch import nn
+
+from harness.processes import wait_until
 
 
 def test_an_array_that_has_stood_still_is_loaded():
@@ -58,6 +62,23 @@ def test_a_large_first_step_is_no_load(first):
         return set(array)
 
     assert run_ranks(2, work) == [{25}] * 2
+
+
+def test_a_large_first_step_is_no_load_under_a_rate_that_lowers_the_staleness_bound(caplog):
+    caplog.set_level(logging.INFO, "ibsync")
+    together = barrier(3)
+
+    def work(index, join):
+        with join(array := np.ones(500, np.float32)) as sync:
+            wait_until(lambda: sync.flush() or sync.stats()["merge_rate"] < 0.5)
+            together()
+            for _ in range(2 * (index == 1)):
+                array += 10
+                sync.step()
+            together()
+
+    run_ranks(3, work)
+    assert "loaded" not in caplog.text
 
 
 @pytest.mark.parametrize("steps", [0, 1, 3])

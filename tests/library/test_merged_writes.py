@@ -119,6 +119,23 @@ def test_regular_writes_are_merged_with_the_steps(device, write, caplog):
     assert "loaded" not in caplog.text
 
 
+@pytest.mark.parametrize(("period", "loads"), [(1, 0), (20, 2)])
+def test_a_small_write_is_merged_once_it_is_seen_to_recur(period, loads, caplog):
+    caplog.set_level(logging.INFO, "ibsync")
+
+    def work(index, join):
+        weights = nn.Parameter(torch.zeros(40))
+        with join(weights, optimizer := torch.optim.SGD([weights], 1), merge="sum"):
+            weights.grad = -torch.ones(40)
+            for step in range(101 * index):
+                if step and not step % period:
+                    weights.data += torch.linspace(0.1, 0.2, 40)
+                optimizer.step()
+
+    run_ranks(2, work)
+    assert caplog.text.count("loaded") == loads
+
+
 @pytest.mark.parametrize("inside_the_step", [False, True])
 def test_the_corrections_of_many_ranks_that_clip_hard_die_down(inside_the_step):
     """The last steps only clip, since timing decides how much a merge adds after the last clip."""

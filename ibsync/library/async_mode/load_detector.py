@@ -14,12 +14,16 @@ from numpy.typing import NDArray
 from ibsync.library.async_mode.weight_history import WeightHistory
 from ibsync.sync.merge.context import Weights, WeightSample
 
-LOAD_RATIO = 4  # A load is this many times a tensor's steps, and its regular writes.
+LOAD_RATIO = 4  # Where writes recur, a load is this many times the steps and the regular writes.
 # Running statistics, and all weights if there is no optimizer, learn by writes, whose size varies.
 _LEARNING_RATIO = 16
 _LEARNING_SHARE = 0.01  # Of the tensor's norm. Less is never taken for a load among such writes.
 # Writes are regular once there have been so many within so many steps.
 _REGULAR_WRITES, _REGULAR_STEPS = 3, 16
+_RECURRING_STEPS = 256  # A write recurs if it is the third within so many steps.
+_LEAST_STEP_SHARE = (
+    0.01  # A write that is smaller beside a step may be left of one that was undone.
+)
 _REMEMBERED_MERGES = 4096  # An older checkpoint is far enough away to be known by its size.
 _LEAST_RETURNED_VALUES = 4  # Fewer may come back to earlier values by chance.
 _LEAST_ROUNDING = 2e-6  # What is left of a write that was undone, as a share of the tensor's norm.
@@ -35,7 +39,8 @@ class WriteFinder(ABC):
     def look(self) -> None:
         """Call when user code has run, before a step or a merge."""
 
-    def skip_step(self) -> None:  # noqa: B027
+    @abstractmethod
+    def skip_step(self) -> None:
         """Call after a step that no merge follows."""
 
     @abstractmethod
@@ -69,6 +74,24 @@ class _Declaration(NamedTuple):
     calls: int
 
 
+class _Recurrence:
+    """The last two steps before which each of some kinds of write has come."""
+
+    def __init__(self, kinds: int) -> None:
+        self._seen_at = np.full((2, kinds), -np.inf)
+
+    def find_new(self, has_come: _Mask, step: int) -> _Mask:
+        """Note these writes, and return those that do not recur.
+
+        One that has followed every step so far is taken to recur.
+        """
+        earlier = np.count_nonzero(self._seen_at >= step - _RECURRING_STEPS, 0)
+        np.copyto(self._seen_at[0], self._seen_at[1], where=has_come)
+        self._seen_at[1, has_come] = step
+        is_new: _Mask = has_come & (earlier < min(2, step - 2))
+        return is_new
+
+
 class LoadDetector:
     """Finds the tensors that may have been loaded since the last merge.
 
@@ -96,6 +119,8 @@ class LoadDetector:
         self._sizes = np.zeros((_REGULAR_WRITES, len(tensors)))
         self._peaks = np.zeros_like(self._sizes)  # The most that each added to one value.
         self._written_at = np.full_like(self._sizes, -np.inf)
+        # Writes to any weight, and those to most of a tensor's values, which a clamp seldom is.
+        self._any_writes, self._dense_writes = _Recurrence(1), _Recurrence(len(tensors))
         self._steps = 0
         self._declaration: _Declaration | None = None
         self._deferred: Sequence[Write] = ()
@@ -194,11 +219,13 @@ class LoadDetector:
         recent = self._written_at >= self._steps - _REGULAR_STEPS
         is_regular, usual = recent[0], (self._sizes * recent).max(0)
         peak = self._peaks.max(0) * is_regular
+        is_first = is_first_dense = np.zeros_like(is_written)
         if after_step:
             self._remember(is_written, size, largest)
+            is_first, is_first_dense = self._find_first(is_written, written)
         is_constant = self._buffers & ~recent[-1] & (self._steps > _REGULAR_WRITES)
         learns = self._learns_by_writes & ~is_constant
-        if not ((largest > LOAD_RATIO * peak) | (size > LOAD_RATIO * usual)).any():
+        if not ((largest > LOAD_RATIO * peak) | (size > LOAD_RATIO * usual) | is_first_dense).any():
             return []
 
         mostly, least_share = np.zeros_like(is_written), 0.0
@@ -212,7 +239,8 @@ class LoadDetector:
             size = history.norm_each(written)
             changed = ~(np.abs(written) <= np.repeat(noise, history.counts))
             mostly = history.sum_each(changed.astype(np.float32)) > history.counts / 2
-        least = self._least_loads(is_regular, learns, mostly, usual, after_step)
+        is_first = is_first | is_first_dense & mostly
+        least = self._least_loads(is_regular, is_first, learns, mostly, usual, after_step)
         loaded = size > least
         whole = loaded & mostly
         weights = ~self._buffers
@@ -222,6 +250,7 @@ class LoadDetector:
         if after_step:
             steps = (history.largest_each(each.read()) for each in history.recent_steps)
             largest_step = np.max([history.largest_each(history.stepped.read()), *steps], 0)
+            largest_step[is_first] *= _LEAST_STEP_SHARE / LOAD_RATIO
             peak = np.where(loaded, peak, np.maximum(peak, largest_step))
         floor = np.where(learns, usual, self._common_write(is_regular, usual)) * is_regular
         least_change = LOAD_RATIO * np.maximum(peak, floor) + noise
@@ -233,6 +262,16 @@ class LoadDetector:
             )
             for tensor in np.flatnonzero(loaded | whole).tolist()
         ]
+
+    def _find_first(self, is_written: _Mask, written: Weights | None) -> tuple[_Mask, _Mask]:
+        """The weights whose writes do not recur: in the whole model, and as one to most values."""
+        history, is_written = self._history, is_written & ~self._learns_by_writes
+        if not is_written.any():
+            return is_written, is_written
+        changed = 0 if written is None else history.sum_each((written != 0).astype(np.float32))
+        is_dense = is_written & (changed > history.counts / 2)
+        is_first = is_written & self._any_writes.find_new(np.array([True]), self._steps)
+        return is_first, self._dense_writes.find_new(is_dense, self._steps)
 
     def _find_clamped(self, written: Weights) -> _Mask:
         """The values that a write has moved back to a bound or to zero, as a clamp or a mask does.
@@ -255,7 +294,13 @@ class LoadDetector:
         )
 
     def _least_loads(
-        self, is_regular: _Mask, learns: _Mask, mostly: _Mask, usual: Weights, after_step: bool
+        self,
+        is_regular: _Mask,
+        is_first: _Mask,
+        learns: _Mask,
+        mostly: _Mask,
+        usual: Weights,
+        after_step: bool,
     ) -> Weights:
         """For each tensor, the size above which a write may be a load."""
         history = self._history
@@ -265,6 +310,7 @@ class LoadDetector:
         if after_step and history.recent_steps:  # The smallest, as a rollback may undo the last.
             steps = np.min([history.norm_each(each.read()) for each in history.recent_steps], 0)
             least = np.maximum(least, LOAD_RATIO * steps)
+            least = np.where(is_first, _LEAST_STEP_SHARE * steps, least)
 
         learning = np.maximum(_LEARNING_RATIO * usual, _LEARNING_SHARE * norm)
         is_known = is_regular | mostly & ~self._buffers & (self._steps > _REGULAR_WRITES)

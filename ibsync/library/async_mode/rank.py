@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import functools
-import logging
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -28,9 +27,6 @@ from ibsync.sync.merge.advice import RateAdvice
 from ibsync.sync.merge.context import Context
 from ibsync.sync.merge.policy import MergeOptions
 
-log = logging.getLogger("ibsync")
-
-_MAX_REPORTED_BYTES = 8 << 20  # Half of what a control message may have.
 _COUNTERS = (
     *(
         f"{kind}_{way}{unit}"
@@ -185,6 +181,7 @@ class AsyncRank(Rank):
             starts_at_zero=self._starts_at_zero,
             joined_late=job.joined_late,
             exact=settings.merge == "sum",
+            may_hold=settings.max_staleness != 0,
         )
 
     def _rejoin(self) -> None:
@@ -227,11 +224,7 @@ class AsyncRank(Rank):
     def _converge(self) -> None:
         solver, target, job = self._present_solver(), self._target, self._job
         assert target
-        loaded = target.export_rest() if solver.has_just_loaded else b""
-        if len(loaded) > _MAX_REPORTED_BYTES:
-            log.warning("The buffers that this rank resized and loaded are too large to send")
-            loaded = b""
-        self._loop.run(job.converge(loaded))
+        self._loop.run(job.converge(target.export_rest() if solver.has_just_loaded else b""))
         solver.take_last()
 
     def _conclude(self, on_finish: Callable[[], None]) -> None:
@@ -239,13 +232,16 @@ class AsyncRank(Rank):
         assert target
         own = target.export_rest() if len(self.ranks) > 1 else b""
 
-        def finish() -> bytes:
-            if (chosen := job.loaded_state or own) != own:
+        def finish(chosen: bytes) -> bytes:
+            if chosen != own:
                 target.import_rest(chosen)
             on_finish()
             return chosen
 
-        if (agreed := self._loop.run(job.conclude(lambda: asyncio.to_thread(finish)))) != own:
+        async def lead() -> bytes:
+            return await asyncio.to_thread(finish, await job.fetch_loaded_state() or own)
+
+        if (agreed := self._loop.run(job.conclude(lead))) != own:
             target.import_rest(agreed)
 
     def _stop_monitor(self) -> None:

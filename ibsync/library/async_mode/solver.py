@@ -25,6 +25,7 @@ class AsyncSolver:
 
     `check` raises if the job has failed. Inside `exclusive_load`, this rank may make a load; it is
     None if no other rank can ever join. With `exact`, the job adds up whatever the loop writes.
+    With `may_hold`, a first step may be left to the next merge.
     """
 
     def __init__(
@@ -37,11 +38,12 @@ class AsyncSolver:
         starts_at_zero: Sequence[bool],
         joined_late: bool,
         exact: bool,
+        may_hold: bool,
     ) -> None:
         self._target, self._context, self._check = target, context, check
         self._exclusive_load = exclusive_load
         self._is_newcomer = joined_late  # Until its first step.
-        self._exact = exact
+        self._exact, self._may_hold = exact, may_hold
         self._writes: WriteFinder | None = None
         self._is_pulled = False  # The writes since the last merge are a wrapper's update.
         self.has_just_loaded = False  # By `load_state_dict`, with no step since.
@@ -145,7 +147,7 @@ class AsyncSolver:
             if after_step:
                 self._check_step(history)
             writes = self._find_writes(after_step)
-            may_hold = after_step and not self._is_newcomer and self._context.max_staleness > 0
+            may_hold = self._may_hold and after_step and not self._is_newcomer
             if may_hold and self._detector.defer(writes):
                 merge = Context.hold_step
             else:

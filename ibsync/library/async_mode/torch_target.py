@@ -193,9 +193,9 @@ class TorchTarget(Target):
         self._on_update, merged = on_update, self._model.merged
         if not self._optimizers:
             return None
-        if len(self._optimizers) == 1 and isinstance(self._context, HostContext):
+        if isinstance(self._context, HostContext):
             baseline = self._context.baseline(slice(0, self.floats))
-            self._writes = BaselineFinder(baseline, lambda n: merged[n].whole.requires_grad)
+            self._writes = BaselineFinder(baseline, lambda n: _may_be_stepped(merged[n].whole))
         else:
             self._writes = CopyFinder()
         self._writes.bind(self._parts)
@@ -357,6 +357,10 @@ class TorchTarget(Target):
         if not handle:
             return torch.cuda.stream(torch.cuda.default_stream(device))
         return torch.cuda.stream(torch.cuda.ExternalStream(handle, device))
+
+
+def _may_be_stepped(tensor: Tensor) -> bool:
+    return tensor.requires_grad or tensor.grad is not None
 
 
 def _version(item: Item) -> tuple[int, int]:

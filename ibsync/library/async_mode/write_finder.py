@@ -26,14 +26,16 @@ _SEGMENT_VALUES = 1 << 16  # A GPU gives each segment only one block of threads.
 
 
 class BaselineFinder(WriteFinder):
-    """For weights in host memory that are merged after every step.
+    """For weights in host memory.
 
-    Between steps these equal the merge's baseline, so it needs no copy of them. `is_trained` says
-    whether a step may change a tensor.
+    After a merge these equal its baseline, so only a step that no merge follows needs a copy of
+    them. `is_trained` says whether a step may change a tensor.
     """
 
     def __init__(self, baseline: Weights, is_trained: Callable[[int], bool]) -> None:
         self._baseline, self._is_trained = baseline, is_trained
+        self._copy: Weights | None = None
+        self._unwritten = baseline  # Or the copy: what the weights would be with no writes.
         self._changes: dict[int, Weights] = {}  # Taken before a step adds its own.
 
     def bind(self, parts: Sequence[Part]) -> None:
@@ -41,12 +43,26 @@ class BaselineFinder(WriteFinder):
         self._parts, self._scan = parts, _native.WeightScan(rows)
 
     def look(self) -> None:
-        self._largest = self._scan.largest_changes(self._baseline, torch.get_num_threads())
+        self._largest = self._scan.largest_changes(self._unwritten, torch.get_num_threads())
         written = filter(self._is_trained, np.flatnonzero(self._largest).tolist())
         self._changes = {tensor: self._subtract(tensor) for tensor in written}
 
+    def skip_step(self) -> None:
+        if self._copy is None:
+            self._copy = np.zeros_like(self._baseline)
+        copy = torch.from_numpy(self._copy)
+        for tensor, (start, values) in enumerate(self._parts):
+            span = slice(start, start + len(values))
+            if tensor in self._changes:
+                copy[span] = values - torch.from_numpy(self._changes[tensor])
+            elif self._largest[tensor]:
+                self._copy[span] = self._unwritten[span]
+            else:
+                copy[span] = values
+        self._unwritten = self._copy
+
     def reset(self) -> None:
-        self._changes = {}
+        self._changes, self._unwritten = {}, self._baseline
 
     def largest(self) -> Weights:
         return self._largest
@@ -56,12 +72,12 @@ class BaselineFinder(WriteFinder):
 
     def _subtract(self, tensor: int) -> Weights:
         start, values = self._parts[tensor]
-        baseline = torch.from_numpy(self._baseline[start : start + len(values)])
-        return (values - baseline.to(values.dtype)).float().numpy()
+        unwritten = torch.from_numpy(self._unwritten[start : start + len(values)])
+        return (values - unwritten.to(values.dtype)).float().numpy()
 
 
 class CopyFinder(WriteFinder):
-    """For weights that hold steps which are not merged: on a GPU, or with several optimizers.
+    """For weights on a GPU, which hold steps that are not merged yet.
 
     It keeps a copy of what they would be with no writes, in their own dtype. From `look` until the
     step's end the copy holds the writes instead. Only `largest` and `change` wait for a GPU.
@@ -127,8 +143,6 @@ class _KeptRun:
         self._lengths = torch.tensor([count for _, count in segments], device=self.kept.device)
 
     def find_largest(self) -> Tensor:
-        if self.kept.is_cpu and not any(self.kept.aminmax()):  # There the reduction is slow.
-            return self._lengths.new_zeros(len(self._lengths), dtype=torch.float32)
         sizes = self.kept.abs()
         return torch.segment_reduce(sizes, "max", lengths=self._lengths, unsafe=True).float()
 

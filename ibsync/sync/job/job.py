@@ -31,7 +31,7 @@ from ibsync.config.settings import UNENCRYPTED, Settings
 from ibsync.errors import ClosedError, ClusterError, CutOffError, IBSyncError
 from ibsync.sync.job.data_path import DataPath
 from ibsync.sync.job.load_fence import LoadFence
-from ibsync.sync.job.result import ResultTransfer
+from ibsync.sync.job.result import PIECE_BYTES, ResultTransfer
 from ibsync.sync.job.status import StatusAggregator
 from ibsync.sync.job_pb2 import (
     DRAINED,
@@ -98,6 +98,8 @@ class Job:
         self._report: Report | None = None  # The last one sent in this view.
         self._stage = self._job_stage = STARTING
         self._digest = self._loaded_state = b""
+        self._fetched = bytearray()  # On the leader: what has come of a rank's loaded state.
+        self._asked_offset: int | None = None  # Of its last piece, in this view.
         self._started = self._converging = self._agreed = self._finished = False
         self._aborted = False
         self._result = ResultTransfer(self._send)
@@ -123,11 +125,6 @@ class Job:
     def steps(self) -> int:
         """Over the whole job. Other ranks' steps are known a moment late."""
         return self._other_steps + self._program.own_steps
-
-    @property
-    def loaded_state(self) -> bytes:
-        """On the leader of a job that has converged: what a rank has given to `converge`."""
-        return self._aggregator.loaded_state if self._aggregator else b""
 
     async def find_memory(self, description: Mapping[str, str]) -> Path | None:
         """Before `start`: return the file that shows this rank to be a restarted one, if any."""
@@ -240,6 +237,21 @@ class Job:
         self._urgent.set()
         await self.until(lambda: self._agreed)
 
+    async def fetch_loaded_state(self) -> bytes:
+        """On the leader of a job that has converged: what a rank has given to `converge`."""
+
+        def has_come() -> bool:
+            if not (self._aggregator and (found := self._aggregator.find_loaded_state())):
+                return False
+            (rank, size), offset = found, len(self._fetched)
+            if offset < size and offset != self._asked_offset:
+                self._asked_offset = offset
+                self._send(rank, JobMessage(loaded_offset=offset))
+            return offset == size
+
+        await self.until(has_come)
+        return bytes(self._fetched)
+
     async def conclude(self, last_work: Callable[[], Awaitable[bytes]] | None = None) -> bytes:
         """End a job that has converged. The leader first does `last_work`, and all get its result.
 
@@ -325,6 +337,7 @@ class Job:
         self._path.on_view(view)
         self._aggregator = StatusAggregator(view, self.steps) if self.is_leader else None
         self._report, self._job_stage = None, STARTING
+        self._fetched, self._asked_offset = bytearray(), None
         self._stage = min(self._stage, FLUSHED)
         self._urgent.set()
         self._result.on_view(view)
@@ -364,6 +377,11 @@ class Job:
             self._program.on_payload(sender, message.payload)
         elif kind == "path_payload":
             self._path.on_payload(sender, message.path_payload)
+        elif kind == "loaded_offset":
+            piece = self._loaded_state[message.loaded_offset : message.loaded_offset + PIECE_BYTES]
+            self._send(sender, JobMessage(loaded_piece=piece))
+        elif kind == "loaded_piece":
+            self._fetched += message.loaded_piece
         elif kind == "report" and self._aggregator and self._aggregator.add(sender, message.report):
             self._urgent.set()
         elif kind == "summary":
@@ -447,7 +465,7 @@ class Job:
             resumed_steps=self.resumed_steps,
             load=self.loads.wanted,
             fenced=self.loads.fenced,
-            loaded_state=self._loaded_state,
+            loaded_bytes=len(self._loaded_state),
         )
         if report != self._report:
             self._report = report

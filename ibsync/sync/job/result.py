@@ -6,7 +6,7 @@ from ibsync.cluster.control_pb2 import View
 from ibsync.sync.job_pb2 import JobMessage, ResultPiece
 
 # Each rank has one piece on its way at a time, so no connection's queue grows with the result.
-_PIECE_BYTES = 4 << 20
+PIECE_BYTES = 4 << 20
 
 
 class ResultTransfer:
@@ -46,5 +46,5 @@ class ResultTransfer:
             self._lacking.discard(sender)
 
     def _send_piece(self, rank: int, offset: int) -> None:
-        content = bytes(self._content[offset : offset + _PIECE_BYTES])
+        content = bytes(self._content[offset : offset + PIECE_BYTES])
         self._send(rank, JobMessage(result_piece=ResultPiece(offset=offset, content=content)))

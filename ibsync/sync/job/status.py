@@ -20,11 +20,16 @@ class StatusAggregator:
         self._load_id = 0
         self._last_loader: int | None = None
 
-    @property
-    def loaded_state(self) -> bytes:
-        """What the rank that loaded last has reported of that, or else any rank."""
-        last_first = sorted(self._reports, key=lambda rank: (rank != self._last_loader, rank))
-        return next(filter(None, (self._reports[rank].loaded_state for rank in last_first)), b"")
+    def find_loaded_state(self) -> tuple[int, int] | None:
+        """The rank whose loaded state the job takes, and its size. None until all have reported.
+
+        It is the rank that loaded last, or else any that has one.
+        """
+        if not self._ranks <= self._reports.keys():
+            return None
+        sizes = {rank: self._reports[rank].loaded_bytes for rank in self._ranks}
+        chosen = min(sizes, key=lambda rank: (not sizes[rank], rank != self._last_loader, rank))
+        return chosen, sizes[chosen]
 
     def add(self, rank: int, report: Report) -> bool:
         """Return whether the news is more than a count of steps."""
