@@ -167,6 +167,15 @@ def test_a_write_to_a_buffer_that_raises_no_version(device, steps):
     assert first[2] != second[2]
 
 
+def test_statistics_that_a_pass_leaves_as_they_were_on_one_rank_are_averaged():
+    def work(rank, join):
+        with join(model := nn.BatchNorm1d(1, momentum=1.0)):
+            model(torch.full((2, 1), 10.0 * rank))
+        return model.running_mean.item()
+
+    assert run_ranks(2, work, mode="sync") == [5, 5]
+
+
 def test_a_load_with_no_optimizer():
     def loop(model, step, loads):
         for index in range(3):

@@ -81,8 +81,11 @@ class WriteTracker:
             if now != before.get(name) or reshaped:
                 parameters.setdefault(name, 1)
         before, sums = self._buffer_sums(), self._take_buffer_checksums()()
-        buffers = {name: 0.5 for name in sums if sums[name] != before.get(name)}
-        buffers |= _count_writes(self._buffers, tensors.buffers)
+        counted = _count_writes(self._buffers, tensors.buffers)
+        # BatchNorm's pass raises only its counter's version, and may leave a rank's mean as it is.
+        normed = {_module_of(name) for name in counted if name.endswith("num_batches_tracked")}
+        written = (name for name in sums if sums[name] != before.get(name))
+        buffers = {name: 0.5 for name in written if _module_of(name) not in normed} | counted
         return Writes(
             parameters,
             {name: checksum(tensors.parameters[name]) for name in sorted(parameters)},
@@ -227,6 +230,10 @@ def _sample(tensor: Tensor) -> Tensor:
 def _differ(now: Tensor, before: Tensor) -> NDArray[np.bool_]:
     differ: NDArray[np.bool_] = (now.cpu().numpy() != before.cpu().numpy()).any(1)
     return differ
+
+
+def _module_of(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _versions(named: dict[str, Tensor]) -> dict[str, tuple[Tensor, int]]:
