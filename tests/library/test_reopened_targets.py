@@ -32,6 +32,7 @@ def join():
             starts_at_zero=zeros,
             joined_late=joined_late,
             exact=False,
+            may_hold=True,
         )
         if hooks:
             target.hook(solver)
