@@ -18,7 +18,7 @@ import torch
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 
 from workloads.catalog import WORKLOADS
-from workloads.runs import CURVE_POINTS, LENET, Outcome, run_ibsync, run_synchronous, samples
+from workloads.runs import LENET, Outcome, run_ibsync, run_synchronous, samples
 
 from results import Result, repeats, table
 
@@ -84,7 +84,7 @@ def plot(runs: dict[tuple[str, str], dict[str, list[Outcome]]], path: Path) -> N
     for place, ((name, case), contenders) in enumerate(runs.items(), 1):
         panel = figure.add_subplot(rows, columns, place, yscale="log", xlabel="1,000 samples")
         for contender, (first, *_) in contenders.items():
-            along = torch.arange(0.5, len(first.curve)) * samples(name) / CURVE_POINTS / 1000
+            along = (torch.arange(len(first.curve)) + 0.5) * samples(name) / len(first.curve) / 1000
             panel.plot(along, first.curve, label=contender.split(",")[0])
         panel.set_title(f"{name}, {case} solvers", fontsize=10)
         panel.yaxis.set_major_formatter("{x:g}")

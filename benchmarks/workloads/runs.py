@@ -14,13 +14,13 @@ import numpy as np
 from harness import Process, jobs
 from harness.processes import free_port
 from ibsync import IBSync
-from ibsync.errors import IBSyncError
+from ibsync.errors import DivergedError
 from workloads.catalog import WORKLOADS
 
 import lenet
 
 LENET = "lenet"
-CURVE_POINTS = 32
+_CURVE_POINTS = 32
 _LENET_STEPS, _LENET_BATCH, _LENET_RANKS = 3200, 64, 4
 # Each step also sleeps this long for each solver of the job. All solvers are then in mid-step at
 # once, and their gradients as old as on machines of their own, though they share a few cores.
@@ -74,7 +74,7 @@ def run_ibsync(name: str, solvers: int, seed: int, *, unequal: bool = False) -> 
     optimizer = workload.optimizer(net.train().parameters(), workload.rate)
     forks = multiprocessing.get_context("fork")
     taken, losses = forks.Value("q"), forks.RawArray("d", workload.steps)
-    tested = forks.RawArray("d", _DIVERGED[:2])
+    tested, diverged = forks.RawArray("d", 2), forks.Event()
 
     def take_batch() -> int:
         with taken.get_lock():
@@ -85,21 +85,23 @@ def run_ibsync(name: str, solvers: int, seed: int, *, unequal: bool = False) -> 
         place = {"server": "127.0.0.1"} if index else {"clients": solvers - 1}
         pause_s = _PAUSE_S * solvers * _UNEQUAL_PAUSES ** (unequal * index / (solvers - 1))
         links = {"port": port, "interface": "lo", "transport": "udp", "peer_timeout": 120}
-        with contextlib.suppress(IBSyncError):
+        try:
             with IBSync(net, optimizer, **place, **links):
                 while (batch := take_batch()) < workload.steps:
                     time.sleep(pause_s)
                     losses[batch] = workload.train(net, optimizer, order[batch], batch)
-            if not index:
-                tested[:] = workload.test(net)
+        except DivergedError:
+            diverged.set()
+        if not index:
+            tested[:] = workload.test(net)
 
     ranks = [forks.Process(target=be_rank, args=(index,)) for index in range(solvers)]
     for rank in ranks:
         rank.start()
     for rank in ranks:
         rank.join()
-    assert not any(rank.exitcode for rank in ranks), f"a rank of {name} has crashed"
-    return Outcome(*tested, _thin(losses[:]))
+    assert not any(rank.exitcode for rank in ranks), f"a rank of {name} has failed"
+    return _DIVERGED if diverged.is_set() else Outcome(*tested, _thin(losses[:]))
 
 
 def _run_lenet(
@@ -125,4 +127,5 @@ def _run_lenet(
 
 
 def _thin(losses: Sequence[float]) -> list[float]:
-    return [float(part.mean()) for part in np.array_split(np.array(losses), CURVE_POINTS)]
+    parts = np.array_split(np.array(losses), min(len(losses), _CURVE_POINTS))
+    return [float(part.mean()) for part in parts]

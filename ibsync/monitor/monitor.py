@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from ibsync.errors import IBSyncError
 from ibsync.monitor.glog import Lines
-from ibsync.monitor.sample import RailSample, Sample
+from ibsync.monitor.sample import LOW_RATE, RailSample, Sample
 
 log = logging.getLogger("ibsync")
 
@@ -61,6 +61,7 @@ class Monitor:
             log.warning("No answer from %s", ranks)
         elif (
             (share := sample.waiting_share_since(self._last)) > WAITING_SHARE
+            and (sample.totals.max_staleness != 0 or sample.totals.merge_rate >= LOW_RATE)
             and sample.time_s > self._advised_at + _ADVICE_INTERVAL_S
             and sample.time_s > self._last.time_s + INTERVAL_S / 2
         ):

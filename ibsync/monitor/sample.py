@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+LOW_RATE = 0.5  # Under this merge rate, solvers wait for each merge by choice.
+
 
 @dataclass(frozen=True)
 class RailSample:

@@ -156,13 +156,12 @@ def test_a_backlog_is_worked_off_when_the_bound_falls(buffer, join):
 
     context, _ = join(HostTensorContext, merge="adaptive")
     context._buffer = link = SlowLink()
-    buffer.round_trip_ns = 10**15
     for _ in range(8):
         context.step()
-    assert buffer.tickets - link.settled == 8
-    buffer.round_trip_ns = 0
-    context.step()
     assert buffer.tickets - link.settled == 4
+    context._settings = Settings(max_staleness=1)
+    context.step()
+    assert buffer.tickets - link.settled == 1
 
 
 def test_it_waits_for_the_network_no_longer_than_the_job_lives(buffer, join):

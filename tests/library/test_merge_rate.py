@@ -87,6 +87,26 @@ def test_frozen_weights_do_not_hide_the_drift():
     assert mostly_frozen.rates.mean() == pytest.approx(plain.rates.mean(), 0.3)
 
 
+def test_changes_that_the_sample_misses_are_averaged():
+    job = Job(8, 0.5, frozen=FLOATS)
+    job.curvature[:: _native.record_stride(2 * FLOATS)] = 0
+    job.train(20)
+    assert job.rates.tolist() == [1 / 8] * 8
+
+
+def test_a_solver_whose_peers_are_idle_reaches_the_full_rate():
+    job = Job(16, 0.5)
+    job.train(30)
+    assert job.rates[0] < 0.25
+    job.weights, job.velocities, job.contexts = (
+        job.weights[:1],
+        job.velocities[:1],
+        job.contexts[:1],
+    )
+    job.train(60)
+    assert job.rates[0] == 1
+
+
 @pytest.mark.parametrize("momentum", [0, 0.9])
 def test_the_gain_is_the_curvature_in_the_optimizers_units(momentum):
     random, controller = np.random.default_rng(0), RateController(1)
@@ -115,7 +135,9 @@ def test_the_default_bound_is_what_the_model_bears(stiffness, bound):
     assert job.contexts[0].max_staleness == bound
 
 
-@pytest.mark.parametrize(("settings", "bound"), [({}, 30), ({"max_staleness": 2}, 2)])
+@pytest.mark.parametrize(
+    ("settings", "bound"), [({}, 30), ({"max_staleness": 2}, 2), ({"merge": "sum"}, 4)]
+)
 def test_the_default_bound_stretches_over_a_long_round_trip(settings, bound):
     job = Job(2, 1e-6, **settings)
     job.train(30)

@@ -22,12 +22,6 @@ __all__ = ["CHECK_INTERVAL_S", "Context", "HostContext", "Weights"]
 WeightSample = Callable[[], Weights]
 
 CHECK_INTERVAL_S = 0.1
-# On a short link, more unsettled steps than these only hide that the engines cannot keep up.
-_USUAL_STALENESS = 4
-# A change settles within so many round trips. To cover them, the bound grows to so many times what
-# the model bears at the full rate: a step at a lower rate teaches more than waiting does.
-_SETTLING_TRIPS = 3
-_LONG_LINK_STRETCH = 8
 # A paced solver lets steps share a merge until merging takes no more than this part of its time.
 # Over UDP, the engine's work on a merge is two to three times as much again.
 _MERGING_SHARE = 0.02
@@ -87,15 +81,7 @@ class Context(ABC):
     @property
     def max_staleness(self) -> int:
         given = self._settings.max_staleness
-        return self._default_staleness() if given is None else given
-
-    def _default_staleness(self) -> int:
-        bearable = self._policy.bearable_staleness
-        trips = _SETTLING_TRIPS * self._buffer.round_trip_ns / (self._buffer.step_ns or math.inf)
-        far = min(trips, _LONG_LINK_STRETCH * (1 + bearable))
-        # Under a low rate, what a step gains by not waiting is taken from the rate again.
-        least = self._least_staleness - self._policy.is_braking
-        return int(max(least, min(bearable, _USUAL_STALENESS), far))
+        return self._policy.staleness_bound(self._least_staleness) if given is None else given
 
     def step(self) -> None:
         """Count a step and merge it. A GPU's change may reach the buffer during later steps."""

@@ -9,10 +9,17 @@ from typing import NamedTuple, Protocol
 from ibsync.config.settings import Merge
 from ibsync.engine import _native
 from ibsync.errors import DivergedError
+from ibsync.monitor.sample import LOW_RATE
 from ibsync.sync.job_pb2 import Load
 from ibsync.sync.merge.rate import MergeSample, RateController, Weights
 
 LOOK_AHEAD_STEPS = 2
+# On a short link, more unsettled steps than these only hide that the engines cannot keep up.
+_USUAL_STALENESS = 4
+# A change settles within so many round trips. To cover them, the bound grows to so many times what
+# the model bears at the full rate: a step at a lower rate teaches more than waiting does.
+_SETTLING_TRIPS = 3
+_LONG_LINK_STRETCH = 8
 # A correction that comes late dies down while its rate times its delay is under pi / 2.
 _STABLE_GAIN = 1.5
 
@@ -158,17 +165,16 @@ class MergePolicy:
                     self._merger.discard_change((span.start, span.end))
         self._fences = [fence for fence in self._fences if steps < fence[0]]
 
-    @property
-    def bearable_staleness(self) -> float:
-        """How many unsettled steps the model bears at the full rate, if the rule measures that."""
-        if self._controller is None:
-            return math.inf
-        return (self._controller.bearable_age - 1) * self._steps_per_merge
-
-    @property
-    def is_braking(self) -> bool:
-        """True if the measurements hold the rate under a half."""
-        return self._controller is not None and self._controller.rate < 0.5
+    def staleness_bound(self, least: int) -> int:
+        """The default bound, for a solver that needs `least` to hide a short link."""
+        if (controller := self._controller) is None:
+            return max(least, _USUAL_STALENESS)
+        bearable = controller.bearable_age * self._steps_per_merge  # In steps.
+        trips = _SETTLING_TRIPS * self._buffer.round_trip_ns / (self._buffer.step_ns or math.inf)
+        near = min(bearable - self._steps_per_merge, _USUAL_STALENESS)
+        far = min(trips, _LONG_LINK_STRETCH * bearable)
+        # Under a low rate, what a step gains by not waiting is taken from the rate again.
+        return int(max(least - (controller.rate < LOW_RATE), near, far))
 
     def _merge(self, training: bool, takes: bool, steps: int) -> int:
         roster, solvers = self._buffer.roster, max(1, self._buffer.solvers)

@@ -64,18 +64,24 @@ class RateController:
         self._speed = 0.0  # The others' movement in one merge, as a part of the weights' size.
         self._own_speed = 0.0  # Likewise this solver's change.
         self._momentum = 1.0  # The cosine between this solver's last two changes.
+        self._activity = 1.0  # Fades while the others bring next to nothing.
         self._response = self._movement = 0.0  # Decaying sums, whose ratio is the curvature.
         self._last: _Merge | None = None
 
     def update(self, sample: MergeSample, rate: float, solvers: int, age: float) -> None:
         """Take note of a merge at this `rate`. A change is `age` merges old when it arrives."""
+        if not sample.change.any():  # Nothing was learnt, or only where the sample cannot see.
+            return
         with np.errstate(all="ignore"):
             growth = self._measure(sample, age)
         # With momentum, a gradient goes on acting over the following steps' movement too.
         expected = self._speed * age * growth * (0.1 + self._momentum)
         self.drift = max(expected, 0.6 * self.drift)  # Movement comes in bursts.
         curvature = max(0.0, self._response / self._movement) if self._movement else 0.0
-        self.gain = curvature * rate * solvers * age
+        # While the others are idle, as in a test, the curvature is old and nothing can oscillate.
+        is_moved = 4 * self._speed >= rate * self._own_speed
+        self._activity = 1.0 if is_moved else _DECAY * self._activity
+        self.gain = curvature * rate * solvers * age * self._activity
         drift, gain = max(self.drift / _DRIFT_LIMIT, 1e-6), max(self.gain, 1e-6)
 
         def toward(factor: float) -> float:
