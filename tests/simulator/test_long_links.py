@@ -71,6 +71,13 @@ def test_auto_finds_a_precision_at_which_solvers_do_not_wait(link, floats, ranks
     assert set(figures["bits"]) <= bits and figures["waiting"].max() < 0.1
 
 
+def test_auto_leaves_a_fast_link_alone_that_several_streams_share():
+    link = Link(1800, 0.2, burst_bytes=9000)
+    training = Training(link, 1_000_000, step_ms=3, bound=8, ranks=4, mtu=9000, wire="auto")
+    figures = training.run(0.9)
+    assert figures["waiting"].min() > 0.1 and figures["bits"].min() == 32
+
+
 def test_auto_returns_to_float32_when_the_link_has_room_again():
     training = Training(Link(2, 50, burst_bytes=9000), 30_000, step_ms=100, bound=8, wire="auto")
     assert training.run(6)["bits"].max() < 32

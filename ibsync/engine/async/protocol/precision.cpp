@@ -28,6 +28,10 @@ bool PrecisionChooser::is_due(Nanoseconds step_ns, Nanoseconds round_trip_ns,
 void PrecisionChooser::judge(const std::vector<Usage>& peers, Precision used, Nanoseconds step_ns,
                              Nanoseconds now_ns) {
   began_ns_ = now_ns;
+  uint64_t bytes = 0;  // One thread would code all of the streams, which share one link.
+  Nanoseconds busy_ns = 0;
+  for (const Usage& peer : peers) bytes += peer.bytes, busy_ns = std::max(busy_ns, peer.busy_ns);
+  const bool is_fast = bytes > kMostBytesPerNanosecond * busy_ns;
   // A load is a cycle's time on the link, over the time in which the link would keep up.
   double load = 0, proven_load = 0;
   bool is_behind = false, is_measured = false;
@@ -40,7 +44,7 @@ void PrecisionChooser::judge(const std::vector<Usage>& peers, Precision used, Na
     const double its_load = cycle_ns / std::max(2 * step_ns, peer.round_trip_ns);
     load = std::max(load, its_load);
     const bool is_full = peer.is_long ? peer.is_steady : peer.least_queue_ns > kStandingQueue;
-    if (its_load <= 1 || !is_full || peer.bytes > kMostBytesPerNanosecond * peer.busy_ns) continue;
+    if (its_load <= 1 || !is_full || is_fast) continue;
     is_behind = true;
     if (peer.is_long || was_behind_) proven_load = std::max(proven_load, its_load);
   }
