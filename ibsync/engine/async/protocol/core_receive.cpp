@@ -36,6 +36,7 @@ void Core::receive(Bytes datagram, Nanoseconds now_ns) {
   Traffic& traffic = by_multicast ? counters_.mcast : counters_.ucast;
   ++traffic.received;
   traffic.received_bytes += datagram.size();
+  peer.usage.received_bytes += datagram.size();
   if (!peer.heard) {  // It has just come up, and missed our probes so far.
     peer.probes = ProbeTimer();
     mcast_probes_ = ProbeTimer();

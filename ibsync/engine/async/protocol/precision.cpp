@@ -28,10 +28,14 @@ bool PrecisionChooser::is_due(Nanoseconds step_ns, Nanoseconds round_trip_ns,
 void PrecisionChooser::judge(const std::vector<Usage>& peers, Precision used, Nanoseconds step_ns,
                              Nanoseconds now_ns) {
   began_ns_ = now_ns;
-  uint64_t bytes = 0;  // One thread would code all of the streams, which share one link.
+  uint64_t sent = 0, received = 0;  // One thread would code all streams, which share one link.
   Nanoseconds busy_ns = 0;
-  for (const Usage& peer : peers) bytes += peer.bytes, busy_ns = std::max(busy_ns, peer.busy_ns);
-  const bool is_fast = bytes > kMostBytesPerNanosecond * busy_ns;
+  for (const Usage& peer : peers) {
+    sent += peer.bytes;
+    received += peer.received_bytes;
+    busy_ns = std::max(busy_ns, peer.busy_ns);
+  }
+  const bool is_fast = std::max(sent, received) > kMostBytesPerNanosecond * busy_ns;
   // A load is a cycle's time on the link, over the time in which the link would keep up.
   double load = 0, proven_load = 0;
   bool is_behind = false, is_measured = false;

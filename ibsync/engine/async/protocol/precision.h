@@ -16,6 +16,7 @@ struct Usage {
   uint64_t deltas = 0;
   uint64_t bytes = 0;
   uint64_t whole_bytes = 0;             // Of those, the ones that were not compressed.
+  uint64_t received_bytes = 0;          // From that peer, by multicast too.
   Nanoseconds least_queue_ns = kNever;  // The shortest wait of any datagram on its way.
   bool is_steady = true;  // On a long path, the window has matched the link all along.
   // These are filled in at the interval's end.
