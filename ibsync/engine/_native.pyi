@@ -19,7 +19,9 @@ class Buffer:
     step_ns: int
     round_trip_ns: int
     alone: bool
-    def __init__(self, floats: int, chunk_floats: int, rails: int) -> None: ...
+    def __init__(
+        self, floats: int, chunk_floats: int, rails: int, *, shared: bool = False
+    ) -> None: ...
     @staticmethod
     def attach(fds: Sequence[int]) -> Buffer: ...
     @property

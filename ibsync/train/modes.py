@@ -100,7 +100,7 @@ class AsyncMode(Mode):
     can_idle = True
 
     def __init__(self, request: Request, launch: LaunchConfig, pool: WorkerPool) -> None:
-        self.path = EnginePath(launch, request.settings)
+        self.path = EnginePath(launch, request.settings, shared=True)
         self._pool = pool
         # A solver that is alone for good merges nothing, so only it has the weights.
         self._merges = not (launch.alone and len(pool.solvers) == 1)

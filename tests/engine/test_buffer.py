@@ -28,7 +28,7 @@ while True:
 
 
 def test_a_solver_that_dies_with_a_lock_stops_nobody():
-    buffer = _native.Buffer(1 << 20, 1 << 14, 1)  # One stripe, and so one lock.
+    buffer = _native.Buffer(1 << 20, 1 << 14, 1, shared=True)  # One stripe, and so one lock.
     solver = Process(
         [sys.executable, "-c", MERGE_FOR_EVER, f"/proc/{os.getpid()}/fd/{buffer.fds[0]}"]
     )

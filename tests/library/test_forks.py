@@ -8,7 +8,7 @@ import pytest
 from harness import Process, free_port
 
 PRELUDE = """
-import contextlib, gc, os, socket, sys, threading, time
+import contextlib, gc, os, re, socket, sys, threading, time
 import numpy as np
 import ibsync
 
@@ -22,6 +22,10 @@ def held():
         with contextlib.suppress(OSError):
             links[fd] = os.readlink(f"/proc/self/fd/{fd}")
     mapped = {line for line in open("/proc/self/maps") if "memfd:ibsync" in line}
+    # A private flat buffer is known by its flags: no reserve, and huge pages.
+    with open("/proc/self/smaps") as smaps:
+        found = re.findall(r"^(\\w+-\\w+) .*?^VmFlags:(.*?)$", smaps.read(), re.M | re.S)
+    mapped |= {place for place, flags in found if {"nr", "hg"} <= {*flags.split()}}
     return {each for each in links.items() if each[1] != os.devnull} | mapped
 
 def in_child(work):

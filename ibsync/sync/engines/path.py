@@ -36,7 +36,7 @@ class EnginePath(DataPath):
 
     Making it checks the network settings. `set_weights` must come before the job starts.
     `on_ready` is called once, when the buffer holds the job's first weights and no rank has
-    changed them yet, unless this rank has joined late.
+    changed them yet, unless this rank has joined late. Other processes can map a `shared` buffer.
     """
 
     takeover = " Its chunks are taken over"
@@ -47,8 +47,10 @@ class EnginePath(DataPath):
         settings: Settings,
         on_ready: Callable[[], None] = lambda: None,
         near_adapter: str | None = None,
+        *,
+        shared: bool = False,
     ) -> None:
-        self._settings, self._on_ready = settings, on_ready
+        self._settings, self._on_ready, self._shared = settings, on_ready, shared
         self._rails = Rails(settings.network, launch.loopback_only, near_adapter)
         self._wire = choose_wire(settings, launch.loopback_only)
         self._precision_log = PrecisionLog()
@@ -92,7 +94,7 @@ class EnginePath(DataPath):
                 f"Datagrams of {plan.datagram_bytes} bytes are too small for this many ranks. "
                 "Raise the MTU."
             )
-        self._buffer = _native.Buffer(self._floats, chunk_floats, plan.rails)
+        self._buffer = _native.Buffer(self._floats, chunk_floats, plan.rails, shared=self._shared)
         first, self._first_weights = self._first_weights, None
         if seeded := cluster.rank == 0:
             assert first

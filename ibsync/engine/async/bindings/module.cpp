@@ -37,7 +37,8 @@ auto on_floats(Floats& array, uint64_t count, Call call) {
 
 void bind_buffer(py::module_& module) {
   py::class_<Buffer, std::shared_ptr<Buffer>>(module, "Buffer")
-      .def(py::init<uint64_t, uint32_t, uint32_t>(), "floats"_a, "chunk_floats"_a, "rails"_a)
+      .def(py::init<uint64_t, uint32_t, uint32_t, bool>(), "floats"_a, "chunk_floats"_a, "rails"_a,
+           py::kw_only(), "shared"_a = false)
       .def_static("attach", [](std::vector<int> fds) { return std::make_shared<Buffer>(fds); })
       .def_property_readonly("fds", &Buffer::fds)
       .def_property_readonly("floats", &Buffer::floats)

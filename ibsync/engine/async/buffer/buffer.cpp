@@ -38,7 +38,7 @@ StripeLock::StripeLock(Stripe& stripe) : mutex_(stripe.mutex) {
   if (pthread_mutex_lock(&mutex_) == EOWNERDEAD) pthread_mutex_consistent(&mutex_);
 }
 
-Buffer::Buffer(uint64_t floats, uint32_t chunk_floats, uint32_t rails)
+Buffer::Buffer(uint64_t floats, uint32_t chunk_floats, uint32_t rails, bool shared)
     : floats_(floats), chunk_floats_(chunk_floats) {
   if (!chunk_floats || chunk_floats % kChunkAlignFloats || floats / chunk_floats >= INT32_MAX ||
       !rails || rails > kMaxRails) {
@@ -46,7 +46,8 @@ Buffer::Buffer(uint64_t floats, uint32_t chunk_floats, uint32_t rails)
   }
   try {
     // Unlike a file in /dev/shm, a memfd has no size limit and leaves nothing behind.
-    fds_.push_back(checked(close_on_fork(memfd_create("ibsync", MFD_CLOEXEC)), "memfd_create"));
+    fds_.push_back(
+        shared ? checked(close_on_fork(memfd_create("ibsync", MFD_CLOEXEC)), "memfd_create") : -1);
     while (fds_.size() <= rails) {
       fds_.push_back(checked(close_on_fork(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)), "eventfd"));
     }
@@ -90,8 +91,10 @@ void Buffer::map(bool create) {
   const size_t part_bytes = whole_pages(size_t{chunks()} * chunk_floats_ * sizeof(float));
   part_floats_ = part_bytes / sizeof(float);
   bytes_ = kPageBytes + stripe_bytes + kStaggerBytes + 3 * part_bytes;
-  if (create) checked(ftruncate(fds_[0], bytes_), "sizing the flat buffer");
-  void* memory = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, fds_[0], 0);
+  const bool shared = fds_[0] >= 0;
+  if (create && shared) checked(ftruncate(fds_[0], bytes_), "sizing the flat buffer");
+  const int flags = shared ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  void* memory = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, flags, fds_[0], 0);
   checked(memory == MAP_FAILED ? -1 : 0, "mapping the flat buffer");
   madvise(memory, bytes_, MADV_HUGEPAGE);
   madvise(memory, bytes_, MADV_DONTFORK);  // A child would keep it allocated after the job.
@@ -104,7 +107,9 @@ void Buffer::map(bool create) {
 
 void Buffer::release() {
   if (control_ && getpid() == mapped_by_) munmap(control_, bytes_);
-  for (int fd : fds_) close(fd);
+  for (int fd : fds_) {
+    if (fd >= 0) close(fd);
+  }
 }
 
 Range Buffer::rail_chunks(uint32_t rail) const {

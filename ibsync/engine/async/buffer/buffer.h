@@ -1,4 +1,4 @@
-// The flat parameter buffer: shared memory that a rank's solvers and engines all map.
+// The flat parameter buffer: memory that a rank's solvers and engines share.
 //
 // A chunk's value, as solvers see it, is the sum of three parts:
 //   position   its last position, unmodified; only the engine writes it
@@ -35,7 +35,9 @@ struct alignas(64) Stripe {
   // The pending part is only what compression has held back. Whoever adds to it clears this.
   std::atomic<uint64_t> held_back;
   uint64_t in_flight;
-  uint64_t side;                       // Which of the two delta arrays holds the pending part.
+  // Which of the two delta arrays holds the pending part. The second is used only beside the
+  // first, so it takes no memory while each delta is acknowledged before the next merge.
+  uint64_t side;
   std::atomic<uint64_t> pending_load;  // The engine peeks at this too.
   uint64_t in_flight_load;
 };
@@ -74,13 +76,14 @@ class Buffer {
     std::atomic<bool> alone;  // The job has no other rank, so nothing is waited for.
   };
 
-  Buffer(uint64_t floats, uint32_t chunk_floats, uint32_t rails);
+  // Other processes can map only a `shared` one. Any other gets huge pages on more systems.
+  Buffer(uint64_t floats, uint32_t chunk_floats, uint32_t rails, bool shared = false);
   // Maps another process's buffer, given copies of its fds(), which it takes over.
   explicit Buffer(std::vector<int> fds);
   ~Buffer();
   Buffer(const Buffer&) = delete;
 
-  // The memory's descriptor, then each rail's doorbell.
+  // The memory's descriptor, or -1 if it is not shared, and then each rail's doorbell.
   const std::vector<int>& fds() const { return fds_; }
   int doorbell(uint32_t rail) const { return fds_[1 + rail]; }
 

@@ -170,8 +170,10 @@ void Replica::drop_pending(uint32_t chunk) {
 }
 
 void Replica::drop_in_flight(uint32_t chunk) {
-  buffer_->stripe_of(chunk).in_flight &= ~Buffer::bit(chunk);
-  buffer_->stripe_of(chunk).in_flight_load &= ~Buffer::bit(chunk);
+  Stripe& stripe = buffer_->stripe_of(chunk);
+  stripe.in_flight &= ~Buffer::bit(chunk);
+  stripe.in_flight_load &= ~Buffer::bit(chunk);
+  if (!(stripe.pending & Buffer::bit(chunk))) stripe.side &= ~Buffer::bit(chunk);
   settle(state(chunk).in_flight_since);
 }
 
