@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -71,6 +72,56 @@ def test_kills_one_right_after_another(victims):
             job.ranks[victim].signal(signal.SIGKILL)
             survivors[0].wait_for(f"Rank {victim} on {hosts.address(victim)} is gone")
         job.finish(*survivors)
+
+
+def take_rail_down(hosts, host, rail):
+    """UDP rails share an interface. Rail 0 has the rank's port, from which it also multicasts."""
+    way = "!=" if rail else "=="
+    own, rule = hosts.address(host), f"udp sport {way} {PORT}"
+    for other in range(hosts.count):
+        hosts.drop(other, rule if other == host else f"ip saddr {own} {rule}")
+
+
+@pytest.mark.parametrize(("count", "rail", "options"), [(3, 1, {}), (2, 0, {"wire": "int8"})])
+def test_a_dead_rails_chunks_go_by_the_other_and_come_back(count, rail, options):
+    with Hosts(count, loss=1) as hosts:
+        job = Job(hosts, rails=2, **options)
+        take_rail_down(hosts, 1, rail)
+        for rank in job.ranks:
+            rank.wait_for(f"Rail {rail} .* does not reach rank.* go by rail {1 - rail}")
+        for _ in range(3):
+            job.wait_for_size(count, *job.ranks)
+        for host in range(count):
+            hosts.mend(host)
+        for rank in job.ranks:
+            rank.wait_for(f"Rail {rail} .* reaches rank.* again")
+        take_rail_down(hosts, 1, 1 - rail)  # Now the job lives only if the first has come back.
+        job.ranks[0].wait_for(f"Rail {1 - rail} .* does not reach rank 1, .* go by rail {rail}")
+        results = job.finish()
+    assert not any(each["stats"]["rejected"] for each in results)
+    assert not any(rank.find("is gone|by TCP") for rank in job.ranks)
+
+
+def test_a_rank_dies_and_another_joins_while_rails_are_dead():
+    with Hosts(4) as hosts:
+        job = Job(hosts, 3, rails=3)
+        take_rail_down(hosts, 1, 1)  # Rails 1 and 2.
+        for rail in (1, 2):
+            job.ranks[0].wait_for(f"Rail {rail} .* does not reach rank 1, .* go by rail 0")
+        job.ranks[2].signal(signal.SIGKILL)
+        job.ranks[0].wait_for("Rank 2 on .* is gone")
+        job.start(server=hosts.address(0))
+        job.finish(*job.ranks[:2], job.ranks[3])
+
+
+def test_a_frozen_rank_is_not_taken_for_a_dead_rail():
+    with Hosts(2) as hosts:
+        job = Job(hosts, rails=2, peer_timeout=20)
+        job.ranks[1].signal(signal.SIGSTOP)
+        time.sleep(1.5)
+        job.ranks[1].signal(signal.SIGCONT)
+        job.finish()
+    assert not any(rank.find("does not reach") for rank in job.ranks)
 
 
 def test_sigterm_hands_over_deltas_that_are_still_on_their_way():

@@ -10,6 +10,7 @@ from ibsync.config.settings import Wire
 from ibsync.engine import _native
 from ibsync.errors import ChannelError
 from ibsync.monitor.sample import RailSample, Sample, SolverTotals
+from ibsync.sync.engines.detours import DetourLog
 from ibsync.sync.engines.rails import Endpoint, Rails
 
 
@@ -45,6 +46,11 @@ class Engines:
         self._ranks: dict[int, int] = {}  # By slot.
         self._chunks = [buffer.rail_chunks(rail) for rail in range(len(rails.channels))]
         self._engines: list[_native.Engine] = []
+        self._members: dict[int, int] = {}  # Their ranks, by slot.
+        self._detour_log: DetourLog | None = None
+        if len(rails.channels) > 1:
+            detours = _native.Detours(buffer, cluster.job.slots)
+            self._detour_log = DetourLog(detours, [each.name for each in rails.channels])
         for rail, channel in enumerate(rails.channels):
             identity = _native.Identity(
                 job=cluster.job.id ^ rail,
@@ -56,12 +62,16 @@ class Engines:
                 multicast=not rails.no_multicast,
                 wire=getattr(_native.Wire, wire.upper()),
             )
-            self._engines.append(_native.Engine(buffer, rail, identity, channel.native(self._slot)))
+            native = channel.native(self._slot)
+            if self._detour_log:
+                native = _native.DetourChannel(native, detours, rail, identity)
+            self._engines.append(_native.Engine(buffer, rail, identity, native))
 
     def begin_epoch(self, view: View) -> None:
         if not self._engines:
             return
-        self._ranks |= {member.slot: member.rank for member in view.members}
+        self._members = {member.slot: member.rank for member in view.members}
+        self._ranks |= self._members
         endpoints = [Endpoint.decode(member.endpoint) for member in view.members]
         capacity = min(each.receive_capacity for each in endpoints)
         for rail, engine in enumerate(self._engines):
@@ -71,6 +81,11 @@ class Engines:
                 if member.slot != self._slot
             }
             engine.begin_epoch(make_epoch(view, self._chunks[rail], capacity), routes)
+
+    def log_detours(self) -> None:
+        """Say which rails have died or come back since the last call."""
+        if self._detour_log:
+            self._detour_log.note(self._members)
 
     def retire(self) -> None:
         for engine in self._engines:
@@ -115,5 +130,6 @@ class Engines:
         return Sample(time.monotonic(), rails, totals, silent_s, round_trip_s)
 
     def close(self) -> None:
+        self._detour_log = None  # It holds the buffer.
         while self._engines:
             self._engines.pop().stop()

@@ -130,6 +130,7 @@ class EnginePath(DataPath):
     def silent_s(self) -> Mapping[int, float] | None:
         if self._fallback:
             self._fallback.follow(self.engines.statuses)
+        self.engines.log_detours()
         if not self._is_ready:  # Until then, the check of readiness judges silence.
             return {}
         statuses = self.engines.statuses()

@@ -2,7 +2,8 @@
 
 Members that could not reach it afterwards would wait for it. The engines keep their channels, so
 each member opens spare ones for the moment. Both ends ping with datagrams of the job's size, and
-the member says over TCP when it has heard the newcomer on every rail.
+the member says over TCP when it has heard the newcomer on every rail. After a third of the time
+one rail will do, as the engines carry a dead rail's datagrams over the others.
 """
 
 import asyncio
@@ -83,7 +84,7 @@ class PathCheck:
     def _pinging(
         self, channels: Sequence[OpenChannel], slot: int, routes: Routes
     ) -> Iterator[Callable[[int], bool]]:
-        """Yield a function that says whether a slot has been heard on every rail."""
+        """Yield a function that says whether a slot has been heard on enough rails."""
         probes = [
             Probe(
                 channel,
@@ -97,7 +98,13 @@ class PathCheck:
             stack.callback(probes.clear)
             for probe in probes:
                 stack.enter_context(probe.serving([self.datagram_bytes]))
-            yield lambda other: all(other in probe.reached_by for probe in probes)
+            patient_until = time.monotonic() + self.timeout_s / 3
+
+            def has_heard(other: int) -> bool:
+                heard = [other in probe.reached_by for probe in probes]
+                return all(heard) or (any(heard) and time.monotonic() > patient_until)
+
+            yield has_heard
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import time
 from ibsync.cluster.control_pb2 import View
 from ibsync.config.settings import Settings
 from ibsync.errors import ChannelError, ClusterError
+from ibsync.sync.engines.detours import name_numbered
 from ibsync.sync.engines.engines import Engines
 from ibsync.sync.engines.rails import Rails
 
@@ -55,8 +56,9 @@ class ReadinessCheck:
             if now < self._reached_at + (timeout_s if insisting else self._multicast_wait_s):
                 return False
             if insisting:
+                ranks = name_numbered("rank", missed)
                 raise ChannelError(
-                    f"--multicast is on, but multicast does not reach {_name(missed)}. Let the "
+                    f"--multicast is on, but multicast does not reach {ranks}. Let the "
                     "switches and firewalls pass it, or use --multicast auto."
                 )
         if links:
@@ -68,13 +70,8 @@ class ReadinessCheck:
             log.info("Positions go by unicast: %s", self._rails.no_multicast)
         elif missed:
             log.info(
-                "Positions go by unicast to %s, which multicast has not reached", _name(missed)
+                "Positions go by unicast to %s, which multicast has not reached",
+                name_numbered("rank", missed),
             )
         else:
             log.info("Positions go by multicast, which reaches every rank")
-
-
-def _name(ranks: list[int]) -> str:
-    if len(ranks) > 8:
-        return f"{len(ranks)} ranks"
-    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"

@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "async/io/detours.h"
 #include "async/io/engine.h"
 #include "async/bindings/python_channel.h"
 #include "async/io/sealed_channel.h"
@@ -190,6 +191,12 @@ void bind_engine(py::module_& module) {
       .def("add_stream", &TcpFallback::add_stream, WithoutGil())
       .def("close_streams", &TcpFallback::close_streams, WithoutGil())
       .def("streams", &TcpFallback::streams, WithoutGil());
+  py::class_<Detours, std::shared_ptr<Detours>>(module, "Detours")
+      .def(py::init<std::shared_ptr<Buffer>, uint32_t>())
+      .def("carriers", &Detours::carriers)
+      .def("failure", &Detours::failure);
+  py::class_<DetourChannel, Channel, std::shared_ptr<DetourChannel>>(module, "DetourChannel")
+      .def(py::init<std::shared_ptr<Channel>, std::shared_ptr<Detours>, uint32_t, Identity>());
   py::class_<Splice>(module, "Splice")
       .def(py::init<int, int>())
       .def_property_readonly("has_ended", &Splice::has_ended);
