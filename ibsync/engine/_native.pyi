@@ -20,7 +20,13 @@ class Buffer:
     round_trip_ns: int
     alone: bool
     def __init__(
-        self, floats: int, chunk_floats: int, rails: int, *, shared: bool = False
+        self,
+        floats: int,
+        chunk_floats: int,
+        rails: int,
+        *,
+        shared: bool = False,
+        sparse: bool = False,
     ) -> None: ...
     @staticmethod
     def attach(fds: Sequence[int]) -> Buffer: ...
@@ -66,6 +72,9 @@ class WeightScan:
     ) -> NDArray[np.float32]: ...
 
 def checksums(addresses: Sequence[int], sizes_bytes: Sequence[int], threads: int) -> list[int]: ...
+def block_checksums(
+    address: int, size_bytes: int, block_bytes: int, threads: int
+) -> NDArray[np.uint64]: ...
 
 # Returns the ticket, and the place of a value that is not finite, at which it has stopped.
 def add_delta(buffer: Buffer, delta: NDArray[np.float32], start: int) -> tuple[int, int | None]: ...

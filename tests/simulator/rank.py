@@ -31,7 +31,8 @@ class Rank:
     def start(self, view):
         world, shape = self.world, self.world.shape
         self.state = "running"
-        self.buffer = _native.Buffer(shape.floats, shape.chunk_floats, 1)
+        sparse = shape.blank_chunks > 0
+        self.buffer = _native.Buffer(shape.floats, shape.chunk_floats, 1, sparse=sparse)
         identity = _native.Identity(
             job=1,
             slot=self.member.slot,

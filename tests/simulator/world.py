@@ -23,6 +23,7 @@ class Shape:
     first_sequence: int = 0
     timeout_s: float = 3.0
     tick_ns: int = 100 * MS
+    blank_chunks: int = 0  # The first so many start as zeros, in a sparse buffer.
 
     @property
     def floats(self):
@@ -42,6 +43,7 @@ class World:
         self.tamper = tamper or (lambda sender, datagram: (datagram,))
         self.keep_alive_ns = (2 * shape.timeout_s + VERDICT_S) * SECOND
         self.first_weights = np.arange(1, 1 + shape.floats, dtype=np.float32)
+        self.first_weights[: shape.blank_chunks * shape.chunk_floats] = 0
         self.ranks = {}  # By rank and incarnation: a joiner that never got in frees its number.
         self.to_poll = {}
         self._verbose = verbose

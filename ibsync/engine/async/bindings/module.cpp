@@ -4,9 +4,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "async/bindings/python_channel.h"
 #include "async/io/detours.h"
 #include "async/io/engine.h"
-#include "async/bindings/python_channel.h"
 #include "async/io/sealed_channel.h"
 #include "async/io/splice.h"
 #include "async/io/tcp_fallback.h"
@@ -38,8 +38,8 @@ auto on_floats(Floats& array, uint64_t count, Call call) {
 
 void bind_buffer(py::module_& module) {
   py::class_<Buffer, std::shared_ptr<Buffer>>(module, "Buffer")
-      .def(py::init<uint64_t, uint32_t, uint32_t, bool>(), "floats"_a, "chunk_floats"_a, "rails"_a,
-           py::kw_only(), "shared"_a = false)
+      .def(py::init<uint64_t, uint32_t, uint32_t, bool, bool>(), "floats"_a, "chunk_floats"_a,
+           "rails"_a, py::kw_only(), "shared"_a = false, "sparse"_a = false)
       .def_static("attach", [](std::vector<int> fds) { return std::make_shared<Buffer>(fds); })
       .def_property_readonly("fds", &Buffer::fds)
       .def_property_readonly("floats", &Buffer::floats)

@@ -154,6 +154,22 @@ std::vector<uint64_t> checksums(const std::vector<uintptr_t>& addresses,
   return sums;
 }
 
+// One for each block of the memory. The last block may be shorter.
+py::array_t<uint64_t> block_checksums(uintptr_t address, uint64_t bytes, uint64_t block_bytes,
+                                      uint64_t threads) {
+  if (!block_bytes || kPieceBytes % block_bytes) throw std::invalid_argument("impossible block");
+  py::array_t<uint64_t> result((bytes + block_bytes - 1) / block_bytes);
+  uint64_t* sums = result.mutable_data();
+  read_pieces({bytes}, threads, [&](const Piece& piece) {
+    for (uint64_t at = piece.offset; at < piece.offset + piece.bytes; at += block_bytes) {
+      const char* block = reinterpret_cast<char*>(address) + at;
+      sums[at / block_bytes] = checksum(block, std::min(block_bytes, bytes - at));
+    }
+    return 0;
+  });
+  return result;
+}
+
 }  // namespace
 
 void bind_scan(py::module_& module) {
@@ -161,6 +177,8 @@ void bind_scan(py::module_& module) {
       .def(py::init<std::vector<WeightScan::Row>>())
       .def("largest_changes", &WeightScan::largest_changes, "baseline"_a.noconvert(), "threads"_a);
   module.def("checksums", &checksums, "addresses"_a, "sizes_bytes"_a, "threads"_a);
+  module.def("block_checksums", &block_checksums, "address"_a, "size_bytes"_a, "block_bytes"_a,
+             "threads"_a);
 }
 
 }  // namespace ibsync

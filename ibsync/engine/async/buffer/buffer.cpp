@@ -13,8 +13,8 @@
 #include <stdexcept>
 #include <system_error>
 
-#include "close_on_fork.h"
 #include "async/buffer/kernels.h"
+#include "close_on_fork.h"
 
 namespace ibsync {
 namespace {
@@ -38,8 +38,8 @@ StripeLock::StripeLock(Stripe& stripe) : mutex_(stripe.mutex) {
   if (pthread_mutex_lock(&mutex_) == EOWNERDEAD) pthread_mutex_consistent(&mutex_);
 }
 
-Buffer::Buffer(uint64_t floats, uint32_t chunk_floats, uint32_t rails, bool shared)
-    : floats_(floats), chunk_floats_(chunk_floats) {
+Buffer::Buffer(uint64_t floats, uint32_t chunk_floats, uint32_t rails, bool shared, bool sparse)
+    : floats_(floats), chunk_floats_(chunk_floats), sparse_(sparse) {
   if (!chunk_floats || chunk_floats % kChunkAlignFloats || floats / chunk_floats >= INT32_MAX ||
       !rails || rails > kMaxRails) {
     throw std::invalid_argument("impossible buffer layout");
@@ -96,7 +96,7 @@ void Buffer::map(bool create) {
   const int flags = shared ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   void* memory = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, flags, fds_[0], 0);
   checked(memory == MAP_FAILED ? -1 : 0, "mapping the flat buffer");
-  madvise(memory, bytes_, MADV_HUGEPAGE);
+  madvise(memory, bytes_, sparse_ ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
   madvise(memory, bytes_, MADV_DONTFORK);  // A child would keep it allocated after the job.
   mapped_by_ = getpid();
   auto* start = static_cast<uint8_t*>(memory);
@@ -153,7 +153,15 @@ void Buffer::read(float* values, uint64_t start, uint64_t count) const {
   }
 }
 
-void Buffer::load(const float* weights) { std::copy_n(weights, floats_, position(0)); }
+void Buffer::load(const float* weights) {
+  if (!sparse_) return void(std::copy_n(weights, floats_, position(0)));
+  for (uint64_t start = 0; start < floats_; start += chunk_floats_) {
+    const size_t bytes = std::min<uint64_t>(chunk_floats_, floats_ - start) * sizeof(float);
+    if (std::memcmp(position(0) + start, weights + start, bytes)) {
+      std::memcpy(position(0) + start, weights + start, bytes);
+    }
+  }
+}
 
 uint64_t Buffer::assign(const float* values, uint64_t start, uint64_t count) {
   if (start > floats_ || count > floats_ - start) throw std::invalid_argument("past the buffer");

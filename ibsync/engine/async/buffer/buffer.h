@@ -18,8 +18,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "channel.h"
 #include "async/buffer/chunk_set.h"
+#include "channel.h"
 
 namespace ibsync {
 
@@ -77,7 +77,9 @@ class Buffer {
   };
 
   // Other processes can map only a `shared` one. Any other gets huge pages on more systems.
-  Buffer(uint64_t floats, uint32_t chunk_floats, uint32_t rails, bool shared = false);
+  // A `sparse` one has long runs of zeros, which take no memory and travel as blanks (wire.h).
+  Buffer(uint64_t floats, uint32_t chunk_floats, uint32_t rails, bool shared = false,
+         bool sparse = false);
   // Maps another process's buffer, given copies of its fds(), which it takes over.
   explicit Buffer(std::vector<int> fds);
   ~Buffer();
@@ -90,6 +92,7 @@ class Buffer {
   Control& control() const { return *control_; }
   uint64_t floats() const { return floats_; }
   uint32_t chunk_floats() const { return chunk_floats_; }
+  bool sparse() const { return sparse_; }
   uint32_t chunks() const { return (floats_ + chunk_floats_ - 1) / chunk_floats_; }
   uint32_t stripes() const { return (chunks() + kStripeChunks - 1) / kStripeChunks; }
   Range rail_chunks(uint32_t rail) const;
@@ -132,6 +135,7 @@ class Buffer {
   std::vector<int> fds_;
   uint64_t floats_ = 0;
   uint32_t chunk_floats_ = 0;
+  bool sparse_ = false;
   size_t part_floats_ = 0;
   size_t bytes_ = 0;
   int mapped_by_ = 0;  // The process. A forked child has no mapping.

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 namespace ibsync {
 
@@ -11,6 +12,12 @@ void accumulate(float* target, const void* source, size_t count);
 
 // target = source, for a multiple of 16 floats.
 void overwrite(float* target, const void* source, size_t count);
+
+// Whether every bit is zero.
+inline bool is_blank(const void* values, size_t count) {
+  const auto* bytes = static_cast<const char*>(values);
+  return !*bytes && !std::memcmp(bytes, bytes + 1, count * sizeof(float) - 1);
+}
 
 // target = source, except where the source is NaN.
 void assign(float* target, const void* source, size_t count);

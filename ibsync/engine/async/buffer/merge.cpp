@@ -146,7 +146,7 @@ class Merger::Sweep {
 
   // Returns where a value is not finite, or kNowhere.
   uint64_t merge_stripe(uint64_t begin, uint64_t end) {
-    if (!recipe_.takes && has_nothing(begin, end)) return kNowhere;
+    if (is_left_out(begin, end) || (!recipe_.takes && has_nothing(begin, end))) return kNowhere;
     uint64_t bad = kNowhere;
     Stripe& stripe = buffer_.stripe_of(begin / buffer_.chunk_floats());
     StripeLock lock(stripe);
@@ -173,6 +173,14 @@ class Merger::Sweep {
     const float* shared = nullptr;
     float* mine = nullptr;  // The weights themselves if they are float32, or else a copy.
   };
+
+  bool is_left_out(uint64_t begin, uint64_t end) {
+    for (; next_segment_ < segments_.size(); ++next_segment_) {
+      const Segment& segment = segments_[next_segment_];
+      if (segment.start + segment.count > begin) return segment.start >= end;
+    }
+    return true;
+  }
 
   bool has_nothing(uint64_t begin, uint64_t end) const {
     for (uint64_t start = begin; start < end; start += kBlockFloats) {
@@ -360,11 +368,11 @@ class Merger::Sweep {
 
 void Merger::Unmap::operator()(void* pages) const { munmap(pages, bytes); }
 
-Merger::Pages Merger::zeroed_pages(size_t bytes) {
+Merger::Pages Merger::zeroed_pages(size_t bytes) const {
   bytes = std::max<size_t>(bytes, 1);
   void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (pages == MAP_FAILED) throw std::bad_alloc();
-  madvise(pages, bytes, MADV_HUGEPAGE);
+  madvise(pages, bytes, buffer_->sparse() ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
   madvise(pages, bytes, MADV_WIPEONFORK);  // Else a data loader's fork has every page copied.
   return Pages(pages, Unmap{bytes});
 }
@@ -382,7 +390,7 @@ Merger::Merger(std::shared_ptr<Buffer> buffer, std::vector<Span> averaged)
     }
     last = end;
   }
-  buffer_->read(base());
+  if (!buffer_->sparse()) buffer_->read(base());
 }
 
 void Merger::check(const Segments& segments) const {

@@ -74,6 +74,7 @@ class Merger {
   using Span = std::pair<uint64_t, uint64_t>;
 
   // `averaged` lists, in order, the spans that hold running statistics. Every rule averages them.
+  // The base starts as the buffer's value, or if that is sparse as zeros, until a `take`.
   Merger(std::shared_ptr<Buffer> buffer, std::vector<Span> averaged);
 
   // Overwrites the weights with the buffer's value.
@@ -108,7 +109,7 @@ class Merger {
     void operator()(void* pages) const;
   };
   using Pages = std::unique_ptr<void, Unmap>;
-  static Pages zeroed_pages(size_t bytes);
+  Pages zeroed_pages(size_t bytes) const;
 
   void check(const Segments& segments) const;
   uint16_t* lead() const { return static_cast<uint16_t*>(lead_.get()); }

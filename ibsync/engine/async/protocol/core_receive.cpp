@@ -70,6 +70,7 @@ bool Core::well_formed(const Header& header, const Peer& peer, Bytes datagram) {
   const bool whole = size == chunk_datagram_bytes_;
   const bool halved = size == chunk_datagram_bytes_ - replica_.chunk_bytes() / 2;
   const bool bare = size == head_bytes(identity_.slots);
+  const bool blank = size == head_bytes(identity_.slots) + kBlankBytes;
   const uint32_t epoch = epoch_of(header.version);
   switch (header.kind) {
     case Kind::kDelta:
@@ -77,9 +78,10 @@ bool Core::well_formed(const Header& header, const Peer& peer, Bytes datagram) {
     case Kind::kLoad:
       return whole && owning_ && owned_.contains(header.chunk) && epoch == epoch_;
     case Kind::kPosition:
-      return (whole || bare) && peer.member.owned.contains(header.chunk) && epoch == epoch_;
+      return (whole || bare || blank) && peer.member.owned.contains(header.chunk) &&
+             epoch == epoch_;
     case Kind::kOffer:
-      return whole && owned_.contains(header.chunk) && epoch < epoch_;
+      return (whole || blank) && owned_.contains(header.chunk) && epoch < epoch_;
     case Kind::kProbe:
       return whole || size == sizeof header;
     case Kind::kFeedback:
@@ -95,7 +97,8 @@ bool Core::well_formed(const Header& header, const Peer& peer, Bytes datagram) {
 void Core::receive_chunk(Peer& peer, const Header& header, Bytes datagram, Nanoseconds now_ns) {
   const uint32_t chunk = header.chunk;
   const uint8_t* acks = datagram.data() + sizeof header;
-  const Bytes values = datagram.subspan(head_bytes(identity_.slots));
+  Bytes values = datagram.subspan(head_bytes(identity_.slots));
+  if (values.size() == kBlankBytes) values = Bytes(padding_).first(replica_.chunk_bytes());
   if (header.kind == Kind::kOffer) {
     replica_.accept_position(chunk, header.version, acks, values.data());
   } else if (header.kind == Kind::kDelta || header.kind == Kind::kLoad) {

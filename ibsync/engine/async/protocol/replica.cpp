@@ -18,10 +18,22 @@ Replica::Replica(std::shared_ptr<Buffer> buffer, uint32_t rail, uint16_t slot, u
       states_(range_.size(), State{.version = seeded}),
       acks_(size_t{range_.size()} * ack_bytes_),
       unknown_chunks_(seeded ? 0 : range_.size()),
-      residuals_(bf16 ? size_t{range_.size()} * buffer_->chunk_floats() : 0),
       rounded_in_flight_(range_),
       seen_pending_((range_.size() + kStripeChunks - 1) / kStripeChunks) {
   if (slots % 32 || slot >= slots) throw std::invalid_argument("impossible slot");
+  if (bf16 && range_.size()) {
+    residuals_.reset(static_cast<float*>(std::calloc(range_.size(), chunk_bytes())));
+    if (!residuals_) throw std::bad_alloc();
+  }
+}
+
+Bytes Replica::position(uint32_t chunk) const {
+  const Bytes whole = as_bytes(buffer_->position(chunk));
+  return is_sparse_at(whole.data()) ? whole.first(kBlankBytes) : whole;
+}
+
+bool Replica::is_sparse_at(const void* values) const {
+  return buffer_->sparse() && is_blank(values, buffer_->chunk_floats());
 }
 
 void Replica::find_changes(std::vector<uint32_t>& found) {
@@ -67,7 +79,7 @@ Bytes Replica::outgoing_delta(uint32_t chunk, Precision precision) {
       rounded_in_flight_.erase(chunk);
     }
     stripe.in_flight |= Buffer::bit(chunk);
-    if (!residuals_.empty() && !has_load_in_flight(chunk)) {
+    if (residuals_ && !has_load_in_flight(chunk)) {
       const uint32_t floats = buffer_->chunk_floats();
       round_to_bf16(buffer_->in_flight(chunk), &residuals_[index(chunk) * floats], floats);
     }
@@ -82,7 +94,9 @@ bool Replica::accept_position(uint32_t chunk, uint64_t version, const uint8_t* a
   const bool acknowledged = acknowledges(chunk, acks);
   advance(chunk, version, acks);
   StripeLock lock(buffer_->stripe_of(chunk));
-  overwrite(buffer_->position(chunk), values, buffer_->chunk_floats());
+  if (!(is_sparse_at(values) && is_sparse_at(buffer_->position(chunk)))) {
+    overwrite(buffer_->position(chunk), values, buffer_->chunk_floats());
+  }
   if (acknowledged) drop_in_flight(chunk);
   return true;
 }

@@ -18,6 +18,7 @@
 //   is sent just the owner's part of it.
 #pragma once
 
+#include <cstdlib>
 #include <map>
 #include <memory>
 #include <vector>
@@ -49,7 +50,7 @@ class Replica {
 
   uint64_t version(uint32_t chunk) const { return state(chunk).version; }
   const uint8_t* acks(uint32_t chunk) const { return &acks_[index(chunk) * ack_bytes_]; }
-  Bytes position(uint32_t chunk) const { return as_bytes(buffer_->position(chunk)); }
+  Bytes position(uint32_t chunk) const;  // As it is sent: whole, or a blank.
   bool has_pending(uint32_t chunk) const { return state(chunk).pending_since != kNone; }
   bool has_in_flight(uint32_t chunk) const { return state(chunk).in_flight_since != kNone; }
 
@@ -111,6 +112,7 @@ class Replica {
   Bytes as_bytes(const float* values) const {
     return {reinterpret_cast<const uint8_t*>(values), chunk_bytes()};
   }
+  bool is_sparse_at(const void* values) const;  // Whether a chunk's are zeros, to be spared.
   bool acknowledges(uint32_t chunk, const uint8_t* acks) const;
   void advance(uint32_t chunk, uint64_t version, const uint8_t* acks);
   void apply_in_flight(uint32_t chunk);
@@ -139,7 +141,8 @@ class Replica {
   std::vector<State> states_;
   std::vector<uint8_t> acks_;
   uint32_t unknown_chunks_;
-  std::vector<float> residuals_;  // Empty without bf16.
+  // Null without bf16. Pages that are never written take no memory.
+  std::unique_ptr<float[], void (*)(void*)> residuals_{nullptr, std::free};
   ChunkSet rounded_in_flight_;
 
   Range owned_;

@@ -45,6 +45,9 @@ struct [[gnu::packed]] Header {
 };
 static_assert(sizeof(Header) == 36);
 
+// A *blank* is a position or an offer of a chunk of zeros, with one of them in place of all.
+constexpr size_t kBlankBytes = sizeof(float);
+
 // Clock readings in microseconds, which wrap around.
 struct Stamps {
   uint32_t own;     // The sender's.
