@@ -56,6 +56,8 @@ def pytest_configure():
     # In a shell's background it is ignored, and the commands under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ["IBSYNC_KEY"] = "the tests' key"  # The user's own file is left alone.
+    for name in [name for name in os.environ if name.startswith(("NCCL_IB_", "NCCL_SOCKET_"))]:
+        del os.environ[name]  # ibsync honours them, and a cluster's would steer the tests.
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -4,12 +4,16 @@ import ipaddress
 import os
 import re
 import socket
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from ibsync.channels import interfaces
+from ibsync.config import nccl
 from ibsync.config.settings import NetworkSettings
 from ibsync.errors import ChannelError, InputError
 
@@ -21,7 +25,8 @@ EFA_RULE = (
 )
 
 _UNUSED_GID = ":0000:0000:0000:0000"
-_LINK_LAYERS = ("InfiniBand", "EFA", "Ethernet")  # The preferred one first.
+_LINK_LAYERS = ("InfiniBand", "EFA", "Ethernet")  # Between equals, the first is preferred.
+_FULL_MEMBER, _PARTITION = 0x8000, 0x7FFF  # The two parts of a partition key.
 
 # Those worth a place in the log, under the names that mlx5, rxe and EFA give them.
 _COUNTERS = {
@@ -31,6 +36,7 @@ _COUNTERS = {
     ),
     "hw_counters": (
         *("sent_pkts", "rcvd_pkts", "send_err", "out_of_buffer", "np_cnp_sent", "rp_cnp_handled"),
+        *("packet_seq_err", "out_of_sequence", "local_ack_timeout_err", "rnr_nak_retry_err"),
         *("tx_pkts", "rx_pkts", "rx_drops"),
     ),
 }
@@ -44,6 +50,17 @@ class Gid:
     value: ipaddress.IPv6Address
     kind: str
     interface: str
+
+
+class Addressing(NamedTuple):
+    """Where a queue pair sends from, and how it marks packets: `Addressing` in verbs/device.h."""
+
+    device: str
+    port: int
+    gid_index: int
+    sl: int
+    traffic_class: int
+    pkey_index: int
 
 
 @dataclass(frozen=True)
@@ -114,19 +131,34 @@ class Port:
                     found.append(Gid(index, ipaddress.IPv6Address(text), kind, interface))
         return found
 
+    @property
+    def hosts(self) -> list[str]:
+        """The routable IP addresses among the GIDs. Only RoCE has any."""
+        return [_host_of(gid) for gid in self.gids if self.is_roce and not gid.value.is_link_local]
+
+    def addressing(self, settings: NetworkSettings, gid: Gid) -> Addressing:
+        sl, traffic_class = (
+            nccl.read_number(option) if given is None else given
+            for option, given in (("sl", settings.sl), ("traffic_class", settings.traffic_class))
+        )
+        marks = sl or 0, traffic_class or 0, self.pkey_index(settings.pkey)
+        return Addressing(self.device, self.number, gid.index, *marks)
+
     def choose_gid(self, wanted_index: int | None, host: str | None) -> Gid:
         """Return the GID to use.
 
         On RoCE: version 2, routable, IPv4, and best of all the address that the job uses.
         """
-        gids = list(self.gids)
+        gids, source = list(self.gids), ""
+        if wanted_index is None and self.is_roce:  # NCCL too ignores its variable elsewhere.
+            wanted_index, source = nccl.read_number("gid_index"), ", which NCCL_IB_GID_INDEX names"
         if wanted_index is not None:
             for gid in gids:
                 if gid.index == wanted_index:
                     return gid
             choices = "; ".join(f"{gid.index} ({gid.kind} {gid.value})" for gid in gids)
             raise InputError(
-                f"{self} has no GID {wanted_index}. Its --gid-index can be: {choices}."
+                f"{self} has no GID {wanted_index}{source}. Its --gid-index can be: {choices}."
             )
         if self.is_roce:
             gids = [gid for gid in gids if gid.kind == "RoCE v2" and not gid.value.is_link_local]
@@ -146,14 +178,18 @@ class Port:
         return f"{self.link_layer} {prefix} {read_attribute(self.path / 'sm_lid')}"
 
     def pkey_index(self, pkey: int | None) -> int:
+        """Return the place of this partition's key, or of any partition's.
+
+        Two limited members cannot talk to each other, so a full membership comes first.
+        """
+        table = [(index, int(text, 0)) for index, text in _table(self.path / "pkeys")]
+        table = [(index, value) for index, value in table if value & _PARTITION]
+        for index, value in sorted(table, key=lambda entry: not entry[1] & _FULL_MEMBER):
+            if pkey is None or _same_partition(value, pkey):
+                return index
         if pkey is None:
             return 0
-        table = [(index, int(text, 0)) for index, text in _table(self.path / "pkeys")]
-        # The top bit means full membership, which is the better of the two.
-        for index, value in sorted(table, key=lambda entry: -entry[1]):
-            if value & 0x7FFF == pkey & 0x7FFF:
-                return index
-        choices = ", ".join(f"{value:#06x}" for _, value in table if value & 0x7FFF)
+        choices = ", ".join(f"{value:#06x}" for _, value in table)
         raise InputError(f"{self} is not in partition {pkey:#06x}. Its --pkey can be: {choices}.")
 
     def ipv4_address(self, gid: Gid, pkey: int | None) -> str | None:
@@ -174,7 +210,7 @@ class Port:
         if pkey is None:
             return found
         return [
-            p for p in found if int(read_attribute(p / "pkey") or "0", 0) & 0x7FFF == pkey & 0x7FFF
+            p for p in found if _same_partition(int(read_attribute(p / "pkey") or "0", 0), pkey)
         ]
 
     def counters(self) -> dict[str, int]:
@@ -195,7 +231,11 @@ def all_ports() -> list[Port]:
 
 
 def choose_ports(settings: NetworkSettings, host: str | None) -> list[Port]:
-    """The ports that the user named, or else all active ones of the best kind, best first."""
+    """The ports that the user named, or else all active ones that NCCL_IB_HCA admits, best first.
+
+    The fabric whose ports together are the fastest comes first, and within it the fastest port.
+    The others stay in the list, as only a trial shows which ports lead to other machines.
+    """
     ports = all_ports()
     listing = ", ".join(f"{port} ({port.link_layer}, {port.state})" for port in ports)
     if not ports:
@@ -211,13 +251,36 @@ def choose_ports(settings: NetworkSettings, host: str | None) -> list[Port]:
             f"No RDMA port is active: {listing}. Check the cable and, on InfiniBand, that a "
             "subnet manager runs; or use --transport udp."
         )
+    if names := nccl.read_names("adapter"):
+        usable = [port for port in usable if names.admits(port.device, port.number)]
+        if not usable:
+            raise ChannelError(
+                f"{names} leaves none of the active RDMA ports: {listing}. Correct it, or name "
+                "the ports with --adapter."
+            )
+    return _best_first(usable, host)
 
-    def drawbacks(port: Port) -> tuple[int, bool, bool, float]:
-        hosts = [_host_of(gid) for gid in port.gids if not gid.value.is_link_local]
-        return _LINK_LAYERS.index(port.link_layer), host not in hosts, not hosts, -port.rate_gbit
 
-    usable.sort(key=drawbacks)
-    return [port for port in usable if port.link_layer == usable[0].link_layer]
+def fastest_ports(ports: Sequence[Port]) -> list[Port]:
+    """Of ports that come best first, those on the first one's fabric and as fast as it."""
+    return [
+        port
+        for port in ports
+        if port.link_layer == ports[0].link_layer and port.rate_gbit >= ports[0].rate_gbit
+    ]
+
+
+def _best_first(ports: Sequence[Port], host: str | None) -> list[Port]:
+    addressed = [port for port in ports if port.hosts or not port.is_roce]
+    total_gbit: dict[str, float] = defaultdict(float)
+    for port in addressed:
+        total_gbit[port.link_layer] += port.rate_gbit
+
+    def drawbacks(port: Port) -> tuple[float, ...]:
+        fabric = -total_gbit[port.link_layer], _LINK_LAYERS.index(port.link_layer)
+        return port not in addressed, *fabric, -port.rate_gbit, host not in port.hosts
+
+    return sorted(ports, key=drawbacks)
 
 
 def _named_port(name: str, ports: list[Port], listing: str) -> Port:
@@ -228,6 +291,10 @@ def _named_port(name: str, ports: list[Port], listing: str) -> Port:
         if port.usable:
             return port
     raise ChannelError(f"The RDMA adapter {name} has no active port. This machine has: {listing}.")
+
+
+def _same_partition(pkey: int, other: int) -> bool:
+    return pkey & _PARTITION == other & _PARTITION
 
 
 def _host_of(gid: Gid) -> str:

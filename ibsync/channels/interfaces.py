@@ -2,13 +2,17 @@
 
 import dataclasses
 import ipaddress
+import logging
 import socket
 
 import psutil
 
+from ibsync.config import nccl
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import NetworkSettings
 from ibsync.errors import InputError
+
+log = logging.getLogger("ibsync")
 
 
 def addresses_of(interface: str, family: socket.AddressFamily) -> list[str]:
@@ -33,6 +37,23 @@ def address_of(interface: str) -> str:
     return found[0]
 
 
+def nccl_address() -> str:
+    """The address on the first interface that NCCL_SOCKET_IFNAME admits, or "".
+
+    Loopback does not count: it is named for NCCL's traffic within one machine.
+    """
+    if not (names := nccl.read_names("interface")):
+        return ""
+    admitted = [name for name, state in psutil.net_if_stats().items() if state.isup]
+    admitted = [name for name in psutil.net_if_addrs() if name in admitted and names.admits(name)]
+    for family in (socket.AF_INET, socket.AF_INET6):
+        for address in (each for name in admitted for each in addresses_of(name, family)):
+            if not ipaddress.ip_address(address).is_loopback:
+                return address
+    log.warning("%s admits no interface that leads to other machines, and is ignored", names)
+    return ""
+
+
 def with_addresses(launch: LaunchConfig, network: NetworkSettings) -> LaunchConfig:
     """Return the launch with the addresses that --interface and --advertise stand for."""
     own = address_of(network.interface) if network.interface else ""
@@ -40,6 +61,8 @@ def with_addresses(launch: LaunchConfig, network: NetworkSettings) -> LaunchConf
     host = launch.advertised_host or host  # A rank that rejoins may have no name server.
     if host and launch.loopback_only:
         raise InputError("These ranks share one machine and listen on loopback. Drop --advertise.")
+    if not (host or own or launch.loopback_only or launch.alone):
+        host = nccl_address()  # Unlike --interface, it leaves a rank listening on all addresses.
     try:
         found = socket.getaddrinfo(host, None) if host else []
     except socket.gaierror as error:

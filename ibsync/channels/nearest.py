@@ -9,7 +9,7 @@ from ibsync.errors import ChannelError
 
 
 def find_adapter(gpu_address: str | None, process: int) -> str | None:
-    """Name the active port with the fewest PCI bridges between it and the GPU at this address.
+    """Of the fastest ports, name that with the fewest PCI bridges to the GPU at this address.
 
     Processes take turns among equally near ports. None if there is no GPU, or no choice.
     """
@@ -18,6 +18,7 @@ def find_adapter(gpu_address: str | None, process: int) -> str | None:
         ports = adapters.choose_ports(NetworkSettings(), None) if gpu_address else []
     except ChannelError:
         return None
+    ports = adapters.fastest_ports(ports)
     if len(ports) < 2 or not gpu.exists():
         return None
     distances = {port: _distance(gpu, port.path.parent.parent / "device") for port in ports}

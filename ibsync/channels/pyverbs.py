@@ -53,11 +53,13 @@ class PyverbsChannel:
         port: int,
         gid_index: int,
         sl: int,
+        traffic_class: int,
         pkey_index: int,
         receive_depth: int,
         send_depth: int,
     ) -> None:
         self._port, self._gid_index, self._sl, self._depth = port, gid_index, sl, receive_depth
+        self._traffic_class = traffic_class
         self._destinations: dict[int, tuple[Any, int, int]] = {}
         self._handles: dict[tuple[bytes, int], Any] = {}
         self._group: Any = None
@@ -126,6 +128,7 @@ class PyverbsChannel:
         if (gid, lid) not in self._handles:
             destination = GID(ipaddress.IPv6Address(gid).exploded)
             route = GlobalRoute(dgid=destination, sgid_index=self._gid_index, hop_limit=255)
+            route.traffic_class = self._traffic_class
             is_global = int(routed or self._grh_required)
             where = AHAttr(
                 dlid=lid, sl=self._sl, is_global=is_global, port_num=self._port, gr=route

@@ -157,7 +157,9 @@ def _open(settings: NetworkSettings, host: str, port: int) -> OpenChannel:
     insisting = "verbs" in settings.transport or settings.adapter
     if settings.transport != "udp" and (insisting or (adapters.all_ports() and not loopback)):
         try:
-            return rdma.RdmaChannel(adapters.choose_ports(settings, host)[0], settings, host)
+            ports = adapters.choose_ports(settings, host)
+            own = [each for each in ports if host in each.hosts and not settings.adapter]
+            return rdma.RdmaChannel((own or ports)[0], settings, host)
         except ChannelError as error:
             if insisting:
                 raise

@@ -91,6 +91,7 @@ class RdmaChannel:
         self._port = port
         self._settings = settings
         self._gid = port.choose_gid(settings.gid_index, host)
+        self._addressing = port.addressing(settings, self._gid)
         self._queues, self.receive_capacity = self._open(library, shallow)
         forks.disown_in_child(self)
         self.name = port.device if port.number == 1 else str(port)
@@ -102,17 +103,17 @@ class RdmaChannel:
         self.network = port.network(self._gid)
         where = self._gid.kind if port.is_roce else port.link_layer
         where += f", LID {port.lid}" if port.is_infiniband else ""
-        self.description = (
-            f"{library} on {port} ({where}, GID {self._gid.index}), MTU {self.datagram_bytes}"
-        )
+        where += f", GID {self._gid.index}"
+        if traffic_class := self._addressing.traffic_class:
+            where += f", traffic class {traffic_class}"
+        self.description = f"{library} on {port} ({where}), MTU {self.datagram_bytes}"
 
     def _open(self, library: Transport, shallow: bool) -> tuple[_Queues, int]:
         if library == "verbs":
             from ibsync.engine._verbs import IBChannel as Queues
         else:
             from ibsync.channels.pyverbs import PyverbsChannel as Queues  # type: ignore[assignment]
-        port, pkey_index = self._port, self._port.pkey_index(self._settings.pkey)
-        where = (port.device, port.number, self._gid.index, self._settings.sl, pkey_index)
+        port, where = self._port, self._addressing
         limit_bytes = memlock.limit_bytes()
         depths = _RECEIVE_DEPTHS[-1:] if shallow else _RECEIVE_DEPTHS
         for depth in (d for d in depths if library == "verbs" or d <= _PYVERBS_DEPTH):

@@ -48,6 +48,7 @@ class Group:
         adapter: str | None = None,
         gid_index: int | None = None,
         sl: int | None = None,
+        traffic_class: int | None = None,
         pkey: int | None = None,
         interface: str | None = None,
         encrypt: Literal["on", "off"] | None = None,

@@ -38,7 +38,10 @@ class NetworkSettings:
         "channel pairs, each with a thread (default: one for each RDMA port)",
     ] = None
     gid_index: Annotated[int | None, whole(0, 255), "the RDMA port's GID to use"] = None
-    sl: Annotated[int, whole(0, 15), "InfiniBand service level"] = 0
+    sl: Annotated[int | None, whole(0, 15), "InfiniBand service level (default 0)"] = None
+    traffic_class: Annotated[
+        int | None, whole(0, 255), "RoCE's type-of-service byte: 4 * DSCP + ECN (default 0)"
+    ] = None
     # The partition key itself, not its index.
     pkey: Annotated[int | None, whole(1, 0xFFFF), "InfiniBand partition key, such as 0x8001"] = None
     interface: Annotated[

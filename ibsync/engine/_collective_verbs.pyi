@@ -2,7 +2,14 @@ from ibsync.engine._collective import Link, Records
 
 class Port:
     def __init__(
-        self, device: str, number: int, gid_index: int, sl: int, pkey_index: int, /
+        self,
+        device: str,
+        number: int,
+        gid_index: int,
+        sl: int,
+        traffic_class: int,
+        pkey_index: int,
+        /,
     ) -> None: ...
     def has_reliable_connections(self) -> bool: ...
 

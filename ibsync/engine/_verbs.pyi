@@ -9,6 +9,7 @@ class IBChannel(Channel):
         port: int,
         gid_index: int,
         sl: int,
+        traffic_class: int,
         pkey_index: int,
         receive_depth: int,
         send_depth: int,

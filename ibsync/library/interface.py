@@ -90,6 +90,7 @@ class IBSync:
         rails: int | None = None,
         gid_index: int | None = None,
         sl: int | None = None,
+        traffic_class: int | None = None,
         pkey: int | None = None,
         interface: str | None = None,
         advertise: str | None = None,

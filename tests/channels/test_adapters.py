@@ -91,11 +91,37 @@ def test_no_adapter_and_no_active_port_are_told_apart(sysfs):
         chosen()
 
 
-def test_all_ports_of_the_best_kind_are_offered_and_the_fastest_first(sysfs):
-    sysfs.roce("mlx5_0", "10.1.0.5/24", rate=800)
+def test_the_fabric_that_carries_most_comes_first_and_in_it_the_fastest_port(sysfs):
+    sysfs.roce("mlx5_0", "10.1.0.5/24", rate=400)
     sysfs.infiniband("mlx5_1", rate=2.5)
     sysfs.infiniband("mlx5_2", rate=400)
-    assert chosen("10.1.0.5") == ["mlx5_2:1", "mlx5_1:1"]
+    assert chosen("10.1.0.5") == ["mlx5_2:1", "mlx5_1:1", "mlx5_0:1"]
+    sysfs.roce("mlx5_0", "10.1.0.5/24", rate=800)
+    assert chosen("10.1.0.5") == ["mlx5_0:1", "mlx5_2:1", "mlx5_1:1"]
+
+
+@pytest.mark.parametrize("fabric", ["EFA", "RoCE"])
+def test_infiniband_ports_that_only_manage_a_switch_hide_nothing(sysfs, fabric):
+    sysfs.infiniband("ibp0")
+    sysfs.infiniband("ibp1")
+    for n in range(8):
+        sysfs.efa(f"rdma{n}") if fabric == "EFA" else sysfs.roce(f"rdma{n}", f"10.{n}.0.5/24")
+    ports = adapters.choose_ports(NetworkSettings(), None)
+    assert [port.fabric for port in ports] == [fabric] * 8 + ["InfiniBand"] * 2
+    assert adapters.fastest_ports(ports) == ports[:8]
+
+
+def test_a_front_end_port_comes_after_faster_ones_though_it_has_the_jobs_address(sysfs):
+    sysfs.roce("mlx5_0", "10.1.0.5/24", rate=25)
+    sysfs.roce("mlx5_1", "10.2.0.5/24", rate=400)
+    assert chosen("10.1.0.5") == ["mlx5_1:1", "mlx5_0:1"]
+
+
+def test_roce_ports_without_an_address_come_last_and_add_nothing_to_their_fabric(sysfs):
+    sysfs.port("mlx5_0", "Ethernet", GIDS[:2], rate=400)
+    sysfs.roce("mlx5_1", "10.2.0.5/24", rate=25)
+    sysfs.infiniband("mlx5_2")
+    assert chosen() == ["mlx5_2:1", "mlx5_1:1", "mlx5_0:1"]
 
 
 def test_on_roce_the_port_with_the_jobs_address_comes_first(sysfs):
@@ -118,6 +144,14 @@ def test_infiniband_has_a_lid_partitions_and_ipoib(sysfs):
         port.pkey_index(3)
 
 
+@pytest.mark.parametrize(
+    ("table", "index"), [([0x7FFF, 0, 0x8003, 0x8002], 2), ([0, 0x8000, 0x0005, 0x7FFF], 2)]
+)
+def test_the_first_full_membership_is_used_or_else_the_first_limited_one(sysfs, table, index):
+    sysfs.infiniband("mlx5_0", **{f"pkeys/{n}": hex(pkey) for n, pkey in enumerate(table)})
+    assert only_port().pkey_index(None) == index
+
+
 def test_efa_is_found_despite_its_link_layer_and_its_link_local_gid(sysfs):
     sysfs.port("cxi_0", "Unknown", [("fe80::1",)])
     sysfs.efa("rdmap16s27")
@@ -129,3 +163,9 @@ def test_counters_of_words_become_bytes_and_missing_ones_are_left_out(sysfs):
     files = {"counters/port_xmit_data": 10, "counters/port_xmit_wait": "N/A (no PMA)"}
     sysfs.infiniband("mlx5_0", **files, **{"hw_counters/out_of_buffer": 3})
     assert only_port().counters() == {"port_xmit_bytes": 40, "out_of_buffer": 3}
+
+
+def test_the_counters_of_reliable_connections_are_read(sysfs):
+    names = "packet_seq_err", "out_of_sequence", "local_ack_timeout_err", "rnr_nak_retry_err"
+    sysfs.infiniband("mlx5_0", **{f"hw_counters/{name}": 2 for name in names})
+    assert only_port().counters() == dict.fromkeys(names, 2)

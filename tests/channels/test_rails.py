@@ -42,6 +42,18 @@ def test_a_slow_port_is_used_only_if_the_fast_ones_do_not_reach():
     assert decide([[HEARD, 1, 1]], [25, 400, 200], 8)[0] == [0]
 
 
+def test_a_port_is_dropped_if_the_others_carry_more_without_it():
+    why = "at 100 Gbit/s it would hold the others back"
+    assert decide([[HEARD] * 4], [200, 200, 200, 100], 8) == ([0, 1, 2], [(3, why)])
+
+
+def test_the_rails_are_of_the_one_fabric_that_carries_most_of_those_that_reach():
+    rates, fabrics = [100, 100, 100, 200], ["InfiniBand"] * 3 + ["RoCE"]
+    why = "the job runs on InfiniBand, and it is RoCE"
+    assert decide([[HEARD] * 4], rates, 8, fabrics) == ([0, 1, 2], [(3, why)])
+    assert decide([[1, 1, 1, HEARD]], rates, 8, fabrics)[0] == [3]
+
+
 def test_the_fastest_are_kept_up_to_the_most_wanted():
     assert decide([[HEARD] * 3], [200, 400, 400], 2)[0] == [1, 2]
 

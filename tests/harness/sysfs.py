@@ -19,6 +19,13 @@ class Sysfs:
         self._addresses = {}
         monkeypatch.setattr(adapters, "SYSFS", self.root)
         monkeypatch.setattr(psutil, "net_if_addrs", lambda: self._addresses)
+        self.down = set()  # Of the interfaces.
+        monkeypatch.setattr(psutil, "net_if_stats", self._states)
+
+    def _states(self):
+        return {
+            name: SimpleNamespace(isup=name not in self.down, mtu=1500) for name in self._addresses
+        }
 
     def write(self, path, files):
         for name, text in files.items():

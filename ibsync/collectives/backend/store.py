@@ -9,7 +9,7 @@ from contextlib import suppress
 from torch._C._distributed_c10d import Store
 
 from ibsync import forks
-from ibsync.channels.interfaces import address_of
+from ibsync.channels.interfaces import address_of, nccl_address
 from ibsync.cluster.tcp.connection import is_loopback
 from ibsync.collectives.group import Group, connect_group
 from ibsync.collectives.transport.connector import Connector
@@ -41,6 +41,8 @@ def group_from_store(store: Store, rank: int, size: int, timeout_s: float) -> Gr
         own = address_of(interface)
     elif len(set(machines)) == 1:
         own = _LOOPBACK
+    elif named := nccl_address():
+        own = named
     elif is_loopback(own):  # This is the store's machine, and the others know how to reach it.
         own = min(servers, key=is_loopback)
         if is_loopback(own):

@@ -42,9 +42,8 @@ class RdmaPort:
         if choose_library(settings.transport) == "verbs" and not port.is_efa:
             from ibsync.engine._collective_verbs import Port
 
-            pkey_index = port.pkey_index(settings.pkey)
             with self._as_channel_error(4096):
-                self._device = Port(port.device, port.number, gid.index, settings.sl, pkey_index)
+                self._device = Port(*port.addressing(settings, gid))
                 self.has_rc = self._device.has_reliable_connections()
 
     def __str__(self) -> str:

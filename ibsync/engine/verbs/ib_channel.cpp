@@ -23,8 +23,6 @@ constexpr Nanoseconds kShortestNap = 20'000, kLongestNap = 2 * kMillisecond;
 }  // namespace
 
 IBChannel::IBChannel(const Settings& settings) : settings_(settings) {
-  // On older kernels a fork, such as a data loader's, would otherwise corrupt registered pages.
-  if (ibv_is_fork_initialized() == IBV_FORK_DISABLED) ibv_fork_init();
   context_.reset(open_device(settings.device));
   check(ibv_query_port(context_.get(), settings.port, &port_), "ibv_query_port");
   mtu_bytes_ = 128u << port_.active_mtu;
@@ -105,14 +103,8 @@ void IBChannel::set_peer(int slot, const std::string& address) {
   Route route;
   if (address.size() != sizeof route) throw std::invalid_argument("not a verbs address");
   std::memcpy(&route, address.data(), sizeof route);
-  ibv_ah_attr attributes{};
-  attributes.dlid = route.lid;
-  attributes.sl = settings_.sl;
-  attributes.port_num = settings_.port;
-  attributes.is_global = route.global || port_.flags & IBV_QPF_GRH_REQUIRED;
-  attributes.grh.dgid = route.gid;
-  attributes.grh.sgid_index = settings_.gid_index;
-  attributes.grh.hop_limit = 255;
+  const ibv_ah_attr attributes =
+      settings_.route_to(route.gid, route.lid, route.global || port_.flags & IBV_QPF_GRH_REQUIRED);
   if (size_t(slot) >= peers_.size()) peers_.resize(slot + 1);
   // RoCE gives no handle if the peer does not answer ARP. It then stays silent, and is reported.
   peers_[slot] = {address_handle(attributes), route.qp_number, RDMA_UDP_QKEY};

@@ -18,12 +18,7 @@ namespace ibsync {
 
 class IBChannel : public Channel {
  public:
-  struct Settings {
-    std::string device;
-    uint8_t port;
-    uint8_t gid_index;
-    uint8_t sl;
-    uint16_t pkey_index;
+  struct Settings : Addressing {
     uint32_t receive_depth;  // For each queue pair.
     uint32_t send_depth;     // For both together.
   };

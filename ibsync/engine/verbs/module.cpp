@@ -23,12 +23,13 @@ PYBIND11_MODULE(_verbs, module) {
 
   py::class_<IBChannel, Channel, std::shared_ptr<IBChannel>>(module, "IBChannel")
       .def(py::init([](const std::string& device, uint8_t port, uint8_t gid_index, uint8_t sl,
-                       uint16_t pkey_index, uint32_t receive_depth, uint32_t send_depth) {
+                       uint8_t traffic_class, uint16_t pkey_index, uint32_t receive_depth,
+                       uint32_t send_depth) {
              return std::make_shared<IBChannel>(IBChannel::Settings{
-                 device, port, gid_index, sl, pkey_index, receive_depth, send_depth});
+                 {device, port, gid_index, sl, traffic_class, pkey_index}, receive_depth, send_depth});
            }),
-           "device"_a, "port"_a, "gid_index"_a, "sl"_a, "pkey_index"_a, "receive_depth"_a,
-           "send_depth"_a)
+           "device"_a, "port"_a, "gid_index"_a, "sl"_a, "traffic_class"_a, "pkey_index"_a,
+           "receive_depth"_a, "send_depth"_a)
       .def_property_readonly("qp_number", &IBChannel::qp_number)
       .def_property_readonly("mtu_bytes", &IBChannel::mtu_bytes)
       .def("join", &IBChannel::join, "local_ip"_a, "group_ip"_a, "timeout_ns"_a,

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ibsync.channels.adapters import Port
 from ibsync.channels.channel import OpenChannel
 from ibsync.channels.probe import SMALL_BYTES, Probe
 from ibsync.cluster.cluster import Cluster
@@ -23,12 +24,13 @@ class RailSelection:
 async def select_rails(
     cluster: Cluster,
     channels: Sequence[OpenChannel],
-    rates_gbit: Sequence[float],
+    ports: Sequence[Port],
     most: int,
     timeout_s: float,
 ) -> RailSelection:
     """Every rank gets the same selection. It takes `timeout_s` only if some rail does not work."""
     addresses = await cluster.all_gather([each.address.hex() for each in channels])
+    rates_gbit, fabrics = [port.rate_gbit for port in ports], [port.fabric for port in ports]
     others = [member for member in cluster.members if member.rank != cluster.rank]
     probes = [
         Probe(
@@ -49,7 +51,9 @@ async def select_rails(
             next((m.rank for m in others if m.slot not in p.reached_by), None) for p in probes
         ]
         kept, dropped = await cluster.all_reduce(
-            unheard, lambda got: decide(got, rates_gbit, most), timeout_s=timeout_s + _SLACK_S
+            unheard,
+            lambda got: decide(got, rates_gbit, most, fabrics),
+            timeout_s=timeout_s + _SLACK_S,
         )
     with contextlib.ExitStack() as stack:  # The engines would count late pings as foreign.
         for probe in probes:
@@ -59,20 +63,34 @@ async def select_rails(
 
 
 def decide(
-    reports: Sequence[Sequence[int | None]], rates_gbit: Sequence[float], most: int
+    reports: Sequence[Sequence[int | None]],
+    rates_gbit: Sequence[float],
+    most: int,
+    fabrics: Sequence[str] = (),
 ) -> tuple[list[int], list[tuple[int, str]]]:
-    """A report has, for each rail, a rank that was not heard on it, if there is one."""
+    """Keep the rails, all of one fabric, that together carry most. Say why others are dropped.
+
+    A report has, for each rail, a rank that was not heard on it, if there is one.
+    """
+    fabrics = fabrics or [""] * len(rates_gbit)
     dropped = {}
     for rank, report in enumerate(reports):
         for rail, unheard in enumerate(report):
             if unheard is not None:
                 dropped[rail] = f"rank {unheard} does not reach rank {rank} on it"
     working = [rail for rail in range(len(rates_gbit)) if rail not in dropped]
-    fastest = max((rates_gbit[rail] for rail in working), default=0)
+    working.sort(key=lambda rail: -rates_gbit[rail])
+    choices = []
+    for fabric in dict.fromkeys(fabrics):
+        rails = [rail for rail in working if fabrics[rail] == fabric][:most]
+        choices += [rails[:count] for count in range(len(rails), 0, -1)]
+    # Rails share the weights evenly, so each carries as much as the slowest. If none works, the
+    # proof of the links explains why the first does not.
+    best = max(choices, key=lambda rails: len(rails) * rates_gbit[rails[-1]], default=[0])
     for rail in working:
-        if rates_gbit[rail] < fastest / 2:  # Rails share the weights evenly.
+        if fabrics[rail] != fabrics[best[0]]:
+            dropped[rail] = f"the job runs on {fabrics[best[0]]}, and it is {fabrics[rail]}"
+        elif rates_gbit[rail] < rates_gbit[best[-1]]:
             dropped[rail] = f"at {rates_gbit[rail]:g} Gbit/s it would hold the others back"
-    # If none works, the proof of the links explains why the first does not.
-    best_first = sorted(set(working) - dropped.keys(), key=lambda rail: (-rates_gbit[rail], rail))
-    kept = sorted(best_first[:most]) or [0]
+    kept = sorted(best)
     return kept, [(rail, why) for rail, why in sorted(dropped.items()) if rail not in kept]

@@ -255,9 +255,9 @@ class Rails:
         return [ports[rail % len(ports)] for rail in range(len(plan.rail_numbers))]
 
     async def _keep_working_rails(self, cluster: Cluster, peer_timeout_s: float) -> None:
-        rates_gbit = [self._ports[channel].rate_gbit for channel in self.channels]
+        ports = [self._ports[channel] for channel in self.channels]
         selection = await select_rails(
-            cluster, self.channels, rates_gbit, self.plan.rails, peer_timeout_s / 3
+            cluster, self.channels, ports, self.plan.rails, peer_timeout_s / 3
         )
         for rail, why in selection.dropped.items():
             log.warning("The RDMA port %s goes unused: %s", self.channels[rail].name, why)

@@ -4,14 +4,32 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <cstring>
 #include <random>
 #include <stdexcept>
+#include <thread>
 
 namespace ibsync::collective {
 namespace {
 
 constexpr uint32_t kInlineBytes = 188;
+constexpr int kRouteTries = 6;
+constexpr std::chrono::milliseconds kRoutePause(100);  // Times the number of tries so far.
+
+// On RoCE this resolves the peer's address, which times out after a second if ARP is slow or lost.
+void move_to_receiving(ibv_qp* queue_pair, const ibv_qp_attr& attributes) {
+  for (int tries = 1;; ++tries) {
+    try {
+      return move_to(queue_pair, IBV_QPS_RTR, attributes,
+                     IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                         IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    } catch (const std::system_error& error) {
+      if (error.code().value() != ETIMEDOUT || tries == kRouteTries) throw;
+    }
+    std::this_thread::sleep_for(tries * kRoutePause);
+  }
+}
 
 }  // namespace
 
@@ -21,21 +39,21 @@ Connection::Connection(std::shared_ptr<Port> port, size_t bytes, uint32_t depth)
   memory_.reset(check(static_cast<uint8_t*>(std::aligned_alloc(page_bytes, bytes)), "malloc"));
   std::memset(memory(), 0, bytes);
   const int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
-  region_.reset(check(ibv_reg_mr(port->domain.get(), memory(), bytes, access), "ibv_reg_mr"));
+  region_.reset(register_memory(port->domain.get(), memory(), bytes, access));
   events_.reset(check(ibv_create_comp_channel(port->context.get()), "ibv_create_comp_channel"));
   fcntl(events_->fd, F_SETFL, O_NONBLOCK);
   completions_.reset(check(ibv_create_cq(port->context.get(), 2 * depth, nullptr, events_.get(), 0),
                            "ibv_create_cq"));
   for (const uint32_t inline_bytes : {kInlineBytes, 0u}) {
     inline_bytes_ = inline_bytes;
-    queue_pair_.reset(port->create_reliable(completions_.get(), depth, inline_bytes));
+    queue_pair_.reset(port->create_reliable(completions_.get(), depth, inline_bytes_));
     if (queue_pair_) break;
   }
   check(queue_pair_.get(), "ibv_create_qp");
 
   ibv_qp_attr attributes{};
-  attributes.pkey_index = port->pkey_index;
-  attributes.port_num = port->number;
+  attributes.pkey_index = port->addressing.pkey_index;
+  attributes.port_num = port->addressing.port;
   attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
   move_to(queue_pair_.get(), IBV_QPS_INIT, attributes,
           IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
@@ -62,9 +80,7 @@ void Connection::connect(const std::string& address) {
   attributes.rq_psn = peer_.first_sequence;
   attributes.max_dest_rd_atomic = attributes.max_rd_atomic = 1;
   attributes.min_rnr_timer = 12;
-  move_to(queue_pair_.get(), IBV_QPS_RTR, attributes,
-          IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-              IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+  move_to_receiving(queue_pair_.get(), attributes);
   // Seven tries of about a second. Soft-RoCE takes a count of 7 to mean for ever.
   attributes.timeout = 18;
   attributes.retry_cnt = 6;

@@ -15,7 +15,11 @@ PYBIND11_MODULE(_collective_verbs, module) {
   const py::call_guard<py::gil_scoped_release> released;
 
   py::class_<Port, std::shared_ptr<Port>>(module, "Port")
-      .def(py::init<const std::string&, uint8_t, uint8_t, uint8_t, uint16_t>())
+      .def(py::init([](const std::string& device, uint8_t port, uint8_t gid_index, uint8_t sl,
+                       uint8_t traffic_class, uint16_t pkey_index) {
+        return std::make_shared<Port>(
+            ibsync::Addressing{device, port, gid_index, sl, traffic_class, pkey_index});
+      }))
       .def("has_reliable_connections", &Port::has_reliable_connections);
 
   py::class_<Connection>(module, "Connection")

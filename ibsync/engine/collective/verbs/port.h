@@ -8,18 +8,14 @@
 namespace ibsync::collective {
 
 struct Port {
-  Port(const std::string& device, uint8_t port_number, uint8_t gid_entry, uint8_t service_level,
-       uint16_t pkey_entry);
+  explicit Port(const Addressing& where);
 
-  // An RC queue pair, or null with errno set.
-  ibv_qp* create_reliable(ibv_cq* completions, uint32_t depth, uint32_t inline_bytes) const;
+  // An RC queue pair, or null with errno set. `inline_bytes` becomes no more than was granted.
+  ibv_qp* create_reliable(ibv_cq* completions, uint32_t depth, uint32_t& inline_bytes) const;
   bool has_reliable_connections() const;  // EFA has none.
   ibv_ah_attr route_to(ibv_gid peer_gid, uint16_t peer_lid) const;
 
-  const uint8_t number;
-  const uint8_t gid_index;
-  const uint8_t sl;
-  const uint16_t pkey_index;
+  const Addressing addressing;
   ibv_port_attr attributes{};
   ibv_gid gid{};
   Owned<ibv_context, ibv_close_device> context;
