@@ -20,7 +20,7 @@ _LEARNING_RATIO = 16
 _LEARNING_SHARE = 0.01  # Of the tensor's norm. Less is never taken for a load among such writes.
 # Writes are regular once there have been so many within so many steps.
 _REGULAR_WRITES, _REGULAR_STEPS = 3, 16
-_RECURRING_STEPS = 256  # A write recurs if it is the third within so many steps.
+RECURRING_STEPS = 256  # A write recurs if it is the third within so many steps.
 _LEAST_STEP_SHARE = (
     0.01  # A write that is smaller beside a step may be left of one that was undone.
 )
@@ -42,6 +42,10 @@ class WriteFinder(ABC):
     @abstractmethod
     def skip_step(self) -> None:
         """Call after a step that no merge follows."""
+
+    def hold_step(self) -> None:
+        """Call in place of `reset` after a step that is left to a later merge."""
+        self.reset()
 
     @abstractmethod
     def reset(self) -> None:
@@ -85,7 +89,7 @@ class _Recurrence:
 
         One that has followed every step so far is taken to recur.
         """
-        earlier = np.count_nonzero(self._seen_at >= step - _RECURRING_STEPS, 0)
+        earlier = np.count_nonzero(self._seen_at >= step - RECURRING_STEPS, 0)
         np.copyto(self._seen_at[0], self._seen_at[1], where=has_come)
         self._seen_at[1, has_come] = step
         is_new: _Mask = has_come & (earlier < min(2, step - 2))

@@ -40,9 +40,15 @@ class OverwriteCheck:
         self._pair: tuple[Movement, Movement] | None = None
         self._steps = self._merges = self._probe_at = 0
         self._watched_until = _WATCHED_STEPS  # A count of steps.
+        self._due_at = 0  # Likewise.
         self._can_probe = np.array([each.count >= _LEAST_PROBED_VALUES for each in history.tensors])
         self._first_size = 0.0
         self._grown: deque[int] = deque(maxlen=_GROWN_MERGES)  # The last that were also undone.
+
+    @property
+    def is_watching(self) -> bool:
+        """Whether it looks at every step, as it does at first and after an undone merge."""
+        return self._steps <= self._watched_until
 
     def after_step(self, step: Movement, *, can_probe: bool) -> int | None:
         """Return a tensor to probe, whose step seems to undo merges. Raise if it surely does.
@@ -51,11 +57,11 @@ class OverwriteCheck:
         """
         last, self._pair = self._pair, (self._history.last_merge, step)
         self._steps, self.step_clips = self._steps + 1, False
-        if self._steps > self._watched_until and self._steps % _WATCHED_STEPS:
+        if self._watched_until < self._steps < self._due_at:
             return None
         if not last or (merged := last[0].read()) is None or (stepped := last[1].read()) is None:
             return None
-        self._merges += 1
+        self._merges, self._due_at = self._merges + 1, self._steps + _WATCHED_STEPS
         with np.errstate(all="ignore"):
             merged, stepped = merged * self._learnt, stepped * self._learnt
             size = float(np.linalg.norm(merged))

@@ -59,10 +59,12 @@ class AsyncRank(Rank):
         self._starts_at_zero: list[bool] = []  # For each tensor.
         super().__init__(launch, settings, observer)
         self._tell_sample = on_sample
+        is_measured = settings.merge == "adaptive" and rule.ramp_steps != 0
         self._options = dataclasses.replace(
             rule,
             joinable=not launch.alone,
             job_steps=lambda: self.steps,
+            may_pace=lambda: is_measured and bool(self._solver and self._solver.may_pace),
             projected_share=lambda: self._solver.projected_share if self._solver else 0.0,
         )
         self._context: Context | None = None

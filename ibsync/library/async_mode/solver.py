@@ -7,7 +7,12 @@ from contextlib import AbstractContextManager, contextmanager
 import numpy as np
 
 from ibsync.errors import ClusterError, DivergedError
-from ibsync.library.async_mode.load_detector import LoadDetector, Write, WriteFinder
+from ibsync.library.async_mode.load_detector import (
+    RECURRING_STEPS,
+    LoadDetector,
+    Write,
+    WriteFinder,
+)
 from ibsync.library.async_mode.overwrite_check import OverwriteCheck
 from ibsync.library.async_mode.projection import ProjectionMeter
 from ibsync.library.async_mode.slow_weights import SlowWeightsCheck
@@ -48,6 +53,8 @@ class AsyncSolver:
         self._is_pulled = False  # The writes since the last merge are a wrapper's update.
         self.has_just_loaded = False  # By `load_state_dict`, with no step since.
         self._history: WeightHistory | None = None
+        self._parameters = sum(not each.is_buffer for each in target.tensors)  # They come first.
+        self._unpaced_until = 0  # A count of steps.
         if exclusive_load:
             with target.in_use():
                 self._history = history = WeightHistory(target.tensors, context.sample)
@@ -66,6 +73,13 @@ class AsyncSolver:
     def projected_share(self) -> float:
         """The part of recent merges that the loop has taken back, as by a clamp."""
         return self._projection.share if self._history else 0.0
+
+    @property
+    def may_pace(self) -> bool:
+        """Whether steps may share a merge. Writes that recur are judged beside one merge each."""
+        if not self._history or self._context.steps < self._unpaced_until:
+            return False
+        return not (self._overwrites.is_watching or self._target.needs_every_merge)
 
     def before_step(self, optimizer: object) -> None:
         with self._target.in_use():
@@ -133,7 +147,9 @@ class AsyncSolver:
 
     def _mark_merge(self, history: WeightHistory, *, after_step: bool) -> None:
         history.mark_merge(after_step=after_step)
-        if self._writes:
+        if self._writes and self._context.held_steps:
+            self._writes.hold_step()
+        elif self._writes:
             self._writes.reset()
 
     def _merge(self, merge: Callable[[Context], object], *, after_step: bool) -> None:
@@ -177,6 +193,8 @@ class AsyncSolver:
     def _find_writes(self, after_step: bool) -> list[Write]:
         largest = self._writes.largest() if self._writes else None
         writes = self._detector.find(largest, self._target.collect_resets(), after_step=after_step)
+        if writes or (largest is not None and largest[: self._parameters].any()):
+            self._unpaced_until = self._context.steps + RECURRING_STEPS
         is_pulled, self._is_pulled = self._is_pulled, False
         return [each for each in writes if each.is_declared] if is_pulled else writes
 

@@ -75,6 +75,11 @@ class Target:
         """Whether copies of the weights have been found, which move with the merges."""
         return False
 
+    @property
+    def needs_every_merge(self) -> bool:
+        """Whether its steps must not share a merge."""
+        return False
+
     def has_pulled(self) -> bool:
         """Whether a wrapper's slow weights have pulled the weights back since the last merge."""
         return False

@@ -153,6 +153,11 @@ class TorchTarget(Target):
     def has_copies(self) -> bool:
         return bool(self._copies and self._copies.has_any)
 
+    @property
+    def needs_every_merge(self) -> bool:
+        is_probed = bool(self._step_probe or self._loop_probe)
+        return is_probed or self.has_copies or len(self._optimizers) > 1
+
     def has_pulled(self) -> bool:
         return bool(self._copies and self._copies.has_pulled())
 
@@ -195,7 +200,9 @@ class TorchTarget(Target):
             return None
         if isinstance(self._context, HostContext):
             baseline = self._context.baseline(slice(0, self.floats))
-            self._writes = BaselineFinder(baseline, lambda n: _may_be_stepped(merged[n].whole))
+            self._writes = BaselineFinder(
+                baseline, lambda n: _may_be_stepped(merged[n].whole), self._averaged[0][0]
+            )
         else:
             self._writes = CopyFinder()
         self._writes.bind(self._parts)

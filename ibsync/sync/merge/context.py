@@ -22,11 +22,9 @@ __all__ = ["CHECK_INTERVAL_S", "Context", "HostContext", "Weights"]
 WeightSample = Callable[[], Weights]
 
 CHECK_INTERVAL_S = 0.1
-# A paced solver lets steps share a merge until merging takes no more than this part of its time.
-# Over UDP, the engine's work on a merge is two to three times as much again.
-_MERGING_SHARE = 0.02
-# But fresh weights matter more: all of the job's solvers together hold back at most so many steps.
-_HELD_STEPS = 6
+# A paced solver lets steps share a merge until merging takes no more than this part of its time,
+# if the model bears it. Over UDP, the engine spends three to four times as long on a merge.
+_MERGING_SHARE = 0.005
 
 
 def sample_stride(count: int, most: int) -> int:
@@ -77,6 +75,11 @@ class Context(ABC):
         """How many of the steps have reached their owners. Any thread may read it."""
         merges, settled = tuple(self._unsettled), self._buffer.settled
         return max([self._settled_steps, *(steps for ticket, steps in merges if ticket <= settled)])
+
+    @property
+    def held_steps(self) -> int:
+        """How many of the steps are left to a later merge."""
+        return self.steps - self._policy.merged_steps
 
     @property
     def max_staleness(self) -> int:
@@ -201,7 +204,7 @@ class HostContext(Context):
     ) -> None:
         self._merger = HostMerger(buffer, weights, merge_options)
         super().__init__(buffer, self._merger, settings, check, merge_options)
-        self._paced = merge_options.paced
+        self._may_pace = merge_options.may_pace
         self._merge_at = 0  # A count of steps.
         self.take()
 
@@ -238,16 +241,21 @@ class HostContext(Context):
         return self._policy.merge(training=False, takes=not has_taken, steps=self.steps)
 
     def _step(self) -> None:
-        if self.steps < self._merge_at and self._count_unsettled() <= self.max_staleness:
+        may_pace = self._may_pace() and not self._policy.is_fenced
+        if (
+            may_pace
+            and self.steps < self._merge_at
+            and self._count_unsettled() <= self.max_staleness
+        ):
             return
         began_ns = time.thread_time_ns()
         # A loop that flushes after every step would only have to take its look-ahead back.
         training = self._flushed_at != self.steps - 1
         ticket = self._policy.merge(training=training, steps=self.steps)
         self._unsettled.append((ticket, self.steps))
-        if self._paced:
+        if may_pace:
             cost = (time.thread_time_ns() - began_ns) / max(1, self._buffer.step_ns)
-            most = min(_HELD_STEPS // max(1, self._buffer.solvers), self.max_staleness - 1)
+            most = min(self._policy.most_sharing, self.max_staleness - 1)
             self._merge_at = self.steps + min(math.ceil(cost / _MERGING_SHARE), most)
         if self._count_unsettled() > self.max_staleness:
             while self._count_unsettled() > self.max_staleness:  # The bound may have fallen.

@@ -20,6 +20,10 @@ _USUAL_STALENESS = 4
 # the model bears at the full rate: a step at a lower rate teaches more than waiting does.
 _SETTLING_TRIPS = 3
 _LONG_LINK_STRETCH = 8
+# Steps that share a merge are at most so many in one solver, so many in all solvers together, and
+# this part of what the model bears at the full rate.
+_MOST_SHARING, _MOST_SHARING_IN_ALL, _SHARING_PART = 8, 16, 0.5
+_UNMEASURED_SHARING_IN_ALL = 6
 # A correction that comes late dies down while its rate times its delay is under pi / 2.
 _STABLE_GAIN = 1.5
 
@@ -55,7 +59,7 @@ class MergeOptions:
     look_ahead: int = 0
     projected_share: Callable[[], float] = lambda: 0.0  # Of merges, that the loop takes back.
     threads: int = 1
-    paced: bool = False  # Whether quick steps may share a merge.
+    may_pace: Callable[[], bool] = lambda: False  # Whether quick steps may now share a merge.
     name_value: Callable[[int], str] = "Value {} of the weights".format
 
 
@@ -116,7 +120,7 @@ class MergePolicy:
         self.rate = 1.0  # That of the last merge.
         self._controller: RateController | None = None  # While the rule measures.
         self._merger = merger
-        self._merged_steps = 0
+        self.merged_steps = 0
         self._steps_per_merge = 1.0  # Smoothed.
         # The roster under which this solver, as the job's only one, last took from the buffer.
         self._solo_roster: int | None = None
@@ -132,6 +136,20 @@ class MergePolicy:
     def needless(self) -> bool:
         """True if merging can be skipped: one solver, and no rank can join."""
         return self.solo and not self._options.joinable
+
+    @property
+    def most_sharing(self) -> int:
+        """How many steps may share the next merge."""
+        solvers = max(1, self._buffer.solvers)
+        if (controller := self._controller) is None:
+            return _UNMEASURED_SHARING_IN_ALL // solvers
+        bearable = controller.bearable_age * self._steps_per_merge
+        return min(_MOST_SHARING, _MOST_SHARING_IN_ALL // solvers, int(_SHARING_PART * bearable))
+
+    @property
+    def is_fenced(self) -> bool:
+        """Whether a load has replaced steps that have yet to be merged."""
+        return bool(self._fences)
 
     def merge(self, *, training: bool, takes: bool = True, steps: int = 0) -> int:
         """Merge weights that hold so many `steps` of this solver, and return the ticket.
@@ -157,11 +175,15 @@ class MergePolicy:
             return self._buffer.tickets
 
     def _discard_replaced(self, steps: int) -> None:
-        """Drop the look-ahead that loads have replaced, and a change that is wholly older."""
+        """Drop the look-ahead that loads have replaced, and a change that is older.
+
+        Held steps cannot be told from the one that was under way, which goes with them.
+        """
         for fenced_steps, spans in self._fences:
+            was_held = self._controller is not None and self.merged_steps < fenced_steps
             for span in spans:
                 self._merger.discard_lead((span.start, span.end))
-                if span.whole and steps <= fenced_steps:
+                if span.whole and steps <= fenced_steps + was_held:
                     self._merger.discard_change((span.start, span.end))
         self._fences = [fence for fence in self._fences if steps < fence[0]]
 
@@ -171,7 +193,8 @@ class MergePolicy:
             return max(least, _USUAL_STALENESS)
         bearable = controller.bearable_age * self._steps_per_merge  # In steps.
         trips = _SETTLING_TRIPS * self._buffer.round_trip_ns / (self._buffer.step_ns or math.inf)
-        near = min(bearable - self._steps_per_merge, _USUAL_STALENESS)
+        usual = _USUAL_STALENESS + round(self._steps_per_merge) - 1
+        near = min(bearable - self._steps_per_merge, usual)
         far = min(trips, _LONG_LINK_STRETCH * bearable)
         # Under a low rate, what a step gains by not waiting is taken from the rate again.
         return int(max(least - (controller.rate < LOW_RATE), near, far))
@@ -180,7 +203,7 @@ class MergePolicy:
         roster, solvers = self._buffer.roster, max(1, self._buffer.solvers)
         rule = _native.Rule.ALONE if roster == self._solo_roster else self._rule
         takes |= solvers == 1  # The last chance to take what those who have left handed over.
-        new_steps, self._merged_steps = steps - self._merged_steps, steps
+        new_steps, self.merged_steps = steps - self.merged_steps, steps
         if new_steps > 0:
             self._steps_per_merge += (new_steps - self._steps_per_merge) / 8
         recipe = Recipe(rule, solvers, takes=takes)
@@ -193,7 +216,7 @@ class MergePolicy:
             raise NonFiniteError(self._options.name_value(bad))
         if self._controller and new_steps > 0:
             age = 1 + self.staleness / self._steps_per_merge  # In merges.
-            self._controller.update(self._merger.sample(), recipe.rate, solvers, age)
+            self._controller.update(self._merger.sample(), recipe.rate, solvers, age, new_steps)
         self.rate = recipe.rate / (solvers if rule == _native.Rule.MEAN else 1)
         self._solo_roster = roster if solvers == 1 else None
         return self._merger.ticket
@@ -207,7 +230,7 @@ class MergePolicy:
             rate, overlap = self._controller.rate, self._controller.overlap
         if options.ramp_steps:
             rate = min(rate, ramp(options.job_steps(), solvers, options.ramp_steps))
-        ahead = options.look_ahead if training else 0
+        ahead = math.ceil(options.look_ahead / round(self._steps_per_merge)) if training else 0
         # So many solvers correct one error before they hear of each other.
         gain = options.projected_share() * solvers * (1 + self.staleness)
         if gain * rate * (1 + ahead) > _STABLE_GAIN:

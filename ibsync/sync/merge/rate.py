@@ -68,8 +68,10 @@ class RateController:
         self._response = self._movement = 0.0  # Decaying sums, whose ratio is the curvature.
         self._last: _Merge | None = None
 
-    def update(self, sample: MergeSample, rate: float, solvers: int, age: float) -> None:
-        """Take note of a merge at this `rate`. A change is `age` merges old when it arrives."""
+    def update(
+        self, sample: MergeSample, rate: float, solvers: int, age: float, steps: int = 1
+    ) -> None:
+        """Take note of a merge of `steps` at this `rate`. A change arrives `age` merges old."""
         if not sample.change.any():  # Nothing was learnt, or only where the sample cannot see.
             return
         with np.errstate(all="ignore"):
@@ -93,7 +95,7 @@ class RateController:
         one_step = min(max(toward(room), 1 / solvers), toward(_ONE_STEP_GAIN_LIMIT / gain))
         self.rate = min(max(stable, one_step, _LEAST_SHARE / solvers), 1.0)
         strain = max(drift / _FULL_OVERLAP_DRIFT, gain / _FULL_OVERLAP_GAIN) / rate
-        self.overlap = min(max(strain, self._own_speed / _FULL_OVERLAP_STEP), 1.0) ** 4
+        self.overlap = min(max(strain, self._own_speed / steps / _FULL_OVERLAP_STEP), 1.0) ** 4
         bearable = age * rate / max(drift, gain / _GAIN_LIMIT)
         self.bearable_age = min(bearable, self.bearable_age / _DECAY)
 

@@ -80,6 +80,6 @@ def open_context(
         threads=torch.get_num_threads(),
         ramp_steps=None,
         look_ahead=LOOK_AHEAD_STEPS * adaptive,
-        paced=adaptive,
+        may_pace=lambda: adaptive,
     )
     return open_parts(buffer, [Part(0, weights.data)], settings, check, merge_options)

@@ -11,7 +11,8 @@
 #include <system_error>
 #include <thread>
 
-#include "async/buffer/merge_kernels.h"
+#include "async/buffer/lanes.h"
+#include "async/buffer/merge.h"
 #include "simd.h"
 
 namespace py = pybind11;
@@ -87,6 +88,7 @@ IBSYNC_KERNEL uint64_t checksum(const char* bytes, size_t count) {
   uint32_t sums[kSumLanes] = {}, sums_of_sums[kSumLanes] = {};
   size_t done = 0;
   for (; done + sizeof sums <= count; done += sizeof sums) {
+    prefetch(bytes + done + kAheadFloats * sizeof(float));
 #pragma omp simd
     for (size_t lane = 0; lane < kSumLanes; ++lane) {
       uint32_t word;
@@ -137,6 +139,41 @@ class WeightScan {
     return result;
   }
 
+  // Gives `baseline` the weights, as float32.
+  void copy_to(Floats& baseline) const {
+    if (uint64_t(baseline.size()) < end_) throw std::invalid_argument("the baseline is too short");
+    for (const auto& [start, count, address, format] : rows_) {
+      float* values = baseline.mutable_data() + start;
+      if (format == Format::kFloat32) {
+        std::copy_n(reinterpret_cast<float*>(address), count, values);
+      } else {
+        widen(values, reinterpret_cast<uint16_t*>(address), nullptr, format, count);
+      }
+    }
+  }
+
+  // One for each block of each row. A row's last block may be short.
+  py::array_t<uint64_t> block_checksums(uint64_t threads) const {
+    std::vector<uint64_t> firsts{0};
+    for (const Row& row : rows_) {
+      firsts.push_back(firsts.back() + (std::get<1>(row) + kBlockFloats - 1) / kBlockFloats);
+    }
+    py::array_t<uint64_t> result(firsts.back());
+    uint64_t* sums = result.mutable_data();
+    read_pieces(sizes_, threads, [&](const Piece& piece) {
+      const auto& [start, all, address, format] = rows_[piece.tensor];
+      const size_t width = format == Format::kFloat32 ? sizeof(float) : sizeof(uint16_t);
+      const uint64_t end = (piece.offset + piece.bytes) / sizeof(float);
+      for (uint64_t at = piece.offset / sizeof(float); at < end; at += kBlockFloats) {
+        const size_t count = std::min<uint64_t>(kBlockFloats, end - at);
+        sums[firsts[piece.tensor] + at / kBlockFloats] =
+            checksum(reinterpret_cast<char*>(address) + at * width, count * width);
+      }
+      return 0;
+    });
+    return result;
+  }
+
  private:
   std::vector<Row> rows_;
   std::vector<uint64_t> sizes_;  // In bytes of the baseline.
@@ -175,7 +212,9 @@ py::array_t<uint64_t> block_checksums(uintptr_t address, uint64_t bytes, uint64_
 void bind_scan(py::module_& module) {
   py::class_<WeightScan>(module, "WeightScan")
       .def(py::init<std::vector<WeightScan::Row>>())
-      .def("largest_changes", &WeightScan::largest_changes, "baseline"_a.noconvert(), "threads"_a);
+      .def("largest_changes", &WeightScan::largest_changes, "baseline"_a.noconvert(), "threads"_a)
+      .def("copy_to", &WeightScan::copy_to, "baseline"_a.noconvert())
+      .def("block_checksums", &WeightScan::block_checksums, "threads"_a);
   module.def("checksums", &checksums, "addresses"_a, "sizes_bytes"_a, "threads"_a);
   module.def("block_checksums", &block_checksums, "address"_a, "size_bytes"_a, "block_bytes"_a,
              "threads"_a);
