@@ -42,7 +42,12 @@ struct Datagram {
   // Writes size() bytes.
   void write(uint8_t* out) const {
     uint8_t* end = std::ranges::copy(body, std::ranges::copy(head, out).out).out;
-    if (sealer) sealer->seal({out, end});
+    if (!sealer) return;
+    // The next body mostly follows this one in memory, and can come in while the cipher works.
+    for (size_t ahead = 0; ahead < std::min<size_t>(body.size(), 4096); ahead += 64) {
+      __builtin_prefetch(body.data() + body.size() + ahead, 0, 2);
+    }
+    sealer->seal({out, end});
   }
 };
 

@@ -48,6 +48,16 @@ IBSYNC_KERNEL void overwrite(float* __restrict target, const void* __restrict so
   }
 }
 
+void overwrite_uncached(float* target, const void* source, size_t count) {
+  const float* values = static_cast<const float*>(source);
+  with_widest_lanes([=]<class Lanes>(Lanes) {
+    for (size_t i = 0; i < count; i += Lanes::count) {
+      Lanes::bypass_cache(target + i, Lanes::at(values + i));
+    }
+  });
+  finish_bypassing();
+}
+
 IBSYNC_KERNEL void assign(float* __restrict target, const void* __restrict source, size_t count) {
   const UnalignedFloat* values = static_cast<const UnalignedFloat*>(source);
 #pragma omp simd

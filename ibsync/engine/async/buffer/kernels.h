@@ -12,6 +12,8 @@ void accumulate(float* target, const void* source, size_t count);
 
 // target = source, for a multiple of 16 floats.
 void overwrite(float* target, const void* source, size_t count);
+// The same from a line's start on, without reading the target into the cache first.
+void overwrite_uncached(float* target, const void* source, size_t count);
 
 // Whether every bit is zero.
 inline bool is_blank(const void* values, size_t count) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "async/buffer/kernels.h"
+#include "async/buffer/lanes.h"
 
 namespace ibsync {
 
@@ -95,7 +96,8 @@ bool Replica::accept_position(uint32_t chunk, uint64_t version, const uint8_t* a
   advance(chunk, version, acks);
   StripeLock lock(buffer_->stripe_of(chunk));
   if (!(is_sparse_at(values) && is_sparse_at(buffer_->position(chunk)))) {
-    overwrite(buffer_->position(chunk), values, buffer_->chunk_floats());
+    const auto write = exceeds_caches(buffer_->floats()) ? overwrite_uncached : overwrite;
+    write(buffer_->position(chunk), values, buffer_->chunk_floats());
   }
   if (acknowledged) drop_in_flight(chunk);
   return true;
@@ -178,7 +180,7 @@ void Replica::apply_in_flight(uint32_t chunk) {
 void Replica::drop_pending(uint32_t chunk) {
   Stripe& stripe = buffer_->stripe_of(chunk);
   for (std::atomic<uint64_t>* flags : {&stripe.pending, &stripe.pending_load, &stripe.held_back}) {
-    if (*flags & Buffer::bit(chunk)) *flags &= ~Buffer::bit(chunk);
+    flags->store(*flags & ~Buffer::bit(chunk), std::memory_order_release);  // It is locked.
   }
   seen_pending_[index(chunk) / kStripeChunks] &= ~Buffer::bit(chunk);
 }
