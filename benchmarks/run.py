@@ -63,6 +63,7 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Result]]] = {
     "throughput": training.throughput,
     "scaling": training.scaling,
     "time_to_accuracy": training.time_to_accuracy,
+    "transformer": training.transformer,
     "accuracy": accuracy.many_ranks,
     "settings": accuracy.settings,
     "limits": accuracy.limits,

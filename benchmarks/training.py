@@ -1,4 +1,4 @@
-"""LeNet on two hosts: ib-train beside DDP and PostLocalSGD, with one thread for each rank."""
+"""Training on two hosts, beside DDP and PostLocalSGD, with one thread for each rank."""
 
 import contextlib
 import json
@@ -14,6 +14,7 @@ import lenet
 from results import Result, repeats
 
 TORCH_LENET = Path(__file__).parent / "ranks/torch_lenet.py"
+DISTANT = TORCH_LENET.with_name("distant.py")
 SECONDS = 6  # Of a peer's run: about as long as ib-train's.
 GOAL, TEST_BATCHES, MOST_BATCHES = 0.88, 200, 8000
 NAMES = {
@@ -60,6 +61,31 @@ def throughput() -> Iterator[Result]:
         yield result
 
 
+def transformer() -> Iterator[Result]:
+    """The peers take the learning rate that is best for DDP, and IBSync that of one process."""
+    work = "A transformer of 25 million weights, 2 hosts at 1 Gbit/s, 96 batches"
+    times, losses = Result(f"{work}: time", "s"), Result(f"{work}: test loss", "")
+    with Hosts(2, rate="1gbit", timeout_s=7200) as hosts:
+
+        def train(system: str, setting: int, factor: float) -> tuple[float, float, float]:
+            command = [sys.executable, DISTANT, "large", system, setting, factor]
+            with tempfile.TemporaryDirectory() as scratch:
+                env = {"BATCHES": 96, "CURVE_POINTS": 1, "XDG_STATE_HOME": scratch}
+                ranks = [hosts.start(host, command, lenet.ONE_THREAD | env) for host in range(2)]
+                for rank in ranks:
+                    assert rank.popen.wait() == 0, rank.output[-3000:]
+            (time_s,), (loss,) = json.loads(ranks[0].find(r"Curve (.*)\n")[0])
+            return loss, time_s, factor
+
+        runs = {"IBSync": train("ibsync", 0, 1), "DDP": min(train("ddp", 0, f) for f in (1, 2))}
+        runs["DDP, fp16 hook"] = train("fp16", 0, runs["DDP"][2])
+        runs["PostLocalSGD"] = train("local", 16, runs["DDP"][2])
+    for name, (loss, time_s, _) in runs.items():
+        times.add(name, time_s)
+        losses.add(name, loss)
+    yield from (times, losses)
+
+
 def _apart(hosts: Hosts) -> float:
     """Images/s in all, of a job of one solver on each host."""
     settings = jobs.settings(max_iter=600, test_interval=0, snapshot_after_train="false")
@@ -87,7 +113,7 @@ def time_to_accuracy() -> Iterator[Result]:
     with Hosts(2, rate="1gbit", timeout_s=3600) as hosts:
         for seed in repeats(5):
             result.add("ib-train", _ib_train_to_goal(hosts, seed))
-            for system in ("ddp", "post-local"):
+            for system in ("ddp", "post-local", "ibsync"):
                 limits = {"test_batches": TEST_BATCHES, "most_batches": MOST_BATCHES}
                 took_s = _torch(hosts, system=system, seed=seed, accuracy=GOAL, **limits)
                 result.add(NAMES[system], took_s)

@@ -43,6 +43,9 @@ def cnn() -> nn.Module:
 workload = {
     "transformer": replace(WORKLOADS["transformer"], net=lambda: nets.Transformer(80), batch=48),
     "cnn": replace(WORKLOADS["resnet"], net=cnn, batch=32),
+    "large": replace(
+        WORKLOADS["transformer"], net=lambda: nets.Transformer(1248), rate=2e-4, test_examples=250
+    ),
 }[NET]
 workload = replace(workload, steps=BATCHES, rate=FACTOR * workload.rate)
 net, order = workload.make_net(0), workload.order(0)

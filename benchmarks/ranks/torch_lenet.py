@@ -71,7 +71,7 @@ class Trainer:
         self.optimizer = torch.optim.SGD(groups, 0.01, 0.9, 0, 5e-4, nesterov=True, fused=True)
         if settings.system == "ibsync":
             place = {"server": SERVER} if NODE else {"clients": NODES - 1}
-            stack.enter_context(IBSync(self.net, self.optimizer, port=7000, **place))
+            self.sync = stack.enter_context(IBSync(self.net, self.optimizer, port=7000, **place))
         else:
             self.model = nn.parallel.DistributedDataParallel(self.net, gradient_as_bucket_view=True)
         if settings.system == "ddp-fp16":
@@ -145,6 +145,10 @@ def accuracies(trainer: Trainer) -> Iterator[tuple[float, float]]:
         trained_s += total(time.perf_counter() - began) / NODES
         if settings.system == "post-local":
             trainer.average()
+        elif settings.system == "ibsync":
+            trainer.sync.flush()
+            dist.barrier()
+            trainer.sync.step()  # Takes what the other has flushed.
         with torch.no_grad():
             guesses = torch.cat([trainer.net(part).argmax(1) for part in images.split(100)])
         yield trained_s, total((guesses == labels).sum().item()) / 10_000

@@ -11,8 +11,6 @@ from torch.nn import functional
 
 from workloads import nets
 
-TEST_EXAMPLES = 4000
-
 
 def cosine(progress: float) -> float:
     """A warm-up of a twentieth of the run, and then half a cosine."""
@@ -41,6 +39,7 @@ class Workload:
     schedule: Callable[[float], float]
     batch: int
     steps: int = 4096
+    test_examples: int = 4000
 
     def make_net(self, seed: int) -> nn.Module:
         torch.manual_seed(seed)
@@ -70,7 +69,7 @@ class Workload:
     @torch.no_grad()
     def test(self, net: nn.Module) -> tuple[float, float]:
         """The loss, and the accuracy in percent."""
-        inputs, classes = (each[:TEST_EXAMPLES] for each in self.data("test"))
+        inputs, classes = (each[: self.test_examples] for each in self.data("test"))
         scores = torch.cat([net.eval()(each).flatten(0, -2) for each in inputs.split(250)])
         loss = functional.cross_entropy(scores, classes.flatten()).item()
         hits = scores.argmax(1) == classes.flatten()
