@@ -37,8 +37,10 @@ def cycle() -> Iterator[Result]:
                 [mpicc, "-O2", RANKS / "mpi_cycle.c", "-o", f"{scratch}/mpi"], check=True
             )
         for _ in range(2):
-            for name, times_s in run(hosts, "cycle", 16 * MIB)[0].items():
-                result.add(names[name], *(1000 * each for each in times_s))
+            for encrypt in ("off", "on"):
+                for name, times_s in run(hosts, "cycle", 16 * MIB, encrypt=encrypt)[0].items():
+                    suffix = ", encrypted" * (encrypt == "on" and name != "gloo")
+                    result.add(names[name] + suffix, *(1000 * each for each in times_s))
             if mpicc:
                 result.add("Open MPI over TCP", *_mpi_ms(hosts, Path(scratch)))
     yield result

@@ -48,8 +48,7 @@ def goodput() -> Iterator[Result]:
     stall = Result("The survivors' longest pause after a kill", "s")
     rejoin = Result("From a restarted rank's call to the end of its first step", "s")
     accuracy = Result("The test accuracy of that job", "%")
-    with tempfile.TemporaryDirectory() as scratch:
-        torch.save([*load_images("train"), *load_images("test")], Path(scratch, "data.pt"))
+    with _folder_with_data() as scratch:
         for system, name in SYSTEMS.items():
             if system == "torchft" and not importlib.util.find_spec("torchft"):
                 print("goodput goes without torchft, which is not installed.")
@@ -61,13 +60,26 @@ def goodput() -> Iterator[Result]:
                 rejoin.add(name, *(list(job.rejoins_s()) or [math.inf]))
                 for each in job.accuracies():
                     accuracy.add(name, each)
+    yield from (share, stall, rejoin, accuracy)
+
+
+def accuracy_with_kills() -> Iterator[Result]:
+    accuracy = Result("The test accuracy of 4 hosts", "%")
+    with _folder_with_data() as scratch:
         for system, seed in itertools.product(("async", "sync"), range(ACCURACY_SEEDS)):
             with ThreadPoolExecutor() as threads:  # These are not timed, so they share the machine.
                 jobs = [Job(system, seed, scratch) for _ in range(2)]
                 killed, unbroken = threads.map(Job.run, jobs, (True, False))
             accuracy.add(f"{SYSTEMS[system]}, with kills", *killed.accuracies())
             accuracy.add(f"{SYSTEMS[system]}, with no kill", *unbroken.accuracies())
-    yield from (share, stall, rejoin, accuracy)
+    yield accuracy
+
+
+@contextlib.contextmanager
+def _folder_with_data() -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as scratch:
+        torch.save([*load_images("train"), *load_images("test")], Path(scratch, "data.pt"))
+        yield scratch
 
 
 class Job:

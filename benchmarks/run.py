@@ -69,6 +69,7 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Result]]] = {
     "limits": accuracy.limits,
     "recovery": recovery.recovery,
     "goodput": goodput.goodput,
+    "accuracy_with_kills": goodput.accuracy_with_kills,
     "hosts": hosts.hosts,
     "slow_links": slow_links.slow_links,
     **{name: functools.partial(script, name) for name in SCRIPTS},

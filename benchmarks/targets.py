@@ -54,7 +54,7 @@ def _longest(index: int) -> Callable[[Results], float]:
 
 def _below_unbroken(found: Results) -> float:
     """How far the mean with kills is below that without, in the latter's standard deviations."""
-    samples = found[3].samples
+    samples = found[0].samples
     pairs = [
         (samples[f"{each}, with no kill"], samples[f"{each}, with kills"])
         for each in ("IBSync", "IBSync in sync mode")
@@ -92,7 +92,12 @@ def _share_of_memcpy(found: Results) -> float:
     return 100 * _worst(min, "ibsync")(found) / median(found[0].samples["memcpy"])
 
 
+def _cost_of_encryption(found: Results) -> float:
+    return 100 * (_ratio("--encrypt on", "--encrypt off")(found) - 1)
+
+
 _OURS, _WHOLE, _LOSSLESS = "ib-train", "ibsync with step() and flush()", r"MTU \d+$"
+_LIBRARY = "IBSync around DDP's torch loop"
 _MANY = "(-cautious)?, (32|64) "
 _SGD = f"^(resnet|perceptron|long|embeddings|lenet){_MANY}"
 _ADAMW = f"^(transformer|fine-tuning){_MANY}"
@@ -101,15 +106,18 @@ _LEAST = [
     ("throughput", "Images/s over DDP's", _ratio(_OURS, "DDP"), 1.6),
     ("throughput", "With 1% loss", _ratio(_OURS, "DDP", 1), 1.6),
     ("throughput", "With a slow rank", _ratio(_OURS, "DDP", 2), 2.2),
+    ("throughput", "IBSync's over DDP's, with a slow rank", _ratio(_LIBRARY, "DDP", 2), 2.7),
+    ("time_to_accuracy", "IBSync's speed to 88% over DDP's", _ratio("DDP", _LIBRARY), 1.5),
     ("scaling", "Efficiency, %", _worst(min, _OURS), 85),
     ("accuracy", "The worst seed, %", _worst_seed, 87.5),
     ("settings", "The worst setting, %", _worst_seed, 87.5),
     ("limits", "The worst run, %, which has not diverged", _worst_seed, 50),
     ("cycle", "Speed over Gloo's", _ratio("Gloo", "ibsync"), 1.5),
     ("cycle", "Over Gloo's, with step() and flush()", _ratio("Gloo", _WHOLE), 1.2),
+    ("cycle", "The same, encrypted", _ratio("Gloo", f"{_WHOLE}, encrypted"), 1),
     ("link", "The worst case, % of the link", _worst(min, _LOSSLESS), 90),
     ("link", "With 1% loss", _worst(min, "loss"), 80),
-    ("core", "The worst case, % of memcpy's rate", _share_of_memcpy, 40),
+    ("core", "The worst case, % of memcpy's rate", _share_of_memcpy, 55),
     ("goodput", "The worse mode's goodput, %", _worst(min, "IBSync"), 95),
     ("caffe_step", "LeNet's speed over Caffe's", _ratio("Caffe", "ibsync"), 2.2),
 ]
@@ -126,11 +134,15 @@ _MOST = [
     ("growth", "Memory for each byte", _growth(1), 1.2),
     ("goodput", "The survivors' longest pause, s", _longest(1), 1),
     ("goodput", "The slowest restart, s", _longest(2), 2),
-    ("goodput", "Accuracy lost to kills, in the seeds' standard deviations", _below_unbroken, 2),
+    ("accuracy_with_kills", "Loss to kills, in the seeds' standard deviations", _below_unbroken, 2),
+    ("encryption", "More time for a cycle, %", _cost_of_encryption, 15),
+    ("library_step", "A step() in the mean, in memcpys", _worst(max, "no optimizer"), 1.5),
+    ("library_step", "A rank's extra memory, in copies", _worst(max, index=2), 3),
     ("idle", "% of a core", _worst(max), 2),
 ]
 _OVER = [
     ("time_to_accuracy", "Speed to 88% over PostLocalSGD's", _ratio("PostLocalSGD", _OURS), 1),
+    ("throughput", "IBSync's images/s over PostLocalSGD's", _ratio(_LIBRARY, "PostLocalSGD"), 1),
     ("cycle", "Speed over Open MPI's", _ratio("Open MPI over TCP", "ibsync"), 1),
     ("caffe_step", "Speed over eager torch's", _ratio("torch, channels-last", "ibsync"), 1),
 ]
