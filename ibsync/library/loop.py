@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -64,6 +65,7 @@ class TrainingLoop:
         self._saved_steps: int | None = None  # Of the checkpoint from which the job started.
         self._inherited: dict[str, Any] = {}  # To be loaded when the loop reaches the job's place.
         self._followed: list[Any] = []
+        self._last_steps = 0.0  # Once the loop has ended, the steps whose samples count as done.
         self._cleanup = contextlib.ExitStack()
         if saved := checkpoint and checkpoint.load():
             self._take_checkpoint(saved)
@@ -115,14 +117,15 @@ class TrainingLoop:
             self._cleanup.callback(schedules.follow(scheduler, self, key))
             self._followed.append(scheduler)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, steps: float = math.inf) -> dict[str, Any]:
+        """The samples of only this rank's first so many `steps` count as done."""
         return {
             "version": saved_state.VERSION,
             "steps": self.rank.steps,
             "run": self._run,
             "view": self.rank.job.view.epoch,
             "stopped": self.stopped,
-            "samplers": self.samplers.save(),
+            "samplers": self.samplers.save(steps),
         }
 
     def load_state_dict(self, given: object) -> None:
@@ -151,7 +154,7 @@ class TrainingLoop:
         for cursor in self.samplers.cursors:
             cursor.end_pass()
         self._end_step()
-        self._agent.set_status(closed=True)
+        self._report_end(math.inf)
         self.rank.close()
         if self.rank.job.is_leader and not self._agent.stopped:
             self.samplers.log_shortfall()
@@ -166,11 +169,16 @@ class TrainingLoop:
                 if rank.is_terminated and not self._in_lockstep:
                     self._agent.serve_joiners(self._offer_state)
                 if is_handed_over := rank.is_terminated and rank.hand_over():
-                    self._agent.set_status(closed=True)
+                    # The signal may have come at any point, so held steps cannot be merged.
+                    self._report_end(rank.merged_steps)
                 if was_leading or not is_handed_over:  # All ranks may be leaving at once.
                     self._save_cut_off()
         finally:
             rank.leave(reason)
+
+    def _report_end(self, steps: float) -> None:
+        self._last_steps = steps
+        self._agent.set_status(closed=True)
 
     def check_usable(self) -> None:
         if self.is_closed:
@@ -236,8 +244,8 @@ class TrainingLoop:
 
     # For the agent.
 
-    def poll(self) -> tuple[int, int]:
-        return self.rank.settled_steps, self._position(counts_present=False)
+    def poll(self) -> tuple[float, int]:
+        return self._last_steps or self.rank.settled_steps, self._position(counts_present=False)
 
     def check(self) -> None:
         if threading.get_ident() != self._thread:  # Such as one that prefetches.
@@ -349,7 +357,7 @@ class TrainingLoop:
         is_fresh = not self.rank.steps
         sends_optimizers = not self._in_lockstep and not is_fresh
         state = {
-            "sync": self.state_dict(),
+            "sync": self.state_dict(self.rank.merged_steps),
             "world_size": self.world_size,
             "rank_steps": self._rank_steps,
             "saved_steps": self._saved_steps,

@@ -1,6 +1,7 @@
 """What `IBSync` needs of a rank in either mode: a job that runs on a thread of its own."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -117,6 +118,11 @@ class Rank(ABC):
     def settled_steps(self) -> int:
         """How many of `own_steps` would outlive this rank. Safe on any thread."""
         return self.own_steps
+
+    @property
+    def merged_steps(self) -> float:
+        """How many of `own_steps` have been handed over, or infinity if none are held."""
+        return math.inf
 
     @property
     def meetings(self) -> int:

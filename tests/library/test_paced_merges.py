@@ -1,22 +1,27 @@
 """Quick steps that share a merge, and what the loop writes between them."""
 
 import dataclasses
+import threading
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
+from library.late import Killed, run_with_deaths
 from library.test_merge_rate import FLOATS, MEASURED, Job
 from library.threads import run_ranks
 from library.writes import barrier
 from torch import nn
 
+from harness.processes import PATIENCE_S
 from ibsync.library.async_mode.write_finder import BaselineFinder
+from ibsync.library.model import serialization
 from ibsync.sync.job_pb2 import Load
 from ibsync.sync.merge import context
 from ibsync.sync.tensors.device_copy import Part
 
 PACED = dataclasses.replace(MEASURED, may_pace=lambda: True)
-LARGE = 100_000  # A parameter of this size is not copied.
+LARGE = 100_000
 
 
 @pytest.fixture(autouse=True)
@@ -53,12 +58,13 @@ def test_a_given_bound_counts_held_steps(bound, sharing):
     assert count_merges(job, 40) == 40 / sharing
 
 
-def test_a_load_wipes_out_the_steps_that_others_hold():
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_load_wipes_out_the_steps_that_others_hold(whole):
     job = Job(2, 1e-5, PACED)
     job.train(240)
     while job.contexts[1].held_steps != 3:
         job.train(1)
-    job.contexts[1].fence([Load.Span(start=0, end=FLOATS, whole=True)])
+    job.contexts[1].fence([Load.Span(start=0, end=FLOATS, whole=whole)])
     job.buffer.assign(np.full(FLOATS, 7, np.float32), 0)
     job.contexts[1].step()
     assert np.unique(job.weights[1]).tolist() == [7]
@@ -66,13 +72,12 @@ def test_a_load_wipes_out_the_steps_that_others_hold():
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16])
 def held(request):
-    """Two large parameters, a small one and a large buffer, which hold a step of 1."""
-    tensors = [torch.zeros(size, dtype=request.param) for size in (LARGE, LARGE, 50, LARGE)]
-    starts = np.cumsum([0, *map(len, tensors)]).tolist()
-    finder = BaselineFinder(np.zeros(starts[-1], np.float32), lambda _: True, starts[3])
-    finder.bind(list(map(Part, starts, tensors)))
+    """Three tensors that hold steps of about 0.001, and their finder."""
+    tensors = [torch.randn(size).div(50).to(request.param) for size in (LARGE, 50, LARGE)]
+    finder = BaselineFinder(torch.cat(tensors).float().numpy(), lambda _: True)
+    finder.bind(list(map(Part, [0, LARGE, LARGE + 50], tensors)))
     for each in tensors:
-        each += 1
+        each += torch.randn_like(each) / 1000
     finder.hold_step()
     return finder, tensors
 
@@ -83,30 +88,24 @@ def test_held_steps_are_no_writes(held):
     assert not finder.largest().any()
 
 
-@pytest.mark.parametrize("place", [0, 1023, 54_321, LARGE - 1])
-def test_one_value_that_is_written_among_held_steps_is_found_with_its_block(held, place):
+@pytest.mark.parametrize(("tensor", "place"), [(0, 0), (0, 1023), (1, 49), (2, LARGE - 1)])
+def test_one_value_that_is_written_among_held_steps_is_found_alone(held, tensor, place):
     finder, tensors = held
-    tensors[1][place] = 9
+    before = tensors[tensor][place].item()
+    tensors[tensor][place] = 0.25
     finder.look()
-    assert finder.largest().tolist() == [0, 9, 0, 0]
-    block = range(place // 1024 * 1024, min(place // 1024 * 1024 + 1024, LARGE))
-    assert np.flatnonzero(finder.change(1)).tolist() == list(block)
+    assert np.flatnonzero(finder.largest()).tolist() == [tensor]
+    assert np.flatnonzero(finder.change(tensor)).tolist() == [place]
+    assert finder.largest()[tensor] == pytest.approx(0.25 - before, abs=5e-5)
 
 
-@pytest.mark.parametrize("tensor", [2, 3])
-def test_a_write_to_a_small_parameter_or_a_buffer_is_known_exactly(held, tensor):
+def test_a_write_that_is_much_smaller_than_the_held_steps_is_found_at_its_own_size(held):
     finder, tensors = held
-    tensors[tensor][7] = 9
+    before = tensors[0].clone()
+    tensors[0] *= 1.005
     finder.look()
-    assert finder.largest().tolist() == [8 * (each == tensor) for each in range(4)]
-    assert np.flatnonzero(finder.change(tensor)).tolist() == [7]
-
-
-def test_a_slight_write_to_most_values_is_not_taken_for_the_size_of_the_held_steps(held):
-    finder, tensors = held
-    tensors[0] += 1 / 64
-    finder.look()
-    assert finder.largest().tolist() == [1 / 64, 0, 0, 0]
+    written = tensors[0].float() - before.float()
+    assert np.abs(finder.change(0) - written.numpy()).max() < 1e-4 < written.max()
 
 
 def train_slowly(weights, optimizer, steps, after_step=lambda: None):
@@ -153,3 +152,67 @@ def test_a_write_of_a_few_values_among_held_steps_is_a_load():
     assert torch.equal(first, second)
     assert first[50_001:50_004].tolist() == [5, 5, 5]
     assert (first != 1).float().mean() > 0.99 and (first - 1).abs().gt(0.1).sum() == 3
+
+
+def undo_roughly(weights):
+    weights += (offset := torch.randn_like(weights))
+    weights -= offset
+
+
+@pytest.mark.parametrize("write", [undo_roughly, lambda each: each.copy_(each.bfloat16())])
+def test_a_harmless_write_among_held_steps_rolls_nobody_back(write):
+    together = barrier(2)
+
+    def work(index, join):
+        weights = nn.Parameter(torch.ones(LARGE))
+        with join(weights, optimizer := torch.optim.SGD([weights], 1e-4)) as sync:
+            train_slowly(weights, optimizer, 200)
+            while sync._rank._context.held_steps != 3:
+                train_slowly(weights, optimizer, 1)
+            together()
+            for _ in range(1000 * index):  # While the other rank is busy with a test.
+                weights.grad = -torch.ones_like(weights)
+                optimizer.step()
+            if index:
+                sync.flush()
+            together()
+            if not index:
+                write(weights.data)
+                train_slowly(weights, optimizer, 1)
+        return weights.min().item()
+
+    assert min(run_ranks(2, work)) > 1.05
+
+
+def test_the_samples_of_steps_that_a_terminated_rank_held_are_dealt_out_again():
+    trained, has_left = Counter(), threading.Event()
+
+    def work(index, join):
+        weights, mine = nn.Parameter(torch.ones(1000)), []
+        with join(weights, optimizer := torch.optim.SGD([weights], 1e-5)) as sync:
+            for sample in sync.sampler(2000):
+                if len(mine) > 150 and index and sync._rank._context.held_steps == 3:
+                    trained.update(mine[:-3])  # The others never reach the job.
+                    sync._rank._termination.came = True
+                    has_left.set()
+                    raise Killed
+                assert index or len(mine) < 100 or has_left.wait(PATIENCE_S)
+                train_slowly(weights, optimizer, 1)
+                mine.append(sample)
+            trained.update(mine)
+
+    run_with_deaths(2, work)
+    assert trained == Counter(range(2000))
+
+
+def test_a_joiner_is_not_told_that_the_samples_of_held_steps_are_done():
+    def work(index, join):
+        weights = nn.Parameter(torch.ones(1000))
+        with join(weights, optimizer := torch.optim.SGD([weights], 1e-5)) as sync:
+            for count, _ in enumerate(() if index else sync.sampler(600)):
+                if sync._rank._context.held_steps == 3:
+                    (place,) = serialization.unpack(sync._loop.export_state())["sync"]["samplers"]
+                    return count - sum(end - start for start, end in place["done"])
+                train_slowly(weights, optimizer, 1)
+
+    assert run_ranks(2, work)[0] == 3

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -82,6 +83,11 @@ class AsyncRank(Rank):
     @property
     def settled_steps(self) -> int:
         return context.settled_steps if (context := self._context) else 0
+
+    @property
+    def merged_steps(self) -> float:
+        context = self._context
+        return context.steps - context.held_steps if context and context.held_steps else math.inf
 
     @property
     def steps(self) -> int:

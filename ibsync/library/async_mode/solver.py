@@ -79,7 +79,9 @@ class AsyncSolver:
         """Whether steps may share a merge. Writes that recur are judged beside one merge each."""
         if not self._history or self._context.steps < self._unpaced_until:
             return False
-        return not (self._overwrites.is_watching or self._target.needs_every_merge)
+        if self._overwrites.is_watching or self._target.needs_every_merge:
+            return False
+        return bool(np.isfinite(self._history.latest()).all())  # Else the merge is to raise.
 
     def before_step(self, optimizer: object) -> None:
         with self._target.in_use():

@@ -200,9 +200,7 @@ class TorchTarget(Target):
             return None
         if isinstance(self._context, HostContext):
             baseline = self._context.baseline(slice(0, self.floats))
-            self._writes = BaselineFinder(
-                baseline, lambda n: _may_be_stepped(merged[n].whole), self._averaged[0][0]
-            )
+            self._writes = BaselineFinder(baseline, lambda n: _may_be_stepped(merged[n].whole))
         else:
             self._writes = CopyFinder()
         self._writes.bind(self._parts)

@@ -4,7 +4,7 @@ It compares the weights themselves, so the route of a write does not matter.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from ibsync.engine import _native
 from ibsync.library.async_mode.load_detector import WriteFinder
 from ibsync.library.model.runs import Run, cut_into_runs
-from ibsync.sync.merge.context import Weights, sample_stride
+from ibsync.sync.merge.context import Weights
 from ibsync.sync.tensors import streams
 from ibsync.sync.tensors.device_copy import Part
 
@@ -23,42 +23,39 @@ _FORMATS = {
     torch.float16: _native.Format.FLOAT16,
 }
 _SEGMENT_VALUES = 1 << 16  # A GPU gives each segment only one block of threads.
-_MOST_COPIED_VALUES = 1 << 16  # Of a parameter, after a step that waits for a later merge.
-_SAMPLED_VALUES = 16  # Of a larger one.
-_BLOCK = _native.BLOCK_FLOATS
 
 
 class BaselineFinder(WriteFinder):
     """For weights in host memory.
 
     After a merge these equal its baseline, so only a step that no merge follows needs a record of
-    them. `is_trained` says whether a step may change a tensor. Buffers begin at `first_buffer`.
+    them. `is_trained` says whether a step may change a tensor.
     """
 
-    def __init__(
-        self, baseline: Weights, is_trained: Callable[[int], bool], first_buffer: int
-    ) -> None:
+    def __init__(self, baseline: Weights, is_trained: Callable[[int], bool]) -> None:
         self._baseline, self._is_trained = baseline, is_trained
         self._copy: Weights | None = None
         self._unwritten = baseline  # Or the copy: what the weights would be with no writes.
         self._changes: dict[int, Weights] = {}  # Taken before a step adds its own.
-        self._held, self._is_held = _HeldWeights(baseline, first_buffer), False
+        self._record: _native.HeldSteps | None = None  # Made when a step is first held.
+        self._held: _native.HeldSteps | None = None  # The same, while the weights hold steps.
 
     def bind(self, parts: Sequence[Part]) -> None:
-        self._parts, self._scan = parts, _native.WeightScan(_rows(parts))
-        self._held.bind(parts)
+        rows = [(start, len(each), each.data_ptr(), _FORMATS[each.dtype]) for start, each in parts]
+        self._parts, self._scan = parts, _native.WeightScan(rows)
 
     def look(self) -> None:
-        if self._is_held:
-            self._largest = self._held.largest_changes()
+        if self._held:
+            self._largest = self._held.largest_changes(self._scan, torch.get_num_threads())
         else:
             self._largest = self._scan.largest_changes(self._unwritten, torch.get_num_threads())
         written = filter(self._is_trained, np.flatnonzero(self._largest).tolist())
         self._changes = {tensor: self._subtract(tensor) for tensor in written}
 
     def hold_step(self) -> None:
-        self._changes, self._is_held = {}, True
-        self._held.record()
+        self._changes = {}
+        self._held = self._record = self._record or _native.HeldSteps(self._scan, self._baseline)
+        self._held.record(self._scan, torch.get_num_threads())
 
     def skip_step(self) -> None:
         if self._copy is None:
@@ -75,7 +72,7 @@ class BaselineFinder(WriteFinder):
         self._unwritten = self._copy
 
     def reset(self) -> None:
-        self._changes, self._unwritten, self._is_held = {}, self._baseline, False
+        self._changes, self._unwritten, self._held = {}, self._baseline, None
 
     def largest(self) -> Weights:
         return self._largest
@@ -84,79 +81,11 @@ class BaselineFinder(WriteFinder):
         return self._changes[tensor] if tensor in self._changes else self._subtract(tensor)
 
     def _subtract(self, tensor: int) -> Weights:
-        if self._is_held:
-            return self._held.change(tensor)
-        return _subtract(self._parts[tensor], self._unwritten)
-
-
-class _HeldWeights:
-    """A record of weights that hold steps which are not merged yet.
-
-    It has a copy of the buffers and of the small parameters. Of the others it has a sample and a
-    checksum of each block, so their change is known only with the held steps of the same blocks.
-    """
-
-    def __init__(self, baseline: Weights, first_buffer: int) -> None:
-        self._baseline, self._first_buffer = baseline, first_buffer
-        self._copy = np.empty(0, np.float32)
-
-    def bind(self, parts: Sequence[Part]) -> None:
-        self._count = len(parts)
-        self._copied: dict[int, Part] = {}  # With their places in the copy.
-        self._summed: dict[int, Part] = {}
-        end = 0
-        for tensor, part in enumerate(parts):
-            if len(part.values) <= _MOST_COPIED_VALUES or part.start >= self._first_buffer:
-                self._copied[tensor], end = Part(end, part.values), end + len(part.values)
-            else:
-                self._summed[tensor] = part
-        if len(self._copy) != end:
-            self._copy = np.empty(end, np.float32)
-        self._copied_scan = _native.WeightScan(_rows(self._copied.values()))
-        self._summed_scan = _native.WeightScan(rows := _rows(self._summed.values()))
-        self._segments = _native.Segments(rows)
-        self._blocks, self._sampled, blocks, sampled = {}, {}, 0, 0
-        for tensor, (_, values) in self._summed.items():
-            count, stride = len(values), sample_stride(len(values), _SAMPLED_VALUES)
-            self._blocks[tensor] = slice(blocks, blocks := blocks - (-count // _BLOCK))
-            self._sampled[tensor] = slice(sampled, sampled := sampled - (-count // stride))
-
-    def record(self) -> None:
-        self._copied_scan.copy_to(self._copy)
-        self._sample = self._segments.sample(_SAMPLED_VALUES)
-        self._checksums = self._summed_scan.block_checksums(torch.get_num_threads())
-
-    def largest_changes(self) -> Weights:
-        largest, threads = np.zeros(self._count, np.float32), torch.get_num_threads()
-        largest[list(self._copied)] = self._copied_scan.largest_changes(self._copy, threads)
-        self._is_written = self._summed_scan.block_checksums(threads) != self._checksums
-        if not self._is_written.any():
-            return largest
-        with np.errstate(all="ignore"):
-            sampled = self._segments.sample(_SAMPLED_VALUES) - self._sample
-        for tensor, blocks in self._blocks.items():
-            if self._is_written[blocks].any():
-                change = sampled[self._sampled[tensor]]
-                is_dense = 4 * np.count_nonzero(change) > len(change)
-                largest[tensor] = np.abs(change if is_dense else self.change(tensor)).max()
-        return largest
-
-    def change(self, tensor: int) -> Weights:
-        if tensor in self._copied:
-            return _subtract(self._copied[tensor], self._copy)
-        change = _subtract(self._summed[tensor], self._baseline)
-        change[~self._is_written[self._blocks[tensor]].repeat(_BLOCK)[: len(change)]] = 0
-        return change
-
-
-def _rows(parts: Iterable[Part]) -> list[tuple[int, int, int, _native.Format]]:
-    return [(start, len(each), each.data_ptr(), _FORMATS[each.dtype]) for start, each in parts]
-
-
-def _subtract(part: Part, earlier: Weights) -> Weights:
-    start, values = part
-    before = torch.from_numpy(earlier[start : start + len(values)])
-    return (values - before.to(values.dtype)).float().numpy()
+        if self._held:
+            return self._held.change(self._scan, tensor)
+        start, values = self._parts[tensor]
+        unwritten = torch.from_numpy(self._unwritten[start : start + len(values)])
+        return (values - unwritten.to(values.dtype)).float().numpy()
 
 
 class CopyFinder(WriteFinder):

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -37,8 +36,8 @@ _STEP_WAIT_S = 0.2  # For the loop to export its state, before another thread do
 class Loop(Protocol):
     """What an agent needs of the user's loop."""
 
-    def poll(self) -> tuple[int, int]:
-        """On any thread: the settled steps, and the position below which no call will come."""
+    def poll(self) -> tuple[float, int]:
+        """On any thread: the safe steps, and the position below which no call will come."""
 
     def check(self) -> None:
         """Called while a thread waits. It may raise, or enter a new job."""
@@ -220,7 +219,7 @@ class LoopAgent:
             if status.has_state:
                 settled_steps, status.position = self._loop.poll()
                 for holder in self._holders.values():
-                    holder.tick(math.inf if status.closed else settled_steps, time.monotonic())
+                    holder.tick(settled_steps, time.monotonic())
                     leases += filter(None, [holder.report()])
             if status == self._sent and not leases:
                 return

@@ -116,10 +116,10 @@ class LeaseHolder:
         """Whether a request has yet to be sent."""
         return self._request is not None and self._request.ticket != self._sent_ticket
 
-    def known(self) -> Ledger:
-        """The ledger as this rank's weights have it, with its unsettled steps."""
+    def known(self, steps: float = math.inf) -> Ledger:
+        """The ledger as this rank's weights have it, with its unsettled steps up to `steps`."""
         ledger = self.ledger.copy()
-        ledger.done.add(each for _, spans in self._trained for each in spans)
+        ledger.done.add(each for at, spans in self._trained if at <= steps for each in spans)
         return ledger
 
     def begin(self, epoch: int) -> None:

@@ -6,6 +6,7 @@ rest is dealt out anew.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -71,7 +72,7 @@ class PlannedShare:
         self._room: int | None = None
         self._has_ended, self._batch = False, 1
 
-    def known(self) -> Ledger:
+    def known(self, steps: float = math.inf) -> Ledger:
         ledger = self._ledger.copy()
         ledger.done.add(self._plan.done() if self._plan else ())
         return ledger

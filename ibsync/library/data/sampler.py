@@ -1,6 +1,7 @@
 """`Sampler`, which gives a rank its indices, and the cursor that counts which it has trained on."""
 
 import threading
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
@@ -321,7 +322,7 @@ class Cursor:
                 self._epoch = self._passed = current.epoch + 1
             self._drop_pass()
 
-    def save(self) -> dict[str, Any]:
+    def save(self, steps: float = math.inf) -> dict[str, Any]:
         with self._lock:
             current = self._pass
             if current and self._is_complete(current) and not self.in_pass:
@@ -332,7 +333,7 @@ class Cursor:
                 self._commit(current, current.used)
             epoch = max(self._epoch, self.first_epoch)
             epoch = epoch if self._stopped_in is None else self._stopped_in
-            ledger = self.share.known()
+            ledger = self.share.known(steps)
             return {
                 "samples": self.samples,
                 "epoch": epoch,

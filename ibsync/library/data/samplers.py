@@ -1,6 +1,7 @@
 """All the samplers of one rank, and their places as they are saved and sent."""
 
 import logging
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any
@@ -88,8 +89,8 @@ class SamplerSet:
         for each in self.cursors:
             each.skip_past_epochs()
 
-    def save(self) -> list[Place]:
-        return [*(each.save() for each in self.cursors), *self._unused.values()]
+    def save(self, steps: float = math.inf) -> list[Place]:
+        return [*(each.save(steps) for each in self.cursors), *self._unused.values()]
 
     def restore(self, places: Sequence[Place], *, must_fit: bool) -> None:
         """Take the job's places. Loops that count epochs from 0 get empty passes up to there."""

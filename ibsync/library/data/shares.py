@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import math
 from collections.abc import Callable
 from typing import Protocol
 
@@ -13,8 +14,8 @@ from ibsync.library.coordination.ledger import Ledger
 class Share(Protocol):
     """A rank's part of one sampler's samples, by their numbers in its `Ledger`."""
 
-    def known(self) -> Ledger:
-        """A copy of the ledger, as this rank's weights have it."""
+    def known(self, steps: float = math.inf) -> Ledger:
+        """A copy of the ledger, as this rank's weights have it after its first `steps`."""
 
     def restart(self, ledger: Ledger) -> None:
         """Go on from another record."""
@@ -51,9 +52,9 @@ class LeasedShare:
         self._holder = LeaseHolder(key, order)
         agent.add_holder(self._holder)
 
-    def known(self) -> Ledger:
+    def known(self, steps: float = math.inf) -> Ledger:
         with self._agent.lock:
-            return self._holder.known()
+            return self._holder.known(steps)
 
     def restart(self, ledger: Ledger) -> None:
         with self._agent.lock:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -159,7 +160,7 @@ class ProcessShare:
         self._taken = self._trained = 0  # Rows of that epoch.
         self._done = 0, 0  # The last epoch that it has trained on, and how many rows.
 
-    def known(self) -> Ledger:
+    def known(self, steps: float = math.inf) -> Ledger:
         return self.ledger.copy()
 
     def restart(self, ledger: Ledger) -> None:

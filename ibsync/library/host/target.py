@@ -26,6 +26,11 @@ class ShareTarget(TorchTarget):
         self._trained = 0  # How many parameters the optimizers had when they were checked.
         self._check_optimizers()
 
+    @property
+    def needs_every_merge(self) -> bool:
+        """The first process's merges tell which of the host's samples are done."""
+        return True
+
     def before_step(self, optimizer: Optimizer) -> None:
         self._check_optimizers()
         super().before_step(optimizer)

@@ -177,13 +177,14 @@ class MergePolicy:
     def _discard_replaced(self, steps: int) -> None:
         """Drop the look-ahead that loads have replaced, and a change that is older.
 
-        Held steps cannot be told from the one that was under way, which goes with them.
+        Held steps go in all of a span, even if only some of its values were loaded. They cannot be
+        told from the next step, which goes with them.
         """
         for fenced_steps, spans in self._fences:
             was_held = self._controller is not None and self.merged_steps < fenced_steps
             for span in spans:
                 self._merger.discard_lead((span.start, span.end))
-                if span.whole and steps <= fenced_steps + was_held:
+                if (span.whole or was_held) and steps <= fenced_steps + was_held:
                     self._merger.discard_change((span.start, span.end))
         self._fences = [fence for fence in self._fences if steps < fence[0]]
 

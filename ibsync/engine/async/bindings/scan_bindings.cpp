@@ -7,12 +7,14 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <system_error>
 #include <thread>
 
 #include "async/buffer/lanes.h"
 #include "async/buffer/merge.h"
+#include "cuda/narrow.h"
 #include "simd.h"
 
 namespace py = pybind11;
@@ -59,6 +61,19 @@ auto read_pieces(const std::vector<uint64_t>& sizes, uint64_t threads, Read read
   work();
   helpers.clear();
   return found;
+}
+
+// For each tensor, the largest of the magnitudes whose bits read(piece) returns.
+template <class Read>
+Floats largest_of_each(const std::vector<uint64_t>& sizes, uint64_t threads, Read read) {
+  std::vector<uint32_t> largest(sizes.size());
+  for (const auto& [piece, bits] : read_pieces(sizes, threads, read)) {
+    largest[piece.tensor] = std::max<uint32_t>(largest[piece.tensor], bits);
+  }
+  Floats result(largest.size());
+  std::ranges::transform(largest, result.mutable_data(),
+                         [](uint32_t bits) { return std::bit_cast<float>(bits); });
+  return result;
 }
 
 // The bits of the largest |weights - base|. They sort as the magnitudes do, with NaN at the top.
@@ -119,7 +134,7 @@ class WeightScan {
   Floats largest_changes(const Floats& baseline, uint64_t threads) const {
     if (uint64_t(baseline.size()) < end_) throw std::invalid_argument("the baseline is too short");
     const float* base = baseline.data();
-    const auto found = read_pieces(sizes_, threads, [&](const Piece& piece) {
+    return largest_of_each(sizes_, threads, [&](const Piece& piece) {
       const auto& [start, all, address, format] = rows_[piece.tensor];
       const size_t first = piece.offset / sizeof(float), count = piece.bytes / sizeof(float);
       const float* theirs = base + start + first;
@@ -129,55 +144,132 @@ class WeightScan {
       const float* weights = reinterpret_cast<float*>(address) + first;
       return untouched(weights, theirs, count) ? 0 : largest_gap(weights, theirs, count);
     });
-    std::vector<uint32_t> largest(rows_.size());
-    for (const auto& [piece, bits] : found) {
-      largest[piece.tensor] = std::max<uint32_t>(largest[piece.tensor], bits);
-    }
-    Floats result(largest.size());
-    std::ranges::transform(largest, result.mutable_data(),
-                           [](uint32_t bits) { return std::bit_cast<float>(bits); });
-    return result;
-  }
-
-  // Gives `baseline` the weights, as float32.
-  void copy_to(Floats& baseline) const {
-    if (uint64_t(baseline.size()) < end_) throw std::invalid_argument("the baseline is too short");
-    for (const auto& [start, count, address, format] : rows_) {
-      float* values = baseline.mutable_data() + start;
-      if (format == Format::kFloat32) {
-        std::copy_n(reinterpret_cast<float*>(address), count, values);
-      } else {
-        widen(values, reinterpret_cast<uint16_t*>(address), nullptr, format, count);
-      }
-    }
-  }
-
-  // One for each block of each row. A row's last block may be short.
-  py::array_t<uint64_t> block_checksums(uint64_t threads) const {
-    std::vector<uint64_t> firsts{0};
-    for (const Row& row : rows_) {
-      firsts.push_back(firsts.back() + (std::get<1>(row) + kBlockFloats - 1) / kBlockFloats);
-    }
-    py::array_t<uint64_t> result(firsts.back());
-    uint64_t* sums = result.mutable_data();
-    read_pieces(sizes_, threads, [&](const Piece& piece) {
-      const auto& [start, all, address, format] = rows_[piece.tensor];
-      const size_t width = format == Format::kFloat32 ? sizeof(float) : sizeof(uint16_t);
-      const uint64_t end = (piece.offset + piece.bytes) / sizeof(float);
-      for (uint64_t at = piece.offset / sizeof(float); at < end; at += kBlockFloats) {
-        const size_t count = std::min<uint64_t>(kBlockFloats, end - at);
-        sums[firsts[piece.tensor] + at / kBlockFloats] =
-            checksum(reinterpret_cast<char*>(address) + at * width, count * width);
-      }
-      return 0;
-    });
-    return result;
   }
 
  private:
+  friend class HeldSteps;
+
   std::vector<Row> rows_;
   std::vector<uint64_t> sizes_;  // In bytes of the baseline.
   uint64_t end_ = 0;
+};
+
+// What is left of each change without the held one, where that is more than its rounding.
+IBSYNC_KERNEL int leave_out_held(float* changes, const uint16_t* held, size_t count) {
+  int largest = 0;
+#pragma omp simd reduction(max : largest)
+  for (size_t i = 0; i < count; ++i) {
+    const float step = Bfloat16::widen(held[i]), rest = changes[i] - step;
+    changes[i] = std::abs(rest) <= std::abs(step) / 128 ? 0 : rest;
+    const int size = std::bit_cast<int>(changes[i]) & 0x7fffffff;
+    largest = largest > size ? largest : size;
+  }
+  return largest;
+}
+
+IBSYNC_KERNEL void subtract(float* changes, const float* weights, const float* base, size_t count) {
+#pragma omp simd
+  for (size_t i = 0; i < count; ++i) changes[i] = weights[i] - base[i];
+}
+
+// A record of the steps that weights have taken since their baseline, to tell later writes from.
+// It has each value's change in bfloat16, and a checksum of each block. So to find that nothing
+// has been written, it reads only the weights. Each call's scan must have rows of the same sizes.
+class HeldSteps {
+ public:
+  HeldSteps(const WeightScan& scan, Floats baseline) : baseline_(baseline), sizes_(scan.sizes_) {
+    if (uint64_t(baseline.size()) < scan.end_) throw std::invalid_argument("a short baseline");
+    for (const uint64_t bytes : sizes_) {
+      firsts_.push_back(firsts_.back() + (bytes / sizeof(float) + kBlockFloats - 1) / kBlockFloats);
+    }
+    checksums_.resize(firsts_.back());
+    steps_.resize(firsts_.back() * kBlockFloats);
+  }
+
+  void record(const WeightScan& scan, uint64_t threads) {
+    visit_blocks(scan, threads, [&](const Block& block) {
+      float changes[kBlockFloats];
+      checksums_[block.index] = block.sum();
+      block.find_changes(changes);
+      narrow(&steps_[block.index * kBlockFloats], changes, Format::kBfloat16, block.count);
+      return 0;
+    });
+  }
+
+  // For each row, the most that has been added to one weight since `record`.
+  Floats largest_changes(const WeightScan& scan, uint64_t threads) const {
+    return visit_blocks(scan, threads, [&](const Block& block) {
+      float changes[kBlockFloats];
+      return checksums_[block.index] == block.sum() ? 0 : find_writes(block, changes);
+    });
+  }
+
+  Floats change(const WeightScan& scan, size_t row) const {
+    check(scan);
+    Floats changes(sizes_.at(row) / sizeof(float));
+    for (uint64_t at = 0; at < uint64_t(changes.size()); at += kBlockFloats) {
+      find_writes(block_at(scan, row, at), changes.mutable_data() + at);
+    }
+    return changes;
+  }
+
+ private:
+  struct Block {
+    uint64_t index;
+    const char* weights;
+    const float* base;
+    Format format;
+    size_t count;
+
+    uint64_t sum() const { return checksum(weights, count * width(format)); }
+    void find_changes(float* changes) const {
+      const float* values = reinterpret_cast<const float*>(weights);
+      if (format != Format::kFloat32) {
+        widen(changes, reinterpret_cast<const uint16_t*>(weights), base, format, count);
+        values = changes;
+      }
+      subtract(changes, values, base, count);
+    }
+  };
+
+  static size_t width(Format format) { return format == Format::kFloat32 ? 4 : 2; }
+
+  void check(const WeightScan& scan) const {
+    if (scan.sizes_ != sizes_ || uint64_t(baseline_.size()) < scan.end_) {
+      throw std::invalid_argument("the scan has other rows");
+    }
+  }
+
+  Block block_at(const WeightScan& scan, size_t row, uint64_t at) const {
+    const auto& [start, count, address, format] = scan.rows_[row];
+    return {firsts_[row] + at / kBlockFloats, reinterpret_cast<char*>(address) + at * width(format),
+            baseline_.data() + start + at, format, std::min<uint64_t>(kBlockFloats, count - at)};
+  }
+
+  int find_writes(const Block& block, float* changes) const {
+    block.find_changes(changes);
+    return leave_out_held(changes, &steps_[block.index * kBlockFloats], block.count);
+  }
+
+  // Returns for each row the largest of the magnitudes whose bits `visit` has returned.
+  template <class Visit>
+  Floats visit_blocks(const WeightScan& scan, uint64_t threads, Visit visit) const {
+    check(scan);
+    return largest_of_each(sizes_, threads, [&](const Piece& piece) {
+      int largest = 0;
+      const uint64_t end = (piece.offset + piece.bytes) / sizeof(float);
+      for (uint64_t at = piece.offset / sizeof(float); at < end; at += kBlockFloats) {
+        largest = std::max(largest, visit(block_at(scan, piece.tensor, at)));
+      }
+      return largest;
+    });
+  }
+
+  Floats baseline_;
+  std::vector<uint64_t> sizes_;
+  std::vector<uint64_t> firsts_{0};  // Each row's first block.
+  std::vector<uint64_t> checksums_;
+  std::vector<uint16_t> steps_;
 };
 
 std::vector<uint64_t> checksums(const std::vector<uintptr_t>& addresses,
@@ -212,9 +304,12 @@ py::array_t<uint64_t> block_checksums(uintptr_t address, uint64_t bytes, uint64_
 void bind_scan(py::module_& module) {
   py::class_<WeightScan>(module, "WeightScan")
       .def(py::init<std::vector<WeightScan::Row>>())
-      .def("largest_changes", &WeightScan::largest_changes, "baseline"_a.noconvert(), "threads"_a)
-      .def("copy_to", &WeightScan::copy_to, "baseline"_a.noconvert())
-      .def("block_checksums", &WeightScan::block_checksums, "threads"_a);
+      .def("largest_changes", &WeightScan::largest_changes, "baseline"_a.noconvert(), "threads"_a);
+  py::class_<HeldSteps>(module, "HeldSteps")
+      .def(py::init<const WeightScan&, Floats>(), "scan"_a, "baseline"_a.noconvert())
+      .def("record", &HeldSteps::record, "scan"_a, "threads"_a)
+      .def("largest_changes", &HeldSteps::largest_changes, "scan"_a, "threads"_a)
+      .def("change", &HeldSteps::change, "scan"_a, "row"_a);
   module.def("checksums", &checksums, "addresses"_a, "sizes_bytes"_a, "threads"_a);
   module.def("block_checksums", &block_checksums, "address"_a, "size_bytes"_a, "block_bytes"_a,
              "threads"_a);
