@@ -18,7 +18,7 @@ from ibsync.channels.probe import Probe
 from ibsync.channels.sealed import SealedChannel
 from ibsync.channels.udp import UdpChannel
 from ibsync.collectives.group import Group, all_gather_json, communicator_of
-from ibsync.collectives.transport.rdma import RdmaPort
+from ibsync.collectives.transport.rdma import RdmaPort, open_ports
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import GroupSettings
 from ibsync.engine._probe import Traffic
@@ -98,7 +98,7 @@ def _open_port(
     port, transport, problem = None, settings.network.transport, "It was told not to."
     if transport != "udp":
         try:
-            port, problem = RdmaPort(settings.network, host), ""
+            port, problem = open_ports(settings.network, host)[0], ""
         except ChannelError as error:
             problem = str(error)
     problem = (

@@ -1,7 +1,9 @@
 """Gives each process of a host the RDMA adapter that is nearest to its GPU."""
 
 import itertools
+import os
 from pathlib import Path
+from typing import Any
 
 from ibsync.channels import adapters
 from ibsync.config.settings import NetworkSettings
@@ -31,6 +33,24 @@ def share_named(names: str | None, process: int, processes: int) -> str | None:
     listed = names.split(",") if names else []
     each, rest = divmod(len(listed), processes)
     return ",".join(listed[process * each : (process + 1) * each]) if each and not rest else names
+
+
+def pci_address(gpu: Any) -> str | None:
+    """The address in torch's properties of a GPU. An older torch has none."""
+    if not hasattr(gpu, "pci_bus_id"):
+        return None
+    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+
+
+def distance_to(port: adapters.Port, gpu_address: str | None) -> int:
+    """How far a port is from a GPU, or with none from this process's cores. Lower is nearer."""
+    device, root = port.path.parent.parent / "device", adapters.SYSFS.parent
+    if gpu_address and (gpu := root / "bus/pci/devices" / gpu_address).exists():
+        is_on_other_node, links = _distance(gpu, device)
+        return 100 * is_on_other_node + links
+    node = root / f"devices/system/node/node{adapters.read_attribute(device / 'numa_node')}"
+    cores = os.sched_getaffinity(0)
+    return int(node.exists() and not any((node / f"cpu{core}").exists() for core in cores))
 
 
 def _distance(one: Path, other: Path) -> tuple[bool, int]:

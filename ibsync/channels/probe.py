@@ -28,6 +28,10 @@ class Probe:
         self._resolved: list[int] = []
         self._failure: RuntimeError | None = None
 
+    def add_route(self, slot: int, route: bytes) -> None:
+        """Ping one more rank. Safe while it serves."""
+        self._unresolved[slot] = route
+
     def resolve_next(self) -> int:
         """Resolve the route to one more rank, and return its slot. Pinging resolves them all."""
         slot, route = self._unresolved.popitem()

@@ -1,4 +1,4 @@
-from ibsync.engine._collective import Link, Records
+from ibsync.engine._collective import Link
 
 class Port:
     def __init__(
@@ -20,7 +20,6 @@ class Connection:
 
 class RcLink(Link):
     def __init__(self, port: Port, slot_bytes: int, /) -> None: ...
-    def seal_with(self, records: Records, /) -> None: ...
     @staticmethod
     def memory_bytes(slot_bytes: int, /) -> int: ...
     @property

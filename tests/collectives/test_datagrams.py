@@ -5,6 +5,7 @@ import random
 import select
 import socket
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from collectives.threads import run_ranks, start_ranks
 
 from ibsync.channels.udp import UdpChannel
 from ibsync.collectives.transport import connector
+from ibsync.collectives.transport.lanes import PortOffer
 from ibsync.engine import _native
 
 
@@ -59,8 +61,9 @@ def fabric(monkeypatch):
     """Gives each rank a port that has only datagrams, from the function that it is called with."""
 
     def use(open_channel):
-        port = type("Port", (), {"has_rc": False, "open_channel": lambda _: open_channel()})
-        monkeypatch.setattr(connector, "RdmaPort", lambda *_: port())
+        offer = PortOffer("loopback", 100, 0)
+        port = SimpleNamespace(has_rc=False, offer=offer, open_channel=open_channel)
+        monkeypatch.setattr(connector, "open_ports", lambda *_: [port])
 
     return use
 
@@ -106,3 +109,69 @@ def test_datagrams_that_one_rank_cannot_send_are_an_error_on_all(fabric):
     ):
         assert "its datagrams get no answer" in str(future.exception())
         assert "security group" in str(future.exception())
+
+
+class Port:
+    """One of several ports, with a count of what it has sent. A dead one sends nothing."""
+
+    has_rc = False
+
+    def __init__(self, name, rate_gbit, is_dead=False):
+        self.name, self.offer = name, PortOffer(name, rate_gbit, 0)
+        self.sent, self._is_dead = 0, is_dead
+
+    def __str__(self):
+        return self.name
+
+    def open_channel(self, shallow=False):
+        def copies(dice):
+            self.sent += not shallow
+            return not self._is_dead and dice.random() > 0.02
+
+        return Faulty(copies, 4096)
+
+
+def give_ports(monkeypatch, ranks):
+    each_ranks = iter(ranks)
+    monkeypatch.setattr(connector, "open_ports", lambda *_: next(each_ranks))
+
+
+def test_large_calls_are_striped_over_the_fast_ports_that_work(monkeypatch, caplog):
+    ranks = [
+        [Port("a", 400), Port("b", 400, is_dead=rank == 1), Port("c", 400), Port("slow", 25)]
+        for rank in range(2)
+    ]
+    give_ports(monkeypatch, ranks)
+
+    def work(group):
+        for count in (0, 1, 100_003, 1009, 7680, 250_000):
+            battery.check_reductions(group, count, "float64", "sum")
+            battery.check_copies(group, count // 3, "int8")
+
+    run_ranks("ab", work, transport="verbs", peer_timeout=3)
+    for a, b, c, slow in ranks:
+        assert b.sent == slow.sent == 0
+        assert 0.7 < a.sent / c.sent < 1.4
+    assert caplog.text.count("leave the RDMA port b unused: it does not reach rank") == 2
+
+
+def test_a_slow_port_serves_if_no_fast_one_works(monkeypatch):
+    give_ports(monkeypatch, [[Port("fast", 400, is_dead=True), Port("slow", 25)] for _ in "abc"])
+    sums = run_ranks(
+        "abc", lambda g: g.all_reduce(np.ones(9)).sum(), transport="verbs", peer_timeout=3
+    )
+    assert sums == [27] * 3
+
+
+def test_small_calls_of_local_ranks_keep_to_different_ports(monkeypatch):
+    ranks = [[Port("a", 400), Port("b", 400)] for _ in range(2)]
+    give_ports(monkeypatch, ranks)
+
+    def work(group):
+        for _ in range(20):
+            group.broadcast(np.ones(5000), 0)
+            group.broadcast(np.ones(5000), 1)
+
+    run_ranks("aa", work, transport="verbs", shm="off")
+    (first_a, first_b), (second_a, second_b) = ranks
+    assert first_a.sent > first_b.sent and second_b.sent > second_a.sent  # The rest are acks.

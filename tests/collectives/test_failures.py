@@ -219,7 +219,7 @@ def test_an_unused_adapter_is_warned_of(monkeypatch, caplog):
         raise ChannelError("Its port is down.")
 
     monkeypatch.setattr(connector.adapters, "all_ports", lambda: ["one"])
-    monkeypatch.setattr(connector, "RdmaPort", refuse)
+    monkeypatch.setattr(connector, "open_ports", refuse)
     assert run_ranks("ab", lambda group: group.transport, transport="auto") == ["TCP", "TCP"]
     assert "RDMA device unused and go by TCP" in caplog.text
     assert "Its port is down." in caplog.text

@@ -27,14 +27,15 @@ def add(
     pause_s=0.0,
     idle_after=None,
     between_steps=lambda: None,
+    until=lambda: select.select([sys.stdin], [], [], 0)[0],
     **keywords,
 ):
-    """Without `steps`, go on until a line comes on the standard input."""
+    """Without `steps`, go on `until`: by default, a line comes on the standard input."""
     array = np.zeros(floats, np.float32)
     taken = 0
     with IBSync(array, merge="sum", **keywords) as sync:
         print(f"Adding as rank {sync.rank}", flush=True)
-        while taken != steps and (steps or not select.select([sys.stdin], [], [], 0)[0]):
+        while taken != steps and (steps or not until()):
             array[lane::LANES] += 1
             array[LANES - 1 :: LANES] += 1
             sync.step()

@@ -19,6 +19,7 @@ sys.path.append("/usr/lib/python3/dist-packages")  # Debian's pyverbs.
 
 from verbs.collective_scenarios import COLLECTIVES
 from verbs.fabric_scenarios import FABRICS
+from verbs.rail_scenarios import RAILS
 from verbs.raw_scenarios import raw_channels_example
 
 from harness import adder
@@ -133,7 +134,7 @@ def run(scenario, port):
 
 if __name__ == "__main__":
     for index, scenario in enumerate(
-        SUMS + COLLECTIVES + FABRICS + [raw_channels_example] + TRAINING
+        SUMS + COLLECTIVES + FABRICS + RAILS + [raw_channels_example] + TRAINING
     ):
         if scenario.__name__ in sys.argv or len(sys.argv) == 1:
             if scenario in TRAINING:

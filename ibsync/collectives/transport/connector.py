@@ -5,7 +5,6 @@ dials the lower, and each connection's key exchange gives its link the keys to s
 """
 
 import asyncio
-import functools
 import json
 import logging
 from collections import defaultdict
@@ -29,10 +28,11 @@ from ibsync.cluster.tcp.connection import (
 from ibsync.cluster.tcp.inner import Gateway, InnerDialer, InnerListener
 from ibsync.cluster.tcp.key import load_key
 from ibsync.cluster.tcp.listener import Listener
-from ibsync.cluster.tcp.session import KeyedSocket, Session
+from ibsync.cluster.tcp.session import KeyedSocket
 from ibsync.collectives.transport import shm
 from ibsync.collectives.transport.peer_table import Address, PeerTable, this_machine
-from ibsync.collectives.transport.rdma import DatagramLinks, RdmaPort, largest_slot_bytes
+from ibsync.collectives.transport.rdma import RdmaPort, largest_slot_bytes, open_ports
+from ibsync.collectives.transport.rdma_links import RdmaLinks, native_records
 from ibsync.config.settings import GroupSettings
 from ibsync.engine import _collective
 from ibsync.errors import ChannelError, ClusterError, InputError
@@ -68,8 +68,8 @@ class Connector:
         self, host: str, settings: GroupSettings, label: str = "", gateway: Gateway | None = None
     ) -> None:
         self.settings = settings
-        self.rdma: RdmaPort | None = None
-        self._datagrams: DatagramLinks | None = None
+        self._ports: list[RdmaPort] = []
+        self._rdma: RdmaLinks | None = None
         self._key = load_key()
         forks.disown_in_child(self)
         no_verbs = self._open_rdma(host)
@@ -97,8 +97,10 @@ class Connector:
             transport=settings.network.transport,
             no_verbs=no_verbs,
             has_adapter=bool(adapters.all_ports()),
-            has_rc=bool(self.rdma and self.rdma.has_rc),
+            has_rc=bool(self._ports) and all(port.has_rc for port in self._ports),
             slot_bytes=largest_slot_bytes(),
+            ports=[port.offer for port in self._ports],
+            names_ports=bool(settings.network.adapter),
             rank=gateway.rank if gateway else 0,
             listener=self._inner.name if self._inner else "",
         ).encode()
@@ -117,7 +119,7 @@ class Connector:
         if self.settings.network.transport == "udp":
             return "It was told to use TCP."
         try:
-            self.rdma = RdmaPort(self.settings.network, host)
+            self._ports = open_ports(self.settings.network, host)
         except ChannelError as error:
             return str(error)
         return ""
@@ -132,9 +134,8 @@ class Connector:
             log.warning("%s", self.peer_table.warning)
         timeout_ns = round(self.peer_table.peer_timeout * 1e9)
         self.native = _collective.Communicator(rank, self.peer_table.names, timeout_ns)
-        if self.peer_table.network == "datagrams":
-            assert self.rdma
-            self._datagrams = DatagramLinks(self.rdma.open_channel(), self.peer_table, rank)
+        if self.peer_table.network in ("rc", "datagrams"):
+            self._rdma = RdmaLinks(self._ports, self.peer_table, rank)
 
     def connect(self, peers: Collection[int]) -> None:
         """Make links to these peers. Each of them must call this too, and name this rank."""
@@ -178,9 +179,9 @@ class Connector:
             self._closed = True
             self._loop.run(self._close())
             self._loop.close()
-            if self._datagrams:
-                self._datagrams.close()
-            self.rdma = None
+            if self._rdma:
+                self._rdma.close()
+            self._rdma, self._ports = None, []
 
     async def _close(self) -> None:
         for listener in filter(None, (self._listener, self._inner)):
@@ -208,7 +209,11 @@ class Connector:
         finally:
             for task in waiting:
                 task.cancel()
-            await asyncio.gather(*waiting, return_exceptions=True)
+            try:
+                await asyncio.gather(*waiting, return_exceptions=True)
+            finally:
+                if self._rdma:
+                    self._rdma.end_trial()
 
     async def _connect(self, peer: int) -> None:
         try:
@@ -221,7 +226,7 @@ class Connector:
                 "Either it has ended, or a firewall is in the way"
                 + ("." if self._dialer else ": a group uses ports that the system chooses.")
             ) from None
-        records = _native_records(control.session, "heartbeats")
+        records = native_records(control.session, "heartbeats")
         self.native.add_link(peer, link, control.socket.detach(), records)
 
     async def _make_link(self, peer: int) -> tuple[_collective.Link, KeyedSocket]:
@@ -232,26 +237,15 @@ class Connector:
             data, _ = await handshake(peer, "data", "", lambda endpoint: None)
             fd = data.socket.detach()
             link = (
-                _collective.SealedTcpLink(fd, _native_records(data.session, "data"))
+                _collective.SealedTcpLink(fd, native_records(data.session, "data"))
                 if encrypts
                 else _collective.TcpLink(fd)
             )
             return link, (await handshake(peer, "control", "", lambda endpoint: None))[0]
-        if medium == "rc":
-            assert self.rdma
-            queue = self.rdma.open_link(self.peer_table.slot_bytes)
-            end, endpoint = queue.connection, queue.connection.address.hex()
-            control, _ = await handshake(
-                peer, "control", endpoint, lambda o: end.connect(bytes.fromhex(o))
-            )
-            if encrypts:
-                queue.seal_with(_native_records(control.session, "data"))
-            return queue, control
-        if medium == "datagrams":
-            assert self._datagrams
-            attach = functools.partial(self._datagrams.open_link, peer)
-            control, made = await handshake(peer, "control", self._datagrams.endpoint, attach)
-        elif peer > self.rank:
+        if medium != "shm":
+            assert self._rdma
+            return await self._rdma.make(peer, handshake)
+        if peer > self.rank:
             control, made = await handshake(peer, "control", "", shm.send_link)
         else:
             with closing(shm.LinkReceiver()) as receiver:
@@ -331,7 +325,3 @@ class Connector:
                     self._streams.put_nowait(peer)
                 return
         link.close()
-
-
-def _native_records(session: Session, purpose: str) -> _collective.Records:
-    return _collective.Records(session.cipher.native, *session.keys(purpose))

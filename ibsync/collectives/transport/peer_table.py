@@ -2,19 +2,22 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import secrets
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from ibsync.collectives.transport.lanes import PortOffer
 from ibsync.config.settings import Switch
 from ibsync.errors import ChannelError, ClusterError, InputError
 from ibsync.machine import boot_id
 
 # Covers addresses, the bytes on links, and the built-in algorithms with the choice among them.
-VERSION = 2
+VERSION = 3
 
 Medium = Literal["shm", "tcp", "rc", "datagrams"]
 
@@ -42,6 +45,8 @@ class Address:
     has_adapter: bool
     has_rc: bool
     slot_bytes: int  # The largest that its locked memory allows on a verbs link.
+    ports: Sequence[PortOffer] = ()
+    names_ports: bool = False  # The user has chosen them.
     rank: int = 0  # In a job: the rank through whose port its inner listener is called.
     listener: str = ""
     nonce: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
@@ -54,7 +59,8 @@ class Address:
         try:
             fields = json.loads(data)
             if fields.pop("version") == VERSION:
-                return cls(**fields)
+                ports = [PortOffer(*each) for each in fields.pop("ports")]
+                return cls(**fields, ports=ports)
         except (ValueError, TypeError, KeyError, AttributeError):
             pass
         raise ClusterError(
@@ -93,6 +99,8 @@ class PeerTable:
             machines.setdefault(each.machine if shm else rank, []).append(rank)
         self.machines = list(machines.values())
         self._machine_of = {rank: machine[0] for machine in self.machines for rank in machine}
+        turns = defaultdict[str, Iterator[int]](itertools.count)
+        self.local_ranks = [next(turns[each.machine]) for each in addresses]
         self.warning = ""
         self.network: Medium = self._choose_network() if len(self.machines) > 1 else "shm"
         order = [rank for machine in self.machines for rank in machine]

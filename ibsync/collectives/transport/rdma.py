@@ -1,20 +1,22 @@
-"""A group's RDMA port, and reliable connections on it if it has them."""
+"""A rank's RDMA ports, and reliable connections on those that have them."""
 
 import errno
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ibsync import forks
-from ibsync.channels import adapters, memlock
+from ibsync.channels import adapters, memlock, nearest
 from ibsync.channels.channel import OpenChannel
 from ibsync.channels.rdma import RdmaChannel, choose_library
 from ibsync.channels.sealed import SealedChannel
+from ibsync.collectives.transport.lanes import PortOffer
 from ibsync.collectives.transport.peer_table import PeerTable
 from ibsync.config.settings import NetworkSettings
 from ibsync.engine import _collective
-from ibsync.errors import ChannelError
+from ibsync.errors import ChannelError, IBSyncError
 
 if TYPE_CHECKING:
     from ibsync.engine._collective_verbs import RcLink, Writer
@@ -31,13 +33,35 @@ def largest_slot_bytes() -> int:
     return next((size for size in (128 << 10, 16 << 10) if size << 11 <= limit_bytes), 4 << 10)
 
 
+def open_ports(settings: NetworkSettings, host: str) -> list["RdmaPort"]:
+    """Open the ports that the user named, or else all that can be opened, best first."""
+    opened, errors = [], []
+    for port in adapters.choose_ports(settings, host):
+        try:
+            opened.append(RdmaPort(port, settings, host))
+        except IBSyncError as error:  # As in a container that was given only some of the devices.
+            errors.append(error)
+    if errors and (settings.adapter or not opened):
+        raise errors[0]
+    return opened
+
+
+def _find_gpu_address() -> str | None:
+    """Return the PCI address of torch's current GPU, if this process has begun to use one."""
+    cuda = sys.modules.get("torch.cuda")
+    if not (cuda and cuda.is_initialized()):
+        return None
+    return nearest.pci_address(cuda.get_device_properties(cuda.current_device()))
+
+
 class RdmaPort:
     """An open RDMA port. Without `has_rc`, as on EFA or through pyverbs, it has only datagrams."""
 
-    def __init__(self, settings: NetworkSettings, host: str) -> None:
-        self._settings, self._host = settings, host
-        self._port = port = adapters.choose_ports(settings, host)[0]
+    def __init__(self, port: adapters.Port, settings: NetworkSettings, host: str) -> None:
+        self._port, self._settings, self._host = port, settings, host
         gid = port.choose_gid(settings.gid_index, host)
+        distance = nearest.distance_to(port, _find_gpu_address())
+        self.offer = PortOffer(port.network(gid), port.rate_gbit, distance)
         self.has_rc = False
         if choose_library(settings.transport) == "verbs" and not port.is_efa:
             from ibsync.engine._collective_verbs import Port
@@ -61,8 +85,8 @@ class RdmaPort:
         with self._as_channel_error(largest_bytes):
             return Writer(self._device, largest_bytes, depth)
 
-    def open_channel(self) -> OpenChannel:
-        return RdmaChannel(self._port, self._settings, self._host)
+    def open_channel(self, shallow: bool = False) -> OpenChannel:
+        return RdmaChannel(self._port, self._settings, self._host, shallow=shallow)
 
     @contextmanager
     def _as_channel_error(self, needed_bytes: int) -> Iterator[None]:

@@ -20,6 +20,8 @@ enum class Direction { kSend, kReceive };
 class Link {
  public:
   virtual ~Link() = default;
+  // Precedes the bytes of each call that uses the link.
+  virtual void begin_call() {}
   // Takes what it can of `head` followed by `body`, and returns how many bytes that was.
   virtual size_t send(Bytes head, Bytes body) = 0;
   // The next bytes, in the link's own memory: whole elements, and `wanted` at most.
@@ -89,6 +91,8 @@ class SlotLink : public Link {
   const size_t slot_bytes_;
 
  private:
+  friend class StripedLink;
+
   static constexpr size_t kTagRoom = 64;
 
   std::shared_ptr<Records> records_;

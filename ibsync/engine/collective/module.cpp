@@ -9,6 +9,7 @@
 #include "os_error.h"
 #include "sealed_tcp_link.h"
 #include "shm_link.h"
+#include "striped_link.h"
 #include "tcp_link.h"
 
 namespace py = pybind11;
@@ -55,6 +56,13 @@ Call make_call(std::shared_ptr<Plan> plan, const std::string& signature, const s
   return call;
 }
 
+std::shared_ptr<StripedLink> make_striped(const std::vector<std::shared_ptr<Link>>& links,
+                                          size_t home, size_t peer_home) {
+  std::vector<std::shared_ptr<SlotLink>> lanes;
+  for (const auto& link : links) lanes.push_back(std::dynamic_pointer_cast<SlotLink>(link));
+  return std::make_shared<StripedLink>(std::move(lanes), home, peer_home);
+}
+
 void run(Communicator& self, const Call& call, py::handle input, py::handle output,
          py::handle on_stall) {
   const Memory in(input, PyBUF_SIMPLE), out(output, PyBUF_WRITABLE);
@@ -82,6 +90,10 @@ PYBIND11_MODULE(_collective, module) {
   py::class_<ShmLink, Link, std::shared_ptr<ShmLink>>(module, "ShmLink")
       .def(py::init<int, int, int, int>())
       .def_static("memory_bytes", &ShmLink::memory_bytes);
+  py::class_<StripedLink, Link, std::shared_ptr<StripedLink>>(module, "StripedLink")
+      .def(py::init(&make_striped))
+      .def("seal_with",
+           [](StripedLink& self, std::shared_ptr<Records> with) { self.seal_with(with); });
   py::class_<DatagramMux>(module, "DatagramMux")
       .def(py::init<std::shared_ptr<Channel>, uint64_t, int, Nanoseconds>())
       .def("open_link", &DatagramMux::open_link)

@@ -16,9 +16,11 @@ void Progress::begin(const Call& call, uint32_t number, Bytes input, std::span<u
     throw std::invalid_argument("a buffer is too small for the plan");
   }
   for (const Queue& queue : plan.queues) {
-    if (queue.kind != Queue::kLocal && !links_.at(queue.peer)) {
+    if (queue.kind == Queue::kLocal) continue;
+    if (!links_.at(queue.peer)) {
       throw std::invalid_argument("the plan needs a link that is not open");
     }
+    links_[queue.peer]->begin_call();
   }
   call_ = &call;
   header_ = call.header;

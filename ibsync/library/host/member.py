@@ -189,7 +189,5 @@ def _out_of_step(point: str, index: int, other: str) -> InputError:
 
 
 def _pci_address(device: torch.device) -> str | None:
-    gpu: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    if not hasattr(gpu, "pci_bus_id"):
-        return None
-    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return nearest.pci_address(gpu)

@@ -28,7 +28,6 @@ PYBIND11_MODULE(_collective_verbs, module) {
 
   py::class_<RcLink, Link, std::shared_ptr<RcLink>>(module, "RcLink")
       .def(py::init<std::shared_ptr<Port>, size_t>())
-      .def("seal_with", [](RcLink& self, std::shared_ptr<Records> with) { self.seal_with(with); })
       .def_static("memory_bytes", &RcLink::memory_bytes)
       .def_readonly("connection", &RcLink::connection);
 
