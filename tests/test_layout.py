@@ -60,12 +60,13 @@ MAY_IMPORT = {
     "caffe/solver": {"formats", "ops", "layers", "net"},
     "caffe/tools": {"formats", "ops", "net", "solver"},
     "doctor": NETWORK,
+    "trials": NETWORK | {"doctor"},
     "train": SYNC | {"caffe"},
     "train/protocol": set(),
     "train/scheduler": {"protocol"},
     "train/worker": {"protocol"},
     "bench": SYNC | {"caffe", "train"},
-    "cli": SYNC | {"caffe", "train", "bench", "doctor"},
+    "cli": SYNC | {"caffe", "train", "bench", "doctor", "trials"},
 }
 
 

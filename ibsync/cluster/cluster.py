@@ -172,6 +172,11 @@ class Cluster:
         self._forwarder = Forwarder(self._node, self.gateway, client.key, self._peer_timeout_s)
         asyncio.get_running_loop().call_soon(client.listener.serve, self._answer)
 
+    def stop_listening(self) -> None:
+        """For ranks that never `start`: free the port. They can still share values."""
+        if self._client:
+            self._client.close()
+
     def set_join_terms(self, terms: JoinTerms | str) -> None:
         """Admit ranks on these terms, or refuse them for this reason. Until then they wait."""
         if self._server:

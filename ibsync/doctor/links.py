@@ -37,26 +37,38 @@ _GENTLE_WINDOW, _FULL_WINDOW = 8, 256
 _TIMEOUT_NS = 2 * 10**9
 
 
-async def check_links(
+async def examine_links(
     launch: LaunchConfig, settings: Settings, findings: Sequence[Finding]
+) -> Report:
+    """Find the other ranks, and return the report of `check_links`."""
+    async with await meet(launch, settings, "ibsync doctor") as cluster:
+        return await check_links(cluster, launch, settings, findings)
+
+
+async def meet(launch: LaunchConfig, settings: Settings, program: str) -> Cluster:
+    """Find the other ranks, which must run the same program."""
+    network = settings.network
+    request = JoinRequest(
+        description={
+            "the program": program,
+            "--multicast": network.multicast,
+            "--encrypt": network.encrypt,
+        },
+    )
+    launch = interfaces.with_addresses(launch, network)
+    return await rendezvous(launch, request, settings.join_timeout)
+
+
+async def check_links(
+    cluster: Cluster, launch: LaunchConfig, settings: Settings, findings: Sequence[Finding]
 ) -> Report:
     """Test all links, and return the report.
 
     `findings` are this machine's own. Every rank gets all findings, and rank 0 the links.
     """
-    network = settings.network
-    launch = interfaces.with_addresses(launch, network)
-    request = JoinRequest(
-        description={
-            "the program": "ibsync doctor",
-            "--multicast": network.multicast,
-            "--encrypt": network.encrypt,
-        },
-    )
+    network, host = settings.network, cluster.host
     timeout_s = settings.join_timeout + settings.peer_timeout
-    async with contextlib.AsyncExitStack() as stack:
-        cluster = await rendezvous(launch, request, settings.join_timeout)
-        host = (await stack.enter_async_context(cluster)).host
+    with contextlib.ExitStack() as stack:
         channels, no_rdma = await _open_channels(cluster, launch, network, timeout_s)
         for channel in channels:
             stack.callback(channel.close)
@@ -67,20 +79,20 @@ async def check_links(
             end, found = await _RailTest(cluster, sealed, rail, timeout_s).test(settings)
             endpoints.append(end)
             links += found
-        unreached = {link.receiver for link in links if not link.unicast_bytes}
-        access = await _test_access(cluster, unreached, settings.peer_timeout / 3)
-        name = f"{socket.gethostname()}, {host}"
-        own = RankReport(name, host, no_rdma, endpoints, findings, access)
-        every_link: list[LinkResult] = []
+    unreached = {link.receiver for link in links if not link.unicast_bytes}
+    access = await _test_access(cluster, unreached, settings.peer_timeout / 3)
+    name = f"{socket.gethostname()}, {host}"
+    own = RankReport(name, host, no_rdma, endpoints, findings, access)
+    every_link: list[LinkResult] = []
 
-        def conclude(reports: list[Any]) -> object:
-            machines = [RankReport.from_json(machine) for machine, _ in reports]
-            every_link.extend(LinkResult(*link) for _, links in reports for link in links)
-            concluded = diagnose(machines, every_link, network.multicast)
-            return [each.name for each in machines], [asdict(each) for each in concluded]
+    def conclude(reports: list[Any]) -> object:
+        machines = [RankReport.from_json(machine) for machine, _ in reports]
+        every_link.extend(LinkResult(*link) for _, links in reports for link in links)
+        concluded = diagnose(machines, every_link, network.multicast)
+        return [each.name for each in machines], [asdict(each) for each in concluded]
 
-        rows = [list(asdict(link).values()) for link in links]
-        names, concluded = await cluster.all_reduce((asdict(own), rows), conclude, timeout_s)
+    rows = [list(asdict(link).values()) for link in links]
+    names, concluded = await cluster.all_reduce((asdict(own), rows), conclude, timeout_s)
     every_link.sort(key=lambda link: (link.rail, link.sender, link.receiver))
     return Report([Finding(**each) for each in concluded], names, every_link)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from collectives import battery
 from verbs.collective_scenarios import compare_with_numpy, join
-from verbs.fabric_scenarios import NODE, NODES, PATIENCE_S, changed, load, shell
+from verbs.fabric_scenarios import NODE, NODES, PATIENCE_S, changed, doctor, load, shell
 
 from harness import adder
 from harness.processes import wait_until
@@ -89,4 +89,11 @@ def a_rail_dies_and_comes_back(port):
         print(json.dumps(adder.add(NODE, floats=30_011, pause_s=0.05, until=is_done, **options)))
 
 
-RAILS = [collectives_are_striped, a_rail_dies_and_comes_back]
+def the_full_doctor(port):
+    status = doctor(port, "--full", "--output=full.json")
+    if NODE == 0:
+        print(json.dumps(json.loads(Path("full.json").read_text())), flush=True)
+    return status
+
+
+RAILS = [collectives_are_striped, a_rail_dies_and_comes_back, the_full_doctor]

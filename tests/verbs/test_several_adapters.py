@@ -1,5 +1,6 @@
 """What the scenarios of rail_scenarios.py must have shown."""
 
+import os
 import re
 
 import pytest
@@ -24,3 +25,17 @@ def test_sums_are_exact_though_a_link_goes_down_and_up(scenario):
         went, came = r"does not reach rank.*go by rail 0", r"reaches rank[^\n]* again"
         assert re.search(rf"Rail 1 \(rxe3\) {went}.*Rail 1 \(rxe3\) {came}", output, re.DOTALL)
         assert "is gone" not in output
+
+
+def test_the_full_doctor_passes_on_each_transport_and_writes_no_key(scenario):
+    output = scenario("the_full_doctor")[0]
+    record = adder.result(output)
+    passed = " ".join(f["text"] for f in record["doctor"]["findings"] if f["level"] == "ok")
+    for transport in ("verbs", "pyverbs", "UDP", "verbs by unicast"):
+        assert f"Sums over {transport} are exact" in passed
+    for transport in ("verbs (RC)", "verbs (datagrams, made reliable)", "TCP"):
+        assert f"Collectives by {transport} are exact" in passed
+    assert "Over verbs, a job's multicasts reached 3 of 3" in passed
+    assert "Over verbs, rank 2 was killed" in passed
+    assert all(m["ports"][0]["counters"]["sent_pkts"] for m in record["machines"])
+    assert os.environ["IBSYNC_KEY"] not in output and not re.search("[0-9a-f]{32}", output)
