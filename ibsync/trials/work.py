@@ -107,7 +107,7 @@ def _run_collectives(trial: Trial, seat: Seat) -> Figures:
     keywords: dict[str, Any] = {**seat.group_keywords, "transport": trial.transport}
     with Group(**keywords) as group:
         wrong = {name for count in (1, trial.floats) for name in _find_wrong(group, count)}
-        figures = {"transport": group.transport, "wrong": sorted(wrong)}
+        figures: Figures = {"transport": group.transport, "wrong": sorted(wrong)}
         for name, floats in (("small_s", 1), ("large_s", trial.floats)):
             data, times_s = np.zeros(floats, np.float32), []
             for _ in range(_ROUNDS):

@@ -62,7 +62,7 @@ def test_three_machines_pass_and_the_one_file_holds_no_key(tmp_path):
 def test_the_trials_need_only_the_jobs_port_and_a_failure_is_in_the_file(tmp_path):
     with Hosts(2, rate="100mbit") as hosts:
         for host in range(2):
-            rule = "iifname eth0 tcp flags syn tcp dport != 7000 reject with tcp reset"
+            rule = "iifname eth0 tcp flags == syn tcp dport != 7000 reject with tcp reset"
             chain = f"chain arrival {{ type filter hook input priority 0; {rule}; }}; "
             hosts.run(host, "nft", "-f", "-", stdin=f"table inet cut {{ {chain}}}\n")
         runs = start(hosts, tmp_path, "--json", "--output=found.json", "--multicast=off")

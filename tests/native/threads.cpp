@@ -1,7 +1,9 @@
 // Engines on two rails and two solvers in each of three ranks, all as threads of one process, so
-// that the thread sanitizer sees them all. The epoch changes while they train over loopback.
+// that the thread sanitizer sees them all. The epoch changes while they train over loopback,
+// and one rank's second channel fails for good.
 #include "job.h"
 #include "loopback.h"
+#include "async/io/detours.h"
 #include "async/io/engine.h"
 
 using namespace ibsync;
@@ -13,17 +15,41 @@ constexpr uint64_t kFloats = 20'011;
 constexpr Wire kWires[kRails][kRanks] = {{Wire::kFloat32, Wire::kFloat32, Wire::kBf16},
                                          {Wire::kSparse, Wire::kInt4, Wire::kAuto}};
 
+class Breakable final : public Channel {
+ public:
+  explicit Breakable(std::shared_ptr<Channel> inner) : inner_(std::move(inner)) {}
+
+  void set_peer(int slot, const std::string& address) override { inner_->set_peer(slot, address); }
+  void send(std::span<const Datagram> datagrams) override { inner_->send(datagrams); }
+  bool receive(Receiver& receiver) override {
+    if (is_broken) throw std::runtime_error("the adapter is gone");
+    return inner_->receive(receiver);
+  }
+  void wait(int doorbell_fd, Nanoseconds time_ns) override { inner_->wait(doorbell_fd, time_ns); }
+
+  std::atomic<bool> is_broken = false;
+
+ private:
+  const std::shared_ptr<Channel> inner_;
+};
+
 }  // namespace
 
 int main() {
   std::shared_ptr<Buffer> buffers[kRanks];
+  std::shared_ptr<Detours> detours[kRanks];
+  std::shared_ptr<Breakable> channels[kRanks][kRails];
   std::vector<std::unique_ptr<Engine>> engines;
   std::map<int, std::string> addresses[kRails];
   for (uint16_t slot = 0; slot < kRanks; ++slot) {
     buffers[slot] = std::make_shared<Buffer>(kFloats, kChunkFloats, kRails);
+    detours[slot] = std::make_shared<Detours>(buffers[slot], 32);
     for (uint32_t rail = 0; rail < kRails; ++rail) {
-      const Identity identity = identity_of(slot, kChunkFloats, false, kWires[rail][slot]);
-      const auto channel = open_channel(slot, addresses[rail][slot]);
+      Identity identity = identity_of(slot, kChunkFloats, false, kWires[rail][slot]);
+      identity.job ^= rail;
+      channels[slot][rail] = std::make_shared<Breakable>(open_channel(slot, addresses[rail][slot]));
+      const auto channel =
+          std::make_shared<DetourChannel>(channels[slot][rail], detours[slot], rail, identity);
       engines.push_back(std::make_unique<Engine>(buffers[slot], rail, identity, channel));
     }
   }
@@ -54,6 +80,7 @@ int main() {
       });
     }
     while (buffers[0]->control().tickets < kSteps) usleep(200);
+    channels[1][1]->is_broken = true;
     begin_epoch(2);
   }
   wait_for_all(&Status::drained);
@@ -64,5 +91,7 @@ int main() {
       require(weights[i] == (i % Adder::kLanes < kRanks * kSolvers ? kSteps : 0), "a wrong sum");
     }
   }
+  require(detours[1]->failure(1) == "the adapter is gone", "the failure is not told");
+  require(detours[0]->carriers(1).contains(1), "no detour was taken");
   std::puts("exact");
 }
