@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from collectives import battery
+from collectives.test_elastic import enter, run_job
 from collectives.threads import run_ranks, start_ranks
 
 from ibsync.channels.udp import UdpChannel
@@ -118,7 +119,7 @@ class Port:
 
     def __init__(self, name, rate_gbit, is_dead=False):
         self.name, self.offer = name, PortOffer(name, rate_gbit, 0)
-        self.sent, self._is_dead = 0, is_dead
+        self.sent, self.is_dead = 0, is_dead
 
     def __str__(self):
         return self.name
@@ -126,7 +127,7 @@ class Port:
     def open_channel(self, shallow=False):
         def copies(dice):
             self.sent += not shallow
-            return not self._is_dead and dice.random() > 0.02
+            return not self.is_dead and dice.random() > 0.02
 
         return Faulty(copies, 4096)
 
@@ -175,3 +176,21 @@ def test_small_calls_of_local_ranks_keep_to_different_ports(monkeypatch):
     run_ranks("aa", work, transport="verbs", shm="off")
     (first_a, first_b), (second_a, second_b) = ranks
     assert first_a.sent > first_b.sent and second_b.sent > second_a.sent  # The rest are acks.
+
+
+def test_sync_mode_repeats_the_step_without_a_port_that_has_died(monkeypatch, caplog):
+    ports = [Port("a", 400), Port("b", 400)]
+    monkeypatch.setattr(connector, "open_ports", lambda *_: ports)
+
+    def add(group):
+        return set(group.all_reduce(np.ones(100_000)))
+
+    def work(group, _):
+        enter(group)
+        first = group.run(add)
+        ports[1].is_dead = True
+        return first, group.run(add), group.size
+
+    of_groups = {"transport": "verbs", "shm": "off", "peer_timeout": 3}
+    assert run_job(2, work, of_groups=of_groups) == [({2}, {2}, 2)] * 2
+    assert "leave the RDMA port b unused" in caplog.text

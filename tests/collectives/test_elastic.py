@@ -26,7 +26,8 @@ class Rank:
 
     own_steps = 0
 
-    def __init__(self, launch, solvers, **options):
+    def __init__(self, launch, solvers, of_groups=(), **options):
+        self._of_groups = {"transport": "tcp", "peer_timeout": 60, **dict(of_groups)}
         self.solvers, self.groups, self.joiners = solvers, [], False
         self.loop = BackgroundLoop()
         settings = Settings(mode="sync", peer_timeout=60, **options)
@@ -51,7 +52,7 @@ class Rank:
 
         group = ElasticGroup(
             self.path.place,
-            GroupSettings.read({"transport": "tcp", "peer_timeout": 60}),
+            GroupSettings.read(self._of_groups),
             f"solver {index} of rank {self.job.rank}",
             regroup,
             lambda: self.joiners,
