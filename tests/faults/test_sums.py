@@ -84,7 +84,7 @@ def take_rail_down(hosts, host, rail):
 
 @pytest.mark.parametrize(("count", "rail", "options"), [(3, 1, {}), (2, 0, {"wire": "int8"})])
 def test_a_dead_rails_chunks_go_by_the_other_and_come_back(count, rail, options):
-    with Hosts(count, loss=1) as hosts:
+    with Hosts(count, loss=1, mtu=1500) as hosts:  # There are then chunks enough for each rail.
         job = Job(hosts, rails=2, **options)
         take_rail_down(hosts, 1, rail)
         for rank in job.ranks:
@@ -103,7 +103,7 @@ def test_a_dead_rails_chunks_go_by_the_other_and_come_back(count, rail, options)
 
 
 def test_a_rank_dies_and_another_joins_while_rails_are_dead():
-    with Hosts(4) as hosts:
+    with Hosts(4, mtu=1500) as hosts:
         job = Job(hosts, 3, rails=3)
         take_rail_down(hosts, 1, 1)  # Rails 1 and 2.
         for rail in (1, 2):

@@ -24,7 +24,7 @@ def test_sums_are_exact_though_a_link_goes_down_and_up(scenario):
     for output in outputs:
         went, came = r"does not reach rank.*go by rail 0", r"reaches rank[^\n]* again"
         assert re.search(rf"Rail 1 \(rxe3\) {went}.*Rail 1 \(rxe3\) {came}", output, re.DOTALL)
-        assert "is gone" not in output
+        assert "is gone" not in output and re.search(r"RDMA 1: .* cycles [1-9]", output)
 
 
 def test_the_full_doctor_passes_on_each_transport_and_writes_no_key(scenario):
