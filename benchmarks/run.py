@@ -43,6 +43,7 @@ SCRIPTS = (
     "caffe_step",
     "net_building",
     "library_step",
+    "library_frozen",
     "library_contexts",
     "allreduce",
     "sync_mode",

@@ -67,6 +67,10 @@ def _most_sent(found: Results) -> float:
     return max(samples["sent, fp32"] + samples["sent with step() and flush(), fp32"])
 
 
+def _most_held(found: Results) -> float:
+    return max(found[0].samples["ibsync"])
+
+
 def _over_tuned(pattern: str) -> Callable[[Results], float]:
     """The worst loss over tuned synchronous training's, in percent, where the work matches."""
 
@@ -138,6 +142,7 @@ _MOST = [
     ("encryption", "More time for a cycle, %", _cost_of_encryption, 15),
     ("library_step", "A step() in the mean, in memcpys", _worst(max, "no optimizer"), 1.5),
     ("library_step", "A rank's extra memory, in copies", _worst(max, index=2), 3),
+    ("library_frozen", "Extra memory with 99% frozen, in copies", _most_held, 1 / 3),
     ("idle", "% of a core", _worst(max), 2),
 ]
 _OVER = [

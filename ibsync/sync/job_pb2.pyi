@@ -119,6 +119,8 @@ class Report(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     FENCED_FIELD_NUMBER: _builtins.int
     LOADED_BYTES_FIELD_NUMBER: _builtins.int
+    FILLED_FIELD_NUMBER: _builtins.int
+    THAWED_FIELD_NUMBER: _builtins.int
     stage: Global___Stage.ValueType
     steps: _builtins.int
     digest: _builtins.bytes
@@ -129,6 +131,10 @@ class Report(_message.Message):
     """The last load before which all this rank's deltas have settled."""
     loaded_bytes: _builtins.int
     """If its last act was a load: the size of what the data path does not carry of it."""
+    filled: _builtins.int
+    """The last load whose fills have all reached this rank."""
+    thawed: _builtins.bytes
+    """As in a summary, as far as this rank knows."""
     @_builtins.property
     def load(self) -> Global___Load:
         """That this rank is waiting to make, or making."""
@@ -144,10 +150,12 @@ class Report(_message.Message):
         load: Global___Load | None = ...,
         fenced: _builtins.int = ...,
         loaded_bytes: _builtins.int = ...,
+        filled: _builtins.int = ...,
+        thawed: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "fenced", b"fenced", "load", b"load", "loaded_bytes", b"loaded_bytes", "resumed_steps", b"resumed_steps", "solvers", b"solvers", "stage", b"stage", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "fenced", b"fenced", "filled", b"filled", "load", b"load", "loaded_bytes", b"loaded_bytes", "resumed_steps", b"resumed_steps", "solvers", b"solvers", "stage", b"stage", "steps", b"steps", "thawed", b"thawed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -184,25 +192,86 @@ class Load(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Fill(_message.Message):
+        """Values for a frozen tensor's place, which no rank uses until all ranks have them."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        START_FIELD_NUMBER: _builtins.int
+        END_FIELD_NUMBER: _builtins.int
+        CHECKSUM_FIELD_NUMBER: _builtins.int
+        start: _builtins.int
+        end: _builtins.int
+        checksum: _builtins.int
+        def __init__(
+            self,
+            *,
+            start: _builtins.int = ...,
+            end: _builtins.int = ...,
+            checksum: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "end", b"end", "start", b"start"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     SPANS_FIELD_NUMBER: _builtins.int
+    FILLS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The rank in the upper half, and its count of loads in the lower."""
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Load.Span]: ...
+    @_builtins.property
+    def fills(self) -> _containers.RepeatedCompositeFieldContainer[Global___Load.Fill]: ...
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         spans: _abc.Iterable[Global___Load.Span] | None = ...,
+        fills: _abc.Iterable[Global___Load.Fill] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "spans", b"spans"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fills", b"fills", "id", b"id", "spans", b"spans"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Load: _TypeAlias = Load  # noqa: Y015
+
+@_typing.final
+class FrozenPiece(_message.Message):
+    """A piece of a frozen tensor. A rank sends it to the leader with no content, to ask for it. An
+    answer with none means that the rank is to ask again later.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENSOR_FIELD_NUMBER: _builtins.int
+    PIECE_FIELD_NUMBER: _builtins.int
+    IS_ANSWER_FIELD_NUMBER: _builtins.int
+    CONTENT_FIELD_NUMBER: _builtins.int
+    tensor: _builtins.int
+    piece: _builtins.int
+    is_answer: _builtins.bool
+    content: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        tensor: _builtins.int = ...,
+        piece: _builtins.int = ...,
+        is_answer: _builtins.bool = ...,
+        content: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "is_answer", b"is_answer", "piece", b"piece", "tensor", b"tensor"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FrozenPiece: _TypeAlias = FrozenPiece  # noqa: Y015
 
 @_typing.final
 class ResultPiece(_message.Message):
@@ -238,6 +307,8 @@ class Summary(_message.Message):
     RESUMED_STEPS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     LOAD_GRANTED_FIELD_NUMBER: _builtins.int
+    LOAD_FILLED_FIELD_NUMBER: _builtins.int
+    THAWED_FIELD_NUMBER: _builtins.int
     stage: Global___Stage.ValueType
     """The lowest of any rank."""
     other_steps: _builtins.int
@@ -247,6 +318,10 @@ class Summary(_message.Message):
     """Those that the checkpoint had from which the job started."""
     load_granted: _builtins.bool
     """Every rank has fenced it."""
+    load_filled: _builtins.bool
+    """Every rank has its fills."""
+    thawed: _builtins.bytes
+    """A little-endian bit for each tensor that has entered the flat buffer."""
     @_builtins.property
     def load(self) -> Global___Load: ...
     def __init__(
@@ -258,10 +333,12 @@ class Summary(_message.Message):
         resumed_steps: _builtins.int = ...,
         load: Global___Load | None = ...,
         load_granted: _builtins.bool = ...,
+        load_filled: _builtins.bool = ...,
+        thawed: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "load_granted", b"load_granted", "other_steps", b"other_steps", "resumed_steps", b"resumed_steps", "solvers", b"solvers", "stage", b"stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "load_filled", b"load_filled", "load_granted", b"load_granted", "other_steps", b"other_steps", "resumed_steps", b"resumed_steps", "solvers", b"solvers", "stage", b"stage", "thawed", b"thawed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,6 +27,9 @@ from ibsync.sync.job_pb2 import Load
 from ibsync.sync.merge.advice import RateAdvice
 from ibsync.sync.merge.context import Context
 from ibsync.sync.merge.policy import MergeOptions
+
+if TYPE_CHECKING:
+    from ibsync.library.async_mode.frozen import FrozenTensors
 
 _COUNTERS = (
     *(
@@ -56,6 +59,7 @@ class AsyncRank(Rank):
         on_sample: Callable[[], None],
     ) -> None:
         self._target: Target | None = _find_target(model, optimizer)
+        self._frozen: FrozenTensors | None = None
         self._path = self._make_path(launch, settings)
         self._starts_at_zero: list[bool] = []  # For each tensor.
         super().__init__(launch, settings, observer)
@@ -155,7 +159,7 @@ class AsyncRank(Rank):
         finally:
             # Those who keep the `IBSync` for its counters are not to keep the memory too.
             self._release()
-            self._target = None
+            self._target = self._frozen = None
 
     def _make_path(self, launch: LaunchConfig, settings: Settings) -> EnginePath:
         return EnginePath(launch, settings, self._find_zero_tensors)
@@ -171,11 +175,19 @@ class AsyncRank(Rank):
         if self._newest_job:
             self._release()
             self._path = self._make_path(self._launch, settings)
-        self._path.set_weights(target.floats, target.first_weights)
+        is_exact = settings.merge == "sum"
+        self._frozen = frozen = target.choose_frozen(joinable=not is_alone, exact=is_exact)
+        self._path.set_weights(target.floats, target.first_weights, frozen)
         self._join(self._path, target.description)
         job = self._job
         if job.rank == 0:
             job.resume(steps)
+        thawer = None
+        if frozen and frozen.tensors and not is_alone:
+            from ibsync.library.async_mode.thawing import Thawer
+
+            thawer = Thawer(frozen, self._path, job, self._loop, target.moving, target.thaw)
+            thawer.start()
         self._context = context = target.open(
             self._path.buffer, settings, self._check, self._options
         )
@@ -188,8 +200,9 @@ class AsyncRank(Rank):
             None if is_alone else self._exclusive_load,
             starts_at_zero=self._starts_at_zero,
             joined_late=job.joined_late,
-            exact=settings.merge == "sum",
+            exact=is_exact,
             may_hold=settings.max_staleness != 0,
+            thawer=thawer,
         )
 
     def _rejoin(self) -> None:
@@ -209,9 +222,9 @@ class AsyncRank(Rank):
                 self._observer.after_step()
 
     def _merge_offline(self) -> None:
-        if self._target and self._context:
-            with self._target.in_use(), self._target.moving():
-                self._context.merge_offline()
+        if self._target and self._solver:
+            with self._target.in_use():
+                self._solver.merge_offline()
 
     def _present_solver(self) -> AsyncSolver:
         if self._solver is None:
@@ -267,7 +280,11 @@ class AsyncRank(Rank):
 
     def _find_zero_tensors(self) -> None:
         if target := self._target:
-            self._starts_at_zero = [self._path.is_zero(each.span) for each in target.tensors]
+            frozen = self._frozen.tensors if self._frozen else ()
+            self._starts_at_zero = [
+                number not in frozen and self._path.is_zero(each.span)
+                for number, each in enumerate(target.tensors)
+            ]
 
     @contextmanager
     def _exclusive_load(self, spans: Sequence[Load.Span]) -> Iterator[None]:

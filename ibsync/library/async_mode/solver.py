@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -22,6 +23,9 @@ from ibsync.sync.job_pb2 import Load
 from ibsync.sync.merge.context import Context
 from ibsync.sync.merge.policy import Assignment
 
+if TYPE_CHECKING:
+    from ibsync.library.async_mode.thawing import Thawer
+
 log = logging.getLogger("ibsync")
 
 
@@ -30,7 +34,8 @@ class AsyncSolver:
 
     `check` raises if the job has failed. Inside `exclusive_load`, this rank may make a load; it is
     None if no other rank can ever join. With `exact`, the job adds up whatever the loop writes.
-    With `may_hold`, a first step may be left to the next merge.
+    With `may_hold`, a first step may be left to the next merge. A `thawer` comes with a target
+    whose frozen tensors are outside the buffer.
     """
 
     def __init__(
@@ -44,9 +49,10 @@ class AsyncSolver:
         joined_late: bool,
         exact: bool,
         may_hold: bool,
+        thawer: "Thawer | None" = None,
     ) -> None:
         self._target, self._context, self._check = target, context, check
-        self._exclusive_load = exclusive_load
+        self._exclusive_load, self._thawer = exclusive_load, thawer
         self._is_newcomer = joined_late  # Until its first step.
         self._exact, self._may_hold = exact, may_hold
         self._writes: WriteFinder | None = None
@@ -136,10 +142,20 @@ class AsyncSolver:
 
     def take_last(self) -> None:
         """Take the weights on which the ranks have agreed."""
-        with self._target.in_use(), self._target.moving():
-            self._context.take()
-            self._target.take_unmerged_loads()
+        with self._target.in_use():
+            if self._thawer:
+                self._thawer.take_unwritten()
+            with self._target.moving():
+                self._context.take()
+                self._target.take_unmerged_loads()
         self._target.invalidate_graphs()
+
+    def merge_offline(self) -> None:
+        """Leave sound weights, with all that this rank knows of, after the job has failed."""
+        if self._thawer:
+            self._thawer.take_unwritten()
+        with self._target.moving():
+            self._context.merge_offline()
 
     def _mark_writes(self, history: WeightHistory) -> None:
         history.mark_writes()
@@ -175,8 +191,7 @@ class AsyncSolver:
             target.take_unmerged_loads()
             self._mark_merge(history, after_step=after_step)
         except ClusterError:
-            with target.moving():
-                self._context.merge_offline()
+            self.merge_offline()
             raise
 
     def _check_step(self, history: WeightHistory) -> None:
@@ -206,16 +221,24 @@ class AsyncSolver:
         if self._detector.loads_regularly and not is_declared:
             unmerged = []
         self.has_just_loaded = not after_step and (self.has_just_loaded or is_declared)
-        loads = self._choose_loads(writes) if writes else {}
+        thawer = self._thawer
+        frozen = [each for each in writes if thawer and each.tensor in thawer.tensors]
+        loads = self._choose_loads([each for each in writes if each not in frozen])
+        if thawer:
+            is_load = bool(loads or unmerged or frozen)
+            thawer.look(frozen, in_full=is_load or self._is_newcomer or not after_step)
         if self._is_newcomer:
             self._is_newcomer, self.has_just_loaded = not after_step, False
-            if loads or unmerged:
+            if loads or unmerged or (thawer and thawer.has_writes):
                 self._discard_load()
             elif self._may_hide_load(after_step):
                 log.info("This rank's first change is discarded, as it may hold an old checkpoint")
                 self._take()
-        elif loads or unmerged:
+            loads, unmerged = {}, []
+        if loads or unmerged or (thawer and thawer.is_due):
             self._load(loads, unmerged)
+        if thawer:
+            thawer.take_thawed()
 
     def _choose_loads(self, writes: Sequence[Write]) -> dict[int, Assignment]:
         """Return, by tensor, what the job is to take."""
@@ -254,8 +277,11 @@ class AsyncSolver:
         self._take()
 
     def _take(self) -> None:
-        with self._target.in_use(), self._target.moving():
-            self._context.take()
+        with self._target.in_use():
+            if self._thawer:
+                self._thawer.discard_writes()
+            with self._target.moving():
+                self._context.take()
 
     def _load(self, loads: Mapping[int, Assignment], unmerged: Sequence[Assignment]) -> None:
         assert self._exclusive_load
@@ -265,8 +291,9 @@ class AsyncSolver:
         ]
         self._projection.share = 0.0  # A load takes merges back too, but only once.
         self._context.settle()
-        with self._exclusive_load(spans):
+        exclusive = self._thawer.loading if self._thawer else self._exclusive_load
+        with exclusive(spans) as written:
             self._context.assign([*loads.values(), *unmerged])
-        if names := [self._target.tensors[tensor].name for tensor in loads]:
+        if names := [self._target.tensors[tensor].name for tensor in [*loads, *(written or ())]]:
             others = f" and {len(names) - 1} more" if len(names) > 1 else ""
             log.info("The job has taken what this rank loaded into %r%s", names[0], others)

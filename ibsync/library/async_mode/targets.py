@@ -1,9 +1,9 @@
 """What `IBSync` keeps in step: an array here, and tensors in `torch_target`."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from ibsync.library.async_mode.weight_history import TensorSpan
 from ibsync.library.model.array import describe_array
 from ibsync.sync.merge.context import Context, HostContext, Weights
 from ibsync.sync.merge.policy import Assignment, MergeOptions
+
+if TYPE_CHECKING:
+    from ibsync.library.async_mode.frozen import FrozenTensors
 
 
 class StepObserver(Protocol):
@@ -34,6 +37,16 @@ class Target:
     tensors: Sequence[TensorSpan]  # Those that are merged.
     has_optimizer = False
     has_aligned_copies = False  # By `realign_copies`, since the last `open`.
+
+    def choose_frozen(self, *, joinable: bool, exact: bool) -> "FrozenTensors | None":
+        """Before each job: choose the tensors to keep out of the flat buffer.
+
+        None are if the job is to be `exact`, since a first write to one loses its old values.
+        """
+        return None
+
+    def thaw(self, tensors: Collection[int]) -> None:
+        """Give these, which were frozen, the buffer's values, and merge them from now on."""
 
     @abstractmethod
     def first_weights(self) -> Weights: ...

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ibsync.engine import _native
 from ibsync.errors import InputError
 from ibsync.library.async_mode import load_calls
 from ibsync.library.async_mode.copied import CopiedTensors, fingerprint
+from ibsync.library.async_mode.frozen import FrozenTensors
 from ibsync.library.async_mode.load_detector import WriteFinder
 from ibsync.library.async_mode.model_tensors import ModelTensors
 from ibsync.library.async_mode.probe import Closure, LoopProbe, StepProbe
@@ -27,11 +28,12 @@ from ibsync.library.async_mode.weight_copies import WeightCopies
 from ibsync.library.async_mode.weight_history import TensorSpan
 from ibsync.library.async_mode.write_finder import BaselineFinder, CopyFinder
 from ibsync.library.model import inventory, serialization
+from ibsync.library.model.array import sparse_zeros
 from ibsync.library.model.instances import find_instances
 from ibsync.library.model.inventory import Item, Role
 from ibsync.sync.merge.context import Context, HostContext, Weights
 from ibsync.sync.merge.policy import Assignment, MergeOptions
-from ibsync.sync.tensors.contexts import open_parts
+from ibsync.sync.tensors import contexts
 from ibsync.sync.tensors.device_copy import Part
 
 log = logging.getLogger("ibsync")
@@ -41,6 +43,8 @@ _ALIGNMENT = 16  # Each tensor starts on a cache line of the flat buffer.
 
 class TorchTarget(Target):
     """A module or a set of tensors, and the optimizers that train it."""
+
+    _may_freeze = True
 
     def __init__(self, model: object, optimizer: object) -> None:
         self._optimizers = inventory.list_optimizers(optimizer)
@@ -60,7 +64,8 @@ class TorchTarget(Target):
         first = next((each.start for each in self.tensors if each.is_buffer), end)
         self._averaged = [(first, end)]
         self._copied = CopiedTensors(self._model, end)
-        self.floats = self._copied.end
+        self._frozen = FrozenTensors(self._model.merged, self._parts, self._copied.end)
+        self.floats = self._frozen.end
         items = self._model.items
         order = hashlib.sha256(repr([(each.name, each.role) for each in items]).encode())
         self.description = {item.name: item.form for item in items}
@@ -68,6 +73,7 @@ class TorchTarget(Target):
         self._stand_ins: dict[str, Tensor] = {}  # For buffers that have changed their form.
         self._loaded: dict[Item, tuple[int, int]] = {}  # Fingerprints before and after.
         self._copies: WeightCopies | None = None  # None if no other rank can ever join.
+        self._has_opened = False
         self._step_probe: StepProbe | None = None
         self._loop_probe: LoopProbe | None = None
         self._writes: BaselineFinder | CopyFinder | None = None
@@ -75,13 +81,25 @@ class TorchTarget(Target):
         self._resets: set[int] = set()
         self._cleanup = contextlib.ExitStack()
 
+    def choose_frozen(self, *, joinable: bool, exact: bool) -> FrozenTensors:
+        self.in_use()
+        if joinable:  # While the weights are still those from which the copies were made.
+            self._copies = self._copies or self._find_copies()
+        is_on_host = contexts.is_in_host_memory(self._parts[0].values)
+        self._frozen.choose(
+            may_freeze=self._may_freeze and is_on_host and not exact,
+            stages=self._has_opened or self.has_copies,
+        )
+        return self._frozen
+
     def first_weights(self) -> Weights:
-        flat = torch.zeros(self.floats, dtype=torch.float32, device="cpu")
+        flat = sparse_zeros(self.floats)
         with self.in_use():
-            for start, values in self._parts:
-                flat[start : start + len(values)] = values
-        self._copied.write_first(flat.numpy())
-        return flat.numpy()
+            for start, values in self._merged_parts():
+                torch.from_numpy(flat[start : start + len(values)]).copy_(values)
+        self._copied.write_first(flat)
+        self._frozen.write_first(flat)
+        return flat
 
     def open(
         self,
@@ -95,7 +113,7 @@ class TorchTarget(Target):
             self._loop_probe.pause()
         self._buffer, self.has_aligned_copies = buffer, False
         self._loaded.clear()
-        is_first = merge_options.joinable and self._copies is None
+        is_first, self._has_opened = not self._has_opened, True
         if merge_options.joinable:
             self._copied.open(buffer)
             self._copies = self._copies or self._find_copies()
@@ -106,7 +124,9 @@ class TorchTarget(Target):
             name_value=self._name_value,
         )
         with self._on_callers_stream(), self.moving():
-            self._context = open_parts(buffer, self._parts, settings, check, merge_options)
+            self._context = contexts.open_parts(
+                buffer, self._parts, settings, check, merge_options, self._frozen.tensors
+            )
         if self._copies and is_first:
             self._copies.note_start()
         return self._context
@@ -118,9 +138,16 @@ class TorchTarget(Target):
                 for item, span in zip(self._model.merged, self.tensors, strict=True)
             ]
             self._context.rebind_parts(self._parts)
+            self._frozen.rebind(self._parts)
             if self._writes:
-                self._writes.bind(self._parts)
+                self._writes.bind(self._merged_parts())
         return self._on_callers_stream()
+
+    def thaw(self, tensors: Collection[int]) -> None:
+        assert isinstance(self._context, contexts.HostTensorContext)
+        self._context.thaw(tensors)
+        if self._writes:
+            self._writes.bind(self._merged_parts())
 
     def read(self, tensor: int) -> Weights:
         return self._parts[tensor].values.to("cpu", torch.float32, copy=True).numpy()
@@ -164,6 +191,7 @@ class TorchTarget(Target):
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._model.check_optimizers()
         if self._copies:
+            self._frozen.copy_trainable()
             self._copies.before_step(optimizer)
         if self._step_probe:
             self._step_probe.begin(optimizer)
@@ -200,10 +228,10 @@ class TorchTarget(Target):
             return None
         if isinstance(self._context, HostContext):
             baseline = self._context.baseline(slice(0, self.floats))
-            self._writes = BaselineFinder(baseline, lambda n: _may_be_stepped(merged[n].whole))
+            self._writes = BaselineFinder(baseline, lambda n: merged[n].may_be_stepped)
         else:
             self._writes = CopyFinder()
-        self._writes.bind(self._parts)
+        self._writes.bind(self._merged_parts())
         return self._writes
 
     def collect_resets(self) -> set[int]:
@@ -261,6 +289,13 @@ class TorchTarget(Target):
         if self._loop_probe:
             self._loop_probe.pause(restores=self._is_usable())
 
+    def _merged_parts(self) -> list[Part]:
+        """A frozen tensor's is empty."""
+        return [
+            Part(part.start, part.values[:0]) if number in self._frozen.tensors else part
+            for number, part in enumerate(self._parts)
+        ]
+
     def _find_tensors(self, model: nn.Module | Mapping[str, Tensor]) -> ModelTensors:
         return ModelTensors(model, self._optimizers)
 
@@ -274,6 +309,8 @@ class TorchTarget(Target):
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         assert self._copies
+        if self._frozen.tensors and self._is_usable():
+            self._frozen.copy_trainable()
         self._copies.before_step(optimizer)
 
     def _after_update(self, *_: object) -> None:
@@ -324,12 +361,12 @@ class TorchTarget(Target):
             return
         if self._loop_probe:
             self._loop_probe.pause()
-        versions = {item: _version(item) for item in self._model.items}
+        versions = {item: item.version for item in self._model.items}
         before = {item: fingerprint(item.tensor) for item in self._copied.items}
         with contextlib.nullcontext(self._resets) if is_reset else self._observer.loading() as told:
             yield
             self.in_use()
-            changed = {item for item, version in versions.items() if _version(item) != version}
+            changed = {item for item, version in versions.items() if item.version != version}
             written = {n for n, item in enumerate(self._model.merged) if item in changed}
             self._resets -= written
             told |= written
@@ -362,14 +399,6 @@ class TorchTarget(Target):
         if not handle:
             return torch.cuda.stream(torch.cuda.default_stream(device))
         return torch.cuda.stream(torch.cuda.ExternalStream(handle, device))
-
-
-def _may_be_stepped(tensor: Tensor) -> bool:
-    return tensor.requires_grad or tensor.grad is not None
-
-
-def _version(item: Item) -> tuple[int, int]:
-    return id(item.whole), 0 if item.whole.is_inference() else item.whole._version
 
 
 def _holds_cupy(model: object) -> bool:

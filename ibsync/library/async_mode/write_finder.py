@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ibsync.engine import _native
 from ibsync.library.async_mode.load_detector import WriteFinder
+from ibsync.library.model.array import sparse_zeros
 from ibsync.library.model.runs import Run, cut_into_runs
 from ibsync.sync.merge.context import Weights
 from ibsync.sync.tensors import streams
@@ -34,6 +35,7 @@ class BaselineFinder(WriteFinder):
 
     def __init__(self, baseline: Weights, is_trained: Callable[[int], bool]) -> None:
         self._baseline, self._is_trained = baseline, is_trained
+        self._parts: Sequence[Part] = ()
         self._copy: Weights | None = None
         self._unwritten = baseline  # Or the copy: what the weights would be with no writes.
         self._changes: dict[int, Weights] = {}  # Taken before a step adds its own.
@@ -42,6 +44,8 @@ class BaselineFinder(WriteFinder):
 
     def bind(self, parts: Sequence[Part]) -> None:
         rows = [(start, len(each), each.data_ptr(), _FORMATS[each.dtype]) for start, each in parts]
+        if [len(each) for _, each in parts] != [len(each) for _, each in self._parts]:
+            self._held = self._record = None  # A tensor has thawed, just before a merge.
         self._parts, self._scan = parts, _native.WeightScan(rows)
 
     def look(self) -> None:
@@ -59,7 +63,7 @@ class BaselineFinder(WriteFinder):
 
     def skip_step(self) -> None:
         if self._copy is None:
-            self._copy = np.zeros_like(self._baseline)
+            self._copy = sparse_zeros(len(self._baseline))
         copy = torch.from_numpy(self._copy)
         for tensor, (start, values) in enumerate(self._parts):
             span = slice(start, start + len(values))

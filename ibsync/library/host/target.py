@@ -17,6 +17,7 @@ class ShareTarget(TorchTarget):
     """One process's share. The model's description stands for all shares'."""
 
     _model: ShareTensors
+    _may_freeze = False  # Each merge is followed by a gather of all slices.
 
     def __init__(self, wrap: Wrap, index: int, optimizer: object) -> None:
         self._wrap, self._index = wrap, index

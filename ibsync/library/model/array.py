@@ -1,6 +1,10 @@
-"""Checks a numpy array that stands for a model. Needs no torch."""
+"""numpy arrays that stand for a model. Needs no torch."""
+
+import contextlib
+import mmap
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ibsync.errors import InputError
 
@@ -32,3 +36,11 @@ def describe_array(array: object) -> dict[str, str]:
         raise InputError("The array holds values that are not finite. Initialise all of it.")
     order = "" if array.flags.c_contiguous else " in Fortran order"
     return {"the array's shape": f"{array.shape}{order}"}
+
+
+def sparse_zeros(count: int) -> NDArray[np.float32]:
+    """Zeros that take memory only in the small pages that are written."""
+    memory = mmap.mmap(-1, 4 * count, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # The kernel has no huge pages.
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, np.float32)

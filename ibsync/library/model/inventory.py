@@ -43,6 +43,15 @@ class Item:
     def whole(self) -> Tensor:
         return self.tensor if self.part_of is None else self.part_of
 
+    @property
+    def version(self) -> tuple[int, int]:
+        """It changes at each write that autograd sees."""
+        return id(self.whole), 0 if self.whole.is_inference() else self.whole._version
+
+    @property
+    def may_be_stepped(self) -> bool:
+        return self.whole.requires_grad or self.whole.grad is not None
+
     def __post_init__(self) -> None:
         self.form = describe(self.tensor)
         self.template = torch.empty_like(self.tensor.data, device="meta")

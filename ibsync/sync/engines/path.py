@@ -15,9 +15,10 @@ from ibsync.cluster.rendezvous.server import JoinTerms
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import Settings
 from ibsync.engine import _native
-from ibsync.errors import ChannelError
+from ibsync.errors import ChannelError, ClusterError
 from ibsync.monitor.sample import Sample, SolverTotals
 from ibsync.sync.engines.engines import Engines
+from ibsync.sync.engines.frozen import FrozenStore, FrozenTransfer, fill_checksum
 from ibsync.sync.engines.precision import PrecisionLog, choose_wire
 from ibsync.sync.engines.rails import Endpoint, Rails
 from ibsync.sync.engines.readiness import ReadinessCheck
@@ -60,6 +61,8 @@ class EnginePath(DataPath):
         self._engines: Engines | None = None
         self._fallback: TcpFallback | None = None
         self._is_ready = False
+        self._frozen: FrozenStore | None = None
+        self.transfer: FrozenTransfer | None = None  # Of frozen tensors, if there may be any.
 
     @property
     def buffer(self) -> _native.Buffer:
@@ -72,9 +75,11 @@ class EnginePath(DataPath):
         assert self._engines
         return self._engines
 
-    def set_weights(self, floats: int, first: Callable[[], Weights]) -> None:
+    def set_weights(
+        self, floats: int, first: Callable[[], Weights], frozen: FrozenStore | None = None
+    ) -> None:
         """Give the size of the weights. Only rank 0 of a job that forms calls `first`."""
-        self._floats, self._first_weights = floats, first
+        self._floats, self._first_weights, self._frozen = floats, first, frozen
 
     async def open(self, cluster: Cluster) -> str:
         if cluster.is_alone:
@@ -94,7 +99,12 @@ class EnginePath(DataPath):
                 f"Datagrams of {plan.datagram_bytes} bytes are too small for this many ranks. "
                 "Raise the MTU."
             )
-        self._buffer = _native.Buffer(self._floats, chunk_floats, plan.rails, shared=self._shared)
+        sparse = self._frozen is not None and self._frozen.has_any
+        self._buffer = _native.Buffer(
+            self._floats, chunk_floats, plan.rails, shared=self._shared, sparse=sparse
+        )
+        if self._frozen:
+            self.transfer = FrozenTransfer(self._frozen, cluster.rank, send)
         first, self._first_weights = self._first_weights, None
         if seeded := cluster.rank == 0:
             assert first
@@ -120,8 +130,14 @@ class EnginePath(DataPath):
         self.engines.begin_epoch(view)
         if self._fallback:
             self._fallback.on_view(view)
+        if self.transfer:
+            self.transfer.on_view(view)
         self.buffer.alone = len(view.members) == 1
         self.buffer.solvers = sum(member.solvers for member in view.members)
+
+    def on_payload(self, sender: int, payload: bytes) -> None:
+        if self.transfer:
+            self.transfer.on_payload(sender, payload, self.thawed)
 
     def on_solvers(self, solvers: int) -> None:
         if self.buffer.solvers != solvers:
@@ -142,9 +158,15 @@ class EnginePath(DataPath):
     def is_ready(self, view: View) -> bool:
         is_decided = not self._fallback or self._fallback.is_decided
         if not self._is_ready and self._readiness.holds(view, is_decided):
+            if self._frozen:
+                self._frozen.read_digests(self.buffer)
             self._on_ready()
             self._is_ready = True
-        return self._is_ready
+        if not self._is_ready or not self.transfer or self.transfer.fetch(self.thawed):
+            return self._is_ready
+        if self.transfer.is_leader:
+            raise ClusterError("The job lost its frozen weights before they had reached this rank.")
+        return False
 
     def is_zero(self, span: slice) -> bool:
         """Whether the buffer has only zeros there."""
@@ -168,13 +190,16 @@ class EnginePath(DataPath):
 
         return restore
 
+    def checksum(self, start: int, end: int) -> int:
+        return fill_checksum(self._read_parts(slice(start, end)))
+
     def retire(self) -> None:
         self.engines.retire()
 
     def digest(self) -> bytes:
         digest = hashlib.sha256()
         for part in self._read_parts(slice(0, self._floats)):
-            digest.update(part.data)
+            digest.update(part.data if part.view(np.uint32).max() else b"zeros")
         return digest.digest()
 
     def _read_parts(self, span: slice) -> Iterator[Weights]:
@@ -201,4 +226,4 @@ class EnginePath(DataPath):
 
     def release(self) -> None:
         """Free the flat buffer, after `close`."""
-        self._buffer = None
+        self._buffer = self._frozen = self.transfer = None

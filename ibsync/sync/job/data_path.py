@@ -17,6 +17,7 @@ class DataPath:
     """A data path. The defaults suit one that has nothing in flight between steps."""
 
     takeover = ""  # What the log adds when a rank has gone.
+    thawed = 0  # A bit for each frozen tensor that the path has come to hold. The job sets them.
 
     @abstractmethod
     async def open(self, cluster: Cluster) -> str:
@@ -62,6 +63,10 @@ class DataPath:
     def save(self, spans: Sequence[tuple[int, int]]) -> Callable[[], None]:
         """Copy these spans of the weights. Return a function that makes them the job's again."""
         return lambda: None
+
+    def checksum(self, start: int, end: int) -> int:
+        """Of this span of the weights, as a load's fill has it. It runs on a thread."""
+        return 0
 
     def retire(self) -> None:
         """Take no more changes from other ranks."""

@@ -32,7 +32,7 @@ from ibsync.errors import ClosedError, ClusterError, CutOffError, IBSyncError
 from ibsync.sync.job.data_path import DataPath
 from ibsync.sync.job.load_fence import LoadFence
 from ibsync.sync.job.result import PIECE_BYTES, ResultTransfer
-from ibsync.sync.job.status import StatusAggregator
+from ibsync.sync.job.status import StatusAggregator, mask_bytes
 from ibsync.sync.job_pb2 import (
     DRAINED,
     FLUSHED,
@@ -265,16 +265,20 @@ class Job:
             self._tell_all(JobMessage(finish=True))
         return self._result.content
 
-    async def begin_load(self, spans: Sequence[Load.Span]) -> None:
+    async def begin_load(self, spans: Sequence[Load.Span], fills: Sequence[Load.Fill] = ()) -> None:
         """Return when no other rank is loading, and all earlier deltas have reached their owners.
 
         `end_load` must follow, unless this rank leaves. The load is then taken back.
         """
-        self.loads.request(self.rank, spans)
+        self.loads.request(self.rank, spans, fills)
         self._urgent.set()
         await self.until(lambda: self.loads.is_granted)
 
-    async def end_load(self) -> None:
+    async def end_load(self, thawed: int = 0) -> None:
+        """`thawed` has a bit for each tensor that was filled. Then it waits until all have them."""
+        if thawed:
+            await self.until(lambda: self.loads.is_filled)
+            self._path.thawed |= thawed
         self.loads.release()
         self._urgent.set()
 
@@ -465,6 +469,8 @@ class Job:
             resumed_steps=self.resumed_steps,
             load=self.loads.wanted,
             fenced=self.loads.fenced,
+            filled=self.loads.filled,
+            thawed=mask_bytes(self._path.thawed),
             loaded_bytes=len(self._loaded_state),
         )
         if report != self._report:

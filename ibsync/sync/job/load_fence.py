@@ -4,17 +4,22 @@ A rank reports the load that it wants to make. The leader announces one load at 
 rank *fences* it: it waits until the deltas that it has merged so far have reached their owners.
 Then the load is granted, so no older delta can land on the loaded values, and two loads never mix.
 If its rank leaves before it has finished, the next leader puts back the values from the fence.
+A load may also *fill* the places of frozen tensors. Those count as *thawed* only once every rank
+has found the values there, so fills need no taking back.
 All of it is state in reports and summaries, which are sent again in each new view.
 """
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Collection, Sequence
 
 from ibsync.sync.job.data_path import DataPath
 from ibsync.sync.job_pb2 import Load, Summary
 
 log = logging.getLogger("ibsync")
+
+_LOOKING_S = 0.1  # At a time, since the job's ticks wait for it.
 
 
 class LoadFence:
@@ -24,8 +29,9 @@ class LoadFence:
         self._path = path
         self._undo: Callable[[], None] | None = None  # Of the announced load, while it lasts.
         self.wanted: Load | None = None
-        self.is_granted = False
-        self.fenced = 0
+        self.is_granted = self.is_filled = False
+        self.fenced = self.filled = 0
+        self._awaited: list[Load.Fill] | None = None  # Of the announced load, once it is granted.
         self._notify: Callable[[Sequence[Load.Span]], int] = lambda _: 0
         self._count = 0
         self._announced = Load()
@@ -39,22 +45,26 @@ class LoadFence:
         """Let go of the solver."""
         self._notify, self._undo = lambda _: 0, None
 
-    def request(self, rank: int, spans: Sequence[Load.Span]) -> None:
+    def request(self, rank: int, spans: Sequence[Load.Span], fills: Sequence[Load.Fill]) -> None:
         self._count += 1
-        self.wanted = Load(id=rank << 32 | self._count, spans=spans)
+        self.wanted = Load(id=rank << 32 | self._count, spans=spans, fills=fills)
 
     def release(self) -> None:
-        self.wanted, self.is_granted = None, False
+        self.wanted, self.is_granted, self.is_filled = None, False, False
 
     def take_summary(self, summary: Summary) -> bool:
-        """Return whether there is a new load to fence."""
+        """Return whether there is a new load to fence, or to wait for."""
+        self._path.thawed |= int.from_bytes(summary.thawed, "little")
         is_new = summary.load.id not in (0, self._announced.id)
         if summary.load.id != self._announced.id:
-            self._undo = None
+            self._undo = self._awaited = None
         if is_new:
             self._announced = summary.load
+        if summary.load_granted and summary.load.fills and self._awaited is None:
+            self._awaited, is_new = list(reversed(summary.load.fills)), True
         if self.wanted and summary.load.id == self.wanted.id:
             self.is_granted |= summary.load_granted
+            self.is_filled |= summary.load_filled
         return is_new
 
     def on_view(self, ranks: Collection[int]) -> bool:
@@ -70,7 +80,7 @@ class LoadFence:
         """Fence the announced load. Return True while that waits for the engines."""
         load = self._announced
         if load.id == self.fenced:
-            return False
+            return await self._look_for_fills(load.id)
         if self._waiting is None or self._waiting[0] != load.id:
             self._waiting = load.id, await asyncio.to_thread(self._notify, load.spans)
         if not self._path.is_settled(self._waiting[1]):
@@ -80,3 +90,20 @@ class LoadFence:
             self._undo = await asyncio.to_thread(self._path.save, spans)
         self.fenced = load.id
         return False
+
+    async def _look_for_fills(self, load_id: int) -> bool:
+        """Return True while some have not come."""
+        if not (awaited := self._awaited):
+            return False
+
+        def drop_arrived() -> None:
+            deadline = time.monotonic() + _LOOKING_S
+            while awaited and time.monotonic() < deadline:
+                if self._path.checksum(awaited[-1].start, awaited[-1].end) != awaited[-1].checksum:
+                    return
+                awaited.pop()
+
+        await asyncio.to_thread(drop_arrived)
+        if not awaited:
+            self.filled = load_id
+        return bool(awaited)

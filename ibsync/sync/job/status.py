@@ -1,5 +1,8 @@
 """The leader's sum of what the ranks report: their stage, their steps and their solvers."""
 
+import functools
+import operator
+
 from ibsync.cluster.control_pb2 import View
 from ibsync.errors import ClusterError
 from ibsync.sync.job_pb2 import HASHED, Load, Report, Summary
@@ -55,6 +58,9 @@ class StatusAggregator:
         resumed_steps = max(report.resumed_steps for report in reports)
         load = self._choose_load(reports)
         granted = all(report.fenced == self._load_id for report in reports)
+        filled = granted and all(report.filled == self._load_id for report in reports)
+        masks = (int.from_bytes(report.thawed, "little") for report in reports)
+        thawed = mask_bytes(functools.reduce(operator.or_, masks))
         summaries = {
             rank: Summary(
                 stage=stage,
@@ -63,6 +69,8 @@ class StatusAggregator:
                 resumed_steps=resumed_steps,
                 load=load,
                 load_granted=granted,
+                load_filled=filled,
+                thawed=thawed,
             )
             for rank, report in self._reports.items()
         }
@@ -79,5 +87,9 @@ class StatusAggregator:
         return wanted.get(self._load_id)
 
 
+def mask_bytes(mask: int) -> bytes:
+    return mask.to_bytes((mask.bit_length() + 7) // 8, "little")
+
+
 def _urgent_part(report: Report) -> tuple[int, ...]:
-    return report.stage, report.solvers, report.load.id, report.fenced
+    return report.stage, report.solvers, report.load.id, report.fenced, report.filled

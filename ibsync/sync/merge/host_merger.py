@@ -1,5 +1,10 @@
 """The merger of weights in host memory."""
 
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
 from ibsync.engine import _native
 from ibsync.sync.merge.policy import MergeOptions, Recipe
 from ibsync.sync.merge.rate import MergeSample
@@ -14,7 +19,8 @@ class HostMerger:
         self.weights = weights
         self._native = _native.Merger(buffer, sorted(merge_options.averaged))
         self.base = self._native.base  # The weights as the last merge left them.
-        self._sample = MergeSample(*self._native.record)
+        self._record, self._stride = self._native.record, _native.record_stride(buffer.floats)
+        self._columns: slice | NDArray[np.intp] = slice(None)
         self._threads = merge_options.threads
 
     @property
@@ -34,7 +40,12 @@ class HostMerger:
         )
 
     def sample(self) -> MergeSample:
-        return self._sample
+        return MergeSample(*self._record[:, self._columns])
+
+    def limit_sample(self, spans: Iterable[tuple[int, int]]) -> None:
+        """Leave out of the sample all that lies outside these spans."""
+        edges = ([-(-edge // self._stride) for edge in span] for span in spans)
+        self._columns = np.concatenate([np.arange(*each) for each in edges])
 
     def take(self) -> None:
         self._native.take(self.weights)

@@ -102,6 +102,8 @@ class RateController:
     def _measure(self, sample: MergeSample, age: float) -> float:
         """Return by how much the changes will have grown in two merges, as in a warm-up."""
         last, change, shared = self._last, sample.change.copy(), sample.base + sample.others
+        if last and len(last.change) != len(change):  # More weights are merged now.
+            last = None
         self._last = now = _Merge(
             sample.base + sample.delta,
             shared + sample.delta,

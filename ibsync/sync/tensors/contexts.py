@@ -1,12 +1,12 @@
 """Joins a solver's tensors, on the CPU or on a GPU, to its rank's buffer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
 from ibsync.config.settings import Settings
 from ibsync.engine import _native
-from ibsync.sync.merge.context import Context, HostContext
+from ibsync.sync.merge.context import Context, HostContext, WeightSample
 from ibsync.sync.merge.policy import LOOK_AHEAD_STEPS, MergeOptions
 from ibsync.sync.tensors.affinity import cores_near_gpu
 from ibsync.sync.tensors.device_context import DeviceContext
@@ -22,7 +22,7 @@ _FORMATS = {
 
 
 class HostTensorContext(HostContext):
-    """The context of tensors in host memory."""
+    """The context of tensors in host memory. It leaves the `frozen` parts alone, by number."""
 
     def __init__(
         self,
@@ -31,17 +31,41 @@ class HostTensorContext(HostContext):
         settings: Settings,
         check: Callable[[], None],
         merge_options: MergeOptions,
+        frozen: Collection[int] = (),
     ) -> None:
-        self._parts = parts  # Keeps their memory alive.
-        super().__init__(buffer, _segments(parts), settings, check, merge_options)
+        self._frozen = frozenset(frozen)
+        super().__init__(buffer, self._bind(parts), settings, check, merge_options)
+        if frozen:
+            self._limit_sample()
 
     def rebind_parts(self, parts: Sequence[Part]) -> None:
         """The same weights now lie in other tensors."""
-        self._parts = parts
-        self.rebind(_segments(parts))
+        self.rebind(self._bind(parts))
+
+    def thaw(self, parts: Collection[int]) -> None:
+        """Give these frozen parts the buffer's values, and merge them from now on."""
+        self.rebind(segments_of([self._parts[number] for number in sorted(parts)]))
+        self._merger.take()
+        self._frozen = self._frozen.difference(parts)
+        self.rebind_parts(self._parts)
+        self._limit_sample()
+
+    def sample(self, most: int) -> WeightSample:
+        values = self._sampled.sample(most)
+        return lambda: values
+
+    def _bind(self, parts: Sequence[Part]) -> _native.Segments:
+        self._parts, self._sampled = parts, segments_of(parts)  # It keeps their memory alive.
+        return segments_of(self._merged_parts())
+
+    def _merged_parts(self) -> list[Part]:
+        return [each for number, each in enumerate(self._parts) if number not in self._frozen]
+
+    def _limit_sample(self) -> None:
+        self._merger.limit_sample((at, at + len(each)) for at, each in self._merged_parts())
 
 
-def _segments(parts: Sequence[Part]) -> _native.Segments:
+def segments_of(parts: Sequence[Part]) -> _native.Segments:
     return _native.Segments(
         [(start, len(each), each.data_ptr(), _FORMATS[each.dtype]) for start, each in parts]
     )
@@ -57,10 +81,15 @@ def open_parts(
     settings: Settings,
     check: Callable[[], None],
     merge_options: MergeOptions,
+    frozen: Collection[int] = (),
 ) -> HostTensorContext | DeviceContext:
-    """Open the context of these parts, which are in order and on one device."""
-    kind = HostTensorContext if is_in_host_memory(parts[0].values) else DeviceContext
-    return kind(buffer, parts, settings, check, merge_options)
+    """Open the context of these parts, which are in order and on one device.
+
+    Only in host memory may any be `frozen`.
+    """
+    if is_in_host_memory(parts[0].values):
+        return HostTensorContext(buffer, parts, settings, check, merge_options, frozen)
+    return DeviceContext(buffer, parts, settings, check, merge_options)
 
 
 def open_context(
