@@ -116,9 +116,9 @@ def test_a_rank_dies_and_another_joins_while_rails_are_dead():
 
 def test_a_frozen_rank_is_not_taken_for_a_dead_rail():
     with Hosts(2) as hosts:
-        job = Job(hosts, rails=2, peer_timeout=20)
+        job = Job(hosts, rails=2, peer_timeout=8)
         job.ranks[1].signal(signal.SIGSTOP)
-        time.sleep(1.5)
+        time.sleep(2)
         job.ranks[1].signal(signal.SIGCONT)
         job.finish()
     assert not any(rank.find("does not reach") for rank in job.ranks)

@@ -43,7 +43,7 @@ int main() {
   std::map<int, std::string> addresses[kRails];
   for (uint16_t slot = 0; slot < kRanks; ++slot) {
     buffers[slot] = std::make_shared<Buffer>(kFloats, kChunkFloats, kRails);
-    detours[slot] = std::make_shared<Detours>(buffers[slot], 32);
+    detours[slot] = std::make_shared<Detours>(buffers[slot], 32, 4 * kSecond);
     for (uint32_t rail = 0; rail < kRails; ++rail) {
       Identity identity = identity_of(slot, kChunkFloats, false, kWires[rail][slot]);
       identity.job ^= rail;

@@ -67,7 +67,7 @@ def a_rail_dies_and_comes_back(port):
     """Host 1 takes its second link down. Hosts go on until all have logged each change."""
     log_as_caffe()
     logging.getLogger("ibsync").addHandler(heard := Heard())
-    stages = [("", "down"), ("so its chunks go by rail 0", "up"), (" again", "")]
+    stages = [("", "down"), ("(rxe3) does not reach", "up"), ("(rxe3) reaches", "")]
     steps = 0
 
     def is_done():

@@ -39,7 +39,14 @@ class Engines:
     """Runs the engines from its making until `close`. With no channels there are none."""
 
     def __init__(
-        self, rails: Rails, buffer: _native.Buffer, cluster: Cluster, *, seeded: bool, wire: Wire
+        self,
+        rails: Rails,
+        buffer: _native.Buffer,
+        cluster: Cluster,
+        *,
+        seeded: bool,
+        wire: Wire,
+        peer_timeout_s: float,
     ) -> None:
         self._channels, self._slot = rails.channels, cluster.member.slot
         self._route = rails.route
@@ -49,7 +56,7 @@ class Engines:
         self._members: dict[int, int] = {}  # Their ranks, by slot.
         self._detour_log: DetourLog | None = None
         if len(rails.channels) > 1:
-            detours = _native.Detours(buffer, cluster.job.slots)
+            detours = _native.Detours(buffer, cluster.job.slots, round(peer_timeout_s * 1e9))
             self._detour_log = DetourLog(detours, [each.name for each in rails.channels])
         for rail, channel in enumerate(rails.channels):
             identity = _native.Identity(

@@ -109,7 +109,14 @@ class EnginePath(DataPath):
         if seeded := cluster.rank == 0:
             assert first
             self._buffer.load(first())
-        self._engines = Engines(self._rails, self._buffer, cluster, seeded=seeded, wire=self._wire)
+        self._engines = Engines(
+            self._rails,
+            self._buffer,
+            cluster,
+            seeded=seeded,
+            wire=self._wire,
+            peer_timeout_s=self._settings.peer_timeout,
+        )
         is_late = cluster.path_config is not None
         self._readiness = ReadinessCheck(self._rails, self._engines, self._settings, is_late)
         self._witness = functools.partial(self._rails.witness, cluster, self._settings.peer_timeout)

@@ -192,7 +192,7 @@ void bind_engine(py::module_& module) {
       .def("close_streams", &TcpFallback::close_streams, WithoutGil())
       .def("streams", &TcpFallback::streams, WithoutGil());
   py::class_<Detours, std::shared_ptr<Detours>>(module, "Detours")
-      .def(py::init<std::shared_ptr<Buffer>, uint32_t>())
+      .def(py::init<std::shared_ptr<Buffer>, uint32_t, Nanoseconds>())
       .def("carriers", &Detours::carriers)
       .def("failure", &Detours::failure);
   py::class_<DetourChannel, Channel, std::shared_ptr<DetourChannel>>(module, "DetourChannel")

@@ -11,7 +11,8 @@ namespace {
 // Kinds of datagram that no core sees.
 constexpr Kind kTrial{14}, kTrialAnswer{15};
 
-constexpr Nanoseconds kTrialInterval = 150 * kMillisecond;
+constexpr Nanoseconds kShortestTrialInterval = 100 * kMillisecond;
+constexpr int kTrialsPerTimeout = 40;
 constexpr int kMissesToLeave = 2;
 constexpr int kAnswersToReturn = 5;
 constexpr size_t kMaxQueuedBytes = 16 << 20;  // What does not fit is lost, as a datagram may be.
@@ -31,8 +32,10 @@ const Header& header_in(Bytes datagram) {
 
 }  // namespace
 
-Detours::Detours(std::shared_ptr<Buffer> buffer, uint32_t slots)
-    : buffer_(std::move(buffer)), rails_(buffer_->control().rails) {
+Detours::Detours(std::shared_ptr<Buffer> buffer, uint32_t slots, Nanoseconds peer_timeout_ns)
+    : buffer_(std::move(buffer)),
+      trial_interval_ns_(std::max(kShortestTrialInterval, peer_timeout_ns / kTrialsPerTimeout)),
+      rails_(buffer_->control().rails) {
   for (Rail& rail : rails_) rail.paths = std::vector<Path>(slots);
 }
 
@@ -119,9 +122,10 @@ void DetourChannel::send(std::span<const Datagram> datagrams) {
 void DetourChannel::examine(int slot, Nanoseconds now_ns) {
   Doubt& doubt = doubts_[slot];
   doubt.asked_ns = std::min(doubt.asked_ns, now_ns);
+  const Nanoseconds interval_ns = detours_->trial_interval_ns_;
   // All peers' trials fall due together, as a send on a dead link may stall.
-  if (now_ns - doubt.asked_ns < kTrialInterval || now_ns / kTrialInterval == doubt.tick) return;
-  doubt.tick = now_ns / kTrialInterval;
+  if (now_ns - doubt.asked_ns < interval_ns || now_ns / interval_ns == doubt.tick) return;
+  doubt.tick = now_ns / interval_ns;
   add_own(slot, kTrial);
   if (!std::exchange(doubt.awaits_answer, true)) return void(doubt.missed_ns = now_ns);
 

@@ -23,7 +23,8 @@ namespace ibsync {
 // What the rails of one rank share. Its methods are for any thread.
 class Detours {
  public:
-  Detours(std::shared_ptr<Buffer> buffer, uint32_t slots);
+  // A rail is left after about a tenth of the time for which a rank may be silent.
+  Detours(std::shared_ptr<Buffer> buffer, uint32_t slots, Nanoseconds peer_timeout_ns);
 
   // The slots that a rail does not reach, each with the rail that carries its datagrams there.
   std::map<int, int> carriers(uint32_t rail) const;
@@ -62,6 +63,7 @@ class Detours {
   void hand_over(uint32_t rail, Queue Rail::* queue, const Datagram& datagram);
 
   const std::shared_ptr<Buffer> buffer_;  // It has the engines' doorbells.
+  const Nanoseconds trial_interval_ns_;
   std::vector<Rail> rails_;
   std::atomic<size_t> failures_ = 0;
 };
