@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from library.late import Killed, run_with_deaths, run_with_joiners
+from library.late import Killed, run_with_deaths, run_with_joiners, wait_for_joiner
 from library.problems import assert_same, copy_state, loss_of, make_net, train
 from library.threads import run_ranks, start_ranks
 from library.writes import barrier, by_copies, by_new_memory, by_state_dict, sgd
@@ -14,6 +14,7 @@ from torch import nn
 
 from harness.processes import PATIENCE_S, wait_until
 from ibsync import DivergedError
+from ibsync.collectives.group import Group
 from ibsync.errors import CutOffError
 from ibsync.library.async_mode import frozen
 from ibsync.sync.job.job import Job
@@ -408,3 +409,41 @@ def test_masters_of_frozen_weights_follow_them():
         torch.testing.assert_close(optimizer.masters, list(net.parameters()))
 
     run_ranks(2, work)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_sync_mode_sends_only_those_that_differ(seed, monkeypatch):
+    sent, broadcast = [], Group.broadcast
+
+    def note(group, values, *arguments, **keywords):
+        sent.append(values.nbytes)
+        return broadcast(group, values, *arguments, **keywords)
+
+    monkeypatch.setattr(Group, "broadcast", note)
+
+    def work(index, join):
+        with join(net := make_model(seed * (index == 1)), optimizer := sgd(net)):
+            first = copy_state(net)
+            train(net, optimizer, 2, index)
+        return first
+
+    assert_same(run_ranks(3, work, mode="sync"), [copy_state(make_model())] * 3)
+    assert (max(sent) == make_model()[2].table.nbytes) == bool(seed)
+
+
+def test_sync_mode_discards_a_joiners_load_into_those_that_it_was_not_sent():
+    may_join, has_stepped = threading.Event(), threading.Event()
+
+    def work(index, join):
+        with join(net := make_model(), optimizer := sgd(net)) as sync:
+            if index:
+                net.load_state_dict(copy_state(make_model(9)))
+                train(net, optimizer, 1)
+            else:
+                may_join.set()
+                wait_for_joiner(sync, has_stepped)
+                train(net, optimizer, 2)
+        return frozen_state(net)
+
+    states = run_with_joiners(1, 1, work, may_join, mode="sync")
+    assert_same(states, [frozen_state(make_model())] * 2)

@@ -16,7 +16,6 @@ from torch import Tensor
 from ibsync.engine import _native
 from ibsync.errors import DivergedError
 from ibsync.library.async_mode.frozen_tensor import (
-    DIGEST_BYTES,
     PIECE_BLOCKS,
     PIECE_VALUES,
     Blocks,
@@ -24,6 +23,7 @@ from ibsync.library.async_mode.frozen_tensor import (
     count_pieces,
 )
 from ibsync.library.model import inventory
+from ibsync.library.model.blocks import DIGEST_BYTES
 from ibsync.library.model.inventory import Item
 from ibsync.library.model.serialization import bytes_of
 from ibsync.sync.engines.frozen import Piece

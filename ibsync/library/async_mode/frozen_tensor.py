@@ -1,25 +1,20 @@
 """A frozen tensor, of which a rank holds only the model's own copy and some checksums."""
 
-import hashlib
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ibsync.engine import _native
+from ibsync.library.model.blocks import BLOCK_VALUES, digest_sums, sum_blocks
 from ibsync.library.model.inventory import Item
 from ibsync.sync.tensors.contexts import segments_of
 from ibsync.sync.tensors.device_copy import Part
 
-BLOCK_VALUES = 1024  # Each has a checksum. A write is known no more finely.
 PIECE_BLOCKS = 64  # Each piece has a digest, and travels as one message.
 PIECE_VALUES = PIECE_BLOCKS * BLOCK_VALUES
-DIGEST_BYTES = 8
 _SAMPLED_VALUES = 16
 
 Blocks = NDArray[np.bool_]
-_Checksums = NDArray[np.uint64]
 
 
 class FrozenTensor:
@@ -28,7 +23,7 @@ class FrozenTensor:
     def __init__(self, item: Item, values: Tensor) -> None:
         self.item, self.pieces = item, count_pieces(len(values))
         self.before_step: Tensor | None = None  # A copy, once an optimizer may change it.
-        self._checksums = _sum_blocks(values)  # Of the job's values, once those have come.
+        self._checksums = sum_blocks(values)  # Of the job's values, once those have come.
         self.is_suspect, self._address = False, values.data_ptr()
         self.rebind(values)
 
@@ -60,7 +55,7 @@ class FrozenTensor:
     def find_changes(self) -> Blocks:
         """Read all of it."""
         self.is_suspect = False  # First, as the job's thread may set it at any time.
-        changed: Blocks = _sum_blocks(self.unstepped) != self._checksums
+        changed: Blocks = sum_blocks(self.unstepped) != self._checksums
         if changed.any() or self.before_step is not None:
             self.is_suspect = True
         else:
@@ -68,11 +63,11 @@ class FrozenTensor:
         return changed
 
     def check_piece(self, piece: int) -> None:
-        found = _sum_blocks(self.values[values_of(piece)])
+        found = sum_blocks(self.values[values_of(piece)])
         self.is_suspect |= found.tobytes() != self._checksums[_blocks_of(piece)].tobytes()
 
     def digest(self, piece: int) -> bytes:
-        return _digest(self._checksums[_blocks_of(piece)])
+        return digest_sums(self._checksums[_blocks_of(piece)])
 
     def copy_piece(self, piece: int) -> Tensor | None:
         """On any thread. None if it has been freed, or does not hold the job's values."""
@@ -81,14 +76,14 @@ class FrozenTensor:
         if values.untyped_storage().nbytes() < end:
             return None
         copy = values[values_of(piece)].to("cpu", copy=True)
-        if _digest(_sum_blocks(copy)) == self.digest(piece):
+        if digest_sums(sum_blocks(copy)) == self.digest(piece):
             return copy
         self.is_suspect = True
         return None
 
     def note_piece(self, piece: int, values: Tensor) -> None:
         """These are the job's values."""
-        self._checksums[_blocks_of(piece)] = _sum_blocks(values)
+        self._checksums[_blocks_of(piece)] = sum_blocks(values)
 
     def write_piece(self, piece: int, values: Tensor) -> None:
         with torch.inference_mode():  # The tensor may have been made in it.
@@ -109,14 +104,3 @@ def values_of(piece: int) -> slice:
 
 def _blocks_of(piece: int) -> slice:
     return slice(piece * PIECE_BLOCKS, (piece + 1) * PIECE_BLOCKS)
-
-
-def _sum_blocks(values: Tensor) -> _Checksums:
-    if not values.is_cpu:
-        return np.concatenate([_sum_blocks(each.cpu()) for each in values.split(PIECE_VALUES)])
-    block_bytes, threads = BLOCK_VALUES * values.element_size(), torch.get_num_threads()
-    return _native.block_checksums(values.data_ptr(), values.nbytes, block_bytes, threads)
-
-
-def _digest(checksums: _Checksums) -> bytes:
-    return hashlib.blake2b(checksums.tobytes(), digest_size=DIGEST_BYTES).digest()

@@ -14,8 +14,9 @@ import torch
 
 from ibsync.cluster.event_loop import BackgroundLoop
 from ibsync.library.async_mode.frozen import FrozenTensors, check_finite
-from ibsync.library.async_mode.frozen_tensor import BLOCK_VALUES, Blocks
+from ibsync.library.async_mode.frozen_tensor import Blocks
 from ibsync.library.async_mode.load_detector import Write
+from ibsync.library.model.blocks import BLOCK_VALUES
 from ibsync.sync.engines.frozen import fill_checksum
 from ibsync.sync.engines.path import EnginePath
 from ibsync.sync.job.job import Job

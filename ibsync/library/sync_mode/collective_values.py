@@ -9,6 +9,8 @@ from torch import Tensor
 from ibsync.collectives.group import Group, all_gather_json
 from ibsync.library.model.serialization import bytes_of, decode, encode, find_unsendable
 
+_HASHED_BYTES = 1 << 22  # At a time, since they are copied.
+
 
 def broadcast(group: Group, value: object, root: int) -> Any:
     """Return the root's `value`. Other ranks get new tensors, on the CPU."""
@@ -29,7 +31,8 @@ def digest(value: object) -> str | None:
     except TypeError:
         return None
     for tensor in tensors:
-        hashed.update(bytes_of(tensor).to("cpu", copy=True).numpy().data)
+        for piece in bytes_of(tensor).split(_HASHED_BYTES):
+            hashed.update(piece.to("cpu", copy=True).numpy().data)
     return hashed.hexdigest()
 
 

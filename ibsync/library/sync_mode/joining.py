@@ -1,26 +1,32 @@
 """What a rank takes from another when it enters sync mode's group, and at its later steps."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from ibsync.collectives.group import Group
+from ibsync.collectives.group import Group, all_gather_json
 from ibsync.errors import InputError
 from ibsync.library.model import optimizer_state
-from ibsync.library.model.serialization import find_unsendable
+from ibsync.library.model.blocks import digest_sums, sum_blocks
+from ibsync.library.model.serialization import bytes_of, find_unsendable
 from ibsync.library.sync_mode.collective_values import broadcast, can_send, digest
 from ibsync.library.sync_mode.meetings import Meetings
 from ibsync.library.sync_mode.shared_state import Values, read_extra_states
 from ibsync.library.sync_mode.tensors import ModelScanner, crc
 
+_LEAST_COMPARED_VALUES = 1 << 14  # A smaller frozen parameter is simply sent.
+
 
 @dataclass
 class State:
-    """All of one rank's model and optimizers that can be sent."""
+    """All of one rank's model and optimizers that can be sent.
+
+    Until it is kept, it lacks the frozen parameters whose values this rank holds already.
+    """
 
     forms: dict[str, str]
     unsent: dict[int, tuple[str, str]]  # By optimizer: a type that needs pickle, and `_outline`.
@@ -37,6 +43,8 @@ class State:
             )
         self.complete(tensors)
         given, own = self.values, read_extra_states(tensors)
+        for name in self.forms.keys() - given.parameters.keys() if is_kept else ():
+            given.parameters[name] = tensors.parameters[name].detach().to("cpu", copy=True)
         extra_states = {
             prefix: state
             for prefix, state in given.extra_states.items()
@@ -76,9 +84,24 @@ class State:
 
 
 def send_state(group: Group, source: int, tensors: ModelScanner) -> State:
-    own = _read(tensors) if group.rank == source else None
+    """A large frozen parameter is sent only if some rank has other values, and kept only there."""
+    own_digests = {
+        name: digest_sums(sum_blocks(bytes_of(each))).hex()
+        for name, each in tensors.parameters.items()
+        if not each.requires_grad and each.numel() >= _LEAST_COMPARED_VALUES
+    }
+    digests, is_source = all_gather_json(group, own_digests), group.rank == source
+    own = _read(tensors, leaves_out=own_digests) if is_source else None
     forms, unsent, *parts = broadcast(group, own, source)
-    return State(forms, unsent, Values(*parts))
+    state = State(forms, unsent, Values(*parts))
+    for name, wanted in digests[source].items():
+        if any(each.get(name) != wanted for each in digests):
+            value = broadcast(
+                group, tensors.parameters[name].detach() if is_source else None, source
+            )
+            if own_digests.get(name) != wanted:
+                state.values.parameters[name] = value
+    return state
 
 
 def copy_state(tensors: ModelScanner) -> State:
@@ -124,7 +147,7 @@ def share_settings(meetings: Meetings, optimizer: Optimizer) -> None:
                 own[key] = value
 
 
-def _read(tensors: ModelScanner) -> list[Any]:
+def _read(tensors: ModelScanner, leaves_out: Collection[str] = ()) -> list[Any]:
     states = dict(enumerate(map(optimizer_state.export, tensors.optimizers)))
     unsent = {
         index: (kind, digest(_outline(each.get("state"))))
@@ -134,7 +157,11 @@ def _read(tensors: ModelScanner) -> list[Any]:
     return [
         tensors.forms,
         unsent,
-        {name: each.detach() for name, each in tensors.parameters.items()},
+        {
+            name: each.detach()
+            for name, each in tensors.parameters.items()
+            if name not in leaves_out
+        },
         {name: each.detach() for name, each in tensors.buffers.items()},
         {prefix: each for prefix, each in read_extra_states(tensors).items() if can_send(each)},
         {index: each for index, each in states.items() if index not in unsent},
