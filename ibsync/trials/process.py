@@ -15,7 +15,7 @@ from ibsync.errors import IBSyncError
 from ibsync.trials.work import WORK, Figures, Seat, Trial
 
 _LOOK_S = 0.02
-_LOG_LINES = 60
+_FIRST_LINES, _LAST_LINES = 20, 40  # Of a long log.
 _LINE_CHARACTERS = 500
 
 
@@ -26,16 +26,23 @@ class Outcome:
     figures: Figures = field(default_factory=dict)
     error: str = ""
     signal: int = 0  # That ended the process, if one did.
-    log: list[str] = field(default_factory=list)  # Its last lines.
+    log: list[str] = field(default_factory=list)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [found[2] for line in self.log if (found := line.partition(" WARNING "))[1]]
 
 
 async def run_trial(trial: Trial, seat: Seat, limit_s: int) -> Outcome:
     """Return how the trial went here, after `limit_s` at the latest."""
+    # No fork of this process: librdmacm keeps its devices open, and a child could join no group.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
     with tempfile.TemporaryDirectory(prefix="ibsync-doctor-") as name:
         folder = Path(name)
         (folder / "log").touch()
         arguments = trial, seat, limit_s, folder
-        process = multiprocessing.get_context("fork").Process(target=_work, args=arguments)
+        process = context.Process(target=_work, args=arguments)
         process.start()
         try:
             while process.exitcode is None:
@@ -44,7 +51,8 @@ async def run_trial(trial: Trial, seat: Seat, limit_s: int) -> Outcome:
             process.kill()
             process.join()
         lines = (folder / "log").read_text(errors="replace").splitlines()
-        log = [line[:_LINE_CHARACTERS] for line in lines[-_LOG_LINES:]]
+        del lines[_FIRST_LINES:-_LAST_LINES]
+        log = [line[:_LINE_CHARACTERS] for line in lines]
         if process.exitcode == 0:
             return Outcome(**json.loads((folder / "outcome").read_text()), log=log)
     number = max(0, -process.exitcode)
@@ -58,7 +66,8 @@ async def run_trial(trial: Trial, seat: Seat, limit_s: int) -> Outcome:
 
 
 def _work(trial: Trial, seat: Seat, limit_s: int, folder: Path) -> None:
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    for number in (signal.SIGALRM, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
     signal.alarm(limit_s)  # It also ends a trial whose doctor has been killed.
     os.environ["XDG_STATE_HOME"] = str(folder)  # A real job on this port keeps its memory.
     with (folder / "log").open("a", buffering=1) as log:
@@ -66,7 +75,8 @@ def _work(trial: Trial, seat: Seat, limit_s: int, folder: Path) -> None:
             os.dup2(log.fileno(), fd)
         handler = logging.StreamHandler(log)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        logging.getLogger("ibsync").handlers = [handler]
+        logging.getLogger("ibsync").addHandler(handler)
+        logging.getLogger("ibsync").setLevel(logging.INFO)
         outcome: dict[str, object]
         try:
             outcome = {"figures": WORK[trial.kind](trial, seat)}

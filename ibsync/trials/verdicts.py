@@ -1,5 +1,6 @@
 """Turns all ranks' outcomes of a trial into findings. It does no I/O."""
 
+import re
 import signal
 from collections.abc import Iterator, Sequence
 
@@ -13,6 +14,18 @@ _FAILED_FIX = "Mend what the other findings name. The file has the ranks' logs."
 
 def judge(trial: Trial, outcomes: Sequence[Outcome], names: Sequence[str]) -> list[Finding]:
     """`outcomes` and `names` are by rank."""
+    found = _judge_results(trial, outcomes, names)
+    # Such as that a pair fell back to TCP, so that the trial tried less than its name says.
+    warnings = ((rank, line) for rank, each in enumerate(outcomes) for line in each.warnings)
+    if trial.kind != "kill" and (first := next(warnings, None)):
+        text = f"{describe(trial)}: rank {first[0]} warned: {first[1].rstrip('.')}."
+        found.append(Finding("note", trial.kind, text))
+    return found
+
+
+def _judge_results(
+    trial: Trial, outcomes: Sequence[Outcome], names: Sequence[str]
+) -> list[Finding]:
     if trial.kind == "kill" and outcomes[-1].signal == signal.SIGKILL:
         outcomes = outcomes[:-1]
     failed = [rank for rank, each in enumerate(outcomes) if each.error]
@@ -29,11 +42,11 @@ def judge(trial: Trial, outcomes: Sequence[Outcome], names: Sequence[str]) -> li
     if fault := _find_fault(figures):
         return [Finding("problem", trial.kind, f"{describe(trial)}: {fault}", _WRONG_FIX)]
     if trial.kind == "sums":
-        return list(_describe_sums(trial, figures))
+        return list(_describe_sums(trial, figures, outcomes))
     pause_s = max(each["pause_s"] for each in figures)
     text = (
         f"{_over(trial)}, rank {len(names) - 1} was killed. The rest went on after "
-        f"{pause_s:.2g} s, with exact sums."
+        f"{_time(pause_s)}, with exact sums."
     )
     return [Finding("ok", "kill", text)]
 
@@ -67,17 +80,22 @@ def _find_fault(figures: Sequence[Figures]) -> str:
     return ""
 
 
-def _describe_sums(trial: Trial, figures: Sequence[Figures]) -> Iterator[Finding]:
+def _describe_sums(
+    trial: Trial, figures: Sequence[Figures], outcomes: Sequence[Outcome]
+) -> Iterator[Finding]:
     round_s = max(each["round_s"] for each in figures)
     text = (
         f"{describe(trial)} are exact. A step and a flush of {_size(trial)} take "
-        f"{round_s * 1e3:.3g} ms: {_gbit_per_s(trial, round_s):.3g} Gbit/s for each rank."
+        f"{_time(round_s)}: {_gbit_per_s(trial, round_s):.3g} Gbit/s for each rank."
     )
     yield Finding("ok", "sums", text)
     if trial.multicast != "off":
         # The tests of the links have judged multicast, and say what to do about it.
         reached = sum(bool(each["stats"].get("mcast_received")) for each in figures)
         text = f"{_over(trial)}, a job's multicasts reached {reached} of {len(figures)} ranks."
+        logs = "\n".join(line for each in outcomes for line in each.log)
+        if reached < len(figures) and (why := re.search("Positions go by unicast.*", logs)):
+            text += f" {why[0]}."
         yield Finding("ok" if reached == len(figures) else "note", "multicast", text)
 
 
@@ -90,10 +108,17 @@ def _judge_collectives(trial: Trial, figures: Sequence[Figures]) -> Iterator[Fin
     small_s, large_s = (max(each[name] for each in figures) for name in ("small_s", "large_s"))
     bus_rate = _gbit_per_s(trial, large_s) * 2 * (len(figures) - 1) / len(figures)
     text = (
-        f"{subject} are exact. An all-reduce takes {small_s * 1e6:.0f} us for 4 bytes, and "
-        f"{large_s * 1e3:.3g} ms for {_size(trial)}: a bus bandwidth of {bus_rate:.3g} Gbit/s."
+        f"{subject} are exact. An all-reduce takes {_time(small_s)} for 4 bytes, and "
+        f"{_time(large_s)} for {_size(trial)}: a bus bandwidth of {bus_rate:.3g} Gbit/s."
     )
     yield Finding("ok", "collectives", text)
+
+
+def _time(time_s: float) -> str:
+    for unit, size in (("us", 1e-6), ("ms", 1e-3)):
+        if time_s < 999 * size:
+            return f"{time_s / size:.3g} {unit}"
+    return f"{time_s:.3g} s"
 
 
 def _size(trial: Trial) -> str:

@@ -143,3 +143,11 @@ def test_a_crash_is_named_before_the_errors_that_it_caused():
     outcomes = [Outcome(error="Rank 1 left."), Outcome(error="Crashed.", signal=signal.SIGSEGV)]
     (found,) = judge(Trial("sums", "verbs", 1, "auto"), outcomes, "ab")
     assert found.text == "Sums over verbs failed on rank 1 (b) and 1 more: Crashed."
+
+
+@pytest.mark.hosts
+def test_sums_that_fell_back_to_tcp_say_so(tmp_path):
+    with Hosts(2) as hosts:
+        hosts.drop(1, "meta l4proto udp")
+        server, _ = start(hosts, tmp_path, "--multicast=off", "--peer-timeout=2")
+        assert re.search(r"note +sums +Sums over UDP.* warned: .* go by TCP", server.finish())
