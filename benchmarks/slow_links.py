@@ -1,9 +1,11 @@
 """Training over slow, long links: IBSync with default settings, beside its peers at their best.
 
 All train on the same samples. By default this runs the transformer on two hosts at 20 Mbit/s.
-SLOW_LINKS=all runs every case, which takes many hours. PEERS=ddp,fp16 narrows the peers.
+SLOW_LINKS names other cases as NET-HOSTS-LINK, with wildcards: `cnn-2-*,*-4-20mbit`, or `*` for all
+sixteen, which take many hours. PEERS=ddp,fp16 narrows the peers.
 """
 
+import functools
 import importlib.util
 import itertools
 import json
@@ -12,6 +14,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +23,7 @@ from harness.delay import DelayedHosts
 from results import Result
 
 HERE = Path(__file__).parent
+NETS = ("transformer", "cnn")
 LINKS = {"1gbit": 0, "100mbit": 20, "20mbit": 50, "5mbit": 150}  # With the round trip in ms.
 NAMES = {
     "ibsync": "IBSync",
@@ -31,14 +35,15 @@ NAMES = {
 }
 # PowerSGD's rank, or the steps between two exchanges.
 SWEEPS = {"ddp": [0], "fp16": [0], "powersgd": [1, 4], "local": [4, 16, 64], "diloco": [16, 64]}
-RATE_FACTORS = (1, 2)  # Of one process's rate. The peers take the one that is best for DDP.
+RATE_FACTORS = (0.5, 1, 2)  # Of one process's rate. The peers take the one that is best for DDP.
 LONGEST_S = 4 * 3600
 
 
 class Run(NamedTuple):
     times_s: list[float]
     losses: list[float]  # On the test data, at each of those times.
-    waiting: float
+    waiting: float  # The share of the time at the staleness bound, on the worst host.
+    queued: float  # Likewise without a core, which tells a busy machine.
 
     def time_to(self, loss: float) -> float:
         reached = (
@@ -52,12 +57,22 @@ def slow_links() -> Iterator[Result]:
     if "diloco" in peers and not importlib.util.find_spec("torchft"):
         print("slow_links goes without torchft, which is not installed.")
         peers.remove("diloco")
-    everything = os.environ.get("SLOW_LINKS") == "all"
-    jobs = itertools.product(("transformer", "cnn"), (2, 4)) if everything else [("transformer", 2)]
-    for net, hosts in jobs:
-        factor = min(RATE_FACTORS, key=lambda f: train(net, hosts, "1gbit", "ddp", 0, f).losses[-1])
-        for link in LINKS if everything else ["20mbit"]:
-            yield from _compare(net, hosts, link, peers, factor)
+    assert set(peers) <= SWEEPS.keys(), f"PEERS may name only {', '.join(SWEEPS)}."
+    patterns = os.environ.get("SLOW_LINKS", "transformer-2-20mbit").split(",")
+    cases = [
+        case
+        for case in itertools.product(NETS, (2, 4), LINKS)
+        if any(fnmatch("-".join(map(str, case)), pattern) for pattern in patterns)
+    ]
+    assert cases, "SLOW_LINKS matches no case. One is transformer-2-20mbit."
+    for net, hosts, link in cases:
+        yield from _compare(net, hosts, link, peers, _best_factor(net, hosts))
+
+
+@functools.cache
+def _best_factor(net: str, hosts: int) -> float:
+    """DDP's losses are the same on any link, so this takes the fastest."""
+    return min(RATE_FACTORS, key=lambda f: train(net, hosts, "1gbit", "ddp", 0, f).losses[-1])
 
 
 def _compare(net: str, hosts: int, link: str, peers: list[str], factor: float) -> Iterator[Result]:
@@ -73,6 +88,7 @@ def _compare(net: str, hosts: int, link: str, peers: list[str], factor: float) -
         ("Time for all samples", "s"): lambda run: run.times_s[-1],
         ("Final test loss", ""): lambda run: run.losses[-1],
         ("Time to DDP's final loss plus 3%", "s"): lambda run: run.time_to(goal),
+        ("Time without a core", "%"): lambda run: 100 * run.queued,
     }
     for (work, unit), figure in figures.items():
         yield Result(f"{work}: {case}", unit, {NAMES[name]: [figure(runs[name])] for name in runs})
@@ -89,7 +105,9 @@ def train(net: str, count: int, link: str, system: str, setting: int, factor: fl
         ranks = [hosts.start(host, command, env) for host in range(count)]
         for rank in ranks:
             assert rank.popen.wait(LONGEST_S) == 0, rank.output[-3000:]
-        run = Run(*json.loads(ranks[0].find(r"Result (.*)\n")[0]))
+        waits = (json.loads(rank.find(r"Waits (.*)\n")[0]) for rank in ranks)
+        curve = json.loads(ranks[0].find(r"Curve (.*)\n")[0])
+        run = Run(*curve, *map(max, zip(*waits, strict=True)))
         chosen = ranks[0].find(r"Changes now travel (.*),")
     summary = f"{run.times_s[-1]:.1f} s, loss {run.losses[-1]:.3f}"
     print(f"  {link} {system} {setting} {factor}: {summary}", *chosen, sep="; ", file=sys.stderr)

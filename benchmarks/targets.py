@@ -100,6 +100,27 @@ def _cost_of_encryption(found: Results) -> float:
     return 100 * (_ratio("--encrypt on", "--encrypt off")(found) - 1)
 
 
+def _over_links(
+    pick: Callable[..., float], pattern: str, figure: Callable[[dict[str, float]], float]
+) -> Callable[[Results], float]:
+    """Of a figure of the contenders' medians, in each case whose work matches."""
+
+    def worst(found: Results) -> float:
+        if not (chosen := [each.samples for each in found if re.search(pattern, each.work)]):
+            raise LookupError("No such case has run.")
+        return pick(figure({name: median(each[name]) for name in each}) for each in chosen)
+
+    return worst
+
+
+def _lead_over_peers(times_s: dict[str, float]) -> float:
+    return min(each for name, each in times_s.items() if name != "IBSync") / times_s["IBSync"]
+
+
+_FAR_SPEED = _over_links(min, "all samples.* 20mbit", lambda each: each["DDP"] / each["IBSync"])
+_FAR_LOSS = _over_links(max, "test loss.* 20mbit", lambda x: 100 * (x["IBSync"] / x["DDP"] - 1))
+_FAR_LEAD = _over_links(min, "^Time to", _lead_over_peers)
+_FAR_WAITING = _over_links(max, "^Waiting(?!.* 5mbit)", lambda each: each["IBSync"])
 _OURS, _WHOLE, _LOSSLESS = "ib-train", "ibsync with step() and flush()", r"MTU \d+$"
 _LIBRARY = "IBSync around DDP's torch loop"
 _MANY = "(-cautious)?, (32|64) "
@@ -124,6 +145,7 @@ _LEAST = [
     ("core", "The worst case, % of memcpy's rate", _share_of_memcpy, 55),
     ("goodput", "The worse mode's goodput, %", _worst(min, "IBSync"), 95),
     ("caffe_step", "LeNet's speed over Caffe's", _ratio("Caffe", "ibsync"), 2.2),
+    ("slow_links", "Speed over DDP's at 20 Mbit/s", _FAR_SPEED, 10),
 ]
 _MOST = [
     ("accuracy", "Points lost against one solver", _accuracy_lost, 1),
@@ -144,14 +166,19 @@ _MOST = [
     ("library_step", "A rank's extra memory, in copies", _worst(max, index=2), 3),
     ("library_frozen", "Extra memory with 99% frozen, in copies", _most_held, 1 / 3),
     ("idle", "% of a core", _worst(max), 2),
+    ("slow_links", "% of loss over DDP's at 20 Mbit/s", _FAR_LOSS, 3),
 ]
 _OVER = [
     ("time_to_accuracy", "Speed to 88% over PostLocalSGD's", _ratio("PostLocalSGD", _OURS), 1),
     ("throughput", "IBSync's images/s over PostLocalSGD's", _ratio(_LIBRARY, "PostLocalSGD"), 1),
     ("cycle", "Speed over Open MPI's", _ratio("Open MPI over TCP", "ibsync"), 1),
     ("caffe_step", "Speed over eager torch's", _ratio("torch, channels-last", "ibsync"), 1),
+    ("slow_links", "Speed to DDP's loss plus 3%, over the best peer's", _FAR_LEAD, 1),
 ]
-_UNDER = [("link", "Resent without loss, %", _worst(max, _LOSSLESS, 1), 1)]
+_UNDER = [
+    ("link", "Resent without loss, %", _worst(max, _LOSSLESS, 1), 1),
+    ("slow_links", "Waiting down to 20 Mbit/s, %", _FAR_WAITING, 10),
+]
 _ROWS = {"at least": _LEAST, "at most": _MOST, "over": _OVER, "under": _UNDER}
 TARGETS = [Target(*row[:3], side, row[3]) for side, rows in _ROWS.items() for row in rows]
 

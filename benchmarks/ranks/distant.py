@@ -119,11 +119,16 @@ def with_diloco() -> Iterator[nn.Module]:
         lighthouse.shutdown()
 
 
+def queued_s() -> float:
+    """How long this thread has been ready to run, and has had no core."""
+    return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+
+
 def main() -> None:
     workload.loss(copy.deepcopy(net), order[0]).backward()  # Loads the data, off the clock.
     steps, times_s, states = BATCHES // NODES, [], []
     with {"ibsync": with_ibsync, "diloco": with_diloco}.get(SYSTEM, with_gloo)() as model:
-        began = time.monotonic()
+        began, queued_before_s = time.monotonic(), queued_s()
         for step in range(steps):
             if step and step % (steps // CURVE_POINTS) == 0:
                 times_s.append(time.monotonic() - began)
@@ -131,12 +136,14 @@ def main() -> None:
             workload.train(model, optimizer, order[step * NODES + NODE], step * NODES)
     times_s.append(time.monotonic() - began)
     states.append(copy.deepcopy(net.state_dict()))
+    shares = waited_s / times_s[-1], (queued_s() - queued_before_s) / times_s[-1]
+    print("Waits", json.dumps(shares), flush=True)
     if NODE == 0:
         losses = []
         for state in states:
             net.load_state_dict(state)
             losses.append(workload.test(net)[0])
-        print("Result", json.dumps([times_s, losses, waited_s / times_s[-1]]), flush=True)
+        print("Curve", json.dumps([times_s, losses]), flush=True)
 
 
 main()

@@ -37,7 +37,8 @@ def test_a_stream_that_is_alone_leaves_a_deep_queue_nearly_empty():
 def test_a_tcp_stream_gets_its_share_and_no_more(tcp_is_first):
     link = Link(5, 50, burst_bytes=3000, queue_bytes=50_000)
     training = Training(link, 50_000, step_ms=100, bound=20)
-    training.run(0 if tcp_is_first else 3)
+    if not tcp_is_first:
+        training.run(3)
     tcp = Cubic(training.world.clock, training.links, 1500)
     training.run(5)
     before = tcp.delivered_bytes
