@@ -8,6 +8,7 @@ from simulator.long_links import Cubic, Link, Training
 from simulator.network import MS, SECOND
 
 FAR = Link(20, 150, burst_bytes=9000)
+NEARER_WITH_JITTER = Link(20, 50, jitter_ms=30, burst_bytes=9000)
 
 
 def test_the_engines_report_the_round_trip_without_queues():
@@ -16,7 +17,9 @@ def test_the_engines_report_the_round_trip_without_queues():
     assert all(150 * MS <= rank.buffer.round_trip_ns < 152 * MS for rank in training.ranks)
 
 
-@pytest.mark.parametrize("link", [FAR, replace(FAR, jitter_ms=30), replace(FAR, loss=0.01)])
+@pytest.mark.parametrize(
+    "link", [FAR, replace(FAR, jitter_ms=30), replace(FAR, loss=0.01), NEARER_WITH_JITTER]
+)
 def test_a_long_path_is_filled_and_shared_though_receive_buffers_are_small(link):
     training = Training(link, 300_000, step_ms=100, bound=4, mtu=4000, receive_capacity=64)
     training.run(3)
@@ -47,6 +50,15 @@ def test_a_tcp_stream_gets_its_share_and_no_more(tcp_is_first):
     assert min(own_share, tcp_share) > 0.3
 
 
+def test_auto_keeps_the_precision_that_its_share_allows_when_a_tcp_stream_comes():
+    training = Training(Link(20, 50, burst_bytes=9000), 118_000, 30, bound=20, wire="auto")
+    training.run(3)
+    Cubic(training.world.clock, training.links, 1500)
+    training.run(4)
+    figures = training.run(2)
+    assert figures["bits"].min() >= 2 and figures["waiting"].max() < 0.1
+
+
 def test_no_rank_falls_silent_on_a_full_link_of_5_mbit():
     training = Training(Link(5, 150), 200_000, step_ms=200, bound=4, ranks=4, mtu=9000)
     for _ in range(60):
@@ -59,6 +71,7 @@ def test_no_rank_falls_silent_on_a_full_link_of_5_mbit():
     ("link", "floats", "ranks", "bits"),
     [
         (Link(20, 50), 118_000, 2, {4}),
+        (Link(10, 50, burst_bytes=9000), 118_000, 2, {2, 4}),
         (Link(2, 150, burst_bytes=9000), 100_000, 4, {0.5, 1}),
         (Link(20, 0.5, burst_bytes=9000), 118_000, 2, {4}),
         (Link(100, 150, jitter_ms=30, loss=0.01), 30_000, 2, {32}),

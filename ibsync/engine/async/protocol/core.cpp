@@ -149,6 +149,7 @@ void Core::choose_precision(Nanoseconds now_ns) {
     const bool answers = now_ns - peer.answered_ns < 2 * peer.flow.round_trip_ns() + kHeartbeat / 4;
     if (peer.is_busy && answers) peer.usage.busy_ns += passed_ns;
     peer.usage.is_steady &= peer.flow.long_window().is_steady();
+    peer.usage.met_queue |= peer.flow.long_window().meets_queue();
   }
   const Nanoseconds step_ns = replica_.buffer().control().step_ns;
   if (chooser_.is_due(step_ns, farthest_ns_, now_ns)) {
@@ -161,6 +162,7 @@ void Core::choose_precision(Nanoseconds now_ns) {
       usage.least_queue_ns = peer.flow.take_least_wait_ns();
       usage.round_trip_ns = peer.flow.long_window().is_competing() ? peer.flow.round_trip_ns()
                                                                    : peer.path.best_round_trip_ns();
+      usage.is_steady &= !peer.flow.long_window().is_draining();
       usage.is_long = peer.path.is_long();
     }
     chooser_.judge(usages, precision_, step_ns, now_ns);

@@ -39,8 +39,12 @@ class LongWindow {
   bool is_competing() const { return phase_ >= Phase::kCatchingUp; }
   // Whether the window is about the stream's share of the link.
   bool is_steady() const {
-    return phase_ == Phase::kCompeting || (phase_ == Phase::kAlone && !queue_at_cut_ns_ && !share_);
+    const bool is_yielding = share_ || vain_cuts_ || (queue_at_cut_ns_ && is_cut_hard_);
+    return phase_ == Phase::kCompeting || (phase_ == Phase::kAlone && !is_yielding);
   }
+  // A cut has yet to show whether the queue is this stream's own.
+  bool is_draining() const { return queue_at_cut_ns_; }
+  bool meets_queue() const { return is_competing() || !clear_rounds_; }
 
  private:
   enum class Phase { kStarting, kAlone, kCatchingUp, kCompeting };
@@ -53,7 +57,9 @@ class LongWindow {
   uint32_t clear_rounds_ = 0;
   Nanoseconds jitter_ns_ = 8 * kMillisecond;  // How far the mean wait lies above the least.
   Nanoseconds queue_at_cut_ns_ = 0;           // Until it has drained.
+  bool is_cut_hard_ = false;
   uint32_t vain_cuts_ = 0;
+  double before_cuts_ = 0;  // What was in use. If they were in vain, it is taken back.
   Nanoseconds earlier_queues_ns_[2] = {};
   double loss_ = 0;  // Smoothed.
   bool is_shallow_ = false;

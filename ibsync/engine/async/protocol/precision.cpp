@@ -1,6 +1,7 @@
 #include "async/protocol/precision.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace ibsync {
 namespace {
@@ -11,6 +12,7 @@ constexpr Nanoseconds kMostPatience = 640 * kSecond;
 // On a short path a busy core holds data up as a slow link does. But it lets some datagrams through
 // at once, which a full link never does.
 constexpr Nanoseconds kStandingQueue = kMillisecond;
+constexpr double kMostLoad = 16;
 // Above this rate, coding a weight takes about as long as sending it whole.
 constexpr double kMostBytesPerNanosecond = 0.15;
 
@@ -37,8 +39,8 @@ void PrecisionChooser::judge(const std::vector<Usage>& peers, Precision used, Na
   }
   const bool is_fast = std::max(sent, received) > kMostBytesPerNanosecond * busy_ns;
   // A load is a cycle's time on the link, over the time in which the link would keep up.
-  double load = 0, proven_load = 0;
-  bool is_behind = false, is_measured = false;
+  double load = 0;
+  bool is_behind = false, is_proven = false, is_measured = false;
   for (const Usage& peer : peers) {
     // Whole values among compressed ones, as in a flush, say nothing about this precision.
     if (used != Precision::kFloat32 && peer.whole_bytes > peer.bytes / 4) return;
@@ -47,17 +49,24 @@ void PrecisionChooser::judge(const std::vector<Usage>& peers, Precision used, Na
     const double cycle_ns = double(peer.busy_ns) * peer.chunks / peer.deltas;
     const double its_load = cycle_ns / std::max(2 * step_ns, peer.round_trip_ns);
     load = std::max(load, its_load);
-    const bool is_full = peer.is_long ? peer.is_steady : peer.least_queue_ns > kStandingQueue;
+    const bool is_full =
+        peer.is_long ? peer.is_steady && peer.met_queue : peer.least_queue_ns > kStandingQueue;
     if (its_load <= 1 || !is_full || is_fast) continue;
     is_behind = true;
-    if (peer.is_long || was_behind_) proven_load = std::max(proven_load, its_load);
+    is_proven |= peer.is_long || was_behind_;
   }
   was_behind_ = is_behind;
+  // One interval may have met a small window, or have sent mostly positions. Too fine a choice
+  // shows at once, but too coarse a one does not. So the least of a run of high loads caps them.
+  const double earlier_load = std::exchange(last_used_, used) == used ? least_load_ : 0;
+  least_load_ = earlier_load > 1 ? std::min(load, earlier_load) : load;
   const auto fits = [&](Precision precision, double now) {
     return now * bits_per_weight(precision) / bits_per_weight(used) <= allowed_load(precision);
   };
-  if (proven_load > 1) {
-    for (wish_ = used; wish_ != kCoarsest && !fits(wish_, proven_load);) {
+  if (is_proven && earlier_load > 1) {
+    // A stream that is far behind sends too few deltas to measure well.
+    const double believed = std::min({load, 2 * least_load_, kMostLoad});
+    for (wish_ = used; wish_ != kCoarsest && !fits(wish_, believed);) {
       wish_ = Precision(int(wish_) + 1);
     }
     patience_ns_ = is_trying_ ? std::min(2 * patience_ns_, kMostPatience) : kFirstPatience;

@@ -19,6 +19,7 @@ struct Usage {
   uint64_t received_bytes = 0;          // From that peer, by multicast too.
   Nanoseconds least_queue_ns = kNever;  // The shortest wait of any datagram on its way.
   bool is_steady = true;  // On a long path, the window has matched the link all along.
+  bool met_queue = false;
   // These are filled in at the interval's end.
   uint32_t chunks = 0;  // How many of the peer's chunks have been changing.
   Nanoseconds round_trip_ns = 0;
@@ -39,6 +40,8 @@ class PrecisionChooser {
   Precision wish_ = Precision::kFloat32;
   Nanoseconds began_ns_ = 0;
   bool was_behind_ = false;  // In the last interval.
+  Precision last_used_ = Precision::kFloat32;
+  double least_load_ = 0;  // Since the links fell behind at that precision.
   // A link that is not full does not show its rate. So a finer precision is simply tried, and each
   // failure doubles the wait for the next try.
   Nanoseconds lowered_ns_ = 0;
