@@ -94,7 +94,7 @@ def test_a_rank_keeps_what_is_held_back_and_the_others_get_it_with_later_deltas(
     assert np.abs(job.finish() - job.total).max() < 0.01
 
 
-def test_what_is_held_back_in_a_chunk_that_no_longer_changes_waits_for_a_flush():
+def test_a_change_in_one_chunk_does_not_send_what_the_others_hold_back():
     job = Job(3, "sparse")
     job.add(job.ranks[0])
     job.exchange()
@@ -103,6 +103,31 @@ def test_what_is_held_back_in_a_chunk_that_no_longer_changes_waits_for_a_flush()
     job.exchange()
     assert job.ranks[1].status().counters["chunks_exchanged"] == before + 1
     assert np.abs(job.finish() - job.total).max() < 1e-6
+
+
+@pytest.mark.parametrize(("wire", "deltas"), [("int8", 0.03), ("int4", 0.4), ("sparse", 6)])
+def test_what_a_death_or_a_checkpoint_would_miss_does_not_grow_with_the_run(wire, deltas):
+    job = Job(2, wire, chunks=8)
+    sender, other = job.ranks
+    change = job.rng.standard_normal(job.total.size, np.float32)
+    for _ in range(400):
+        job.add(sender, change)
+        job.exchange()
+        assert np.linalg.norm(read(other) - job.total) < deltas * np.linalg.norm(change)
+
+
+@pytest.mark.parametrize("weather", [Weather(), BAD])
+def test_chunks_that_rest_send_what_they_hold_back_once_and_it_outlives_their_rank(weather):
+    job = Job(3, "sparse", weather)
+    change = job.add(job.ranks[2])
+    job.world.run(10 * SECOND)
+    before = job.sent.copy()
+    job.world.run(5 * SECOND)
+    assert all(job.sent[each] == before[each] for each in (DELTAS, DIFFERENCES))
+    assert job.sent[DELTA] == job.sent[POSITION] == 0
+    job.ranks[2].stop("killed")
+    assert job.world.run(30 * SECOND, job.world.agree)
+    assert np.linalg.norm(job.finish() - change) < 0.03 * np.linalg.norm(change)
 
 
 @pytest.mark.parametrize("multicast", [False, True])

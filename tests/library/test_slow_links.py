@@ -4,7 +4,9 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 from harness import Hosts
 from harness.delay import DelayedHosts
@@ -53,6 +55,39 @@ def test_sums_stay_in_float32_on_a_slow_link():
         logs, total, end = add_noise(hosts, "fixed", merge="sum", max_staleness=2)
     assert not any("Changes now travel" in log for log in logs)
     assert end == pytest.approx(total, abs=1e-4)
+
+
+# Rank 1 makes one change and gets SIGTERM. Rank 0 makes one and saves, and saves again when alone.
+PREEMPTED = """
+import os, shutil, signal, sys, time, numpy as np
+from ibsync import IBSync
+weights, node, path = np.zeros(20_000, np.float32), int(os.environ["NODE"]), sys.argv[1]
+peers = ["10.78.0.1:7000", "10.78.0.2:7000"]
+with IBSync(weights, peers=peers, wire="sparse", merge="sum", checkpoint=path) as sync:
+    weights[node::2] += np.random.default_rng(0).standard_normal(10_000, np.float32)
+    sync.step()
+    if node:
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(100)
+    sync.save()
+    shutil.copy(path, path + ".first")
+    while sync.size > 1:
+        time.sleep(0.05)
+    sync.step()
+"""
+
+
+def test_a_checkpoint_has_what_its_writer_holds_back_and_sigterm_hands_that_over(tmp_path):
+    with DelayedHosts(2, 50, "5mbit") as hosts:
+        command = [sys.executable, "-c", PREEMPTED, tmp_path / "last.pt"]
+        leader, preempted = (hosts.start(host, command) for host in range(2))
+        preempted.finish(143)
+        leader.finish()
+    change = np.random.default_rng(0).standard_normal(10_000, np.float32)
+    [first], [last] = (
+        torch.load(tmp_path / name)["model"].values() for name in ("last.pt.first", "last.pt")
+    )
+    assert np.array_equal(first[::2], change) and np.array_equal(last, change.repeat(2))
 
 
 def test_two_sites_of_two_machines_talk_only_through_their_gateways():

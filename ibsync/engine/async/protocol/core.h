@@ -134,7 +134,7 @@ class Core {
     bool reached = false;
     bool has_offered = false;
     bool saw_offered = false;
-    bool positions_first = false;
+    uint32_t bursts = 0;
 
     bool has_work() const { return !offers.empty() || !deltas.empty() || !positions.empty(); }
     bool offers_done() const { return offers.empty() && !offers_unconfirmed; }
@@ -171,6 +171,7 @@ class Core {
 
   // core_send.cpp. A method that returns a time wants to be called again by then.
   void collect_changes(Nanoseconds now_ns);
+  void collect_resting(Nanoseconds now_ns);
   Nanoseconds release_positions(Nanoseconds now_ns);
   Nanoseconds send_control(Peer& peer, Nanoseconds now_ns);
   Nanoseconds send_multicast_probe(Nanoseconds now_ns);
@@ -204,6 +205,7 @@ class Core {
   Precision precision_;
   Nanoseconds polled_ns_ = 0;
   Nanoseconds farthest_ns_ = 0;
+  Nanoseconds rest_began_ns_ = 0;
 
   uint32_t epoch_ = 0;
   Nanoseconds epoch_began_ns_ = 0;

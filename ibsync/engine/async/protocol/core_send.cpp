@@ -7,6 +7,7 @@ namespace {
 constexpr Nanoseconds kMinQuiet = kMillisecond / 5;
 constexpr Nanoseconds kMaxQuiet = 10 * kMillisecond;
 constexpr Nanoseconds kMaxHold = kSecond;
+constexpr Nanoseconds kShortestRest = 500 * kMillisecond;
 // A peer that leaves our multicasts unanswered this long gets unicasts until it answers again.
 constexpr Nanoseconds kMulticastPatience = kSecond;
 // Switches take a moment to set a new group up.
@@ -51,6 +52,7 @@ Nanoseconds Core::poll(Nanoseconds now_ns) {
 void Core::collect_changes(Nanoseconds now_ns) {
   changes_.clear();
   replica_.find_changes(changes_);
+  collect_resting(now_ns);
   for (uint32_t chunk : changes_) {
     if (!owned_.contains(chunk)) {
       consider_delta(owner_of(chunk), chunk);
@@ -58,6 +60,18 @@ void Core::collect_changes(Nanoseconds now_ns) {
       publish_queue_.add_change(chunk, false, now_ns);
     }
   }
+}
+
+void Core::collect_resting(Nanoseconds now_ns) {
+  const Nanoseconds step_ns = replica_.buffer().control().step_ns;
+  if (now_ns < rest_began_ns_ + std::max({kShortestRest, 4 * step_ns, 4 * farthest_ns_})) return;
+  rest_began_ns_ = now_ns;
+  // At 8 bits this is half a window, and only on links with time to spare.
+  size_t most = SIZE_MAX;
+  for (const Peer& peer : peers_) {
+    most = std::min<size_t>(most, peer.is_busy ? 0 : 2 * peer.flow.window());
+  }
+  replica_.find_resting(most, changes_);
 }
 
 Nanoseconds Core::release_positions(Nanoseconds now_ns) {
@@ -75,7 +89,8 @@ Nanoseconds Core::release_positions(Nanoseconds now_ns) {
                                         std::min(2 * round_trip_ns, 4 * kMaxQuiet));
   const Nanoseconds longest_ns =
       std::clamp(std::max(step_ns, 4 * sweep_ns), 2 * quiet_ns, kMaxHold);
-  return publish_queue_.release(now_ns, quiet_ns, longest_ns);
+  const bool is_long = peers_.front().path.is_long();
+  return publish_queue_.release(now_ns, is_long ? 2 * round_trip_ns : quiet_ns, longest_ns);
 }
 
 Nanoseconds Core::send_control(Peer& peer, Nanoseconds now_ns) {
@@ -210,8 +225,9 @@ void Core::send_burst(Peer& peer, Nanoseconds now_ns) {
     close_bundle(burst);
   };
   drain(peer.offers, &Core::emit_offer);
-  peer.positions_first = !peer.positions_first;  // Neither kind may starve the other.
-  if (peer.positions_first) drain(peer.positions, &Core::emit_position);
+  // Neither kind may starve the other. But the peer's solvers wait for these positions, and if they
+  // queue at only one end of a long path, the ranks take steps at different rates.
+  if (++peer.bursts % (peer.path.is_long() ? 4 : 2)) drain(peer.positions, &Core::emit_position);
   drain(peer.deltas, &Core::emit_delta);
   drain(peer.positions, &Core::emit_position);
   end_burst(burst);

@@ -13,6 +13,7 @@
 // With compression (replica_codes.cpp):
 // - A rank rounds only its own changes. What that holds back stays in its pending part, and goes
 //   with the chunk's next delta, or whole at a flush. So a death loses no survivor's work.
+// - A chunk that *rests* has no next delta, so it is given one more, at 8 bits.
 // - An owner gathers rounded deltas beside the position, and adds their sum when it publishes. The
 //   code of that sum is the *difference*, from which its peers compute the same bits. An only peer
 //   is sent just the owner's part of it.
@@ -56,6 +57,8 @@ class Replica {
 
   // Appends the chunks that have gained something to send since the last call.
   void find_changes(std::vector<uint32_t>& found);
+  // Appends at most so many that hold something back, and have rested since the last call.
+  void find_resting(size_t most, std::vector<uint32_t>& found);
   // Tells the solvers how far their deltas have come.
   void report_settled();
 
@@ -154,6 +157,8 @@ class Replica {
 
   // These are empty until something is rounded.
   std::vector<uint64_t> held_since_;
+  ChunkSet rounded_lately_, rounded_earlier_;  // Since the last `find_resting`, and before.
+  ChunkSet resting_;                           // Those that it has found, until they are sent.
   std::vector<Difference> differences_;
   std::vector<uint8_t> gathered_flips_;
   std::vector<float> rounded_;

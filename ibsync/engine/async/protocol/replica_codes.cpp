@@ -13,15 +13,38 @@ bool Replica::may_round(uint32_t chunk, Precision precision) const {
 }
 
 void Replica::round_pending(uint32_t chunk, float* rounded, Precision precision) {
+  if (held_since_.empty()) {
+    held_since_.assign(range_.size(), kNone);
+    rounded_lately_ = rounded_earlier_ = resting_ = ChunkSet(range_);
+  }
+  if (resting_.contains(chunk)) {
+    resting_.erase(chunk);
+    precision = Precision::kInt8;
+  } else {
+    rounded_lately_.insert(chunk);
+  }
   if (!round_off(buffer_->pending(chunk), rounded, buffer_->chunk_floats(), precision)) {
     recall(chunk);
     return drop_pending(chunk);
   }
   buffer_->stripe_of(chunk).held_back |= Buffer::bit(chunk);
   seen_pending_[index(chunk) / kStripeChunks] &= ~Buffer::bit(chunk);
-  if (held_since_.empty()) held_since_.assign(range_.size(), kNone);
   uint64_t& since = held_since_[index(chunk)];
   if (since == kNone) ++held_back_[since = state(chunk).pending_since];
+}
+
+void Replica::find_resting(size_t most, std::vector<uint32_t>& found) {
+  while (most && !rounded_earlier_.empty()) {
+    const uint32_t chunk = rounded_earlier_.take();
+    const bool is_changing = has_pending(chunk) || rounded_lately_.contains(chunk);
+    if (is_changing || held_since_[index(chunk)] == kNone) continue;
+    resting_.insert(chunk);
+    ++unsettled_[state(chunk).pending_since = seen_tickets_];
+    seen_pending_[index(chunk) / kStripeChunks] |= Buffer::bit(chunk);
+    found.push_back(chunk);
+    --most;
+  }
+  rounded_earlier_.absorb(rounded_lately_);
 }
 
 void Replica::recall(uint32_t chunk) {
