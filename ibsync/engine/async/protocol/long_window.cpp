@@ -38,7 +38,7 @@ double LongWindow::next(double window, const Round& round, Nanoseconds best_roun
   const bool overflowing = round.lost > 3 + round.judged / 8;
   // A cycle that is shorter than a round trip never fills the window, but should not be drawn out.
   // Yet a window far over what is used would pace bursts at far over the link's rate.
-  const bool filled = round.most_used >= window * (is_starting() ? 0.5 : 0.8) ||
+  const bool filled = round.most_used + 1 >= window * (is_starting() ? 0.5 : 0.8) ||
                       (round.paced_ns > best_round_trip_ns / 10 && mean_queue_ns < slack_ns / 2);
 
   if (is_competing()) {
@@ -60,7 +60,7 @@ double LongWindow::next(double window, const Round& round, Nanoseconds best_roun
     if (is_deep) loss_ = 0;
     const bool in_vain = queueing && queue_at_cut_ns_ && queue_ns > queue_at_cut_ns_ * 3 / 4;
     vain_cuts_ = in_vain ? vain_cuts_ + 1 : 0;
-    if (!in_vain) before_cuts_ = std::min(window, round.most_used);
+    if (!queue_at_cut_ns_) before_cuts_ = std::min(window, round.most_used);
     queue_at_cut_ns_ = queueing ? queue_ns : 0;
     clear_rounds_ = 0;
     if (vain_cuts_ == kVainCutsToCompete) {
