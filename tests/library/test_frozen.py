@@ -16,9 +16,9 @@ from harness.processes import PATIENCE_S, wait_until
 from ibsync import DivergedError
 from ibsync.collectives.group import Group
 from ibsync.errors import CutOffError
-from ibsync.library.async_mode import frozen
+from ibsync.library.async_mode import frozen, frozen_sweep
 from ibsync.sync.job.job import Job
-from ibsync.sync.tensors import contexts
+from ibsync.sync.tensors import contexts, device_merger
 
 THAWED = "frozen so far"
 
@@ -41,13 +41,14 @@ def fetched(monkeypatch):
     return pieces
 
 
-def make_model(seed=0, dtype=torch.float32):
+def make_model(seed=0, dtype=torch.float32, device="cpu"):
     """A small net, a frozen `table` of ten pieces, and a frozen `other` of one."""
     net, random = make_net(seed), torch.Generator().manual_seed(seed)
     for name, shape in (("table", (601, 1001)), ("other", (130, 131))):
         values = torch.randn(shape, generator=random).to(dtype)
         net[2].register_parameter(name, nn.Parameter(values, requires_grad=False))
-    return net
+        net[2].register_parameter(f"after_{name}", nn.Parameter(torch.zeros(1500)))
+    return net.to(device)
 
 
 def frozen_state(net):
@@ -62,9 +63,9 @@ def resident_share(sync, net):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.complex64])
-def test_they_spread_from_rank_0_outside_the_buffer(dtype, caplog):
+def test_they_spread_from_rank_0_outside_the_buffer(device, dtype, caplog):
     def work(index, join):
-        with join(net := make_model(index, dtype), optimizer := sgd(net)) as sync:
+        with join(net := make_model(index, dtype, device), optimizer := sgd(net)) as sync:
             first = frozen_state(net)
             train(net, optimizer, 20, index)
             sync.flush()
@@ -102,24 +103,26 @@ def test_rank_0_may_write_them_as_soon_as_it_has_started():
 
 
 def by_one_value(net, state):
-    net[2].table.detach().numpy()[433, 5] = state["2.table"][433, 5]
+    table = net[2].table.detach()
+    (table.numpy() if table.is_cpu else table.data)[433, 5] = state["2.table"][433, 5].item()
 
 
-@pytest.mark.parametrize("loader", [0, 2])
-@pytest.mark.parametrize("write", [by_state_dict, by_copies, by_new_memory, by_one_value])
-def test_a_write_on_one_rank_reaches_all_while_they_train(write, loader):
+@pytest.mark.parametrize(
+    ("write", "loader"), [(by_state_dict, 0), (by_copies, 2), (by_new_memory, 0), (by_one_value, 2)]
+)
+def test_a_write_on_one_rank_reaches_all_while_they_train(device, write, loader):
     write(expected := make_model(), copy_state(make_model(9)))
 
     def work(index, join):
-        with join(net := make_model(), optimizer := sgd(net)):
+        with join(net := make_model(device=device), optimizer := sgd(net)):
             train(net, optimizer, 5, index)
             if index == loader:
                 write(net, copy_state(make_model(9)))
-                train(net, optimizer, 2)  # Each step reads over half of the frozen values.
+                train(net, optimizer, 3)
 
             def has_come():
                 train(net, optimizer, 1, index)
-                return torch.equal(net[2].table, expected[2].table)
+                return torch.equal(net[2].table.cpu(), expected[2].table)
 
             wait_until(has_come)
         return copy_state(net)
@@ -128,11 +131,12 @@ def test_a_write_on_one_rank_reaches_all_while_they_train(write, loader):
     assert_same(states, [states[0] | frozen_state(expected)] * 3)
 
 
-def test_the_last_merge_reads_every_value(monkeypatch):
-    monkeypatch.setattr(frozen.FrozenTensors, "read_share", lambda _: None)
+def test_the_last_merge_reads_every_value(device, monkeypatch):
+    for kind in (frozen_sweep.HostSweep, frozen_sweep.DeviceSweep):
+        monkeypatch.setattr(kind, "read_share", lambda _: None)
 
     def work(index, join):
-        with join(net := make_model(), optimizer := sgd(net)):
+        with join(net := make_model(device=device), optimizer := sgd(net)):
             net[2].table.data[433, 5] += index
             train(net, optimizer, 3, index)
         return net[2].table
@@ -187,11 +191,11 @@ def test_a_load_of_the_same_values_and_a_write_that_is_undone_leave_them_frozen(
 
 @pytest.mark.parametrize("hooked", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_every_step_on_a_tensor_that_ranks_unfreeze_counts(dtype, hooked):
+def test_every_step_on_a_tensor_that_ranks_unfreeze_counts(device, dtype, hooked):
     together = barrier(2)
 
     def work(index, join):
-        table = (net := make_model(0, dtype))[2].table.mul_(4).round_()
+        table = (net := make_model(0, dtype, device))[2].table.mul_(4).round_()
         optimizer = torch.optim.SGD(net.parameters(), 1)
         with join(net, optimizer if hooked else None, merge="mean") as sync:
             first = table.clone()
@@ -206,6 +210,33 @@ def test_every_step_on_a_tensor_that_ranks_unfreeze_counts(dtype, hooked):
 
     (expected := torch.zeros(601, 1001, dtype=dtype))[:, :2] = torch.tensor([3, 6])
     assert_same(run_ranks(2, work), [expected] * 2)
+
+
+def test_the_tensors_between_them_are_merged_across_a_thaw(device, monkeypatch):
+    monkeypatch.setattr(device_merger, "PIECE_FLOATS", 2048)
+
+    def work(index, join):
+        (net := make_model())[2].register_buffer("statistic", torch.zeros(3000))
+        layer = net.to(device)[2]
+        optimizer = torch.optim.SGD(net.parameters(), 1)
+        with join(net, optimizer, ramp_steps=0) as sync:
+            for step in range(8 * index):  # With a look-ahead, which the end takes back.
+                layer.other.requires_grad_(step > 3)
+                for each in (layer.after_table, layer.after_other, *[layer.other] * (step > 3)):
+                    each.grad = torch.full_like(each, -1)
+                layer.statistic += 1
+                optimizer.step()
+            together()
+            assert resident_share(sync, net) == 0
+            if not isinstance(context := sync._rank._context, contexts.HostTensorContext):
+                assert len(context._copy.sent) < 25_000
+        return copy_state(layer)
+
+    together, expected = barrier(2), copy_state(make_model()[2])
+    for name, gain in (("after_table", 8), ("after_other", 8), ("other", 4)):
+        expected[name] += gain
+    expected["statistic"] = torch.full((3000,), 4.0)
+    torch.testing.assert_close(run_ranks(2, work), [expected] * 2, check_device=False)
 
 
 @pytest.mark.parametrize("reason", ["trainable", "on a device"])
@@ -225,12 +256,12 @@ def test_ranks_need_not_agree_on_what_is_frozen(odd, reason, monkeypatch):
     assert_same(run_ranks(2, work), [(frozen_state(make_model()),) * 2] * 2)
 
 
-def test_a_teacher_that_every_rank_updates_follows_its_student(monkeypatch, caplog):
+def test_a_teacher_that_every_rank_updates_follows_its_student(device, monkeypatch, caplog):
     monkeypatch.setattr(frozen, "LEAST_VALUES", 1)
     together = barrier(3)
 
     def work(index, join):
-        net, teacher = make_net(index), make_net(index + 5).requires_grad_(False)
+        net, teacher = make_net(index, device), make_net(index + 5, device).requires_grad_(False)
 
         def update():
             for each, source in zip(teacher.parameters(), net.parameters(), strict=True):
@@ -253,11 +284,11 @@ def test_a_teacher_that_every_rank_updates_follows_its_student(monkeypatch, capl
     assert taught[0] < 1.5 * learnt[0] < loss_of(make_net(5)).item() / 4
 
 
-def test_a_rounding_of_a_tensor_that_another_rank_has_thawed_rolls_nobody_back():
+def test_a_rounding_of_a_tensor_that_another_rank_has_thawed_rolls_nobody_back(device):
     together = barrier(2)
 
     def work(index, join):
-        with join(net := make_model(), optimizer := sgd(net)) as sync:
+        with join(net := make_model(device=device), optimizer := sgd(net)) as sync:
             train(net, optimizer, 5, index)
             together()
             if index:
@@ -325,11 +356,11 @@ def test_a_load_that_its_rank_does_not_finish_is_taken_back_and_another_follows(
 
 
 @pytest.mark.parametrize("load", [None, by_state_dict, by_copies, by_one_value])
-def test_a_joiner_gets_the_jobs_and_cannot_bring_its_own(load, caplog):
+def test_a_joiner_gets_the_jobs_and_cannot_bring_its_own(device, load, caplog):
     may_join, has_stepped = threading.Event(), threading.Event()
 
     def work(index, join):
-        with join(net := make_model(index), optimizer := sgd(net)) as sync:
+        with join(net := make_model(index, device=device), optimizer := sgd(net)) as sync:
             if index:
                 if load:
                     load(net, copy_state(make_model(9)))
@@ -375,11 +406,11 @@ def test_a_joiner_takes_no_values_that_the_leader_has_swapped_in(is_undone, monk
     assert_same(run_with_joiners(1, 1, work, may_join), [expected] * 2)
 
 
-def test_a_rank_that_was_cut_off_takes_the_jobs_again():
+def test_a_rank_that_was_cut_off_takes_the_jobs_again(device):
     together = barrier(3)
 
     def work(index, join):
-        with join(net := make_model(), optimizer := sgd(net)) as sync:
+        with join(net := make_model(device=device), optimizer := sgd(net)) as sync:
             train(net, optimizer, 3, index)
             together()
             if index == 2:
@@ -405,7 +436,7 @@ def test_masters_of_frozen_weights_follow_them():
         with join(net, optimizer):
             if not index:
                 net[2].other.add_(1)
-                optimizer.masters[-1].add_(1)
+                optimizer.masters[-2].add_(1)
         torch.testing.assert_close(optimizer.masters, list(net.parameters()))
 
     run_ranks(2, work)

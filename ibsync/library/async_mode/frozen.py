@@ -6,7 +6,6 @@ the parameters that are not frozen. `thawing` brings one into the buffer.
 """
 
 import itertools
-from collections import deque
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -15,9 +14,9 @@ from torch import Tensor
 
 from ibsync.engine import _native
 from ibsync.errors import DivergedError
+from ibsync.library.async_mode.frozen_sweep import DeviceSweep, HostSweep
 from ibsync.library.async_mode.frozen_tensor import (
     PIECE_BLOCKS,
-    PIECE_VALUES,
     Blocks,
     FrozenTensor,
     count_pieces,
@@ -28,11 +27,10 @@ from ibsync.library.model.inventory import Item
 from ibsync.library.model.serialization import bytes_of
 from ibsync.sync.engines.frozen import Piece
 from ibsync.sync.merge.context import Weights
+from ibsync.sync.tensors import contexts
 from ibsync.sync.tensors.device_copy import Part
 
 LEAST_VALUES = 1 << 14  # A smaller tensor costs less in the buffer than its checks would.
-# Each step reads so much of the frozen values, that it takes at most so many steps to read all.
-_LEAST_READ_VALUES, _SWEEP_STEPS = 1 << 19, 64
 _DIGEST_FLOATS = DIGEST_BYTES // 2
 
 
@@ -55,7 +53,7 @@ class FrozenTensors:
         self._lacking: dict[int, set[int]] = {}  # Pieces, by tensor.
         self._staged: dict[Piece, Tensor] | None = None  # None if pieces are written as they come.
         self._knows_job = False
-        self._sweep: deque[Piece] = deque()
+        self.sweep = HostSweep({})
 
     @property
     def has_any(self) -> bool:
@@ -132,9 +130,8 @@ class FrozenTensors:
         for (number, index), values in (self._staged or {}).items():
             self.tensors[number].write_piece(index, values)
         self._staged = None
-        for number in self.tensors.keys() - self.unwanted:
-            self.tensors[number].mark_unchanged()
-        self._sweep = deque((n, i) for n, each in self.tensors.items() for i in range(each.pieces))
+        is_on_host = contexts.is_in_host_memory(self._parts[0].values)
+        self.sweep = (HostSweep if is_on_host else DeviceSweep)(self.tensors)
 
     def rebind(self, parts: Sequence[Part]) -> None:
         self._parts = parts
@@ -145,7 +142,7 @@ class FrozenTensors:
         """These are merged from now on."""
         self._thawed.update(numbers)
         self.tensors = {n: each for n, each in self.tensors.items() if n not in self._thawed}
-        self._sweep = deque(piece for piece in self._sweep if piece[0] in self.tensors)
+        self.sweep.keep(self.tensors)
 
     def copy_trainable(self) -> None:
         """Before an optimizer's step: keep the values of those that it may change."""
@@ -153,17 +150,6 @@ class FrozenTensors:
             if each.item.may_be_stepped and each.before_step is None:
                 with torch.inference_mode(False):
                     each.before_step, each.is_suspect = each.values.clone(), True
-
-    def read_share(self) -> None:
-        """Look at the next pieces, for a write that no version and no sample shows."""
-        due = max(_LEAST_READ_VALUES, len(self._sweep) * PIECE_VALUES // _SWEEP_STEPS)
-        for _ in range(len(self._sweep)):
-            if due <= 0:
-                break
-            number, piece = self._sweep[0]
-            self._sweep.rotate(-1)
-            self.tensors[number].check_piece(piece)
-            due -= min(PIECE_VALUES, len(self.tensors[number].values) - piece * PIECE_VALUES)
 
     def find_changes(self, read_in_full: int) -> dict[int, Blocks]:
         """The written blocks of each written tensor. Those with a bit in the mask are all read."""

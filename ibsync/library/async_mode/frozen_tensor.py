@@ -7,12 +7,9 @@ from torch import Tensor
 
 from ibsync.library.model.blocks import BLOCK_VALUES, digest_sums, sum_blocks
 from ibsync.library.model.inventory import Item
-from ibsync.sync.tensors.contexts import segments_of
-from ibsync.sync.tensors.device_copy import Part
 
 PIECE_BLOCKS = 64  # Each piece has a digest, and travels as one message.
 PIECE_VALUES = PIECE_BLOCKS * BLOCK_VALUES
-_SAMPLED_VALUES = 16
 
 Blocks = NDArray[np.bool_]
 
@@ -24,33 +21,22 @@ class FrozenTensor:
         self.item, self.pieces = item, count_pieces(len(values))
         self.before_step: Tensor | None = None  # A copy, once an optimizer may change it.
         self._checksums = sum_blocks(values)  # Of the job's values, once those have come.
-        self.is_suspect, self._address = False, values.data_ptr()
-        self.rebind(values)
+        self.values, self._address, self._version = values, values.data_ptr(), item.version
+        self.is_suspect = False
+        self.is_mostly_written = False  # By a sample, since it last held the job's values.
 
     def rebind(self, values: Tensor) -> None:
-        self.is_suspect |= values.data_ptr() != self._address
+        if values.data_ptr() != self._address:
+            self.is_suspect = True
         self.values, self._address = values, values.data_ptr()
-        self._segments = segments_of([Part(0, values)]) if values.is_cpu else None
 
     @property
     def unstepped(self) -> Tensor:
         """Its values, without what optimizers have added since the last merge."""
         return self.values if self.before_step is None else self.before_step
 
-    def mark_unchanged(self) -> None:
-        """It holds the job's values."""
-        self.is_suspect, self._version = False, self.item.version
-        self._sample = self._take_sample()
-
     def seems_changed(self) -> bool:
-        """By what costs next to nothing: its version and a few of its values."""
-        if self.is_suspect or self._version != self.item.version:
-            return True
-        return self._take_sample().tobytes() != self._sample.tobytes()
-
-    def is_mostly_changed(self) -> bool:
-        sample = segments_of([Part(0, self.unstepped)]).sample(_SAMPLED_VALUES)
-        return bool(np.mean(sample != self._sample) > 0.5)
+        return self.is_suspect or self._version != self.item.version
 
     def find_changes(self) -> Blocks:
         """Read all of it."""
@@ -59,12 +45,14 @@ class FrozenTensor:
         if changed.any() or self.before_step is not None:
             self.is_suspect = True
         else:
-            self._version = self.item.version
+            self._version, self.is_mostly_written = self.item.version, False
         return changed
 
-    def check_piece(self, piece: int) -> None:
-        found = sum_blocks(self.values[values_of(piece)])
-        self.is_suspect |= found.tobytes() != self._checksums[_blocks_of(piece)].tobytes()
+    def check_run(self, start: int, stop: int) -> None:
+        """Make it suspect if it has been written between these edges of blocks."""
+        known = self._checksums[start // BLOCK_VALUES : stop // BLOCK_VALUES]
+        if sum_blocks(self.values[start:stop]).tobytes() != known.tobytes():
+            self.is_suspect = True
 
     def digest(self, piece: int) -> bytes:
         return digest_sums(self._checksums[_blocks_of(piece)])
@@ -75,7 +63,7 @@ class FrozenTensor:
         end = (int(values.storage_offset()) + len(values)) * values.element_size()
         if values.untyped_storage().nbytes() < end:
             return None
-        copy = values[values_of(piece)].to("cpu", copy=True)
+        copy = values[_values_of(piece)].to("cpu", copy=True)
         if digest_sums(sum_blocks(copy)) == self.digest(piece):
             return copy
         self.is_suspect = True
@@ -87,18 +75,14 @@ class FrozenTensor:
 
     def write_piece(self, piece: int, values: Tensor) -> None:
         with torch.inference_mode():  # The tensor may have been made in it.
-            self.values[values_of(piece)] = values
-
-    def _take_sample(self) -> NDArray[np.float32]:
-        assert self._segments
-        return self._segments.sample(_SAMPLED_VALUES)
+            self.values[_values_of(piece)] = values
 
 
 def count_pieces(values: int) -> int:
     return -(-values // PIECE_VALUES)
 
 
-def values_of(piece: int) -> slice:
+def _values_of(piece: int) -> slice:
     return slice(piece * PIECE_VALUES, (piece + 1) * PIECE_VALUES)
 
 

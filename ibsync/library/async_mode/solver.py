@@ -180,6 +180,8 @@ class AsyncSolver:
             self._check()
             if after_step:
                 self._check_step(history)
+            if self._thawer:
+                self._thawer.note_samples(history)
             writes = self._find_writes(after_step)
             may_hold = self._may_hold and after_step and not self._is_newcomer
             if may_hold and self._detector.defer(writes):

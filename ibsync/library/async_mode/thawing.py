@@ -14,8 +14,10 @@ import torch
 
 from ibsync.cluster.event_loop import BackgroundLoop
 from ibsync.library.async_mode.frozen import FrozenTensors, check_finite
+from ibsync.library.async_mode.frozen_sweep import DeviceSweep
 from ibsync.library.async_mode.frozen_tensor import Blocks
 from ibsync.library.async_mode.load_detector import Write
+from ibsync.library.async_mode.weight_history import WeightHistory
 from ibsync.library.model.blocks import BLOCK_VALUES
 from ibsync.sync.engines.frozen import fill_checksum
 from ibsync.sync.engines.path import EnginePath
@@ -26,7 +28,6 @@ from ibsync.sync.merge.context import CHECK_INTERVAL_S, Weights
 log = logging.getLogger("ibsync")
 
 _RUN_VALUES = 1024 * BLOCK_VALUES  # Bounds the temporaries.
-_ALL = -1  # As a mask of tensors.
 
 
 class Thawer:
@@ -75,14 +76,31 @@ class Thawer:
             self._thawed = self._path.thawed
         self._frozen.drop(list(filter(self._is_thawed, self.tensors)))
 
+    def note_samples(self, history: WeightHistory) -> None:
+        """Before each merge. Of a GPU's steps it takes the one before, so as not to wait."""
+        if not self._frozen.tensors:
+            return
+        is_on_host = not isinstance(self._frozen.sweep, DeviceSweep)
+        steps = [history.stepped] if is_on_host else [*history.recent_steps][-1:]
+        for movement in (history.written, *steps):
+            if (moved := movement.read()) is None:
+                continue
+            shares = history.sum_each((moved != 0).astype(np.float32)) / history.counts
+            for number in self._frozen.tensors.keys() & np.flatnonzero(shares).tolist():
+                tensor = self._frozen.tensors[number]
+                tensor.is_suspect = True
+                tensor.is_mostly_written |= movement is history.written and shares[number] > 0.5
+
     def look(self, writes: Sequence[Write], *, in_full: bool) -> None:
         """Before a merge: find what has been written. `writes` are those that may be loads."""
         self._judged = {each.tensor: each.least_change is None for each in writes}
         for number in self._judged:  # A load holds the step that has followed it.
             self._frozen.tensors[number].before_step = None
-        if not in_full:
-            self._frozen.read_share()
-        self._find_writes(in_full=in_full)
+        if in_full:
+            self._frozen.sweep.read_all()
+        else:
+            self._frozen.sweep.read_share()
+        self._find_writes()
 
     @contextlib.contextmanager
     def loading(self, spans: Sequence[Load.Span]) -> Iterator[list[int]]:
@@ -137,9 +155,9 @@ class Thawer:
     def _is_thawed(self, number: int) -> bool:
         return bool(self._thawed >> number & 1)
 
-    def _find_writes(self, *, in_full: bool = False) -> None:
+    def _find_writes(self) -> None:
         self._thawed = self._path.thawed
-        self._written = self._frozen.find_changes(_ALL if in_full else self._thawed)
+        self._written = self._frozen.find_changes(self._thawed)
 
     def _choose_fills(self) -> list[int]:
         return [
@@ -158,7 +176,7 @@ class Thawer:
         loads: dict[int, Blocks | None] = {
             number: blocks
             for number, blocks in self._written.items()
-            if number in self._judged or not self._frozen.tensors[number].is_mostly_changed()
+            if number in self._judged or not self._frozen.tensors[number].is_mostly_written
         }
         loads |= {number: None for number, is_whole in self._judged.items() if is_whole}
         return {number: blocks for number, blocks in loads.items() if self._is_thawed(number)}

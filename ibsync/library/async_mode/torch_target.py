@@ -33,7 +33,7 @@ from ibsync.library.model.instances import find_instances
 from ibsync.library.model.inventory import Item, Role
 from ibsync.sync.merge.context import Context, HostContext, Weights
 from ibsync.sync.merge.policy import Assignment, MergeOptions
-from ibsync.sync.tensors import contexts
+from ibsync.sync.tensors.contexts import open_parts
 from ibsync.sync.tensors.device_copy import Part
 
 log = logging.getLogger("ibsync")
@@ -85,9 +85,8 @@ class TorchTarget(Target):
         self.in_use()
         if joinable:  # While the weights are still those from which the copies were made.
             self._copies = self._copies or self._find_copies()
-        is_on_host = contexts.is_in_host_memory(self._parts[0].values)
         self._frozen.choose(
-            may_freeze=self._may_freeze and is_on_host and not exact,
+            may_freeze=self._may_freeze and not exact,
             stages=self._has_opened or self.has_copies,
         )
         return self._frozen
@@ -124,7 +123,7 @@ class TorchTarget(Target):
             name_value=self._name_value,
         )
         with self._on_callers_stream(), self.moving():
-            self._context = contexts.open_parts(
+            self._context = open_parts(
                 buffer, self._parts, settings, check, merge_options, self._frozen.tensors
             )
         if self._copies and is_first:
@@ -144,7 +143,6 @@ class TorchTarget(Target):
         return self._on_callers_stream()
 
     def thaw(self, tensors: Collection[int]) -> None:
-        assert isinstance(self._context, contexts.HostTensorContext)
         self._context.thaw(tensors)
         if self._writes:
             self._writes.bind(self._merged_parts())

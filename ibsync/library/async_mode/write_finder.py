@@ -101,16 +101,21 @@ class CopyFinder(WriteFinder):
 
     def __init__(self) -> None:
         self._runs: list[_KeptRun] = []
+        self._numbers: list[int] = []  # Of the parts that are not empty, as a frozen one is.
         self._holds_writes = False
 
     def bind(self, parts: Sequence[Part]) -> None:
         self._device = parts[0].values.device
-        groups = cut_into_runs(values for _, values in parts)
+        numbers = [number for number, (_, values) in enumerate(parts) if len(values)]
+        if numbers != self._numbers:  # A tensor has thawed, just before a merge.
+            self._numbers, self._count, self._runs = numbers, len(parts), []
+            self._holds_writes = False
+        groups = cut_into_runs(parts[number].values for number in numbers)
         self._runs = self._runs or list(map(_KeptRun, groups))
         for run, group in zip(self._runs, groups, strict=True):
             run.pieces = [piece for _, piece in group]
         tensors = [tensor for run in self._runs for tensor in run.segment_tensors]
-        self._first_segments = np.searchsorted(tensors, range(len(parts)))
+        self._first_segments = np.searchsorted(tensors, range(len(numbers)))
 
     def look(self) -> None:
         if self._holds_writes:  # A step has raised, or one optimizer's step calls another's.
@@ -133,11 +138,12 @@ class CopyFinder(WriteFinder):
 
     def largest(self) -> Weights:
         self._copied.synchronize()
-        largest: Weights = np.maximum.reduceat(self._found.numpy(), self._first_segments)
+        largest = np.zeros(self._count, np.float32)
+        largest[self._numbers] = np.maximum.reduceat(self._found.numpy(), self._first_segments)
         return largest
 
     def change(self, tensor: int) -> Weights:
-        pieces = [piece for run in self._runs for piece in run.kept_of(tensor)]
+        pieces = [piece for run in self._runs for piece in run.kept_of(self._numbers.index(tensor))]
         return torch.cat(pieces).to("cpu", torch.float32).numpy()
 
     def _flip(self) -> None:

@@ -44,7 +44,7 @@ class HostTensorContext(HostContext):
 
     def thaw(self, parts: Collection[int]) -> None:
         """Give these frozen parts the buffer's values, and merge them from now on."""
-        self.rebind(segments_of([self._parts[number] for number in sorted(parts)]))
+        self.rebind(_segments([self._parts[number] for number in sorted(parts)]))
         self._merger.take()
         self._frozen = self._frozen.difference(parts)
         self.rebind_parts(self._parts)
@@ -55,8 +55,8 @@ class HostTensorContext(HostContext):
         return lambda: values
 
     def _bind(self, parts: Sequence[Part]) -> _native.Segments:
-        self._parts, self._sampled = parts, segments_of(parts)  # It keeps their memory alive.
-        return segments_of(self._merged_parts())
+        self._parts, self._sampled = parts, _segments(parts)  # It keeps their memory alive.
+        return _segments(self._merged_parts())
 
     def _merged_parts(self) -> list[Part]:
         return [each for number, each in enumerate(self._parts) if number not in self._frozen]
@@ -65,7 +65,7 @@ class HostTensorContext(HostContext):
         self._merger.limit_sample((at, at + len(each)) for at, each in self._merged_parts())
 
 
-def segments_of(parts: Sequence[Part]) -> _native.Segments:
+def _segments(parts: Sequence[Part]) -> _native.Segments:
     return _native.Segments(
         [(start, len(each), each.data_ptr(), _FORMATS[each.dtype]) for start, each in parts]
     )
@@ -83,13 +83,9 @@ def open_parts(
     merge_options: MergeOptions,
     frozen: Collection[int] = (),
 ) -> HostTensorContext | DeviceContext:
-    """Open the context of these parts, which are in order and on one device.
-
-    Only in host memory may any be `frozen`.
-    """
-    if is_in_host_memory(parts[0].values):
-        return HostTensorContext(buffer, parts, settings, check, merge_options, frozen)
-    return DeviceContext(buffer, parts, settings, check, merge_options)
+    """Open the context of these parts, which are in order and on one device."""
+    kind = HostTensorContext if is_in_host_memory(parts[0].values) else DeviceContext
+    return kind(buffer, parts, settings, check, merge_options, frozen)
 
 
 def open_context(

@@ -11,7 +11,7 @@ event that ends each step.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent import futures
 from typing import Any, TypeVar
 
@@ -41,9 +41,10 @@ class DeviceContext(Context):
         settings: Settings,
         check: Callable[[], None],
         merge_options: MergeOptions,
+        frozen: Collection[int] = (),
     ) -> None:
         self._device = parts[0].values.device
-        self._copy = DeviceCopy(parts)
+        self._copy = DeviceCopy(parts, frozen)
         self._merger = DeviceMerger(buffer, self._copy, merge_options)
         super().__init__(buffer, self._merger, settings, check, merge_options)
         self._executor = streams.start_threads(self._device, 1)
@@ -63,6 +64,14 @@ class DeviceContext(Context):
     def rebind_parts(self, parts: Sequence[Part]) -> None:
         """The same weights now lie in other tensors."""
         self._copy.rebind(parts)
+
+    def thaw(self, parts: Collection[int]) -> None:
+        """Give these frozen parts the buffer's values, and merge them from now on."""
+        if self._round:  # What it brings is left for the next trade.
+            futures.wait([self._round])
+        with torch.inference_mode(False):  # Other threads write the new copies.
+            self._copy.thaw(parts, self.shared)
+            self._merger.follow_thaw()
 
     def merge(self) -> int:
         self._end_round()
@@ -96,12 +105,12 @@ class DeviceContext(Context):
 
     def assign(self, assignments: Sequence[Assignment]) -> None:
         for each in assignments:
-            if each.start < len(self._copy.sent):  # What is not merged lies beyond.
+            if each.start < self._copy.packing.end:  # What is not merged lies beyond.
                 self._copy.assign(each.span, torch.from_numpy(each.values))
         super().assign(assignments)
 
     def baseline(self, span: slice) -> Weights:
-        return self._copy.sent[span].cpu().numpy()
+        return self._copy.sent[self._copy.packing.pack(span.start, span.stop)].cpu().numpy()
 
     def sample(self, most: int) -> WeightSample:
         self._refuse_capture()

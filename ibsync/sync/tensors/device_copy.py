@@ -1,6 +1,6 @@
 """A GPU's flat float32 copy of its solver's weights, and the one kernel that trades with them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ibsync.engine.cuda import launcher
 from ibsync.engine.cuda.kernels import FusedExchange
-from ibsync.sync.merge.context import sample_stride
+from ibsync.sync.merge.context import Weights, sample_stride
+from ibsync.sync.tensors.packing import Packing
 
 _RUN_FLOATS = 1 << 23  # Bounds the temporaries of the torch operations.
 
@@ -27,20 +28,42 @@ class DeviceCopy:
     it, which is the base of the next.
 
     For 16-bit weights `sent` is the master, of which they were the rounding. All the work is
-    queued on the current stream, and none is waited for.
+    queued on the current stream, and none is waited for. Neither copy has the `frozen` parts.
     """
 
-    def __init__(self, parts: Sequence[Part]) -> None:
-        start, last = parts[-1]
-        self.sent = last.new_zeros(start + len(last), dtype=torch.float32)
+    def __init__(self, parts: Sequence[Part], frozen: Collection[int] = ()) -> None:
+        self.packing = Packing([slice(start, start + len(each)) for start, each in parts], frozen)
+        self.sent = parts[0].values.new_zeros(self.packing.floats, dtype=torch.float32)
         self.arrived = torch.zeros_like(self.sent)
-        self._launch = launcher.find(last.device)
+        self._launch = launcher.find(self.sent.device)
         self.rebind(parts)
 
     def rebind(self, parts: Sequence[Part]) -> None:
         self._parts = parts
+        self._packed = [  # With their places in the copies.
+            Part(self.packing.pack(start, start).start, values)
+            for number, (start, values) in enumerate(parts)
+            if number not in self.packing.frozen
+        ]
         self._sampled: dict[int, list[Tensor]] = {}  # Views of the parts, by their most values.
-        self._fused = FusedExchange(self._launch, parts) if self._launch else None
+        self._fused = FusedExchange(self._launch, self._packed) if self._launch else None
+
+    def thaw(self, numbers: Collection[int], read: Callable[[slice], Weights]) -> None:
+        """Make room for these frozen parts, and give them what `read` finds in the buffer."""
+        old = self.packing
+        self.packing = Packing(old.spans, old.frozen.difference(numbers))
+        self.sent = self.packing.widen(self.sent, old)
+        self.arrived = self.packing.widen(self.arrived, old)
+        self.rebind(self._parts)
+        for start, values in map(self._parts.__getitem__, numbers):
+            for offset in range(0, len(values), _RUN_FLOATS):
+                run = values[offset : offset + _RUN_FLOATS]
+                span = slice(start + offset, start + offset + len(run))
+                packed = self.packing.pack(span.start, span.stop)
+                self.sent[packed] = torch.from_numpy(read(span))
+                self.arrived[packed] = self.sent[packed]
+                with torch.inference_mode():  # The weights may have been made in it.
+                    run.copy_(self.sent[packed])
 
     def sample(self, most: int) -> Tensor:
         """At most so many evenly spaced values of each part, as float32."""
@@ -52,7 +75,7 @@ class DeviceCopy:
 
     def assign(self, span: slice, values: Tensor) -> None:
         """Have the next trade leave alone the weights that hold these values. NaN marks others."""
-        values = values.to(self.sent.device)
+        values, span = values.to(self.sent.device), self.packing.pack(span.start, span.stop)
         for copy in (self.sent[span], self.arrived[span]):
             torch.where(values.isnan(), copy, values, out=copy)
 
@@ -62,7 +85,7 @@ class DeviceCopy:
         if self._fused:
             self._fused.run(self.sent, arrived, keep_change)
             return
-        for start, values in self._parts:
+        for start, values in self._packed:
             for offset in range(0, len(values), _RUN_FLOATS):
                 run = values[offset : offset + _RUN_FLOATS]
                 span = slice(start + offset, start + offset + len(run))

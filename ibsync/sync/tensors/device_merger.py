@@ -5,7 +5,7 @@ memory, so that one's copies overlap another's work on the host.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
 
@@ -51,24 +51,20 @@ class DeviceMerger:
         self, buffer: _native.Buffer, copy: DeviceCopy, merge_options: MergeOptions
     ) -> None:
         self.ticket = 0
-        self._buffer, self._sent, self._base = buffer, copy.sent, copy.arrived
-        floats, device = len(copy.sent), copy.sent.device
+        self._buffer, self._copy, self._averaged_spans = buffer, copy, merge_options.averaged
         looks_ahead = merge_options.look_ahead > 0
-        self._lead = copy.sent.new_zeros(floats * looks_ahead, dtype=torch.bfloat16)
+        self._lead = copy.sent.new_zeros(len(copy.sent) * looks_ahead, dtype=torch.bfloat16)
         self._has_lead = False  # If not, it is all zeros and is not read.
-        self._pieces = [
-            slice(start, min(start + PIECE_FLOATS, floats))
-            for start in range(0, floats, PIECE_FLOATS)
-        ]
-        self._averaged = {
-            piece.start: _mask(piece, merge_options, device) for piece in self._pieces
-        }
-        self._slots = [_Slot(device, each.stop - each.start) for each in self._pieces[:THREADS]]
-        self._threads = streams.start_threads(device, len(self._slots))
-        self._stride = _native.record_stride(buffer.floats)
-        self._record = copy.sent.new_zeros(4, -(-floats // self._stride))
+        self._cut_pieces()
         self._tickets: list[int] = []  # Of the pieces of the merge that is under way.
         self._not_finite: list[int] = []
+
+    def follow_thaw(self) -> None:
+        """The copy has made room for more weights."""
+        if len(self._lead):
+            self._lead = self._copy.packing.widen(self._lead, self._packing)
+        self._threads.shutdown()
+        self._cut_pieces()
 
     def merge(self, recipe: Recipe) -> int | None:
         self._has_lead |= recipe.look_ahead > 0
@@ -76,7 +72,7 @@ class DeviceMerger:
         self._for_each_piece(functools.partial(self._merge_piece, recipe))
         self.ticket = max(self._tickets)
         if self._not_finite:
-            self.discard_lead((0, len(self._lead)))  # Some of it was never handed over.
+            self.discard_lead((0, self._packing.end))  # Some of it was never handed over.
         elif not recipe.look_ahead and recipe.rule != _native.Rule.ALONE:
             self._has_lead = False
         return min(self._not_finite, default=None)
@@ -91,14 +87,34 @@ class DeviceMerger:
 
     def discard_lead(self, span: tuple[int, int]) -> None:
         with self._slots[0].finishing():
-            self._lead[slice(*span)].zero_()
+            self._lead[self._packing.pack(*span)].zero_()
 
     def discard_change(self, span: tuple[int, int]) -> None:
         with self._slots[0].finishing():
-            self._base[slice(*span)].copy_(self._sent[slice(*span)])
+            packed = self._packing.pack(*span)
+            self._base[packed].copy_(self._sent[packed])
 
     def close(self) -> None:
         self._threads.shutdown()
+
+    def _cut_pieces(self) -> None:
+        copy = self._copy
+        self._sent, self._base, self._packing = copy.sent, copy.arrived, copy.packing
+        floats, device = len(copy.sent), copy.sent.device
+        self._pieces = [
+            slice(start, min(start + PIECE_FLOATS, floats))
+            for start in range(0, floats, PIECE_FLOATS)
+        ]
+        averaged = [self._packing.pack(*span) for span in self._averaged_spans]
+        self._averaged = {piece.start: _mask(piece, averaged, device) for piece in self._pieces}
+        self._slots = [_Slot(device, each.stop - each.start) for each in self._pieces[:THREADS]]
+        self._threads = streams.start_threads(device, len(self._slots))
+        self._stride = _native.record_stride(self._buffer.floats - self._packing.end + floats)
+        self._record = copy.sent.new_zeros(4, -(-floats // self._stride))
+
+    def _read(self, on_host: Tensor, piece: slice) -> None:
+        for part, start in self._packing.unpack(piece):
+            self._buffer.read_part(on_host.numpy()[part], start)
 
     def _for_each_piece(self, work: Callable[[_Slot, slice], None]) -> None:
         def run(first: int) -> None:
@@ -115,7 +131,7 @@ class DeviceMerger:
 
     def _take_piece(self, slot: _Slot, piece: slice) -> None:
         on_host = slot.on_host[: piece.stop - piece.start]
-        self._buffer.read_part(on_host.numpy(), piece.start)
+        self._read(on_host, piece)
         with slot.finishing():
             self._base[piece].copy_(on_host, non_blocking=True)
 
@@ -126,7 +142,7 @@ class DeviceMerger:
         on_host, values = slot.on_host[:count], slot.on_device[:count]
         lead, averaged = self._lead[piece] if self._has_lead else None, self._averaged[piece.start]
         if takes := recipe.rule != _native.Rule.ALONE:
-            self._buffer.read_part(on_host.numpy(), piece.start)
+            self._read(on_host, piece)
         with slot.finishing():
             if takes:
                 values.copy_(on_host, non_blocking=True)
@@ -134,10 +150,12 @@ class DeviceMerger:
             with self._recording(recipe, operands, piece):
                 compute_delta(recipe, operands)
             on_host.copy_(values, non_blocking=True)
-        ticket, not_finite = _native.add_delta(self._buffer, on_host.numpy(), piece.start)
-        self._tickets.append(ticket)
-        if not_finite is not None:
-            self._not_finite.append(not_finite)
+        for part, start in self._packing.unpack(piece):
+            ticket, not_finite = _native.add_delta(self._buffer, on_host.numpy()[part], start)
+            self._tickets.append(ticket)
+            if not_finite is not None:
+                self._not_finite.append(not_finite)
+                return
 
     @contextmanager
     def _recording(self, recipe: Recipe, operands: Operands, piece: slice) -> Iterator[None]:
@@ -156,9 +174,9 @@ class DeviceMerger:
             record.masked_fill_(operands.averaged[chosen], 0)
 
 
-def _mask(piece: slice, merge_options: MergeOptions, device: torch.device) -> Tensor | None:
+def _mask(piece: slice, averaged: Sequence[slice], device: torch.device) -> Tensor | None:
     """Which of the piece's values are running statistics. None if none is."""
     mask = torch.zeros(piece.stop - piece.start, dtype=torch.bool, device="cpu")
-    for start, stop in merge_options.averaged:
-        mask[max(start - piece.start, 0) : max(stop - piece.start, 0)] = True
+    for span in averaged:
+        mask[max(span.start - piece.start, 0) : max(span.stop - piece.start, 0)] = True
     return mask.to(device) if mask.any() else None
