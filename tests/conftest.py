@@ -18,6 +18,7 @@ NEEDS = {
     "hosts": ("ip", "tc", "nft", "ethtool"),
     "verbs": ("qemu-system-x86_64", "busybox", "cpio", "depmod", "ibv_devices", "apt-get"),
     "launchers": ("mpirun",),
+    "stand_in": ("cc",),
 }
 BARE_TORCH_LACKS = "bs4|cramjam|cv2|google_crc32c|h5py|lmdb|rich|simplejpeg"
 LONG = {"test_sanitizers", "test_examples", "test_lenet", "test_simulator", "test_install"}
@@ -113,7 +114,7 @@ def pytest_runtest_setup(item):
             missing = [name for name in programs if not shutil.which(name)]
             if marker == "hosts" and os.geteuid():
                 missing.append("root")
-            if marker == "verbs" and not _has_verbs():
+            if marker in ("verbs", "stand_in") and not _has_verbs():
                 missing.append("a build with the verbs headers")
             if missing:
                 give_up = pytest.fail if os.environ.get("IBSYNC_TEST_ALL") else pytest.skip

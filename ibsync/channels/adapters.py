@@ -10,12 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ibsync.channels import interfaces
 from ibsync.config import nccl
 from ibsync.config.settings import NetworkSettings
 from ibsync.errors import ChannelError, InputError
+from ibsync.machine import own_cores_among
 
 SYSFS = Path("/sys/class")
 
@@ -116,6 +117,11 @@ class Port:
         return float(found[0]) if found else 0.0
 
     @property
+    def near_cores(self) -> set[int]:
+        """This thread's cores on the adapter's NUMA node. There may be none."""
+        return own_cores_among(read_attribute(self.path.parent.parent / "device" / "local_cpulist"))
+
+    @property
     def lid(self) -> int:
         return int(read_attribute(self.path / "lid") or "0", 0)
 
@@ -137,12 +143,10 @@ class Port:
         return [_host_of(gid) for gid in self.gids if self.is_roce and not gid.value.is_link_local]
 
     def addressing(self, settings: NetworkSettings, gid: Gid) -> Addressing:
-        sl, traffic_class = (
-            nccl.read_number(option) if given is None else given
-            for option, given in (("sl", settings.sl), ("traffic_class", settings.traffic_class))
+        marks = choose_mark("sl", settings), choose_mark("traffic_class", settings)
+        return Addressing(
+            self.device, self.number, gid.index, *marks, self.pkey_index(settings.pkey)
         )
-        marks = sl or 0, traffic_class or 0, self.pkey_index(settings.pkey)
-        return Addressing(self.device, self.number, gid.index, *marks)
 
     def choose_gid(self, wanted_index: int | None, host: str | None) -> Gid:
         """Return the GID to use.
@@ -259,6 +263,12 @@ def choose_ports(settings: NetworkSettings, host: str | None) -> list[Port]:
                 "the ports with --adapter."
             )
     return _best_first(usable, host)
+
+
+def choose_mark(option: Literal["sl", "traffic_class"], settings: NetworkSettings) -> int:
+    """Return the option's value, or else that of NCCL's variable for it, or else 0."""
+    given: int | None = getattr(settings, option)
+    return (nccl.read_number(option) or 0) if given is None else given
 
 
 def fastest_ports(ports: Sequence[Port]) -> list[Port]:

@@ -18,6 +18,7 @@ class OpenChannel(Protocol):
     address: bytes  # For other ranks' `route`.
     datagram_bytes: int
     receive_capacity: int
+    near_cores: set[int]  # Where its thread should run. Empty for anywhere.
 
     def join(self, group: int) -> None:
         """Join the multicast group with this number, or raise ChannelError."""
@@ -29,7 +30,7 @@ class OpenChannel(Protocol):
         """Hand the channel over, for an engine to drive."""
 
     def counters(self) -> dict[str, int]:
-        """The device's own counters."""
+        """The device's own counters, and those of the channel's incidents, which it also logs."""
 
     def close(self) -> None: ...
 

@@ -8,6 +8,7 @@ import errno
 import ipaddress
 import select
 import time
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,12 +28,14 @@ from ibsync.engine._native import EVERYONE
 
 # The kernel's numbers. pyverbs has moved its names for them between versions.
 _QPT_UD, _ACCESS_LOCAL_WRITE, _GRH_REQUIRED = 4, 1, 1
+_LINK_INFINIBAND, _WC_FLUSH_ERROR = 1, 5
 _PS_UDP, _RAI_PASSIVE, _EVENT_MULTICAST_JOIN = 0x111, 1, 12
 _QKEY = 0x01234567
 _GRH_BYTES = 40
 
 _BATCH = 64
 _SEND_TIMEOUT_S = 0.1
+_ROUTE_PAUSE_S = 3.0  # Between the tries for a route. Each may take a second.
 _SHORTEST_SLEEP_S, _LONGEST_SLEEP_S = 0.0002, 0.01
 
 
@@ -57,11 +60,16 @@ class PyverbsChannel:
         pkey_index: int,
         receive_depth: int,
         send_depth: int,
+        signals_all: bool,
     ) -> None:
+        """It signals every send, whatever `signals_all` says."""
         self._port, self._gid_index, self._sl, self._depth = port, gid_index, sl, receive_depth
         self._traffic_class = traffic_class
         self._destinations: dict[int, tuple[Any, int, int]] = {}
         self._handles: dict[tuple[bytes, int], Any] = {}
+        self._unrouted: dict[int, tuple[bytes, float]] = {}  # The address, and when to try again.
+        self._incidents = Counter[str]()
+        self._log_lines: deque[str] = deque(maxlen=16)
         self._group: Any = None
         self._active_at = 0.0
         with _as_os_error():
@@ -69,6 +77,7 @@ class PyverbsChannel:
             attributes = self._context.query_port(port)
             self.mtu_bytes: int = 128 << attributes.active_mtu
             self._grh_required = bool(attributes.flags & _GRH_REQUIRED)
+            self._is_infiniband = attributes.link_layer == _LINK_INFINIBAND
             self._slot_bytes = _GRH_BYTES + self.mtu_bytes
             self._domain = PD(self._context)
             ring_bytes = (receive_depth + send_depth) * self._slot_bytes
@@ -117,12 +126,29 @@ class PyverbsChannel:
                 event.ack_cm_event()
                 raise OSError(errno.ECONNRESET, "the group was refused")
             joined = UDParam(event)
-            handle = AH(self._domain, attr=joined.ah_attr)
+            handle = AH(self._domain, attr=self._mark_group_route(joined.ah_attr))
             self._destinations[EVERYONE] = handle, joined.qp_num, joined.qkey
             event.ack_cm_event()
             self._group = group
 
+    def _mark_group_route(self, route: Any) -> Any:
+        """As `IBChannel::mark_group_route` does."""
+        if not self._is_infiniband:
+            route.static_rate = 0
+        if not self._is_infiniband or self._sl:
+            route.sl = self._sl
+        if not self._is_infiniband or self._traffic_class:
+            route.traffic_class = self._traffic_class
+        return route
+
+    def count_incidents(self) -> dict[str, int]:
+        return dict(self._incidents)
+
+    def take_log_lines(self) -> list[str]:
+        return [self._log_lines.popleft() for _ in range(len(self._log_lines))]
+
     def set_peer(self, slot: int, address: bytes) -> None:
+        is_retry = self._unrouted.pop(slot, None)
         gid, qp_number, lid, routed = RDMA_ROUTE.unpack(address)
         self._destinations.pop(slot, None)
         if (gid, lid) not in self._handles:
@@ -135,13 +161,19 @@ class PyverbsChannel:
             )
             try:
                 self._handles[gid, lid] = AH(self._domain, attr=where)
-            except PyverbsError:
-                return  # The peer does not answer ARP. It stays silent, and is reported.
+            except PyverbsError as error:  # As when the peer does not answer ARP.
+                self._incidents["route_failures"] += 1
+                self._unrouted[slot] = address, time.monotonic() + _ROUTE_PAUSE_S
+                if not is_retry:
+                    self._log_lines.append(f"has no route to {ipaddress.ip_address(gid)} ({error})")
+                return
         self._destinations[slot] = self._handles[gid, lid], qp_number, _QKEY
 
     def send(self, datagrams: list[tuple[int, bytes]]) -> None:
         self._active_at = time.monotonic()
         for to, datagram in datagrams:
+            if to in self._unrouted and self._unrouted[to][1] < time.monotonic():
+                self.set_peer(to, self._unrouted[to][0])
             give_up_at = time.monotonic() + _SEND_TIMEOUT_S
             while not self._free_slots:
                 self._free_slots += [each.wr_id for each in self._sends.poll(_BATCH)[1]]
@@ -160,16 +192,25 @@ class PyverbsChannel:
     def receive(self) -> list[bytes]:
         datagrams = []
         for completion in self._receives.poll(_BATCH)[1]:
-            datagrams.append(_read(completion, self._ring, completion.wr_id * self._slot_bytes))
+            datagrams += self._read(completion, self._ring, completion.wr_id * self._slot_bytes)
             self._queue_pair.post_recv(self._receive_requests[completion.wr_id])
         for completion in self._group_receives.poll(_BATCH)[1] if self._group else []:
             region = self._group_slots[self._next_group_slot]
             self._next_group_slot = (self._next_group_slot + 1) % len(self._group_slots)
-            datagrams.append(_read(completion, region, 0))
+            datagrams += self._read(completion, region, 0)
             self._group.post_recv(region)
         if datagrams:
             self._active_at = time.monotonic()
         return datagrams
+
+    def _read(self, completion: Any, region: Any, offset: int) -> list[bytes]:
+        if completion.status == _WC_FLUSH_ERROR:
+            raise OSError("its queue pair has stopped, which only --transport verbs can repair")
+        if completion.status:
+            self._incidents["receive_errors"] += 1
+            return []
+        size = completion.byte_len - _GRH_BYTES
+        return [bytes(region.read(size, offset + _GRH_BYTES))] if size > 0 else []
 
     def wait(self, doorbell_fd: int, timeout_s: float) -> None:
         sleep_s = min(
@@ -182,10 +223,3 @@ class PyverbsChannel:
             self._group.close()  # Before its completion queue.
             self._group = None
         self._context.close()
-
-
-def _read(completion: Any, region: Any, offset: int) -> bytes:
-    if completion.status:
-        raise OSError(f"a receive failed with status {completion.status}")
-    size = completion.byte_len - _GRH_BYTES
-    return bytes(region.read(size, offset + _GRH_BYTES)) if size > 0 else b""

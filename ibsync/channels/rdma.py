@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import logging
 from typing import Protocol
 
 from ibsync import forks
@@ -11,19 +12,23 @@ from ibsync.channels.channel import RDMA_ROUTE, ipv4_group
 from ibsync.config.settings import NetworkSettings, Transport
 from ibsync.engine import _native
 from ibsync.errors import ChannelError, IBSyncError
+from ibsync.machine import running_on
+
+log = logging.getLogger("ibsync")
 
 _RECEIVE_DEPTHS = (2048, 1024, 512, 256, 128, 64)  # Tried in turn, as locked memory allows.
 _PYVERBS_DEPTH = 256  # Each of its multicast slots is a registration, and it is too slow for more.
 _LARGEST_SLOT_BYTES = 4096 + 64
 _JOIN_TIMEOUT_NS = 10 * 10**9
-_MEMLOCK_SHARES = 4  # The limit is for all of this user's ranks and rails, and their queues too.
 
 
-def _locked_bytes(depth: int) -> int:
-    return (2 * depth + depth // 4) * _LARGEST_SLOT_BYTES
+def ring_bytes(depth: int = _RECEIVE_DEPTHS[0]) -> int:
+    """Return the memory that a channel locks for its two queues, by default at their full depth."""
+    return 2 * (depth + _send_depth(depth)) * _LARGEST_SLOT_BYTES
 
 
-AMPLE_MEMLOCK_BYTES = _MEMLOCK_SHARES * _locked_bytes(_RECEIVE_DEPTHS[0])
+def _send_depth(receive_depth: int) -> int:
+    return max(receive_depth // 8, 16)
 
 
 class _Queues(Protocol):
@@ -34,6 +39,8 @@ class _Queues(Protocol):
     @property
     def mtu_bytes(self) -> int: ...
     def join(self, local_ip: str, group_ip: str, timeout_ns: int) -> None: ...
+    def count_incidents(self) -> dict[str, int]: ...
+    def take_log_lines(self) -> list[str]: ...
 
 
 def choose_library(transport: Transport) -> Transport:
@@ -84,15 +91,26 @@ class RdmaChannel:
     """An `OpenChannel` on an RDMA port."""
 
     def __init__(
-        self, port: Port, settings: NetworkSettings, host: str | None, *, shallow: bool = False
+        self,
+        port: Port,
+        settings: NetworkSettings,
+        host: str | None,
+        *,
+        shallow: bool = False,
+        among: int = 1,
     ) -> None:
-        """A `shallow` one has the shortest queues, and is quick to open."""
+        """A `shallow` one has the shortest queues, and is quick to open.
+
+        It is one `among` so many that share this process's locked memory.
+        """
         library = choose_library(settings.transport)
         self._port = port
         self._settings = settings
         self._gid = port.choose_gid(settings.gid_index, host)
         self._addressing = port.addressing(settings, self._gid)
-        self._queues, self.receive_capacity = self._open(library, shallow)
+        self.near_cores = port.near_cores
+        with running_on(self.near_cores):
+            self._queues, self.receive_capacity = self._open(library, shallow, among)
         forks.disown_in_child(self)
         self.name = port.device if port.number == 1 else str(port)
         self.datagram_bytes = self._queues.mtu_bytes
@@ -108,7 +126,7 @@ class RdmaChannel:
             where += f", traffic class {traffic_class}"
         self.description = f"{library} on {port} ({where}), MTU {self.datagram_bytes}"
 
-    def _open(self, library: Transport, shallow: bool) -> tuple[_Queues, int]:
+    def _open(self, library: Transport, shallow: bool, among: int) -> tuple[_Queues, int]:
         if library == "verbs":
             from ibsync.engine._verbs import IBChannel as Queues
         else:
@@ -117,13 +135,12 @@ class RdmaChannel:
         limit_bytes = memlock.limit_bytes()
         depths = _RECEIVE_DEPTHS[-1:] if shallow else _RECEIVE_DEPTHS
         for depth in (d for d in depths if library == "verbs" or d <= _PYVERBS_DEPTH):
-            needed_bytes = _locked_bytes(depth)
-            tight = limit_bytes is not None and limit_bytes < _MEMLOCK_SHARES * needed_bytes
-            if tight and depth > _RECEIVE_DEPTHS[-1]:
+            needed_bytes = among * ring_bytes(depth)
+            if not memlock.fits(needed_bytes) and depth > _RECEIVE_DEPTHS[-1]:
                 continue
             try:
                 with forks.marking_verbs():
-                    return Queues(*where, depth, depth // 4), depth
+                    return Queues(*where, depth, _send_depth(depth), port.is_efa), depth
             except OSError as error:
                 if error.errno not in (errno.ENOMEM, errno.EPERM) or limit_bytes is None:
                     raise ChannelError(
@@ -143,7 +160,7 @@ class RdmaChannel:
             kind = "IPoIB interface" if self._port.is_infiniband else "interface"
             raise ChannelError(f"{self._port} has no {kind} with an IPv4 address to join from")
         try:
-            with forks.marking_verbs():
+            with forks.marking_verbs(), running_on(self.near_cores):
                 self._queues.join(local_ip, ipv4_group(group), _JOIN_TIMEOUT_NS)
         except OSError as error:
             raise ChannelError(
@@ -162,9 +179,15 @@ class RdmaChannel:
         return _native.PythonChannel(self._queues)  # type: ignore[arg-type]
 
     def counters(self) -> dict[str, int]:
-        return self._port.counters()
+        self._log_incidents()
+        return self._port.counters() | self._queues.count_incidents()
+
+    def _log_incidents(self) -> None:
+        for line in self._queues.take_log_lines():
+            log.warning("The RDMA port %s %s", self._port, line)
 
     def close(self) -> None:
+        self._log_incidents()
         if close := getattr(self._queues, "close", None):
             close()
         del self._queues

@@ -26,6 +26,7 @@ class SealedChannel:
         self.overhead_bytes = self._keys.overhead_bytes
         self.datagram_bytes = inner.datagram_bytes - self.overhead_bytes
         self.receive_capacity = inner.receive_capacity
+        self.near_cores = inner.near_cores
 
     def join(self, group: int) -> None:
         self.inner.join(group)

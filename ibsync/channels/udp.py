@@ -40,6 +40,7 @@ class UdpChannel:
         self._interface = interfaces.interface_with(host) if route_known else None
         self._host, self._port = host, port
         self._group = ""
+        self.near_cores: set[int] = set()
         self._mcast: socket.socket | None = None
         self._ucast = self._open_socket()
         self.address = self._bind(host if only_host else "", ranks_port)

@@ -29,13 +29,11 @@ class NetworkSettings:
         Multicast, choice(Multicast), "auto sends by unicast where multicast does not reach"
     ] = "auto"
     wire: Annotated[Wire, choice(Wire), "auto compresses changes where the link is slow"] = "auto"
-    adapter: Annotated[
-        str | None, Values("DEV[:PORT],..."), "the RDMA ports to use, one for each rail"
-    ] = None
+    adapter: Annotated[str | None, Values("DEV[:PORT],..."), "the RDMA ports to use"] = None
     rails: Annotated[
         int | None,
         whole(1, 8),
-        "channel pairs, each with a thread (default: one for each RDMA port)",
+        "channel pairs, each with a thread (default: by the RDMA ports' speed, and the cores)",
     ] = None
     gid_index: Annotated[int | None, whole(0, 255), "the RDMA port's GID to use"] = None
     sl: Annotated[int | None, whole(0, 15), "InfiniBand service level (default 0)"] = None

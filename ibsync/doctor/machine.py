@@ -13,6 +13,7 @@ from ibsync.channels.adapters import read_attribute
 from ibsync.config.settings import NetworkSettings, Transport
 from ibsync.doctor.findings import Finding
 from ibsync.doctor.ports import check_ports, from_error
+from ibsync.engine._native import MAX_RAILS
 from ibsync.errors import ChannelError
 
 PROC = Path("/proc")
@@ -59,13 +60,17 @@ def _check_locked_memory() -> Finding:
     limit_bytes = memlock.limit_bytes()
     if limit_bytes is None:
         return Finding("ok", "locked memory", "No limit on locked memory binds this process.")
-    text = f"Locked memory is limited to {limit_bytes} bytes"
-    if limit_bytes >= rdma.AMPLE_MEMLOCK_BYTES:
-        return Finding("ok", "locked memory", f"{text}, which is enough.")
+    text = f"Each process may lock {limit_bytes} bytes"
+    needed_bytes = memlock.needed_for(MAX_RAILS * rdma.ring_bytes())
+    ranks = 1 + limit_bytes // memlock.needed_for(memlock.CONNECTION_BYTES)
+    if limit_bytes >= needed_bytes:
+        text += f", which is enough for {MAX_RAILS} rails, or for collectives among {ranks} ranks."
+        return Finding("ok", "locked memory", text)
     return Finding(
         "warning",
         "locked memory",
-        f"{text}. Receive queues of full depth need {rdma.AMPLE_MEMLOCK_BYTES}.",
+        f"{text}. Receive queues of full depth on {MAX_RAILS} rails need {needed_bytes}, and "
+        f"collectives among more than {ranks} ranks get smaller buffers.",
         f"{memlock.HOW_TO_RAISE} Under Slurm, set LimitMEMLOCK=infinity for slurmd and "
         "PropagateResourceLimitsExcept=MEMLOCK.",
     )

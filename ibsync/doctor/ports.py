@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ibsync.channels import adapters, rdma
 from ibsync.channels.adapters import Port, read_attribute
+from ibsync.config import nccl
 from ibsync.config.settings import NetworkSettings
 from ibsync.doctor.findings import Finding, Level
 from ibsync.errors import IBSyncError
@@ -31,14 +32,33 @@ def check_ports(settings: NetworkSettings) -> Iterator[Finding]:
         if not all(any(name in (port.device, str(port)) for port in ports) for name in names):
             adapters.choose_ports(settings, None)  # It says what there is.
         ports = [port for port in ports if port.device in names or str(port) in names]
+    elif listed := nccl.read_names("adapter"):
+        ports = [port for port in ports if listed.admits(port.device, port.number)]
+        if not ports:
+            text = f"{listed} admits none of this machine's RDMA ports."
+            yield Finding("problem", "adapters", text, "Correct it, or give --adapter.")
     by_port = [list(_check_port(port, settings)) for port in ports]
     spare = any(all(each.level != "problem" for each in found) for found in by_port)
     for finding in (each for found in by_port for each in found):
         if finding.level == "problem" and spare and not settings.adapter:
             finding = dataclasses.replace(finding, level="warning")  # A job takes the others.
         yield finding
+    if any(port.is_roce for port in ports):
+        yield _check_traffic_class(settings)
     if any(port.is_efa for port in ports):
         yield Finding("note", "EFA", f"{adapters.EFA_RULE} Only a test of two ranks shows that.")
+
+
+def _check_traffic_class(settings: NetworkSettings) -> Finding:
+    if value := adapters.choose_mark("traffic_class", settings):
+        text = f"RoCE packets have the traffic class {value} (DSCP {value >> 2})."
+        return Finding("ok", "traffic class", text)
+    return Finding(
+        "note",
+        "traffic class",
+        "RoCE packets have the traffic class 0, so they may miss the fabric's lossless queue.",
+        "Set --traffic-class or NCCL_IB_TC to the fabric's value, such as 106 for DSCP 26.",
+    )
 
 
 def _explain_absence(settings: NetworkSettings) -> Finding:

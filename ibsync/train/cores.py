@@ -4,9 +4,7 @@ import hashlib
 import math
 import os
 
-import psutil
-
-from ibsync.machine import boot_id, cpu_quotas
+from ibsync.machine import boot_id, cpu_quotas, usable_cores
 
 
 def machine_tag() -> bytes:
@@ -21,8 +19,7 @@ def threads_for_each(solvers: int) -> int:
     """Return each solver's threads, for so many on these cores. OMP_NUM_THREADS overrides it."""
     if (text := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(text):
         return int(text)
-    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or math.inf, _quota())
-    return max(1, int(cores // solvers))
+    return max(1, int(usable_cores() // solvers))
 
 
 def _quota() -> float:

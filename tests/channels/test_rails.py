@@ -3,6 +3,7 @@
 import pytest
 
 from ibsync.channels.pairing import ANY_NETWORK, assign_ports, common_networks
+from ibsync.sync.engines.plan import count_rails_per_port
 from ibsync.sync.engines.rail_selection import decide
 
 HEARD = None
@@ -56,6 +57,23 @@ def test_the_rails_are_of_the_one_fabric_that_carries_most_of_those_that_reach()
 
 def test_the_fastest_are_kept_up_to_the_most_wanted():
     assert decide([[HEARD] * 3], [200, 400, 400], 2)[0] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("rates_gbit", "cores", "floats", "count"),
+    [
+        ([0], 64, 10**9, 1),  # A port that does not say.
+        ([25], 64, 10**9, 1),
+        ([100], 64, 10**9, 4),
+        ([400], 64, 10**9, 8),
+        ([400] * 3, 64, 10**9, 2),
+        ([400] * 8, 4, 10**9, 1),
+        ([400], 5, 10**9, 2),
+        ([400], 64, 430_000, 1),
+    ],
+)
+def test_a_port_gets_engines_by_its_speed_the_cores_and_the_model(rates_gbit, cores, floats, count):
+    assert count_rails_per_port(rates_gbit, cores, floats) == count
 
 
 def test_if_none_reaches_the_first_is_left_for_the_proof_to_explain():

@@ -118,6 +118,37 @@ def test_the_usual_8_mib_of_locked_memory_is_too_little(sysfs, doctor, monkeypat
     assert not any("locked memory" in each for each in doctor())
 
 
+def test_locked_memory_is_enough_only_if_nothing_is_cut_down(sysfs, doctor, monkeypatch, capsys):
+    sysfs.roce("mlx5_0", "10.1.0.5/24")
+    monkeypatch.setattr(memlock, "limit_bytes", lambda: 80 << 20)
+    says(doctor(), ["warning locked memory", "on 8 rails need", "more than 15 ranks"])
+    monkeypatch.setattr(memlock, "limit_bytes", lambda: 256 << 20)
+    assert main(["doctor", "--json"]) == 0
+    assert "enough for 8 rails, or for collectives among 48 ranks" in capsys.readouterr().out
+
+
+def test_roce_without_a_traffic_class_gets_a_note(sysfs, capsys, monkeypatch):
+    def finding(*options):
+        assert main(["doctor", "--json", *options]) == 0
+        found = json.loads(capsys.readouterr().out)["findings"]
+        return next(f"{f['level']} {f['text']}" for f in found if f["check"] == "traffic class")
+
+    sysfs.roce("mlx5_0", "10.1.0.5/24")
+    assert finding().startswith("note")
+    assert finding("--traffic-class=106") == "ok RoCE packets have the traffic class 106 (DSCP 26)."
+    monkeypatch.setenv("NCCL_IB_TC", "162")
+    assert "162 (DSCP 40)" in finding()
+
+
+def test_ports_that_nccls_list_leaves_out_are_not_checked(sysfs, doctor, monkeypatch):
+    sysfs.roce("mlx5_0", "10.1.0.5/24", state="1: DOWN")
+    sysfs.roce("mlx5_1", "10.2.0.5/24")
+    monkeypatch.setenv("NCCL_IB_HCA", "^mlx5_0")
+    assert doctor() == []
+    monkeypatch.setenv("NCCL_IB_HCA", "mlx4")
+    says(doctor(), ["problem adapters", "NCCL_IB_HCA=mlx4", "--adapter"])
+
+
 def test_gpus_that_torch_cannot_use(sysfs, doctor, monkeypatch):
     monkeypatch.setattr(machine, "_count_gpus", lambda: (2, 0))
     monkeypatch.setattr(machine, "_torch_cuda_version", lambda: None)

@@ -2,14 +2,18 @@
 
 import contextlib
 import ctypes
+import itertools
 import json
 import os
 import resource
 import subprocess
 from pathlib import Path
 
+import numpy as np
+
 from harness import adder, efa
 from harness.processes import wait_until
+from ibsync import Group
 from ibsync.cli.main import main
 from ibsync.monitor.glog import log_as_caffe
 
@@ -103,7 +107,37 @@ def rails_are_found(port):
         add(port, clients=1, between_steps=wait_for_everyone, peer_timeout=PATIENCE_S)
 
 
+def marked_sums_outlive_a_link_that_goes_down(port):
+    """Host 1 is on pyverbs. Host 2's link goes down, which takes its GIDs away for a while."""
+    marked = "udp dport 4791 ip dscp 26 ip ecn ect0"  # 106
+    rules = [
+        f"ip saddr 10.77.0.{n + 1} ip daddr {to} {marked} counter accept"
+        for n in range(NODES)
+        for to in ("239.0.0.0/8", "10.77.0.0/24")
+        if n != NODE
+    ]
+    rules = "; ".join([*rules, "udp dport 4791 counter"])
+    chain = f"chain c {{ type filter hook prerouting priority 0; {rules}; }}; "
+    count = f"{load('nf_tables')}; echo 'table ip marks {{ {chain} }}' | nft -f -"
+    flap = "ip link set eth0 down; sleep 2; ip link set eth0 up; ip route add 224.0.0.0/4 dev eth0"
+    steps = itertools.count()
+    with changed(range(NODES), count, "nft list table ip marks; nft delete table ip marks"):
+        add(
+            port,
+            between_steps=lambda: NODE == 2 and next(steps) == 2 and shell(flap),
+            transport="pyverbs" if NODE == 1 else "verbs",
+            multicast="on",
+            traffic_class=106,
+        )
+        os.environ["NCCL_IB_TC"] = "106"
+        place = {"server": "node0"} if NODE else {"clients": NODES - 1}
+        with Group(port=port + 100, **place) as group:
+            group.all_reduce(np.ones(10_000, np.float32))
+            print(group.transport)
+
+
 FABRICS = [
+    marked_sums_outlive_a_link_that_goes_down,
     doctor_passes,
     doctor_finds_a_port_down,
     doctor_finds_mtus_that_differ_and_blocked_multicast,

@@ -82,6 +82,21 @@ def test_the_doctor_passes_efa(scenario):
     assert troubles(report) <= {"loss"}  # Some is part of the profile.
 
 
+def test_every_packet_has_the_traffic_class(scenario):
+    for output in scenario("marked_sums_outlive_a_link_that_goes_down"):
+        *marked, unmarked = map(int, re.findall(r"counter packets (\d+)", output))
+        assert len(marked) == 4 and all(marked) and not unmarked
+        assert "Using NCCL_IB_TC=106" in output and "verbs (RC)" in output
+
+
+def test_sums_are_exact_over_a_link_that_goes_down_and_comes_back(scenario):
+    outputs = scenario("marked_sums_outlive_a_link_that_goes_down")
+    adder.check([json.loads(re.search(r'^{"lane".*', output, re.M)[0]) for output in outputs])
+    assert re.search(
+        "rxe0:1 (is down|has lost its IP address).*rxe0:1 is up again", outputs[2], re.S
+    )
+
+
 def test_each_port_that_reaches_every_rank_is_a_rail(scenario):
     outputs = scenario("rails_are_found")
     adder.check([adder.result(output) for output in outputs])

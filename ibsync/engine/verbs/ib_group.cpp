@@ -42,8 +42,7 @@ void IBChannel::join(const std::string& local_ip, const std::string& group_ip,
     // The group lies in the partition of the IPoIB interface, whatever unicast uses.
     const int pkey_index =
         ibv_get_pkey_index(context_.get(), settings_.port, id->route.addr.addr.ibaddr.pkey);
-    mcast_ = create_queue_pair(pkey_index < 0 ? settings_.pkey_index : pkey_index,
-                               settings_.receive_depth);
+    open_queue(kMcast, pkey_index < 0 ? settings_.pkey_index : pkey_index);
     check(rdma_join_multicast(id, generic(group_address_), nullptr), "rdma_join_multicast");
     for (const Nanoseconds deadline_ns = monotonic_ns() + timeout_ns; !group_.handle;) {
       const Nanoseconds left_ns = deadline_ns - monotonic_ns();
@@ -56,9 +55,21 @@ void IBChannel::join(const std::string& local_ip, const std::string& group_ip,
     leave_group();
     rejoin_ns_ = kNever;
     group_id_.reset();
-    mcast_.reset();
+    queues_[kMcast].reset();
     throw;
   }
+}
+
+// On InfiniBand the subnet manager has set the group's rate, level and class, and only the user's
+// own choices replace them. On RoCE the kernel has made them up: some leave the level and the class
+// uninitialised, and older ones give no rate above 40 Gbit/s.
+ibv_ah_attr IBChannel::mark_group_route(ibv_ah_attr route) const {
+  if (!is_infiniband()) route.static_rate = IBV_RATE_MAX;
+  if (!is_infiniband() || settings_.sl) route.sl = settings_.sl;
+  if (!is_infiniband() || settings_.traffic_class) {
+    route.grh.traffic_class = settings_.traffic_class;
+  }
+  return route;
 }
 
 // Returns the number of the error that keeps this rank out of the group, or 0.
@@ -71,11 +82,15 @@ int IBChannel::handle_group_event() {
   if (event.event == RDMA_CM_EVENT_MULTICAST_JOIN) {
     leave_group();
     const rdma_ud_param& group = event.param.ud;
-    ibv_ah* handle = address_handle(group.ah_attr);
-    error = handle ? ibv_attach_mcast(mcast_.get(), &group.ah_attr.grh.dgid, group.ah_attr.dlid)
-                   : EINVAL;
+    AddressHandles::Handle& handle = handles_->find(mark_group_route(group.ah_attr));
+    error = handle.error();
+    if (error) handle.use();  // So that the next join finds it made.
     if (!error) {
-      group_ = {handle, group.qp_num, group.qkey};
+      ibv_qp* queue_pair = queues_[kMcast]->queue_pair();
+      error = ibv_attach_mcast(queue_pair, &group.ah_attr.grh.dgid, group.ah_attr.dlid);
+    }
+    if (!error) {
+      group_ = {&handle, group.qp_num, group.qkey};
       group_gid_ = group.ah_attr.grh.dgid;
       group_lid_ = group.ah_attr.dlid;
     }
@@ -90,11 +105,12 @@ int IBChannel::handle_group_event() {
 void IBChannel::rejoin() {
   rdma_leave_multicast(group_id_.get(), generic(group_address_));
   const bool asked = rdma_join_multicast(group_id_.get(), generic(group_address_), nullptr) == 0;
+  if (asked) incidents_.count("group_rejoins");
   rejoin_ns_ = asked ? kNever : monotonic_ns() + kSecond;
 }
 
 void IBChannel::leave_group() {
-  if (group_.handle) ibv_detach_mcast(mcast_.get(), &group_gid_, group_lid_);
+  if (group_.handle) ibv_detach_mcast(queues_[kMcast]->queue_pair(), &group_gid_, group_lid_);
   group_ = {};
 }
 

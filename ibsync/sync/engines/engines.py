@@ -9,6 +9,7 @@ from ibsync.cluster.control_pb2 import View
 from ibsync.config.settings import Wire
 from ibsync.engine import _native
 from ibsync.errors import ChannelError
+from ibsync.machine import running_on
 from ibsync.monitor.sample import RailSample, Sample, SolverTotals
 from ibsync.sync.engines.detours import DetourLog
 from ibsync.sync.engines.rails import Endpoint, Rails
@@ -72,7 +73,8 @@ class Engines:
             native = channel.native(self._slot)
             if self._detour_log:
                 native = _native.DetourChannel(native, detours, rail, identity)
-            self._engines.append(_native.Engine(buffer, rail, identity, native))
+            with running_on(channel.near_cores):
+                self._engines.append(_native.Engine(buffer, rail, identity, native))
 
     def begin_epoch(self, view: View) -> None:
         if not self._engines:

@@ -84,7 +84,7 @@ class EnginePath(DataPath):
     async def open(self, cluster: Cluster) -> str:
         if cluster.is_alone:
             return ""
-        return (await self._rails.open(cluster, self._settings.peer_timeout)).encode()
+        return (await self._rails.open(cluster, self._settings.peer_timeout, self._floats)).encode()
 
     def start(self, cluster: Cluster, send: Send) -> None:
         plan, chunk_floats = self._rails.plan, _SOLO_CHUNK_FLOATS

@@ -1,6 +1,7 @@
 """Chooses a job's transport and rails from what its first ranks can use. It does no I/O."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,9 @@ from ibsync.engine import _native
 from ibsync.errors import InputError
 
 log = logging.getLogger("ibsync")
+
+_ENGINE_GBIT = 25  # What one engine carries each way, by the model in docs/performance.md.
+_LEAST_RAIL_FLOATS = 1 << 18  # For less, waking another thread costs about as much as it saves.
 
 
 @dataclass(frozen=True)
@@ -27,14 +31,29 @@ class Plan:
 
     rdma: bool = False
     rails: int = 1
+    rails_per_port: int = 1  # `rails` counts them all.
     networks: Sequence[str] = ()  # Of each possible rail, if ports are found automatically.
     kept_rails: Sequence[int] = field(default_factory=list)  # Those that were tried and kept.
     datagram_bytes: int = 0  # Known once the first ranks have opened their channels.
 
     @property
+    def first_rails(self) -> Sequence[int]:
+        """Each port's first rail: all that are possible, until some have been kept."""
+        return self.kept_rails or range(len(self.networks) or self.rails // self.rails_per_port)
+
+    @property
     def rail_numbers(self) -> Sequence[int]:
-        """The rails to open: all that are possible, until some have been kept."""
-        return self.kept_rails or range(len(self.networks) or self.rails)
+        """The rails to open: each port's first, then each one's second, and so on."""
+        turns = range(self.rails_per_port)
+        return [
+            turn * pairing.MOST_CANDIDATES + rail for turn in turns for rail in self.first_rails
+        ]
+
+
+def count_rails_per_port(rates_gbit: Sequence[float], cores: float, floats: int) -> int:
+    """Return as many engines as fill the slowest of these ports, on at most half of `cores`."""
+    most = min(cores / 2, floats / _LEAST_RAIL_FLOATS, _native.MAX_RAILS) // len(rates_gbit)
+    return max(1, min(math.ceil(min(rates_gbit) / _ENGINE_GBIT), int(most)))
 
 
 def choose_plan(ranks: Mapping[str, Capabilities], one_machine: bool) -> Plan:

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,9 +22,16 @@ from ibsync.cluster.tcp.key import load_key
 from ibsync.config.settings import NetworkSettings
 from ibsync.engine import _native
 from ibsync.errors import ChannelError, ClusterError, InputError
+from ibsync.machine import usable_cores
 from ibsync.sync.engines.path_check import PathCheck
 from ibsync.sync.engines.path_mtu import find_datagram_bytes
-from ibsync.sync.engines.plan import Capabilities, Plan, check_joinable, choose_plan
+from ibsync.sync.engines.plan import (
+    Capabilities,
+    Plan,
+    check_joinable,
+    choose_plan,
+    count_rails_per_port,
+)
 from ibsync.sync.engines.rail_selection import select_rails
 
 log = logging.getLogger("ibsync")
@@ -82,7 +90,7 @@ class Rails:
             return "--multicast is off"
         return next(filter(None, map(self._join_failures.get, self.channels)), "")
 
-    async def open(self, cluster: Cluster, peer_timeout_s: float) -> Endpoint:
+    async def open(self, cluster: Cluster, peer_timeout_s: float, floats: int) -> Endpoint:
         """Agree on a plan with the first ranks, or take that of a running job, and follow it."""
 
         self._address_of = cluster.address_of
@@ -103,6 +111,8 @@ class Rails:
         await asyncio.to_thread(self._open_channels, cluster)
         if len(self.plan.networks) > 1 and not self.plan.kept_rails:
             await self._keep_working_rails(cluster, peer_timeout_s)
+        if self.plan.rdma and cluster.path_config is None:
+            await self._fill_ports(cluster, floats)
         if isinstance(udp := self.channels[0].inner, UdpOrTcpChannel):
             self.listener = InnerListener(load_key())
             self.listener.open()
@@ -219,11 +229,12 @@ class Rails:
 
     def _open_channels(self, cluster: Cluster) -> None:
         plan, host = self.plan, cluster.host
-        if self._own.rails not in (0, plan.rails):
+        if self._own.rails not in (0, plan.rails, plan.rails // plan.rails_per_port):
             log.warning("Using %d rails, as the other ranks do", plan.rails)
         if plan.rdma:
-            for rail, port in zip(plan.rail_numbers, self._choose_ports(plan, host), strict=True):
-                inner: OpenChannel = rdma.RdmaChannel(port, self._settings, host)
+            ports = self._choose_ports(plan, host) * plan.rails_per_port
+            for rail, port in zip(plan.rail_numbers, ports, strict=True):
+                inner: OpenChannel = rdma.RdmaChannel(port, self._settings, host, among=len(ports))
                 self.channels.append(self._seal(inner, cluster, rail))
                 self._ports[self.channels[-1]] = port
         else:
@@ -248,11 +259,11 @@ class Rails:
         if plan.networks and len(self._own.networks) > 1:
             working = rdma.working_ports(self._settings, host)
             chosen = pairing.assign_ports(plan.networks, list(working.values()))
-            return [list(working)[chosen[rail]] for rail in plan.rail_numbers]
+            return [list(working)[chosen[rail]] for rail in plan.first_rails]
         ports = adapters.choose_ports(self._settings, host)
         if len(ports) > 1 and not self._settings.adapter:
             ports = list(rdma.working_ports(self._settings, host))
-        return [ports[rail % len(ports)] for rail in range(len(plan.rail_numbers))]
+        return [ports[rail % len(ports)] for rail in range(len(plan.first_rails))]
 
     async def _keep_working_rails(self, cluster: Cluster, peer_timeout_s: float) -> None:
         ports = [self._ports[channel] for channel in self.channels]
@@ -266,6 +277,19 @@ class Rails:
             if channel not in self.channels:
                 channel.close()
         self.plan.kept_rails, self.plan.rails = selection.kept, len(selection.kept)
+
+    async def _fill_ports(self, cluster: Cluster, floats: int) -> None:
+        """Give each port as many rails as all ranks find that it needs, and have the cores for."""
+        wanted = 1  # More threads gain pyverbs nothing, as it holds the GIL.
+        if not self._settings.rails and rdma.choose_library(self._settings.transport) == "verbs":
+            rates_gbit = [self._ports[channel].rate_gbit for channel in self.channels]
+            cores = usable_cores() / _count_neighbours(cluster)
+            wanted = count_rails_per_port(rates_gbit, cores, floats)
+        self.plan.rails_per_port = await cluster.all_reduce(wanted, min)
+        self.plan.rails *= self.plan.rails_per_port
+        if self.plan.rails_per_port > 1:
+            self.close()  # So that the locked memory is shared out anew.
+            await asyncio.to_thread(self._open_channels, cluster)
 
     def _warn_of_unused_rdma(self) -> None:
         if self._settings.transport == "auto" and (ports := adapters.all_ports()):
@@ -283,6 +307,13 @@ class Rails:
                         f"--multicast is on, but {error}. Use --multicast auto."
                     ) from None
                 self._join_failures[channel] = str(error)
+
+
+def _count_neighbours(cluster: Cluster) -> int:
+    """The processes with engines on this machine. Each process of a wrapped model has its own."""
+    launched = os.environ.get("LOCAL_WORLD_SIZE", "")
+    ranks = sum(member.host == cluster.member.host for member in cluster.members)
+    return max(ranks, int(launched) if launched.isdecimal() else 1)
 
 
 def _is_port(address: bytes) -> bool:

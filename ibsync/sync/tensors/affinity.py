@@ -1,10 +1,11 @@
 """Which cores are near a GPU."""
 
 import functools
-import os
 import subprocess
 import sys
 from pathlib import Path
+
+from ibsync.machine import own_cores_among
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _TIMEOUT_S = 60
@@ -34,10 +35,4 @@ def cores_near_gpu(index: int) -> set[int] | None:
         listed = (_PCI_DEVICES / answer.stdout.strip().lower() / "local_cpulist").read_text()
     except (OSError, subprocess.SubprocessError):
         return None
-    return _parse_cores(listed) & os.sched_getaffinity(0) or None
-
-
-def _parse_cores(listed: str) -> set[int]:
-    """`0-2,8` gives {0, 1, 2, 8}."""
-    spans = [span.split("-") for span in listed.strip().split(",") if span]
-    return {core for span in spans for core in range(int(span[0]), int(span[-1]) + 1)}
+    return own_cores_among(listed) or None
