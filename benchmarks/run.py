@@ -21,6 +21,7 @@ sys.path.append(str(HERE.parent / "tests"))
 import goodput  # noqa: E402
 import hosts  # noqa: E402
 import slow_links  # noqa: E402
+import verbs_cost  # noqa: E402
 
 from harness import processes  # noqa: E402
 
@@ -58,6 +59,7 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Result]]] = {
     "rails": engine.rails,
     "encryption": engine.encryption,
     "core": engine.core,
+    "verbs_cost": verbs_cost.verbs_cost,
     "growth": engine.growth,
     "idle": engine.idle,
     "model": model.model,
@@ -83,10 +85,12 @@ def leave_out_absent_peers(names: list[str]) -> list[str]:
     absent = {}
     if not shutil.which("mpirun"):
         absent["allreduce"] = "install Debian's openmpi-bin"
+    if not shutil.which("valgrind"):
+        absent["verbs_cost"] = "install Debian's valgrind"
     if "IBSYNC_CAFFE" not in os.environ:
         absent["caffe_step"] = "run tests/tools/real-caffe FOLDER, and set IBSYNC_CAFFE=FOLDER"
     for name in absent.keys() & set(names):
-        print(f"{name} is left out, as its peer is missing. For that, {absent[name]}.")
+        print(f"{name} is left out, as a program is missing. For that, {absent[name]}.")
     return [name for name in names if name not in absent]
 
 

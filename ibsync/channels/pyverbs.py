@@ -10,7 +10,7 @@ import select
 import time
 from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from pyverbs.addr import AH, GID, AHAttr, GlobalRoute
@@ -120,7 +120,8 @@ class PyverbsChannel:
             self._next_group_slot = 0
             for region in self._group_slots:
                 group.post_recv(region)
-            group.join_multicast(AddrInfo(src=group_ip, port_space=_PS_UDP, flags=_RAI_PASSIVE))
+            self._group_address = AddrInfo(src=group_ip, port_space=_PS_UDP, flags=_RAI_PASSIVE)
+            group.join_multicast(self._group_address)
             event = CMEvent(self._group_events)
             if event.event_type != _EVENT_MULTICAST_JOIN:
                 event.ack_cm_event()
@@ -220,6 +221,8 @@ class PyverbsChannel:
 
     def close(self) -> None:
         if self._group:
+            with suppress(PyverbsError):  # An attached queue pair cannot be destroyed.
+                self._group.leave_multicast(self._group_address)
             self._group.close()  # Before its completion queue.
             self._group = None
         self._context.close()

@@ -42,7 +42,8 @@ class Adapter(ctypes.Structure):
             "inline_sends",
             *("sl", "traffic_class"),  # Of the last unicast or connection.
             *("group_sl", "group_traffic_class", "group_rate"),  # Of the last multicast.
-            *("sends", "signalled", "post_sends", "post_receives", "polls", "notifies"),
+            *("sends", "sent_bytes", "signalled"),
+            *("post_sends", "post_receives", "polls", "notifies"),  # Calls.
             *("is_timed", "own_ns"),  # The processor time spent in the stand-in's data path.
         )
     ]

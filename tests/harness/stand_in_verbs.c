@@ -28,7 +28,7 @@ struct Adapter {
   long failing_routes, route_delay_us, failing_sends, failing_receives, receive_is_fatal, in_group;
   long route_tries, joins, relaxed_regions, first_touch_cores, inline_sends;
   long sl, traffic_class, group_sl, group_traffic_class, group_rate;
-  long sends, signalled, post_sends, post_receives, polls, notifies, is_timed, own_ns;
+  long sends, sent_bytes, signalled, post_sends, post_receives, polls, notifies, is_timed, own_ns;
 } adapters[kAdapters];
 
 struct Context {
@@ -228,7 +228,7 @@ static int post_send(struct ibv_qp* base, struct ibv_send_wr* send, struct ibv_s
     queue->sends[queue->sends_posted++ % queue->size.max_send_wr] =
         (struct Request){send->wr_id, part, handle, send->wr.ud.remote_qpn, is_signalled};
     if (handle) ++handle->sends;
-    ++adapter->sends, adapter->signalled += is_signalled;
+    ++adapter->sends, adapter->sent_bytes += part.length, adapter->signalled += is_signalled;
   }
   run_sends(queue);
   return leave(adapter, began_ns, 0);

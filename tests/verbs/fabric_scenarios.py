@@ -114,7 +114,7 @@ def marked_sums_outlive_a_link_that_goes_down(port):
         f"ip saddr 10.77.0.{n + 1} ip daddr {to} {marked} counter accept"
         for n in range(NODES)
         for to in ("239.0.0.0/8", "10.77.0.0/24")
-        if n != NODE
+        if n != NODE or to.startswith("239")  # A host hears its own multicasts.
     ]
     rules = "; ".join([*rules, "udp dport 4791 counter"])
     chain = f"chain c {{ type filter hook prerouting priority 0; {rules}; }}; "

@@ -85,8 +85,9 @@ def test_the_doctor_passes_efa(scenario):
 def test_every_packet_has_the_traffic_class(scenario):
     for output in scenario("marked_sums_outlive_a_link_that_goes_down"):
         *marked, unmarked = map(int, re.findall(r"counter packets (\d+)", output))
-        assert len(marked) == 4 and all(marked) and not unmarked
+        assert len(marked) == 5 and all(marked) and not unmarked
         assert "Using NCCL_IB_TC=106" in output and "verbs (RC)" in output
+        assert "Traceback" not in output
 
 
 def test_sums_are_exact_over_a_link_that_goes_down_and_comes_back(scenario):
