@@ -41,7 +41,9 @@ struct Datagram {
 
   // Writes size() bytes.
   void write(uint8_t* out) const {
-    uint8_t* end = std::ranges::copy(body, std::ranges::copy(head, out).out).out;
+    // GCC 12 makes std::ranges::copy a loop of 16 bytes at a time, and this a call of memmove.
+    uint8_t* end = std::copy_n(head.data(), head.size(), out);
+    end = std::copy_n(body.data(), body.size(), end);
     if (!sealer) return;
     // The next body mostly follows this one in memory, and can come in while the cipher works.
     for (size_t ahead = 0; ahead < std::min<size_t>(body.size(), 4096); ahead += 64) {
