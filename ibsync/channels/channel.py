@@ -18,7 +18,10 @@ class OpenChannel(Protocol):
     address: bytes  # For other ranks' `route`.
     datagram_bytes: int
     receive_capacity: int
-    near_cores: set[int]  # Where its thread should run. Empty for anywhere.
+
+    @property
+    def near_cores(self) -> set[int]:
+        """Where its thread should run. Empty for anywhere."""
 
     def join(self, group: int) -> None:
         """Join the multicast group with this number, or raise ChannelError."""

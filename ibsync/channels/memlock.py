@@ -10,8 +10,11 @@ HOW_TO_RAISE = (
     "`docker run --ulimit memlock=-1`."
 )
 
-CONNECTION_BYTES = 4 << 20  # What the link of a collective to one rank locks, at its full size.
+FULL_SLOT_BYTES, SMALLEST_SLOT_BYTES = 128 << 10, 4 << 10  # Of a collective's link to one rank.
 
+_LINK_SLOTS = 32
+# A process may be in several groups, and in a large group it links to only some of the ranks.
+_FEWEST_LINKS, _MOST_LINKS = 8, 64
 _CAP_IPC_LOCK = 14
 _RINGS_PART = 0.75  # The rest is for the adapter's own queues, short-lived channels, and NCCL.
 
@@ -31,6 +34,20 @@ def fits(ring_bytes: int) -> bool:
 def needed_for(ring_bytes: int) -> int:
     """Return the limit that rings of this size in all need."""
     return math.ceil(ring_bytes / _RINGS_PART)
+
+
+def link_slot_bytes(limit: int | None, ranks: int) -> int:
+    """Return the largest slots with which a process's links in a group fit this limit."""
+    slots, size = _LINK_SLOTS * min(max(ranks - 1, _FEWEST_LINKS), _MOST_LINKS), FULL_SLOT_BYTES
+    while limit is not None and size > SMALLEST_SLOT_BYTES and needed_for(slots * size) > limit:
+        size //= 2
+    return size
+
+
+def most_ranks_at_full_size(limit: int) -> float:
+    """Return the size of the largest group whose links this limit does not cut down."""
+    links = int(limit * _RINGS_PART) // (_LINK_SLOTS * FULL_SLOT_BYTES)
+    return math.inf if links >= _MOST_LINKS else 1 + links * (links >= _FEWEST_LINKS)
 
 
 def _is_exempt() -> bool:

@@ -26,7 +26,10 @@ class SealedChannel:
         self.overhead_bytes = self._keys.overhead_bytes
         self.datagram_bytes = inner.datagram_bytes - self.overhead_bytes
         self.receive_capacity = inner.receive_capacity
-        self.near_cores = inner.near_cores
+
+    @property
+    def near_cores(self) -> set[int]:
+        return self.inner.near_cores
 
     def join(self, group: int) -> None:
         self.inner.join(group)

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import importlib.util
+import math
 import re
 import runpy
 from collections.abc import Iterator
@@ -62,15 +63,17 @@ def _check_locked_memory() -> Finding:
         return Finding("ok", "locked memory", "No limit on locked memory binds this process.")
     text = f"Each process may lock {limit_bytes} bytes"
     needed_bytes = memlock.needed_for(MAX_RAILS * rdma.ring_bytes())
-    ranks = 1 + limit_bytes // memlock.needed_for(memlock.CONNECTION_BYTES)
+    ranks = memlock.most_ranks_at_full_size(limit_bytes)
     if limit_bytes >= needed_bytes:
-        text += f", which is enough for {MAX_RAILS} rails, or for collectives among {ranks} ranks."
+        group = "of any size" if ranks == math.inf else f"among {ranks} ranks"
+        text += f", which is enough for {MAX_RAILS} rails, or for collectives {group}."
         return Finding("ok", "locked memory", text)
+    larger = f" among more than {ranks} ranks" if ranks > 1 else ""
     return Finding(
         "warning",
         "locked memory",
         f"{text}. Receive queues of full depth on {MAX_RAILS} rails need {needed_bytes}, and "
-        f"collectives among more than {ranks} ranks get smaller buffers.",
+        f"collectives{larger} get smaller buffers.",
         f"{memlock.HOW_TO_RAISE} Under Slurm, set LimitMEMLOCK=infinity for slurmd and "
         "PropagateResourceLimitsExcept=MEMLOCK.",
     )

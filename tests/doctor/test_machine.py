@@ -121,10 +121,10 @@ def test_the_usual_8_mib_of_locked_memory_is_too_little(sysfs, doctor, monkeypat
 def test_locked_memory_is_enough_only_if_nothing_is_cut_down(sysfs, doctor, monkeypatch, capsys):
     sysfs.roce("mlx5_0", "10.1.0.5/24")
     monkeypatch.setattr(memlock, "limit_bytes", lambda: 80 << 20)
-    says(doctor(), ["warning locked memory", "on 8 rails need", "more than 15 ranks"])
+    says(doctor(), ["warning locked memory", "on 8 rails need", "more than 16 ranks"])
     monkeypatch.setattr(memlock, "limit_bytes", lambda: 256 << 20)
     assert main(["doctor", "--json"]) == 0
-    assert "enough for 8 rails, or for collectives among 48 ranks" in capsys.readouterr().out
+    assert "enough for 8 rails, or for collectives among 49 ranks" in capsys.readouterr().out
 
 
 def test_roce_without_a_traffic_class_gets_a_note(sysfs, capsys, monkeypatch):

@@ -1,5 +1,5 @@
 // A stand-in for libibverbs and librdmacm: adapters in one process, joined through memory.
-// stand_in.py loads it. It has the failures of real adapters that Soft-RoCE lacks, and counts calls.
+// stand_in.py loads it. It has the failures of real adapters that Soft-RoCE lacks, and counters.
 //
 // As on mlx5, a send's slot is freed only when a completion at or after it is polled, a failed send
 // leaves the queue in SQE, and a change of state starts from the state that the driver has cached.
@@ -157,7 +157,8 @@ static void deliver(const struct Adapter* from, const struct ibv_sge* part, stru
     if (to->receive_is_fatal) queue->state = IBV_QPS_ERR;
     return flush_receives(queue);
   }
-  const struct ibv_sge* room = &queue->receives[queue->receives_done % queue->size.max_recv_wr].part;
+  const uint64_t next = queue->receives_done % queue->size.max_recv_wr;
+  const struct ibv_sge* room = &queue->receives[next].part;
   require(kGrhBytes + part->length <= room->length, "a receive was too short");
   // Not memmove, whose bytes the benchmark counts.
   bcopy((void*)part->addr, (char*)room->addr + kGrhBytes, part->length);

@@ -14,7 +14,7 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from ibsync import forks
-from ibsync.channels import adapters
+from ibsync.channels import adapters, memlock
 from ibsync.cluster.control_pb2 import Envelope
 from ibsync.cluster.event_loop import BackgroundLoop
 from ibsync.cluster.tcp.connection import (
@@ -31,7 +31,7 @@ from ibsync.cluster.tcp.listener import Listener
 from ibsync.cluster.tcp.session import KeyedSocket
 from ibsync.collectives.transport import shm
 from ibsync.collectives.transport.peer_table import Address, PeerTable, this_machine
-from ibsync.collectives.transport.rdma import RdmaPort, largest_slot_bytes, open_ports
+from ibsync.collectives.transport.rdma import RdmaPort, open_ports
 from ibsync.collectives.transport.rdma_links import RdmaLinks, native_records
 from ibsync.config.settings import GroupSettings
 from ibsync.engine import _collective
@@ -98,7 +98,7 @@ class Connector:
             no_verbs=no_verbs,
             has_adapter=bool(adapters.all_ports()),
             has_rc=bool(self._ports) and all(port.has_rc for port in self._ports),
-            slot_bytes=largest_slot_bytes(),
+            memlock_bytes=memlock.limit_bytes(),
             ports=[port.offer for port in self._ports],
             names_ports=bool(settings.network.adapter),
             rank=gateway.rank if gateway else 0,

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from ibsync.channels import memlock
 from ibsync.collectives.transport.lanes import PortOffer
 from ibsync.config.settings import Switch
 from ibsync.errors import ChannelError, ClusterError, InputError
@@ -44,7 +45,7 @@ class Address:
     no_verbs: str  # Why it cannot use verbs; empty if it can.
     has_adapter: bool
     has_rc: bool
-    slot_bytes: int  # The largest that its locked memory allows on a verbs link.
+    memlock_bytes: int | None  # Its limit on locked memory.
     ports: Sequence[PortOffer] = ()
     names_ports: bool = False  # The user has chosen them.
     rank: int = 0  # In a job: the rank through whose port its inner listener is called.
@@ -91,7 +92,9 @@ class PeerTable:
                 f"--encrypt is {self.encrypt} on {self.names[0]}, but {addresses[odd].encrypt} on "
                 f"{self.names[odd]}. Give every rank the same."
             )
-        self.slot_bytes = min(each.slot_bytes for each in addresses)
+        self.slot_bytes = min(
+            memlock.link_slot_bytes(each.memlock_bytes, len(addresses)) for each in addresses
+        )
         self.peer_timeout = max(each.peer_timeout for each in addresses)
         shm = all(each.shm for each in addresses)
         machines: dict[object, list[int]] = {}

@@ -17,20 +17,10 @@ from ibsync.collectives.transport.peer_table import PeerTable
 from ibsync.config.settings import NetworkSettings
 from ibsync.engine import _collective
 from ibsync.errors import ChannelError, IBSyncError
+from ibsync.machine import running_on
 
 if TYPE_CHECKING:
     from ibsync.engine._collective_verbs import RcLink, Writer
-
-
-def largest_slot_bytes() -> int:
-    """Return the largest slot for an RC link that the locked-memory limit allows.
-
-    A link locks 32 slots, and the limit is for all the links of all this user's ranks.
-    """
-    limit_bytes = memlock.limit_bytes()
-    if limit_bytes is None:
-        return 128 << 10
-    return next((size for size in (128 << 10, 16 << 10) if size << 11 <= limit_bytes), 4 << 10)
 
 
 def open_ports(settings: NetworkSettings, host: str) -> list["RdmaPort"]:
@@ -115,7 +105,10 @@ class DatagramLinks:
     def __init__(self, bare: OpenChannel, peer_table: PeerTable, rank: int) -> None:
         self._channel = channel = SealedChannel(bare, peer_table.job, 0, peer_table.encrypt)
         self._peer_table, timeout_ns = peer_table, round(peer_table.peer_timeout * 1e9)
-        self._mux = _collective.DatagramMux(channel.native(rank), peer_table.job, rank, timeout_ns)
+        with running_on(channel.near_cores):
+            self._mux = _collective.DatagramMux(
+                channel.native(rank), peer_table.job, rank, timeout_ns
+            )
         self.endpoint = json.dumps(
             [channel.address.hex(), channel.datagram_bytes, channel.receive_capacity]
         )

@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from ibsync.channels.memlock import SMALLEST_SLOT_BYTES
 from ibsync.cluster.tcp.session import KeyedSocket, Session
 from ibsync.collectives.transport.lanes import Lane, choose_home, keep_fast, pair_ports
 from ibsync.collectives.transport.peer_table import PeerTable
@@ -17,7 +18,6 @@ from ibsync.engine import _collective
 log = logging.getLogger("ibsync")
 
 _LOOK_S = 0.005
-_SMALLEST_SLOT_BYTES = 4 << 10
 
 # Takes a peer, a purpose, this end's endpoint, and a function that is given the other end's.
 # Returns the connection, and that function's result.
@@ -108,7 +108,7 @@ class RdmaLinks:
     ) -> tuple[KeyedSocket, Sequence[_collective.Link]]:
         # The lanes share the memory that one link may lock.
         slot_bytes = self._peer_table.slot_bytes >> (len(ports) - 1).bit_length()
-        slot_bytes = max(slot_bytes, _SMALLEST_SLOT_BYTES)
+        slot_bytes = max(slot_bytes, SMALLEST_SLOT_BYTES)
         links = [self._ports[port].open_link(slot_bytes) for port in ports]
 
         def attach(endpoint: str) -> None:
