@@ -127,7 +127,7 @@ class GroupSettings(_CommonSettings):
 _NETWORK = options_of(NetworkSettings)
 OPTIONS = options_of(Settings, NetworkSettings)
 
-# A group has one rail and no multicast. One variable gives the transport for both modes of
+# A group has no rails and no multicast. One variable gives the transport for both modes of
 # training, so `tcp` and `udp` both mean "not RDMA".
 GROUP_OPTIONS = {
     name: each

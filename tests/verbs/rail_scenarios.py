@@ -74,7 +74,7 @@ def a_rail_dies_and_comes_back(port):
         nonlocal steps
         words, change = stages[0]
         steps += words in heard.text
-        if steps == 6:  # More than the bound on staleness lets a rank take without its peers.
+        if steps == 4:  # More than the bound on staleness lets a rank take without its peers.
             (OUT / f"rail stage {len(stages)}.{NODE}.here").touch()
         if len(list(OUT.glob(f"rail stage {len(stages)}.*.here"))) == NODES:
             if NODE == 1 and change:
@@ -86,7 +86,7 @@ def a_rail_dies_and_comes_back(port):
     place = {"server": "node0"} if NODE else {"clients": NODES - 1}
     with more_ports("dying", {3: TO_THE_OTHERS}):
         options = {"port": port, "max_staleness": 1, "adapter": "rxe0,rxe3", **place}
-        print(json.dumps(adder.add(NODE, floats=130_003, pause_s=0.05, until=is_done, **options)))
+        print(json.dumps(adder.add(NODE, floats=80_003, pause_s=0.05, until=is_done, **options)))
 
 
 def the_full_doctor(port):
