@@ -13,10 +13,11 @@ from library.writes import barrier, by_copies, by_new_memory, by_state_dict, sgd
 from torch import nn
 
 from harness.processes import PATIENCE_S, wait_until
-from ibsync import DivergedError
+from ibsync import ClusterError, DivergedError
 from ibsync.collectives.group import Group
 from ibsync.errors import CutOffError
 from ibsync.library.async_mode import frozen, frozen_sweep
+from ibsync.sync.engines.engines import Engines
 from ibsync.sync.job.job import Job
 from ibsync.sync.tensors import contexts, device_merger
 
@@ -377,6 +378,47 @@ def test_a_joiner_gets_the_jobs_and_cannot_bring_its_own(device, load, caplog):
     (expected := make_model())[2].other.fill_(2)
     assert_same(run_with_joiners(1, 1, work, may_join), [frozen_state(expected)] * 2)
     assert ("discarded" in caplog.text) == bool(load)
+
+
+def test_a_joiner_finds_no_blanks_in_a_tensor_that_a_lone_rank_has_thawed(monkeypatch):
+    may_join, together, begin_epoch = threading.Event(), barrier(2), Engines.begin_epoch
+
+    def take_no_deltas(engines, view):
+        engines.retire()
+        begin_epoch(engines, view)
+
+    monkeypatch.setattr(Engines, "begin_epoch", take_no_deltas)
+    seen = []
+
+    def work(index, join):
+        with join(net := make_model(index), sgd(net)) as sync:
+            if not index:
+                net[2].table.fill_(2)
+                sync.flush()
+                may_join.set()
+            together()
+            seen.append(net[2].table.unique().tolist())
+            raise Killed
+
+    run_with_joiners(1, 1, work, may_join)
+    assert seen == [[2], [2]]
+
+
+def test_a_joiner_that_is_left_alone_without_them_does_not_start(monkeypatch):
+    may_join, has_asked = threading.Event(), threading.Event()
+    monkeypatch.setattr(frozen.FrozenTensors, "export", lambda *_: has_asked.set() or b"")
+
+    def work(index, join):
+        if index:
+            with pytest.raises(ClusterError, match="lost its frozen weights"):
+                join(net := make_model(index), sgd(net))
+            return
+        with join(net := make_model(), sgd(net)):
+            may_join.set()
+            assert has_asked.wait(PATIENCE_S)
+            raise Killed
+
+    run_with_joiners(1, 1, work, may_join)
 
 
 @pytest.mark.parametrize("is_undone", [True, False])

@@ -200,6 +200,9 @@ class EnginePath(DataPath):
     def checksum(self, start: int, end: int) -> int:
         return fill_checksum(self._read_parts(slice(start, end)))
 
+    def publish_alone(self, start: int, end: int) -> None:
+        self.buffer.publish_alone(start, end - start)
+
     def retire(self) -> None:
         self.engines.retire()
 

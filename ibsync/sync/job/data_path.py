@@ -68,6 +68,9 @@ class DataPath:
         """Of this span of the weights, as a load's fill has it. It runs on a thread."""
         return 0
 
+    def publish_alone(self, start: int, end: int) -> None:
+        """In a job of one rank: make a fill the first thing that a joiner gets of this span."""
+
     def retire(self) -> None:
         """Take no more changes from other ranks."""
 

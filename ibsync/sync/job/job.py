@@ -278,6 +278,9 @@ class Job:
         """`thawed` has a bit for each tensor that was filled. Then it waits until all have them."""
         if thawed:
             await self.until(lambda: self.loads.is_filled)
+            assert self.loads.wanted
+            for fill in self.loads.wanted.fills if len(self.ranks) == 1 else ():
+                self._path.publish_alone(fill.start, fill.end)
             self._path.thawed |= thawed
         self.loads.release()
         self._urgent.set()

@@ -97,6 +97,7 @@ void bind_buffer(py::module_& module) {
                              [&](float* values) { return self.assign(values, start, count); });
           },
           "part"_a.noconvert(), "start"_a)
+      .def("publish_alone", &Buffer::publish_alone, "start"_a, "count"_a, WithoutGil())
       .def("flush", &Buffer::flush, "ticket"_a)
       .def("wait_settled", &Buffer::wait_settled, "ticket"_a, "timeout_ns"_a, WithoutGil());
 }

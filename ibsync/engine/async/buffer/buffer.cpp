@@ -163,6 +163,18 @@ void Buffer::load(const float* weights) {
   }
 }
 
+void Buffer::publish_alone(uint64_t start, uint64_t count) {
+  if (start > floats_ || count > floats_ - start) throw std::invalid_argument("past the buffer");
+  std::vector<float> scratch(chunk_floats_);
+  for (uint64_t done = 0, part; done < count; done += part) {
+    const uint32_t chunk = (start + done) / chunk_floats_, offset = (start + done) % chunk_floats_;
+    part = std::min<uint64_t>(chunk_floats_ - offset, count - done);
+    StripeLock lock(stripe_of(chunk));
+    const float* found = value(chunk, offset, part, scratch.data());
+    std::memmove(position(chunk) + offset, found, part * sizeof(float));
+  }
+}
+
 uint64_t Buffer::assign(const float* values, uint64_t start, uint64_t count) {
   if (start > floats_ || count > floats_ - start) throw std::invalid_argument("past the buffer");
   for (uint64_t done = 0, part; done < count; done += part) {

@@ -109,6 +109,9 @@ class Buffer {
   void read(float* weights) const { read(weights, 0, floats_); }
   void read(float* values, uint64_t start, uint64_t count) const;
   void load(const float* weights);  // Sets every position, before any engine runs.
+  // Copies a load of these values into their positions, as engines that have no peer never do.
+  // They must have none now, and no delta for these values may be waiting.
+  void publish_alone(uint64_t start, uint64_t count);
   // Hands over a load, and returns its ticket. The caller's earlier tickets should be settled:
   // where a delta is still pending, the load takes in the whole chunk as this rank sees it.
   uint64_t assign(const float* values, uint64_t start, uint64_t count);
