@@ -40,12 +40,15 @@ def verbs_cost() -> Iterator[Result]:
             script = [RANKS / "on_stand_in.py", provider, counter, encrypt, str(mib), str(cycles)]
             return json.loads(subprocess.check_output([*under, sys.executable, *script]))
 
+        memcpys_ns = []
         for encrypt in 2 * ("on", "off"):
             for cycle in run(encrypt, 64, 5):
+                memcpys_ns.append(DATAGRAM_BYTES * cycle["memcpy_ns_per_byte"])
                 datagrams = cycle["sent_bytes"] / DATAGRAM_BYTES
                 times.add(f"--encrypt {encrypt}", cycle["engine_ns"] / datagrams)
                 for field, name in CALLS.items() if encrypt == "on" else ():
                     calls.add(name, 100 * cycle[field] / datagrams)
+        times.add("memcpy", *memcpys_ns)
         for encrypt in ("on", "off"):
             name = f"--encrypt {encrypt}"
             for cycle in run(encrypt, 16, 3, ["env", f"LD_PRELOAD={counter}"]):

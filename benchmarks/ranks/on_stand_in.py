@@ -10,6 +10,7 @@ import logging
 import os
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -25,7 +26,7 @@ FIELDS = "sends", "sent_bytes", "signalled", "post_sends", "post_receives", "pol
 WARM_UP_CYCLES = 2
 
 
-def totals(fabric: Fabric, counter: ctypes.CDLL) -> dict[str, int]:
+def totals(fabric: Fabric, counter: ctypes.CDLL) -> dict[str, float]:
     found = {name: sum(getattr(each, name) for each in fabric.adapters) for name in FIELDS}
     tasks = Path("/proc/self/task").iterdir()
     engines = [each for each in tasks if (each / "comm").read_text() == "ibsync-engine\n"]
@@ -34,12 +35,19 @@ def totals(fabric: Fabric, counter: ctypes.CDLL) -> dict[str, int]:
     return found | {"copied_bytes": ctypes.c_long.in_dll(counter, "copied_bytes").value}
 
 
+def time_memcpy(to: np.ndarray, source: np.ndarray) -> float:
+    began_ns = time.thread_time_ns()
+    np.copyto(to, source)
+    return (time.thread_time_ns() - began_ns) / source.nbytes
+
+
 def main(provider: str, counter_path: str, encrypt: str, mib: str, cycles: str) -> None:
     # On one core each engine finds work waiting, as at line rate, and the ranks take turns.
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     logging.getLogger("ibsync").setLevel(logging.ERROR)
     counter, port = ctypes.CDLL(counter_path), free_port()
     arrays = [np.ones(int(mib) << 18, np.float32) for _ in range(2)]
+    spare = arrays[0].copy()
     options = {"transport": "verbs", "interface": "lo", "rails": 1, "wire": "fp32", "merge": "sum"}
     options |= {"encrypt": encrypt, "port": port, "peer_timeout": 600}
 
@@ -62,6 +70,7 @@ def main(provider: str, counter_path: str, encrypt: str, mib: str, cycles: str) 
             before = totals(fabric, counter)
             list(threads.map(cycle, range(2)))
             costs.append({name: n - before[name] for name, n in totals(fabric, counter).items()})
+            costs[-1]["memcpy_ns_per_byte"] = time_memcpy(spare, arrays[0])
         counter.count_instructions(False)
         list(threads.map(IBSync.close, syncs))
     expected = 1 + 2 * (WARM_UP_CYCLES + int(cycles))

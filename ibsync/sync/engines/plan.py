@@ -11,7 +11,7 @@ from ibsync.errors import InputError
 
 log = logging.getLogger("ibsync")
 
-_ENGINE_GBIT = 25  # What one engine carries each way, by the model in docs/performance.md.
+_ENGINE_GBIT = 25  # What one engine should carry each way, by the model in docs/performance.md.
 _LEAST_RAIL_FLOATS = 1 << 18  # For less, waking another thread costs about as much as it saves.
 
 
