@@ -17,7 +17,8 @@ Kind = Literal["sums", "kill", "collectives"]
 Figures = dict[str, Any]
 
 _ROUNDS = 8
-_STEPS_AROUND_KILL = 10
+_ENOUGH_S = 3.0  # After this, two rounds of sums will do.
+_STEPS_AROUND_KILL = 3
 _PAUSE_S = 0.01
 
 
@@ -79,10 +80,12 @@ class _Tally:
 
 
 def _add_sums(trial: Trial, seat: Seat) -> Figures:
-    tally, times_s = _Tally(trial, seat), []
+    tally, times_s = _Tally(trial, seat), list[float]()
     with tally.sync as sync:
         for _ in range(_ROUNDS):
-            sync.barrier()
+            # The call also starts the round on all ranks together.
+            if sync.broadcast(len(times_s) >= 2 and sum(times_s) > _ENOUGH_S):
+                break
             times_s.append(tally.step())
     return tally.figures() | {"round_s": statistics.median(times_s)}
 
