@@ -8,6 +8,8 @@ from ibsync.doctor.findings import Finding, Level
 from ibsync.trials.process import Outcome
 from ibsync.trials.work import Figures, Trial
 
+# A trial computes nothing, so its solvers do little but wait.
+_EXPECTED = "waiting for their changes to be merged"
 _WRONG_FIX = "Please report this, with the file. Check the machines' memory too."
 _FAILED_FIX = "Mend what the other findings name. The file has the ranks' logs."
 
@@ -16,7 +18,12 @@ def judge(trial: Trial, outcomes: Sequence[Outcome], names: Sequence[str]) -> li
     """`outcomes` and `names` are by rank."""
     found = _judge_results(trial, outcomes, names)
     # Such as that a pair fell back to TCP, so that the trial tried less than its name says.
-    warnings = ((rank, line) for rank, each in enumerate(outcomes) for line in each.warnings)
+    warnings = (
+        (rank, line)
+        for rank, each in enumerate(outcomes)
+        for line in each.warnings
+        if _EXPECTED not in line
+    )
     if trial.kind != "kill" and (first := next(warnings, None)):
         text = f"{describe(trial)}: rank {first[0]} warned: {first[1].rstrip('.')}."
         found.append(Finding("note", trial.kind, text))
