@@ -303,6 +303,63 @@ def test_a_rounding_of_a_tensor_that_another_rank_has_thawed_rolls_nobody_back(d
     assert run_ranks(2, work) == [[3], [3]]
 
 
+def undo_roughly(table):
+    table += (offset := torch.randn_like(table) / 1000)
+    table -= offset
+
+
+@pytest.mark.parametrize(
+    ("write", "kept"),
+    [
+        (undo_roughly, 1),
+        (lambda table: table[0].zero_(), 0.99),
+        (lambda table: table[:, 5].zero_(), 0),
+    ],
+)
+def test_a_write_and_a_step_keep_the_others_training_outside_the_written_blocks(write, kept):
+    together, first = barrier(2), make_model()[2].table
+
+    def work(index, join):
+        table = (net := make_model())[2].table
+        with join(net, optimizer := torch.optim.SGD(net.parameters(), 1e-3)) as sync:
+            for _ in range(8):
+                train(net, optimizer, 1)
+            sync.flush()
+            together()
+            if not index:
+                together()
+                write(table.data)
+            optimizer.zero_grad()
+            table.requires_grad_().grad = torch.ones_like(table)
+            for _ in range(1 + 49 * index):
+                optimizer.step()
+            if index:
+                sync.flush()
+                together()
+        return table.detach()
+
+    table, _ = run_ranks(2, work)
+    assert (table < first - 0.01).float().mean() >= kept
+    assert kept or table[:, 5].abs().max() < 0.01
+
+
+def test_a_write_that_is_not_finite_reaches_no_checkpoint_in_an_outage(tmp_path):
+    together = barrier(2)
+
+    def work(index, join):
+        net = make_model()
+        with join(net, optimizer := sgd(net), checkpoint=tmp_path / f"{index}.pt") as sync:
+            train(net, optimizer, 3)
+            together()
+            if index:
+                net[2].table.data[300, 7] = torch.nan
+                sync._rank._job.error = CutOffError("It is cut off.")
+                train(net, optimizer, 1)
+
+    assert isinstance(start_ranks(2, work)[1].exception(), DivergedError)
+    assert not list(tmp_path.glob("1.*"))
+
+
 def test_a_sum_stays_exact():
     def work(index, join):
         (net := make_model())[2].table.zero_()

@@ -10,6 +10,8 @@ from ibsync.library.model.inventory import Item
 
 PIECE_BLOCKS = 64  # Each piece has a digest, and travels as one message.
 PIECE_VALUES = PIECE_BLOCKS * BLOCK_VALUES
+_RUN_VALUES = 1024 * BLOCK_VALUES  # Bounds the temporaries.
+_ROUNDINGS = 32  # Of the largest value. A block's roundings add up to its size's root at most.
 
 Blocks = NDArray[np.bool_]
 
@@ -21,6 +23,7 @@ class FrozenTensor:
         self.item, self.pieces = item, count_pieces(len(values))
         self.before_step: Tensor | None = None  # A copy, once an optimizer may change it.
         self._checksums = sum_blocks(values)  # Of the job's values, once those have come.
+        self._totals = _total_blocks(values)  # Likewise.
         self.values, self._address, self._version = values, values.data_ptr(), item.version
         self.is_suspect = False
         self.is_mostly_written = False  # By a sample, since it last held the job's values.
@@ -48,6 +51,13 @@ class FrozenTensor:
             self._version, self.is_mostly_written = self.item.version, False
         return changed
 
+    def is_only_rounded(self) -> bool:
+        """Whether no block's total has moved further than the rounding of its values explains."""
+        values = self.unstepped
+        largest = max(abs(float(each)) for each in values.aminmax())
+        slack = _ROUNDINGS * torch.finfo(values.dtype).eps * largest
+        return bool((np.abs(_total_blocks(values) - self._totals) <= slack).all())
+
     def check_run(self, start: int, stop: int) -> None:
         """Make it suspect if it has been written between these edges of blocks."""
         known = self._checksums[start // BLOCK_VALUES : stop // BLOCK_VALUES]
@@ -72,6 +82,7 @@ class FrozenTensor:
     def note_piece(self, piece: int, values: Tensor) -> None:
         """These are the job's values."""
         self._checksums[_blocks_of(piece)] = sum_blocks(values)
+        self._totals[_blocks_of(piece)] = _total_blocks(values)
 
     def write_piece(self, piece: int, values: Tensor) -> None:
         with torch.inference_mode():  # The tensor may have been made in it.
@@ -80,6 +91,13 @@ class FrozenTensor:
 
 def count_pieces(values: int) -> int:
     return -(-values // PIECE_VALUES)
+
+
+def _total_blocks(values: Tensor) -> NDArray[np.float32]:
+    whole = len(values) // BLOCK_VALUES * BLOCK_VALUES
+    runs = [run.view(-1, BLOCK_VALUES) for run in values[:whole].split(_RUN_VALUES)]
+    runs += [values[None, whole:]] * (whole < len(values))
+    return torch.cat([run.sum(1, dtype=torch.float32) for run in runs]).cpu().numpy()
 
 
 def _values_of(piece: int) -> slice:

@@ -153,6 +153,7 @@ class AsyncSolver:
     def merge_offline(self) -> None:
         """Leave sound weights, with all that this rank knows of, after the job has failed."""
         if self._thawer:
+            self._thawer.check_written()
             self._thawer.take_unwritten()
         with self._target.moving():
             self._context.merge_offline()

@@ -94,8 +94,9 @@ class Thawer:
     def look(self, writes: Sequence[Write], *, in_full: bool) -> None:
         """Before a merge: find what has been written. `writes` are those that may be loads."""
         self._judged = {each.tensor: each.least_change is None for each in writes}
-        for number in self._judged:  # A load holds the step that has followed it.
-            self._frozen.tensors[number].before_step = None
+        for number, is_whole in self._judged.items():
+            if is_whole:  # Such a load holds the step that has followed it.
+                self._frozen.tensors[number].before_step = None
         if in_full:
             self._frozen.sweep.read_all()
         else:
@@ -123,6 +124,14 @@ class Thawer:
         """As `take_thawed`, when no load can be made any more."""
         self.look([], in_full=False)
         self._take([n for n in self.tensors if self._is_thawed(n) and n not in self._written])
+
+    def check_written(self) -> None:
+        """Raise if a write that has not been handed over is not finite."""
+        self.look([], in_full=True)
+        for number in self._written:
+            check_finite(
+                self._frozen.tensors[number].item.name, self._frozen.tensors[number].values
+            )
 
     def discard_writes(self) -> None:
         """Give the frozen tensors the job's values again, which takes another rank."""
@@ -176,10 +185,14 @@ class Thawer:
         loads: dict[int, Blocks | None] = {
             number: blocks
             for number, blocks in self._written.items()
-            if number in self._judged or not self._frozen.tensors[number].is_mostly_written
+            if self._is_thawed(number) and (number in self._judged or not self._is_slight(number))
         }
         loads |= {number: None for number, is_whole in self._judged.items() if is_whole}
         return {number: blocks for number, blocks in loads.items() if self._is_thawed(number)}
+
+    def _is_slight(self, number: int) -> bool:
+        tensor, is_spread = self._frozen.tensors[number], self._written[number].mean() > 0.5
+        return tensor.is_mostly_written or (is_spread and tensor.is_only_rounded())
 
     def _begin_load(
         self, spans: Sequence[Load.Span], fills: Sequence[int], loads: dict[int, Blocks | None]
