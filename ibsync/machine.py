@@ -32,10 +32,10 @@ def cpu_quotas() -> Iterator[float]:
             yield quota / period
 
 
-def usable_cores() -> float:
-    """Return how many physical cores' worth of time this process may have."""
+def usable_cores(among: int = 1) -> float:
+    """Return how many physical cores' worth of time this process may have, as one `among` many."""
     physical = psutil.cpu_count(logical=False) or math.inf
-    return min(len(os.sched_getaffinity(0)), physical, *cpu_quotas())
+    return min(len(os.sched_getaffinity(0)), *(each / among for each in (physical, *cpu_quotas())))
 
 
 def own_cores_among(listed: str) -> set[int]:

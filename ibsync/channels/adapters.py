@@ -142,6 +142,10 @@ class Port:
         """The routable IP addresses among the GIDs. Only RoCE has any."""
         return [_host_of(gid) for gid in self.gids if self.is_roce and not gid.value.is_link_local]
 
+    def is_among(self, names: nccl.NameList) -> bool:
+        """Whether NCCL_IB_HCA admits it. NCCL reaches EFA through a plugin, which ignores that."""
+        return self.is_efa or names.admits(self.device, self.number)
+
     def addressing(self, settings: NetworkSettings, gid: Gid) -> Addressing:
         marks = choose_mark("sl", settings), choose_mark("traffic_class", settings)
         return Addressing(
@@ -153,17 +157,18 @@ class Port:
 
         On RoCE: version 2, routable, IPv4, and best of all the address that the job uses.
         """
-        gids, source = list(self.gids), ""
-        if wanted_index is None and self.is_roce:  # NCCL too ignores its variable elsewhere.
-            wanted_index, source = nccl.read_number("gid_index"), ", which NCCL_IB_GID_INDEX names"
+        gids, is_given = list(self.gids), wanted_index is not None
+        if not is_given and self.is_roce:  # NCCL too ignores its variable elsewhere.
+            wanted_index = nccl.read_number("gid_index")
         if wanted_index is not None:
             for gid in gids:
                 if gid.index == wanted_index:
                     return gid
             choices = "; ".join(f"{gid.index} ({gid.kind} {gid.value})" for gid in gids)
-            raise InputError(
-                f"{self} has no GID {wanted_index}{source}. Its --gid-index can be: {choices}."
-            )
+            lack = f"{self} has no GID {wanted_index}"
+            if is_given:
+                raise InputError(f"{lack}. Its --gid-index can be: {choices}.")
+            nccl.warn_of_ignored(f"{lack}, which NCCL_IB_GID_INDEX names.")
         if self.is_roce:
             gids = [gid for gid in gids if gid.kind == "RoCE v2" and not gid.value.is_link_local]
             gids.sort(key=lambda gid: (not gid.value.ipv4_mapped, _host_of(gid) != host))
@@ -256,7 +261,7 @@ def choose_ports(settings: NetworkSettings, host: str | None) -> list[Port]:
             "subnet manager runs; or use --transport udp."
         )
     if names := nccl.read_names("adapter"):
-        usable = [port for port in usable if names.admits(port.device, port.number)]
+        usable = [port for port in usable if port.is_among(names)]
         if not usable:
             raise ChannelError(
                 f"{names} leaves none of the active RDMA ports: {listing}. Correct it, or name "

@@ -41,15 +41,21 @@ def nccl_address() -> str:
     """The address on the first interface that NCCL_SOCKET_IFNAME admits, or "".
 
     Loopback does not count: it is named for NCCL's traffic within one machine.
+    Where the list settles no choice, a rank behind NAT keeps the address at which it is seen.
     """
     if not (names := nccl.read_names("interface")):
         return ""
-    admitted = [name for name, state in psutil.net_if_stats().items() if state.isup]
-    admitted = [name for name in psutil.net_if_addrs() if name in admitted and names.admits(name)]
-    for family in (socket.AF_INET, socket.AF_INET6):
-        for address in (each for name in admitted for each in addresses_of(name, family)):
-            if not ipaddress.ip_address(address).is_loopback:
-                return address
+    up = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    found = [
+        (name, address)
+        for family in (socket.AF_INET, socket.AF_INET6)
+        for name in psutil.net_if_addrs()
+        for address in addresses_of(name, family)
+        if name in up and not ipaddress.ip_address(address).is_loopback
+    ]
+    if admitted := [each for each in found if names.admits(each[0])]:
+        has_choice = len(dict(admitted if names.excludes else found)) > 1
+        return admitted[0][1] if has_choice else ""
     log.warning("%s admits no interface that leads to other machines, and is ignored", names)
     return ""
 

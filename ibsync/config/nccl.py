@@ -1,6 +1,7 @@
 """NCCL's network variables, which stand in for options that are unset. Clusters already set them.
 
 They are read where they are used, so a variable for RDMA does not concern a job over UDP.
+They were set for another program, so one that makes no sense here is ignored, with a warning.
 """
 
 import functools
@@ -51,7 +52,11 @@ def read_number(option: str) -> int | None:
     variable, text = _look_up(option)
     if text in ("", "-1"):  # NCCL's own default.
         return None
-    value: int = OPTIONS[option].read(text, variable)
+    try:
+        value: int = OPTIONS[option].read(text, variable)
+    except InputError as error:
+        warn_of_ignored(str(error))
+        return None
     _log_use(option, text)
     return value
 
@@ -63,14 +68,17 @@ def read_names(option: str) -> NameList | None:
     entries = []
     for entry in rest.removeprefix("=").split(","):
         name, port, *_ = f"{entry.strip()}:".split(":")  # A rail and a plane may follow the port.
-        if port not in ("", "-1") and not port.isdecimal():
-            raise InputError(f"{variable} is {text!r}; it must be like [^][=]NAME[:PORT],...")
         if name:
             entries.append((name, int(port) if port.isdecimal() else None))
     if not entries:
         return None
     _log_use(option, text)
     return NameList(f"{variable}={text}", text != rest, rest.startswith("="), tuple(entries))
+
+
+@functools.cache
+def warn_of_ignored(problem: str) -> None:
+    log.warning("%s The variable is ignored.", problem)
 
 
 def _look_up(option: str) -> tuple[str, str]:

@@ -33,7 +33,7 @@ def check_ports(settings: NetworkSettings) -> Iterator[Finding]:
             adapters.choose_ports(settings, None)  # It says what there is.
         ports = [port for port in ports if port.device in names or str(port) in names]
     elif listed := nccl.read_names("adapter"):
-        ports = [port for port in ports if listed.admits(port.device, port.number)]
+        ports = [port for port in ports if port.is_among(listed)]
         if not ports:
             text = f"{listed} admits none of this machine's RDMA ports."
             yield Finding("problem", "adapters", text, "Correct it, or give --adapter.")

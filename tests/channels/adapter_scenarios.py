@@ -304,7 +304,7 @@ def add(cores, between_steps=lambda: None, late=False, **keywords):
     from harness import adder
     from ibsync.sync.engines import rails
 
-    rails.usable_cores = lambda: cores
+    rails.usable_cores = lambda among: cores / among
     port = free_port()
     options = {"port": port, "transport": "verbs", "interface": "lo", "peer_timeout": 60}
     options |= keywords

@@ -1,11 +1,12 @@
 """NCCL's variables stand in for options that are unset."""
 
 import logging
+import re
 
 import pytest
 
 from harness.sysfs import Sysfs
-from ibsync import ChannelError, InputError
+from ibsync import ChannelError
 from ibsync.channels import adapters, interfaces
 from ibsync.config import nccl
 from ibsync.config.launch import LaunchConfig
@@ -15,6 +16,7 @@ from ibsync.config.settings import NetworkSettings
 @pytest.fixture
 def sysfs(tmp_path, monkeypatch):
     nccl._log_use.cache_clear()
+    nccl.warn_of_ignored.cache_clear()
     return Sysfs(tmp_path, monkeypatch)
 
 
@@ -53,9 +55,13 @@ def test_a_list_of_adapters_that_is_of_no_use_is_named(sysfs, monkeypatch):
     monkeypatch.setenv("NCCL_IB_HCA", "^mlx5")
     with pytest.raises(ChannelError, match=r"NCCL_IB_HCA=\^mlx5 leaves none.*mlx5_0:1.*--adapter"):
         chosen()
-    monkeypatch.setenv("NCCL_IB_HCA", "mlx5_0:one")
-    with pytest.raises(InputError, match="NCCL_IB_HCA is 'mlx5_0:one'"):
-        chosen()
+
+
+def test_the_list_of_adapters_does_not_hide_efa(sysfs, monkeypatch):
+    sysfs.infiniband("mlx5_0")
+    sysfs.efa("rdmap16s27")
+    monkeypatch.setenv("NCCL_IB_HCA", "=mlx5_0")
+    assert sorted(chosen().split()) == ["mlx5_0:1", "rdmap16s27:1"]
 
 
 def test_numbers_are_used_and_logged_once_unless_ours_are_set(sysfs, monkeypatch, caplog):
@@ -84,11 +90,19 @@ def test_minus_one_is_unset_and_infiniband_ignores_the_gid_index(sysfs, monkeypa
     ("name", "text", "words"),
     [("TC", "256", "NCCL_IB_TC is '256'.*0 to 255"), ("GID_INDEX", "9", "9, which NCCL_IB_GID")],
 )
-def test_a_bad_number_names_its_variable(sysfs, monkeypatch, name, text, words):
+def test_a_bad_number_is_named_and_stops_no_job(sysfs, monkeypatch, caplog, name, text, words):
     sysfs.roce("mlx5_0", "10.1.0.5/24")
     monkeypatch.setenv(f"NCCL_IB_{name}", text)
-    with pytest.raises(InputError, match=words):
-        addressing()
+    assert addressing() == (3, 0, 0)
+    assert re.search(f"{words}.*is ignored", caplog.text)
+
+
+@pytest.mark.parametrize(("text", "others"), [("eth0", []), ("^docker", ["docker0"])])
+def test_a_list_that_leaves_no_choice_announces_no_address(sysfs, monkeypatch, text, others):
+    for number, name in enumerate(["eth0", *others]):
+        sysfs.interface(name, f"10.{number}.0.5/24")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", text)
+    assert interfaces.nccl_address() == ""
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def fabric(monkeypatch):
 
     def use(open_channel):
         offer = PortOffer("loopback", 100, 0)
-        port = SimpleNamespace(has_rc=False, offer=offer, open_channel=open_channel)
+        port = SimpleNamespace(has_rc=False, offer=offer, open_channel=lambda among: open_channel())
         monkeypatch.setattr(connector, "open_ports", lambda *_: [port])
 
     return use
@@ -124,7 +124,7 @@ class Port:
     def __str__(self):
         return self.name
 
-    def open_channel(self, shallow=False):
+    def open_channel(self, shallow=False, among=1):
         def copies(dice):
             self.sent += not shallow
             return not self.is_dead and dice.random() > 0.02

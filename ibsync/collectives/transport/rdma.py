@@ -75,8 +75,8 @@ class RdmaPort:
         with self._as_channel_error(largest_bytes):
             return Writer(self._device, largest_bytes, depth)
 
-    def open_channel(self, shallow: bool = False) -> OpenChannel:
-        return RdmaChannel(self._port, self._settings, self._host, shallow=shallow)
+    def open_channel(self, shallow: bool = False, among: int = 1) -> OpenChannel:
+        return RdmaChannel(self._port, self._settings, self._host, shallow=shallow, among=among)
 
     @contextmanager
     def _as_channel_error(self, needed_bytes: int) -> Iterator[None]:

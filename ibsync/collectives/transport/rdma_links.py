@@ -122,7 +122,7 @@ class RdmaLinks:
         self, peer: int, ports: Sequence[int], handshake: Handshake
     ) -> tuple[KeyedSocket, Sequence[_collective.Link]]:
         for port in set(ports) - self._datagrams.keys():
-            channel = self._ports[port].open_channel()
+            channel = self._ports[port].open_channel(among=len(self._ports))
             self._datagrams[port] = DatagramLinks(channel, self._peer_table, self._rank)
         ends = [self._datagrams[port] for port in ports]
 

@@ -159,7 +159,7 @@ class Rails:
         with contextlib.ExitStack() as stack:
             try:
                 for rail, channel in zip(self.plan.rail_numbers, self.channels, strict=True):
-                    port = self._ports[channel]
+                    port = dataclasses.replace(self._ports[channel])  # Its GIDs may have moved.
                     spare = rdma.RdmaChannel(port, self._settings, cluster.host, shallow=True)
                     spares.append(self._seal(spare, cluster, rail))
                     stack.callback(spares[-1].close)
@@ -283,7 +283,7 @@ class Rails:
         wanted = 1  # More threads gain pyverbs nothing, as it holds the GIL.
         if not self._settings.rails and rdma.choose_library(self._settings.transport) == "verbs":
             rates_gbit = [self._ports[channel].rate_gbit for channel in self.channels]
-            cores = usable_cores() / _count_neighbours(cluster)
+            cores = usable_cores(_count_neighbours(cluster))
             wanted = count_rails_per_port(rates_gbit, cores, floats)
         self.plan.rails_per_port = await cluster.all_reduce(wanted, min)
         self.plan.rails *= self.plan.rails_per_port
