@@ -69,7 +69,7 @@ class AsyncRank(Rank):
             rule,
             joinable=not launch.alone,
             job_steps=lambda: self.steps,
-            may_pace=lambda: is_measured and bool(self._solver and self._solver.may_pace),
+            may_pace=lambda: is_measured and self._may_pace(),
             projected_share=lambda: self._solver.projected_share if self._solver else 0.0,
         )
         self._context: Context | None = None
@@ -225,6 +225,10 @@ class AsyncRank(Rank):
         if self._target and self._solver:
             with self._target.in_use():
                 self._solver.merge_offline()
+
+    def _may_pace(self) -> bool:
+        """A rank that is alone holds no step, so that a joiner gets all that it has done."""
+        return self._path.buffer.solvers > 1 and bool(self._solver and self._solver.may_pace)
 
     def _present_solver(self) -> AsyncSolver:
         if self._solver is None:
