@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import sys
 import threading
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader
 from harness.processes import PATIENCE_S, wait_until
 from ibsync import ClusterError, IBSync, InputError
 from ibsync.library.model import optimizer_state
+from ibsync.library.model.instances import find_instances
 
 
 class Box:
@@ -167,6 +169,22 @@ def test_the_leader_goes_just_as_a_joiner_asks_for_the_state(is_terminated):
 
     _, joiner = run_with_joiners(1, 1, work, may_join)
     assert joiner == 3 if is_terminated else "Start all ranks again" in joiner
+
+
+def test_the_search_for_schedulers_holds_none_of_another_threads_objects():
+    """Python cannot finish a tuple that something else refers to."""
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.zeros(1)], 1), 1)
+    own, counts = [[]], set()
+
+    def watch(*_):
+        counts.add(sys.getrefcount(own[0]))
+
+    sys.setprofile(watch)
+    try:
+        found = find_instances(torch.optim.lr_scheduler.LRScheduler)
+    finally:
+        sys.setprofile(None)
+    assert scheduler in found and len(counts) == 1
 
 
 class Scaled(torch.optim.Adam):

@@ -7,8 +7,12 @@ _T = TypeVar("_T")
 
 
 def find_instances(base: type[_T]) -> list[_T]:
-    """All objects of this class or a subclass. It takes about 0.1 s beside torch."""
-    everything = gc.get_objects()
+    """All objects of this Python class or a subclass. Each of them refers to its class.
+
+    A list of all objects would hold the tuples that other threads are building, and break those.
+    """
+    kinds = [base]
+    for kind in kinds:
+        kinds += [each for each in type.__subclasses__(kind) if each not in kinds]
     # `isinstance` would ask each object for its class, and proxies answer that with side effects.
-    kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, base)}
-    return [each for each in everything if type(each) in kinds] if kinds else []
+    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
