@@ -16,6 +16,9 @@ constexpr int kMostBits = 24;          // Of a multiple.
 constexpr int kLargestExponent = 253;  // Biased. The reciprocal of such a step is normal too.
 // The code's second byte has two orders of four bits. This in place of the gaps' means no gaps.
 constexpr int kDense = 15;
+constexpr size_t kRun = 64;    // Values that are prepared together, with one bit each in a mask.
+constexpr size_t kGroup = 4;   // Dense values that usually fit in one write or read.
+constexpr int kWordBits = 56;  // What one write or read can hold, wherever in a byte it starts.
 
 // These bits sort as the magnitudes do.
 inline int32_t magnitude_bits(float value) { return std::bit_cast<int32_t>(value) & 0x7fffffff; }
@@ -48,7 +51,8 @@ IBSYNC_KERNEL int common_exponent(const float* values, size_t count) {
   for (size_t i = 0; i < count; ++i) {
     const int32_t bits = magnitude_bits(values[i]), digits = (bits & kFraction) | (kFraction + 1);
     const int lowest = (std::bit_cast<int32_t>(float(digits & -digits)) >> kFractionBits) - 127;
-    const int exponent = bits ? (bits >> kFractionBits) - kFractionBits + lowest : least;
+    const int if_zero = -int(bits == 0) & 0xffff;  // Without a branch, so that it is vectorised.
+    const int exponent = (bits >> kFractionBits) - kFractionBits + lowest + if_zero;
     least = least < exponent ? least : exponent;
   }
   return least;
@@ -80,20 +84,64 @@ IBSYNC_KERNEL bool truncate(float* __restrict values, float* __restrict rounded,
   return left;
 }
 
-// Both write and read numbers in the exponential Golomb code, from the lowest bit of a byte up.
+// Numbers the multiples of a step in the order 0, -1, 1, -2, ...
+inline uint32_t fold(float value, float reciprocal) {
+  const int32_t multiple = value * reciprocal;
+  return multiple << 1 ^ multiple >> 31;
+}
+
+inline float unfold(int32_t folded, float step) {
+  return float(folded >> 1 ^ -(folded & 1)) * step;
+}
+
+// A number in the exponential Golomb code, from the lowest bit up.
+struct Codeword {
+  uint64_t bits;
+  int length;
+};
+
+inline Codeword codeword(uint32_t number, int order) {
+  const int32_t shifted = number + (1 << order);
+  // The highest bit is a float's exponent. Without the bit below it, the float cannot round up.
+  const int digits = (magnitude_bits(float(shifted & ~(shifted >> 1))) >> kFractionBits) - 127;
+  const int zeros = digits - order;
+  const uint32_t tail = (shifted ^ 1 << digits) << 1 | 1;
+  return {uint64_t{tail} << uint64_t(zeros), zeros + 1 + digits};
+}
+
+IBSYNC_KERNEL void find_codewords(const float* values, size_t count, float reciprocal, int order,
+                                  uint64_t* __restrict bits, int* __restrict lengths) {
+  for (size_t i = 0; i < count; ++i) {
+    const Codeword word = codeword(fold(values[i], reciprocal), order);
+    bits[i] = word.bits;
+    lengths[i] = word.length;
+  }
+}
+
+IBSYNC_KERNEL uint64_t nonzero_mask(const float* values, size_t count) {
+  uint64_t mask = 0;
+  for (size_t first = 0; first < count; first += 32) {
+    const int size = std::min<size_t>(32, count - first);
+    uint32_t half = 0;
+#pragma omp simd reduction(| : half)
+    for (int i = 0; i < size; ++i) half |= uint32_t(magnitude_bits(values[first + i]) != 0) << i;
+    mask |= uint64_t{half} << first;
+  }
+  return mask;
+}
+
 class BitWriter {
  public:
-  // There must be room for 16 bytes after `end`.
+  // There must be room for kSlackBytes after `end`, as only runs are checked for an overflow.
+  static constexpr size_t kSlackBytes = (2 * kRun + 2) * sizeof(uint64_t);
   BitWriter(uint8_t* begin, uint8_t* end) : next_(begin), end_(end) {}
 
   bool overflowed() const { return next_ >= end_; }
   uint8_t* end() const { return next_ + (filled_ > 0); }
 
-  void put(uint32_t number, int order) {
-    const uint64_t shifted = number + (uint64_t{1} << order);
-    const int digits = std::bit_width(shifted) - 1, zeros = digits - order;
-    word_ |= ((shifted ^ uint64_t{1} << digits) << 1 | 1) << zeros << filled_;
-    filled_ += zeros + 1 + digits;
+  void put(Codeword word) {
+    word_ |= word.bits << filled_;
+    filled_ += word.length;
     std::memcpy(next_, &word_, sizeof word_);
     next_ += filled_ / 8;
     word_ >>= filled_ & ~7;
@@ -103,7 +151,7 @@ class BitWriter {
  private:
   uint8_t *next_, *end_;
   uint64_t word_ = 0;
-  int filled_ = 0;
+  unsigned filled_ = 0;
 };
 
 class BitReader {
@@ -113,27 +161,113 @@ class BitReader {
   bool failed() const { return at_ > 8 * bytes_.size(); }
 
   uint32_t get(int order) {
-    uint64_t word = 0;
-    if (at_ / 8 + sizeof word <= bytes_.size()) [[likely]] {
-      std::memcpy(&word, &bytes_[at_ / 8], sizeof word);
-    } else if (at_ / 8 < bytes_.size()) {
-      std::memcpy(&word, &bytes_[at_ / 8], bytes_.size() - at_ / 8);
-    }
-    word >>= at_ % 8;
+    const uint64_t word = peek();
     const int zeros = std::countr_zero(word), digits = zeros + order;
     if (digits > kMostBits + 1) {
       at_ = 8 * bytes_.size() + 1;
       return 0;
     }
     at_ += zeros + 1 + digits;
-    const uint32_t top = 1u << digits;
-    return top + (word >> (zeros + 1) & (top - 1)) - (1u << order);
+    return number(word >> (zeros + 1), digits, order);
+  }
+
+  // Reads kGroup numbers, or nothing if they are not all in one word.
+  bool get_group(int order, uint32_t* numbers) {
+    uint64_t word = peek();
+    int length = 0, all_digits = 0;
+    for (size_t i = 0; i < kGroup; ++i) {
+      const int zeros = std::countr_zero(word | 1 << 15), digits = zeros + order;
+      numbers[i] = number(word >> (zeros + 1), digits, order);
+      word >>= 2 * zeros + 1 + order;
+      length += 2 * zeros + 1 + order;
+      all_digits |= digits + 1;
+    }
+    const bool fits = length <= kWordBits && all_digits < 16;
+    at_ += fits ? length : 0;
+    return fits;
   }
 
  private:
+  static uint32_t number(uint64_t tail, int digits, int order) {
+    const uint32_t top = 1u << digits;
+    return top + (tail & (top - 1)) - (1u << order);
+  }
+
+  uint64_t peek() const {
+    uint64_t word = 0;
+    if (at_ / 8 + sizeof word <= bytes_.size()) [[likely]] {
+      std::memcpy(&word, &bytes_[at_ / 8], sizeof word);
+    } else {
+      for (size_t i = bytes_.size(); i > at_ / 8; --i) word = word << 8 | bytes_[i - 1];
+    }
+    return word >> at_ % 8;
+  }
+
   Bytes bytes_;
   size_t at_ = 0;
 };
+
+BitWriter write_dense(BitWriter writer, const float* values, size_t count, float reciprocal,
+                      int order) {
+  for (size_t first = 0; first < count && !writer.overflowed(); first += kRun) {
+    const size_t size = std::min(kRun, count - first);
+    uint64_t bits[kRun];
+    int lengths[kRun];
+    find_codewords(values + first, size, reciprocal, order, bits, lengths);
+    size_t i = 0;
+    for (; i + kGroup <= size; i += kGroup) {
+      Codeword group{};
+      for (size_t k = i; k < i + kGroup; ++k) {
+        group = {group.bits | bits[k] << (group.length & 63), group.length + lengths[k]};
+      }
+      if (group.length > kWordBits) break;
+      writer.put(group);
+    }
+    for (; i < size; ++i) writer.put({bits[i], lengths[i]});
+  }
+  return writer;
+}
+
+BitWriter write_sparse(BitWriter writer, const float* values, size_t count, float reciprocal,
+                       int order, int gap_order) {
+  size_t gap_start = 0;
+  for (size_t first = 0; first < count && !writer.overflowed(); first += kRun) {
+    uint64_t mask = nonzero_mask(values + first, std::min(kRun, count - first));
+    for (; mask; mask &= mask - 1) {
+      const size_t i = first + std::countr_zero(mask);
+      writer.put(codeword(i - gap_start, gap_order));
+      writer.put(codeword(fold(values[i], reciprocal) - 1, order));
+      gap_start = i + 1;
+    }
+  }
+  if (gap_start < count && !writer.overflowed()) writer.put(codeword(count - gap_start, gap_order));
+  return writer;
+}
+
+IBSYNC_KERNEL void unfold_all(const uint32_t* folded, size_t count, float step, float* values) {
+  for (size_t i = 0; i < count; ++i) values[i] = unfold(folded[i], step);
+}
+
+bool read_dense(BitReader reader, float* values, size_t count, float step, int order) {
+  for (size_t first = 0; first < count && !reader.failed(); first += kRun) {
+    const size_t size = std::min(kRun, count - first);
+    uint32_t folded[kRun];
+    size_t i = 0;
+    while (i + kGroup <= size && reader.get_group(order, folded + i)) i += kGroup;
+    for (; i < size; ++i) folded[i] = reader.get(order);
+    unfold_all(folded, size, step, values + first);
+  }
+  return !reader.failed();
+}
+
+bool read_sparse(BitReader reader, float* values, size_t count, float step, int order,
+                 int gap_order) {
+  for (size_t i = 0; i < count && !reader.failed(); ++i) {
+    if ((i += reader.get(gap_order)) >= count) break;
+    values[i] = unfold(reader.get(order) + 1, step);
+  }
+  return !reader.failed();
+}
 
 int order_for(double mean) { return std::clamp(std::ilogb(mean * 0.9 + 0.5), 0, kDense - 1); }
 
@@ -172,25 +306,12 @@ bool encode(const float* values, size_t count, size_t most_bytes, std::vector<ui
       dense ? order_for(2 * steps / count) : std::max(1, order_for(2 * steps / extent.nonzero - 1));
 
   const size_t begin = code.size();
-  code.resize(begin + most_bytes + 24);
+  code.resize(begin + most_bytes + BitWriter::kSlackBytes);
   code[begin] = exponent;
   code[begin + 1] = gap_order << 4 | order;
   BitWriter writer(&code[begin + 2], &code[begin + most_bytes]);
-  uint32_t gap = 0;
-  for (size_t i = 0; i < count && !writer.overflowed(); ++i) {
-    const int32_t multiple = values[i] * reciprocal;
-    const uint32_t folded = 2 * std::abs(multiple) - (multiple < 0);  // 0, -1, 1, -2, ...
-    if (dense) {
-      writer.put(folded, order);
-    } else if (multiple) {
-      writer.put(gap, gap_order);
-      writer.put(folded - 1, order);
-      gap = 0;
-    } else {
-      ++gap;
-    }
-  }
-  if (gap && !writer.overflowed()) writer.put(gap, gap_order);
+  writer = dense ? write_dense(writer, values, count, reciprocal, order)
+                 : write_sparse(writer, values, count, reciprocal, order, gap_order);
   const bool fits = !writer.overflowed();
   code.resize(fits ? writer.end() - code.data() : begin);
   return fits;
@@ -202,14 +323,9 @@ bool decode(Bytes code, float* values, size_t count) {
   if (code.size() < 3 || code[0] < 1 || code[0] > kLargestExponent) return false;
   const float step = power_of_two(code[0]);
   const int gap_order = code[1] >> 4, order = code[1] & 15;
-  const bool dense = gap_order == kDense;
-  BitReader reader(code.subspan(2));
-  for (size_t i = 0; i < count && !reader.failed(); ++i) {
-    if (!dense && (i += reader.get(gap_order)) >= count) break;
-    const int32_t folded = reader.get(order) + !dense;
-    values[i] = float((folded >> 1) ^ -(folded & 1)) * step;
-  }
-  return !reader.failed();
+  const BitReader reader(code.subspan(2));
+  return gap_order == kDense ? read_dense(reader, values, count, step, order)
+                             : read_sparse(reader, values, count, step, order, gap_order);
 }
 
 }  // namespace ibsync
