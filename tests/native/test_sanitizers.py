@@ -39,7 +39,7 @@ def run(*command):
 @pytest.fixture(scope="module")
 def checked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("address")
-    programs = "delays", "fuzz", "threads", "collectives", "compute"
+    programs = "compression", "delays", "fuzz", "threads", "collectives", "compute"
     return build(
         folder, "address,undefined", ["async/*", "collective", "compute", "probe"], *programs
     )
@@ -55,6 +55,14 @@ def test_damaged_datagrams_stay_inside_memory(checked):
     output = run(checked / "fuzz", "0", os.environ.get("IBSYNC_FUZZ_SEEDS", "300"))
     rejected, applied = map(int, re.findall(r"\d+", output))
     assert rejected > 10_000 and applied > 10_000  # It got past the first checks, and trained.
+
+
+def test_codes_of_every_size_are_read_back_exactly(checked):
+    assert run(checked / "compression", "codes") == "sound\n"
+
+
+def test_changes_get_coarser_for_a_slow_link_but_not_for_a_slow_core(checked):
+    assert run(checked / "compression", "choice") == "sound\n"
 
 
 def test_a_drifting_clock_hides_only_a_bounded_part_of_a_queue(checked):

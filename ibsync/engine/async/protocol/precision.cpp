@@ -15,6 +15,10 @@ constexpr Nanoseconds kStandingQueue = kMillisecond;
 constexpr double kMostLoad = 16;
 // Above this rate, coding a weight takes about as long as sending it whole.
 constexpr double kMostBytesPerNanosecond = 0.15;
+// Coding costs much the same at every precision. A core that codes so many weights may be the
+// limit, and is taken for it while the link carries under this part of what it has carried before.
+constexpr double kManyWeightsPerNanosecond = 0.01;
+constexpr double kUnderusedPart = 1.0 / 3;
 
 // The share of the link that a precision may take when it is chosen. Down to 4 bits, rounding costs
 // less than the delay that it saves.
@@ -29,7 +33,7 @@ bool PrecisionChooser::is_due(Nanoseconds step_ns, Nanoseconds round_trip_ns,
 
 void PrecisionChooser::judge(const std::vector<Usage>& peers, Precision used, Nanoseconds step_ns,
                              Nanoseconds now_ns) {
-  began_ns_ = now_ns;
+  const Nanoseconds length_ns = now_ns - std::exchange(began_ns_, now_ns);
   uint64_t sent = 0, received = 0;  // One thread would code all streams, which share one link.
   Nanoseconds busy_ns = 0;
   for (const Usage& peer : peers) {
@@ -37,7 +41,12 @@ void PrecisionChooser::judge(const std::vector<Usage>& peers, Precision used, Na
     received += peer.received_bytes;
     busy_ns = std::max(busy_ns, peer.busy_ns);
   }
-  const bool is_fast = std::max(sent, received) > kMostBytesPerNanosecond * busy_ns;
+  const double bytes = std::max(sent, received);
+  best_rate_ = std::max(best_rate_, bytes / length_ns);
+  const bool is_fast = bytes > kMostBytesPerNanosecond * busy_ns;
+  const bool waits_for_coding =
+      used != Precision::kFloat32 && bytes < kUnderusedPart * best_rate_ * busy_ns &&
+      8 * bytes / bits_per_weight(used) > kManyWeightsPerNanosecond * busy_ns;
   // A load is a cycle's time on the link, over the time in which the link would keep up.
   double load = 0;
   bool is_behind = false, is_proven = false, is_measured = false;
@@ -51,7 +60,7 @@ void PrecisionChooser::judge(const std::vector<Usage>& peers, Precision used, Na
     load = std::max(load, its_load);
     const bool is_full =
         peer.is_long ? peer.is_steady && peer.met_queue : peer.least_queue_ns > kStandingQueue;
-    if (its_load <= 1 || !is_full || is_fast) continue;
+    if (its_load <= 1 || !is_full || is_fast || waits_for_coding) continue;
     is_behind = true;
     is_proven |= peer.is_long || was_behind_;
   }

@@ -39,6 +39,7 @@ class PrecisionChooser {
  private:
   Precision wish_ = Precision::kFloat32;
   Nanoseconds began_ns_ = 0;
+  double best_rate_ = 0;     // The most bytes a nanosecond that any interval has carried.
   bool was_behind_ = false;  // In the last interval.
   Precision last_used_ = Precision::kFloat32;
   double least_load_ = 0;  // Since the links fell behind at that precision.
