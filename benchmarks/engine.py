@@ -27,21 +27,29 @@ def run(hosts: Hosts, work: str, floats: int, **options: object) -> list[dict[st
     return [json.loads(rank.finish().splitlines()[-1]) for rank in ranks]
 
 
+def can_build_for_mpi() -> bool:
+    """Debian's openmpi-bin has the compiler's wrapper, but not the headers."""
+    if not shutil.which("mpicc"):
+        return False
+    check = ["mpicc", "-fsyntax-only", RANKS / "mpi_cycle.c"]
+    return subprocess.run(check, stderr=subprocess.DEVNULL).returncode == 0
+
+
 def cycle() -> Iterator[Result]:
     result = Result("One cycle of 64 MiB, all changed, 2 hosts, MTU 9000", "ms")
     names = {"engine": "ibsync", "whole": "ibsync with step() and flush()", "gloo": "Gloo"}
     names["flush"] = "ibsync with flush() alone"
     with Hosts(2) as hosts, tempfile.TemporaryDirectory() as scratch:
-        if mpicc := shutil.which("mpicc"):
+        if has_mpi := can_build_for_mpi():
             subprocess.run(
-                [mpicc, "-O2", RANKS / "mpi_cycle.c", "-o", f"{scratch}/mpi"], check=True
+                ["mpicc", "-O2", RANKS / "mpi_cycle.c", "-o", f"{scratch}/mpi"], check=True
             )
         for _ in range(2):
             for encrypt in ("off", "on"):
                 for name, times_s in run(hosts, "cycle", 16 * MIB, encrypt=encrypt)[0].items():
                     suffix = ", encrypted" * (encrypt == "on" and name != "gloo")
                     result.add(names[name] + suffix, *(1000 * each for each in times_s))
-            if mpicc:
+            if has_mpi:
                 result.add("Open MPI over TCP", *_mpi_ms(hosts, Path(scratch)))
     yield result
 

@@ -80,7 +80,7 @@ BENCHMARKS: dict[str, Callable[[], Iterable[Result]]] = {
 
 
 def leave_out_absent_peers(names: list[str]) -> list[str]:
-    if "cycle" in names and not shutil.which("mpicc"):
+    if "cycle" in names and not engine.can_build_for_mpi():
         print("cycle goes without Open MPI. For that, install Debian's libopenmpi-dev.")
     absent = {}
     if not shutil.which("mpirun"):

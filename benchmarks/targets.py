@@ -163,6 +163,7 @@ _MOST = [
     ("accuracy_with_kills", "Loss to kills, in the seeds' standard deviations", _below_unbroken, 2),
     ("encryption", "More time for a cycle, %", _cost_of_encryption, 15),
     ("library_step", "A step() in the mean, in memcpys", _worst(max, "no optimizer"), 1.5),
+    ("library_step", "The same with an optimizer", _worst(max, "An optimizer"), 1.5),
     ("library_step", "A rank's extra memory, in copies", _worst(max, index=2), 3),
     ("library_frozen", "Extra memory with 99% frozen, in copies", _most_held, 1 / 3),
     ("idle", "% of a core", _worst(max), 2),
