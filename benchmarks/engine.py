@@ -19,6 +19,7 @@ ENGINE = Path(__file__).parents[1] / "ibsync/engine"
 MIB = 1 << 20
 VGG_16_FLOATS = 138_357_544
 PEERS_ENVIRONMENT = {"OMP_NUM_THREADS": 1, "GLOO_SOCKET_IFNAME": "eth0"}
+FULL_LINK = {"multicast": "on", "wire": "fp32", "max_staleness": 99}
 
 
 def run(hosts: Hosts, work: str, floats: int, **options: object) -> list[dict[str, list[float]]]:
@@ -78,7 +79,7 @@ def link() -> Iterator[Result]:
             floats = 16 * MIB // count  # Ten steps a second then offer twice what it carries.
             with Hosts(count, rate="1gbit", loss=loss, mtu=mtu) as hosts:
                 for _ in repeats(3):
-                    ranks = run(hosts, "link", floats, multicast="on", max_staleness=99)
+                    ranks = run(hosts, "link", floats, **FULL_LINK)
                     payload.add(name, min(each["bits"][0] for each in ranks) / 1e7)
                     resent.add(name, 100 * max(each["resent"][0] for each in ranks))
                     if loss and (count, mtu) == (4, 1500):
