@@ -66,6 +66,15 @@ def test_a_bold_rate_converges_whatever_the_size_of_the_weights(solvers, size):
     assert job.train(120) < 0.2
 
 
+@pytest.mark.parametrize("solvers", [2, 3, 4])
+@pytest.mark.parametrize("size", [100, 1000])
+def test_a_few_solvers_do_not_keep_a_stiff_model_oscillating(solvers, size):
+    """One solver alone stays about 0.14 away."""
+    job = Job(solvers, 0.5, size=size)
+    job.train(100)
+    assert max(job.train(20) for _ in range(15)) < 0.25
+
+
 def test_without_the_measurements_that_rate_does_not_converge():
     assert Job(64, 0.5, MergeOptions(look_ahead=2)).train(120) > 0.4
 
@@ -77,6 +86,19 @@ def test_the_rate_comes_back_when_the_learning_rate_falls():
     job.curvature /= 1000
     job.train(80)
     assert job.rates.min() == 1
+
+
+def test_a_drift_that_is_borne_later_lowers_the_rate_at_the_start():
+    """LeNet diverged on eight ranks that took the full rate in their first steps."""
+    controller, rates = RateController(1 / 8), []
+    base = np.ones(FLOATS, np.float32)
+    for _ in range(100):
+        change, others = np.full((2, FLOATS), [[0.003], [0.02 * controller.rate]], np.float32)
+        sample = MergeSample(base, change, others, controller.rate * change)
+        controller.update(sample, controller.rate, solvers=8, age=1)
+        base = base + sample.delta + others
+        rates.append(controller.rate)
+    assert max(rates[:10]) < 0.5 and min(rates[70:]) == 1
 
 
 def test_frozen_weights_do_not_hide_the_drift():

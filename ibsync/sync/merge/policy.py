@@ -26,6 +26,8 @@ _MOST_SHARING, _MOST_SHARING_IN_ALL, _SHARING_PART = 8, 16, 0.5
 _UNMEASURED_SHARING_IN_ALL = 6
 # A correction that comes late dies down while its rate times its delay is under pi / 2.
 _STABLE_GAIN = 1.5
+# Over this gain, the weights turn back within the look-ahead, which then keeps them swinging.
+_LOOK_AHEAD_GAIN_LIMIT = 0.75
 
 _RULES = {"adaptive": _native.Rule.ADAPTIVE, "mean": _native.Rule.MEAN, "sum": _native.Rule.SUM}
 
@@ -232,6 +234,8 @@ class MergePolicy:
         if options.ramp_steps:
             rate = min(rate, ramp(options.job_steps(), solvers, options.ramp_steps))
         ahead = math.ceil(options.look_ahead / round(self._steps_per_merge)) if training else 0
+        if self._controller and self._controller.gain > _LOOK_AHEAD_GAIN_LIMIT:
+            ahead = math.ceil(ahead / 2)
         # So many solvers correct one error before they hear of each other.
         gain = options.projected_share() * solvers * (1 + self.staleness)
         if gain * rate * (1 + ahead) > _STABLE_GAIN:
