@@ -24,8 +24,9 @@ _DRIFT_LIMIT = 0.033  # At the full rate.
 # rates stay alike. With one limit for all rates, they would part to the two extremes.
 _DRIFT_ROOT = 6
 # A fresh net can grow stiff faster than the measures show it. So the rate starts under this part
-# of the drift's limit, and has all of it after so many steps of all solvers.
-_FIRST_DRIFT_PART, _WARM_UP_STEPS = 0.1, 540
+# of the drift's limit, and has all of it after so many steps of all solvers. That costs a bold run
+# on a few solvers dearly, so it yields to a line that reaches 1 in so many steps of each solver.
+_FIRST_DRIFT_PART, _WARM_UP_STEPS, _WARM_UP_OWN_STEPS = 0.1, 540, 64
 _GAIN_LIMIT = 1.5
 # Whatever the drift, the job may move as far in a round as one solver does in a step, which the
 # user has chosen. Only this gain lowers the rate further, down to this part of 1 / solvers.
@@ -64,7 +65,7 @@ class RateController:
         self.rate, self.overlap = rate, 1.0
         self.drift = self.gain = 0.0
         self.bearable_age = 1.0  # In merges: up to it, the full rate is safe.
-        self._drift_part = _FIRST_DRIFT_PART
+        self._own_steps = 0
         self._speed = 0.0  # The others' movement in one merge, as a part of the weights' size.
         self._own_speed = 0.0  # Likewise this solver's change.
         self._momentum = 1.0  # The cosine between this solver's last two changes.
@@ -88,15 +89,18 @@ class RateController:
         is_moved = 4 * self._speed >= rate * self._own_speed
         self._activity = 1.0 if is_moved else _DECAY * self._activity
         self.gain = curvature * rate * solvers * age * self._activity
-        warmed = (1 - _FIRST_DRIFT_PART) * steps * solvers / _WARM_UP_STEPS
-        self._drift_part = part = min(self._drift_part + warmed, 1.0)
+        self._own_steps += steps
         drift, gain = max(self.drift / _DRIFT_LIMIT, 1e-6), max(self.gain, 1e-6)
 
         def toward(factor: float) -> float:
             """A new rate shows only `age` merges later, so each merge goes a part of the way."""
             return rate * math.pow(min(factor, 4.0), 0.5 / age)
 
-        stable = toward(min(part / (drift * rate ** (1 / _DRIFT_ROOT)), _GAIN_LIMIT / gain))
+        by_drift = 1 / (drift * rate ** (1 / _DRIFT_ROOT))
+        warmed = self._own_steps * solvers / _WARM_UP_STEPS
+        part = _FIRST_DRIFT_PART + (1 - _FIRST_DRIFT_PART) * warmed
+        by_warm_up = max(part * by_drift, self._own_steps / _WARM_UP_OWN_STEPS / rate)
+        stable = toward(min(by_drift, by_warm_up, _GAIN_LIMIT / gain))
         room = self._own_speed / max(self._speed, 1e-9) / (rate * solvers) ** (1 / _DRIFT_ROOT)
         one_step = min(max(toward(room), 1 / solvers), toward(_ONE_STEP_GAIN_LIMIT / gain))
         self.rate = min(max(stable, one_step, _LEAST_SHARE / solvers), 1.0)
