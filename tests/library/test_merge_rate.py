@@ -157,6 +157,16 @@ def test_the_default_bound_is_what_the_model_bears(stiffness, bound):
     assert job.contexts[0].max_staleness == bound
 
 
+def test_no_step_runs_ahead_while_the_warm_up_holds_the_rate_down():
+    job, held_down = Job(4, 0.001), []
+    job.train(1)
+    for _ in range(30):
+        bounds = np.array([each.max_staleness for each in job.contexts])
+        job.train(1)
+        held_down.extend(bounds[job.rates < 0.5])
+    assert len(held_down) > 20 and max(held_down) == 0
+
+
 @pytest.mark.parametrize(
     ("settings", "bound"), [({}, 30), ({"max_staleness": 2}, 2), ({"merge": "sum"}, 4)]
 )

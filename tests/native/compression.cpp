@@ -53,7 +53,7 @@ struct Job {
   PrecisionChooser chooser{};
   Nanoseconds now_ns = 0;
 
-  double bits_after(int seconds, double link_bits) {
+  double bits_after(int seconds, double link_bits, bool is_long = false) {
     constexpr uint32_t kChunks = 10'000;
     for (; seconds; --seconds) {
       const Precision used = chooser.wish();
@@ -66,8 +66,10 @@ struct Job {
                         .bytes = bytes,
                         .received_bytes = bytes,
                         .least_queue_ns = 6 * kMillisecond,
+                        .met_queue = true,
                         .chunks = kChunks,
-                        .round_trip_ns = kMillisecond / 10};
+                        .round_trip_ns = kMillisecond / 10,
+                        .is_long = is_long};
       chooser.judge({usage}, used, kSecond / 10, now_ns += kSecond);
     }
     return bits_per_weight(chooser.wish());
@@ -80,6 +82,9 @@ void check_choice() {
   Job job{20e6, 1e9};
   job.bits_after(60, 1e9);
   require(job.bits_after(10, 20e6) <= 0.5, "a link that became very slow was not followed");
+  Job far{20e6, 1e9};
+  far.bits_after(60, 1e9);
+  require(far.bits_after(10, 100e6, true) <= 1, "a long path was judged by a near peer's rate");
 }
 
 }  // namespace

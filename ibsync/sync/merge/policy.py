@@ -200,7 +200,7 @@ class MergePolicy:
         near = min(bearable - self._steps_per_merge, usual)
         far = min(trips, _LONG_LINK_STRETCH * bearable)
         # Under a low rate, what a step gains by not waiting is taken from the rate again.
-        return int(max(least - (controller.rate < LOW_RATE), near, far))
+        return int(max(least - 1 if controller.rate < LOW_RATE else max(least, near), far))
 
     def _merge(self, training: bool, takes: bool, steps: int) -> int:
         roster, solvers = self._buffer.roster, max(1, self._buffer.solvers)

@@ -16,7 +16,8 @@ constexpr double kMostLoad = 16;
 // Above this rate, coding a weight takes about as long as sending it whole.
 constexpr double kMostBytesPerNanosecond = 0.15;
 // Coding costs much the same at every precision. A core that codes so many weights may be the
-// limit, and is taken for it while the link carries under this part of what it has carried before.
+// limit, and is taken for it while a short path carries under this part of what it has carried
+// before.
 constexpr double kManyWeightsPerNanosecond = 0.01;
 constexpr double kUnderusedPart = 1.0 / 3;
 
@@ -60,7 +61,7 @@ void PrecisionChooser::judge(const std::vector<Usage>& peers, Precision used, Na
     load = std::max(load, its_load);
     const bool is_full =
         peer.is_long ? peer.is_steady && peer.met_queue : peer.least_queue_ns > kStandingQueue;
-    if (its_load <= 1 || !is_full || is_fast || waits_for_coding) continue;
+    if (its_load <= 1 || !is_full || is_fast || (waits_for_coding && !peer.is_long)) continue;
     is_behind = true;
     is_proven |= peer.is_long || was_behind_;
   }
