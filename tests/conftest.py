@@ -172,3 +172,10 @@ def _end_processes():
 def pytest_sessionfinish():
     while processes.started:
         processes.started.pop().end()
+
+
+@pytest.fixture(autouse=True)
+def _without_a_solvers_interface():
+    """A solver's process sets it for NCCL. Tests that play one must not pass it to later jobs."""
+    yield
+    os.environ.pop("NCCL_SOCKET_IFNAME", None)
