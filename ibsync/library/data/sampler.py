@@ -1,7 +1,7 @@
 """`Sampler`, which gives a rank its indices, and the cursor that counts which it has trained on."""
 
-import threading
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar

@@ -1,8 +1,8 @@
 """Where a rank's samples come from: the interface, and its implementation by leases."""
 
 import itertools
-import time
 import math
+import time
 from collections.abc import Callable
 from typing import Protocol
 
