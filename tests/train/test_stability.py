@@ -14,7 +14,7 @@ def rank_events(path):
 
 
 def test_a_cautious_job_runs_at_the_full_rate_and_says_so(train, paced):
-    output = train(paced, 4, max_iter=201, base_lr=1e-5).finish()
+    output = train(paced, 4, max_iter=601, base_lr=1e-5).finish()  # Past the warm-up.
     assert re.findall(r"Merge rate: .*", output)[-1] == "Merge rate: 100%, worth 4.0 solvers"
 
 
