@@ -89,7 +89,7 @@ def test_the_rate_comes_back_when_the_learning_rate_falls():
 
 
 def test_a_drift_that_is_borne_later_lowers_the_rate_at_the_start():
-    """LeNet diverged on eight ranks that took the full rate in their first steps."""
+    """LeNet diverges on eight ranks that take the full rate in their first steps."""
     controller, rates = RateController(1 / 8), []
     base = np.ones(FLOATS, np.float32)
     for _ in range(100):

@@ -162,7 +162,7 @@ def test_the_file_that_ib_train_of_release_0_1_wrote(tmp_path):
     """Two solvers ran 300 iterations. Its rank events have no merge rate."""
     path = Path(__file__).parent / "data/train-0.1.jsonl"
     (run,) = read_runs(path, "run")
-    assert run.iteration == 300 and run.tests["accuracy"].points[-1].value == pytest.approx(0.77)
+    assert run.iteration == 300 and run.tests["accuracy"].points[-1].value == 0.7699999809265137
     assert len(run.ranks[0]["images_per_s"].points) == path.read_text().count('"event": "rank"')
     assert {"LeNet", "Images/s", "-"} <= set(page_of(path, tmp_path).texts)
 
