@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader
 from ibsync.integrations.huggingface.job import Job, read_place, write_place
 from ibsync.integrations.huggingface.loader import Loops, SharedLoader
 from ibsync.integrations.huggingface.schedule import JobScheduler, follow
+from ibsync.integrations.streams import log_shortfall
 
 __all__ = ["IBSyncAccelerator"]
 
@@ -229,11 +230,14 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
     def end_training(self) -> None:
         """Wait for the other hosts. All then hold the same model."""
         job = self.job
+        is_whole = job.is_open and not (job.in_lockstep or job.running.stopped)
         if job.is_open:
             job.running.barrier(key="end_training")  # Or the lead would pass to a slower host.
             if self.loops.is_between_epochs and not job.in_lockstep:
                 job.running.stop()  # Any other host is in an epoch that this loop has left out.
         job.close()
+        if is_whole and (loader := self.loops.training) is not None and loader.end_of_dataloader:
+            log_shortfall(loader.feed.shortfall)  # IBSync says nothing of a job that has stopped.
         self._has_ended = True
         self.publish_role()
         super().end_training()
@@ -282,6 +286,8 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
 
         def trim(gathered: Any) -> Any:
             can_trim = isinstance(gathered, list | tuple) or getattr(gathered, "ndim", 0) > 0
+            if can_trim and (real := self.loops.real_processes):
+                return gathered[: len(gathered) * real // host.size]
             return gathered[: gradients.remainder] if is_padded and can_trim else gathered
 
         if use_gather_object:

@@ -79,12 +79,15 @@ class StreamFeed:
     """Feeds an `IterableDataset`. Each process reads all of it, and keeps the batches it is leased.
 
     The batches are numbered through all epochs, since the stream's length is not known at first.
+    `number` tells it from the job's other streams, in whatever order a rank opens them.
     """
 
     is_shuffled = False
 
-    def __init__(self, loader: Any, job: StreamJob, name: str) -> None:
+    def __init__(self, loader: Any, job: StreamJob, name: str, number: int = 0) -> None:
         self.given, self._job, self._name = loader, job, name
+        self._size = _STREAM_BATCHES + number  # The job knows a sampler by that.
+        self._due = 0  # The batches of the epochs that this process has been through.
         self.limit: int | None = None  # Of an epoch's batches.
         self.firsts: list[int] = []  # The places in their epoch of the last trial's batches.
         self.first_epoch = 0  # Those before were over when this process took the job's place.
@@ -104,7 +107,7 @@ class StreamFeed:
     def open(self, epoch: int = 0) -> None:
         """A job that has no place in the stream begins with `epoch`."""
         if self._sampler is None:
-            self._sampler = self._job.running.sampler(_STREAM_BATCHES, shuffle=False)
+            self._sampler = self._job.running.sampler(self._size, shuffle=False)
             self._starts = list(self._job.notes.get(self._name, [0] * (epoch + 1)))
             self.first_epoch = bisect_right(self._starts, self._sampler.samples_done) - 1
 
@@ -119,7 +122,7 @@ class StreamFeed:
                 f"The training stream has no batch in epoch {self._dry_epoch}. Its __iter__ must "
                 "begin again at each call."
             )
-        is_over, self.firsts = self._is_over(epoch), []
+        is_over, self.firsts = self._note_if_over(epoch), []
         while not is_over:
             assert self._held and self._numbers
             number, batch = self._held
@@ -129,7 +132,7 @@ class StreamFeed:
                 next(self._numbers)
             self._is_taken, following = False, self._indices.following
             self._hold(following[0] if following else None)
-            is_over = self._is_over(epoch)
+            is_over = self._note_if_over(epoch)
             yield batch, is_over
 
     def find_epoch(self, epoch: int) -> int:
@@ -150,6 +153,18 @@ class StreamFeed:
         assert self._sampler is not None
         self.pause()
         self._sampler.set_epoch(0)
+        self._due = 0
+
+    @property
+    def done_in_epoch(self) -> int:
+        """The job's batches of the epoch that it is in."""
+        done = read_done(self._sampler)
+        return done - self._starts[bisect_right(self._starts, done) - 1]
+
+    @property
+    def shortfall(self) -> int:
+        """The batches that the job lacks of the epochs that this process has been through."""
+        return max(0, self._due - read_done(self._sampler))
 
     def progress(self, window: int) -> Progress:
         done, each_step = read_done(self._sampler), window * self._job.processes
@@ -163,11 +178,16 @@ class StreamFeed:
         assert self._sampler is not None
         if self._numbers is None:
             self._indices = LookAhead(BatchSampler(self._sampler, 1, False), lambda each: each[0])
-            numbers = range(_STREAM_BATCHES)
+            numbers = range(self._size)
             options: Any = {"sampler": self._indices, "generator": torch.Generator()}
             self._numbers = iter(DataLoader(numbers, None, **options))  # type: ignore[arg-type]
             self._is_taken = True
             self._hold(next(self._numbers, None))
+
+    def _note_if_over(self, epoch: int) -> bool:
+        if (is_over := self._is_over(epoch)) and self._held:
+            self._due = self._starts[: epoch + 2][-1]
+        return is_over
 
     def _is_over(self, epoch: int) -> bool:
         """Processes that step together fill an epoch's last step with batches of the next."""
@@ -209,6 +229,16 @@ class StreamFeed:
         self._starts[self._epoch + 1 : self._epoch + 2] = [self._next]
         self._job.notes[self._name] = list(self._starts)
         self._open_stream(self._epoch + 1)
+
+
+def log_shortfall(batches: int) -> None:
+    """For a job that has closed after its last epoch."""
+    if batches:
+        log.warning(
+            "The job has ended %d batches short of its epochs. That comes of a rank that died or "
+            "left its loop at the very end",
+            batches,
+        )
 
 
 def read_done(sampler: Sampler | None) -> int:

@@ -25,7 +25,7 @@ from ibsync.integrations.huggingface.flow import JobFlow
 from ibsync.integrations.huggingface.job import read_place, write_place
 from ibsync.integrations.huggingface.loader import SharedLoader
 from ibsync.integrations.huggingface.schedule import JobScheduler, follow
-from ibsync.integrations.streams import Progress
+from ibsync.integrations.streams import Progress, StreamFeed, log_shortfall
 
 __all__ = ["IBSyncTrainer"]
 
@@ -330,6 +330,8 @@ class IBSyncTrainer(Trainer):  # type: ignore[misc]
             self._load_best_model()
         self._job.close()
         self._follow_leader()
+        if isinstance(feed := self._loader.feed, StreamFeed) and not self._job.running.stopped:
+            log_shortfall(feed.shortfall)
         steps = self.state.global_step - self._initial_global_step
         self._total_loss_scalar = self._run.job_loss * max(steps, 0.001)
         self._tr_loss.zero_()

@@ -86,6 +86,7 @@ def test_the_hosts_share_each_epoch(job, kind, host_size):
         job.start(name, env, kind=kind, count=48, seed=rank, reduces=True)
     results = job.finish(*names)
     assert_one_model(results)
+    assert not any("short of" in job.output(name) for name in names)
     samples = range(1, 48, 2) if kind == "subset" else range(48)
     assert_three_epochs(job.samples(*names), samples)
     for each in results:
@@ -126,6 +127,55 @@ def test_a_loop_that_skips_its_first_batch_repeats_none(job, kind):
         job.start(name, job.as_peer(index), (), holds, call="skip_first_batch", kind=kind)
     skipped = [each for result in job.finish("a", "b") for each in result]
     assert_three_epochs([*job.samples("a", "b"), *skipped], range(48))
+
+
+@pytest.mark.parametrize("kind", ["in order", "stream"])
+@pytest.mark.parametrize(("skipped", "hosts"), [(1, 1), (5, 1), (24, 1), (5, 2)])
+def test_a_resumed_loop_that_skips_batches_loses_and_repeats_none(job, kind, skipped, hosts):
+    options = {"call": "resume_by_hand", "kind": kind}
+    job.start("first", save_at=[1, skipped], **options)
+    job.finish("first")
+    names = "ab"[:hosts]
+    for index, name in enumerate(names):
+        job.start(name, job.as_peer(index) if hosts > 1 else {}, resume="saved", **options)
+    job.finish(*names)
+    assert_three_epochs(
+        [*job.samples("first")[: 48 + 2 * skipped], *job.samples(*names)], range(48)
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "at_first_too"), [("stream", True), ("stream", False), ("in order", False)]
+)
+def test_a_validation_in_training_mode_keeps_a_resumed_jobs_place(job, kind, at_first_too):
+    options = {"call": "resume_by_hand", "kind": kind}
+    job.start("first", save_at=[1, 5], val_first=at_first_too, **options)
+    job.finish("first")
+    job.start("resumed", resume="saved", val_first=True, **options)
+    assert job.finish("resumed") == [WHOLE_SET]
+    assert job.samples("resumed") == job.samples("first")[58:]
+
+
+@pytest.mark.parametrize(("size", "host_size", "count"), [(2, 1, 11), (2, 2, 11), (4, 2, 26)])
+def test_a_validation_over_a_stream_has_each_sample_once(job, size, host_size, count):
+    names = [f"rank{rank}" for rank in range(size)]
+    for rank, name in enumerate(names):
+        env = job.as_launched(rank, size, host_size)
+        job.start(name, env, call="validate_on_streams", count=count)
+    assert job.finish(*names) == size * [2 * [[*range(count)]]]
+    assert Counter(job.samples(*names)) == dict.fromkeys(range(48), 2)
+    assert not any("short of" in job.output(name) for name in names)
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "stream"])
+def test_batches_that_die_with_a_rank_at_the_end_are_logged(job, kind):
+    options = {"kind": kind, "count": 48, "epochs": 1, "window": 1}
+    job.start("a", job.as_peer(0), ["the end"], {"step 1": "b leased 0"}, **options)
+    job.start("b", job.as_peer(1), holds={"leased 0": "never"}, **options)
+    job.wait_for("a the end")
+    job.kill("b")
+    job.finish("a")
+    assert f"ended {24 - len(job.samples('a')) // 2} batches short" in job.output("a")
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "stream"])

@@ -48,6 +48,7 @@ class IndexedFeed:
         self.is_shuffled = isinstance(getattr(source, "sampler", source), _SHUFFLING)
         self._sampler: Sampler | None = None
         self._order: list[Any] | None = None
+        self._due = 0  # The samples of the epochs that this process has been through.
 
     def __len__(self) -> int:
         return -(-self._samples // (self._batch * self._job.processes))
@@ -71,11 +72,13 @@ class IndexedFeed:
         self._order = None if self._is_plain else self._list(epoch)
         for count, batch in enumerate(self._loader, 1):
             yield batch, count == self._indices.total
+        self._due = (epoch + 1) * self._samples
 
     def give_back(self, epoch: int) -> None:
         """The pass has had only its trial, and no step. Make the next that of its epoch."""
         assert self._sampler is not None
         self._sampler.set_epoch(epoch)
+        self._due = 0
 
     def list_rest(self) -> DataLoader[Any]:
         """A loader of all but the first batches of this host's pass. It is collective."""
@@ -94,6 +97,17 @@ class IndexedFeed:
         return Progress(
             epochs * -(-length // window) + batches // window, epochs + batches / length
         )
+
+    @property
+    def done_in_epoch(self) -> int:
+        """The job's batches of the epoch that it is in."""
+        return -(-(read_done(self._sampler) % self._samples) // self._batch)
+
+    @property
+    def shortfall(self) -> int:
+        """The batches that the job lacks of the last epoch that this process has been through."""
+        done = read_done(self._sampler)
+        return -(-(-done % self._samples) // self._batch) if done < self._due else 0
 
     @property
     def _samples(self) -> int:

@@ -1,17 +1,18 @@
 """The `DataLoader` that `IBSyncAccelerator.prepare` returns."""
 
 import contextlib
+import itertools
 import logging
 import sys
 import traceback
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from accelerate.data_loader import prepare_data_loader
 from accelerate.state import GradientState
-from accelerate.utils import DataLoaderConfiguration, send_to_device
+from accelerate.utils import DataLoaderConfiguration, recursively_apply, send_to_device
 from torch import device as Device
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -23,7 +24,9 @@ from ibsync.integrations.streams import TRIAL_BATCHES, StreamFeed
 log = logging.getLogger("ibsync")
 
 _MAX_STOPPED_PASSES = 100_000
-_UNTRAINED = "loops that do not train"  # A key of the job's notes.
+# Keys of the job's notes.
+_TRAINED = "loops that train"  # Pairs of a loader's number and a loop's.
+_UNTRAINED = "loops that do not train"
 
 
 class Loops:
@@ -39,6 +42,7 @@ class Loops:
         self.loaders: list[SharedLoader] = []
         self.is_validating = False  # From a validation batch until the next training batch.
         self.open_trials = 0  # Passes that validate, unless the loop turns out to train.
+        self.real_processes = 0  # In a stream's validation, if this host's others have a repeat.
         self._backwards = 0
 
     @property
@@ -104,9 +108,10 @@ class SharedLoader(DataLoader[Any]):
         self._was_tried = False  # The last pass was on trial, and had all the batches.
         self._left: list[Any] | None = None  # This host's last batches of the epoch, after a trial.
         self._wholes: dict[int, Any] = {}  # By the size of the host.
+        self._number = number = len(loops.loaders)
         self.feed: IndexedFeed | StreamFeed
         if isinstance(given.dataset, IterableDataset):
-            self.feed = StreamFeed(given, loops.job, f"stream {len(loops.loaders)}")
+            self.feed = StreamFeed(given, loops.job, f"stream {number}", number)
         else:
             self.feed = IndexedFeed(given, loops.job, config.data_seed or 0)
         if training is not False:
@@ -124,7 +129,10 @@ class SharedLoader(DataLoader[Any]):
         if is_training is None:
             shuffled = [each for each in self._loops.loaders if each.feed.is_shuffled]
             is_training = any(each is self for each in shuffled or self._loops.loaders[:1])
-        return len(self.feed if is_training else self._whole)
+        if is_training:
+            return len(self.feed)
+        is_stream = isinstance(self.feed, StreamFeed)
+        return -(-len(self._given) // self._loops.job.host.size) if is_stream else len(self._whole)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._was_training = self._is_training()
@@ -150,6 +158,8 @@ class SharedLoader(DataLoader[Any]):
     def _whole(self) -> Any:
         """The host's processes share all the batches, as Accelerate's own would."""
         host = self._loops.job.host
+        if isinstance(self.feed, StreamFeed):
+            return self._deal_stream()
         if host.size not in self._wholes:  # It falls to 1 at the end of the training.
             self._wholes[host.size] = self._prepare(self._given)
         return self._wholes[host.size]
@@ -168,6 +178,23 @@ class SharedLoader(DataLoader[Any]):
             data_seed=self._config.data_seed or 0,
             non_blocking=self._config.non_blocking,
         )
+
+    def _deal_stream(self, left_out: Collection[int] = ()) -> Iterator[Any]:
+        """The host's processes take turns at batches of one size, so that they can gather."""
+        loops, host = self._loops, self._loops.job.host
+        batches = (batch for place, batch in enumerate(self._given) if place not in left_out)
+        try:
+            for _, alike in itertools.groupby(batches, _count_rows):
+                while row := list(itertools.islice(alike, host.size)):
+                    loops.real_processes = len(row) % host.size
+                    yield self._place(row[host.rank % len(row)])
+        finally:
+            loops.real_processes = 0
+
+    def _place(self, batch: Any) -> Any:
+        if self._device is None:
+            return batch
+        return send_to_device(batch, self._device, self._config.non_blocking)
 
     def _is_training(self) -> bool:
         if self.training is not None:
@@ -194,7 +221,7 @@ class SharedLoader(DataLoader[Any]):
         loops.start()
         before, whole = loops.count_training(), self._whole
         is_nested = self.is_trained_on and self.open_passes > 0
-        if not (is_nested or loop in notes.get(_UNTRAINED, ()) or loops.job.running.stopped):
+        if not (is_nested or self._is_known_to_validate(loop) or loops.job.running.stopped):
             place, was_left = (self.epoch, self.end_of_dataloader), self._left is not None
             with contextlib.closing(self._train()) as batches:
                 first: list[Any] = []
@@ -202,11 +229,17 @@ class SharedLoader(DataLoader[Any]):
                     loops.is_validating = bool(first)
                     first.append(batch)
                     yield batch
+                    # A resumed loop may skip as many batches as it has had, but those are gone.
+                    if len(first) == 1 and [self._number, loop] in notes.get(_TRAINED, ()):
+                        for _ in range(self.feed.done_in_epoch):
+                            if loops.count_training() > before:
+                                break
+                            yield batch
                     is_last = self.end_of_dataloader or len(first) == TRIAL_BATCHES
                     if is_last or loops.count_training() > before:
                         break
                 if loops.count_training() > before or not (first or self._training_loops):
-                    self._training_loops.add(loop)
+                    self._note_training(loop, is_seen=bool(first))
                     loops.is_validating = False
                     yield from batches
                     return
@@ -227,9 +260,24 @@ class SharedLoader(DataLoader[Any]):
                     return
         finally:
             loops.open_trials -= 1
-        self._training_loops.add(loop)
+        self._note_training(loop)
         self._was_training = True
         yield from self._train()
+
+    def _is_known_to_validate(self, loop: int) -> bool:
+        """By what the job has seen, also before this process has resumed or joined it."""
+        notes = self._loops.job.notes
+        if [self._number, loop] in notes.get(_TRAINED, ()):
+            return False
+        trained = {number for number, _ in notes.get(_TRAINED, ())}
+        is_second = bool(trained) and self._number not in trained and not self.feed.is_shuffled
+        return is_second or loop in notes.get(_UNTRAINED, ())
+
+    def _note_training(self, loop: int, *, is_seen: bool = True) -> None:
+        self._training_loops.add(loop)
+        notes, pair = self._loops.job.notes, [self._number, loop]
+        if is_seen and pair not in notes.get(_TRAINED, ()):
+            notes[_TRAINED] = [*notes.get(_TRAINED, ()), pair]
 
     def _give_back(self, *, is_over: bool) -> bool:
         """Return False if the pass has ended. Only all hosts together could begin it again."""
@@ -247,8 +295,7 @@ class SharedLoader(DataLoader[Any]):
         if isinstance(self.feed, IndexedFeed):
             rest = self.feed.list_rest()
             return self._prepare(rest) if len(rest) else ()
-        seen = [each // self._loops.job.host.size for each in self.feed.firsts]
-        return (batch for place, batch in enumerate(self._whole) if place not in seen)
+        return self._deal_stream(self._loops.job.host.gather_lists(self.feed.firsts))
 
     def _train(self) -> Generator[Any, None, None]:
         loops, gradients = self._loops, GradientState()
@@ -271,9 +318,7 @@ class SharedLoader(DataLoader[Any]):
                 loops.is_validating = False
                 self._fetched += 1
                 self.epoch += self.end_of_dataloader
-                if self._device is not None:
-                    batch = send_to_device(batch, self._device, self._config.non_blocking)
-                yield batch
+                yield self._place(batch)
             self.epoch += not self.end_of_dataloader
             self.end_of_dataloader = True
         finally:
@@ -292,6 +337,13 @@ class SharedLoader(DataLoader[Any]):
                 "The job has stopped, and the loop goes on over an empty DataLoader. End it when "
                 "accelerator.check_trigger() is true."
             )
+
+
+def _count_rows(batch: Any) -> list[Any]:
+    """The first dimension of each of its tensors."""
+    rows: list[Any] = []
+    recursively_apply(lambda each: rows.append(each.shape[:1]), batch)
+    return rows
 
 
 def _name_loop() -> int:

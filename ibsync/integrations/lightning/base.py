@@ -28,7 +28,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from ibsync import Group, IBSync, InputError, host_group
 from ibsync.integrations.lightning import exchange
 from ibsync.integrations.lightning.peers import find_place
-from ibsync.integrations.streams import Notes
+from ibsync.integrations.streams import Notes, StreamFeed, log_shortfall
 
 _OPTIONS = {*inspect.signature(IBSync).parameters} - {"model", "optimizer", "resume"}
 _PLUGINS = {"accelerator", "parallel_devices", "cluster_environment", "checkpoint_io"}
@@ -68,6 +68,7 @@ class BaseStrategy:
         self._first_number = 0  # This host's in the job, when it entered.
         self.seed = 0  # The first leader's.
         self.notes = Notes()
+        self.streams: list[StreamFeed] = []  # Of the job's training loaders.
         self._metrics: list[tuple[Metric, Any]] = []
 
     # The launch.
@@ -172,6 +173,9 @@ class BaseStrategy:
             self.is_running, self.meeting = False, None
             self.job.__exit__(type(error) if error else None, error, None)
             self.update_rank_zero()
+            streams, self.streams = self.streams, []
+            if not (error or self.job.stopped):
+                log_shortfall(sum(each.shortfall for each in streams))
 
     @property
     def running(self) -> IBSync:

@@ -6,8 +6,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from ibsync import IBSync, InputError, Sampler
 from ibsync.integrations.lightning import data, exchange, stream
 from ibsync.integrations.lightning.base import BaseStrategy
-from ibsync.integrations.streams import StreamFeed
+from ibsync.integrations.streams import TRIAL_BATCHES, StreamFeed
 
 log = logging.getLogger("ibsync")
 
@@ -70,6 +70,10 @@ class FabricStrategy(BaseStrategy, DDPStrategy):
     @meeting.setter
     def meeting(self, _: str | None) -> None:
         pass
+
+    @property
+    def has_trained(self) -> bool:
+        return any(each.is_trained_on for each in self._loaders)
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
@@ -239,9 +243,10 @@ class _Loader:
         vars(self).update(vars(inner))  # Fabric copies them, for the user to read.
         self._strategy, self._inner, self._number = strategy, inner, number
         self._shared: Sampler | None = None
-        self._feed = StreamFeed(loader, strategy, f"stream {number}")
+        self._feed = StreamFeed(loader, strategy, f"stream {number}", number)
+        strategy.streams.append(self._feed)
         self._epochs = 0  # Of the stream, that this loop has been through.
-        self._has_batch = False
+        self._has_batch = self._validates = False
         self.is_behind = False  # The last pass was of an epoch that the job has left.
         self.is_trained_on = self.is_leased = False
 
@@ -266,11 +271,34 @@ class _Loader:
         is_leased = self._may_train() and stream.is_common(self._inner, strategy, name)
         strategy.passes.append(self)
         try:
-            yield from self._lease_stream() if is_leased else self._inner
+            yield from self._try_stream() if is_leased else self._inner
         finally:
             strategy.passes.remove(self)
 
-    def _lease_stream(self) -> Iterator[Any]:
+    def _try_stream(self) -> Iterator[Any]:
+        """A loop that trains on none of its first batches gets all the others, as under DDP."""
+        seen: list[int] = []
+        if self.is_trained_on or not self._validates:
+            epochs = self._epochs
+            with closing(self._lease_stream()) as batches:
+                for batch in batches:
+                    yield batch
+                    if not self.is_trained_on and len(seen := self._feed.firsts) == TRIAL_BATCHES:
+                        break
+            # A pass is empty if the other ranks hold all its batches.
+            is_second = self._strategy.has_trained and not self.is_behind
+            if self.is_trained_on or not (seen or is_second):
+                return
+            self._feed.give_back()
+            self._validates, self._epochs, self.is_leased = True, epochs, False
+        for place, batch in enumerate(self._inner):
+            if place not in seen:
+                yield batch
+            if self.is_trained_on:
+                yield from self._lease_stream()
+                return
+
+    def _lease_stream(self) -> Generator[Any, None, None]:
         feed, epoch = self._feed, self.stream_epoch
         feed.open(epoch)
         self.is_leased, self.is_behind = True, False

@@ -222,3 +222,51 @@ def measure_training_set(rank, kind, when):
         measure() if when == "after" else None
     accelerator.end_training()
     return measured
+
+
+def resume_by_hand(rank, kind, save_at=None, resume=None, val_first=False):
+    """Three epochs, with a loop that skips what its checkpoint has had. Return the validation.
+
+    With `val_first` it begins with a validation, in training mode.
+    """
+    accelerator, model = IBSyncAccelerator(cpu=True), nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    loaders = make_loader(kind, make_samples(48), 2), make_loader(kind, make_samples(11), 2)
+    model, optimizer, loader, other = accelerator.prepare(model, optimizer, *loaders)
+    first_epoch, skipped, tested = 0, 0, None
+    if resume:
+        accelerator.load_state(resume)
+        first_epoch, skipped = map(int, Path(resume, "place").read_text().split())
+    if val_first:
+        tested = sorted(each for batch in other for each in batch[0].tolist())
+    for epoch in range(first_epoch, 3):
+        for index, (numbers, inputs, _) in enumerate(loader):
+            if epoch == first_epoch and index < skipped:
+                continue
+            accelerator.backward(model(inputs).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+            rank.note(numbers.tolist())
+            if [epoch, index + 1] == save_at:
+                Path(accelerator.save_state("saved"), "place").write_text(f"{epoch} {index + 1}")
+    accelerator.end_training()
+    return tested
+
+
+def validate_on_streams(rank, count):
+    """The model stays in training mode. Return what each validation has gathered."""
+    accelerator, model = IBSyncAccelerator(cpu=True), nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    loaders = (make_loader("stream", make_samples(each), 2) for each in (48, count))
+    model, optimizer, loader, other = accelerator.prepare(model, optimizer, *loaders)
+    tested = []
+    for _ in range(2):
+        gathered = [accelerator.gather_for_metrics(batch[0]) for batch in other]
+        tested.append(sorted(torch.cat(gathered).tolist()))
+        for numbers, inputs, _ in loader:
+            accelerator.backward(model(inputs).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+            rank.note(numbers.tolist())
+    accelerator.end_training()
+    return tested
