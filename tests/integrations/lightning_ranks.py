@@ -15,7 +15,12 @@ from pathlib import Path
 import lightning as L
 import torch
 import torch._dynamo
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    EarlyStopping,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.optim import lr_scheduler
@@ -125,6 +130,10 @@ class Model(L.LightningModule):
         self.log("loss", loss, on_step=True, on_epoch=True, sync_dist=True)
         return loss
 
+    def on_train_batch_end(self, *_):
+        if self.trainer.is_last_batch:
+            Path(f"{self.record.rank['name']}@end").touch()
+
     def validation_step(self, batch, _):
         self.total.update(batch[2])
         self.indices.update(batch[2])
@@ -150,7 +159,7 @@ class Model(L.LightningModule):
         self.record.add("ends", [self.current_epoch, self.global_step, *rates])
 
     def configure_optimizers(self):
-        optimizer = torch.optim.SGD(self.parameters(), 0.02)
+        optimizer = torch.optim.SGD([p for p in self.parameters() if p.requires_grad], 0.02)
         if (kind := self.record.rank.get("schedule", "step")) == "step":
             steps = self.trainer.estimated_stepping_batches
             scheduler = lr_scheduler.OneCycleLR(optimizer, 0.02, steps, cycle_momentum=False)
@@ -182,6 +191,15 @@ class ManualModel(Model):
         return optimizers, [lr_scheduler.ExponentialLR(optimizers[0], 0.5)]
 
 
+class Finetuning(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net[0], optimizer)
+
+
 def fit(rank, record):
     L.seed_everything(0, verbose=False)
     model = (ManualModel if rank.get("manual") else Model)(record)
@@ -193,7 +211,12 @@ def fit(rank, record):
     trainer = L.Trainer(
         accelerator="cpu",
         strategy=IBSyncStrategy(**rank["options"]) if "options" in rank else rank["strategy"],
-        callbacks=[saver, *stoppers, *averagers],
+        callbacks=[
+            saver,
+            *stoppers,
+            *averagers,
+            *([Finetuning()] if rank.get("finetunes") else []),
+        ],
         logger=CSVLogger(rank.get("disk", "disk")),
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -209,6 +232,10 @@ def fit(rank, record):
         "weights": weights_of(model),
         "step": trainer.global_step,
         "leads": trainer.is_global_zero,
+        "trained": [
+            [group["lr"], *(each.requires_grad for each in group["params"])]
+            for group in trainer.optimizers[0].param_groups
+        ],
         "best": saver.best_model_path,
         "rate": trainer.optimizers[0].param_groups[0]["lr"],
     }
@@ -233,7 +260,8 @@ def use_fabric(rank, record):
         record.add("places", [fabric.global_rank, fabric.world_size])
         torch.manual_seed(fabric.global_rank)
         training = make_loader(SAMPLES, **rank.get("loader", {"shuffle": True}))
-        loaders = training, make_loader(VALIDATION_SAMPLES), make_loader(17), make_loader(23)
+        validation = make_loader(VALIDATION_SAMPLES, stream=rank.get("validation"))
+        loaders = training, validation, make_loader(17), make_loader(23)
         training, validation, *uneven = fabric.setup_dataloaders(*loaders)
         state = {"model": net, "optimizer": optimizer, "epoch": 0}
         if Path("last.ckpt").exists():
@@ -256,6 +284,8 @@ def use_fabric(rank, record):
                 net.train()
             state["epoch"] += 1
             fabric.save("last.ckpt", state)
+        for _ in range(2 if "validation" in rank else 0):
+            record.add("tests", sorted(torch.cat([batch[2] for batch in validation]).tolist()))
 
     fabric.launch(train)
     record.seen |= {"weights": weights_of(model), "leads": fabric.is_global_zero}

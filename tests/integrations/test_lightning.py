@@ -383,6 +383,24 @@ def test_a_rank_dies_in_a_stream_and_rejoins(ranks):
     assert again["epochs"] and "0" not in again["epochs"]
 
 
+@MODES
+def test_under_fabric_a_validation_over_a_stream_is_whole_in_training_mode(ranks, mode):
+    common = {"fabric": True, "loader": {"stream": "plain"}, "validation": "plain"}
+    results = ranks.run_peers({}, {}, mode=mode, **common)
+    assert_one_job(results, 2)
+    for each in results:
+        assert each["tests"] == 2 * [WHOLE_VALIDATION[-1]]
+        assert each["validations"] == 2 * [2 * WHOLE_VALIDATION[0]]
+
+
+def test_batches_that_die_with_a_rank_at_a_streams_end_are_logged(ranks):
+    common = {"loader": {"stream": "plain"}, "trainer": {"max_epochs": 1}, "schedule": "epoch"}
+    dying = {"waits": {"0.0": "a@end"}, "dies": "0.0"}
+    ranks.start_peers({"waits": {"0.0": "b@0.0"}}, dying, **common)
+    missing = (SAMPLES - count_samples([ranks.result("a")]).total()) // BATCH
+    assert f"ended {missing} batches short" in ranks.output("a")
+
+
 def test_a_stream_that_splits_itself_by_the_rank_is_left_whole(ranks):
     parts = [{"loader": {"stream": "plain", "part": [rank, None, 2]}} for rank in (0, 1)]
     assert_one_job(ranks.run_peers(*parts, schedule="epoch"), 3)
@@ -397,6 +415,31 @@ def test_a_job_resumes_in_a_stream(ranks, tmp_path, saver):
     rest = ranks.run_peers({}, {"resumes": f"saved/step={step}.ckpt"}, **common)
     assert count_samples(rest).total() == (45 - step) * 2 * BATCH
     assert rest[0]["weights"] == pytest.approx(whole[0]["weights"], abs=1e-5)
+
+
+FINETUNED = {"finetunes": True, "schedule": "epoch"}
+
+
+@MODES
+def test_a_job_resumes_after_a_callback_has_unfrozen_weights(ranks, mode):
+    saver = {"save_top_k": -1, "filename": "{epoch}", "dirpath": "saved"}
+    whole = ranks.run_peers({}, {}, mode=mode, saver=saver, **FINETUNED)
+    resumed = {"resumes": "saved/epoch=1.ckpt"}
+    rest = ranks.run_peers(resumed if mode == "sync" else {}, resumed, mode=mode, **FINETUNED)
+    assert_one_job(rest, 1)
+    assert len(whole[0]["trained"]) == 2
+    assert [each["trained"] for each in rest] == 2 * [whole[0]["trained"]]
+
+
+def test_a_rank_rejoins_after_a_callback_has_unfrozen_weights(ranks):
+    common = {"trainer": {"max_epochs": 6}, **FINETUNED}
+    other = {"dawdles": "again@*", "waits": {"2.0": "a@2.0"}}
+    ranks.start_peers({"dies": "2.0", "waits": {"2.0": "b@2.0"}}, other, **common)
+    ranks.output("a")
+    ranks.start("again", ranks.envs[0], **common)
+    survivor, again = ranks.result("b"), ranks.result("again")
+    assert again["epochs"] and survivor["weights"] == again["weights"]
+    assert len(again["trained"]) == 2 and survivor["trained"] == again["trained"]
 
 
 def test_a_terminated_rank_leaves_and_the_other_finishes(ranks):

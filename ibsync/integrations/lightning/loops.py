@@ -364,6 +364,7 @@ class FitLoop(_FitLoop):
         combined.reset()
         whole = stream.WholeStream(combined, self.strategy)
         self._stream = self._stream or StreamFeed(whole, self.strategy, _STREAM)
+        self.strategy.streams = [self._stream]
         leased = stream.LeasedStream(self._stream, whole, self.max_batches, self.strategy)
         self.epoch_loop.sampler = leased
         self._data_fetcher.setup(iter(CombinedLoader(leased)))
@@ -371,6 +372,7 @@ class FitLoop(_FitLoop):
     def restore(self) -> dict[str, Any] | None:
         """Load the rest of `ckpt_path` ahead of Lightning, and return the job's state in it."""
         loop, checkpoints = self.epoch_loop, self.trainer._checkpoint_connector
+        outputs.add_finetuned_groups(self.trainer)
         checkpoints.restore_training_state()
         checkpoints._loaded_checkpoint = {}
         epoch = self.epoch_progress.current.processed
@@ -420,6 +422,7 @@ class JoinerState:
         self._loop.inherited = Mark(**state["mark"])
         self._loop.epoch_loop.schedules.offsets.update(state["offsets"])
         outputs.import_states(self._callbacks, state["callbacks"])
+        outputs.add_finetuned_groups(self._trainer)
         self._trainer.precision_plugin.load_state_dict(state["precision"])
 
     @property

@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch import Tensor
 
@@ -41,6 +41,22 @@ def import_states(callbacks: Iterable[Callback], states: Mapping[str, Any]) -> N
             if isinstance(each, ModelCheckpoint):
                 each.dirpath = state["dirpath"]
             each.load_state_dict(state)
+
+
+def add_finetuned_groups(trainer: Trainer) -> None:
+    """Unfreeze what a finetuning callback's state says, so that the optimizers' states fit."""
+    optimizers, module = trainer.optimizers, trainer.lightning_module
+    for each in trainer.callbacks:  # type: ignore[attr-defined]
+        if not isinstance(each, BaseFinetuning):
+            continue
+        counts = [len(optimizer.param_groups) for optimizer in optimizers]
+        saved = each._internal_optimizer_metadata
+        each._restarting = any(len(saved.get(index, ())) > n for index, n in enumerate(counts))
+        BaseFinetuning.on_fit_start(each, trainer, module)
+        for optimizer, count in zip(optimizers, counts, strict=True):
+            for group in optimizer.param_groups[count:]:
+                for parameter in group["params"]:
+                    parameter.requires_grad_()
 
 
 def share_folders(trainer: Trainer, sync: IBSync) -> None:
