@@ -4,13 +4,14 @@ A load replaces the job's values. Any other write is merged with the step, by th
 """
 
 from abc import ABC, abstractmethod
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ibsync.library.async_mode.rollbacks import RollbackFinder
 from ibsync.library.async_mode.weight_history import WeightHistory
 from ibsync.sync.merge.context import Weights, WeightSample
 
@@ -21,11 +22,7 @@ _LEARNING_SHARE = 0.01  # Of the tensor's norm. Less is never taken for a load a
 # Writes are regular once there have been so many within so many steps.
 _REGULAR_WRITES, _REGULAR_STEPS = 3, 16
 RECURRING_STEPS = 256  # A write recurs if it is the third within so many steps.
-_LEAST_STEP_SHARE = (
-    0.01  # A write that is smaller beside a step may be left of one that was undone.
-)
-_REMEMBERED_MERGES = 4096  # An older checkpoint is far enough away to be known by its size.
-_LEAST_RETURNED_VALUES = 4  # Fewer may come back to earlier values by chance.
+_LEAST_STEP_SHARE = 0.01  # A smaller write may be what is left of one that was undone.
 _LEAST_ROUNDING = 2e-6  # What is left of a write that was undone, as a share of the tensor's norm.
 _SLIGHT_SHARE = 0.01  # Of a value. A rounding to 16 bits changes less, and so does a decay.
 
@@ -67,6 +64,7 @@ class Write(NamedTuple):
     least_change: float | None  # Only values that have moved further are loaded. None for all.
     is_declared: bool = False  # By a call of torch's, or a return to earlier weights.
     least_share: float = 0.0  # Of each value, which adds to `least_change`.
+    unwritten: _Mask | None = None  # The values that stay, if an earlier step has found them.
 
 
 class _Declaration(NamedTuple):
@@ -128,19 +126,21 @@ class LoadDetector:
         self._steps = 0
         self._declaration: _Declaration | None = None
         self._deferred: Sequence[Write] = ()
-        self._earlier: OrderedDict[int, int] = OrderedDict()  # Steps, by their sample's hash.
+        self._undecided: Sequence[Write] = ()
+        self._rollbacks = RollbackFinder(history, RECURRING_STEPS)
         self._declared_at = deque([-np.inf] * _REGULAR_WRITES, _REGULAR_WRITES)
 
-    def defer(self, writes: Sequence[Write]) -> bool:
-        """Keep what `find` has just returned for the next call, if only that call can judge it.
+    def list_undecided(self) -> Sequence[Write]:
+        """The writes that the last `find` has seen, and that only the next can judge.
 
-        With no optimizer, a large first write is a load unless the second is of its size.
+        With no optimizer, a large first write is a load unless the second is of its size. With one,
+        so is a small write after the first step.
         """
-        is_first = self._steps == 1 and self._learns_by_writes.all()
-        if not (is_first and writes) or any(each.is_declared for each in writes):
-            return False
+        return self._undecided
+
+    def defer(self, writes: Sequence[Write]) -> None:
+        """Have the next `find` judge these undecided writes. No merge may come before it."""
         self._deferred = writes
-        return True
 
     @property
     def loads_regularly(self) -> bool:
@@ -164,14 +164,13 @@ class LoadDetector:
         """
         self._steps += after_step
         written = self._history.written.read()
-        self._earlier.setdefault(self._hash(self._history.after_merge), self._steps)
-        if len(self._earlier) > _REMEMBERED_MERGES:
-            self._earlier.popitem(last=False)
+        self._undecided = ()
+        self._rollbacks.remember(self._history.after_merge, self._steps)
         largest = self._history.largest_each(written) if largest is None else largest
         if written is None and not (self._declaration or largest.any() or self._deferred):
             return []
         with np.errstate(all="ignore"):
-            deferred = self._take_deferred(written) if self._deferred else []
+            deferred = self._take_deferred(written, largest) if self._deferred else []
             declared = self._take_declared(reset)
             if reset:  # Unless the old ones have been put back.
                 declared |= {*reset} & {*np.flatnonzero(self._history.norm_each(written)).tolist()}
@@ -180,19 +179,22 @@ class LoadDetector:
                 if after_step:
                     self._declared_at.append(self._steps)
                 declared = frozenset() if was_regular else declared
-            writes = {tensor: Write(tensor, None, True) for tensor in declared}
-            if not self._exact:
-                judged = self._judge(written, largest, after_step)
-                writes = {each.tensor: each for each in (*deferred, *judged)} | writes
-                if written is not None and self._is_return(written):
-                    writes = {
-                        tensor: Write(tensor, None, True) for tensor in range(len(self._buffers))
-                    }
-        return list(writes.values())
+            declared_writes = [Write(tensor, None, True) for tensor in declared]
+            if self._exact:
+                return declared_writes
+            returned = [] if written is None else self._find_returned(written)
+            judged = self._judge_and_remember(written, largest, after_step)
+        sure = [*declared_writes, *returned]
+        if sure or deferred:
+            self._undecided = ()
+        return list({each.tensor: each for each in (*deferred, *judged, *sure)}.values())
 
-    def _take_deferred(self, written: Weights | None) -> list[Write]:
+    def _take_deferred(self, written: Weights | None, largest: Weights) -> list[Write]:
         writes, self._deferred = self._deferred, ()
         history, tensors = self._history, [each.tensor for each in writes]
+        if not self._learns_by_writes.all():
+            first, second = self._peaks[-1], largest
+            return [w for w in writes if first[w.tensor] > _LEARNING_RATIO * second[w.tensor]]
         first, second = self._sizes[-1, tensors], history.norm_each(written)[tensors]
         least_change = LOAD_RATIO * history.largest_each(written)
         if np.linalg.norm(first) < _LEARNING_RATIO * np.linalg.norm(second):
@@ -205,34 +207,51 @@ class LoadDetector:
             for each in writes
         ]
 
-    def _hash(self, sample: WeightSample) -> int:
-        return hash(sample()[: self._history.learnt_values].tobytes())
+    def _find_returned(self, written: Weights) -> list[Write]:
+        """The tensors that are back at values which this rank has had, as at a checkpoint."""
+        if self._rollbacks.is_whole(written, self._steps):
+            return [Write(tensor, None, True) for tensor in range(len(self._buffers))]
+        is_regular = self._written_at[0] >= self._steps - _REGULAR_STEPS
+        returned = self._rollbacks.find_tensors(written, self._steps, ~is_regular)
+        return [Write(tensor, None) for tensor in np.flatnonzero(returned).tolist()]
 
-    def _is_return(self, written: Weights) -> bool:
-        """Whether all the weights are back at values that this rank has had, as at a checkpoint."""
-        count = self._history.learnt_values
-        if np.count_nonzero(written[:count]) < _LEAST_RETURNED_VALUES:
-            return False
-        # A loop that only rejects its last step has made no load.
-        return self._earlier.get(self._hash(self._history.after_write), np.inf) < self._steps - 1
+    def _judge_and_remember(
+        self, written: Weights | None, largest: Weights, after_step: bool
+    ) -> list[Write]:
+        is_written = largest != 0
+        if not after_step:
+            none = np.zeros_like(is_written)
+            return self._judge(written, largest, none, none, after_step)
+        is_first, is_first_dense = self._find_first(is_written, written)
+        writes = self._judge(written, largest, is_first, is_first_dense, after_step)
+        if self._steps == 1 and self._learns_by_writes.all():
+            self._undecided = writes
+        elif self._steps == 2 and not writes:
+            trained = is_written & ~self._learns_by_writes
+            self._undecided = self._judge(written, largest, trained, trained, after_step)
+        self._remember(is_written, self._history.norm_each(written), largest)
+        return writes
 
-    def _judge(self, written: Weights | None, largest: Weights, after_step: bool) -> list[Write]:
+    def _judge(
+        self,
+        written: Weights | None,
+        largest: Weights,
+        is_first: _Mask,
+        is_first_dense: _Mask,
+        after_step: bool,
+    ) -> list[Write]:
         """A write to many values is judged on the sample, and one to a few by the `largest`."""
         history = self._history
-        size, is_written = history.norm_each(written), largest != 0
+        size = history.norm_each(written)
         recent = self._written_at >= self._steps - _REGULAR_STEPS
         is_regular, usual = recent[0], (self._sizes * recent).max(0)
         peak = self._peaks.max(0) * is_regular
-        is_first = is_first_dense = np.zeros_like(is_written)
-        if after_step:
-            self._remember(is_written, size, largest)
-            is_first, is_first_dense = self._find_first(is_written, written)
         is_constant = self._buffers & ~recent[-1] & (self._steps > _REGULAR_WRITES)
         learns = self._learns_by_writes & ~is_constant
         if not ((largest > LOAD_RATIO * peak) | (size > LOAD_RATIO * usual) | is_first_dense).any():
             return []
 
-        mostly, least_share = np.zeros_like(is_written), 0.0
+        mostly, least_share = np.zeros_like(is_first), 0.0
         noise = _LEAST_ROUNDING * history.norm_each(history.after_merge()) / np.sqrt(history.counts)
         if written is not None:
             clamped = self._find_clamped(written) & np.repeat(is_regular & ~learns, history.counts)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ibsync.errors import ClusterError, DivergedError
 from ibsync.library.async_mode.load_detector import (
@@ -185,7 +186,8 @@ class AsyncSolver:
                 self._thawer.note_samples(history)
             writes = self._find_writes(after_step)
             may_hold = self._may_hold and after_step and not self._is_newcomer
-            if may_hold and self._detector.defer(writes):
+            if may_hold and (undecided := self._detector.list_undecided()):
+                self._detector.defer(self._fix_places(undecided))
                 merge = Context.hold_step
             else:
                 self._take_up_loads(writes, after_step)
@@ -253,16 +255,30 @@ class AsyncSolver:
                     f"A value of {tensor.name} is not finite; it was kept from the other solvers. "
                     "Check what was written to it, or lower the learning rate."
                 )
-            if write.least_change is not None:
-                baseline = self._context.baseline(tensor.span)
-                slack = (tensor.epsilon + write.least_share) * np.abs(baseline)
-                change = self._writes.change(write.tensor) if self._writes else values - baseline
-                stays = np.abs(change) <= write.least_change + slack
+            if (stays := self._find_unwritten(write)) is not None:
                 if stays.all():
                     continue
                 values[stays] = np.nan
-            loads[write.tensor] = Assignment(tensor.start, values, write.least_change is None)
+            loads[write.tensor] = Assignment(tensor.start, values, stays is None)
         return loads
+
+    def _fix_places(self, writes: Sequence[Write]) -> Sequence[Write]:
+        """Note which values have been written, before the next step hides that."""
+        if not self._writes:
+            return writes
+        return [each._replace(unwritten=self._find_unwritten(each)) for each in writes]
+
+    def _find_unwritten(self, write: Write) -> NDArray[np.bool_] | None:
+        """The values of the tensor that are no part of the load. None if all are."""
+        if write.least_change is None or write.unwritten is not None:
+            return write.unwritten
+        number, tensor = write.tensor, self._target.tensors[write.tensor]
+        baseline = self._context.baseline(tensor.span)
+        slack = (tensor.epsilon + write.least_share) * np.abs(baseline)
+        change = (
+            self._writes.change(number) if self._writes else self._target.read(number) - baseline
+        )
+        return np.abs(change) <= write.least_change + slack
 
     def _may_hide_load(self, after_step: bool) -> bool:
         """Whether a joiner's change may hold an old checkpoint that no write has shown."""

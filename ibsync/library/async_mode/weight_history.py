@@ -4,6 +4,7 @@ import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,8 @@ _SAMPLED_VALUES = 2048  # Of the model, but no fewer than this of each tensor th
 _LEAST_VALUES = 32
 _MOST_PENDING = 8
 _RECENT_STEPS = 8
+
+_Number = TypeVar("_Number", np.float32, np.uint64)
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ class WeightHistory:
             self.before_last_step = self.after_write
         self.written, self.stepped, self._after_update = Movement(), Movement(), None
 
-    def sum_each(self, values: Weights) -> Weights:
+    def sum_each(self, values: NDArray[_Number]) -> NDArray[_Number]:
         """Add up a sample's values for each tensor."""
         return np.add.reduceat(values, self._offsets)
 
