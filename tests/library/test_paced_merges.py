@@ -45,6 +45,18 @@ def test_a_cautious_jobs_steps_share_merges_and_teach_as_much(solvers, sharing):
     assert first - paced.train(0) > 0.95 * (first - unpaced.train(320))
 
 
+@pytest.mark.parametrize("solvers", [2, 4])
+def test_shared_merges_leave_a_stiff_model_little_more_noise(solvers):
+    """Its large weights show no drift, so the gain alone must limit the sharing."""
+
+    def find_noise(options):
+        job = Job(solvers, 0.03, options, size=1000)
+        job.train(400)
+        return np.mean([job.train(20) for _ in range(10)])
+
+    assert find_noise(PACED) < 1.2 * find_noise(MEASURED)
+
+
 def test_a_bold_job_merges_every_step():
     job = Job(3, 0.5, PACED)
     assert count_merges(job, 120) == 120
@@ -127,7 +139,8 @@ def test_which_loops_are_paced(options, clamps, is_paced):
             return sync._rank._path.buffer.tickets
 
     for merges in run_ranks(2, work):
-        assert merges < 150 if is_paced else merges >= 300
+        shared = int(clamps)  # One merge waits to see whether the first write recurs.
+        assert merges < 150 if is_paced else merges >= 300 - shared
 
 
 def test_a_write_of_a_few_values_among_held_steps_is_a_load():

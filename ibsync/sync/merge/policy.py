@@ -23,6 +23,9 @@ _LONG_LINK_STRETCH = 8
 # Steps that share a merge are at most so many in one solver, so many in all solvers together, and
 # this part of what the model bears at the full rate.
 _MOST_SHARING, _MOST_SHARING_IN_ALL, _SHARING_PART = 8, 16, 0.5
+# They also keep under this gain. While they wait, all solvers correct the same error, and the sum
+# overshoots long before it is unstable.
+_SHARING_GAIN = 0.2
 _UNMEASURED_SHARING_IN_ALL = 6
 # A correction that comes late dies down while its rate times its delay is under pi / 2.
 _STABLE_GAIN = 1.5
@@ -146,7 +149,8 @@ class MergePolicy:
         if (controller := self._controller) is None:
             return _UNMEASURED_SHARING_IN_ALL // solvers
         bearable = controller.bearable_age * self._steps_per_merge
-        return min(_MOST_SHARING, _MOST_SHARING_IN_ALL // solvers, int(_SHARING_PART * bearable))
+        harmless = min(_SHARING_PART * bearable, _SHARING_GAIN / max(controller.step_gain, 1e-9))
+        return min(_MOST_SHARING, _MOST_SHARING_IN_ALL // solvers, int(harmless))
 
     @property
     def is_fenced(self) -> bool:

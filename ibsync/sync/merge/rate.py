@@ -65,6 +65,7 @@ class RateController:
         self.rate, self.overlap = rate, 1.0
         self.drift = self.gain = 0.0
         self.bearable_age = 1.0  # In merges: up to it, the full rate is safe.
+        self.step_gain = 0.0  # Smoothed: what each step of a change's age adds, at the full rate.
         self._own_steps = 0
         self._speed = 0.0  # The others' movement in one merge, as a part of the weights' size.
         self._own_speed = 0.0  # Likewise this solver's change.
@@ -89,6 +90,7 @@ class RateController:
         is_moved = 4 * self._speed >= rate * self._own_speed
         self._activity = 1.0 if is_moved else _DECAY * self._activity
         self.gain = curvature * rate * solvers * age * self._activity
+        self.step_gain += (self.gain / (rate * age * steps) - self.step_gain) / 8
         self._own_steps += steps
         drift, gain = max(self.drift / _DRIFT_LIMIT, 1e-6), max(self.gain, 1e-6)
 
