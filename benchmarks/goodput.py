@@ -36,7 +36,8 @@ SYSTEMS = {
     "torchft": "torchft",
     "torchrun": "torchrun --max-restarts",
 }
-NODES, KILL_INTERVAL_S, LAST_KILL_AT, LONGEST_S = 4, 20, 0.85, 130
+NODES, KILL_INTERVAL_S, LAST_KILL_AT = 4, 20, 0.85
+LONGEST_S, LONGEST_TORCHRUN_S = 600, 130  # It may never finish.
 ACCURACY_SEEDS = 5
 _STORE = "import torch, time; s = torch.distributed.TCPStore('10.78.0.5', 29400, None, True); "
 _STORE += "print('listening', flush=True); time.sleep(1e6)"
@@ -99,7 +100,8 @@ class Job:
             for each in living:
                 each.wait_for("Step at")
             due = (began := time.monotonic()) + KILL_INTERVAL_S
-            while not self.accuracies() and time.monotonic() < began + LONGEST_S:
+            longest_s = LONGEST_TORCHRUN_S if self._system == "torchrun" else LONGEST_S
+            while not self.accuracies() and time.monotonic() < began + longest_s:
                 time.sleep(0.5)
                 if kills and time.monotonic() > due and self._steps()[-1][1] < LAST_KILL_AT:
                     node, due = victims.pop(), due + KILL_INTERVAL_S
