@@ -374,17 +374,6 @@ def test_all_of_the_state_dict_agrees():
     assert second.state["seen"][0] == 0
 
 
-def test_extra_state_that_needs_pickle_stays(caplog):
-    def work(rank, join):
-        model = WithState(1, 1)
-        model.state = range(rank)
-        join(model).close()
-        return model.state
-
-    assert run_ranks(2, work, mode="sync") == [range(0), range(1)]
-    assert "_extra_state holds objects that only pickle can send" in caplog.text
-
-
 def test_a_death_in_a_line_search_leaves_the_last_steps_weights():
     def work(rank, join):
         model, calls = net(), []

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import hashlib
 import itertools
-import logging
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -27,7 +26,7 @@ from ibsync.library.async_mode.targets import StepObserver, Target
 from ibsync.library.async_mode.weight_copies import WeightCopies
 from ibsync.library.async_mode.weight_history import TensorSpan
 from ibsync.library.async_mode.write_finder import BaselineFinder, CopyFinder
-from ibsync.library.model import inventory, serialization
+from ibsync.library.model import extra_state, inventory, serialization
 from ibsync.library.model.array import sparse_zeros
 from ibsync.library.model.instances import find_instances
 from ibsync.library.model.inventory import Item, Role
@@ -35,8 +34,6 @@ from ibsync.sync.merge.context import Context, HostContext, Weights
 from ibsync.sync.merge.policy import Assignment, MergeOptions
 from ibsync.sync.tensors.contexts import open_parts
 from ibsync.sync.tensors.device_copy import Part
-
-log = logging.getLogger("ibsync")
 
 _ALIGNMENT = 16  # Each tensor starts on a cache line of the flat buffer.
 
@@ -268,19 +265,14 @@ class TorchTarget(Target):
                 is_shared = item.name not in self._model.changed_buffers
             shared |= {item.name, *item.aliases} if is_shared else set()
         tensors = {name: each for name, each in self._model.named.items() if name not in shared}
-        return serialization.pack([tensors, dict(self._export_extra_states())])
+        return serialization.pack([tensors, extra_state.export(self._model.modules())])
 
     def import_rest(self, exported: bytes) -> None:
         tensors, extra_states = serialization.unpack(exported)
         self._copied.restore(self._buffer, [i for i in self._copied.items if i.name not in tensors])
         for name, values in (self._stand_ins | tensors).items():
             self._model.overwrite(name, values)
-        self._import_extra_states(extra_states)
-
-    def _import_extra_states(self, extra_states: Mapping[str, Tensor]) -> None:
-        for path, module in self._model.modules().items():
-            if path in extra_states:
-                module.set_extra_state(serialization.unpack(extra_states[path].numpy().tobytes()))
+        extra_state.load(self._model.modules(), extra_states)
 
     def close(self) -> None:
         self._cleanup.close()
@@ -325,20 +317,6 @@ class TorchTarget(Target):
             return bool(trained) and trained <= own and hasattr(optimizer, "state")
 
         return list(filter(trains_it, find_instances(torch.optim.Optimizer)))
-
-    def _export_extra_states(self) -> Iterator[tuple[str, Tensor]]:
-        for path, module in self._model.modules().items():
-            if type(module).set_extra_state is not nn.Module.set_extra_state:
-                try:
-                    packed = bytearray(serialization.pack(module.get_extra_state()))
-                except TypeError as error:
-                    log.warning(
-                        "The extra state of %r holds a %s, which cannot be sent without pickle. "
-                        "Each rank keeps its own",
-                        *(path, error),
-                    )
-                else:
-                    yield path, torch.frombuffer(packed, dtype=torch.uint8)
 
     def _find_values(self, item: Item, span: TensorSpan) -> Tensor:
         if item.name not in self._model.changed_buffers:

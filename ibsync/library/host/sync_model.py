@@ -13,13 +13,12 @@ from ibsync.library.host.processes import Host
 from ibsync.library.host.sharded_state import ShardCodec
 from ibsync.library.host.sync_gradients import HostGradients
 from ibsync.library.host.wrap import Wrap, check_optimizers, is_shard
-from ibsync.library.model import serialization
+from ibsync.library.model import extra_state, serialization
 from ibsync.library.sync_mode import joining
-from ibsync.library.sync_mode.collective_values import can_send
 from ibsync.library.sync_mode.gradients import Gradients
 from ibsync.library.sync_mode.meetings import Place, Point
 from ibsync.library.sync_mode.model import Status, SyncModel
-from ibsync.library.sync_mode.shared_state import Values, read_extra_states
+from ibsync.library.sync_mode.shared_state import Values
 from ibsync.library.sync_mode.tensors import ModelScanner, crc, overwrite
 
 
@@ -48,7 +47,7 @@ class HostModel(SyncModel):
         super().flush(point)
         host, tensors = self._host, self._tensors
         self._wrapped.reshard()
-        extra_states = {k: v for k, v in read_extra_states(tensors).items() if can_send(v)}
+        extra_states = extra_state.export(tensors.modules)
         own = serialization.pack([tensors.buffers, extra_states]) if host.is_first else b""
         first = host.share("flush()", own)
         if not host.is_first:

@@ -10,7 +10,7 @@ from ibsync.library.async_mode.torch_target import TorchTarget
 from ibsync.library.async_mode.weight_copies import WeightCopies
 from ibsync.library.host.share import ShareTensors, to_local
 from ibsync.library.host.wrap import Wrap, check_optimizers
-from ibsync.library.model import serialization
+from ibsync.library.model import extra_state, serialization
 
 
 class ShareTarget(TorchTarget):
@@ -48,14 +48,15 @@ class ShareTarget(TorchTarget):
 
     def export_unshared(self) -> bytes:
         """On the first process: the buffers, and all else that is in no other's share."""
-        return serialization.pack([self._model.list_unshared(), dict(self._export_extra_states())])
+        extra_states = extra_state.export(self._model.modules())
+        return serialization.pack([self._model.list_unshared(), extra_states])
 
     def import_unshared(self, exported: bytes | bytearray) -> None:
         tensors, extra_states = serialization.unpack(exported)
         own = self._model.list_unshared()
         for name, values in tensors.items():
             self._model.overwrite(name, values, own.get(name))
-        self._import_extra_states(extra_states)
+        extra_state.load(self._model.modules(), extra_states)
 
     def _find_tensors(self, model: nn.Module | Mapping[str, Tensor]) -> ShareTensors:
         return ShareTensors(self._wrap, self._index)

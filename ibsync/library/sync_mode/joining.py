@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 
 from ibsync.collectives.group import Group, all_gather_json
 from ibsync.errors import InputError
-from ibsync.library.model import optimizer_state
+from ibsync.library.model import extra_state, optimizer_state
 from ibsync.library.model.blocks import digest_sums, sum_blocks
 from ibsync.library.model.serialization import bytes_of, find_unsendable
 from ibsync.library.sync_mode.collective_values import broadcast, can_send, digest
 from ibsync.library.sync_mode.meetings import Meetings
-from ibsync.library.sync_mode.shared_state import Values, read_extra_states
+from ibsync.library.sync_mode.shared_state import Values
 from ibsync.library.sync_mode.tensors import ModelScanner, crc
 
 _LEAST_COMPARED_VALUES = 1 << 14  # A smaller frozen parameter is simply sent.
@@ -42,7 +42,7 @@ class State:
                 "weights. Start all ranks again from a checkpoint of the changed model."
             )
         self.complete(tensors)
-        given, own = self.values, read_extra_states(tensors)
+        given, own = self.values, extra_state.export(tensors.modules)
         for name in self.forms.keys() - given.parameters.keys() if is_kept else ():
             given.parameters[name] = tensors.parameters[name].detach().to("cpu", copy=True)
         extra_states = {
@@ -163,7 +163,7 @@ def _read(tensors: ModelScanner, leaves_out: Collection[str] = ()) -> list[Any]:
             if name not in leaves_out
         },
         {name: each.detach() for name, each in tensors.buffers.items()},
-        {prefix: each for prefix, each in read_extra_states(tensors).items() if can_send(each)},
+        extra_state.export(tensors.modules),
         {index: each for index, each in states.items() if index not in unsent},
     ]
 

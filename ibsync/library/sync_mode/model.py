@@ -69,7 +69,6 @@ class SyncModel:
         self._sent_weights = False
         self._before_search: list[tuple[Tensor, Tensor]] = []
         self._closure_calls: dict[int, int] = {}  # The most in one step, by the optimizer's id.
-        self._unsent: set[str] = set()  # Modules with extra state, of which the log has told.
 
     def attach(self, meetings: Meetings) -> None:
         if hasattr(self, "_meetings"):
@@ -116,16 +115,9 @@ class SyncModel:
         with tensors.without_replaced():
             if self._settle(point) is None:
                 return
-            unsent = shared_state.merge_rest(meetings.group, tensors)
+            shared_state.merge_rest(meetings.group, tensors)
             compare_weights(meetings, tensors, collective_values.digest)
         self._reset_writes()
-        for prefix in sorted(set(unsent) - self._unsent):
-            log.warning(
-                "%s_extra_state holds objects that only pickle can send, so each rank keeps its "
-                "own. Return tensors, numbers, strings, lists and dicts from get_extra_state",
-                prefix,
-            )
-        self._unsent.update(unsent)
 
     def close(self) -> None:
         while self._hooks:

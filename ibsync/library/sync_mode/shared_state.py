@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ibsync.collectives.group import Group, all_gather_json
-from ibsync.library.model import optimizer_state
+from ibsync.library.model import extra_state, optimizer_state
 from ibsync.library.sync_mode.collective_values import broadcast, digest
 from ibsync.library.sync_mode.tensors import ModelScanner, describe, overwrite
 from ibsync.sync.allreduce.elastic import ElasticGroup
@@ -37,8 +37,7 @@ class Values:
             overwrite(tensors.parameters[name], value)
         for name, buffer in self.buffers.items():
             tensors.set_buffer(name, buffer)
-        for prefix in self.extra_states.keys() & tensors.modules.keys():
-            tensors.modules[prefix].set_extra_state(self.extra_states[prefix])
+        extra_state.load(tensors.modules, self.extra_states)
         for index, state in self.optimizers.items():
             optimizer_state.load(tensors.optimizers[index], state)
         tensors.scan()
@@ -60,49 +59,35 @@ class Sources:
         self.buffers |= dict.fromkeys(all_gather_json(group, persistent)[rank], rank)
         self.take_extra_states_from(group, tensors, rank)
 
-    def take_extra_states_from(self, group: Group, tensors: ModelScanner, rank: int) -> list[str]:
-        """Add the extra states that differ. Return the modules whose state cannot be sent."""
-        own = {prefix: digest(each) for prefix, each in read_extra_states(tensors).items()}
+    def take_extra_states_from(self, group: Group, tensors: ModelScanner, rank: int) -> None:
+        """Add the extra states that differ."""
+        own = {prefix: digest(each) for prefix, each in extra_state.export(tensors.modules).items()}
         digests = all_gather_json(group, own)
         for prefix, found in digests[rank].items():
-            if found and any(each.get(prefix, found) != found for each in digests):
+            if any(each.get(prefix, found) != found for each in digests):
                 self.extra_states[prefix] = rank
-        return [prefix for prefix, found in digests[rank].items() if not found]
 
     def fetch(self, group: Group, tensors: ModelScanner) -> Values:
-        modules, optimizers = tensors.modules, tensors.optimizers
+        optimizers = tensors.optimizers
         for name in self.buffers.keys() & tensors.buffers.keys():
             describe(name, tensors.buffers[name])
         parameters = _fetch(group, self.parameters, tensors.parameters.__getitem__)
         parameters |= {name: _average(group, tensors.parameters[name]) for name in self.averaged}
         buffers = _fetch(group, self.buffers, tensors.buffers.get)
-        extra_states = _fetch(group, self.extra_states, lambda key: modules[key].get_extra_state())
+        exported = extra_state.export(tensors.modules) if self.extra_states else {}
+        extra_states = _fetch(group, self.extra_states, exported.__getitem__)
         states = _fetch(group, self.optimizers, lambda n: optimizer_state.export(optimizers[n]))
         return Values(parameters, buffers, extra_states, states)
 
 
-def read_extra_states(tensors: ModelScanner) -> dict[str, Any]:
-    return {
-        prefix: module.get_extra_state()
-        for prefix, module in tensors.modules.items()
-        if type(module).get_extra_state is not nn.Module.get_extra_state
-        and type(module).set_extra_state is not nn.Module.set_extra_state
-    }
-
-
-def merge_rest(group: ElasticGroup, tensors: ModelScanner) -> list[str]:
-    """Average the floating-point buffers that differ, and take one rank's copy of all else.
-
-    Return the modules whose extra state cannot be sent.
-    """
-    values, unsent = group.run(lambda each: _fetch_rest(each, tensors))
-    values.write(tensors)
+def merge_rest(group: ElasticGroup, tensors: ModelScanner) -> None:
+    """Average the floating-point buffers that differ, and take one rank's copy of all else."""
+    group.run(lambda each: _fetch_rest(each, tensors)).write(tensors)
     if state := group.run(lambda each: _fetch_custom_entries(each, tensors)):
         tensors.modules[""].load_state_dict(state)
-    return unsent
 
 
-def _fetch_rest(group: Group, tensors: ModelScanner) -> tuple[Values, list[str]]:
+def _fetch_rest(group: Group, tensors: ModelScanner) -> Values:
     own = {
         name: [describe(name, each), each.numel(), digest(each), tensors.is_persistent(name)]
         for name, each in tensors.buffers.items()
@@ -120,10 +105,10 @@ def _fetch_rest(group: Group, tensors: ModelScanner) -> tuple[Values, list[str]]
             means[name] = _average(group, tensors.buffers[name])
         elif alike or any(persistent):  # An observer that has seen no data has not grown yet.
             sources.buffers[name] = sizes.index(max(sizes))
-    unsent = sources.take_extra_states_from(group, tensors, 0)
+    sources.take_extra_states_from(group, tensors, 0)
     values = sources.fetch(group, tensors)
     values.buffers |= means
-    return values, unsent
+    return values
 
 
 def _fetch_custom_entries(group: Group, tensors: ModelScanner) -> dict[str, Any]:
