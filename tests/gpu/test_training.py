@@ -14,7 +14,7 @@ from harness import Process, free_port, jobs
 STAGED = """
 import os, sys
 # As beside a bare torch.
-sys.modules.update(dict.fromkeys(["bs4", "cramjam", "google_crc32c", "h5py", "lmdb"]))
+sys.modules.update(dict.fromkeys(["cramjam", "google_crc32c", "h5py", "lmdb"]))
 from ibsync.cli.train import main
 from ibsync.sync.tensors import contexts
 from ibsync.train.worker.worker import Worker

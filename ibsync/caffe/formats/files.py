@@ -82,15 +82,9 @@ def read_bytes(path: Path, limit_bytes: int) -> bytes:
 
 def read_text(path: Path, limit_bytes: int) -> str:
     """Return a text file with plain line ends, whichever editor saved it."""
-    text = _decode(read_bytes(path, limit_bytes))
+    from bs4 import UnicodeDammit
+
+    text = UnicodeDammit(read_bytes(path, limit_bytes), user_encodings=_ENCODINGS).unicode_markup
     if text is None or "\0" in text:
         raise InputError(f"{path} is a binary file, but a text file is needed here.")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
-
-
-def _decode(content: bytes) -> str | None:
-    if content.isascii() and b"\0" not in content:
-        return content.decode()
-    from bs4 import UnicodeDammit
-
-    return UnicodeDammit(content, user_encodings=_ENCODINGS).unicode_markup
