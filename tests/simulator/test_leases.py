@@ -34,6 +34,23 @@ def test_samples_that_were_given_back_go_only_to_a_rank_that_waits():
     assert ask(1, 0) == [(9, 13)]
 
 
+def test_a_dead_ranks_samples_come_before_those_that_a_survivor_had_leased():
+    """A stream may end among the survivor's, which would then never ask for more."""
+    survivor = LeaseHolder((100, 0, 0), "")
+
+    def take(table):
+        while (taken := survivor.take(1, None, 0)) is None:
+            table.add(0, survivor.report())
+            survivor.on_update(table.updates([0], to_all=False)[0], 0)
+        return taken[0][0]
+
+    (table := LeaseTable(survivor.report())).add(1, LeaseReport(held=[Span(start=0, stop=4)]))
+    assert [take(table) for _ in range(20)] == list(range(4, 24))
+    survivor.on_view()
+    (table := LeaseTable(report := survivor.report())).add(0, report)
+    assert [take(table) for _ in range(5)] == [0, 1, 2, 3, 24]
+
+
 def test_the_checker_notices_a_lost_sample():
     with pytest.raises(Violation, match="is lost"):
         run_seeds(CountsUnsettledSteps)

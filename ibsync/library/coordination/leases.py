@@ -186,12 +186,12 @@ class LeaseHolder:
             self.give_back()
 
     def on_view(self) -> None:
+        self.give_back()  # So that a dead rank's samples come before higher ones.
         self._has_news = self._tell_all = True
         self._sent_ticket = 0
 
     def restart(self, ledger: Ledger) -> None:
         """Go on from another record: that of a job which this rank has entered, or a checkpoint."""
-        self.give_back()
         ledger.opened.add(self.ledger.opened)  # This rank will not pass those epochs again.
         self.ledger = ledger
         self._trained.clear()
