@@ -41,6 +41,20 @@ def test_a_small_write_straight_after_the_first_step(device, values, then_steps)
     assert_same(run_ranks(2, work), [expected] * 2)
 
 
+def test_small_writes_after_every_step_beside_a_frozen_tensor(device):
+    def work(_, join):
+        trained = [nn.Parameter(torch.zeros(40, device=device)) for _ in range(2)]
+        frozen = nn.Parameter(torch.ones(1 << 15, device=device), requires_grad=False)
+        with join([frozen, *trained], optimizer := torch.optim.SGD(trained, 1), ramp_steps=0):
+            for _ in range(5):
+                step(optimizer, 1)
+                for each in trained:
+                    each.data += torch.linspace(0.1, 0.2, 40, device=device)
+        return frozen.unique().tolist(), trained[0].min().item() > 1
+
+    assert run_ranks(2, work) == [([1], True)] * 2
+
+
 def test_a_rollback_of_one_tensor_is_a_load_however_often_it_comes(device):
     together, rounds = barrier(2), 5
 

@@ -266,7 +266,8 @@ class AsyncSolver:
         """Note which values have been written, before the next step hides that."""
         if not self._writes:
             return writes
-        return [each._replace(unwritten=self._find_unwritten(each)) for each in writes]
+        merged = (w for w in writes if not (self._thawer and w.tensor in self._thawer.tensors))
+        return [each._replace(unwritten=self._find_unwritten(each)) for each in merged]
 
     def _find_unwritten(self, write: Write) -> NDArray[np.bool_] | None:
         """The values of the tensor that are no part of the load. None if all are."""
