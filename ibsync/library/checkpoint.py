@@ -1,11 +1,12 @@
 """The file of `IBSync(checkpoint=)`, and those that ranks write beside it when they are cut off."""
 
+import contextlib
 import glob
 import logging
 import os
 import pickle
 import secrets
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from ibsync.errors import IBSyncError, InputError
-from ibsync.library.model import inventory, serialization
+from ibsync.library.model import extra_state, inventory, serialization
 from ibsync.library.saved_state import progress_of, read_state
 
 log = logging.getLogger("ibsync")
 
 _PACKED = "ibsync.packed"  # The key of a value that `torch.load` would refuse as it is.
+_APART = "ibsync.extra_state"  # That of a module's extra state which holds objects.
 
 
 class Checkpoint:
@@ -31,6 +33,7 @@ class Checkpoint:
             raise InputError(f"checkpoint is {path!r}; it must be the path of a file.")
         self.path = Path(path).absolute()
         self._model = torch.from_numpy(model) if isinstance(model, np.ndarray) else model
+        self._reshaped: list[tuple[nn.Module, str, Tensor]] = []
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             draft = self._draft_of(self.path)
@@ -43,7 +46,11 @@ class Checkpoint:
             ) from None
 
     def load(self) -> dict[str, Any] | None:
-        """Put the most advanced file's weights into the model, and return the rest of it."""
+        """Put the most advanced file's weights into the model, and return the rest of it.
+
+        Buffers of another form than the script has given them wait for `end_load`, since ranks
+        must come to the job with like models.
+        """
         if isinstance(self._model, nn.Module):
             self._stored_weights()  # What cannot be saved is to be refused now.
         paths = [*filter(Path.exists, [self.path]), *self._cut_off_files()]
@@ -53,7 +60,8 @@ class Checkpoint:
         try:
             weights = saved.pop("model")
             weights.update(_from_stored(weights))  # In place, as it has attributes too.
-            self._load_weights(weights)
+            with self._keeping_forms():
+                self._load_weights(self._with_objects(weights))
         except (RuntimeError, KeyError, TypeError, AttributeError) as error:
             cause = " ".join(str(error).split())
             raise InputError(
@@ -61,6 +69,13 @@ class Checkpoint:
             ) from None
         log.info("Read %s, at step %d", path, saved["sync"]["steps"])
         return dict(_from_stored(saved))
+
+    def end_load(self, *, is_used: bool) -> None:
+        """The rank has entered a job, which has started from this file if it `is_used`."""
+        while self._reshaped:
+            module, key, buffer = self._reshaped.pop()
+            if is_used:
+                module._buffers[key] = buffer
 
     def save(self, rest: Mapping[str, Any], cut_off_rank: int | None = None) -> Path:
         """Replace the file whole or not at all. A rank that is cut off has a file of its own."""
@@ -95,13 +110,36 @@ class Checkpoint:
         weights = self._weights()
         for name, value in weights.items():
             try:
-                weights[name] = _to_stored(value)
+                is_extra = name.endswith("_extra_state")
+                weights[name] = _to_stored(_without_objects(value) if is_extra else value)
             except TypeError as error:
                 raise InputError(
                     f"{name} holds a {error}, which only pickle could save in a checkpoint. Keep "
                     "it to tensors, arrays, numbers, text, lists, sets and dicts."
                 ) from None
         return weights
+
+    def _with_objects(self, saved: dict[str, Any]) -> dict[str, Any]:
+        for name, value in saved.items():
+            if isinstance(value, dict) and _APART in value:
+                saved[name] = extra_state.put_together(value[_APART], self._weights()[name], name)
+        return saved
+
+    @contextlib.contextmanager
+    def _keeping_forms(self) -> Iterator[None]:
+        modules = self._model.modules() if isinstance(self._model, nn.Module) else ()
+        before = {
+            (module, key): buffer.clone()
+            for module in modules
+            for key, buffer in module._buffers.items()
+            if buffer is not None and key not in module._non_persistent_buffers_set
+        }
+        yield
+        for (module, key), old in before.items():
+            new = module._buffers.get(key)
+            if new is not None and _form_of(new) != _form_of(old):
+                self._reshaped.append((module, key, new))
+                module._buffers[key] = old
 
     def _weights(self) -> dict[str, Any]:
         if isinstance(self._model, nn.Module):
@@ -167,9 +205,26 @@ def _read(path: Path, *, mmap: bool) -> dict[str, Any]:
     return saved | {"sync": read_state(saved["sync"])}
 
 
+def _form_of(buffer: Tensor) -> object:
+    """Only finite ones are merged, and an observer's are infinite until it has seen data."""
+    return (
+        buffer.shape,
+        buffer.dtype,
+        buffer.layout == torch.strided and inventory.can_merge(buffer),
+    )
+
+
+def _without_objects(state: Any) -> Any:
+    if not serialization.find_unsendable(state):
+        return state
+    if hidden := extra_state.find_hidden(parts := extra_state.take_apart(state)):
+        raise TypeError(hidden)
+    return {_APART: parts}
+
+
 def _to_stored(value: Any) -> Any:
     """The value in those types alone that can be read without running any code."""
-    if isinstance(value, Mapping) and not isinstance(value, Counter):
+    if isinstance(value, Mapping) and not isinstance(value, Counter | defaultdict):
         return {key: _to_stored(each) for key, each in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_to_stored, value))

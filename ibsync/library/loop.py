@@ -311,6 +311,9 @@ class TrainingLoop:
                 "The other ranks have gone before their optimizer state and their place in the "
                 "data came. Start all ranks again, and the job resumes from its checkpoint."
             )
+        if self._checkpoint:
+            self._checkpoint.end_load(is_used=state is None)
+            self.rank.refresh_model()
         if state is None:
             self._run = self._brought[0] + 1
             if not self._has_entered:  # A saved schedule is sized for the ranks that began it.
@@ -340,6 +343,7 @@ class TrainingLoop:
             self._is_stepping = True
             if self._inherited:
                 self._load_inherited()
+            self._user.before_step()
             if self._agent.state_wanted_since:
                 self._offer_state()
 
@@ -356,7 +360,10 @@ class TrainingLoop:
     def export_state(self) -> bytes:
         is_fresh = not self.rank.steps
         sends_optimizers = not self._in_lockstep and not is_fresh
+        # A first forward pass may be resizing buffers.
+        is_safe = not is_fresh or threading.get_ident() == self._thread
         state = {
+            "unmerged": np.frombuffer(self.rank.export_unmerged() if is_safe else b"", np.uint8),
             "sync": self.state_dict(self.rank.merged_steps),
             "world_size": self.world_size,
             "rank_steps": self._rank_steps,
@@ -402,6 +409,8 @@ class TrainingLoop:
             self.rank.resume(state["resumed_steps"])
         self.samplers.restore(sync["samplers"], must_fit=False)
         self._caller.restore(state["broadcasts"])
+        if len(state["unmerged"]):
+            self.rank.import_unmerged(state["unmerged"].tobytes())
         self._user.import_objects(state["objects"])
         if self.own_steps:  # Its own optimizers and schedulers fit the place of its loop.
             return

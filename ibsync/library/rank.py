@@ -173,6 +173,16 @@ class Rank(ABC):
     def before_save(self) -> None:  # noqa: B027
         """Make the weights fit for a checkpoint. The other ranks need not call it."""
 
+    def refresh_model(self) -> None:  # noqa: B027
+        """Take note of buffers that have been replaced, before an export."""
+
+    def export_unmerged(self) -> bytes:
+        """What a joiner needs of the model besides the weights, such as its counters."""
+        return b""
+
+    def import_unmerged(self, exported: bytes) -> None:  # noqa: B027
+        """Take another rank's `export_unmerged`, on entering a job."""
+
     def export_copies(self) -> bytes:
         """What a joiner needs to know of the copies of the weights that the optimizers keep."""
         return b""

@@ -84,6 +84,10 @@ class UserState:
             if state is not None:
                 optimizer_state.load(optimizer, state)
 
+    def before_step(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer_state.load_waiting(optimizer)
+
     def export_schedules(self) -> dict[str, Any]:
         """The schedulers' states, and the settings that they have given the optimizers."""
         schedulers = [

@@ -425,7 +425,7 @@ def test_a_job_resumes_after_a_callback_has_unfrozen_weights(ranks, mode):
     saver = {"save_top_k": -1, "filename": "{epoch}", "dirpath": "saved"}
     whole = ranks.run_peers({}, {}, mode=mode, saver=saver, **FINETUNED)
     resumed = {"resumes": "saved/epoch=1.ckpt"}
-    rest = ranks.run_peers(resumed if mode == "sync" else {}, resumed, mode=mode, **FINETUNED)
+    rest = ranks.run_peers({}, resumed, mode=mode, **FINETUNED)
     assert_one_job(rest, 1)
     assert len(whole[0]["trained"]) == 2
     assert [each["trained"] for each in rest] == 2 * [whole[0]["trained"]]

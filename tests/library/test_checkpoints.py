@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import random
 import shutil
 import sys
 from collections import Counter, deque
@@ -170,8 +171,8 @@ def test_a_models_extra_state_comes_back_or_is_refused(tmp_path):
         with IBSync(net, checkpoint=tmp_path / "last.pt") as sync:
             sync.step()
     assert net.note.tolist() == [0, 1, 2]
-    net.note = print
-    with pytest.raises(InputError, match="_extra_state holds a builtin"):
+    net.note = [random.Random()]
+    with pytest.raises(InputError, match="_extra_state holds a Random"):
         IBSync(net, checkpoint=tmp_path / "last.pt")
 
 

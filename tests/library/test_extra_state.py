@@ -1,6 +1,7 @@
 """Extra state with objects in it, on which the ranks agree without pickle."""
 
 import argparse
+import collections
 import dataclasses
 import enum
 import io
@@ -11,6 +12,8 @@ import pytest
 import torch
 from library.threads import run_ranks
 from torch import nn
+
+from ibsync import IBSync
 
 pytestmark = pytest.mark.parametrize("mode", ["async", "sync"])
 
@@ -72,3 +75,17 @@ def test_an_object_that_hides_its_state_stays_and_is_named(mode, caplog):
     assert [number for number, _ in states] == [1, 1]
     assert [each.random() for _, each in states] == [random.Random(n).random() for n in (1, 2)]
     assert f"the model holds a Generator_{mode}, which only pickle could send" in caplog.text
+
+
+@pytest.mark.parametrize("default", [int, lambda: 0])
+def test_a_default_dict_stays_one(mode, default):
+    states = end_with(lambda number: collections.defaultdict(default, seen=number), mode)
+    assert [(each["seen"], each["new"]) for each in states] == [(1, 0)] * 2
+
+
+def test_objects_come_back_from_a_checkpoint(mode, tmp_path):
+    for number in (1, 0):
+        model = Stateful(Scaling(torch.full([2], number), Limits(list(Stage)[number], number), abs))
+        with IBSync(model, checkpoint=tmp_path / "last.pt", mode=mode) as sync:
+            sync.step()
+    assert (model.state.history.tolist(), model.state.limits) == ([1, 1], Limits(Stage.LATE, 1))

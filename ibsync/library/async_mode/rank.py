@@ -128,6 +128,18 @@ class AsyncRank(Rank):
 
     before_save = flush
 
+    def refresh_model(self) -> None:
+        assert self._target
+        self._target.in_use()
+
+    def export_unmerged(self) -> bytes:
+        assert self._target
+        return self._target.export_rest()
+
+    def import_unmerged(self, exported: bytes) -> None:
+        assert self._target
+        self._target.import_first_rest(exported)
+
     def export_copies(self) -> bytes:
         assert self._target
         return self._target.export_copies()

@@ -135,11 +135,14 @@ class Target:
         """Give those the job's values."""
 
     def export_rest(self) -> bytes:
-        """What is not merged, but is to be the leader's on all ranks at the end."""
+        """What is not merged. Ranks take the leader's when they enter, and at the end."""
         return b""
 
     def import_rest(self, exported: bytes) -> None:
         """Take the leader's `export_rest`."""
+
+    def import_first_rest(self, exported: bytes) -> None:
+        """As `import_rest`, on entering a job. `restore_unmerged` then goes back to it."""
 
     def close(self) -> None:
         """Remove the hooks."""

@@ -76,6 +76,7 @@ class TorchTarget(Target):
         self._writes: BaselineFinder | CopyFinder | None = None
         self._unnamed: list[torch.optim.Optimizer] = []
         self._resets: set[int] = set()
+        self._first_rest = b""
         self._cleanup = contextlib.ExitStack()
 
     def choose_frozen(self, *, joinable: bool, exact: bool) -> FrozenTensors:
@@ -109,6 +110,7 @@ class TorchTarget(Target):
             self._loop_probe.pause()
         self._buffer, self.has_aligned_copies = buffer, False
         self._loaded.clear()
+        self._first_rest = b""
         is_first, self._has_opened = not self._has_opened, True
         if merge_options.joinable:
             self._copied.open(buffer)
@@ -254,7 +256,7 @@ class TorchTarget(Target):
 
     def restore_unmerged(self) -> None:
         self._loaded.clear()
-        self._copied.restore(self._buffer, self._copied.items)
+        self.import_first_rest(self._first_rest or serialization.pack([{}, {}]))
 
     def export_rest(self) -> bytes:
         shared = set()  # What the flat buffer has.
@@ -273,6 +275,12 @@ class TorchTarget(Target):
         for name, values in (self._stand_ins | tensors).items():
             self._model.overwrite(name, values)
         extra_state.load(self._model.modules(), extra_states)
+
+    def import_first_rest(self, exported: bytes) -> None:
+        self._first_rest = exported
+        with self.in_use():
+            self.take_unmerged_loads()  # They are older, and would come at the first merge.
+            self.import_rest(exported)
 
     def close(self) -> None:
         self._cleanup.close()

@@ -54,6 +54,10 @@ class HostRank(HostMember, AsyncRank):
         super().flush()
         self._share_rest("flush()")
 
+    def import_unmerged(self, exported: bytes) -> None:
+        if self._host.is_first:
+            super().import_unmerged(exported)
+
     def before_save(self) -> None:
         """A flush is collective, and this may be called in one process."""
 
@@ -79,8 +83,8 @@ class HostRank(HostMember, AsyncRank):
         self._together(START, enter)
         self._has_new_weights = self._job.joined_late
         self._share.gather()
-        self._share_rest(START)
         self._observer.on_enter(states[0])
+        self._share_rest(START)
         self._meet(START)
 
     def _rejoin(self) -> None:

@@ -26,7 +26,7 @@ _Part = tuple[str, Any]  # A kind, and its data.
 def export(modules: Mapping[str, nn.Module]) -> dict[str, _Part]:
     """The states of those modules that have one, by the same keys."""
     return {
-        key: _take_apart(module.get_extra_state(), frozenset())
+        key: take_apart(module.get_extra_state())
         for key, module in modules.items()
         if type(module).get_extra_state is not nn.Module.get_extra_state
         and type(module).set_extra_state is not nn.Module.set_extra_state
@@ -36,46 +36,63 @@ def export(modules: Mapping[str, nn.Module]) -> dict[str, _Part]:
 def load(modules: Mapping[str, nn.Module], exported: Mapping[str, _Part]) -> None:
     for key in exported.keys() & modules.keys():
         module = modules[key]
-        module.set_extra_state(_put_together(exported[key], module.get_extra_state(), key))
+        module.set_extra_state(put_together(exported[key], module.get_extra_state(), key))
 
 
-def _take_apart(value: Any, holders: frozenset[int]) -> _Part:
+def take_apart(value: Any, holders: frozenset[int] = frozenset()) -> _Part:
+    """`holders` are the objects that hold it, to which it may lead back."""
     if not find_unsendable(value):
         return "plain", value
     if callable(value) or id(value) in holders:
         return "own", None
     holders |= {id(value)}
     if isinstance(value, dict) and not find_unsendable(list(value)):
-        return "dict", {key: _take_apart(each, holders) for key, each in value.items()}
+        return "dict", {key: take_apart(each, holders) for key, each in value.items()}
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else "tuple"
-        return kind, [_take_apart(each, holders) for each in value]
+        return kind, [take_apart(each, holders) for each in value]
     if isinstance(value, enum.Enum):
         return "enum", value.name
     if isinstance(value, io.BytesIO):
         return "file", np.frombuffer(value.getvalue(), np.uint8)
     if _is_only_attributes(value):
-        return "object", _take_apart(vars(value), holders)
+        return "object", take_apart(vars(value), holders)
     return "own", type(value).__name__
 
 
-def _put_together(part: _Part, own: Any, key: str) -> Any:
+def find_hidden(part: _Part) -> str:
+    """The type of an object in it whose state could not be taken, or "" if there is none."""
+    kind, data = part
+    if kind == "own":
+        return data or ""
+    if kind == "object":
+        return find_hidden(data)
+    inner = data.values() if kind == "dict" else data if kind in ("list", "tuple") else ()
+    return next(filter(None, map(find_hidden, inner)), "")
+
+
+def put_together(part: _Part, own: Any, key: str) -> Any:
+    """`own` is this rank's value in that place, of the module that `key` names."""
     kind, data = part
     if kind == "plain":
         return data
     if kind == "dict":
-        own = own if isinstance(own, dict) else {}
-        return {name: _put_together(each, own.get(name), key) for name, each in data.items()}
+        own = copy.copy(own) if isinstance(own, dict) else {}
+        find = own.__getitem__ if getattr(own, "default_factory", None) else own.get
+        values = {name: put_together(each, find(name), key) for name, each in data.items()}
+        own.clear()
+        own.update(values)
+        return own
     if kind in ("list", "tuple"):
         owns = dict(enumerate(own if isinstance(own, list | tuple) else ()))
-        items = [_put_together(each, owns.get(place), key) for place, each in enumerate(data)]
+        items = [put_together(each, owns.get(place), key) for place, each in enumerate(data)]
         return items if kind == "list" else getattr(own, "_make", tuple)(items)
     if kind == "enum" and isinstance(own, enum.Enum) and data in type(own).__members__:
         return type(own)[data]
     if kind == "file":
         return io.BytesIO(data.tobytes())
     if kind == "object" and _is_only_attributes(own):
-        vars(made := copy.copy(own)).update(_put_together(data, vars(own), key))
+        vars(made := copy.copy(own)).update(put_together(data, vars(own), key))
         return made
     if data is not None:
         _warn_once(key, data if kind == "own" else f"new {kind}")

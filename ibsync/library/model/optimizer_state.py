@@ -4,9 +4,12 @@ Such a setting, as a function is, comes from the script, so every rank has its o
 
 A plain object in the parameters' state, such as GaLore's projector, goes as its attributes. Its
 class must be of the optimizer's own package. To restore it imports nothing, and runs no code of it.
+
+A state with more parameter groups than the optimizer has waits until the script has added them.
 """
 
 import sys
+import weakref
 from typing import Any
 
 from ibsync.errors import InputError
@@ -15,8 +18,12 @@ from ibsync.library.model.serialization import find_unsendable
 _OBJECT, _ON_DEVICE = "ibsync.object", "ibsync.on_device"  # The keys of dicts that stand for these.
 _SPECIAL_METHODS = {"__new__", "__del__", "__slots__", "__setstate__", "__reduce__"}
 
+_waiting: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+
 
 def export(optimizer: Any) -> dict[str, Any]:
+    if optimizer in _waiting:
+        return _waiting[optimizer]
     state = dict(optimizer.state_dict())
     if "state" in state:
         state["state"] = _take_apart(state["state"], optimizer, set(), in_object=False)
@@ -29,6 +36,10 @@ def export(optimizer: Any) -> dict[str, Any]:
 
 
 def load(optimizer: Any, state: dict[str, Any]) -> None:
+    drop_waiting(optimizer)
+    if _lacks_groups(optimizer, state):
+        _wait_for_groups(optimizer, state)
+        return
     kept = [
         {key: value for key, value in group.items() if key != "params" and find_unsendable(value)}
         for group in optimizer.param_groups
@@ -38,6 +49,41 @@ def load(optimizer: Any, state: dict[str, Any]) -> None:
     if "state" in state:
         state = state | {"state": _put_together(state["state"], optimizer)}
     optimizer.load_state_dict(state)
+
+
+def load_waiting(optimizer: Any) -> None:
+    """Call before a step, by when the script must have added the groups."""
+    if (state := _waiting.get(optimizer)) is None:
+        return
+    if _lacks_groups(optimizer, state):
+        raise InputError(
+            f"The job's {type(optimizer).__name__} has {len(state['param_groups'])} parameter "
+            f"groups by now, and this rank's has {len(optimizer.param_groups)} at its first step. "
+            "Have the script call add_param_group also when it begins in a later epoch."
+        )
+    load(optimizer, state)
+
+
+def drop_waiting(optimizer: Any) -> None:
+    if _waiting.pop(optimizer, None):
+        del optimizer.add_param_group
+
+
+def _lacks_groups(optimizer: Any, state: dict[str, Any]) -> bool:
+    own = [len(group["params"]) for group in optimizer.param_groups]
+    wanted = [len(group["params"]) for group in state.get("param_groups", ())]
+    return len(own) < len(wanted) and own == wanted[: len(own)]
+
+
+def _wait_for_groups(optimizer: Any, state: dict[str, Any]) -> None:
+    """Load it with the last group, so that a learning rate which the script then sets holds."""
+
+    def add_param_group(group: dict[str, Any]) -> None:
+        drop_waiting(optimizer)
+        optimizer.add_param_group(group)
+        load(optimizer, state)
+
+    _waiting[optimizer], optimizer.add_param_group = state, add_param_group
 
 
 def _take_apart(value: Any, optimizer: Any, seen: set[int], *, in_object: bool) -> Any:

@@ -6,7 +6,7 @@ It imports torch only for values that hold torch's.
 import importlib
 import json
 import sys
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _SEQUENCES = {each.__name__: each for each in (list, tuple, bytes, set)}
+_DEFAULTS = {each.__name__: each for each in (int, float, bool, str, list, dict, set)}
 _PLAIN_KINDS = "biufcSU"  # Of numpy's dtypes.
 
 
@@ -64,6 +65,10 @@ def encode(value: Any, leaves: list[Any]) -> Any:
         return ["array", value.dtype.str, list(value.shape)]
     if isinstance(value, np.integer | np.floating | np.bool_):
         return ["scalar", value.dtype.name, value.item()]
+    if isinstance(value, defaultdict) and (factory := value.default_factory):
+        if factory not in _DEFAULTS.values():
+            raise TypeError("defaultdict with a function of its own")
+        return ["defaultdict", factory.__name__, encode(dict(value), leaves)]
     if isinstance(value, dict):
         kind = "Counter" if isinstance(value, Counter) else "dict"
         return [kind, *(encode(pair, leaves) for pair in value.items())]
@@ -96,6 +101,8 @@ def decode(tree: Any, leaves: list[Any]) -> Any:
         return np.dtype(parts[0]).type(parts[1])
     if kind == "deque":
         return deque((decode(each, leaves) for each in parts[1:]), parts[0])
+    if kind == "defaultdict":
+        return defaultdict(_DEFAULTS[parts[0]], decode(parts[1], leaves))
     if kind == "Counter":
         return Counter(dict(decode(each, leaves) for each in parts))
     if kind == "dict" or kind in _SEQUENCES:
