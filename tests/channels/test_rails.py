@@ -73,7 +73,12 @@ def test_the_fastest_are_kept_up_to_the_most_wanted():
     ],
 )
 def test_a_port_gets_engines_by_its_speed_the_cores_and_the_model(rates_gbit, cores, floats, count):
-    assert count_rails_per_port(rates_gbit, cores, floats) == count
+    assert count_rails_per_port(rates_gbit, cores, floats, encrypts=False) == count
+
+
+def test_encryption_takes_more_engines():
+    counts = [count_rails_per_port([rate], 64, 10**9, encrypts=True) for rate in (10, 25, 100)]
+    assert counts == [1, 2, 7]
 
 
 def test_if_none_reaches_the_first_is_left_for_the_proof_to_explain():

@@ -11,7 +11,8 @@ from ibsync.errors import InputError
 
 log = logging.getLogger("ibsync")
 
-_ENGINE_GBIT = 25  # What one engine should carry each way, by the model in docs/performance.md.
+# What one engine should carry each way, by the model in docs/performance.md.
+_ENGINE_GBIT, _ENCRYPTING_ENGINE_GBIT = 25, 15
 _LEAST_RAIL_FLOATS = 1 << 18  # For less, waking another thread costs about as much as it saves.
 
 
@@ -50,10 +51,13 @@ class Plan:
         ]
 
 
-def count_rails_per_port(rates_gbit: Sequence[float], cores: float, floats: int) -> int:
+def count_rails_per_port(
+    rates_gbit: Sequence[float], cores: float, floats: int, *, encrypts: bool
+) -> int:
     """Return as many engines as fill the slowest of these ports, on at most half of `cores`."""
     most = min(cores / 2, floats / _LEAST_RAIL_FLOATS, _native.MAX_RAILS) // len(rates_gbit)
-    return max(1, min(math.ceil(min(rates_gbit) / _ENGINE_GBIT), int(most)))
+    engine_gbit = _ENCRYPTING_ENGINE_GBIT if encrypts else _ENGINE_GBIT
+    return max(1, min(math.ceil(min(rates_gbit) / engine_gbit), int(most)))
 
 
 def choose_plan(ranks: Mapping[str, Capabilities], one_machine: bool) -> Plan:
