@@ -134,6 +134,7 @@ class Checkpoint:
             for key, buffer in module._buffers.items()
             if buffer is not None and key not in module._non_persistent_buffers_set
         }
+        self._reshaped.clear()
         yield
         for (module, key), old in before.items():
             new = module._buffers.get(key)
