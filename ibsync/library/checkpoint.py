@@ -7,7 +7,7 @@ import os
 import pickle
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -120,17 +120,30 @@ class Checkpoint:
         return weights
 
     def _with_objects(self, saved: dict[str, Any]) -> dict[str, Any]:
-        for name, value in saved.items():
-            if isinstance(value, dict) and _APART in value:
-                saved[name] = extra_state.put_together(value[_APART], self._weights()[name], name)
+        if not (names := [name for name in saved if name.endswith("_extra_state")]):
+            return saved
+        own, classes = self._weights(), {type(each) for each in self._modules()}
+        for name in own.keys() & names:
+            is_apart = isinstance(value := saved[name], dict) and _APART in value
+            part = value[_APART] if is_apart else extra_state.take_apart(value)
+            try:
+                saved[name] = extra_state.put_together(part, own[name], classes)
+            except extra_state.UnknownClassError as error:
+                raise InputError(
+                    f"The checkpoint's {name} holds a {error}, and the model has none yet to put "
+                    "its values in. Make one when the model is made, or import that class by name "
+                    "in the model's source file."
+                ) from None
         return saved
+
+    def _modules(self) -> Iterable[nn.Module]:
+        return self._model.modules() if isinstance(self._model, nn.Module) else ()
 
     @contextlib.contextmanager
     def _keeping_forms(self) -> Iterator[None]:
-        modules = self._model.modules() if isinstance(self._model, nn.Module) else ()
         before = {
             (module, key): buffer.clone()
-            for module in modules
+            for module in self._modules()
             for key, buffer in module._buffers.items()
             if buffer is not None and key not in module._non_persistent_buffers_set
         }
@@ -216,11 +229,9 @@ def _form_of(buffer: Tensor) -> object:
 
 
 def _without_objects(state: Any) -> Any:
-    if not serialization.find_unsendable(state):
-        return state
-    if hidden := extra_state.find_hidden(parts := extra_state.take_apart(state)):
+    if hidden := extra_state.find_hidden(part := extra_state.take_apart(state)):
         raise TypeError(hidden)
-    return {_APART: parts}
+    return state if part[0] == "plain" else {_APART: part}
 
 
 def _to_stored(value: Any) -> Any:

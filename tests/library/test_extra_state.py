@@ -13,7 +13,7 @@ import torch
 from library.threads import run_ranks
 from torch import nn
 
-from ibsync import IBSync
+from ibsync import IBSync, InputError
 
 pytestmark = pytest.mark.parametrize("mode", ["async", "sync"])
 
@@ -32,6 +32,23 @@ class Scaling:
     history: torch.Tensor
     limits: Limits
     convert: object
+
+
+class Normalizer:
+    def __init__(self, seen):
+        self.seen = seen
+
+    def __call__(self, values):
+        return values / self.seen
+
+    def __eq__(self, other):
+        return type(other) is Normalizer and vars(self) == vars(other)
+
+
+class Options(dict):
+    def __init__(self, **values):
+        super().__init__(**values)
+        self.__dict__ = self
 
 
 class Stateful(nn.Linear):
@@ -89,3 +106,60 @@ def test_objects_come_back_from_a_checkpoint(mode, tmp_path):
         with IBSync(model, checkpoint=tmp_path / "last.pt", mode=mode) as sync:
             sync.step()
     assert (model.state.history.tolist(), model.state.limits) == ([1, 1], Limits(Stage.LATE, 1))
+
+
+GROWING = {
+    "callable": Normalizer,
+    "dict subclass": lambda number: {"options": Options(scale=number)},
+    "made later": lambda number: Normalizer(number) if number else None,
+    "dict subclass, made later": lambda number: Options(scale=number) if number else None,
+    "growing list": lambda number: [Limits(Stage.LATE, each) for each in range(number)],
+    "growing dict": lambda number: {each: Normalizer(each) for each in range(number)},
+    "ordered": lambda number: collections.OrderedDict(seen=number),
+}
+
+
+def assert_alike(found, wanted):
+    assert found == wanted and type(found) is type(wanted)
+    for each in found.values() if isinstance(found, dict) else ():
+        assert not isinstance(each, dict) or each.scale == each["scale"]
+
+
+@pytest.mark.parametrize("make_state", GROWING.values(), ids=GROWING)
+def test_ranks_agree_on_objects_that_only_the_leader_has_made(mode, make_state, caplog):
+    def work(rank, join):
+        with join(model := Stateful(make_state(0)), mode=mode):
+            model.state = make_state(0 if rank else 3)
+        return model.state
+
+    for state in run_ranks(2, work):
+        assert_alike(state, make_state(3))
+    assert "pickle" not in caplog.text
+
+
+@pytest.mark.parametrize("make_state", GROWING.values(), ids=GROWING)
+def test_a_checkpoint_brings_objects_that_a_fresh_model_lacks(mode, make_state, tmp_path):
+    for number in (3, 0):
+        model = Stateful(make_state(number))
+        with IBSync(model, checkpoint=tmp_path / "last.pt", mode=mode) as sync:
+            sync.step()
+    assert_alike(model.state, make_state(3))
+
+
+def test_a_module_that_is_held_as_extra_state_takes_the_leaders_weights(mode):
+    def make_state(number):
+        nn.init.constant_((average := nn.Linear(1, 1)).weight, number)
+        return [average]  # So that it is no submodule.
+
+    assert [each.weight.item() for (each,) in end_with(make_state, mode)] == [1, 1]
+
+
+def test_a_class_that_cannot_be_found_leaves_no_gap(mode, tmp_path, caplog):
+    record = type(f"Record_{mode}", (), {})
+    states = end_with(lambda number: [record()] if number == 1 else [], mode)
+    assert [len(each) for each in states] == [1, 0] and f"a Record_{mode}" in caplog.text
+
+    with IBSync(Stateful([record()]), checkpoint=tmp_path / "last.pt", mode=mode) as sync:
+        sync.step()
+    with pytest.raises(InputError, match=f"holds a Record_{mode}, .* Make one when"):
+        IBSync(Stateful([]), checkpoint=tmp_path / "last.pt", mode=mode)

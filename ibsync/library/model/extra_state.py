@@ -1,26 +1,40 @@
 """Modules' extra state as plain data, which can be sent without pickle.
 
-An object goes as its attributes, and nothing names its class: the receiver puts them into a copy of
-the object that its own state has in that place. Functions stay the receiver's own.
+An object goes as its attributes and the name of its class. The receiver puts them into a copy of
+the object that its own state has in that place, or beside it. Where it has none yet, it takes the
+class of that name from the source files of the object's holders, and imports nothing. Functions
+stay the receiver's own.
 """
 
+import argparse
+import collections
+import contextlib
 import copy
 import enum
 import functools
+import inspect
 import io
+import itertools
 import logging
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
-from ibsync.library.model.serialization import find_unsendable
+from ibsync.library.model.serialization import find_unsendable, is_plain_class
 
 log = logging.getLogger("ibsync")
 
-_Part = tuple[str, Any]  # A kind, and its data.
+_Part = tuple[str, str, Any]  # A kind, the name of a class, and the data.
+_ABSENT = object()  # The receiver's state has no such place.
+_STANDARD = dict, list, tuple, collections.OrderedDict, SimpleNamespace, argparse.Namespace
+
+
+class UnknownClassError(Exception):
+    """The receiver can make no object of the class that this names."""
 
 
 def export(modules: Mapping[str, nn.Module]) -> dict[str, _Part]:
@@ -35,68 +49,146 @@ def export(modules: Mapping[str, nn.Module]) -> dict[str, _Part]:
 
 def load(modules: Mapping[str, nn.Module], exported: Mapping[str, _Part]) -> None:
     for key in exported.keys() & modules.keys():
-        module = modules[key]
-        module.set_extra_state(put_together(exported[key], module.get_extra_state(), key))
+        module, part = modules[key], exported[key]
+        try:
+            state = put_together(part, module.get_extra_state(), [type(module)])
+        except UnknownClassError as error:
+            _warn_once(key, str(error))
+            continue
+        module.set_extra_state(state)
+        if hidden := find_hidden(part):
+            _warn_once(key, hidden)
 
 
 def take_apart(value: Any, holders: frozenset[int] = frozenset()) -> _Part:
     """`holders` are the objects that hold it, to which it may lead back."""
-    if not find_unsendable(value):
-        return "plain", value
-    if callable(value) or id(value) in holders:
-        return "own", None
+    if not find_unsendable(value) and not _has_custom_dict(value):
+        return "plain", "", value
+    name = type(value).__name__
+    if id(value) in holders or _is_function(value):
+        return "own", name, None
     holders |= {id(value)}
     if isinstance(value, dict) and not find_unsendable(list(value)):
-        return "dict", {key: take_apart(each, holders) for key, each in value.items()}
+        return "dict", name, {key: take_apart(each, holders) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        kind = "list" if isinstance(value, list) else "tuple"
-        return kind, [take_apart(each, holders) for each in value]
+        return "sequence", name, [take_apart(each, holders) for each in value]
     if isinstance(value, enum.Enum):
-        return "enum", value.name
+        return "enum", name, value.name
     if isinstance(value, io.BytesIO):
-        return "file", np.frombuffer(value.getvalue(), np.uint8)
+        return "file", name, np.frombuffer(value.getvalue(), np.uint8)
+    if isinstance(value, nn.Module):
+        return "module", name, take_apart(dict(value.state_dict()), holders)
     if _is_only_attributes(value):
-        return "object", take_apart(vars(value), holders)
-    return "own", type(value).__name__
+        return "object", name, take_apart(dict(vars(value)), holders)
+    return "hidden", name, None
 
 
 def find_hidden(part: _Part) -> str:
     """The type of an object in it whose state could not be taken, or "" if there is none."""
-    kind, data = part
-    if kind == "own":
-        return data or ""
-    if kind == "object":
+    kind, name, data = part
+    if kind in ("object", "module"):
         return find_hidden(data)
-    inner = data.values() if kind == "dict" else data if kind in ("list", "tuple") else ()
-    return next(filter(None, map(find_hidden, inner)), "")
+    inner = data.values() if kind == "dict" else data if kind == "sequence" else ()
+    return name if kind == "hidden" else next(filter(None, map(find_hidden, inner)), "")
 
 
-def put_together(part: _Part, own: Any, key: str) -> Any:
-    """`own` is this rank's value in that place, of the module that `key` names."""
-    kind, data = part
+def put_together(part: _Part, own: Any, holders: Iterable[type]) -> Any:
+    """`own` is this rank's value in that place, and `holders` are the classes of what holds it."""
+    kind, name, data = part
     if kind == "plain":
-        return data
-    if kind == "dict":
-        own = copy.copy(own) if isinstance(own, dict) else {}
-        find = own.__getitem__ if getattr(own, "default_factory", None) else own.get
-        values = {name: put_together(each, find(name), key) for name, each in data.items()}
-        own.clear()
-        own.update(values)
-        return own
-    if kind in ("list", "tuple"):
-        owns = dict(enumerate(own if isinstance(own, list | tuple) else ()))
-        items = [put_together(each, owns.get(place), key) for place, each in enumerate(data)]
-        return items if kind == "list" else getattr(own, "_make", tuple)(items)
-    if kind == "enum" and isinstance(own, enum.Enum) and data in type(own).__members__:
-        return type(own)[data]
+        return _place_like(data, own)
     if kind == "file":
         return io.BytesIO(data.tobytes())
-    if kind == "object" and _is_only_attributes(own):
-        vars(made := copy.copy(own)).update(put_together(data, vars(own), key))
+    if kind in ("own", "hidden") and own is not _ABSENT:
+        return own
+    is_alike = type(own).__name__ == name
+    form: Any = type(own) if is_alike else _find_class(name, holders)
+    own, holders = own if is_alike else _ABSENT, [form, *holders]
+    if kind == "dict" and issubclass(form, dict):
+        return _fill_dict(data, own if is_alike else _make_dict(form), holders)
+    if kind == "sequence" and issubclass(form, list | tuple):
+        pairs = zip(data, _extend(own if is_alike else ()), strict=False)
+        items = [put_together(each, mine, holders) for each, mine in pairs]
+        return getattr(form, "_make", list if issubclass(form, list) else tuple)(items)
+    if kind == "enum" and data in getattr(form, "__members__", ()):
+        return form[data]
+    if kind == "module" and isinstance(own, nn.Module):
+        own.load_state_dict(put_together(data, dict(own.state_dict()), holders))
+        return own
+    if kind == "object" and (is_alike or form is SimpleNamespace or is_plain_class(form)):
+        made = copy.copy(own) if is_alike else form.__new__(form)
+        attributes = put_together(data, dict(vars(made)), holders)
+        vars(made).clear()
+        vars(made).update(attributes)
         return made
-    if data is not None:
-        _warn_once(key, data if kind == "own" else f"new {kind}")
-    return own
+    raise UnknownClassError(name)
+
+
+def _place_like(value: Any, own: Any) -> Any:
+    """Plain data, with its tensors on the devices of this rank's."""
+    if isinstance(value, Tensor) and isinstance(own, Tensor):
+        return value.to(own.device)
+    if isinstance(value, dict) and isinstance(own, dict):
+        made = type(own)() if type(own) is collections.OrderedDict else copy.copy(value)
+        for key, each in value.items():
+            made[key] = _place_like(each, own.get(key))
+        return made
+    if type(value) in (list, tuple) and type(own) is type(value):
+        return type(value)(map(_place_like, value, _extend(own)))
+    return value
+
+
+def _extend(own: list[Any] | tuple[Any, ...]) -> Iterable[Any]:
+    """This rank's items, and then its last as the pattern for any more."""
+    return itertools.chain(own, itertools.repeat(own[-1] if own else _ABSENT))
+
+
+def _make_dict(form: type) -> Any:
+    if not issubclass(form, collections.defaultdict):  # Its default is a function.
+        with contextlib.suppress(TypeError):
+            return form()
+    raise UnknownClassError(form.__name__)
+
+
+def _fill_dict(data: Mapping[Any, _Part], own: Any, holders: Iterable[type]) -> Any:
+    made, other = copy.copy(own), next(iter(own.values()), _ABSENT)
+    if getattr(own, "__dict__", None) is own:  # Its attributes are its items.
+        object.__setattr__(made, "__dict__", made)
+    has_default = isinstance(made, collections.defaultdict) and made.default_factory
+    values = {}
+    for key, part in data.items():
+        is_like_other = type(other).__name__ == part[1] and part[0] not in ("own", "module")
+        mine = made[key] if has_default or key in made else other if is_like_other else _ABSENT
+        values[key] = put_together(part, mine, holders)
+    made.clear()
+    for key, value in values.items():
+        made[key] = value
+    return made
+
+
+def _find_class(name: str, holders: Iterable[type]) -> type:
+    modules = {base.__module__ for each in holders for base in each.__mro__}
+    others = {"torch", *sys.stdlib_module_names} - {"__main__"}
+    sources = (sys.modules.get(each) for each in modules if each.partition(".")[0] not in others)
+    named = (vars(each).get(name) for each in sources if each)
+    for each in itertools.chain(_STANDARD, named):
+        if isinstance(each, type) and each.__name__ == name:
+            return each
+    raise UnknownClassError(name)
+
+
+def _has_custom_dict(value: object) -> bool:
+    """Whether it holds a dict of a class that plain data would lose."""
+    if isinstance(value, dict):
+        is_custom = type(value).__module__ not in ("builtins", "collections")
+        return is_custom or any(map(_has_custom_dict, value.values()))
+    return isinstance(value, list | tuple) and any(map(_has_custom_dict, value))
+
+
+def _is_function(value: object) -> bool:
+    """Whether it is code. An object with `__call__` and attributes is state."""
+    has_no_state = inspect.isroutine(value) or inspect.isclass(value)
+    return callable(value) and (has_no_state or not _is_only_attributes(value))
 
 
 def _is_only_attributes(value: object) -> bool:

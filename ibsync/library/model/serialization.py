@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _SEQUENCES = {each.__name__: each for each in (list, tuple, bytes, set)}
 _DEFAULTS = {each.__name__: each for each in (int, float, bool, str, list, dict, set)}
 _PLAIN_KINDS = "biufcSU"  # Of numpy's dtypes.
+_SPECIAL_METHODS = {"__new__", "__del__", "__slots__", "__setstate__", "__reduce__"}
 
 
 def pack(value: object) -> bytes:
@@ -44,6 +45,11 @@ def find_unsendable(value: object) -> str:
     except TypeError as error:
         return str(error)
     return ""
+
+
+def is_plain_class(kind: type) -> bool:
+    """Whether its objects are only their attributes, so that making one runs none of its code."""
+    return all(_SPECIAL_METHODS.isdisjoint(vars(each)) for each in kind.__mro__[:-1])
 
 
 def bytes_of(tensor: "Tensor | NDArray[Any]") -> "Tensor":
