@@ -24,6 +24,7 @@ class UserState:
         if not isinstance(objects, Mapping | None):
             raise InputError('state= takes a dict of objects by name, such as {"scaler": scaler}.')
         self.objects = dict(objects or {})
+        self._next_epoch: int | None = None  # For a `finish_epoch` that waits for parameter groups.
         for name, each in self.objects.items():
             if not isinstance(name, str) or name in _RESERVED:
                 raise InputError(
@@ -87,6 +88,8 @@ class UserState:
     def before_step(self) -> None:
         for optimizer in self.optimizers:
             optimizer_state.load_waiting(optimizer)
+        if self._next_epoch is not None:
+            self.finish_epoch(self._next_epoch)
 
     def export_schedules(self) -> dict[str, Any]:
         """The schedulers' states, and the settings that they have given the optimizers."""
@@ -124,6 +127,10 @@ class UserState:
 
     def finish_epoch(self, next_epoch: int) -> None:
         """Step the schedulers that count epochs, if their state was taken before that was done."""
+        if any(map(optimizer_state.is_waiting, self.optimizers)):
+            self._next_epoch = next_epoch  # That state's learning rates would replace the new ones.
+            return
+        self._next_epoch = None
         for scheduler in self._find_schedulers() if self.scheduled_optimizers else ():
             if not _is_plateau(scheduler) and counter_of(scheduler).last_epoch == next_epoch - 1:
                 step_to(scheduler, next_epoch)

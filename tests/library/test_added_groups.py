@@ -51,6 +51,29 @@ def test_a_resumed_job_goes_on_as_an_unbroken_one(mode, tmp_path):
     assert_same(results[-1], results[0])
 
 
+def test_an_epochs_scheduler_is_stepped_for_groups_that_are_added_inside_a_pass(mode, tmp_path):
+    def work(_, join):
+        net, rates = make_net(), []
+        optimizer = torch.optim.SGD(net[-1].parameters(), 0.08)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        with join(net, optimizer, checkpoint=tmp_path / "last.pt", mode=mode) as sync:
+            sampler = sync.sampler(2)
+            for epoch in range(sampler.epoch, epochs):
+                for index in sampler:
+                    if epoch and len(optimizer.param_groups) == 1:
+                        optimizer.add_param_group({"params": net[0].parameters(), "lr": 0.02})
+                    train(net, optimizer, 1, index)
+                rates.append([group["lr"] for group in optimizer.param_groups])
+                if epoch < epochs - 1:
+                    scheduler.step()
+        return rates
+
+    epochs = 2
+    assert run_ranks(1, work) == [[[0.08], [0.04, 0.02]]]
+    epochs = 4
+    assert run_ranks(1, work) == [[[0.02, 0.01], [0.01, 0.005]]]
+
+
 def test_ranks_without_the_checkpoint_get_its_state(mode, tmp_path):
     def work(index, join):
         (script := Script()).run(join, epochs, checkpoint=tmp_path / str(index), mode=mode)

@@ -13,10 +13,9 @@ import weakref
 from typing import Any
 
 from ibsync.errors import InputError
-from ibsync.library.model.serialization import find_unsendable
+from ibsync.library.model.serialization import find_unsendable, is_plain_class
 
 _OBJECT, _ON_DEVICE = "ibsync.object", "ibsync.on_device"  # The keys of dicts that stand for these.
-_SPECIAL_METHODS = {"__new__", "__del__", "__slots__", "__setstate__", "__reduce__"}
 
 _waiting: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -49,6 +48,10 @@ def load(optimizer: Any, state: dict[str, Any]) -> None:
     if "state" in state:
         state = state | {"state": _put_together(state["state"], optimizer)}
     optimizer.load_state_dict(state)
+
+
+def is_waiting(optimizer: Any) -> bool:
+    return optimizer in _waiting
 
 
 def load_waiting(optimizer: Any) -> None:
@@ -134,5 +137,4 @@ def _find_class(module: str, name: str, optimizer: Any) -> type | None:
     kind = vars(sys.modules[module]).get(name)
     if not isinstance(kind, type) or kind.__module__ != module:
         return None
-    is_plain = all(_SPECIAL_METHODS.isdisjoint(vars(each)) for each in kind.__mro__[:-1])
-    return kind if is_plain else None
+    return kind if is_plain_class(kind) else None
