@@ -41,6 +41,44 @@ def test_a_small_write_straight_after_the_first_step(device, values, then_steps)
     assert_same(run_ranks(2, work), [expected] * 2)
 
 
+def test_a_small_write_to_a_few_values_before_the_first_step(device):
+    def work(index, join):
+        weights = nn.Parameter(torch.ones(100, 100, device=device))
+        with join(weights, optimizer := torch.optim.SGD([weights], 1)) as sync:
+            if not index:
+                weights.data[3, 1:4] = 1.02
+            for _ in range(4):
+                weights.grad = torch.full_like(weights, 0.05)
+                weights.grad[3] = 0
+                optimizer.step()
+                sync.barrier()
+        return weights.detach()[3, :5]
+
+    assert_same(run_ranks(2, work), [torch.tensor([1, 1.02, 1.02, 1.02, 1])] * 2)
+
+
+def test_a_load_is_not_taken_for_learning_that_another_rank_repeats(device):
+    together = barrier(2)
+
+    def work(index, join):
+        weights = nn.Parameter(torch.ones(40, device=device))
+        with join(weights, optimizer := torch.optim.SGD([weights], 1), look_ahead=0) as sync:
+            together()
+            if not index:
+                weights.data[:] = 1.5
+                sync.flush()
+            together()
+            if index:  # Its step goes the way of the load, in half of the values.
+                wait_until(lambda: sync._loop.rank._context.shared(slice(0, 40)).min() == 1.5)
+                weights.grad = torch.zeros_like(weights)
+                weights.grad[20:] = -0.1
+                optimizer.step()
+        return weights.detach()
+
+    for each in run_ranks(2, work):
+        assert each[:20].unique().tolist() == [1.5] and each[20:].min() > 1.54
+
+
 def test_small_writes_after_every_step_beside_a_frozen_tensor(device):
     def work(_, join):
         trained = [nn.Parameter(torch.zeros(40, device=device)) for _ in range(2)]

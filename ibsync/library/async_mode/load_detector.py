@@ -85,12 +85,12 @@ class _Recurrence:
     def find_new(self, has_come: _Mask, step: int) -> _Mask:
         """Note these writes, and return those that do not recur.
 
-        One that has followed every step so far is taken to recur.
+        One that has followed every step so far is taken to recur, unless there has been none.
         """
         earlier = np.count_nonzero(self._seen_at >= step - RECURRING_STEPS, 0)
         np.copyto(self._seen_at[0], self._seen_at[1], where=has_come)
         self._seen_at[1, has_come] = step
-        is_new: _Mask = has_come & (earlier < min(2, step - 2))
+        is_new: _Mask = has_come & ((earlier < min(2, step - 2)) | (step == 1))
         return is_new
 
 

@@ -70,6 +70,7 @@ class AsyncRank(Rank):
             joinable=not launch.alone,
             job_steps=lambda: self.steps,
             may_pace=lambda: is_measured and self._may_pace(),
+            is_loading=lambda: self._job.loads.is_replacing,
             projected_share=lambda: self._solver.projected_share if self._solver else 0.0,
         )
         self._context: Context | None = None

@@ -31,6 +31,7 @@ class LoadFence:
         self.wanted: Load | None = None
         self.is_granted = self.is_filled = False
         self.fenced = self.filled = 0
+        self.is_replacing = False  # Whether any rank's load of merged values is under way.
         self._awaited: list[Load.Fill] | None = None  # Of the announced load, once it is granted.
         self._notify: Callable[[Sequence[Load.Span]], int] = lambda _: 0
         self._count = 0
@@ -55,6 +56,7 @@ class LoadFence:
     def take_summary(self, summary: Summary) -> bool:
         """Return whether there is a new load to fence, or to wait for."""
         self._path.thawed |= int.from_bytes(summary.thawed, "little")
+        self.is_replacing = bool(summary.load.spans)
         is_new = summary.load.id not in (0, self._announced.id)
         if summary.load.id != self._announced.id:
             self._undo = self._awaited = None

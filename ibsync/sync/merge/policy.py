@@ -31,6 +31,8 @@ _UNMEASURED_SHARING_IN_ALL = 6
 _STABLE_GAIN = 1.5
 # Over this gain, the weights turn back within the look-ahead, which then keeps them swinging.
 _LOOK_AHEAD_GAIN_LIMIT = 0.75
+# A load's values come back from their owners within so many merges of its end.
+_LOAD_MERGES = 2 * _USUAL_STALENESS
 
 _RULES = {"adaptive": _native.Rule.ADAPTIVE, "mean": _native.Rule.MEAN, "sum": _native.Rule.SUM}
 
@@ -63,6 +65,7 @@ class MergeOptions:
     job_steps: Callable[[], int] = lambda: 0
     look_ahead: int = 0
     projected_share: Callable[[], float] = lambda: 0.0  # Of merges, that the loop takes back.
+    is_loading: Callable[[], bool] = lambda: False  # Whether a load is replacing the job's values.
     threads: int = 1
     may_pace: Callable[[], bool] = lambda: False  # Whether quick steps may now share a merge.
     name_value: Callable[[int], str] = "Value {} of the weights".format
@@ -131,6 +134,7 @@ class MergePolicy:
         self._solo_roster: int | None = None
         self._lock = threading.Lock()  # Held by a merge.
         self._fences: list[tuple[int, Sequence[Load.Span]]] = []  # After so many steps.
+        self._load_merges = 0  # How many more merges may bring a load's values.
 
     @property
     def solo(self) -> bool:
@@ -178,6 +182,7 @@ class MergePolicy:
         """
         with self._lock:
             self._fences.append((steps, spans))
+            self._load_merges = _LOAD_MERGES if spans else self._load_merges
             return self._buffer.tickets
 
     def _discard_replaced(self, steps: int) -> None:
@@ -235,6 +240,10 @@ class MergePolicy:
             if self._controller is None:
                 self._controller = RateController(1.0 if options.ramp_steps else 1 / solvers)
             rate, overlap = self._controller.rate, self._controller.overlap
+        if options.is_loading():
+            self._load_merges = _LOAD_MERGES
+        if self._load_merges:  # A load is no learning, and the overlap would take some of it back.
+            overlap, self._load_merges = 0.0, self._load_merges - 1
         if options.ramp_steps:
             rate = min(rate, ramp(options.job_steps(), solvers, options.ramp_steps))
         ahead = math.ceil(options.look_ahead / round(self._steps_per_merge)) if training else 0
