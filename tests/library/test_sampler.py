@@ -185,6 +185,14 @@ def test_what_drop_last_leaves_comes_first_in_the_next_pass(options, caplog):
     assert "ended 2 samples short" in caplog.text
 
 
+def test_the_numbers_of_a_streams_batches_are_no_shortfall(caplog):
+    caplog.set_level(logging.INFO, "ibsync")
+    with IBSync(zeros()) as sync:
+        (sampler := sync.sampler(30)).set_stream_epoch(0)
+        train(sync, DataLoader(range(30), 8, sampler=sampler, drop_last=True))
+    assert "short" not in caplog.text
+
+
 @all_loaders
 @both_modes
 def test_a_resume_in_mid_epoch_on_other_ranks_skips_nothing(options, mode):

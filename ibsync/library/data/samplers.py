@@ -126,9 +126,8 @@ class SamplerSet:
 
     def log_shortfall(self) -> None:
         """Say how many samples the job's finished epochs still lack."""
-        whole = [
-            each for each in self.cursors if each.is_trained_on and each.epoch > each.last_epoch
-        ]
+        sized = (each for each in self.cursors if not each.stream_epochs)
+        whole = [each for each in sized if each.is_trained_on and each.epoch > each.last_epoch]
         if missing := sum(each.share.known().shortfall() for each in whole):
             usual = self._host.world_size * max(each.consumer.batch for each in whole)
             log.log(
