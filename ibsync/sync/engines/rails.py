@@ -284,9 +284,8 @@ class Rails:
         if not self._settings.rails and rdma.choose_library(self._settings.transport) == "verbs":
             rates_gbit = [self._ports[channel].rate_gbit for channel in self.channels]
             cores = usable_cores(_count_neighbours(cluster))
-            wanted = count_rails_per_port(
-                rates_gbit, cores, floats, encrypts=self._settings.encrypt
-            )
+            encrypts = self._settings.encrypt == "on"
+            wanted = count_rails_per_port(rates_gbit, cores, floats, encrypts=encrypts)
         self.plan.rails_per_port = await cluster.all_reduce(wanted, min)
         self.plan.rails *= self.plan.rails_per_port
         if self.plan.rails_per_port > 1:
