@@ -130,6 +130,7 @@ class EpochLoop(_TrainingEpochLoop):
                 progress = progress.moved_to(epoch, batches, self.accumulated, sync.steps)
             mark, offsets = dataclasses.asdict(progress.mark), dict(self.schedules.offsets)
             state["ibsync"] = {"sync": own, "mark": mark, "offsets": offsets, "starts": starts}
+            state["ibsync"]["trainable"] = outputs.export_trainable(self.trainer)
             is_sound = (
                 self.strategy.is_running and self.trainer.state.status == TrainerStatus.RUNNING
             )
@@ -374,6 +375,7 @@ class FitLoop(_FitLoop):
         loop, checkpoints = self.epoch_loop, self.trainer._checkpoint_connector
         outputs.add_finetuned_groups(self.trainer)
         checkpoints.restore_training_state()
+        outputs.import_trainable(self.trainer, (loop.saved or {}).get("trainable", {}))
         checkpoints._loaded_checkpoint = {}
         epoch = self.epoch_progress.current.processed
         own = Mark(epoch, loop.batch_progress.total.ready, loop.global_step)
@@ -415,6 +417,7 @@ class JoinerState:
             "mark": dataclasses.asdict(self._loop.epoch_loop.progress.mark),
             "offsets": dict(self._loop.epoch_loop.schedules.offsets),
             "callbacks": outputs.export_states(self._callbacks),
+            "trainable": outputs.export_trainable(self._trainer),
             "precision": self._trainer.precision_plugin.state_dict(),
         }
 
@@ -423,6 +426,7 @@ class JoinerState:
         self._loop.epoch_loop.schedules.offsets.update(state["offsets"])
         outputs.import_states(self._callbacks, state["callbacks"])
         outputs.add_finetuned_groups(self._trainer)
+        outputs.import_trainable(self._trainer, state["trainable"])
         self._trainer.precision_plugin.load_state_dict(state["precision"])
 
     @property

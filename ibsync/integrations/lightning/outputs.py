@@ -13,6 +13,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ibsync import IBSync
 from ibsync.integrations.lightning import exchange
@@ -55,8 +56,31 @@ def add_finetuned_groups(trainer: Trainer) -> None:
         BaseFinetuning.on_fit_start(each, trainer, module)
         for optimizer, count in zip(optimizers, counts, strict=True):
             for group in optimizer.param_groups[count:]:
-                for parameter in group["params"]:
-                    parameter.requires_grad_()
+                added = {parameter.requires_grad_() for parameter in group["params"]}
+                for norm in _find_norms(trainer).values():
+                    if added.intersection(norm.parameters()):
+                        each.make_trainable(norm)
+
+
+def export_trainable(trainer: Trainer) -> dict[str, bool]:
+    """Return what a finetuning callback can freeze, by name, and whether each is trained.
+
+    The callback's own state lacks what it has unfrozen and put in no optimizer's group.
+    """
+    if not any(isinstance(each, BaseFinetuning) for each in trainer.callbacks):  # type: ignore[attr-defined]
+        return {}
+    parameters = trainer.lightning_module.named_parameters()
+    norms = {name: each.track_running_stats for name, each in _find_norms(trainer).items()}
+    return norms | {name: each.requires_grad for name, each in parameters}
+
+
+def import_trainable(trainer: Trainer, trainable: Mapping[str, bool]) -> None:
+    """Freeze and unfreeze as an `export_trainable` says."""
+    for name, parameter in trainer.lightning_module.named_parameters():
+        if name in trainable:
+            parameter.requires_grad_(trainable[name])
+    for name, norm in _find_norms(trainer).items():
+        norm.track_running_stats = trainable.get(name, norm.track_running_stats)
 
 
 def share_folders(trainer: Trainer, sync: IBSync) -> None:
@@ -108,6 +132,11 @@ def share_best_models(trainer: Trainer, sync: IBSync, *, writes: bool) -> None:
         checkpoint["state_dict"].update(zip(names, sent[1], strict=True))
         if writes:
             files.save_checkpoint(checkpoint, path)
+
+
+def _find_norms(trainer: Trainer) -> dict[str, _BatchNorm]:
+    modules = trainer.lightning_module.named_modules()
+    return {name: each for name, each in modules if isinstance(each, _BatchNorm)}
 
 
 def _digest_of(path: str, sync: IBSync) -> str | None:
