@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 
 from ibsync.integrations.huggingface.job import Job, read_place, write_place
 from ibsync.integrations.huggingface.loader import Loops, SharedLoader
+from ibsync.integrations.huggingface.recount import Recount
 from ibsync.integrations.huggingface.schedule import JobScheduler, follow
 from ibsync.integrations.streams import log_shortfall
 
@@ -51,13 +52,14 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
         refuse_plugins(kwargs)
         super().__init__(*args, **kwargs)
         self._refuse_settings()
-        self.job = Job(ibsync, self.device)
+        self.job = Job(ibsync, self.device, self.dataloader_config.data_seed or 0)
         self.loops = Loops(self.job, self.start_training, self._read_mode)
         self._wraps: dict[nn.Module, nn.Module] = {}
         self._hooks: list[Any] = []
         self._start_trackers: Callable[[], None] | None = None
         self._missing_checkpoint: Path | None = None
-        self._is_resumed = self._is_saving = self._has_ended = False
+        self._recount: Recount | None = None  # Once the job's place has been loaded.
+        self._is_saving = self._has_ended = False
         self.publish_role()
 
     @property
@@ -68,11 +70,10 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
     @property
     def steps(self) -> int:
         """The optimizer steps that DDP would have taken for the samples that the job has done."""
-        if (loader := self.loops.training) is not None:
-            return loader.feed.progress(self.gradient_accumulation_steps).steps
-        if self.sync is None:
-            return 0
-        return self.sync.steps // (1 if self.job.in_lockstep else self.job.hosts)
+        steps = self._count_steps()
+        if self._recount and self.loops.training is None:
+            self._recount.told = steps
+        return steps
 
     @property
     def num_processes(self) -> int:
@@ -168,7 +169,7 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
         self.job.notes.clear()
         self._remove_hooks()
         self._wraps, self.loops.loaders, self._missing_checkpoint = {}, [], None
-        self._is_resumed = self._has_ended = False
+        self._recount, self._has_ended = None, False
         return super().free_memory(*objects)
 
     # Training.
@@ -236,12 +237,15 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
             if self.loops.is_between_epochs and not job.in_lockstep:
                 job.running.stop()  # Any other host is in an epoch that this loop has left out.
         job.close()
-        if is_whole and (loader := self.loops.training) is not None and loader.end_of_dataloader:
+        loader = self.loops.training
+        if is_whole and loader is not None and loader.end_of_dataloader:
             log_shortfall(loader.feed.shortfall)  # IBSync says nothing of a job that has stopped.
         self._has_ended = True
         self.publish_role()
         super().end_training()
         job.host.close()
+        if is_whole and self._recount and loader is not None and loader.broken_at:
+            self._recount.check_end(loader.broken_at, self._count_steps())
 
     # Collectives. None of torch's spans hosts.
 
@@ -364,7 +368,8 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
             folder = Path(super().save_state(output_dir, *args, **kwargs))
         finally:
             self._is_saving = False
-        write_place(folder, place and {**place, "epoch": loader.epoch if loader is not None else 0})
+        epoch = loader.epoch if loader is not None else 0
+        write_place(folder, place and {**place, "epoch": epoch, "counts": self._export_counts()})
         return folder
 
     def load_state(self, input_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
@@ -372,7 +377,7 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
 
         Once this host has trained, it instead gives all hosts the weights of the leader's.
         """
-        job = self.job
+        job, window = self.job, self.gradient_accumulation_steps
         if input_dir is None and self.project_configuration.automatic_checkpoint_naming:
             input_dir = (
                 f"{self.project_dir}/checkpoints/checkpoint_{max(0, self._find_last_number())}"
@@ -387,23 +392,42 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
             job.wait_for_all("after load_state")
         elif input_dir and job.hosts > 1 and not Path(input_dir).expanduser().is_dir():
             log.info("This host lacks %s, so it takes the job's state from another", input_dir)
-            self._missing_checkpoint, self._is_resumed = Path(input_dir), True
+            self._missing_checkpoint = Path(input_dir)
+            self._recount = Recount(Path(input_dir), {}, window)
         else:
             super().load_state(input_dir, *args, **kwargs)
             if place := read_place(Path(str(input_dir)).expanduser()):
                 job.restore(place)
-                self._is_resumed = True
+                self._recount = Recount(Path(str(input_dir)), place, window)
                 for each in self.loops.loaders:
                     each.set_epoch(place.get("epoch", 0))
         self.step = 0  # A checkpoint holds no gradients, so an accumulation begins again.
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        """A prepared loader goes on from the checkpoint's place, with no skipping."""
+        """A prepared loader goes on from the checkpoint's place, with no skipping.
+
+        `num_batches` shows from which count the script has worked out its first epoch.
+        """
         if not isinstance(dataloader, SharedLoader):
             return super().skip_first_batches(dataloader, num_batches)
-        if num_batches and not self._is_resumed:
+        if self._recount:
+            self._recount.align(dataloader, num_batches)
+        elif num_batches:
             log.warning("No checkpoint with the job's place was loaded, so no batch is skipped")
         return dataloader
+
+    def _count_steps(self) -> int:
+        if (loader := self.loops.training) is not None:
+            return loader.feed.progress(self.gradient_accumulation_steps).steps
+        if self.sync is None:
+            return self._recount.steps if self._recount else 0
+        return self.sync.steps // (1 if self.job.in_lockstep else self.job.hosts)
+
+    def _export_counts(self) -> dict[str, int]:
+        """For a `Recount`: the job's steps, and this loop's batches in all and in this pass."""
+        loader, earlier = self.loops.training, self._recount.batches if self._recount else 0
+        own, before = (0, 0) if loader is None else (loader.batches, loader.earlier_batches)
+        return {"steps": self._count_steps(), "batches": earlier + own, "in pass": own - before}
 
     @property
     def _is_sharing(self) -> bool:
@@ -422,7 +446,8 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
         if is_plain or (loader is not None and not loader.open_passes):
             return scheduler.count + processes
         least = self.gradient_accumulation_steps
-        steps = self.steps if loader is None else scheduler.window.count_steps(loader, least)
+        window = scheduler.window
+        steps = self._count_steps() if loader is None else window.count_steps(loader, least)
         index, firsts = self._schedulers.index(scheduler), self.job.notes["first steps"]
         return steps * processes + sum(firsts[index : index + 1])
 

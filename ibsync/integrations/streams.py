@@ -1,11 +1,15 @@
 """Shares out the batches of an `IterableDataset`, for all frameworks."""
 
+import contextlib
+import copy
 import itertools
 import logging
+import random
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
@@ -32,6 +36,7 @@ class StreamJob(Protocol):
     """What a stream needs of its job."""
 
     notes: Notes
+    seed: int  # Of the data's order. It is the same in all processes.
 
     @property
     def running(self) -> IBSync: ...
@@ -75,6 +80,35 @@ class LookAhead:
             current, count = following, count + 1
 
 
+class PrivateGenerators:
+    """Seeded states of the global generators of `random`, NumPy and torch's CPU."""
+
+    def __init__(self, *seeds: int) -> None:
+        words = np.random.SeedSequence([each % 2**64 for each in seeds]).generate_state(3).tolist()
+        self._python = random.Random(words[0]).getstate()
+        self._numpy = np.random.MT19937(words[1])
+        self._torch = torch.Generator().manual_seed(words[2]).get_state()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Have the block draw from these states, and leave the caller's as they were."""
+        numpy: Any = np.random
+        python_state, torch_state = random.getstate(), torch.get_rng_state()
+        bits, numpy_state = numpy.get_bit_generator(), numpy.get_state(legacy=False)
+        random.setstate(self._python)
+        numpy.set_bit_generator(self._numpy)  # Far quicker than `set_state`.
+        torch.set_rng_state(self._torch)
+        try:
+            yield
+        finally:
+            self._python, self._torch = random.getstate(), torch.get_rng_state()
+            random.setstate(python_state)
+            numpy.set_bit_generator(bits)
+            if numpy_state["has_gauss"]:  # A change of the bit generator drops that spare value.
+                numpy.set_state(numpy_state)
+            torch.set_rng_state(torch_state)
+
+
 class StreamFeed:
     """Feeds an `IterableDataset`. Each process reads all of it, and keeps the batches it is leased.
 
@@ -86,10 +120,12 @@ class StreamFeed:
 
     def __init__(self, loader: Any, job: StreamJob, name: str, number: int = 0) -> None:
         self.given, self._job, self._name = loader, job, name
+        self._number = number
         self._size = _STREAM_BATCHES + number  # The job knows a sampler by that.
         self._due = 0  # The batches of the epochs that this process has been through.
         self.limit: int | None = None  # Of an epoch's batches.
         self.firsts: list[int] = []  # The places in their epoch of the last trial's batches.
+        self._trial_epoch = 0
         self.first_epoch = 0  # Those before were over when this process took the job's place.
         self._dry_epoch: int | None = None  # The stream had no batch in it.
         self._sampler: Sampler | None = None
@@ -122,7 +158,7 @@ class StreamFeed:
                 f"The training stream has no batch in epoch {self._dry_epoch}. Its __iter__ must "
                 "begin again at each call."
             )
-        is_over, self.firsts = self._note_if_over(epoch), []
+        is_over, self.firsts, self._trial_epoch = self._note_if_over(epoch), [], epoch
         while not is_over:
             assert self._held and self._numbers
             number, batch = self._held
@@ -134,6 +170,28 @@ class StreamFeed:
             self._hold(following[0] if following else None)
             is_over = self._note_if_over(epoch)
             yield batch, is_over
+
+    def read(self, epoch: int | None = None) -> Iterator[Any]:
+        """Yield all the batches of an epoch, or of a validation, alike in all processes.
+
+        The ranks' own generators drift apart with their steps, so the stream gets private ones.
+        """
+        generators = PrivateGenerators(self._job.seed, self._number, -1 if epoch is None else epoch)
+        with generators.in_use():
+            if epoch is not None:
+                tell_epoch(self.given.dataset, epoch)
+            batches = itertools.islice(with_fresh_workers(self.given), self.limit)
+        while True:
+            with generators.in_use():
+                taken = list(itertools.islice(batches, 1))
+            if not taken:
+                return
+            yield taken.pop()
+
+    def read_rest(self, places: Collection[int]) -> Iterator[Any]:
+        """Yield the batches of the last trial's epoch, without those at `places`."""
+        batches = enumerate(self.read(self._trial_epoch))
+        return (batch for place, batch in batches if place not in places)
 
     def find_epoch(self, epoch: int) -> int:
         """Lease a batch, and return the first epoch from this one on in which there is one."""
@@ -211,8 +269,7 @@ class StreamFeed:
     def _open_stream(self, epoch: int) -> None:
         if self._stream is not None and epoch <= self._epoch:
             log.info("Reading the stream again from its start, for a batch that another rank left")
-        tell_epoch(self.given.dataset, epoch)
-        self._stream = itertools.islice(self.given, self.limit)
+        self._stream = self.read(epoch)
         self._epoch, self._next = epoch, self._starts[epoch]
 
     def _read(self) -> None:
@@ -229,6 +286,17 @@ class StreamFeed:
         self._starts[self._epoch + 1 : self._epoch + 2] = [self._next]
         self._job.notes[self._name] = list(self._starts)
         self._open_stream(self._epoch + 1)
+
+
+def with_fresh_workers(loader: Any) -> Any:
+    """Return the loader with workers that each pass starts, and seeds from torch's generator.
+
+    Persistent workers, and a `generator` of the loader's, would carry earlier passes' draws.
+    """
+    if isinstance(loader, DataLoader) and (loader.persistent_workers or loader.generator):
+        loader = copy.copy(loader)
+        vars(loader).update(persistent_workers=False, generator=None)
+    return loader
 
 
 def log_shortfall(batches: int) -> None:

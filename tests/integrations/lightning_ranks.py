@@ -43,6 +43,11 @@ class Samples(IterableDataset):
         return map(self._data.__getitem__, range(len(self._data))[slice(*self._part)])
 
 
+class ShuffledSamples(Samples):
+    def __iter__(self):
+        return map(self._data.__getitem__, torch.randperm(len(self._data)).tolist())
+
+
 class SizedSamples(Samples):
     def __len__(self):
         return len(self._data)
@@ -52,7 +57,8 @@ def make_loader(samples, own_sampler=False, stream=None, part=(None,), **options
     options |= {"sampler": SubsetRandomSampler(range(samples))} if own_sampler else {}
     inputs = torch.randn(samples, 3, generator=torch.Generator().manual_seed(samples))
     data = TensorDataset(inputs, inputs @ torch.tensor([[1.0], [-2], [3]]), torch.arange(samples))
-    data = {"sized": SizedSamples, "plain": Samples}[stream](data, part) if stream else data
+    kinds = {"sized": SizedSamples, "plain": Samples, "shuffled": ShuffledSamples}
+    data = kinds[stream](data, part) if stream else data
     return DataLoader(data, BATCH, **options)
 
 
@@ -89,6 +95,7 @@ class Record:
             self.write()
             os.kill(os.getpid(), self.rank.get("signal", signal.SIGKILL))
         batches.append(indices.tolist())
+        torch.rand(self.rank.get("draws", 0))  # As dropout would.
         # Until the file is there, the job is to have work left.
         if (awaited := self.rank.get("dawdles")) and not any(Path().glob(awaited)):
             time.sleep(0.1 * epoch**3)
@@ -104,6 +111,10 @@ class Model(L.LightningModule):
         super().__init__()
         self.record, self.net = record, nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 1))
         self.total, self.indices = SumMetric(), CatMetric()
+        if record.rank.get("finetunes"):  # The second has no parameter in any group.
+            self.net[0] = nn.Sequential(
+                self.net[0], nn.BatchNorm1d(4), nn.BatchNorm1d(4, affine=False)
+            )
 
     def prepare_data(self):
         Path("prepared").touch()
@@ -193,7 +204,7 @@ class ManualModel(Model):
 
 class Finetuning(BaseFinetuning):
     def freeze_before_training(self, module):
-        self.freeze(module.net[0])
+        self.freeze(module.net[0], train_bn=False)
 
     def finetune_function(self, module, epoch, optimizer):
         if epoch == 1:
@@ -236,6 +247,7 @@ def fit(rank, record):
             [group["lr"], *(each.requires_grad for each in group["params"])]
             for group in trainer.optimizers[0].param_groups
         ],
+        "tracks": [m.track_running_stats for m in model.modules() if isinstance(m, nn.BatchNorm1d)],
         "best": saver.best_model_path,
         "rate": trainer.optimizers[0].param_groups[0]["lr"],
     }
@@ -258,7 +270,7 @@ def use_fabric(rank, record):
         fabric.barrier()
         net, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.05))
         record.add("places", [fabric.global_rank, fabric.world_size])
-        torch.manual_seed(fabric.global_rank)
+        torch.manual_seed(rank.get("own_seed", fabric.global_rank))
         training = make_loader(SAMPLES, **rank.get("loader", {"shuffle": True}))
         validation = make_loader(VALIDATION_SAMPLES, stream=rank.get("validation"))
         loaders = training, validation, make_loader(17), make_loader(23)

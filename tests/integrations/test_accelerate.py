@@ -1,12 +1,18 @@
 """`IBSyncAccelerator` in a stock script, with the real Accelerate."""
 
+import json
+import random
 import subprocess
 import sys
 from collections import Counter
 
+import numpy as np
 import pytest
+import torch
 from integrations.huggingface.forked import Job, assert_same, start_server
 from safetensors.torch import load_file
+
+from ibsync.integrations import streams
 
 MODES = pytest.mark.parametrize("mode", ["async", "sync"])
 WHOLE_SET = list(range(11))
@@ -165,6 +171,91 @@ def test_a_validation_over_a_stream_has_each_sample_once(job, size, host_size, c
     assert job.finish(*names) == size * [2 * [[*range(count)]]]
     assert Counter(job.samples(*names)) == dict.fromkeys(range(48), 2)
     assert not any("short of" in job.output(name) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "host_size"),
+    [("shuffled stream", 2, 1), ("shuffled stream", 2, 2), ("stream with a worker", 2, 1)],
+)
+def test_a_stream_that_shuffles_by_global_generators_has_each_sample_once(
+    job, kind, size, host_size
+):
+    """No process seeds its generators, so they all differ."""
+    names = [f"rank{rank}" for rank in range(size)]
+    for rank, name in enumerate(names):
+        env = job.as_launched(rank, size, host_size)
+        job.start(name, env, call="validate_on_streams", count=11, kind=kind)
+    assert job.finish(*names) == size * [2 * [WHOLE_SET]]
+    assert Counter(job.samples(*names)) == dict.fromkeys(range(48), 2)
+
+
+@pytest.mark.parametrize("kind", ["shuffled stream", "stream with a worker"])
+def test_a_resumed_stream_has_the_order_of_an_unbroken_one(job, kind):
+    job.start("first", call="resume_by_hand", kind=kind, save_at=[1, 5])
+    job.finish("first")
+    job.start("resumed", call="resume_by_hand", kind=kind, resume="saved")
+    job.finish("resumed")
+    whole = job.samples("first")
+    assert job.samples("resumed") == whole[58:]
+    assert whole[:48] != whole[48:96]
+
+
+def test_a_streams_generators_leave_the_loops_as_they_were():
+    def draw():
+        return random.gauss(0, 1), np.random.normal(), torch.rand(()).item()
+
+    def run(private):
+        random.seed(0)
+        np.random.seed(0)
+        torch.manual_seed(0)
+        for _ in range(4):
+            yield draw()
+            if private:
+                with private.in_use():
+                    draw()
+
+    assert list(run(streams.PrivateGenerators(0))) == list(run(None))
+
+
+def save_on_a_fast_leader(job):
+    """Return the samples in step_30, which one host has trained on. The job is at step 15."""
+    options = {"call": "resume_by_count", "breaks": False}
+    job.start("fast", job.as_peer(0), (), {"saved": "never"}, save_after=30, **options)
+    job.start("idle", job.as_peer(1), (), {"started": "never"}, **options)
+    job.wait_for("fast saved")
+    job.kill("fast", "idle")
+    job.renew()
+    assert json.loads((job.folder / "step_30/ibsync_state.json").read_text())["epoch"] == 1
+    return job.samples("fast")
+
+
+@pytest.mark.parametrize(
+    ("folder", "options"),
+    [
+        ("step_30", {"breaks": False}),
+        ("step_3", {}),  # As a slow leader would have named it.
+        ("step_30", {"breaks": False, "asks_job": True}),
+    ],
+    ids=["ahead", "behind", "by the job's count"],
+)
+@pytest.mark.parametrize("other", ["", "elsewhere/"], ids=["on both hosts", "on one"])
+def test_a_loop_that_finds_its_epoch_from_a_count_has_the_rest_of_the_job(
+    job, folder, options, other
+):
+    before = save_on_a_fast_leader(job)
+    (job.folder / "step_30").rename(job.folder / folder)
+    job.start("a", job.as_peer(0), call="resume_by_count", resume=folder, **options)
+    job.start("b", job.as_peer(1), call="resume_by_count", resume=other + folder, **options)
+    assert max(job.finish("a", "b")) == 48
+    assert Counter([*before, *job.samples("a", "b")]) == dict.fromkeys(range(48), 4)
+
+
+def test_a_loop_that_ends_at_a_count_ahead_of_the_jobs_is_an_error(job):
+    save_on_a_fast_leader(job)
+    for index, name in enumerate("ab"):
+        job.start(name, job.as_peer(index), call="resume_by_count", resume="step_30")
+    for line in map(job.error, "ab"):
+        assert "InputError" in line and "take the count from accelerator.steps" in line
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "stream"])

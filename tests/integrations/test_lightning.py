@@ -365,6 +365,21 @@ def test_a_stream_among_several_loaders_is_shared_out(ranks, loader, beside):
     assert others == Counter([each % beside["samples"] for each in range(SAMPLES)] * 3)
 
 
+@pytest.mark.parametrize("fabric", [False, True])
+def test_a_stream_that_shuffles_by_a_global_generator_has_each_sample_once(ranks, fabric):
+    common = {"loader": {"stream": "shuffled"}, "schedule": "epoch", "own_seed": 0}
+    common |= {"fabric": fabric, "epochs": 3, "validation": "shuffled"}
+    results = ranks.run_peers({"draws": 1}, {"draws": 700}, mode="sync", **common)
+    assert_one_job(results, 3)
+    for each in results if fabric else []:
+        assert each["validations"] == 3 * [2 * WHOLE_VALIDATION[0]]
+
+
+def test_streams_that_are_seeded_by_the_rank_are_left_whole(ranks):
+    common = {"loader": {"stream": "shuffled"}, "schedule": "epoch"}
+    assert_one_job(ranks.run_peers({"own_seed": 1}, {"own_seed": 2}, **common), 2 * 3)
+
+
 def test_a_rank_with_no_lease_takes_no_batch_of_several_loaders(ranks):
     common = {"beside": {"samples": 8}, "trainer": {"max_epochs": 1}}
     results = ranks.run_peers({}, {"starts_after": "a@0.29"}, **common)
@@ -429,6 +444,7 @@ def test_a_job_resumes_after_a_callback_has_unfrozen_weights(ranks, mode):
     assert_one_job(rest, 1)
     assert len(whole[0]["trained"]) == 2
     assert [each["trained"] for each in rest] == 2 * [whole[0]["trained"]]
+    assert [each["tracks"] for each in rest] == 2 * [[True, True]]
 
 
 def test_a_rank_rejoins_after_a_callback_has_unfrozen_weights(ranks):
@@ -440,6 +456,7 @@ def test_a_rank_rejoins_after_a_callback_has_unfrozen_weights(ranks):
     survivor, again = ranks.result("b"), ranks.result("again")
     assert again["epochs"] and survivor["weights"] == again["weights"]
     assert len(again["trained"]) == 2 and survivor["trained"] == again["trained"]
+    assert again["tracks"] == [True, True]
 
 
 def test_a_terminated_rank_leaves_and_the_other_finishes(ranks):

@@ -37,7 +37,8 @@ class Job:
     Scripts size their schedules before they train, so the size is read from the launch.
     """
 
-    def __init__(self, options: Mapping[str, Any] | None, device: torch.device) -> None:
+    def __init__(self, options: Mapping[str, Any] | None, device: torch.device, seed: int) -> None:
+        self.seed = seed  # Of the data's order.
         self._options = _check_options(options)
         mode = self._options.get("mode") or os.environ.get("IBSYNC_MODE", "")
         self.in_lockstep = str(mode).strip().lower() == "sync"

@@ -6,7 +6,7 @@ import logging
 import sys
 import traceback
 import zlib
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +56,9 @@ class Loops:
 
     @property
     def is_between_epochs(self) -> bool:
-        """Whether the last training pass has ended. This host may have had no batch in any."""
+        """Whether the last training pass has run out. This host may have had no batch in any."""
         loaders = self.loaders if self.training is None else [self.training]
-        return any(each.end_of_dataloader for each in loaders)
+        return any(each.end_of_dataloader and not each.broken_at for each in loaders)
 
     def count_training(self) -> float:
         """A number that rises when this process trains."""
@@ -100,6 +100,8 @@ class SharedLoader(DataLoader[Any]):
         self.training, self.is_trained_on, self.end_of_dataloader = training, False, False
         self.epoch = self.open_passes = 0
         self.batches = self.earlier_batches = 0  # With a backward(): all, and before this pass.
+        self.broken_at: int | None = None  # `batches`, when the loop began to break off each pass.
+        self._covered = 0  # A pass goes on until the epochs below this are over.
         self._fetched = 0  # In this pass, since the last backward().
         self._expects_training_mode = False
         self._is_epoch_chosen, self._stopped_passes = True, 0
@@ -113,7 +115,7 @@ class SharedLoader(DataLoader[Any]):
         if isinstance(given.dataset, IterableDataset):
             self.feed = StreamFeed(given, loops.job, f"stream {number}", number)
         else:
-            self.feed = IndexedFeed(given, loops.job, config.data_seed or 0)
+            self.feed = IndexedFeed(given, loops.job, loops.job.seed)
         if training is not False:
             loops.loaders.append(self)
 
@@ -142,7 +144,16 @@ class SharedLoader(DataLoader[Any]):
         return self._train() if self.training or loop in self._training_loops else self._try(loop)
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch, self._is_epoch_chosen = epoch, True
+        if epoch + 1 != self._covered:  # Or else the script only names the pass that is aligned.
+            self.epoch, self._is_epoch_chosen, self._covered = epoch, True, 0
+
+    def align(self, epoch: int, job_epoch: int) -> None:
+        """Make the next pass end with the epoch that a resumed script takes it for.
+
+        It covers the job's epochs up to that one. If the job is past it, the pass is empty.
+        """
+        self.epoch, self._is_epoch_chosen = min(job_epoch, epoch), True
+        self._covered = epoch + 1 if self.epoch < epoch else 0
 
     def note_backward(self) -> None:
         self.is_trained_on |= self.open_passes > 0
@@ -159,7 +170,7 @@ class SharedLoader(DataLoader[Any]):
         """The host's processes share all the batches, as Accelerate's own would."""
         host = self._loops.job.host
         if isinstance(self.feed, StreamFeed):
-            return self._deal_stream()
+            return self._deal_stream(self.feed.read() if host.size > 1 else self._given)
         if host.size not in self._wholes:  # It falls to 1 at the end of the training.
             self._wholes[host.size] = self._prepare(self._given)
         return self._wholes[host.size]
@@ -179,10 +190,9 @@ class SharedLoader(DataLoader[Any]):
             non_blocking=self._config.non_blocking,
         )
 
-    def _deal_stream(self, left_out: Collection[int] = ()) -> Iterator[Any]:
+    def _deal_stream(self, batches: Iterable[Any]) -> Iterator[Any]:
         """The host's processes take turns at batches of one size, so that they can gather."""
         loops, host = self._loops, self._loops.job.host
-        batches = (batch for place, batch in enumerate(self._given) if place not in left_out)
         try:
             for _, alike in itertools.groupby(batches, _count_rows):
                 while row := list(itertools.islice(alike, host.size)):
@@ -295,9 +305,24 @@ class SharedLoader(DataLoader[Any]):
         if isinstance(self.feed, IndexedFeed):
             rest = self.feed.list_rest()
             return self._prepare(rest) if len(rest) else ()
-        return self._deal_stream(self._loops.job.host.gather_lists(self.feed.firsts))
+        firsts = self._loops.job.host.gather_lists(self.feed.firsts)
+        return self._deal_stream(self.feed.read_rest(firsts))
 
     def _train(self) -> Generator[Any, None, None]:
+        before = self.batches
+        try:
+            yield from self._train_epoch()
+            while self.epoch < self._covered and not self._loops.job.running.stopped:
+                yield from self._train_epoch()
+        except GeneratorExit:
+            if self.broken_at is None and self.batches > before:
+                self.broken_at = self.batches
+            raise
+        self._covered = 0
+        if self.batches > before:
+            self.broken_at = None
+
+    def _train_epoch(self) -> Generator[Any, None, None]:
         loops, gradients = self._loops, GradientState()
         loops.start()
         if loops.job.running.stopped:

@@ -291,9 +291,8 @@ class _Loader:
                 return
             self._feed.give_back()
             self._validates, self._epochs, self.is_leased = True, epochs, False
-        for place, batch in enumerate(self._inner):
-            if place not in seen:
-                yield batch
+        for batch in self._feed.read_rest(seen) if seen else self._inner:
+            yield batch
             if self.is_trained_on:
                 yield from self._lease_stream()
                 return

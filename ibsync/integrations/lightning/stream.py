@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ibsync.integrations.lightning import data
 from ibsync.integrations.lightning.base import BaseStrategy
-from ibsync.integrations.streams import StreamFeed, tell_epoch
+from ibsync.integrations.streams import StreamFeed, tell_epoch, with_fresh_workers
 
 log = logging.getLogger("ibsync")
 
@@ -31,7 +31,10 @@ def is_stream(loader: object) -> bool:
 
 
 def is_common(loader: Any, strategy: BaseStrategy, name: str) -> bool:
-    """Whether it is a stream with the same first batch in all processes. The job decides once."""
+    """Whether it is a stream with the same first batch in all processes. The job decides once.
+
+    The batch is drawn with the process's own generators, which a script may seed by the rank.
+    """
     if not is_stream(loader) or strategy.world_size == 1:
         return False
     sync, key = strategy.running, f"whether {name} is common"
@@ -65,7 +68,7 @@ class WholeStream:
     def __init__(self, combined: CombinedLoader, strategy: BaseStrategy) -> None:
         self.dataset, loaders = self, combined.flattened
         self._combined = whole = copy.copy(combined)
-        whole.flattened = [data.unshard(each, strategy) for each in loaders]
+        whole.flattened = [with_fresh_workers(data.unshard(each, strategy)) for each in loaders]
         # Lightning has planned for each process to take the whole of a stream with a length.
         are_whole = [is_stream(each) and sized_len(each) is not None for each in loaders]
         whole.limits = [

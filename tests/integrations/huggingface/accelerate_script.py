@@ -1,8 +1,10 @@
 """A stock script for Accelerate, which fits a line. A sample has its number with it."""
 
 import math
+import random
 from pathlib import Path
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.tracking import GeneralTracker
@@ -26,6 +28,15 @@ class Stream(data.IterableDataset):
         return iter(self.samples)
 
 
+class ShuffledStream(Stream):
+    """Its order is drawn from all three global generators, in part while it is read."""
+
+    def __iter__(self):
+        left = np.random.permutation(torch.randperm(len(self.samples)).numpy()).tolist()
+        while left:
+            yield self.samples[left.pop(random.randrange(len(left)))]
+
+
 def make_loader(kind, samples, batch):
     odd = range(1, len(samples), 2)
     options = {
@@ -38,6 +49,11 @@ def make_loader(kind, samples, batch):
     }
     if kind == "batches":
         return data.DataLoader(samples, batch_sampler=[[each - 1, each] for each in odd])
+    if kind == "shuffled stream":
+        return data.DataLoader(ShuffledStream(samples), batch)
+    if kind == "stream with a worker":
+        own = {"persistent_workers": True, "generator": torch.Generator().manual_seed(0)}
+        return data.DataLoader(ShuffledStream(samples), batch, num_workers=1, **own)
     if kind == "stream":
         return data.DataLoader(Stream(samples), batch)
     return data.DataLoader(samples, batch, **options[kind])
@@ -253,11 +269,42 @@ def resume_by_hand(rank, kind, save_at=None, resume=None, val_first=False):
     return tested
 
 
-def validate_on_streams(rank, count):
+def resume_by_count(rank, save_after=None, resume=None, breaks=True, asks_job=False):
+    """Four epochs of 12 steps on two hosts, as Accelerate's examples save, resume and end them."""
+    accelerator, model = IBSyncAccelerator(cpu=True), nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    loader = make_loader("shuffled", make_samples(48), 2)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    steps = 0
+    if resume:
+        accelerator.load_state(resume)
+        steps = accelerator.steps if asks_job else int(Path(resume).name.removeprefix("step_"))
+    first_epoch, skipped = divmod(steps, len(loader))
+    accelerator.start_training()
+    rank.reach("started")
+    for epoch in range(first_epoch, 4):
+        rank.reach(f"epoch {epoch}")
+        is_resumed = resume and epoch == first_epoch
+        for batch in accelerator.skip_first_batches(loader, skipped) if is_resumed else loader:
+            accelerator.backward(model(batch[1]).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+            rank.note(batch[0].tolist())
+            steps += 1
+            if steps == save_after:
+                accelerator.save_state(f"step_{steps}")
+                rank.reach("saved")
+            if breaks and steps >= 4 * len(loader):
+                break
+    accelerator.end_training()
+    return accelerator.steps
+
+
+def validate_on_streams(rank, count, kind="stream"):
     """The model stays in training mode. Return what each validation has gathered."""
     accelerator, model = IBSyncAccelerator(cpu=True), nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.001)
-    loaders = (make_loader("stream", make_samples(each), 2) for each in (48, count))
+    loaders = (make_loader(kind, make_samples(each), 2) for each in (48, count))
     model, optimizer, loader, other = accelerator.prepare(model, optimizer, *loaders)
     tested = []
     for _ in range(2):
