@@ -6,6 +6,7 @@ from library.problems import assert_same
 from library.threads import run_ranks
 from library.writes import barrier
 from torch import nn
+from torch.nn.utils import prune
 
 from harness.processes import wait_until
 
@@ -77,6 +78,21 @@ def test_a_load_is_not_taken_for_learning_that_another_rank_repeats(device):
 
     for each in run_ranks(2, work):
         assert each[:20].unique().tolist() == [1.5] and each[20:].min() > 1.54
+
+
+@pytest.mark.parametrize("period", [2, 10])
+def test_a_mask_that_is_pruned_again_and_again_stays_one(device, period):
+    def work(index, join):
+        layer = prune.identity(nn.Linear(20, 20, device=device), "weight")
+        with join(layer, optimizer := torch.optim.SGD(layer.parameters(), 1)) as sync:
+            for count in range(1, 6 * period):
+                step(optimizer, 0.001)
+                if not (index or count % period):
+                    prune.l1_unstructured(layer, "weight", 40)
+                sync.barrier()
+        return [each.tolist() for each in layer.weight_mask.unique(return_counts=True)]
+
+    assert run_ranks(2, work) == [[[0, 1], [200, 200]]] * 2
 
 
 def test_small_writes_after_every_step_beside_a_frozen_tensor(device):

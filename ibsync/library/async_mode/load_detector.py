@@ -183,7 +183,8 @@ class LoadDetector:
             if self._exact:
                 return declared_writes
             returned = [] if written is None else self._find_returned(written)
-            judged = self._judge_and_remember(written, largest, after_step)
+            masks = self._find_masks(largest)
+            judged = [*self._judge_and_remember(written, largest, after_step), *masks]
         sure = [*declared_writes, *returned]
         if sure or deferred:
             self._undecided = ()
@@ -285,6 +286,18 @@ class LoadDetector:
             )
             for tensor in np.flatnonzero(loaded | whole).tolist()
         ]
+
+    def _find_masks(self, largest: Weights) -> list[Write]:
+        """The writes to buffers of zeros and ones, unless each step draws them anew."""
+        history = self._history
+        flipped = (
+            self._buffers & (largest == 1) & (self._written_at[0] < self._steps - _REGULAR_WRITES)
+        )
+        if not flipped.any():
+            return []
+        others = ~np.isin(history.after_merge(), (0, 1)) | ~np.isin(history.after_write(), (0, 1))
+        flipped &= history.sum_each(others.astype(np.float32)) == 0
+        return [Write(tensor, 0.5) for tensor in np.flatnonzero(flipped).tolist()]
 
     def _find_first(self, is_written: _Mask, written: Weights | None) -> tuple[_Mask, _Mask]:
         """The weights whose writes do not recur: in the whole model, and as one to most values."""
