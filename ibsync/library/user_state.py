@@ -24,6 +24,7 @@ class UserState:
         if not isinstance(objects, Mapping | None):
             raise InputError('state= takes a dict of objects by name, such as {"scaler": scaler}.')
         self.objects = dict(objects or {})
+        self._saved_groups = 0  # How many parameter groups the imported schedules had.
         self._next_epoch: int | None = None  # For a `finish_epoch` that waits for parameter groups.
         for name, each in self.objects.items():
             if not isinstance(name, str) or name in _RESERVED:
@@ -106,6 +107,7 @@ class UserState:
     def import_schedules(self, saved: Mapping[str, Any], replayed: Sequence[Any]) -> None:
         """Schedulers among `replayed` keep their sizes, and are stepped up to the saved count."""
         states, stepped = list(saved["schedulers"]), set()
+        self._saved_groups = len(saved["settings"])
         for scheduler in self._find_schedulers() if states else ():
             kinds = [kind for kind, _ in states]
             kind = type(scheduler).__name__
@@ -120,10 +122,7 @@ class UserState:
         groups = [(id(each), group) for each in self.optimizers for group in each.param_groups]
         for (owner, group), settings in zip(groups, saved["settings"], strict=False):
             for key in () if owner in stepped else settings.keys() & group.keys():
-                if hasattr(group[key], "fill_"):
-                    group[key].fill_(settings[key])
-                else:
-                    group[key] = settings[key]
+                _set(group, key, settings[key])
 
     def finish_epoch(self, next_epoch: int) -> None:
         """Step the schedulers that count epochs, if their state was taken before that was done."""
@@ -131,9 +130,14 @@ class UserState:
             self._next_epoch = next_epoch  # That state's learning rates would replace the new ones.
             return
         self._next_epoch = None
+        # An unbroken run would have added these after that step.
+        added = self._groups()[self._saved_groups :] if self._saved_groups else []
+        rates = [float(group["lr"]) for group in added]
         for scheduler in self._find_schedulers() if self.scheduled_optimizers else ():
             if not _is_plateau(scheduler) and counter_of(scheduler).last_epoch == next_epoch - 1:
                 step_to(scheduler, next_epoch)
+        for group, rate in zip(added, rates, strict=True):
+            _set(group, "lr", rate)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for each in self.optimizers for group in each.param_groups]
@@ -152,6 +156,13 @@ class UserState:
             for each in found
             if getattr(each, "optimizer", None) is optimizer and id(each) not in inner
         ]
+
+
+def _set(group: dict[str, Any], key: str, value: Any) -> None:
+    if hasattr(group[key], "fill_"):
+        group[key].fill_(value)
+    else:
+        group[key] = value
 
 
 def _is_plateau(scheduler: Any) -> bool:

@@ -51,27 +51,36 @@ def test_a_resumed_job_goes_on_as_an_unbroken_one(mode, tmp_path):
     assert_same(results[-1], results[0])
 
 
-def test_an_epochs_scheduler_is_stepped_for_groups_that_are_added_inside_a_pass(mode, tmp_path):
+@pytest.mark.parametrize("first_epochs", [1, 2])
+@pytest.mark.parametrize("in_a_pass", [False, True])
+def test_a_resume_steps_an_epochs_scheduler_as_an_unbroken_run_does(
+    mode, first_epochs, in_a_pass, tmp_path
+):
     def work(_, join):
+        def add_group(is_due):
+            if is_due and len(optimizer.param_groups) == 1:
+                optimizer.add_param_group({"params": net[0].parameters(), "lr": 0.02})
+
         net, rates = make_net(), []
         optimizer = torch.optim.SGD(net[-1].parameters(), 0.08)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
         with join(net, optimizer, checkpoint=tmp_path / "last.pt", mode=mode) as sync:
             sampler = sync.sampler(2)
             for epoch in range(sampler.epoch, epochs):
+                add_group(epoch and not in_a_pass)
                 for index in sampler:
-                    if epoch and len(optimizer.param_groups) == 1:
-                        optimizer.add_param_group({"params": net[0].parameters(), "lr": 0.02})
+                    add_group(epoch)
                     train(net, optimizer, 1, index)
                 rates.append([group["lr"] for group in optimizer.param_groups])
                 if epoch < epochs - 1:
                     scheduler.step()
         return rates
 
-    epochs = 2
-    assert run_ranks(1, work) == [[[0.08], [0.04, 0.02]]]
+    epochs = first_epochs
+    (rates,) = run_ranks(1, work)
     epochs = 4
-    assert run_ranks(1, work) == [[[0.02, 0.01], [0.01, 0.005]]]
+    rates += run_ranks(1, work)[0]
+    assert rates == [[0.08], [0.04, 0.02], [0.02, 0.01], [0.01, 0.005]]
 
 
 def test_ranks_without_the_checkpoint_get_its_state(mode, tmp_path):
