@@ -82,6 +82,24 @@ class Checkpoint:
         path = self.path
         if cut_off_rank is not None:
             path = path.with_name(f"{path.stem}.cut-off-{cut_off_rank}{path.suffix}")
+        self._replace(path, rest)
+        if cut_off_rank is None:
+            self._delete_older_than(progress_of(rest["sync"]))
+        return path
+
+    def save_failed(self, rest: Mapping[str, Any]) -> Path | None:
+        """Write a file that no job resumes from by itself, unless a parameter is not finite."""
+        model = self._model
+        parameters = (
+            model.parameters() if isinstance(model, nn.Module) else self._weights().values()
+        )
+        if not all(each.isfinite().all() for each in parameters):
+            return None
+        path = self.path.with_name(f"{self.path.stem}.failed{self.path.suffix}")
+        self._replace(path, rest)
+        return path
+
+    def _replace(self, path: Path, rest: Mapping[str, Any]) -> None:
         draft = self._draft_of(path)
         try:
             with draft.open("wb") as file:
@@ -96,9 +114,6 @@ class Checkpoint:
             ) from None
         finally:
             draft.unlink(missing_ok=True)
-        if cut_off_rank is None:
-            self._delete_older_than(progress_of(rest["sync"]))
-        return path
 
     def _choose(self, progress: Mapping[Path, tuple[int, int, int]]) -> Path | None:
         return max(progress, key=progress.__getitem__, default=None)

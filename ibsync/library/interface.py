@@ -162,7 +162,7 @@ class IBSync:
         if kind is None:
             self.close()
         else:
-            self._leave(f"its loop raised {kind.__name__}.", saves=issubclass(kind, _INTERRUPTIONS))
+            self._leave(f"its loop raised {kind.__name__}.", error=kind)
 
     def __reduce__(self) -> str:
         raise InputError("An IBSync cannot be saved or copied. Save its state_dict().")
@@ -319,7 +319,7 @@ class IBSync:
         try:
             self._loop.close()
         except BaseException as error:
-            self._leave("it left before the end.", saves=isinstance(error, _INTERRUPTIONS))
+            self._leave("it left before the end.", error=type(error))
             raise
         self._leave("it has finished.")
         self._record()
@@ -332,12 +332,13 @@ class IBSync:
             job = {"version": FORMAT_VERSION, "rank": self.rank, "ranks": self.size}
             self._metrics.emit(make_event("stats", **job, job_steps=self.steps, **self.stats()))
 
-    def _leave(self, reason: str, *, saves: bool = False) -> None:
+    def _leave(self, reason: str, *, error: type[BaseException] = BaseException) -> None:
         if self._closed or os.getpid() != self._pid:
             return
         self._closed = True
         atexit.unregister(self._leave)
-        self._loop.leave(reason, saves=saves)
+        saves, has_failed = issubclass(error, _INTERRUPTIONS), issubclass(error, Exception)
+        self._loop.leave(reason, saves=saves, has_failed=has_failed)
 
 
 def _find_wrap(model: object) -> "Wrap | None":

@@ -62,7 +62,7 @@ class TrainingLoop:
         self._rank_steps = 0  # In sync mode, the sum over all steps of the group's size.
         self._brought = 0, 0, 0  # The progress of this rank's state, while it has no job.
         self._run = 0  # Rises each time that the job is formed.
-        self._saved_steps: int | None = None  # Of the checkpoint from which the job started.
+        self._saved_steps: int | None = None  # Of the job's checkpoint, until training begins.
         self._inherited: dict[str, Any] = {}  # To be loaded when the loop reaches the job's place.
         self._followed: list[Any] = []
         self._last_steps = 0.0  # Once the loop has ended, the steps whose samples count as done.
@@ -159,8 +159,11 @@ class TrainingLoop:
         if self.rank.job.is_leader and not self._agent.stopped:
             self.samplers.log_shortfall()
 
-    def leave(self, reason: str, *, saves: bool) -> None:
-        """With `saves`, first make sure that this rank's work outlives it."""
+    def leave(self, reason: str, *, saves: bool, has_failed: bool) -> None:
+        """With `saves`, first make sure that this rank's work outlives it.
+
+        If the loop `has_failed`, its weights may be the cause, so nothing resumes from them.
+        """
         self.is_closed, rank = True, self.rank
         self._cleanup.close()
         try:
@@ -173,6 +176,8 @@ class TrainingLoop:
                     self._report_end(rank.merged_steps)
                 if was_leading or not is_handed_over:  # All ranks may be leaving at once.
                     self._save_cut_off()
+            elif self._has_entered and has_failed:
+                self._save_failed()
         finally:
             rank.leave(reason)
 
@@ -341,11 +346,15 @@ class TrainingLoop:
         if not self._is_stepping:
             self._stepping.acquire()
             self._is_stepping = True
+            self.note_update()
             if self._inherited:
                 self._load_inherited()
             self._user.before_step()
             if self._agent.state_wanted_since:
                 self._offer_state()
+
+    def note_update(self) -> None:
+        self._saved_steps = None
 
     def after_step(self) -> None:
         self.own_steps += 1
@@ -460,19 +469,35 @@ class TrainingLoop:
             with _logging_errors():
                 self._write(self.state_dict(), self.rank.rank)
 
+    def _save_failed(self) -> None:
+        if not (self._checkpoint and self.own_steps):
+            return
+        try:
+            if path := self._checkpoint.save_failed(self._collect(self.state_dict())):
+                log.warning(
+                    "This rank's weights are saved in %s. If they are sound and no rank trains "
+                    "on, rename that to %s to resume from them",
+                    *(path, self._checkpoint.path.name),
+                )
+        except Exception as error:  # Such as a GPU's. It must not hide the loop's own.
+            log.error("This rank's weights could not be saved: %s", error)
+
     def _write(self, state: dict[str, Any], cut_off_rank: int | None = None) -> None:
         """A job that has taken no step since its checkpoint writes nothing."""
         if not self._checkpoint or state["steps"] == self._saved_steps:
             return
+        path = self._checkpoint.save(self._collect(state), cut_off_rank)
+        log.info("Saved %s, at step %d", path, state["steps"])
+
+    def _collect(self, state: dict[str, Any]) -> dict[str, Any]:
+        """All of a checkpoint but the model."""
         optimizers = self._user.export_optimizers()
-        rest = {
+        return {
             "optimizer": optimizers[0] if len(optimizers) == 1 else optimizers,
             "sync": state,
             "schedules": self._export_schedules(),
             **self._user.export_objects(),
         }
-        path = self._checkpoint.save(rest, cut_off_rank)
-        log.info("Saved %s, at step %d", path, state["steps"])
 
 
 @contextlib.contextmanager

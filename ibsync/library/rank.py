@@ -51,6 +51,9 @@ class LoopObserver(Protocol):
     def before_step(self) -> None:
         """An optimizer is about to update the weights, or `step()` has been called."""
 
+    def note_update(self) -> None:
+        """The weights are being trained, even if no step is counted."""
+
     def after_step(self) -> None:
         """A step has been counted."""
 

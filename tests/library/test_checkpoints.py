@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from library.late import Killed, run_with_deaths
-from library.problems import assert_same, copy_state, loss_of, make_net
+from library.problems import assert_same, copy_state, loss_of, make_net, train
 from library.test_joiners import Box
 from library.threads import run_ranks
 from torch.optim import lr_scheduler
@@ -271,3 +271,28 @@ def test_the_job_forms_from_the_rank_that_resumes_from_a_file_of_its_own(tmp_pat
         assert place == [14, 1, mode]
     with pytest.raises(InputError, match="checkpoint= or resume=, not both"):
         IBSync(make_net(0), checkpoint=tmp_path / "last.pt", resume=saved["sync"])
+
+
+@pytest.mark.parametrize("mode", ["async", "sync"])
+@pytest.mark.parametrize("is_finite", [True, False])
+def test_a_loop_that_raises_saves_weights_that_only_the_user_resumes_from(
+    mode, is_finite, tmp_path
+):
+    def start():
+        optimizer = torch.optim.SGD((net := make_net()).parameters(), 0.1)
+        return net, optimizer, IBSync(net, optimizer, checkpoint=tmp_path / "last.pt", mode=mode)
+
+    trained, optimizer, sync = start()
+    with pytest.raises(KeyError), sync:
+        train(trained, optimizer, 5)
+        trained[0].bias.data /= is_finite
+        raise KeyError("in the validation")
+    assert [each.name for each in tmp_path.glob("*.pt")] == ["last.failed.pt"] * is_finite
+    with start()[2] as sync:
+        assert sync.steps == 0
+    if is_finite:
+        (tmp_path / "last.failed.pt").rename(tmp_path / "last.pt")
+        net, _, sync = start()
+        with sync:
+            assert sync.steps == 5
+        assert_same(net.state_dict(), trained.state_dict())

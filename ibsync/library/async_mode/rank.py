@@ -110,6 +110,12 @@ class AsyncRank(Rank):
     def after_step(self, *, is_last: bool) -> None:
         self._run(functools.partial(self._present_solver().after_step, is_last=is_last), is_last)
 
+    def note_update(self) -> None:
+        self._observer.note_update()
+
+    def take_writes_for_steps(self) -> None:
+        self._present_solver().take_writes_for_steps()
+
     def loading(self) -> AbstractContextManager[set[int]]:
         return self._solver.loading() if self._solver else nullcontext(set())
 

@@ -31,7 +31,7 @@ log = logging.getLogger("ibsync")
 
 
 class AsyncSolver:
-    """Merges a target's weights, and hands over loads. It is the target's `StepObserver`.
+    """Merges a target's weights, and hands over loads. It serves the target's `StepObserver`.
 
     `check` raises if the job has failed. Inside `exclusive_load`, this rank may make a load; it is
     None if no other rank can ever join. With `exact`, the job adds up whatever the loop writes.
@@ -105,6 +105,13 @@ class AsyncSolver:
                 self._merge(Context.step, after_step=True)
             elif self._writes:
                 self._writes.skip_step()
+
+    def take_writes_for_steps(self) -> None:
+        with self._target.in_use():
+            if self._history:
+                self._history.mark_step()
+            if self._writes:
+                self._writes.hold_step()
 
     @contextmanager
     def loading(self) -> Iterator[set[int]]:

@@ -1,38 +1,49 @@
 """Hooks a solver into the steps of the user's optimizers."""
 
-import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ibsync.library.async_mode.probe import Closure
 from ibsync.library.async_mode.targets import StepObserver
-
-_STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__  # It runs the hooks.
+from ibsync.library.model.other_optimizers import (
+    TAKEOVER_STEPS,
+    OtherOptimizers,
+    list_running_steps,
+)
 
 
 class StepHooks:
     """Tells an observer of each optimizer's steps.
 
     Of several optimizers only the last merges: until then a graph may still need the weights.
+    While the last stands still the others take over, also those that were not given.
     Each step's closure is replaced by what `wrap_closure` makes of it.
     """
 
     def __init__(
         self,
         optimizers: Sequence[Optimizer],
+        list_parameters: Callable[[], Iterable[Tensor]],
         observer: StepObserver,
         wrap_closure: Callable[[Closure], Closure],
     ) -> None:
         self._last, self._observer, self._wrap_closure = optimizers[-1], observer, wrap_closure
         self._stepping: set[Optimizer] = set()
+        self._other_steps = 0  # Since the last optimizer's.
+        self._has_written = False  # Some of those were taken for writes.
+        self._others = OtherOptimizers(
+            optimizers, list_parameters, self._before_other, self._after_step
+        )
         before, after = map(torch.compiler.disable, (self._before_step, self._after_step))
         self._handles = [each.register_step_pre_hook(before) for each in optimizers]
         self._handles += [each.register_step_post_hook(after) for each in optimizers]
 
     def remove(self) -> None:
+        self._others.remove()
         while self._handles:
             self._handles.pop().remove()
 
@@ -51,15 +62,32 @@ class StepHooks:
 
         return (arguments[0], *map(wrap, arguments[1:])), {k: wrap(v) for k, v in keywords.items()}
 
+    def _before_other(self, optimizer: Optimizer) -> None:
+        """Until it takes over, its steps are writes, which the loop may yet undo."""
+        self._observer.note_update()
+        if self._others.is_wrapped(optimizer):
+            self._other_steps = TAKEOVER_STEPS
+        if self._other_steps < TAKEOVER_STEPS:
+            self._other_steps, self._has_written = self._other_steps + 1, True
+            return
+        if self._has_written:
+            self._has_written = False
+            self._observer.take_writes_for_steps()
+        self._stepping.add(optimizer)
+        self._observer.before_step(optimizer)
+
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         if optimizer in self._stepping and not _is_inner_step(optimizer):
             self._stepping.remove(optimizer)
-            self._observer.after_step(is_last=optimizer is self._last)
+            if is_last := optimizer is self._last:
+                self._other_steps, self._has_written = 0, False
+            else:
+                self._other_steps += 1
+            self._observer.after_step(is_last=is_last or self._other_steps > TAKEOVER_STEPS)
 
 
 def _is_inner_step(optimizer: Optimizer) -> bool:
     """Whether a subclass has called its parent's step, which may run the hooks as well."""
     if sum("step" in vars(kind) for kind in type(optimizer).__mro__) <= 2:  # Optimizer has one.
         return False
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _STEP_WRAPPER)
-    return sum(frame.f_locals["self"] is optimizer for frame in frames) > 1
+    return sum(frame.f_locals["self"] is optimizer for frame in list_running_steps()) > 1

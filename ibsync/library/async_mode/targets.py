@@ -25,6 +25,12 @@ class StepObserver(Protocol):
 
     def before_step(self, optimizer: Any) -> None: ...
     def after_step(self, *, is_last: bool) -> None: ...
+    def note_update(self) -> None:
+        """An optimizer that was not given is about to step."""
+
+    def take_writes_for_steps(self) -> None:
+        """All since the last merge was the work of such an optimizer, which now takes over."""
+
     def loading(self) -> AbstractContextManager[set[int]]:
         """Goes around `load_state_dict`. Add to the set the tensors that it has written."""
 

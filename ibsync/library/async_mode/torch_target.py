@@ -164,7 +164,8 @@ class TorchTarget(Target):
     def hook(self, observer: StepObserver) -> None:
         self._observer = observer
         if self._optimizers:
-            self._cleanup.callback(StepHooks(self._optimizers, observer, self._wrap_closure).remove)
+            hooks = StepHooks(self._optimizers, self._list_tensors, observer, self._wrap_closure)
+            self._cleanup.callback(hooks.remove)
         if self._copies:
             load_calls.watch(self._watch_load)
             self._cleanup.callback(load_calls.unwatch, self._watch_load)
@@ -189,7 +190,8 @@ class TorchTarget(Target):
         self._model.check_optimizers()
         if self._copies:
             self._frozen.copy_trainable()
-            self._copies.before_step(optimizer)
+            if optimizer in self._optimizers:
+                self._copies.before_step(optimizer)
         if self._step_probe:
             self._step_probe.begin(optimizer)
 
@@ -287,6 +289,9 @@ class TorchTarget(Target):
         if self._loop_probe:
             self._loop_probe.pause(restores=self._is_usable())
 
+    def _list_tensors(self) -> list[Tensor]:
+        return [*self._model.named.values(), *(item.whole for item in self._model.items)]
+
     def _merged_parts(self) -> list[Part]:
         """A frozen tensor's is empty."""
         return [
@@ -338,7 +343,7 @@ class TorchTarget(Target):
     @contextlib.contextmanager
     def _watch_load(self, module: nn.Module, is_reset: bool) -> Iterator[None]:
         """Find the tensors that a load or a reset writes, by their versions."""
-        own = {*map(id, self._model.named.values()), *(id(i.whole) for i in self._model.items)}
+        own = set(map(id, self._list_tensors()))
         given = map(id, itertools.chain(module.parameters(), module.buffers()))
         if own.isdisjoint(given) or not self._is_usable():
             yield

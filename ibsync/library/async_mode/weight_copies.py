@@ -111,6 +111,8 @@ class WeightCopies:
     @contextlib.contextmanager
     def _following(self) -> Iterator[None]:
         pairs = [(found, c.parameter) for c in self._copies if (found := c.find()) is not None]
+        # An optimizer may have made a copy the parameter's own memory, as SAM does.
+        pairs = [pair for pair in pairs if pair[0].data_ptr() != pair[1].data_ptr()]
         for copy, parameter in pairs:
             copy.sub_(parameter.data.to(copy.device))
         try:

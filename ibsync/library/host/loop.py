@@ -171,6 +171,11 @@ class HostLoop(TrainingLoop):
         self._is_stopped |= is_stopped and (self.is_closed or not self._in_lockstep)
         self._samples.import_ledgers(ledgers)
 
+    def _save_failed(self) -> None:
+        """One process's shards are of no use, and the others may never write theirs."""
+        if not self._is_sharded:
+            super()._save_failed()
+
     def _write(self, state: dict[str, Any], cut_off_rank: int | None = None) -> None:
         if self._is_sharded or self._host.is_first:
             super()._write(state, cut_off_rank)

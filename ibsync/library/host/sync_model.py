@@ -1,6 +1,6 @@
 """Sync mode for a wrapped model: each process keeps its part in step with those of its index."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -57,6 +57,9 @@ class HostModel(SyncModel):
 
     def _make_scanner(self, model: nn.Module) -> ModelScanner:
         return _ShareScanner(self._wrapped, self._optimizers)
+
+    def _list_parameters(self) -> Iterable[Tensor]:
+        return self._tensors.originals.values()
 
     def _make_gradients(self) -> Gradients:
         callbacks = self._before_backward, self._rejoin, self._count_wait

@@ -4,7 +4,7 @@ The ranks meet when a backward pass begins, before each step, and after each cal
 """
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ibsync.collectives.group import Group, all_gather_json
 from ibsync.errors import ClusterError, CutOffError, DivergedError, InputError
+from ibsync.library.model.other_optimizers import TAKEOVER_STEPS, OtherOptimizers
 from ibsync.library.sync_mode import collective_values, joining, shared_state, write_tracker
 from ibsync.library.sync_mode.drift import compare_weights
 from ibsync.library.sync_mode.gradients import Gradients, Selection
@@ -37,6 +38,7 @@ class Status(NamedTuple):
     sent_weights: bool  # Before the last step.
     writes_crc: int
     settings_crc: int  # Of the optimizer that is to step; 0 while no rank is late.
+    other_steps: int  # Since the last optimizer's.
     has_loss: bool
     loss: float
 
@@ -59,13 +61,14 @@ class SyncModel:
         self._tensors = tensors = self._make_scanner(model)
         buffers = {name: describe(name, each) for name, each in tensors.buffers.items()}
         self.description = tensors.forms | buffers | {"the optimizers": str(len(optimizers))}
-        self._hooks: list[RemovableHandle] = []
+        self._hooks: list[RemovableHandle | OtherOptimizers] = []
         self._meetings: Meetings
         self._gradients: Gradients
         self._entry: joining.State | None = None  # The job's, while it may be needed again.
         self._passes = 0
         self._left_in_step = self._is_void = self._is_stale = False
-        self._step_due = False  # The last optimizer's has begun, and is yet to be counted.
+        self._stepping: set[Optimizer] = set()
+        self._other_steps = 0  # Since the last optimizer's.
         self._sent_weights = False
         self._before_search: list[tuple[Tensor, Tensor]] = []
         self._closure_calls: dict[int, int] = {}  # The most in one step, by the optimizer's id.
@@ -142,6 +145,13 @@ class SyncModel:
             if hasattr(optimizer, "_optimizer_load_state_dict_post_hooks"):  # A wrapper may not.
                 hook = optimizer.register_load_state_dict_post_hook(self._note_load)
                 self._hooks.append(hook)
+        if self._optimizers:
+            callbacks = self._list_parameters, lambda _: None, self._after_other_step
+            self._others = OtherOptimizers(self._optimizers, *callbacks)
+            self._hooks.append(self._others)
+
+    def _list_parameters(self) -> Iterable[Tensor]:
+        return self._tensors.parameters.values()
 
     def _note_load(self, optimizer: Optimizer) -> None:
         self._writes.note_load(self._tensors.optimizers[self._optimizers.index(optimizer)])
@@ -179,7 +189,7 @@ class SyncModel:
         self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         point = Point.STEP + self._optimizers.index(optimizer)
-        self._step_due |= optimizer is self._optimizers[-1]
+        self._stepping.add(optimizer)
         if callable(keywords.get("closure")):
             self._begin_step(point)
             return arguments, keywords | {"closure": self._wrap(optimizer, keywords["closure"])}
@@ -194,11 +204,22 @@ class SyncModel:
         self._before_search = []
         self._gradients.mark_used(_parameters_of(optimizer))
         # A subclass that calls its parent's step may run the hooks twice.
-        if self._step_due and optimizer is self._optimizers[-1]:
-            self._step_due = False
+        if optimizer in self._stepping:
+            self._stepping.remove(optimizer)
+            is_last = optimizer is self._optimizers[-1]
+            self._other_steps = 0 if is_last else self._other_steps + 1
+            if is_last or self._other_steps > TAKEOVER_STEPS:
+                self._end_step()
+                return
+        self._reset_writes()
+
+    def _after_other_step(self, optimizer: Optimizer) -> None:
+        """Its update is a write, which is the same on all ranks if its state is."""
+        self._meetings.observer.note_update()
+        self._other_steps += 1 + TAKEOVER_STEPS * self._others.is_wrapped(optimizer)
+        if self._other_steps > TAKEOVER_STEPS:
+            self._begin_step(Point.STEP)
             self._end_step()
-        else:
-            self._reset_writes()
 
     def _begin_step(self, point: int, stepped: Sequence[Tensor] = ()) -> None:
         if self._is_void:
@@ -327,6 +348,8 @@ class SyncModel:
             statuses = {rank: Status(*row) for rank, row in rows.items()}  # type: ignore[arg-type]
             if meetings.can_go_on({rank: each.passes for rank, each in statuses.items()}):
                 break
+        if meetings.is_new:
+            self._other_steps = int(max(each.other_steps for each in statuses.values()))
         if len({each.forms_crc for each in statuses.values()}) > 1:
             joining.check_forms(meetings.group.run(self._gather_forms))
         return statuses
@@ -348,6 +371,9 @@ class SyncModel:
             sent_weights=self._sent_weights,
             writes_crc=writes_crc,
             settings_crc=settings_crc,
+            other_steps=0
+            if self._meetings.is_late and self._meetings.is_new
+            else self._other_steps,
             has_loss=loss is not None,
             loss=loss or 0.0,
         )
