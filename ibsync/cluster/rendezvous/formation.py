@@ -291,7 +291,8 @@ class Search:
         latest = _latest_view(group)
         needed = next((1 + each.clients for each in group if each.HasField("clients")), 0)
         if not needed and (voted := _views_that_need_a_quorum(group)):
-            if not _has_remembered(voted[0], present):
+            has_server = any(each.HasField("place") for each in group)  # It may have a vote too.
+            if not (has_server or _has_remembered(voted[0], present)):
                 return Obstacle("the server, which knows of none of the ranks that are left")
             needed = max(latest.founders, len(latest.members))
         if not needed:
