@@ -16,6 +16,7 @@ from torch import nn
 from harness.processes import PATIENCE_S
 from ibsync.library.async_mode.write_finder import BaselineFinder
 from ibsync.library.model import serialization
+from ibsync.sync.job import job as jobs
 from ibsync.sync.job_pb2 import Load
 from ibsync.sync.merge import context
 from ibsync.sync.tensors.device_copy import Part
@@ -197,19 +198,27 @@ def test_a_harmless_write_among_held_steps_rolls_nobody_back(write):
     assert min(run_ranks(2, work)) > 1.05
 
 
-def test_the_samples_of_steps_that_a_terminated_rank_held_are_dealt_out_again():
+@pytest.mark.parametrize("leaver", [0, 1])
+def test_the_samples_of_steps_that_a_terminated_rank_held_are_dealt_out_again(leaver, monkeypatch):
     trained, has_left = Counter(), threading.Event()
+    deliver = jobs.Job._deliver_to_self
+
+    def lose_with_the_view(job, payload):  # As when the departure is read with the last report.
+        if not (has_left.is_set() and len(job.ranks) == 2):
+            deliver(job, payload)
+
+    monkeypatch.setattr(jobs.Job, "_deliver_to_self", lose_with_the_view)
 
     def work(index, join):
         weights, mine = nn.Parameter(torch.ones(1000)), []
         with join(weights, optimizer := torch.optim.SGD([weights], 1e-5)) as sync:
             for sample in sync.sampler(2000):
-                if len(mine) > 150 and index and sync._rank._context.held_steps == 3:
+                if len(mine) > 150 and index == leaver and sync._rank._context.held_steps == 3:
                     trained.update(mine[:-3])  # The others never reach the job.
                     sync._rank._termination.came = True
                     has_left.set()
                     raise Killed
-                assert index or len(mine) < 100 or has_left.wait(PATIENCE_S)
+                assert index == leaver or len(mine) < 100 or has_left.wait(PATIENCE_S)
                 train_slowly(weights, optimizer, 1)
                 mine.append(sample)
             trained.update(mine)

@@ -167,6 +167,9 @@ class LoopAgent:
                 self._job, self._events = job, asyncio.get_running_loop()
                 self._status.has_state, self._status.catching_up = False, job.joined_late
                 self._result, self._offered, self.closed_ranks = CallResult(), None, frozenset()
+            elif self._leader:
+                for holder in self._holders.values():
+                    self._leader.pass_on(holder)
             self._leader = LoopLeader(job.ranks) if job.is_leader else None
             self._sent, self._offsets, self.state_wanted_since = None, {}, None
             for holder in self._holders.values():
@@ -179,8 +182,7 @@ class LoopAgent:
         message = LoopMessage.FromString(payload)
         match message.WhichOneof("body"):
             case "report" if self._leader:
-                self._leader.add(sender, message.report)
-                self._answer(to_all=False)
+                self._take_report(self._leader, sender, message.report)
             case "update":
                 self._take_update(message.update)
             case "state_offset":
@@ -228,7 +230,14 @@ class LoopAgent:
                 status=status, leases=leases, last_result=self._result if is_first else None
             )
             self._sent = report.status
-        self._send(job.leader, LoopMessage(report=report))
+        if self._leader:  # At once, since this rank may be about to leave.
+            self._take_report(self._leader, job.rank, report)
+        else:
+            self._send(job.leader, LoopMessage(report=report))
+
+    def _take_report(self, leader: LoopLeader, sender: int, report: LoopReport) -> None:
+        leader.add(sender, report)
+        self._answer(to_all=False)
 
     def _answer(self, *, to_all: bool) -> None:
         if leader := self._leader:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ibsync.library.coordination.calls import match_calls
-from ibsync.library.coordination.leases import LeaseTable, LedgerKey, key_of
+from ibsync.library.coordination.leases import LeaseHolder, LeaseTable, LedgerKey, key_of
 from ibsync.library.library_pb2 import CallResult, LoopReport, LoopUpdate, RankStatus
 
 _KEPT_RESTARTS = 64  # Of one sampler. No rank lags further behind another.
@@ -69,6 +69,11 @@ class LoopLeader:
         for rank, result in self._end_calls().items():
             update_for(rank).result.CopyFrom(result)
         return updates
+
+    def pass_on(self, holder: LeaseHolder) -> None:
+        """At the view's end, tell the leader's own holder what the last reports had done."""
+        if table := self._tables.get(holder.key):
+            holder.ledger.done.add(table.done)
 
     def _training(self) -> list[int]:
         return [

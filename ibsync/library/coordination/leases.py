@@ -42,6 +42,10 @@ class LeaseTable:
         self._requests: dict[int, tuple[LeaseRequest, str]] = {}
         self._informed: set[int] = set()  # The ranks that know all that is done.
 
+    @property
+    def done(self) -> Spans:
+        return self._ledger.done
+
     def add(self, rank: int, report: LeaseReport) -> None:
         ledger = self._ledger
         before = len(ledger.done), len(ledger.opened)
