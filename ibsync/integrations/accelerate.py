@@ -48,6 +48,8 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
     all has been prepared and loaded by then. DDP runs only among the processes of one host.
     """
 
+    _recount: Recount | None = None  # Once the job's place has been loaded.
+
     def __init__(self, *args: Any, ibsync: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         refuse_plugins(kwargs)
         super().__init__(*args, **kwargs)
@@ -58,7 +60,6 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
         self._hooks: list[Any] = []
         self._start_trackers: Callable[[], None] | None = None
         self._missing_checkpoint: Path | None = None
-        self._recount: Recount | None = None  # Once the job's place has been loaded.
         self._is_saving = self._has_ended = False
         self.publish_role()
 
@@ -208,6 +209,27 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
                 "a prepared DataLoader, or call accelerator.start_training() before the loop."
             )
         super().backward(loss, **kwargs)
+
+    @property
+    def sync_gradients(self) -> bool:
+        """False also after a step that a resumed script is not to count, as it is ahead."""
+        is_held = self._recount is not None and self._recount.holds_count()
+        return self.gradient_state.sync_gradients and not is_held
+
+    @sync_gradients.setter
+    def sync_gradients(self, value: bool) -> None:
+        self.gradient_state.sync_gradients = value
+
+    @contextlib.contextmanager
+    def accumulate(self, *models: nn.Module) -> Iterator[None]:
+        recount, sync = self._recount, self.sync
+        if recount:
+            recount.note_block(has_stepped=False)
+        before = sync.stats()["steps"] if recount and recount.is_ahead and sync else None
+        with super().accumulate(*models):
+            yield
+        if recount and sync and before is not None:
+            recount.note_block(has_stepped=sync.stats()["steps"] > before)
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
         is_wrapped = isinstance(model, DistributedDataParallel)
@@ -393,12 +415,12 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
         elif input_dir and job.hosts > 1 and not Path(input_dir).expanduser().is_dir():
             log.info("This host lacks %s, so it takes the job's state from another", input_dir)
             self._missing_checkpoint = Path(input_dir)
-            self._recount = Recount(Path(input_dir), {}, window)
+            self._recount = Recount(Path(input_dir), {}, window, job.notes)
         else:
             super().load_state(input_dir, *args, **kwargs)
             if place := read_place(Path(str(input_dir)).expanduser()):
                 job.restore(place)
-                self._recount = Recount(Path(str(input_dir)), place, window)
+                self._recount = Recount(Path(str(input_dir)), place, window, job.notes)
                 for each in self.loops.loaders:
                     each.set_epoch(place.get("epoch", 0))
         self.step = 0  # A checkpoint holds no gradients, so an accumulation begins again.

@@ -250,6 +250,19 @@ def test_a_loop_that_finds_its_epoch_from_a_count_has_the_rest_of_the_job(
     assert Counter([*before, *job.samples("a", "b")]) == dict.fromkeys(range(48), 4)
 
 
+@pytest.mark.parametrize(
+    "folders", [("", "elsewhere/"), ("elsewhere/", "")], ids=["own", "other's"]
+)
+def test_a_count_by_sync_gradients_is_held_back_to_the_jobs(job, folders):
+    save_on_a_fast_leader(job)
+    own, other = (each + "step_30" for each in folders)
+    options = {"call": "resume_by_count", "accumulates": True}
+    job.start("a", job.as_peer(0), ["looped"], resume=own, **options)
+    job.start("b", job.as_peer(1), (), {"started": "a looped"}, resume=other, **options)
+    job.finish("a", "b")
+    assert len(job.samples("a")) == 2 * (48 - 15 + 1)  # The last epoch breaks after one step.
+
+
 def test_a_loop_that_ends_at_a_count_ahead_of_the_jobs_is_an_error(job):
     save_on_a_fast_leader(job)
     for index, name in enumerate("ab"):

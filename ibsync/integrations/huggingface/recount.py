@@ -3,6 +3,7 @@
 Accelerate's examples name a checkpoint `step_N` by their own count of steps. On a resume they
 divide that count by the loader's length, for the first epoch and for `skip_first_batches`. The
 count is one host's, so the epoch need not be the job's. The remainder tells which count was used.
+They count a step if `sync_gradients` is true after it, so a count that is ahead can be held back.
 """
 
 import logging
@@ -17,6 +18,7 @@ from ibsync.integrations.huggingface.loader import SharedLoader
 log = logging.getLogger("ibsync")
 
 _DRIFT = 0.01  # The part of their steps by which hosts of one speed may differ.
+_RESUMED_AT = "resumed at"  # The job's steps in the checkpoint, for hosts that lack it.
 _FIX = (
     "After load_state(), take the count from accelerator.steps and not from the checkpoint's "
     "name, or take out the loop's break at max_train_steps"
@@ -27,10 +29,12 @@ class Recount:
     """The counts from which a script may go on.
 
     `place` is the checkpoint's, or empty if this host lacks that.
-    `window` is the number of batches in a step.
+    `window` is the number of batches in a step. `notes` go to all hosts of the job.
     """
 
-    def __init__(self, folder: Path, place: Mapping[str, Any], window: int) -> None:
+    def __init__(
+        self, folder: Path, place: Mapping[str, Any], window: int, notes: dict[str, Any]
+    ) -> None:
         named = re.fullmatch(r"steps?[-_](\d+)", folder.name)
         self._named = int(named[1]) * window if named else None
         self._saved = saved = place.get("counts", {})
@@ -38,7 +42,31 @@ class Recount:
         self.steps: int = saved.get("steps", 0)  # The job's.
         self.told: int | None = None  # What the script has read from `accelerator.steps`.
         self.batches: int = saved.get("batches", 0)  # The script's count when it goes on.
-        self._lead = 0  # The steps by which that count is ahead of the job.
+        self._notes, self._is_aligned = notes, False
+        if saved:
+            notes[_RESUMED_AT] = self.steps
+        self._has_stepped = self._is_held = False  # Of the last `accumulate` block.
+
+    @property
+    def _lead(self) -> int:
+        """The steps by which the script's count began ahead of the job, and still is."""
+        count = self.batches // self._window
+        return count - int(self._notes.get(_RESUMED_AT, count)) if self._is_aligned else 0
+
+    @property
+    def is_ahead(self) -> bool:
+        return self._lead > 0
+
+    def note_block(self, *, has_stepped: bool) -> None:
+        """An `accumulate` block begins, or has ended."""
+        self._has_stepped, self._is_held = has_stepped, False
+
+    def holds_count(self) -> bool:
+        """Whether the script is to leave its last step out of its count."""
+        if self._has_stepped and not self._is_held and self.is_ahead:
+            self._is_held = True
+            self.batches -= self._window
+        return self._is_held
 
     def align(self, loader: SharedLoader, skipped: int) -> None:
         """Fit the loader's passes to the script's epochs, if it has found those from a count."""
@@ -50,8 +78,7 @@ class Recount:
         own = None if skipped == self._saved.get("in pass") else self._saved.get("batches")
         for count in told, self._named, own:
             if count is not None and count % length == skipped:
-                self.batches = count
-                self._lead = count // self._window - self.steps if self._saved else 0
+                self.batches, self._is_aligned = count, True
                 loader.align(count // length, self._epoch)
                 return
 

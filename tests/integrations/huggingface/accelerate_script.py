@@ -1,5 +1,6 @@
 """A stock script for Accelerate, which fits a line. A sample has its number with it."""
 
+import contextlib
 import math
 import random
 from pathlib import Path
@@ -269,7 +270,9 @@ def resume_by_hand(rank, kind, save_at=None, resume=None, val_first=False):
     return tested
 
 
-def resume_by_count(rank, save_after=None, resume=None, breaks=True, asks_job=False):
+def resume_by_count(
+    rank, save_after=None, resume=None, breaks=True, asks_job=False, accumulates=False
+):
     """Four epochs of 12 steps on two hosts, as Accelerate's examples save, resume and end them."""
     accelerator, model = IBSyncAccelerator(cpu=True), nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.001)
@@ -286,16 +289,18 @@ def resume_by_count(rank, save_after=None, resume=None, breaks=True, asks_job=Fa
         rank.reach(f"epoch {epoch}")
         is_resumed = resume and epoch == first_epoch
         for batch in accelerator.skip_first_batches(loader, skipped) if is_resumed else loader:
-            accelerator.backward(model(batch[1]).sum())
-            optimizer.step()
-            optimizer.zero_grad()
+            with accelerator.accumulate(model) if accumulates else contextlib.nullcontext():
+                accelerator.backward(model(batch[1]).sum())
+                optimizer.step()
+                optimizer.zero_grad()
             rank.note(batch[0].tolist())
-            steps += 1
+            steps += accelerator.sync_gradients
             if steps == save_after:
                 accelerator.save_state(f"step_{steps}")
                 rank.reach("saved")
             if breaks and steps >= 4 * len(loader):
                 break
+    rank.reach("looped")
     accelerator.end_training()
     return accelerator.steps
 
