@@ -2,6 +2,7 @@
 
 Each save has a random id, which is in the first process's file and in the names of the parts. So a
 save replaces only that one file, once all parts are on disk, and takes effect whole or not at all.
+Cut-off files are written without a meeting, and hold a random id that the host drew at its start.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ from ibsync.library.host.wrap import Wrap
 log = logging.getLogger("ibsync")
 
 _ID_KEY = "ibsync.save"
+_HOST_KEY = "ibsync.host"
 _ID_DIGITS = 12
 _START, _SAVE = "IBSync()", "save()"
 
@@ -58,6 +60,7 @@ class ShardedCheckpoint(HostCheckpoint):
         if not host.is_first:
             self.path = self.path.with_stem(f"{self.path.stem}.shard-{host.index}")
         self._id = ""  # Of the save that is being read or written.
+        self._host_id = self._ask_first(_START, secrets.token_hex(_ID_DIGITS // 2))
         self._has_chosen = False
         self._is_awaited = False  # The others are saving too, and have yet to hear of this part.
 
@@ -82,7 +85,7 @@ class ShardedCheckpoint(HostCheckpoint):
     def save(self, rest: Mapping[str, Any], cut_off_rank: int | None = None) -> Path:
         """A process that is cut off waits for no other. Its file counts if all have written one."""
         if cut_off_rank is not None:
-            return super().save(rest, cut_off_rank)
+            return super().save({**rest, _HOST_KEY: self._host_id}, cut_off_rank)
         self._id = self._ask_first(_SAVE, secrets.token_hex(_ID_DIGITS // 2))
         self._is_awaited = True
         try:
@@ -154,8 +157,7 @@ class ShardedCheckpoint(HostCheckpoint):
     def _choose(self, progress: Mapping[Path, tuple[int, int, int]]) -> Path | None:
         """This process's file of the most advanced save of which all have theirs."""
         cut_off = {path: each for path, each in progress.items() if path != self.path}
-        # The processes may have been in different views.
-        files = {f"run {run}, step {steps}": path for path, (run, _, steps) in cut_off.items()}
+        files = {_name_cut_off(path, each): path for path, each in cut_off.items()}
         if self._own_file.exists():
             files[self._id] = self._own_file
 
@@ -164,7 +166,11 @@ class ShardedCheckpoint(HostCheckpoint):
             common = [name for name in files if all(name in each for each in names)]
             best = max(common, key=lambda name: progress.get(files[name], ()), default=None)
             if partial := set().union(*names) - {*common, self._id}:
-                log.info("Not all processes have a cut-off file of %s", "; ".join(sorted(partial)))
+                log.warning(
+                    "Some cut-off files of %s are not used, since not all processes of this host "
+                    "have their part: %s",
+                    *(self._first_path, "; ".join(sorted(partial))),
+                )
             return [best, lacking[0] if lacking and self._id in files else None]
 
         best, lacking = self._host.meet(_START, list(files), choose)
@@ -182,6 +188,15 @@ class ShardedCheckpoint(HostCheckpoint):
 
     def _load_weights(self, saved: Mapping[str, Tensor]) -> None:
         super()._load_weights(self._codec.decode(saved) if holds_shards(saved) else saved)
+
+
+def _name_cut_off(path: Path, progress: tuple[int, int, int]) -> str:
+    """The same for the parts of one host's save, and for no others."""
+    run, _, steps = progress  # The processes may have been in different views.
+    rank, host = path.name.rpartition(".cut-off-")[2].partition(".")[0], None
+    with contextlib.suppress(OSError):  # Another host's save may have deleted it.
+        host = torch.load(path, "cpu", weights_only=True, mmap=True).get(_HOST_KEY)
+    return f"rank {rank} (host {host or 'unknown'}), run {run}, step {steps}"
 
 
 def _sync_folder(folder: Path) -> None:
