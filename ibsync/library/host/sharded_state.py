@@ -1,16 +1,23 @@
 """States with DTensors in them, as they go to joiners and checkpoints: a part for each process."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from ibsync.errors import InputError
 from ibsync.library.host.share import to_local
 from ibsync.library.host.wrap import Wrap, is_shard
+from ibsync.library.model.instances import find_instances
 from ibsync.library.user_state import UserState
 
 _SHARD = "ibsync.shard"  # The key of a DTensor's local values, beside its layout.
+_FSDP_PARAMETERS = "torch.distributed.fsdp._fully_shard._fsdp_param"
+_reading = threading.RLock()
 
 
 class ShardCodec:
@@ -80,7 +87,8 @@ class ShardedUserState(UserState):
         super().__init__(optimizer, objects)
 
     def export_objects(self) -> Any:
-        return self._codec.encode(super().export_objects())
+        with _reading_shards() if self.objects else contextlib.nullcontext():
+            return self._codec.encode(super().export_objects())
 
     def import_objects(self, states: Mapping[str, Any]) -> None:
         own = self.objects.keys() & states.keys()
@@ -91,6 +99,54 @@ class ShardedUserState(UserState):
 
     def import_optimizers(self, states: list[Any]) -> None:
         super().import_optimizers(self._codec.decode(states))
+
+
+@contextlib.contextmanager
+def _reading_shards() -> Iterator[None]:
+    """On this thread, `state_dict` gives FSDP2's shards and leaves its modules as they are.
+
+    FSDP2's own hook reshards them. That frees weights which another thread's forward pass may be
+    using, and a process that has done it alone is then alone in the next all-gather.
+    """
+    fsdp = sys.modules.get(_FSDP_PARAMETERS)
+    shards: dict[nn.Module, dict[str, Tensor]] = {}
+    for each in find_instances(fsdp.FSDPParam) if fsdp else ():
+        if hasattr(each, "sharded_param"):
+            place = each._module_info
+            modules = [place.module, *place.shared_modules]
+            names = [place.param_name, *place.shared_param_names]
+            for module, name in zip(modules, names, strict=True):
+                shards.setdefault(module, {})[name] = each.sharded_param
+    with _reading, contextlib.ExitStack() as restore:
+        for module, own in shards.items():
+            _divert_state_dict(module, own, restore)
+        yield
+
+
+def _divert_state_dict(
+    module: nn.Module, shards: Mapping[str, Tensor], restore: contextlib.ExitStack
+) -> None:
+    thread, hooks = threading.get_ident(), module._state_dict_pre_hooks
+    save: Callable[..., None] = module._save_to_state_dict
+
+    def save_shards(state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        save(state, prefix, keep_vars)
+        for name, shard in shards.items() if threading.get_ident() == thread else ():
+            if prefix + name in state:
+                state[prefix + name] = shard if keep_vars else shard.detach()
+
+    def on_other_threads(hook: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: None if threading.get_ident() == thread else hook(*arguments)
+
+    if "_save_to_state_dict" in vars(module):
+        restore.callback(vars(module).update, _save_to_state_dict=save)
+    else:
+        restore.callback(vars(module).pop, "_save_to_state_dict")
+    vars(module)["_save_to_state_dict"] = save_shards
+    for key, hook in list(hooks.items()):
+        if getattr(hook, "__name__", "") == "to_sharded_hook":
+            restore.callback(hooks.__setitem__, key, hook)
+            hooks[key] = on_other_threads(hook)
 
 
 def _name_layout(tensor: Any) -> str:
