@@ -33,6 +33,9 @@ class HostGradients(Gradients):
         self._wrap, self._host, self._parameters = wrap, host, parameters
         self._ids, self._replicators = set(map(id, parameters.values())), wrap.find_replicators()
         self._is_due = self._has_repeats = self._is_cut_off = False  # In this pass.
+        self._prepared: set[nn.Module] = set()  # The DDPs whose next backward pass averages.
+        self._syncing: set[nn.Module] = set()  # Their last pass with gradients was not `no_sync`.
+        self._reached: set[nn.Module] = set()  # By this backward pass.
         super().__init__(*arguments)
         watch = torch.compiler.disable(self._watch_outputs)
         self._forward_hooks = [each.register_forward_hook(watch) for each in wrap.roots]
@@ -66,6 +69,11 @@ class HostGradients(Gradients):
 
     def _watch_outputs(self, module: nn.Module, inputs: object, outputs: object) -> None:
         """Find the outermost pass. A reentrant checkpoint's gradients come in a nested one."""
+        if isinstance(module, nn.parallel.DistributedDataParallel) and torch.is_grad_enabled():
+            self._syncing.discard(module)
+            if module.require_backward_grad_sync:
+                self._syncing.add(module)
+                self._prepared.add(module)
         for each in _find_tensors(outputs):
             if each.grad_fn is not None:
                 each.register_hook(self._note_pass)
@@ -86,14 +94,20 @@ class HostGradients(Gradients):
         self._note_pass(parameter)
         self.mark_used([parameter])
         if not is_shard(parameter):
-            replicator = self._replicators.get(id(parameter))
-            self._is_due |= replicator is None or replicator.require_forward_param_sync
+            if (replicator := self._replicators.get(id(parameter))) is not None:
+                self._reached.add(replicator)
+            self._is_due |= replicator is None or self._averages(replicator)
             return
         self._defer_cut_off(self._begin_pass)
         if self._open and id(parameter) in self._open.taken:  # Its module has run twice.
             self._has_repeats = True
         elif self._open:
             self._open.add(parameter)
+
+    def _averages(self, replicator: nn.parallel.DistributedDataParallel) -> bool:
+        """DDP's own flag tells only of its last forward pass, which may have had no gradients."""
+        is_noted = replicator in self._prepared or replicator in self._syncing
+        return is_noted or replicator.require_forward_param_sync
 
     def _begin_pass(self) -> None:
         if self._open is None and (selection := self._select()):
@@ -109,6 +123,8 @@ class HostGradients(Gradients):
 
     def _end_pass(self) -> None:
         self._callback = lambda: None
+        self._prepared -= self._reached
+        self._reached.clear()
         if self._is_due:
             self._defer_cut_off(self._begin_pass)
         if self._open and self._has_repeats:  # What is on its way lacks the later parts.
