@@ -66,6 +66,7 @@ class TrainingLoop:
         self._inherited: dict[str, Any] = {}  # To be loaded when the loop reaches the job's place.
         self._followed: list[Any] = []
         self._last_steps = 0.0  # Once the loop has ended, the steps whose samples count as done.
+        self._has_finished = False  # `close` has returned.
         self._cleanup = contextlib.ExitStack()
         if saved := checkpoint and checkpoint.load():
             self._take_checkpoint(saved)
@@ -156,7 +157,11 @@ class TrainingLoop:
         self._end_step()
         self._report_end(math.inf)
         self.rank.close()
-        if self.rank.job.is_leader and not self._agent.stopped:
+        self._has_finished = True
+        self._log_shortfall()
+
+    def _log_shortfall(self) -> None:
+        if self.rank.job.is_leader and not (self._agent.stopped or self._is_stopped):
             self.samplers.log_shortfall()
 
     def leave(self, reason: str, *, saves: bool, has_failed: bool) -> None:
@@ -165,21 +170,25 @@ class TrainingLoop:
         If the loop `has_failed`, its weights may be the cause, so nothing resumes from them.
         """
         self.is_closed, rank = True, self.rank
+        rank.hold_exit()
         self._cleanup.close()
         try:
-            if self._has_entered and (saves or rank.is_terminated):
+            if self._has_entered and (saves or (rank.is_terminated and not self._has_finished)):
                 was_leading = rank.job.is_leader
                 if rank.is_terminated and not self._in_lockstep:
                     self._agent.serve_joiners(self._offer_state)
                 if is_handed_over := rank.is_terminated and rank.hand_over():
                     # The signal may have come at any point, so held steps cannot be merged.
                     self._report_end(rank.merged_steps)
-                if was_leading or not is_handed_over:  # All ranks may be leaving at once.
+                # All ranks may be leaving at once. A host's processes cannot tell how the others
+                # have fared, and must all decide alike.
+                if was_leading or not is_handed_over or self.processes > 1:
                     self._save_cut_off()
             elif self._has_entered and has_failed:
                 self._save_failed()
         finally:
             rank.leave(reason)
+        rank.exit_if_pending()
 
     def _report_end(self, steps: float) -> None:
         self._last_steps = steps
@@ -344,6 +353,7 @@ class TrainingLoop:
     def before_step(self) -> None:
         self._thread = threading.get_ident()
         if not self._is_stepping:
+            self.rank.renew_exit_wait()
             self._stepping.acquire()
             self._is_stepping = True
             self.note_update()
@@ -357,6 +367,10 @@ class TrainingLoop:
         self._saved_steps = None
 
     def after_step(self) -> None:
+        self._count_step()
+        self.rank.exit_after_step()
+
+    def _count_step(self) -> None:
         self.own_steps += 1
         self._rank_steps += len(self._group)
         self._caller.has_stepped = True

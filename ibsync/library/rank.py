@@ -87,6 +87,7 @@ class Rank(ABC):
 
     solvers = 1
     _make_cluster: MakeCluster | None = None
+    _exits_only_at_steps = False  # After SIGTERM.
     _job: Job  # The last that has started.
 
     def __init__(self, launch: LaunchConfig, settings: Settings, observer: LoopObserver) -> None:
@@ -160,7 +161,27 @@ class Rank(ABC):
         `steps` are those of this rank's weights, from which the job counts if it starts from them.
         """
         self._enter(steps)
-        self._termination = None if self._launch.alone else Termination()
+        if not self._launch.alone:
+            self._termination = Termination(always_waits=self._exits_only_at_steps)
+
+    def renew_exit_wait(self) -> None:
+        """A step has begun, so an exit after SIGTERM can wait for its end."""
+        if self._termination:
+            self._termination.renew_wait()
+
+    def exit_after_step(self) -> None:
+        """Raise `SystemExit` if SIGTERM has waited for this step's end."""
+        self.exit_if_pending()
+
+    def exit_if_pending(self) -> None:
+        """Raise `SystemExit` if SIGTERM has come, and that has not been done yet."""
+        if self._termination and self._termination.is_pending:
+            self._termination.exit()
+
+    def hold_exit(self) -> None:
+        """This rank is leaving. Until `exit_if_pending`, SIGTERM raises nothing."""
+        if self._termination:
+            self._termination.hold()
 
     def check(self) -> None:
         """Outside a step: return with a job, after a pause if this rank has lost it, or raise."""
@@ -202,7 +223,8 @@ class Rank(ABC):
 
     def hand_over(self) -> bool:
         """Before `leave`: pass on all that only this rank holds. Return whether others have it."""
-        if self._termination:
+        # A host's process may get its signal only after another's has made it leave.
+        if self._termination and not self._exits_only_at_steps:
             self._termination.close()
         if not (is_confirmed := self._job.error is None and self._loop.run(self._job.hand_over())):
             log.warning("No other rank has confirmed this rank's work")

@@ -171,6 +171,11 @@ class HostLoop(TrainingLoop):
         self._is_stopped |= is_stopped and (self.is_closed or not self._in_lockstep)
         self._samples.import_ledgers(ledgers)
 
+    def _log_shortfall(self) -> None:
+        """Only the first process has the ledgers, and hears of the other hosts' `stop`."""
+        if self._host.is_first:
+            super()._log_shortfall()
+
     def _save_failed(self) -> None:
         """One process's shards are of no use, and the others may never write theirs."""
         if not self._is_sharded:

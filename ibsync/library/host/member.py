@@ -54,6 +54,8 @@ class HostMember(Rank):
     """
 
     _observer: HostObserver
+    _exits_only_at_steps = True
+    _must_exit = False  # A meeting has told all processes that one of them has had SIGTERM.
 
     @property
     def ranks(self) -> list[int]:
@@ -86,6 +88,12 @@ class HostMember(Rank):
         """The other processes are in a meeting, where they wait for this one's result."""
         if self._job.error:
             self.recover()
+
+    def exit_after_step(self) -> None:
+        """All processes exit at the same step, so that their files fit together."""
+        if self._must_exit and self._termination:
+            self._must_exit = False
+            self._termination.exit()
 
     def hand_over(self) -> bool:
         is_confirmed = super().hand_over()
@@ -147,7 +155,7 @@ class HostMember(Rank):
         error = error or (job.error if job else None)
 
         def judge(reports: list[Any]) -> dict[str, Any]:
-            points, values, errors, news = map(list, zip(*reports, strict=True))
+            points, values, errors, news, exits = map(list, zip(*reports, strict=True))
             if failures := sorted(filter(None, errors), key=lambda e: e[0] == CutOffError.__name__):
                 return {"error": failures[0]}
             if odd := [index for index, each in enumerate(points) if each != point]:
@@ -157,9 +165,11 @@ class HostMember(Rank):
             except IBSyncError as failure:
                 return {"error": encode_error(failure)}
             place = [self._job.resumed_steps + self._job.steps, self._job.ranks]
-            return {"place": place, "loop": self._observer.decide(news), "value": decided}
+            loop = self._observer.decide(news)
+            return {"place": place, "loop": loop, "value": decided, "exits": any(exits)}
 
-        report = [point, value, error and encode_error(error), self._observer.tell()]
+        exits = bool(self._termination and self._termination.is_pending)
+        report = [point, value, error and encode_error(error), self._observer.tell(), exits]
         verdict = self._host.meet(point, report, judge)
         if "error" in verdict:
             if not error or encode_error(error) != verdict["error"]:
@@ -169,6 +179,7 @@ class HostMember(Rank):
             self._shared_error = error
             raise error
         self._place = _Place(*verdict["place"])
+        self._must_exit |= verdict["exits"]
         self._observer.follow_decision(verdict["loop"])
         return verdict["value"]
 

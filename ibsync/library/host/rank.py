@@ -61,6 +61,9 @@ class HostRank(HostMember, AsyncRank):
     def before_save(self) -> None:
         """A flush is collective, and this may be called in one process."""
 
+    def exit_after_step(self) -> None:
+        """The step's meeting is yet to come, and `_run` exits after that."""
+
     def close(self) -> None:
         self._retry(self._close)
 
@@ -109,6 +112,9 @@ class HostRank(HostMember, AsyncRank):
             self._rejoin()
         else:
             self._share.gather()
+        if is_step:
+            self._share.reshard()
+            super().exit_after_step()
 
     def _end_step(self, is_step: bool) -> None:
         if is_step:

@@ -37,8 +37,12 @@ class ShareTarget(TorchTarget):
         super().before_step(optimizer)
 
     def invalidate_graphs(self) -> None:
-        self._wrap.reshard()
+        self.reshard()
         super().invalidate_graphs()
+
+    def reshard(self) -> None:
+        """Make the next forward pass gather the merged shards. All must call it."""
+        self._wrap.reshard()
 
     def gather(self) -> None:
         """Take the slices that the other processes have merged. All must call it."""
