@@ -16,7 +16,7 @@ the latest view that any of them knows is there too, or its machine says that it
 is never taken for absence.
 
 The listed ranks know only of the members that they remember. So a job goes on, or forms without
-them, only while one of those is in it.
+them, only by a quorum that has one of those.
 
 A rank with a list of peers heeds only a job that was founded with that list, or that it has been
 in, or that has a member at a listed address.
@@ -291,9 +291,10 @@ class Search:
         latest = _latest_view(group)
         needed = next((1 + each.clients for each in group if each.HasField("clients")), 0)
         if not needed and (voted := _views_that_need_a_quorum(group)):
+            # The server may have gone on without these ranks, and forgotten them.
             has_server = any(each.HasField("place") for each in group)  # It may have a vote too.
-            if not (has_server or _has_remembered(voted[0], present)):
-                return Obstacle("the server, which knows of none of the ranks that are left")
+            if voted[0].command_digest and not has_server:
+                return Obstacle("the server, which may know of none of the ranks that are left")
             needed = max(latest.founders, len(latest.members))
         if not needed:
             server = self._describe(list(self._places))

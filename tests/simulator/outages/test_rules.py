@@ -13,6 +13,10 @@ def test_a_paused_server_and_ranks_that_it_does_not_remember_form_a_job():
     assert Outages(50227).run() > 1
 
 
+def test_ranks_that_the_server_has_dropped_form_no_job_without_it():
+    Outages(85834).run()  # Its checker raises at two jobs.
+
+
 def test_a_batch_of_seeds_never_has_two_jobs_and_always_ends_in_one():
     faults, formed_anew = set(), 0
     for seed in range(400):
