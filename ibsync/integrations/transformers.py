@@ -173,7 +173,13 @@ class IBSyncTrainer(Trainer):  # type: ignore[misc]
 
     # The loop.
 
-    def _run_epoch(self, *, epoch: int, train_dataloader: Any, **others: Any) -> None:
+    def _run_epoch(self, *, epoch: int, **others: Any) -> None:
+        self._run_pass(epoch=epoch, **others)
+        # The job may have ended between two passes, as while this host evaluated.
+        if self.control.should_training_stop and self._flow.own_steps and not self._run.has_ended:
+            self._run_due_events(epoch, others)
+
+    def _run_pass(self, *, epoch: int, train_dataloader: Any, **others: Any) -> None:
         state, control = self.state, self.control
         if state.global_step >= state.max_steps or self._job.running.stopped:
             control.should_training_stop = True
@@ -195,10 +201,13 @@ class IBSyncTrainer(Trainer):  # type: ignore[misc]
                 self.lr_scheduler = scheduler
         elif self._flow.own_steps or (self._run.leads and not self._job.in_lockstep):
             self.control = self.callback_handler.on_epoch_end(self.args, state, control)
-            self._maybe_log_save_evaluate(
-                *(self._tr_loss, None, others["model"], others["trial"], epoch),
-                *(others["ignore_keys_for_eval"], others["start_time"]),
-            )
+            self._run_due_events(epoch, others)
+
+    def _run_due_events(self, epoch: int, others: Mapping[str, Any]) -> None:
+        self._maybe_log_save_evaluate(
+            *(self._tr_loss, None, others["model"], others["trial"], epoch),
+            *(others["ignore_keys_for_eval"], others["start_time"]),
+        )
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, items = super().get_batch_samples(*args, **kwargs)

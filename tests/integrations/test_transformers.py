@@ -114,6 +114,14 @@ def test_a_rank_that_stands_still_holds_up_nobody(job, slow):
     assert not slow or checkpoints(job, "fast")[:3] == [5, 10, 15]
 
 
+def test_the_last_checkpoint_is_written_if_the_job_ends_while_the_leader_evaluates(job):
+    options = {"max_steps": 24, "eval_strategy": "epoch", "save_strategy": "steps", "save_steps": 5}
+    job.start("a", job.as_launched(0, 2), holds={"evaluated": "b step 24"}, **options)
+    job.start("b", job.as_launched(1, 2), ["step 24"], {"job at 0": "a evaluated"}, **options)
+    assert_one_model(job.finish("a", "b"))
+    assert checkpoints(job, "a")[-1] == 24
+
+
 @pytest.mark.parametrize(
     ("mode", "lora", "host_size"),
     [

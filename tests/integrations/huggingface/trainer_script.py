@@ -64,6 +64,9 @@ class Watcher(TrainerCallback):
     def on_epoch_begin(self, args, state, control, **_):
         self.rank.reach(f"job at {int(state.epoch + 0.5)}")
 
+    def on_evaluate(self, args, state, control, **_):
+        self.rank.reach("evaluated")
+
     def on_save(self, args, state, control, **_):
         self.rank.reach("saved")
 
