@@ -4,9 +4,11 @@ import dataclasses
 import ipaddress
 import logging
 import socket
+from typing import Any
 
 import psutil
 
+from ibsync import forks
 from ibsync.config import nccl
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import NetworkSettings
@@ -17,13 +19,13 @@ log = logging.getLogger("ibsync")
 
 def addresses_of(interface: str, family: socket.AddressFamily) -> list[str]:
     """The interface's addresses that other machines can use; link-local IPv6 is left out."""
-    entries = psutil.net_if_addrs().get(interface, [])
+    entries = _list_addresses().get(interface, [])
     return [each.address for each in entries if each.family == family and "%" not in each.address]
 
 
 def address_of(interface: str) -> str:
     """The address to use on the interface that the user named."""
-    known = psutil.net_if_addrs()
+    known = _list_addresses()
     if interface not in known:
         raise InputError(
             f"There is no interface {interface!r} here. Set --interface to one of: "
@@ -45,11 +47,11 @@ def nccl_address() -> str:
     """
     if not (names := nccl.read_names("interface")):
         return ""
-    up = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    up = {name for name, state in _list_states().items() if state.isup}
     found = [
         (name, address)
         for family in (socket.AF_INET, socket.AF_INET6)
-        for name in psutil.net_if_addrs()
+        for name in _list_addresses()
         for address in addresses_of(name, family)
         if name in up and not ipaddress.ip_address(address).is_loopback
     ]
@@ -88,7 +90,7 @@ def interface_with(host: str) -> str | None:
     wanted = ipaddress.ip_address(host)
     if wanted.is_loopback:
         return "lo"
-    for name, entries in psutil.net_if_addrs().items():
+    for name, entries in _list_addresses().items():
         if any(each.address.partition("%")[0] == str(wanted) for each in entries):
             return name.partition(":")[0]  # Without an alias's suffix.
     return None
@@ -96,7 +98,7 @@ def interface_with(host: str) -> str | None:
 
 def subnet_of(host: str) -> str | None:
     """The subnet of one of this machine's addresses, such as 10.0.0.0/24."""
-    for entries in psutil.net_if_addrs().values():
+    for entries in _list_addresses().values():
         for each in entries:
             if each.address == host and each.netmask:
                 bits = int(ipaddress.ip_address(each.netmask)).bit_count()
@@ -106,4 +108,14 @@ def subnet_of(host: str) -> str | None:
 
 def mtu_of(interface: str) -> int:
     """Return the interface's MTU in bytes."""
-    return psutil.net_if_stats()[interface].mtu
+    return int(_list_states()[interface].mtu)
+
+
+def _list_addresses() -> dict[str, list[Any]]:
+    with forks.blocked():  # The query opens a socket, which another thread's fork would keep.
+        return psutil.net_if_addrs()
+
+
+def _list_states() -> dict[str, Any]:
+    with forks.blocked():
+        return psutil.net_if_stats()

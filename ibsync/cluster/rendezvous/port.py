@@ -5,6 +5,7 @@ import contextlib
 import logging
 import socket
 
+from ibsync import forks
 from ibsync.cluster.event_loop import within
 from ibsync.cluster.tcp.connection import resolve
 from ibsync.cluster.tcp.key import Key
@@ -77,7 +78,7 @@ async def _local_addresses(host: str) -> list[str] | None:
         return None
     local = []
     for family, address in found:
-        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as trial:
+        with contextlib.suppress(OSError), forks.Socket(family, socket.SOCK_DGRAM) as trial:
             trial.bind(address)
             local.append(address[0])
     return local
