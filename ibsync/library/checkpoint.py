@@ -82,7 +82,7 @@ class Checkpoint:
         path = self.path
         if cut_off_rank is not None:
             path = path.with_name(f"{path.stem}.cut-off-{cut_off_rank}{path.suffix}")
-        self._replace(path, rest)
+        self._write_whole(path, rest)
         if cut_off_rank is None:
             self._delete_older_than(progress_of(rest["sync"]))
         return path
@@ -96,10 +96,10 @@ class Checkpoint:
         if not all(each.isfinite().all() for each in parameters):
             return None
         path = self.path.with_name(f"{self.path.stem}.failed{self.path.suffix}")
-        self._replace(path, rest)
+        self._write_whole(path, rest)
         return path
 
-    def _replace(self, path: Path, rest: Mapping[str, Any]) -> None:
+    def _write_whole(self, path: Path, rest: Mapping[str, Any]) -> None:
         draft = self._draft_of(path)
         try:
             with draft.open("wb") as file:

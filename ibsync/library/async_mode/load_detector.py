@@ -297,6 +297,8 @@ class LoadDetector:
             return []
         others = ~np.isin(history.after_merge(), (0, 1)) | ~np.isin(history.after_write(), (0, 1))
         flipped &= history.sum_each(others.astype(np.float32)) == 0
+        if self._steps <= _REGULAR_WRITES:  # A counter begins so too.
+            flipped &= history.largest_each(history.after_merge()) > 0
         return [Write(tensor, 0.5) for tensor in np.flatnonzero(flipped).tolist()]
 
     def _find_first(self, is_written: _Mask, written: Weights | None) -> tuple[_Mask, _Mask]:
