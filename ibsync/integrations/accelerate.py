@@ -14,16 +14,17 @@ extras.require("accelerate", "IBSyncAccelerator")
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedType, PartialState
-from accelerate.utils import recursively_apply
+from accelerate import DistributedType, PartialState
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from ibsync.integrations.huggingface.collectives import JobCollectives
 from ibsync.integrations.huggingface.job import Job, read_place, write_place
 from ibsync.integrations.huggingface.loader import Loops, SharedLoader
 from ibsync.integrations.huggingface.recount import Recount
 from ibsync.integrations.huggingface.schedule import JobScheduler, follow
+from ibsync.integrations.huggingface.step_count import StepCount
 from ibsync.integrations.streams import log_shortfall
 
 __all__ = ["IBSyncAccelerator"]
@@ -41,14 +42,12 @@ _PLUGINS = {
 }
 
 
-class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
+class IBSyncAccelerator(JobCollectives):
     """An `Accelerator` whose hosts are the ranks of an ibsync job. `end_training` closes it.
 
     `ibsync` is a dict of `IBSync`'s keywords. The job starts at the first training batch, so that
     all has been prepared and loaded by then. DDP runs only among the processes of one host.
     """
-
-    _recount: Recount | None = None  # Once the job's place has been loaded.
 
     def __init__(self, *args: Any, ibsync: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         refuse_plugins(kwargs)
@@ -60,7 +59,8 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
         self._hooks: list[Any] = []
         self._start_trackers: Callable[[], None] | None = None
         self._missing_checkpoint: Path | None = None
-        self._is_saving = self._has_ended = False
+        self._count = StepCount(self.loops, self._count_steps)
+        self._has_ended = False
         self.publish_role()
 
     @property
@@ -72,8 +72,7 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
     def steps(self) -> int:
         """The optimizer steps that DDP would have taken for the samples that the job has done."""
         steps = self._count_steps()
-        if self._recount and self.loops.training is None:
-            self._recount.told = steps
+        self._count.note_told(steps)
         return steps
 
     @property
@@ -170,7 +169,7 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
         self.job.notes.clear()
         self._remove_hooks()
         self._wraps, self.loops.loaders, self._missing_checkpoint = {}, [], None
-        self._recount, self._has_ended = None, False
+        self._count, self._has_ended = StepCount(self.loops, self._count_steps), False
         return super().free_memory(*objects)
 
     # Training.
@@ -212,9 +211,8 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
 
     @property
     def sync_gradients(self) -> bool:
-        """False also after a step that a resumed script is not to count, as it is ahead."""
-        is_held = self._recount is not None and self._recount.holds_count()
-        return self.gradient_state.sync_gradients and not is_held
+        """False also after a step that the script is not to count, as it is ahead of the job."""
+        return self.gradient_state.sync_gradients and not self._count.is_held()
 
     @sync_gradients.setter
     def sync_gradients(self, value: bool) -> None:
@@ -222,14 +220,8 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def accumulate(self, *models: nn.Module) -> Iterator[None]:
-        recount, sync = self._recount, self.sync
-        if recount:
-            recount.note_block(has_stepped=False)
-        before = sync.stats()["steps"] if recount and recount.is_ahead and sync else None
-        with super().accumulate(*models):
+        with self._count.block(self._optimizers), super().accumulate(*models):
             yield
-        if recount and sync and before is not None:
-            recount.note_block(has_stepped=sync.stats()["steps"] > before)
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
         is_wrapped = isinstance(model, DistributedDataParallel)
@@ -253,97 +245,23 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
     def end_training(self) -> None:
         """Wait for the other hosts. All then hold the same model."""
         job = self.job
-        is_whole = job.is_open and not (job.in_lockstep or job.running.stopped)
+        is_unstopped = job.is_open and not job.running.stopped
         if job.is_open:
             job.running.barrier(key="end_training")  # Or the lead would pass to a slower host.
             if self.loops.is_between_epochs and not job.in_lockstep:
                 job.running.stop()  # Any other host is in an epoch that this loop has left out.
+        lacks_hosts = self._count.lacks_hosts
         job.close()
         loader = self.loops.training
-        if is_whole and loader is not None and loader.end_of_dataloader:
+        if is_unstopped and not job.in_lockstep and loader is not None and loader.end_of_dataloader:
             log_shortfall(loader.feed.shortfall)  # IBSync says nothing of a job that has stopped.
         self._has_ended = True
         self.publish_role()
         super().end_training()
         job.host.close()
-        if is_whole and self._recount and loader is not None and loader.broken_at:
-            self._recount.check_end(loader.broken_at, self._count_steps())
-
-    # Collectives. None of torch's spans hosts.
-
-    def wait_for_everyone(self) -> None:
-        """Inside a training loop in async mode, it waits only for this host's processes."""
-        if self._is_saving:
-            return
-        if self.job.is_open and (self.job.in_lockstep or not self.loops.in_training_pass):
-            self.job.wait_for_all("wait_for_everyone")
-        self.job.host.barrier()
-
-    @contextlib.contextmanager
-    def main_process_first(self) -> Iterator[None]:
-        """Each host's first process goes before its others."""
-        host = self.job.host
-        if host.rank:
-            host.barrier()
-        yield
-        if not host.rank:
-            host.barrier()
-
-    local_main_process_first = main_process_first
-
-    def gather(self, tensor: Any) -> Any:
-        """Gather over this host. In training its values stand in for each other host's too."""
-        copies = self.job.hosts if self._is_sharing else 1
-
-        def gather_one(own: Tensor) -> Tensor:
-            gathered = self.job.host.gather(own)
-            return torch.cat([torch.atleast_1d(gathered)] * copies) if copies > 1 else gathered
-
-        return recursively_apply(gather_one, tensor, error_on_other_type=True)
-
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        """Gather over this host, which validates on the whole set, without repeated samples."""
-        host, gradients = self.job.host, self.gradient_state
-        is_padded = gradients.end_of_dataloader and gradients.remainder > 0
-        try:
-            recursively_apply(lambda each: each, input_data, error_on_other_type=True)
-        except TypeError:
-            use_gather_object = True
-
-        def trim(gathered: Any) -> Any:
-            can_trim = isinstance(gathered, list | tuple) or getattr(gathered, "ndim", 0) > 0
-            if can_trim and (real := self.loops.real_processes):
-                return gathered[: len(gathered) * real // host.size]
-            return gathered[: gradients.remainder] if is_padded and can_trim else gathered
-
-        if use_gather_object:
-            return trim(host.gather_lists(input_data))
-        return recursively_apply(lambda each: trim(host.gather(each)), input_data)
-
-    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        """Reduce over the job, or over this host if it has seen the whole set or must not wait."""
-        job, is_sharing = self.job, self._is_sharing
-        waits = is_sharing and (job.in_lockstep or not self.loops.in_training_pass)
-
-        def reduce_one(own: Tensor) -> Tensor:
-            if not waits:
-                total = job.host.sum(own)
-                if reduction == "mean":
-                    return total / job.host.size if job.host.size > 1 else total
-                return total * job.hosts if is_sharing else total
-            mean = job.running.mean(own.detach().cpu().double(), key=("reduce", *own.shape))
-            if reduction == "mean":
-                return mean.to(own.device, torch.result_type(own, 1.0))
-            total = mean * job.running.size * job.host.size
-            return (total if own.is_floating_point() else total.round()).to(own)
-
-        return recursively_apply(reduce_one, tensor, error_on_other_type=True)
-
-    def pad_across_processes(
-        self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False
-    ) -> Any:
-        pad = functools.partial(self.job.host.pad, dim=dim, value=pad_index, at_start=pad_first)
-        return recursively_apply(pad, tensor) if self.job.host.group else tensor
+        if is_unstopped and loader is not None and loader.broken_at:
+            steps = loader.broken_at // self.gradient_accumulation_steps
+            self._count.check_end(steps, lacks_hosts=lacks_hosts)
 
     # What only some processes do.
 
@@ -415,12 +333,12 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
         elif input_dir and job.hosts > 1 and not Path(input_dir).expanduser().is_dir():
             log.info("This host lacks %s, so it takes the job's state from another", input_dir)
             self._missing_checkpoint = Path(input_dir)
-            self._recount = Recount(Path(input_dir), {}, window, job.notes)
+            self._count.recount = Recount(Path(input_dir), {}, window, job.notes)
         else:
             super().load_state(input_dir, *args, **kwargs)
             if place := read_place(Path(str(input_dir)).expanduser()):
                 job.restore(place)
-                self._recount = Recount(Path(str(input_dir)), place, window, job.notes)
+                self._count.recount = Recount(Path(str(input_dir)), place, window, job.notes)
                 for each in self.loops.loaders:
                     each.set_epoch(place.get("epoch", 0))
         self.step = 0  # A checkpoint holds no gradients, so an accumulation begins again.
@@ -432,8 +350,8 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
         """
         if not isinstance(dataloader, SharedLoader):
             return super().skip_first_batches(dataloader, num_batches)
-        if self._recount:
-            self._recount.align(dataloader, num_batches)
+        if self._count.recount:
+            self._count.recount.align(dataloader, num_batches)
         elif num_batches:
             log.warning("No checkpoint with the job's place was loaded, so no batch is skipped")
         return dataloader
@@ -442,19 +360,16 @@ class IBSyncAccelerator(Accelerator):  # type: ignore[misc]
         if (loader := self.loops.training) is not None:
             return loader.feed.progress(self.gradient_accumulation_steps).steps
         if self.sync is None:
-            return self._recount.steps if self._recount else 0
+            return self._count.recount.steps if self._count.recount else 0
         return self.sync.steps // (1 if self.job.in_lockstep else self.job.hosts)
 
     def _export_counts(self) -> dict[str, int]:
         """For a `Recount`: the job's steps, and this loop's batches in all and in this pass."""
-        loader, earlier = self.loops.training, self._recount.batches if self._recount else 0
+        loader, recount = self.loops.training, self._count.recount
+        held = self._count.held * self.gradient_accumulation_steps
+        earlier = (recount.batches if recount else 0) - held
         own, before = (0, 0) if loader is None else (loader.batches, loader.earlier_batches)
         return {"steps": self._count_steps(), "batches": earlier + own, "in pass": own - before}
-
-    @property
-    def _is_sharing(self) -> bool:
-        """Whether the loop's values are of a share of the job's samples."""
-        return self.job.is_open and self.job.hosts > 1 and not self.loops.is_validating
 
     def _read_mode(self) -> bool | None:
         if self._has_ended or not (self._optimizers and self._wraps and torch.is_grad_enabled()):

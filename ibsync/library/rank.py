@@ -167,7 +167,7 @@ class Rank(ABC):
     def renew_exit_wait(self) -> None:
         """A step has begun, so an exit after SIGTERM can wait for its end."""
         if self._termination:
-            self._termination.renew_wait()
+            self._termination.note_step()
 
     def exit_after_step(self) -> None:
         """Raise `SystemExit` if SIGTERM has waited for this step's end."""

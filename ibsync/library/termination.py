@@ -7,7 +7,9 @@ import time
 import traceback
 from types import FrameType
 
-_STEP_WAIT_S = 3.0  # For the end of a step, before the exit comes at any point.
+# For the end of a step, before the exit comes at any point: two steps' time, within these bounds.
+_STEP_WAIT_S = 3.0
+_LONGEST_WAIT_S = 20.0  # Kubernetes and Slurm kill after 30 s, and the files are yet to be written.
 _REMINDER_S = 0.1
 
 
@@ -21,17 +23,20 @@ class Termination:
     def __init__(self, *, always_waits: bool) -> None:
         self.came = self.is_pending = False
         self._always_waits, self._pid = always_waits, os.getpid()
-        self._deadline = 0.0
+        self._deadline = self._step_s = 0.0
+        self._stepped_at: float | None = None
         self._is_held = self._is_reminded = False
         self._reminder: threading.Thread | None = None
         self._no_reminders = threading.Event()
         if _on_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._handle)
 
-    def renew_wait(self) -> None:
-        """Give a pending exit its whole wait again, on the thread that can take it."""
+    def note_step(self) -> None:
+        """A step has begun. A pending exit gets its whole wait again, if this is the main thread."""
         if _on_main_thread():
-            self._deadline = time.monotonic() + _STEP_WAIT_S
+            now = time.monotonic()
+            self._step_s, self._stepped_at = now - (self._stepped_at or now), now
+            self._renew_wait()
 
     def exit(self) -> None:
         """Raise `SystemExit`, unless that would end only a thread."""
@@ -64,7 +69,7 @@ class Termination:
                 self.exit()
             return
         if not self.is_pending:
-            self.renew_wait()
+            self._renew_wait()
         self.came = self.is_pending = True
         # A DataLoader's workers may have had it too, and torch would raise at each one's end.
         if getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
@@ -76,6 +81,10 @@ class Termination:
         if not self._reminder:
             self._reminder = threading.Thread(target=self._remind, name="ibsync-exit", daemon=True)
             self._reminder.start()
+
+    def _renew_wait(self) -> None:
+        wait_s = max(_STEP_WAIT_S, min(2 * self._step_s, _LONGEST_WAIT_S))
+        self._deadline = time.monotonic() + wait_s
 
     @property
     def _is_overdue(self) -> bool:

@@ -263,6 +263,31 @@ def test_a_count_by_sync_gradients_is_held_back_to_the_jobs(job, folders):
     assert len(job.samples("a")) == 2 * (48 - 15 + 1)  # The last epoch breaks after one step.
 
 
+def outlive_a_host(job, **options):
+    """Return the samples of a job of 48 steps, whose other host has died before its first."""
+    options |= {"call": "resume_by_count", "outlives": True}
+    job.start("a", job.as_peer(0), (), {"started": "b killed"}, **options)
+    job.start("b", job.as_peer(1), ["started"], {"started": "never"}, **options)
+    job.wait_for("b started")
+    job.kill("b")
+    (job.folder / "b killed").touch()
+    job.finish("a")
+    return job.samples("a")
+
+
+@MODES
+def test_a_count_by_sync_gradients_waits_for_a_dead_hosts_samples(job, mode):
+    samples = outlive_a_host(job, accumulates=True, **in_mode(mode))
+    assert Counter(samples) == dict.fromkeys(range(48), 4)
+    assert "its own count" not in job.output("a")
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulates": True, "clears_after": True}])
+def test_a_count_that_cannot_be_held_back_is_named_if_it_ends_the_job_short(job, options):
+    assert len(outlive_a_host(job, **options)) < 3 * 48
+    assert "its own count of 48 steps, but the job has taken only" in job.output("a")
+
+
 def test_a_loop_that_ends_at_a_count_ahead_of_the_jobs_is_an_error(job):
     save_on_a_fast_leader(job)
     for index, name in enumerate("ab"):

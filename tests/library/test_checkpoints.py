@@ -171,8 +171,8 @@ def test_a_models_extra_state_comes_back_or_is_refused(tmp_path):
         with IBSync(net, checkpoint=tmp_path / "last.pt") as sync:
             sync.step()
     assert net.note.tolist() == [0, 1, 2]
-    net.note = [random.Random()]
-    with pytest.raises(InputError, match="_extra_state holds a Random"):
+    net.note = [random.SystemRandom()]
+    with pytest.raises(InputError, match="_extra_state holds a SystemRandom"):
         IBSync(net, checkpoint=tmp_path / "last.pt")
 
 

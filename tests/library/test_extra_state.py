@@ -5,9 +5,11 @@ import collections
 import dataclasses
 import enum
 import io
+import itertools
 import random
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from library.threads import run_ranks
@@ -87,11 +89,37 @@ def test_objects_take_the_leaders_values(mode):
 
 
 def test_an_object_that_hides_its_state_stays_and_is_named(mode, caplog):
-    generator = type(f"Generator_{mode}", (random.Random,), {})
-    states = end_with(lambda number: (number, generator(number)), mode)
-    assert [number for number, _ in states] == [1, 1]
-    assert [each.random() for _, each in states] == [random.Random(n).random() for n in (1, 2)]
-    assert f"the model holds a Generator_{mode}, which only pickle could send" in caplog.text
+    counter = type(f"Counter_{mode}", (itertools.count,), {})
+    states = end_with(lambda number: (number, counter(number)), mode)
+    assert [(number, next(each)) for number, each in states] == [(1, 1), (1, 2)]
+    assert f"the model holds a Counter_{mode}, which only pickle could send" in caplog.text
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Slotted:
+    scale: int
+
+
+def make_generators(seed):
+    others = random.Random(seed), np.random.RandomState(seed), np.random.default_rng(seed)
+    return Slotted(seed), torch.Generator().manual_seed(seed), *others
+
+
+def draw(state):
+    slotted, generator, *others = state
+    return slotted, torch.rand(1, generator=generator).item(), [each.random() for each in others]
+
+
+def test_random_generators_and_slots_take_the_leaders_state(mode):
+    assert list(map(draw, end_with(make_generators, mode))) == 2 * [draw(make_generators(1))]
+
+
+def test_random_generators_and_slots_come_back_from_a_checkpoint(tmp_path):
+    for seed in (1, 0):
+        model = Stateful(make_generators(seed))
+        with IBSync(model, checkpoint=tmp_path / "last.pt") as sync:
+            sync.step()
+    assert draw(model.state) == draw(make_generators(1))
 
 
 @pytest.mark.parametrize("default", [int, lambda: 0])

@@ -6,6 +6,7 @@ import threading
 import pytest
 import torch
 from library.late import run_with_joiners
+from library.optimizers import Masters
 from library.problems import assert_same, copy_state, loss_of, make_net, train
 from library.threads import run_ranks
 from torch import nn
@@ -111,6 +112,46 @@ def test_a_rank_joins_after_another_optimizer_has_taken_over(mode, is_listed):
         return copy_state(net)
 
     assert_same(*run_with_joiners(1, 1, work, may_join))
+
+
+@pytest.mark.parametrize("alternates", [False, True])
+def test_the_copies_of_an_optimizer_that_was_not_given_move_with_the_merges(alternates):
+    def work(index, join):
+        weights = nn.Parameter(torch.randn(2, 2048, generator=torch.Generator().manual_seed(0)))
+        target, other, idle = weights.detach() + 0.3, Masters([weights]), SGD([weights], 0)
+        with join(weights, idle) as sync:
+            for step in range(264):
+                other.zero_grad()
+                (weights[index] - target[index]).square().sum().backward()
+                other.step()
+                if alternates:
+                    idle.step()
+                if step > 64 and step % 8 == 0:
+                    sync.flush()
+                    sync.barrier()
+        return weights.detach() - target
+
+    for error in run_ranks(2, work):
+        assert error.abs().max() < 0.02
+
+
+def test_a_load_before_a_second_phase_is_not_merged_as_its_learning():
+    def work(index, join):
+        weights = nn.Parameter(torch.zeros(2048))
+        first, second = SGD([weights], 0.01), SGD([weights], 1e-5)
+        with join(weights, first) as sync:
+            for step in range(100):
+                if step == 20:
+                    sync.barrier()
+                    sync.flush()
+                    sync.barrier()
+                    weights.data.copy_(torch.linspace(4, 5, 2048))
+                weights.grad = torch.ones(2048)
+                (first if step < 20 else second).step()
+        return weights.detach()
+
+    for weights in run_ranks(3, work):
+        torch.testing.assert_close(weights, torch.linspace(4, 5, 2048), atol=0.01, rtol=0)
 
 
 def test_a_copy_that_becomes_the_parameters_memory_is_not_moved_with_it():

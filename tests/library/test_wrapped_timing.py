@@ -1,7 +1,9 @@
 """Signals, joiners and forward passes that come at awkward points of a host's loop."""
 
+import contextlib
 import signal
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -86,6 +88,23 @@ def test_sigterm_ends_a_host_that_takes_no_more_steps(closes, tmp_path):
         assert [each["error"] for each in host.outcomes()] == 2 * ["SystemExit: 143"]
     assert (tmp_path / "last.pt").exists() == closes
     assert Processes(2, resume, tmp_path / "last.pt").results() == 2 * [({1}, 1)]
+
+
+@pytest.mark.parametrize(("step_s", "wait_s"), [(0.1, 3), (5, 10), (600, 20)])
+def test_the_wait_for_a_step_grows_with_the_steps(step_s, wait_s, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: clock.now, now=1.0)
+    monkeypatch.setattr(termination, "time", clock)
+    with contextlib.closing(termination.Termination(always_waits=True)) as own:
+        for _ in range(2):
+            own.note_step()
+            clock.now += step_s
+        signalled_at = clock.now
+        signal.raise_signal(signal.SIGTERM)
+        clock.now = signalled_at + wait_s - 0.01
+        assert own.is_pending and not own._is_overdue
+        with pytest.raises(SystemExit):
+            clock.now += 0.02
+            threading.Event().wait(PATIENCE_S)
 
 
 def leave_after_a_step(path):

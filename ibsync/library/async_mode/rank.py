@@ -110,8 +110,10 @@ class AsyncRank(Rank):
     def after_step(self, *, is_last: bool) -> None:
         self._run(functools.partial(self._present_solver().after_step, is_last=is_last), is_last)
 
-    def note_update(self) -> None:
+    def before_other_step(self, optimizer: object) -> None:
         self._observer.note_update()
+        if self._solver:
+            self._solver.before_other_step(optimizer)
 
     def take_writes_for_steps(self) -> None:
         self._present_solver().take_writes_for_steps()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ibsync.errors import ClusterError, DivergedError
 from ibsync.library.async_mode.load_detector import (
+    LOAD_RATIO,
     RECURRING_STEPS,
     LoadDetector,
     Write,
@@ -19,7 +20,7 @@ from ibsync.library.async_mode.overwrite_check import OverwriteCheck
 from ibsync.library.async_mode.projection import ProjectionMeter
 from ibsync.library.async_mode.slow_weights import SlowWeightsCheck
 from ibsync.library.async_mode.targets import Target
-from ibsync.library.async_mode.weight_history import WeightHistory
+from ibsync.library.async_mode.weight_history import Movement, WeightHistory
 from ibsync.sync.job_pb2 import Load
 from ibsync.sync.merge.context import Context
 from ibsync.sync.merge.policy import Assignment
@@ -62,6 +63,7 @@ class AsyncSolver:
         self._history: WeightHistory | None = None
         self._parameters = sum(not each.is_buffer for each in target.tensors)  # They come first.
         self._unpaced_until = 0  # A count of steps.
+        self._before_others: Movement | None = None  # From the merge to another optimizer's step.
         if exclusive_load:
             with target.in_use():
                 self._history = history = WeightHistory(target.tensors, context.sample)
@@ -106,10 +108,21 @@ class AsyncSolver:
             elif self._writes:
                 self._writes.skip_step()
 
-    def take_writes_for_steps(self) -> None:
+    def before_other_step(self, optimizer: object) -> None:
+        if not self._history:
+            return
         with self._target.in_use():
-            if self._history:
-                self._history.mark_step()
+            self._target.include(optimizer)
+            if self._before_others is None:
+                self._before_others = Movement()
+                self._before_others.add(self._history.latest, self._history.take_sample())
+
+    def take_writes_for_steps(self) -> None:
+        """Unless they began from loaded weights: then they are a part of that load."""
+        if not self._history or self._may_have_loaded(self._history):
+            return
+        with self._target.in_use():
+            self._history.mark_step()
             if self._writes:
                 self._writes.hold_step()
 
@@ -172,7 +185,18 @@ class AsyncSolver:
             self._writes.look()
         self._is_pulled |= self._target.has_pulled()
 
+    def _may_have_loaded(self, history: WeightHistory) -> bool:
+        """Before another optimizer's steps. Where writes recur, a load is larger than a step."""
+
+        def measure(movement: Movement) -> float:
+            return float(np.linalg.norm(history.norm_each(movement.read())[: self._parameters]))
+
+        steps = history.recent_steps if self._context.steps < self._unpaced_until else ()
+        least = LOAD_RATIO * max(map(measure, steps), default=0)
+        return self._before_others is not None and measure(self._before_others) > least
+
     def _mark_merge(self, history: WeightHistory, *, after_step: bool) -> None:
+        self._before_others = None
         history.mark_merge(after_step=after_step)
         if self._writes and self._context.held_steps:
             self._writes.hold_step()

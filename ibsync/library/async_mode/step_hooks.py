@@ -9,11 +9,7 @@ from torch.optim import Optimizer
 
 from ibsync.library.async_mode.probe import Closure
 from ibsync.library.async_mode.targets import StepObserver
-from ibsync.library.model.other_optimizers import (
-    TAKEOVER_STEPS,
-    OtherOptimizers,
-    list_running_steps,
-)
+from ibsync.library.model.other_optimizers import OtherOptimizers, list_running_steps
 
 
 class StepHooks:
@@ -33,8 +29,7 @@ class StepHooks:
     ) -> None:
         self._last, self._observer, self._wrap_closure = optimizers[-1], observer, wrap_closure
         self._stepping: set[Optimizer] = set()
-        self._other_steps = 0  # Since the last optimizer's.
-        self._has_written = False  # Some of those were taken for writes.
+        self._has_written = False  # Steps have been taken for writes since the last optimizer's.
         self._others = OtherOptimizers(
             optimizers, list_parameters, self._before_other, self._after_step
         )
@@ -64,11 +59,10 @@ class StepHooks:
 
     def _before_other(self, optimizer: Optimizer) -> None:
         """Until it takes over, its steps are writes, which the loop may yet undo."""
-        self._observer.note_update()
-        if self._others.is_wrapped(optimizer):
-            self._other_steps = TAKEOVER_STEPS
-        if self._other_steps < TAKEOVER_STEPS:
-            self._other_steps, self._has_written = self._other_steps + 1, True
+        self._observer.before_other_step(optimizer)
+        if not self._others.ends_step(optimizer):
+            self._others.count_step(optimizer)
+            self._has_written = True
             return
         if self._has_written:
             self._has_written = False
@@ -79,11 +73,8 @@ class StepHooks:
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         if optimizer in self._stepping and not _is_inner_step(optimizer):
             self._stepping.remove(optimizer)
-            if is_last := optimizer is self._last:
-                self._other_steps, self._has_written = 0, False
-            else:
-                self._other_steps += 1
-            self._observer.after_step(is_last=is_last or self._other_steps > TAKEOVER_STEPS)
+            self._has_written &= optimizer is not self._last
+            self._observer.after_step(is_last=self._others.count_step(optimizer))
 
 
 def _is_inner_step(optimizer: Optimizer) -> bool:

@@ -25,7 +25,7 @@ class StepObserver(Protocol):
 
     def before_step(self, optimizer: Any) -> None: ...
     def after_step(self, *, is_last: bool) -> None: ...
-    def note_update(self) -> None:
+    def before_other_step(self, optimizer: Any) -> None:
         """An optimizer that was not given is about to step."""
 
     def take_writes_for_steps(self) -> None:
@@ -105,6 +105,9 @@ class Target:
 
     def before_step(self, optimizer: Any) -> None:
         """Check the optimizers, and begin a probe that has been planned."""
+
+    def include(self, optimizer: Any) -> None:
+        """Move the copies of the weights in an optimizer that was not given, too."""
 
     def after_step(self) -> None:
         """Look at what an optimizer's step has done."""

@@ -195,6 +195,10 @@ class TorchTarget(Target):
         if self._step_probe:
             self._step_probe.begin(optimizer)
 
+    def include(self, optimizer: torch.optim.Optimizer) -> None:
+        assert self._copies
+        self._copies.include(optimizer)
+
     def after_step(self) -> None:
         assert self._copies
         if self._step_probe and self._step_probe.end():

@@ -8,8 +8,9 @@ while momentum and other statistics of the gradients do not.
 import contextlib
 import itertools
 import operator
+import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 
 import torch
 from torch import Tensor
@@ -35,6 +36,9 @@ class WeightCopies:
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
+        # Those that `IBSync` was not given, each with a number. A loop may make many.
+        self._others: MutableMapping[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._numbers = itertools.count(len(optimizers))
         self._kinds: _Kinds = {}
         self._copies: list[Copy] = []  # Of those kinds, each tensor once.
         self._certain: set[Hashable] = set()  # Kinds of state that need not stay near the weights.
@@ -59,12 +63,20 @@ class WeightCopies:
             self._wrappers[optimizer] = []
             self._adopt_wrappers(optimizer, find_wrappers(optimizer))
 
+    def include(self, optimizer: Optimizer) -> None:
+        """Search this optimizer too, for as long as the script keeps it."""
+        if optimizer not in self._others:
+            self._others[optimizer] = next(self._numbers)
+            self._kinds, self._copies = {}, []  # They may be all that keeps an earlier one alive.
+            self._search()
+            self._entries = -1
+
     def after_step(self) -> None:
         """Search again if the optimizers may have made new state."""
         self._steps += 1
         entries = sum(
             len(each.state) + sum(map(operator.length_hint, each.state.values()))
-            for each in self._optimizers
+            for each in self._number_optimizers()
         )
         for wrapper in itertools.chain.from_iterable(self._wrappers.values()):
             held = vars(wrapper).values()
@@ -146,13 +158,16 @@ class WeightCopies:
                     found.copy_(parameter.data)
         self._search()
 
+    def _number_optimizers(self) -> dict[Optimizer, int]:
+        return {each: index for index, each in enumerate(self._optimizers)} | dict(self._others)
+
     def _sample_all(self) -> dict[Tensor, Tensor]:
-        return {p: sample(p) for each in self._optimizers for p in list_parameters(each)}
+        return {p: sample(p) for each in self._number_optimizers() for p in list_parameters(each)}
 
     def _list_candidates(self) -> _Kinds:
         kinds: _Kinds = defaultdict(list)
         samples = self._sample_all()
-        for index, optimizer in enumerate(self._optimizers):
+        for optimizer, index in self._number_optimizers().items():
             for depth, holder in enumerate([optimizer, *self._wrappers.get(optimizer, ())]):
                 for kind, copy in list_candidates(optimizer, holder, samples):
                     kinds[index, depth, kind].append(copy)
@@ -162,9 +177,10 @@ class WeightCopies:
         """Give each copy a name that is the same on all ranks."""
         parameters = (each for optimizer in self._optimizers for each in list_parameters(optimizer))
         numbers = {each: number for number, each in enumerate(parameters)}
+        others = list(self._others)  # Another rank may have made others.
         for kind, copies in kinds.items():
             for copy in copies:
-                if copy.parameter in numbers:
+                if copy.parameter in numbers and copy.holder not in others:
                     yield repr((kind, numbers[copy.parameter])), kind, copy
 
     def _search(self) -> None:
@@ -178,7 +194,8 @@ class WeightCopies:
             if (found := copy.find()) is not None and found.data_ptr() not in seen:
                 seen.add(found.data_ptr())
                 self._copies.append(copy)
-        wrapped = [each for each in self._copies if each.holder not in self._optimizers]
+        optimizers = list(self._number_optimizers())
+        wrapped = [each for each in self._copies if each.holder not in optimizers]
         self._slow = max(
             wrapped,
             key=lambda each: each.parameter.numel() * each.parameter.requires_grad,

@@ -1,5 +1,6 @@
 """A share of a wrapped model, as `IBSync` keeps it in step."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -84,13 +85,21 @@ class _ShardCopies(WeightCopies):
     """
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._stand_ins = {each: Optimizer.__new__(Optimizer) for each in optimizers}
+        self._stand_ins = weakref.WeakKeyDictionary(
+            {each: Optimizer.__new__(Optimizer) for each in optimizers}
+        )
         self._shards: dict[Tensor, Tensor] = {}  # By parameter. They stay the same objects.
         self._update_stand_ins()
         super().__init__(list(self._stand_ins.values()))
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Wrappers of an optimizer are not searched."""
+
+    def include(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._stand_ins:
+            self._stand_ins[optimizer] = Optimizer.__new__(Optimizer)
+            self._update_stand_ins()
+            super().include(self._stand_ins[optimizer])
 
     def after_step(self) -> None:
         self._update_stand_ins()

@@ -16,12 +16,14 @@ import inspect
 import io
 import itertools
 import logging
+import random
 import sys
 from collections.abc import Iterable, Mapping
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ibsync.library.model.serialization import find_unsendable, is_plain_class
@@ -30,7 +32,11 @@ log = logging.getLogger("ibsync")
 
 _Part = tuple[str, str, Any]  # A kind, the name of a class, and the data.
 _ABSENT = object()  # The receiver's state has no such place.
-_STANDARD = dict, list, tuple, collections.OrderedDict, SimpleNamespace, argparse.Namespace
+_STANDARD = (
+    *(dict, list, tuple, collections.OrderedDict, SimpleNamespace, argparse.Namespace),
+    *(random.Random, np.random.RandomState),
+)
+_GENERATORS = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
 
 
 class UnknownClassError(Exception):
@@ -78,8 +84,10 @@ def take_apart(value: Any, holders: frozenset[int] = frozenset()) -> _Part:
         return "file", name, np.frombuffer(value.getvalue(), np.uint8)
     if isinstance(value, nn.Module):
         return "module", name, take_apart(dict(value.state_dict()), holders)
+    if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+        return "generator", name, _get_random_state(value)
     if _is_only_attributes(value):
-        return "object", name, take_apart(dict(vars(value)), holders)
+        return "object", name, take_apart(_get_attributes(value), holders)
     return "hidden", name, None
 
 
@@ -117,11 +125,45 @@ def put_together(part: _Part, own: Any, holders: Iterable[type]) -> Any:
         return own
     if kind == "object" and (is_alike or form is SimpleNamespace or is_plain_class(form)):
         made = copy.copy(own) if is_alike else form.__new__(form)
-        attributes = put_together(data, dict(vars(made)), holders)
-        vars(made).clear()
-        vars(made).update(attributes)
+        _set_attributes(made, put_together(data, _get_attributes(made), holders))
+        return made
+    if kind == "generator" and (is_alike or form in _GENERATORS):
+        _set_random_state(made := copy.deepcopy(own) if is_alike else form(), data)
         return made
     raise UnknownClassError(name)
+
+
+def _get_attributes(value: Any) -> dict[str, Any]:
+    slots = (name for name in _list_slots(type(value)) if hasattr(value, name))
+    return {name: getattr(value, name) for name in slots} | getattr(value, "__dict__", {})
+
+
+def _set_attributes(value: Any, attributes: Mapping[str, Any]) -> None:
+    slots, others = _list_slots(type(value)), getattr(value, "__dict__", {})
+    others.clear()
+    others.update({name: each for name, each in attributes.items() if name not in slots})
+    for name in attributes.keys() & slots:
+        object.__setattr__(value, name, attributes[name])
+
+
+def _list_slots(kind: type) -> set[str]:
+    members = (vars(each).items() for each in kind.__mro__ if "__slots__" in vars(each))
+    return {name for items in members for name, each in items if type(each) is MemberDescriptorType}
+
+
+def _get_random_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_random_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 def _place_like(value: Any, own: Any) -> Any:
@@ -193,7 +235,8 @@ def _is_function(value: object) -> bool:
 
 def _is_only_attributes(value: object) -> bool:
     is_plain = type(value).__reduce__ is object.__reduce__ or isinstance(value, SimpleNamespace)
-    return is_plain and hasattr(value, "__dict__")
+    has_only_slots = all("__slots__" in vars(each) for each in type(value).__mro__[:-1])
+    return is_plain and (hasattr(value, "__dict__") or has_only_slots)
 
 
 @functools.cache

@@ -30,7 +30,10 @@ _handles: list[RemovableHandle] = []
 
 
 class OtherOptimizers:
-    """Calls `before` and `after` at each such step that is inside no other optimizer's."""
+    """Calls `before` and `after` at each such step that is inside no other optimizer's.
+
+    It also tells which steps, of any optimizer, end a step of the job.
+    """
 
     def __init__(
         self,
@@ -41,6 +44,7 @@ class OtherOptimizers:
     ) -> None:
         self._given, self._list_parameters = given, list_parameters
         self.before, self.after = before, after
+        self.steps = 0  # Of any others, since the last given optimizer's.
         with _lock:
             if not _watchers:
                 pre, post = map(torch.compiler.disable, (_before_step, _after_step))
@@ -60,7 +64,22 @@ class OtherOptimizers:
         stepped = (id(each) for group in optimizer.param_groups for each in group["params"])
         return not {*map(id, self._list_parameters())}.isdisjoint(stepped)
 
-    def is_wrapped(self, optimizer: Optimizer) -> bool:
+    def ends_step(self, optimizer: Optimizer) -> bool:
+        """Whether its next step ends one of the job's."""
+        if optimizer is self._given[-1] or self.steps >= TAKEOVER_STEPS:
+            return True
+        return optimizer not in self._given and self._is_wrapped(optimizer)
+
+    def count_step(self, optimizer: Optimizer) -> bool:
+        """Return whether this step has ended one of the job's."""
+        ends_step = self.ends_step(optimizer)
+        if optimizer is self._given[-1]:
+            self.steps = 0
+        else:
+            self.steps = TAKEOVER_STEPS if ends_step else self.steps + 1
+        return ends_step
+
+    def _is_wrapped(self, optimizer: Optimizer) -> bool:
         """Whether the last given optimizer holds it, and so its steps stand for that one's."""
         return any(each is optimizer for each in vars(self._given[-1]).values())
 

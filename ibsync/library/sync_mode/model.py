@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ibsync.collectives.group import Group, all_gather_json
 from ibsync.errors import ClusterError, CutOffError, DivergedError, InputError
-from ibsync.library.model.other_optimizers import TAKEOVER_STEPS, OtherOptimizers
+from ibsync.library.model.other_optimizers import OtherOptimizers
 from ibsync.library.sync_mode import collective_values, joining, shared_state, write_tracker
 from ibsync.library.sync_mode.drift import compare_weights
 from ibsync.library.sync_mode.gradients import Gradients, Selection
@@ -68,7 +68,7 @@ class SyncModel:
         self._passes = 0
         self._left_in_step = self._is_void = self._is_stale = False
         self._stepping: set[Optimizer] = set()
-        self._other_steps = 0  # Since the last optimizer's.
+        self._others: OtherOptimizers | None = None
         self._sent_weights = False
         self._before_search: list[tuple[Tensor, Tensor]] = []
         self._closure_calls: dict[int, int] = {}  # The most in one step, by the optimizer's id.
@@ -206,9 +206,7 @@ class SyncModel:
         # A subclass that calls its parent's step may run the hooks twice.
         if optimizer in self._stepping:
             self._stepping.remove(optimizer)
-            is_last = optimizer is self._optimizers[-1]
-            self._other_steps = 0 if is_last else self._other_steps + 1
-            if is_last or self._other_steps > TAKEOVER_STEPS:
+            if self._others and self._others.count_step(optimizer):
                 self._end_step()
                 return
         self._reset_writes()
@@ -216,8 +214,7 @@ class SyncModel:
     def _after_other_step(self, optimizer: Optimizer) -> None:
         """Its update is a write, which is the same on all ranks if its state is."""
         self._meetings.observer.note_update()
-        self._other_steps += 1 + TAKEOVER_STEPS * self._others.is_wrapped(optimizer)
-        if self._other_steps > TAKEOVER_STEPS:
+        if self._others and self._others.count_step(optimizer):
             self._begin_step(Point.STEP)
             self._end_step()
 
@@ -348,13 +345,14 @@ class SyncModel:
             statuses = {rank: Status(*row) for rank, row in rows.items()}  # type: ignore[arg-type]
             if meetings.can_go_on({rank: each.passes for rank, each in statuses.items()}):
                 break
-        if meetings.is_new:
-            self._other_steps = int(max(each.other_steps for each in statuses.values()))
+        if meetings.is_new and self._others:
+            self._others.steps = int(max(each.other_steps for each in statuses.values()))
         if len({each.forms_crc for each in statuses.values()}) > 1:
             joining.check_forms(meetings.group.run(self._gather_forms))
         return statuses
 
     def _read_status(self, point: int, wanted: Sequence[str], loss: float | None) -> Status:
+        is_joining = self._meetings.is_late and self._meetings.is_new
         self._is_stale |= self.discard_load()
         writes_crc = settings_crc = 0
         if point >= Point.FLUSH:
@@ -371,9 +369,7 @@ class SyncModel:
             sent_weights=self._sent_weights,
             writes_crc=writes_crc,
             settings_crc=settings_crc,
-            other_steps=0
-            if self._meetings.is_late and self._meetings.is_new
-            else self._other_steps,
+            other_steps=self._others.steps if self._others and not is_joining else 0,
             has_loss=loss is not None,
             loss=loss or 0.0,
         )

@@ -13,6 +13,7 @@ from accelerate.utils import DataLoaderConfiguration
 from torch import nn
 from torch.utils import data
 
+from harness.processes import wait_until
 from ibsync.integrations.accelerate import IBSyncAccelerator
 
 
@@ -271,10 +272,10 @@ def resume_by_hand(rank, kind, save_at=None, resume=None, val_first=False):
 
 
 def resume_by_count(
-    rank, save_after=None, resume=None, breaks=True, asks_job=False, accumulates=False
+    rank, save_after=None, resume=None, breaks=True, asks_job=False, accumulates=False, **options
 ):
     """Four epochs of 12 steps on two hosts, as Accelerate's examples save, resume and end them."""
-    accelerator, model = IBSyncAccelerator(cpu=True), nn.Linear(4, 1)
+    accelerator, model = IBSyncAccelerator(cpu=True, **options.get("keywords", {})), nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.001)
     loader = make_loader("shuffled", make_samples(48), 2)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
@@ -285,6 +286,8 @@ def resume_by_count(
     first_epoch, skipped = divmod(steps, len(loader))
     accelerator.start_training()
     rank.reach("started")
+    if options.get("outlives") and not accelerator.job.in_lockstep:
+        wait_until(lambda: accelerator.sync.size == 1)
     for epoch in range(first_epoch, 4):
         rank.reach(f"epoch {epoch}")
         is_resumed = resume and epoch == first_epoch
@@ -292,7 +295,11 @@ def resume_by_count(
             with accelerator.accumulate(model) if accumulates else contextlib.nullcontext():
                 accelerator.backward(model(batch[1]).sum())
                 optimizer.step()
+                if not options.get("clears_after"):
+                    optimizer.zero_grad()
+            if accelerator.sync_gradients:
                 optimizer.zero_grad()
+            assert model.weight.grad is None
             rank.note(batch[0].tolist())
             steps += accelerator.sync_gradients
             if steps == save_after:
