@@ -32,7 +32,7 @@ class Termination:
             signal.signal(signal.SIGTERM, self._handle)
 
     def note_step(self) -> None:
-        """A step has begun. A pending exit gets its whole wait again, if this is the main thread."""
+        """A step has begun. On the main thread, a pending exit gets its whole wait again."""
         if _on_main_thread():
             now = time.monotonic()
             self._step_s, self._stepped_at = now - (self._stepped_at or now), now

@@ -114,10 +114,10 @@ def test_random_generators_and_slots_take_the_leaders_state(mode):
     assert list(map(draw, end_with(make_generators, mode))) == 2 * [draw(make_generators(1))]
 
 
-def test_random_generators_and_slots_come_back_from_a_checkpoint(tmp_path):
+def test_random_generators_and_slots_come_back_from_a_checkpoint(mode, tmp_path):
     for seed in (1, 0):
         model = Stateful(make_generators(seed))
-        with IBSync(model, checkpoint=tmp_path / "last.pt") as sync:
+        with IBSync(model, checkpoint=tmp_path / "last.pt", mode=mode) as sync:
             sync.step()
     assert draw(model.state) == draw(make_generators(1))
 
