@@ -154,7 +154,8 @@ class Job:
         command: list[object] = [sys.executable, RANK, self._system, self._seed, self._folder]
         if self._system == "torchrun":
             elastic = "--nnodes=4 --max-restarts=100 --monitor-interval=0.1 --rdzv-backend=c10d"
-            waits = "keep_alive_interval=3,keep_alive_max_attempt=3,is_host=0"
+            elastic += " --run-path --start-method=fork"  # A new worker need not import torch.
+            waits = "keep_alive_interval=1,keep_alive_max_attempt=3,is_host=0"
             store = ["--rdzv-endpoint=10.78.0.5:29400", "--rdzv-id=job", f"--rdzv-conf={waits}"]
             own = f"--local-addr={hosts.address(node)}"
             command[1:1] = ["-m", "torch.distributed.run", *elastic.split(), *store, own]

@@ -82,7 +82,10 @@ def with_torchrun() -> None:
         optimizer.load_state_dict(history)
     net = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     while done < total:
-        step(net, rows_at(done, dist.get_rank()))
+        try:
+            step(net, rows_at(done, dist.get_rank()))
+        except RuntimeError:
+            os._exit(1)  # A peer has died, and an orderly exit would take seconds.
         done, steps = done + BATCH * dist.get_world_size(), steps + 1
         say("Step", done / total)
         if steps % SAVE_STEPS == 0 and dist.get_rank() == 0:
