@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibsync.errors import ClosedError, ClusterError, IBSyncError
-from ibsync.library import saved_state, schedules
+from ibsync.library import saved_state
 from ibsync.library.coordination.agent import LoopAgent
 from ibsync.library.coordination.caller import Caller
 from ibsync.library.coordination.leases import LedgerKey
@@ -22,8 +22,11 @@ from ibsync.library.data.samplers import SamplerSet
 from ibsync.library.data.shares import LeasedShare, Share
 from ibsync.library.library_pb2 import Call, CallResult
 from ibsync.library.model import serialization
+from ibsync.library.model.instances import KnownObjects
+from ibsync.library.other_states import OtherStates
 from ibsync.library.rank import Rank
-from ibsync.library.user_state import UserState
+from ibsync.library.schedules import FollowedSchedulers
+from ibsync.library.user_state import OTHERS, UserState, is_scheduled
 from ibsync.sync.job.job import Job
 
 if TYPE_CHECKING:
@@ -64,10 +67,11 @@ class TrainingLoop:
         self._run = 0  # Rises each time that the job is formed.
         self._saved_steps: int | None = None  # Of the job's checkpoint, until training begins.
         self._inherited: dict[str, Any] = {}  # To be loaded when the loop reaches the job's place.
-        self._followed: list[Any] = []
+        self._followed = FollowedSchedulers(self)
+        self._known = KnownObjects()
+        self.other_states = OtherStates(self.samplers, self._followed, self._known.is_new)
         self._last_steps = 0.0  # Once the loop has ended, the steps whose samples count as done.
         self._has_finished = False  # `close` has returned.
-        self._cleanup = contextlib.ExitStack()
         if saved := checkpoint and checkpoint.load():
             self._take_checkpoint(saved)
         elif resume is not None:
@@ -113,10 +117,9 @@ class TrainingLoop:
         return self._caller.broadcast(value, key)
 
     def follow(self, scheduler: Any) -> None:
-        if not any(each is scheduler for each in self._followed):
-            key = f"the step() of followed scheduler {len(self._followed)}"
-            self._cleanup.callback(schedules.follow(scheduler, self, key))
-            self._followed.append(scheduler)
+        """If the job has followed it already, the inherited state will tell since when."""
+        is_late = self.own_steps > 0 or "schedules" in self._inherited or self._known.is_listed
+        self._followed.add(scheduler, starts_now=is_late)
 
     def state_dict(self, steps: float = math.inf) -> dict[str, Any]:
         """The samples of only this rank's first so many `steps` count as done."""
@@ -171,7 +174,7 @@ class TrainingLoop:
         """
         self.is_closed, rank = True, self.rank
         rank.hold_exit()
-        self._cleanup.close()
+        self._followed.close()
         try:
             if self._has_entered and (saves or (rank.is_terminated and not self._has_finished)):
                 was_leading = rank.job.is_leader
@@ -211,8 +214,8 @@ class TrainingLoop:
 
     @property
     def caps_passes(self) -> bool:
-        followed = {id(each.optimizer) for each in self._followed if not hasattr(each, "patience")}
-        return any(id(each) not in followed for each in self._user.scheduled_optimizers)
+        optimizers = [*self._user.optimizers, *self.other_states.optimizers]
+        return any(is_scheduled(each) and not self._followed.follows(each) for each in optimizers)
 
     @property
     def spares_peeks(self) -> bool:
@@ -243,6 +246,11 @@ class TrainingLoop:
         return cursor.is_trained_on or not any(c.is_trained_on for c in self.samplers.cursors)
 
     def before_pass(self, cursor: Cursor) -> None:
+        if cursor.is_trained_on and not self.own_steps:
+            if cursor.epoch == cursor.first_epoch - 1:
+                self._known.list_now()
+            elif cursor.is_in_mid_epoch:
+                self._known.forget()
         is_due = cursor is self.samplers.training and cursor.epoch >= cursor.first_epoch
         if self._inherited and is_due:
             self._load_inherited()
@@ -393,7 +401,7 @@ class TrainingLoop:
             "saved_steps": self._saved_steps,
             "resumed_steps": self.rank.job.resumed_steps,
             "broadcasts": self._caller.export(),
-            "objects": {} if is_fresh else self._user.export_objects(),
+            "objects": {} if is_fresh else self._export_objects(),
             "optimizers": self._export_optimizers() if sends_optimizers else None,
             "schedules": None if is_fresh else self._export_schedules(),
         }
@@ -420,8 +428,14 @@ class TrainingLoop:
         """Until its first pass, a loop that has resumed may not have made its scheduler yet."""
         if inherited := self._inherited.get("schedules"):
             return inherited
-        own = self._user.export_schedules()
-        return own | {"world_size": self.world_size} if own["schedulers"] else own
+        own = self._user.export_schedules(self._followed)
+        if origins := self._followed.export_origins():
+            own["origins"] = origins
+        is_sized = own["schedulers"] or origins or self.caps_passes
+        return own | {"world_size": self.world_size} if is_sized else own
+
+    def _export_objects(self) -> dict[str, Any]:
+        return self._user.export_objects() | {OTHERS: self._user.encode(self.other_states.export())}
 
     def _import_state(self, state: dict[str, Any]) -> None:
         sync = state["sync"]
@@ -437,6 +451,8 @@ class TrainingLoop:
         self._user.import_objects(state["objects"])
         if self.own_steps:  # Its own optimizers and schedulers fit the place of its loop.
             return
+        if others := state["objects"].get(OTHERS):
+            self.other_states.restore(self._user.decode(others))
         if state["optimizers"] or self.is_late:
             self._load_optimizers(state["optimizers"] or ([], np.zeros(0, np.uint8)))
         # A restarted script may yet load its old checkpoint, and step a scheduler in empty epochs.
@@ -452,8 +468,10 @@ class TrainingLoop:
             self._load_optimizers(inherited["optimizers"])
         if "schedules" in inherited:
             saved, cursor = inherited["schedules"], self.samplers.training
+            followed, is_new = self._followed, self._known.is_new
+            followed.import_origins(saved.get("origins", ()), is_new)
             # The script may have been given more epochs since, which only its own scheduler knows.
-            self._user.import_schedules(saved, self._followed if "is_from_file" in saved else [])
+            self._user.import_schedules(saved, followed, is_new, replays="is_from_file" in saved)
             if cursor and not self._is_stepping:
                 self._user.finish_epoch(cursor.epoch)
 
@@ -466,6 +484,7 @@ class TrainingLoop:
 
     def _take_checkpoint(self, saved: dict[str, Any]) -> None:
         self._user.import_checkpoint(saved)
+        self.other_states.restore(self._user.decode(saved.get(OTHERS)), is_from_file=True)
         if saved_schedules := saved.get("schedules"):
             self._inherited = {"schedules": saved_schedules | {"is_from_file": True}}
         self._bring(saved["sync"])
@@ -505,12 +524,14 @@ class TrainingLoop:
 
     def _collect(self, state: dict[str, Any]) -> dict[str, Any]:
         """All of a checkpoint but the model."""
-        optimizers = self._user.export_optimizers()
+        optimizers, objects = self._user.export_optimizers(), self._export_objects()
+        if self.other_states.takeover.is_plain and not objects[OTHERS]["states"]:
+            del objects[OTHERS]
         return {
             "optimizer": optimizers[0] if len(optimizers) == 1 else optimizers,
             "sync": state,
             "schedules": self._export_schedules(),
-            **self._user.export_objects(),
+            **objects,
         }
 
 

@@ -12,6 +12,7 @@ from ibsync.cluster.event_loop import BackgroundLoop
 from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import Settings
 from ibsync.errors import CutOffError, IBSyncError
+from ibsync.library.other_states import OtherStates
 from ibsync.library.termination import Termination
 from ibsync.sync.job.data_path import DataPath
 from ibsync.sync.job.job import Job
@@ -21,6 +22,8 @@ log = logging.getLogger("ibsync")
 
 class LoopObserver(Protocol):
     """What a rank tells of the user's loop and of its job, for samplers, calls and checkpoints."""
+
+    other_states: OtherStates
 
     def on_view(self, job: Job) -> None:
         """On the job's thread: there is a new view, or a new job."""

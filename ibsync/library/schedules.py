@@ -3,7 +3,8 @@
 import contextlib
 import sys
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from ibsync.errors import InputError
@@ -29,21 +30,78 @@ class ScheduleHost(Protocol):
     def broadcast(self, value: Any, key: str) -> Any: ...
 
 
-def follow(scheduler: Any, host: ScheduleHost, key: str) -> Callable[[], None]:
-    """Take over the scheduler's `step`, and return what gives it back."""
-    schedulers = getattr(sys.modules.get("torch.optim"), "lr_scheduler", None)
-    if schedulers is None or not isinstance(scheduler, schedulers.LRScheduler):
-        raise InputError(
-            f"follow() takes a scheduler of torch.optim.lr_scheduler, not a "
-            f"{type(scheduler).__name__}. Give any other sync.steps or sampler.epoch as its time."
-        )
-    own = type(scheduler)
-    is_plateau = isinstance(scheduler, schedulers.ReduceLROnPlateau)
-    step = _Plateau(scheduler, host, key).step if is_plateau else _Follower(scheduler, host).step
-    members = {"step": staticmethod(step), "unfollowed_step": own.step, "__slots__": ()}
-    # An attribute of the object itself would get into its state_dict().
-    scheduler.__class__ = type(own.__name__, (own,), members)
-    return lambda: setattr(scheduler, "__class__", own)
+class FollowedSchedulers:
+    """The schedulers whose `step` has been taken over, in the order of `add`."""
+
+    def __init__(self, host: ScheduleHost) -> None:
+        self.schedulers: list[Any] = []
+        self._host = host
+        self._followers: list[_Follower] = []
+        self._cleanup = contextlib.ExitStack()
+
+    def add(self, scheduler: Any, *, starts_now: bool) -> None:
+        """Without `starts_now`, its schedule began with the job."""
+        if any(each is scheduler for each in self.schedulers):
+            return
+        schedulers = getattr(sys.modules.get("torch.optim"), "lr_scheduler", None)
+        if schedulers is None or not isinstance(scheduler, schedulers.LRScheduler):
+            raise InputError(
+                f"follow() takes a scheduler of torch.optim.lr_scheduler, not a "
+                f"{type(scheduler).__name__}. Give any other sync.steps or sampler.epoch as its "
+                "time."
+            )
+        if isinstance(scheduler, schedulers.ReduceLROnPlateau):
+            key = f"the step() of followed scheduler {len(self.schedulers)}"
+            step: Callable[..., None] = _Plateau(scheduler, self._host, key).step
+        else:
+            origin = _find_origin(self._host) if starts_now else None
+            self._followers.append(_Follower(scheduler, self._host, origin))
+            step = self._followers[-1].step
+        own = type(scheduler)
+        members = {"step": staticmethod(step), "unfollowed_step": own.step, "__slots__": ()}
+        # An attribute of the object itself would get into its state_dict().
+        scheduler.__class__ = type(own.__name__, (own,), members)
+        self._cleanup.callback(setattr, scheduler, "__class__", own)
+        self.schedulers.append(scheduler)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def follows(self, optimizer: Any) -> bool:
+        """Whether it has a scheduler that counts steps, and is followed."""
+        return any(each.scheduler.optimizer is optimizer for each in self._followers)
+
+    def is_current(self, scheduler: Any) -> bool:
+        """Whether it is followed, and no scheduler of a later phase has its optimizer."""
+        alike = [f for f in self._followers if f.scheduler.optimizer is scheduler.optimizer]
+        return any(f.scheduler is scheduler and f.origin == alike[-1].origin for f in alike)
+
+    def export_origins(self) -> list[Any]:
+        return [[type(each.scheduler).__name__, each.origin] for each in self._followers]
+
+    def import_origins(self, origins: Sequence[Any], is_new: Callable[[Any], bool]) -> None:
+        followers = {id(each.scheduler): each for each in self._followers}
+        known = [each.scheduler for each in self._followers if not is_new(each.scheduler)]
+        for scheduler, origin in pair_by_class(known, origins):
+            followers[id(scheduler)].origin = origin
+
+    def drop_imported_origins(self, optimizer: Any) -> None:
+        """It has proved to be new to the job, and so are its schedulers."""
+        for each in self._followers:
+            if each.scheduler.optimizer is optimizer:
+                each.origin = each.own_origin
+
+
+def pair_by_class(objects: Sequence[Any], saved: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Give objects the values that were saved with their classes' names, the last to the last.
+
+    A script that begins in a later epoch may not make those of earlier phases.
+    """
+    values = defaultdict(list)
+    for name, value in saved:
+        values[name].append(value)
+    found = ((each, values[type(each).__name__]) for each in reversed(objects))
+    return [(each, alike.pop()) for each, alike in found if alike][::-1]
 
 
 def counter_of(scheduler: Any) -> Any:
@@ -64,27 +122,45 @@ def step_to(scheduler: Any, count: int) -> None:
             getattr(scheduler, "unfollowed_step", scheduler.step)()
 
 
+def _find_origin(host: ScheduleHost) -> dict[str, Any]:
+    """The job's progress, at which a later phase's schedule begins."""
+    done: dict[int, int] = defaultdict(int)
+    for each in host.samplers.cursors:
+        # Between passes, other ranks may be a little before or behind.
+        whole = round(each.job_total / each.samples) * each.samples
+        done[each.samples] += (
+            each.job_total if each.is_in_mid_epoch else whole
+        ) * each.is_trained_on
+    return {"steps": host.ddp_steps, "done": dict(done)}
+
+
 class _Follower:
-    """Steps a scheduler to where DDP's would be after the job's samples.
+    """Steps a scheduler to where DDP's would be after the job's samples since its `origin`.
 
     One that is stepped between passes is left alone, since every rank makes every pass.
     """
 
-    def __init__(self, scheduler: Any, host: ScheduleHost) -> None:
-        self._scheduler, self._host, self._step = scheduler, host, scheduler.step
+    def __init__(self, scheduler: Any, host: ScheduleHost, origin: dict[str, Any] | None) -> None:
+        self.scheduler = scheduler
+        self.origin = self.own_origin = origin
+        self._host, self._step = host, scheduler.step
         self._first_steps = host.own_steps
         self._totals = {each.key: each.own_total for each in host.samplers.cursors}
         self._interval = 0  # The samples, or with no sampler the steps, from one call to the next.
 
     def step(self, *arguments: Any, **keywords: Any) -> None:
+        if self.origin:  # The script may have loaded a count, since it gave the scheduler.
+            self.origin.setdefault("count", counter_of(self.scheduler).last_epoch)
         target = None if arguments or keywords else self._find_target()
         if target is None:
             self._step(*arguments, **keywords)
         else:
-            step_to(self._scheduler, target)
+            step_to(self.scheduler, target)
 
     def _find_target(self) -> int | None:
         host, cursor = self._host, self._host.samplers.training
+        origin: dict[str, Any] = self.origin or {"steps": 0, "done": {}, "count": 0}
+        first: int = origin["count"]
         if cursor and not (self._interval or cursor.are_shards):
             # Only a whole interval tells its length, and one at either end of a pass may not be.
             samples = cursor.own_total - self._totals.get(cursor.key, 0)
@@ -94,14 +170,19 @@ class _Follower:
             return None
         if cursor is None or cursor.are_shards:
             self._interval = self._interval or host.own_steps - self._first_steps
-            return int(host.ddp_steps / self._interval) if self._interval else None
+            steps = host.ddp_steps - origin["steps"]
+            return first + int(steps / self._interval) if self._interval else None
         batch = cursor.consumer.batch
         padded = cursor.length + (0 if cursor.consumer.drops_last else -cursor.length % batch)
         each_epoch = max(1, padded // self._interval)
         alike = [each for each in host.samplers.cursors if each.samples == cursor.samples]
         done = sum(each.job_total for each in alike if each.is_trained_on)
-        epochs, rest = divmod(done, cursor.samples)
-        return epochs * each_epoch + min(each_epoch, rest // (host.world_size * self._interval))
+
+        def count_at(total: int) -> int:
+            epochs, rest = divmod(total, cursor.samples)
+            return epochs * each_epoch + min(each_epoch, rest // (host.world_size * self._interval))
+
+        return first + count_at(done) - count_at(origin["done"].get(cursor.samples, 0))
 
 
 class _Plateau:

@@ -2,17 +2,18 @@
 
 import logging
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ibsync.errors import InputError
 from ibsync.library.model import optimizer_state, serialization
 from ibsync.library.model.instances import find_instances
-from ibsync.library.schedules import counter_of, step_to
+from ibsync.library.schedules import FollowedSchedulers, counter_of, pair_by_class, step_to
 
 log = logging.getLogger("ibsync")
 
-_RESERVED = ("model", "optimizer", "sync", "schedules")  # A checkpoint's own keys.
+OTHERS = "other_optimizers"
+_RESERVED = ("model", "optimizer", "sync", "schedules", OTHERS)  # A checkpoint's own keys.
 
 
 class UserState:
@@ -38,10 +39,12 @@ class UserState:
                 )
         self.export_objects()
 
-    @property
-    def scheduled_optimizers(self) -> list[Any]:
-        """Those for which a scheduler has been made that counts steps. Each such leaves a mark."""
-        return [each for each in self.optimizers if "initial_lr" in each.param_groups[0]]
+    def encode(self, state: Any) -> Any:
+        """Return a state in plain tensors."""
+        return state
+
+    def decode(self, state: Any) -> Any:
+        return state
 
     def import_checkpoint(self, saved: Mapping[str, Any]) -> None:
         """If the file has schedulers, the optimizers' settings wait for `import_schedules`."""
@@ -56,7 +59,7 @@ class UserState:
         has_own = any(hasattr(each, "optimizer") for each in self.objects.values())
         if saved.get("schedules", {}).get("schedulers") and not has_own:
             for group, settings in zip(self._groups(), own_settings, strict=True):
-                for key in [key for key, value in group.items() if _is_setting(value)]:
+                for key in [key for key, value in group.items() if is_setting(value)]:
                     del group[key]
                 group.update({key: each for key, each in settings.items() if key not in group})
         if missing := sorted(self.objects.keys() - saved.keys()):
@@ -92,28 +95,39 @@ class UserState:
         if self._next_epoch is not None:
             self.finish_epoch(self._next_epoch)
 
-    def export_schedules(self) -> dict[str, Any]:
+    def export_schedules(self, followed: FollowedSchedulers) -> dict[str, Any]:
         """The schedulers' states, and the settings that they have given the optimizers."""
         schedulers = [
             [type(each).__name__, _if_sendable(each, each.state_dict())]
-            for each in self._find_schedulers()
+            for each in self._find_schedulers(followed)
         ]
         settings = [
-            {key: value for key, value in group.items() if _is_setting(value)}
+            {key: value for key, value in group.items() if is_setting(value)}
             for group in self._groups()
         ]
         return {"schedulers": schedulers, "settings": settings if schedulers else []}
 
-    def import_schedules(self, saved: Mapping[str, Any], replayed: Sequence[Any]) -> None:
-        """Schedulers among `replayed` keep their sizes, and are stepped up to the saved count."""
-        states, stepped = list(saved["schedulers"]), set()
+    def import_schedules(
+        self,
+        saved: Mapping[str, Any],
+        followed: FollowedSchedulers,
+        is_new: Callable[[Any], bool] = lambda _: False,
+        *,
+        replays: bool,
+    ) -> None:
+        """If it `replays`, followed schedulers keep their sizes, and step up to the saved count.
+
+        An optimizer with a new scheduler has begun another phase, and is left as it is.
+        """
         self._saved_groups = len(saved["settings"])
-        for scheduler in self._find_schedulers() if states else ():
-            kinds = [kind for kind, _ in states]
-            kind = type(scheduler).__name__
-            if kind not in kinds or not (state := states.pop(kinds.index(kind))[1]):
+        found = self._find_schedulers(followed) if saved["schedulers"] else []
+        renewed = {id(each.optimizer) for each in found if is_new(each)}
+        stepped = set(renewed)
+        known = [each for each in found if not is_new(each)]
+        for scheduler, state in pair_by_class(known, saved["schedulers"]):
+            if not state or id(scheduler.optimizer) in renewed:
                 continue
-            if any(each is scheduler for each in replayed) and not _is_plateau(scheduler):
+            if replays and followed.is_current(scheduler):
                 counted = state if "last_epoch" in state else state["_schedulers"][0]
                 step_to(scheduler, counted["last_epoch"])
                 stepped.add(id(scheduler.optimizer))
@@ -133,22 +147,28 @@ class UserState:
         # An unbroken run would have added these after that step.
         added = self._groups()[self._saved_groups :] if self._saved_groups else []
         rates = [float(group["lr"]) for group in added]
-        for scheduler in self._find_schedulers() if self.scheduled_optimizers else ():
-            if not _is_plateau(scheduler) and counter_of(scheduler).last_epoch == next_epoch - 1:
+        for scheduler in self.find_counting_schedulers():
+            if counter_of(scheduler).last_epoch == next_epoch - 1:
                 step_to(scheduler, next_epoch)
         for group, rate in zip(added, rates, strict=True):
             _set(group, "lr", rate)
 
+    def find_counting_schedulers(self) -> list[Any]:
+        found = self._find_schedulers() if any(map(is_scheduled, self.optimizers)) else []
+        return [each for each in found if not _is_plateau(each)]
+
     def _groups(self) -> list[dict[str, Any]]:
         return [group for each in self.optimizers for group in each.param_groups]
 
-    def _find_schedulers(self) -> list[Any]:
+    def _find_schedulers(self, followed: FollowedSchedulers | None = None) -> list[Any]:
         """An optimizer does not know its schedulers, and one that needs `len(loader)` is made
         too late for `state=`. So they are looked for among all objects.
         """
         if not self.optimizers:
             return []
         found = find_instances(sys.modules["torch"].optim.lr_scheduler.LRScheduler)
+        places = {id(each): n for n, each in enumerate(followed.schedulers if followed else ())}
+        found.sort(key=lambda each: places.get(id(each), -1))
         inner = {id(part) for each in found for part in getattr(each, "_schedulers", ())}
         return [
             each
@@ -156,6 +176,11 @@ class UserState:
             for each in found
             if getattr(each, "optimizer", None) is optimizer and id(each) not in inner
         ]
+
+
+def is_scheduled(optimizer: Any) -> bool:
+    """Whether a scheduler that counts steps has been made for it. Each such leaves a mark."""
+    return "initial_lr" in optimizer.param_groups[0]
 
 
 def _set(group: dict[str, Any], key: str, value: Any) -> None:
@@ -169,7 +194,7 @@ def _is_plateau(scheduler: Any) -> bool:
     return isinstance(scheduler, sys.modules["torch"].optim.lr_scheduler.ReduceLROnPlateau)
 
 
-def _is_setting(value: object) -> bool:
+def is_setting(value: object) -> bool:
     if isinstance(value, tuple):
         return all(isinstance(each, float) for each in value)
     return isinstance(value, float) or getattr(value, "shape", None) == ()

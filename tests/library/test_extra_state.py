@@ -114,9 +114,10 @@ def test_random_generators_and_slots_take_the_leaders_state(mode):
     assert list(map(draw, end_with(make_generators, mode))) == 2 * [draw(make_generators(1))]
 
 
-def test_random_generators_and_slots_come_back_from_a_checkpoint(mode, tmp_path):
+@pytest.mark.parametrize("is_made_later", [False, True])
+def test_random_generators_and_slots_come_back_from_a_checkpoint(mode, is_made_later, tmp_path):
     for seed in (1, 0):
-        model = Stateful(make_generators(seed))
+        model = Stateful(None if is_made_later and not seed else make_generators(seed))
         with IBSync(model, checkpoint=tmp_path / "last.pt", mode=mode) as sync:
             sync.step()
     assert draw(model.state) == draw(make_generators(1))

@@ -1,6 +1,7 @@
 """A target that goes from one job to the next, or takes another rank's optimizer state."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from ibsync.config.settings import Settings
 from ibsync.engine import _native
 from ibsync.library.async_mode.solver import AsyncSolver
 from ibsync.library.async_mode.torch_target import TorchTarget
+from ibsync.library.model.takeover import Takeover
 from ibsync.sync.merge.policy import MergeOptions
 
 
@@ -35,7 +37,7 @@ def join():
             may_hold=True,
         )
         if hooks:
-            target.hook(solver)
+            target.hook(solver, SimpleNamespace(takeover=Takeover()))
             targets.append(target)
         return context
 

@@ -138,6 +138,37 @@ def test_statistics_of_the_gradients_are_left_alone(name, start, loss):
         assert not copies._copies
 
 
+@pytest.mark.parametrize("name", ["AdamW", "NAdam", "RMSprop", "Adagrad", "Adamax"])
+@pytest.mark.parametrize("scale", [1, 30])
+def test_they_are_left_alone_when_the_weights_have_outgrown_their_first_values(name, scale):
+    for each in (net := make_net()).parameters():
+        each.data /= 15
+    copies = WeightCopies([optimizer := getattr(torch.optim, name)(net.parameters(), 0.003)])
+    copies.note_start()
+    for step in range(260):
+        train(net, optimizer, 1, step, scale, copies.after_step)
+        assert not copies.has_any
+
+
+def test_an_optimizers_running_average_is_that_of_the_merged_weights(device):
+    together = threading.Barrier(2, timeout=PATIENCE_S)
+
+    def work(index, join):
+        weights = nn.Parameter(torch.linspace(-9, 9, 256, device=device))
+        optimizer, seen = torch.optim.ASGD([weights], 0.01, lambd=0, t0=20), []
+        with join(weights, optimizer, merge="mean") as sync:
+            for _ in range(200):  # The merges take back all of these opposite steps.
+                weights.grad = torch.full_like(weights, 2 * index - 1)
+                optimizer.step()
+                seen.append(weights.detach().clone())
+                sync.flush()
+                together.wait()
+        return optimizer.state[weights]["ax"] - torch.stack(seen[20:]).mean(0)
+
+    for future in start_ranks(2, work):
+        assert future.result().abs().max() < 0.05  # With the merges added it is about 1.
+
+
 def test_copies_that_cannot_be_found_are_refused_within_the_first_steps(device):
     errors = [
         each.exception() for each in train_in_step(HiddenMasters, device, torch.float32, 2, 12)

@@ -98,10 +98,13 @@ class AsyncRank(Rank):
     def steps(self) -> int:
         return self._job.resumed_steps + self._job.steps if self._context else self._last_steps
 
+    def sample_weights(self) -> bytes:
+        return self._solver.sample_weights() if self._solver else b""
+
     def start(self, steps: int) -> None:
         super().start(steps)
         assert self._target
-        self._target.hook(self)
+        self._target.hook(self, self._observer.other_states)
 
     def before_step(self, optimizer: object) -> None:
         self._observer.before_step()

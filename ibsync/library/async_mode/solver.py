@@ -117,6 +117,13 @@ class AsyncSolver:
                 self._before_others = Movement()
                 self._before_others.add(self._history.latest, self._history.take_sample())
 
+    def sample_weights(self) -> bytes:
+        if not self._history:
+            return b""
+        with self._target.in_use():
+            values = self._history.take_sample()()
+        return values[: self._history.counts[: self._parameters].sum()].tobytes()
+
     def take_writes_for_steps(self) -> None:
         """Unless they began from loaded weights: then they are a part of that load."""
         if not self._history or self._may_have_loaded(self._history):

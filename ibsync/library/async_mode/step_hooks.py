@@ -1,5 +1,6 @@
 """Hooks a solver into the steps of the user's optimizers."""
 
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,9 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ibsync.errors import InputError
 from ibsync.library.async_mode.probe import Closure
 from ibsync.library.async_mode.targets import StepObserver
-from ibsync.library.model.other_optimizers import OtherOptimizers, list_running_steps
+from ibsync.library.model.other_optimizers import OtherOptimizers, StateKeeper, list_running_steps
+from ibsync.library.model.takeover import TAKEOVER_STEPS
+
+_WATCHED_STEPS = 4  # The last before a takeover would come.
 
 
 class StepHooks:
@@ -25,13 +30,22 @@ class StepHooks:
         optimizers: Sequence[Optimizer],
         list_parameters: Callable[[], Iterable[Tensor]],
         observer: StepObserver,
+        keeper: StateKeeper,
         wrap_closure: Callable[[Closure], Closure],
     ) -> None:
         self._last, self._observer, self._wrap_closure = optimizers[-1], observer, wrap_closure
         self._stepping: set[Optimizer] = set()
         self._has_written = False  # Steps have been taken for writes since the last optimizer's.
+        self._thread = threading.get_ident()  # That of the last step.
+        self._outside_steps = 0  # On that thread, since any step on the model's parameters.
+        self._samples = [b""] * _WATCHED_STEPS
         self._others = OtherOptimizers(
-            optimizers, list_parameters, self._before_other, self._after_step
+            optimizers,
+            list_parameters,
+            keeper,
+            before=self._before_other,
+            after=self._after_step,
+            after_outside=self._after_outside,
         )
         before, after = map(torch.compiler.disable, (self._before_step, self._after_step))
         self._handles = [each.register_step_pre_hook(before) for each in optimizers]
@@ -70,7 +84,23 @@ class StepHooks:
         self._stepping.add(optimizer)
         self._observer.before_step(optimizer)
 
+    def _after_outside(self, optimizer: Optimizer) -> None:
+        """Refuse one that trains copies of the weights, as no step would ever end."""
+        if threading.get_ident() != self._thread:
+            return
+        self._outside_steps += 1
+        if not 0 <= TAKEOVER_STEPS - self._outside_steps < _WATCHED_STEPS:
+            return
+        self._samples[self._outside_steps % _WATCHED_STEPS] = self._observer.sample_weights()
+        if self._outside_steps == TAKEOVER_STEPS and len(set(self._samples)) == _WATCHED_STEPS:
+            raise InputError(
+                f"The weights change with each step of a {type(optimizer).__name__} that holds "
+                "none of the model's parameters, so async mode cannot merge them. Keep masters in "
+                'the state of an optimizer of those parameters, or use mode="sync".'
+            )
+
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        self._thread, self._outside_steps = threading.get_ident(), 0
         if optimizer in self._stepping and not _is_inner_step(optimizer):
             self._stepping.remove(optimizer)
             self._has_written &= optimizer is not self._last

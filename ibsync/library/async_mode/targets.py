@@ -13,6 +13,7 @@ from ibsync.errors import InputError
 from ibsync.library.async_mode.load_detector import WriteFinder
 from ibsync.library.async_mode.weight_history import TensorSpan
 from ibsync.library.model.array import describe_array
+from ibsync.library.other_states import OtherStates
 from ibsync.sync.merge.context import Context, HostContext, Weights
 from ibsync.sync.merge.policy import Assignment, MergeOptions
 
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
 
 class StepObserver(Protocol):
     """Is told what the user's loop does to a target."""
+
+    def sample_weights(self) -> bytes:
+        """Some of the parameters' values. Empty if no other rank can ever join."""
 
     def before_step(self, optimizer: Any) -> None: ...
     def after_step(self, *, is_last: bool) -> None: ...
@@ -86,7 +90,7 @@ class Target:
     def realign_copies(self, exported: bytes) -> None:
         """Fit the optimizers' state, just loaded from another rank, to this rank's weights."""
 
-    def hook(self, observer: StepObserver) -> None:
+    def hook(self, observer: StepObserver, others: OtherStates) -> None:
         """Tell the observer of steps and loads from now on."""
 
     @property

@@ -30,6 +30,7 @@ from ibsync.library.model import extra_state, inventory, serialization
 from ibsync.library.model.array import sparse_zeros
 from ibsync.library.model.instances import find_instances
 from ibsync.library.model.inventory import Item, Role
+from ibsync.library.other_states import OtherStates
 from ibsync.sync.merge.context import Context, HostContext, Weights
 from ibsync.sync.merge.policy import Assignment, MergeOptions
 from ibsync.sync.tensors.contexts import open_parts
@@ -161,10 +162,12 @@ class TorchTarget(Target):
             self._copies.import_offsets(serialization.unpack(exported) if exported else {})
         self.has_aligned_copies = True
 
-    def hook(self, observer: StepObserver) -> None:
+    def hook(self, observer: StepObserver, others: OtherStates) -> None:
         self._observer = observer
         if self._optimizers:
-            hooks = StepHooks(self._optimizers, self._list_tensors, observer, self._wrap_closure)
+            hooks = StepHooks(
+                self._optimizers, self._list_tensors, observer, others, self._wrap_closure
+            )
             self._cleanup.callback(hooks.remove)
         if self._copies:
             load_calls.watch(self._watch_load)

@@ -1,7 +1,7 @@
 """Finds the optimizer state that holds the weights, and moves it when a merge moves them.
 
-Float32 masters, Lookahead's slow weights, an average and a schedule-free iterate are all such
-state. Left behind, it would undo each merge. It is known by its values: it lies near the weights,
+Float32 masters, Lookahead's slow weights and a schedule-free iterate are all such state. Left
+behind, it would undo each merge. It is known by its values: it lies near the weights,
 while momentum and other statistics of the gradients do not.
 """
 
@@ -10,7 +10,7 @@ import itertools
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, MutableMapping, Sequence
 
 import torch
 from torch import Tensor
@@ -23,12 +23,16 @@ from ibsync.library.async_mode.copy_candidates import (
     list_parameters,
     sample,
 )
+from ibsync.library.async_mode.running_averages import RunningAverages
 
 _LEAST_VALUES = 32  # With fewer, only an exact copy is told from chance.
 _NEAR = 0.25  # The squared distance from the weights, as a share of their variance.
 _PARALLEL = 0.99  # A cosine.
+_AVERAGE_CHECK_STEPS = 16  # Two in so many are watched, for the optimizers' own state.
 
-_Kinds = dict[Hashable, list[Copy]]  # Those of one kind are judged together.
+_Offsets = Mapping[str, tuple[Tensor, bool]]
+_Kind = tuple[int, int, Hashable]  # An optimizer's number, a wrapper's depth, and a place in it.
+_Kinds = dict[_Kind, list[Copy]]  # Those of one kind are judged together.
 
 
 class WeightCopies:
@@ -43,11 +47,15 @@ class WeightCopies:
         self._copies: list[Copy] = []  # Of those kinds, each tensor once.
         self._certain: set[Hashable] = set()  # Kinds of state that need not stay near the weights.
         self._first: dict[Tensor, Tensor] = {}  # Samples of the weights before the first step.
-        self._wrappers: dict[Optimizer, list[object]] = {}  # Of those that have begun a step.
+        # Of those that have begun a step.
+        self._wrappers: MutableMapping[Optimizer, list[object]] = weakref.WeakKeyDictionary()
+        # Another rank's offsets, for other optimizers that are yet to step.
+        self._waiting: dict[str, tuple[Tensor, bool]] = {}
         self._slow: Copy | None = None  # One of a wrapper's copies, which stands for all.
         self._last_merged: Tensor | None = None  # Its sample and its parameter's.
         self._given = self._sample_all()  # Before the job's weights replace them.
         self._steps = self._entries = 0
+        self._averages = RunningAverages()
         self._search()
 
     @property
@@ -67,9 +75,14 @@ class WeightCopies:
         """Search this optimizer too, for as long as the script keeps it."""
         if optimizer not in self._others:
             self._others[optimizer] = next(self._numbers)
-            self._kinds, self._copies = {}, []  # They may be all that keeps an earlier one alive.
-            self._search()
+            # These may be all that keeps an earlier one alive.
+            self._kinds, self._copies, self._slow = {}, [], None
+            for each in self._others:
+                self._wrappers.pop(each, None)
+            self.before_step(optimizer)
+            self._apply_offsets(self._waiting, [optimizer])
             self._entries = -1
+        self.before_step(optimizer)
 
     def after_step(self) -> None:
         """Search again if the optimizers may have made new state."""
@@ -81,7 +94,7 @@ class WeightCopies:
         for wrapper in itertools.chain.from_iterable(self._wrappers.values()):
             held = vars(wrapper).values()
             entries += sum(len(each) for each in held if isinstance(each, dict | list))
-        if entries != self._entries or self._steps.bit_count() == 1:
+        if self._averages.after_step() or entries != self._entries or self._steps.bit_count() == 1:
             self._entries = entries
             self._search()
 
@@ -100,20 +113,25 @@ class WeightCopies:
     def export_offsets(self) -> dict[str, tuple[Tensor, bool]]:
         """How far each copy lies from its parameter, and whether it surely is one."""
         offsets = {}
-        for name, kind, copy in self._name_copies(self._kinds):
+        for name, kind, copy in self._name_copies(self._kinds, self._number_optimizers()):
             if (found := copy.find()) is not None:
                 offsets[name] = found - copy.parameter.data.to(found.device), kind in self._certain
         return offsets
 
-    def import_offsets(self, offsets: Mapping[str, tuple[Tensor, bool]]) -> None:
+    def import_offsets(self, offsets: _Offsets) -> None:
         """Put the copies as far from these weights as another rank's lay from its own."""
         for optimizer in self._optimizers:
             self._adopt_wrappers(optimizer, find_wrappers(optimizer))
-        for name, kind, copy in self._name_copies(self._list_candidates()):
+        self._waiting = {} if self._others else dict(offsets)
+        self._apply_offsets(offsets, self._optimizers)
+
+    def _apply_offsets(self, offsets: _Offsets, optimizers: Collection[Optimizer]) -> None:
+        for name, kind, copy in self._name_copies(self._list_candidates(), optimizers):
             if name in offsets and (found := copy.find()) is not None:
                 offset, is_certain = offsets[name]
                 found.copy_(offset.to(found.device) + copy.parameter.data.to(found.device))
                 self._certain |= {kind} if is_certain else set()
+                self._waiting.pop(name, None)
         self._search()
 
     def following(self) -> contextlib.AbstractContextManager[None]:
@@ -133,6 +151,8 @@ class WeightCopies:
             for copy, parameter in pairs:
                 copy.add_(parameter.data.to(copy.device))
             self._last_merged = self._sample_slow()
+            if self._steps % _AVERAGE_CHECK_STEPS < 2:
+                self._averages.before_step({k: v for k, v in self._kinds.items() if not k[1]})
 
     def _sample_slow(self) -> Tensor | None:
         """Samples of a wrapper's copy and of its parameter."""
@@ -173,15 +193,18 @@ class WeightCopies:
                     kinds[index, depth, kind].append(copy)
         return kinds
 
-    def _name_copies(self, kinds: _Kinds) -> Iterator[tuple[str, Hashable, Copy]]:
-        """Give each copy a name that is the same on all ranks."""
-        parameters = (each for optimizer in self._optimizers for each in list_parameters(optimizer))
-        numbers = {each: number for number, each in enumerate(parameters)}
-        others = list(self._others)  # Another rank may have made others.
-        for kind, copies in kinds.items():
-            for copy in copies:
-                if copy.parameter in numbers and copy.holder not in others:
-                    yield repr((kind, numbers[copy.parameter])), kind, copy
+    def _name_copies(
+        self, kinds: _Kinds, optimizers: Collection[Optimizer]
+    ) -> Iterator[tuple[str, _Kind, Copy]]:
+        """Give these optimizers' copies names that are the same on all ranks."""
+        for optimizer, index in self._number_optimizers().items():
+            numbers = {each: number for number, each in enumerate(list_parameters(optimizer))}
+            # Another rank may have made other optimizers before this one.
+            owner = type(optimizer).__name__ if optimizer in self._others else index
+            for kind, copies in kinds.items() if optimizer in optimizers else ():
+                for copy in copies if kind[0] == index else ():
+                    place = numbers.get(copy.parameter), tuple(copy.parameter.shape)
+                    yield repr((owner, kind[1:], place)), kind, copy
 
     def _search(self) -> None:
         self._kinds = {
@@ -190,7 +213,10 @@ class WeightCopies:
             if kind in self._certain or self._holds_weights(kind, copies)
         }
         self._copies, seen = [], set()
-        for copy in itertools.chain.from_iterable(self._kinds.values()):
+        # An average beside another iterate may be what the weights are made from.
+        with_iterates = {kind[0] for kind in self._kinds if kind not in self._averages.kinds}
+        moved = (copies for kind, copies in self._kinds.items() if kind[0] in with_iterates)
+        for copy in itertools.chain.from_iterable(moved):
             if (found := copy.find()) is not None and found.data_ptr() not in seen:
                 seen.add(found.data_ptr())
                 self._copies.append(copy)
@@ -211,22 +237,28 @@ class WeightCopies:
             epsilon = max(epsilon, torch.finfo(found.dtype).eps, torch.finfo(parameter.dtype).eps)
             weights, gradient = sample(parameter), parameter.grad
             has_gradient = gradient is not None and gradient.layout == torch.strided
-            columns = [sample(found).to(weights.device), weights, weights - weights.mean()]
-            columns.append(self._first.get(parameter, weights))
+            columns = [sample(found).to(weights.device)]
+            for each in (weights, self._first.get(parameter, weights)):
+                columns += [each, each - each.mean()]
             columns.append(
                 sample(gradient) if gradient is not None and has_gradient else 0 * weights
             )
             rows.append(torch.stack(columns))
-        values, weights, centred, first, gradients = torch.cat(rows, 1).cpu().double()
+        values, weights, centred, first, first_centred, gradients = (
+            torch.cat(rows, 1).cpu().double()
+        )
 
         def square(each: Tensor) -> float:
             return float(each.square().sum())
 
-        apart = min(square(values - weights), square(values - first) if first.any() else torch.inf)
-        near = _NEAR * square(centred) if len(values) >= _LEAST_VALUES else 0.0
-        holds = apart < max(near, epsilon**2 * square(weights))
-        # Where the loss is mostly the weights' norm, the gradients are near the weights too.
-        holds &= apart < _NEAR * square(values - gradients)
+        def lies_near(target: Tensor, spread: Tensor) -> bool:
+            """By the target's own scale. Beside weights that have grown, all else is small."""
+            near = _NEAR * square(spread) if len(values) >= _LEAST_VALUES else 0.0
+            near = max(near, epsilon**2 * square(target))
+            # Where the loss is mostly the weights' norm, the gradients are near the weights too.
+            return square(values - target) < min(near, _NEAR * square(values - gradients))
+
+        holds = lies_near(weights, centred) or lies_near(first, first_centred)
         # Weights that start at zero are a sum of steps, as momentum is. Time tells those apart.
         if holds and self._steps and square(weights - first) < _NEAR * square(first):
             self._certain.add(kind)

@@ -224,6 +224,11 @@ class Cursor:
         return running or self.consumer.is_in_loop
 
     @property
+    def is_in_mid_epoch(self) -> bool:
+        """Whether the epoch that is under way or comes next has been trained in."""
+        return self._count_in(self.epoch) > 0
+
+    @property
     def is_fetching(self) -> bool:
         return (current := self._pass) is not None and not current.is_abandoned
 

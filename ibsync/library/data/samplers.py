@@ -42,6 +42,11 @@ class SamplerSet:
         return next(each for each in reversed(trained_on) if each.samples == samples)
 
     @property
+    def in_use(self) -> Cursor | None:
+        """The newest cursor whose loop the caller is inside."""
+        return next((each for each in reversed(self.cursors) if each.in_pass), None)
+
+    @property
     def is_behind(self) -> bool:
         """Whether the loop is in an epoch that was over when this rank took the job's place."""
         cursor = self.training

@@ -201,7 +201,7 @@ class AsyncHostLoop(HostLoop):
             return super().export_state()
         if not self._is_sharded or not self.rank.steps:
             return serialization.pack({"optimizers": None, "objects": {}})
-        objects = {k: v for k, v in self._user.export_objects().items() if holds_shards(v)}
+        objects = {k: v for k, v in self._export_objects().items() if holds_shards(v)}
         return serialization.pack({"optimizers": self._export_optimizers(), "objects": objects})
 
     def on_enter(self, state: bytes | bytearray | None) -> None:

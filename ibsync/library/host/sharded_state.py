@@ -86,6 +86,12 @@ class ShardedUserState(UserState):
         self._codec = ShardCodec(wrap)
         super().__init__(optimizer, objects)
 
+    def encode(self, state: Any) -> Any:
+        return self._codec.encode(state)
+
+    def decode(self, state: Any) -> Any:
+        return self._codec.decode(state)
+
     def export_objects(self) -> Any:
         with _reading_shards() if self.objects else contextlib.nullcontext():
             return self._codec.encode(super().export_objects())

@@ -32,10 +32,7 @@ log = logging.getLogger("ibsync")
 
 _Part = tuple[str, str, Any]  # A kind, the name of a class, and the data.
 _ABSENT = object()  # The receiver's state has no such place.
-_STANDARD = (
-    *(dict, list, tuple, collections.OrderedDict, SimpleNamespace, argparse.Namespace),
-    *(random.Random, np.random.RandomState),
-)
+_STANDARD = (*(dict, list, tuple, collections.OrderedDict, SimpleNamespace, argparse.Namespace),)
 _GENERATORS = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
 
 
@@ -110,6 +107,10 @@ def put_together(part: _Part, own: Any, holders: Iterable[type]) -> Any:
     if kind in ("own", "hidden") and own is not _ABSENT:
         return own
     is_alike = type(own).__name__ == name
+    if kind == "generator":
+        made = copy.deepcopy(own) if is_alike else _make_generator(name, data)
+        _set_random_state(made, data)
+        return made
     form: Any = type(own) if is_alike else _find_class(name, holders)
     own, holders = own if is_alike else _ABSENT, [form, *holders]
     if kind == "dict" and issubclass(form, dict):
@@ -123,12 +124,11 @@ def put_together(part: _Part, own: Any, holders: Iterable[type]) -> Any:
     if kind == "module" and isinstance(own, nn.Module):
         own.load_state_dict(put_together(data, dict(own.state_dict()), holders))
         return own
-    if kind == "object" and (is_alike or form is SimpleNamespace or is_plain_class(form)):
+    if kind == "object" and (
+        is_alike or form is SimpleNamespace or is_plain_class(form, slots=True)
+    ):
         made = copy.copy(own) if is_alike else form.__new__(form)
         _set_attributes(made, put_together(data, _get_attributes(made), holders))
-        return made
-    if kind == "generator" and (is_alike or form in _GENERATORS):
-        _set_random_state(made := copy.deepcopy(own) if is_alike else form(), data)
         return made
     raise UnknownClassError(name)
 
@@ -155,6 +155,19 @@ def _get_random_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _make_generator(name: str, state: Any) -> Any:
+    """NumPy's and torch's have one name, and differ in their states."""
+    if name == "Generator" and isinstance(state, dict):
+        bits = {each.__name__: each for each in np.random.BitGenerator.__subclasses__()}
+        if state["bit_generator"] in bits:
+            return np.random.Generator(bits[state["bit_generator"]]())
+    elif name == "Generator" and state.shape == torch.Generator().get_state().shape:
+        return torch.Generator()  # A GPU's has a shorter state.
+    elif name in ("Random", "RandomState"):
+        return random.Random() if name == "Random" else np.random.RandomState()
+    raise UnknownClassError(name)
 
 
 def _set_random_state(generator: Any, state: Any) -> None:

@@ -1,14 +1,16 @@
 """Finds the steps of optimizers that train the model, but that `IBSync` was not given.
 
 A script may make one for a second phase, or call the one inside a wrapper, as SAM's does. A step
-of the job ends with the last given optimizer's. Once that has stood still for `TAKEOVER_STEPS`
-steps of any others, each of theirs ends one.
+of the job ends with the last given optimizer's. After a `Takeover`, each step of any
+other ends one.
 """
 
 import threading
 import traceback
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -19,7 +21,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
-TAKEOVER_STEPS = 64  # More than a GAN's critic or an inner loop, as Reptile's, usually takes.
+from ibsync.library.model.takeover import Takeover
 
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__  # It runs the hooks.
 
@@ -29,8 +31,20 @@ _watchers: list["OtherOptimizers"] = []
 _handles: list[RemovableHandle] = []
 
 
+class StateKeeper(Protocol):
+    """Keeps such optimizers' state for joiners and checkpoints."""
+
+    takeover: Takeover
+
+    def before_step(
+        self, optimizer: Optimizer, locate: Callable[[], object], *, shares_parameters: bool
+    ) -> None: ...
+
+
 class OtherOptimizers:
     """Calls `before` and `after` at each such step that is inside no other optimizer's.
+
+    `after_outside` is for the steps of optimizers that hold none of the model's parameters.
 
     It also tells which steps, of any optimizer, end a step of the job.
     """
@@ -39,12 +53,15 @@ class OtherOptimizers:
         self,
         given: Sequence[Optimizer],
         list_parameters: Callable[[], Iterable[Tensor]],
-        before: Callable[[Optimizer], None],
+        keeper: StateKeeper,
+        *,
+        before: Callable[[Optimizer], None] = lambda _: None,
         after: Callable[[Optimizer], None],
+        after_outside: Callable[[Optimizer], None] = lambda _: None,
     ) -> None:
-        self._given, self._list_parameters = given, list_parameters
-        self.before, self.after = before, after
-        self.steps = 0  # Of any others, since the last given optimizer's.
+        self.takeover = keeper.takeover
+        self._given, self._list_parameters, self._keeper = given, list_parameters, keeper
+        self._before, self._after, self._after_outside = before, after, after_outside
         with _lock:
             if not _watchers:
                 pre, post = map(torch.compiler.disable, (_before_step, _after_step))
@@ -58,15 +75,22 @@ class OtherOptimizers:
             while _handles and not _watchers:
                 _handles.pop().remove()
 
-    def includes(self, optimizer: Optimizer) -> bool:
-        if any(each is optimizer for each in self._given):
-            return False
-        stepped = (id(each) for group in optimizer.param_groups for each in group["params"])
-        return not {*map(id, self._list_parameters())}.isdisjoint(stepped)
+    def before_step(self, optimizer: Optimizer) -> None:
+        if not self._is_other(optimizer) or not self._trains_model(optimizer):
+            return
+        shares = not _identify(optimizer).isdisjoint(_identify(self._given[-1]))
+        self._keeper.before_step(
+            optimizer, lambda: self._locate(optimizer), shares_parameters=shares
+        )
+        self._before(optimizer)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        if self._is_other(optimizer):
+            (self._after if self._trains_model(optimizer) else self._after_outside)(optimizer)
 
     def ends_step(self, optimizer: Optimizer) -> bool:
         """Whether its next step ends one of the job's."""
-        if optimizer is self._given[-1] or self.steps >= TAKEOVER_STEPS:
+        if optimizer is self._given[-1] or self.takeover.is_done:
             return True
         return optimizer not in self._given and self._is_wrapped(optimizer)
 
@@ -74,10 +98,22 @@ class OtherOptimizers:
         """Return whether this step has ended one of the job's."""
         ends_step = self.ends_step(optimizer)
         if optimizer is self._given[-1]:
-            self.steps = 0
+            self.takeover.count_given()
         else:
-            self.steps = TAKEOVER_STEPS if ends_step else self.steps + 1
+            self.takeover.count_other(ends_step=ends_step)
         return ends_step
+
+    def _is_other(self, optimizer: Optimizer) -> bool:
+        return all(each is not optimizer for each in self._given) and len(list_running_steps()) <= 1
+
+    def _trains_model(self, optimizer: Optimizer) -> bool:
+        return not _identify(optimizer).isdisjoint(map(id, self._list_parameters()))
+
+    def _locate(self, optimizer: Optimizer) -> int:
+        """A checksum of where its parameters are in the model."""
+        places = {id(each): n for n, each in enumerate(dict.fromkeys(self._list_parameters()))}
+        groups = [[places.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
+        return zlib.crc32(repr(groups).encode())
 
     def _is_wrapped(self, optimizer: Optimizer) -> bool:
         """Whether the last given optimizer holds it, and so its steps stand for that one's."""
@@ -89,16 +125,15 @@ def list_running_steps() -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _STEP_WRAPPER]
 
 
-def _find_watchers(optimizer: Optimizer) -> list[OtherOptimizers]:
-    found = [each for each in list(_watchers) if each.includes(optimizer)]
-    return found if found and len(list_running_steps()) <= 1 else []
+def _identify(optimizer: Optimizer) -> set[int]:
+    return {id(each) for group in optimizer.param_groups for each in group["params"]}
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
-    for each in _find_watchers(optimizer):
-        each.before(optimizer)
+    for each in list(_watchers):
+        each.before_step(optimizer)
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    for each in _find_watchers(optimizer):
-        each.after(optimizer)
+    for each in list(_watchers):
+        each.after_step(optimizer)

@@ -47,9 +47,12 @@ def find_unsendable(value: object) -> str:
     return ""
 
 
-def is_plain_class(kind: type) -> bool:
+def is_plain_class(kind: type, *, slots: bool = False) -> bool:
     """Whether its objects are only their attributes, so that making one runs none of its code."""
-    return all(_SPECIAL_METHODS.isdisjoint(vars(each)) for each in kind.__mro__[:-1])
+    special = _SPECIAL_METHODS - {"__slots__"} if slots else _SPECIAL_METHODS
+    if slots and getattr(getattr(kind, "__setstate__", None), "__module__", "") == "dataclasses":
+        special -= {"__setstate__"}
+    return all(special.isdisjoint(vars(each)) for each in kind.__mro__[:-1])
 
 
 def bytes_of(tensor: "Tensor | NDArray[Any]") -> "Tensor":

@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ibsync.collectives.group import Group, all_gather_json
 from ibsync.errors import ClusterError, CutOffError, DivergedError, InputError
-from ibsync.library.model.other_optimizers import OtherOptimizers
+from ibsync.library.model.other_optimizers import OtherOptimizers, StateKeeper
 from ibsync.library.sync_mode import collective_values, joining, shared_state, write_tracker
 from ibsync.library.sync_mode.drift import compare_weights
 from ibsync.library.sync_mode.gradients import Gradients, Selection
@@ -77,7 +77,7 @@ class SyncModel:
         if hasattr(self, "_meetings"):
             self._left_in_step |= not self._meetings.at_boundary
         else:
-            self._hook()
+            self._hook(meetings.observer.other_states)
         self._meetings, self._passes = meetings, 0
         self._gradients.set_group(meetings.group)
 
@@ -134,7 +134,7 @@ class SyncModel:
     def _make_gradients(self) -> Gradients:
         return Gradients(self._tensors, self._before_backward, self._rejoin, self._count_wait)
 
-    def _hook(self) -> None:
+    def _hook(self, keeper: StateKeeper) -> None:
         self._writes = write_tracker.WriteTracker(self._tensors)
         self._gradients = self._make_gradients()
         for optimizer in self._optimizers:
@@ -146,8 +146,9 @@ class SyncModel:
                 hook = optimizer.register_load_state_dict_post_hook(self._note_load)
                 self._hooks.append(hook)
         if self._optimizers:
-            callbacks = self._list_parameters, lambda _: None, self._after_other_step
-            self._others = OtherOptimizers(self._optimizers, *callbacks)
+            self._others = OtherOptimizers(
+                self._optimizers, self._list_parameters, keeper, after=self._after_other_step
+            )
             self._hooks.append(self._others)
 
     def _list_parameters(self) -> Iterable[Tensor]:
@@ -346,7 +347,7 @@ class SyncModel:
             if meetings.can_go_on({rank: each.passes for rank, each in statuses.items()}):
                 break
         if meetings.is_new and self._others:
-            self._others.steps = int(max(each.other_steps for each in statuses.values()))
+            self._others.takeover.steps = int(max(each.other_steps for each in statuses.values()))
         if len({each.forms_crc for each in statuses.values()}) > 1:
             joining.check_forms(meetings.group.run(self._gather_forms))
         return statuses
@@ -369,7 +370,7 @@ class SyncModel:
             sent_weights=self._sent_weights,
             writes_crc=writes_crc,
             settings_crc=settings_crc,
-            other_steps=self._others.steps if self._others and not is_joining else 0,
+            other_steps=self._others.takeover.steps if self._others and not is_joining else 0,
             has_loss=loss is not None,
             loss=loss or 0.0,
         )

@@ -1,0 +1,200 @@
+"""Scripts that train in phases, each with a new scheduler or optimizer."""
+
+import threading
+
+import pytest
+import torch
+from library.late import run_with_joiners, wait_for_joiner
+from library.optimizers import LookaheadWrapper, Masters
+from library.problems import assert_same, copy_state, loss_of, make_net
+from library.threads import run_ranks, start_ranks
+from torch.optim import SGD, Adam
+from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR, StepLR
+from torch.utils.data import DataLoader
+
+from harness.processes import PATIENCE_S
+from ibsync import IBSync, InputError
+
+both_modes = pytest.mark.parametrize("mode", ["async", "sync"])
+SAMPLES, BATCH, EPOCHS = 128, 8, 3  # The epochs are those of a phase.
+
+
+class Stopped(Exception):
+    """Ends a script after a checkpoint."""
+
+
+def new_schedule(net, optimizer, steps):
+    return optimizer, OneCycleLR(optimizer, 0.05, steps, cycle_momentum=False), True
+
+
+def new_optimizer(net, _, steps):
+    return (optimizer := Adam(net.parameters(), 0.01)), CosineAnnealingLR(optimizer, steps), True
+
+
+def new_optimizer_by_epochs(net, *_):
+    return (optimizer := Adam(net.parameters(), 0.01)), StepLR(optimizer, 1, 0.5), False
+
+
+def run_script(join, begin_phase, *, follows=True, skips=False, phases=2, on_step=None, stop=None):
+    """After a first phase of plain SGD. Return the weights, and the later phases' rates."""
+    net, rates, scheduler, phase = make_net(), [], None, 0
+    with join(net, optimizer := SGD(net.parameters(), 0.05, 0.5)) as sync:
+        sampler = sync.sampler(SAMPLES)
+        loader = DataLoader(range(SAMPLES), BATCH, sampler=sampler)
+        for epoch in range(sampler.epoch if skips else 0, phases * EPOCHS):
+            if epoch // EPOCHS > phase:
+                phase = epoch // EPOCHS
+                optimizer, scheduler, by_steps = begin_phase(net, optimizer, EPOCHS * len(loader))
+                sync.follow(scheduler) if follows else None
+            for step, rows in enumerate(loader):
+                on_step(sync, epoch, step) if on_step else None
+                optimizer.zero_grad()
+                loss_of(net, rows).backward()
+                optimizer.step()
+                if scheduler:
+                    rates.append(optimizer.param_groups[0]["lr"])
+                    scheduler.step() if by_steps else None
+                if (epoch, step) == stop:
+                    sync.save()
+                    raise Stopped
+            scheduler.step() if scheduler and not by_steps else None
+            if (epoch, None) == stop:
+                sync.save()
+                raise Stopped
+    return copy_state(net), rates
+
+
+@pytest.mark.parametrize("begin_phase", [new_schedule, new_optimizer])
+def test_a_followed_schedule_begins_with_its_phase(begin_phase):
+    def work(follows):
+        return lambda _, join: run_script(join, begin_phase, follows=follows, phases=3)
+
+    assert_same(run_ranks(2, work(True), mode="sync"), run_ranks(2, work(False), mode="sync"))
+    assert_same(work(True)(0, IBSync), work(False)(0, IBSync))
+
+
+def test_a_new_optimizers_schedule_does_not_overrun_on_a_fast_rank(monkeypatch):
+    def begin_phase(net, _, steps):
+        return new_schedule(net, SGD(net.parameters(), 0.1), steps)
+
+    def work(index, join):
+        def wait(sync, epoch, step):
+            assert not index or epoch < EPOCHS or has_ended.wait(PATIENCE_S)
+
+        return len(run_script(join, begin_phase, follows=False, on_step=wait)[1])
+
+    has_ended, close = threading.Event(), IBSync.close
+    monkeypatch.setattr(IBSync, "close", lambda sync: (has_ended.set(), close(sync)))
+    assert run_ranks(2, work)[0] == EPOCHS * SAMPLES // BATCH // 2
+
+
+@both_modes
+@pytest.mark.parametrize("begin_phase", [new_schedule, new_optimizer, new_optimizer_by_epochs])
+@pytest.mark.parametrize("follows", [False, True])
+@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize("stop", [(2, None), (3, None), (4, 5), (5, None), (7, 2)], ids=str)
+def test_a_resumed_job_goes_on_as_an_unbroken_one(
+    mode, begin_phase, follows, skips, stop, tmp_path
+):
+    if skips and stop == (5, None) and begin_phase is not new_optimizer:
+        stop = 6, None  # Nothing would tell a third phase from a longer second one.
+
+    def run(path, **options):
+        def join(*given):
+            return IBSync(*given, mode=mode, checkpoint=path)
+
+        return run_script(join, begin_phase, follows=follows, skips=skips, phases=3, **options)
+
+    weights, rates = run(None)
+    with pytest.raises(Stopped):
+        run(tmp_path / "last.pt", stop=stop)
+    resumed, later_rates = run(tmp_path / "last.pt")
+    assert later_rates == pytest.approx(rates[-len(later_rates) :])
+    torch.testing.assert_close(resumed, weights)
+
+
+@both_modes
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_joiner_gets_the_second_phases_optimizer_and_schedule(mode, skips):
+    may_join, has_a_batch, counts = threading.Event(), threading.Event(), []
+
+    def work(index, join):
+        def begin_phase(*arguments):
+            made.extend(new_optimizer(*arguments))
+            return made
+
+        def on_step(sync, epoch, step):
+            if index:
+                has_a_batch.set()
+            elif (epoch, step) == (EPOCHS + 1, 2):
+                may_join.set()
+                wait_for_joiner(sync, has_a_batch)
+
+        made = []
+        weights, rates = run_script(join, begin_phase, skips=skips, on_step=on_step)
+        counts.append(next(iter(made[0].state.values()))["step"] - len(rates))
+        return weights, rates
+
+    (weights, _), (joined, rates) = run_with_joiners(1, 1, work, may_join, mode=mode)
+    assert_same(weights, joined)
+    assert max(counts) >= SAMPLES // BATCH  # The steps of Adam's that the joiner was given.
+    assert 0.005 < rates[0] < 0.0075 and rates == sorted(rates, reverse=True)
+
+
+def train_on(net, optimizer, loader, epochs):
+    for _ in range(epochs):
+        for rows in loader:
+            optimizer.zero_grad()
+            loss_of(net, rows).backward()
+            optimizer.step()
+
+
+def second_phase(make_optimizer, epochs):
+    def work(_, join):
+        with join(net := make_net(), first := SGD(net.parameters(), 0.001)) as sync:
+            loader = DataLoader(range(512), BATCH, sampler=sync.sampler(512))
+            train_on(net, first, loader, 1)
+            train_on(net, make_optimizer(list(net.parameters())), loader, epochs)
+        return loss_of(net).item(), sync.stats()["steps"]
+
+    return work
+
+
+@both_modes
+def test_a_short_second_phase_is_counted_from_its_first_step(mode):
+    results = run_ranks(2, second_phase(lambda each: SGD(each, 0.01), 1), mode=mode)
+    assert sum(steps for _, steps in results) >= 2 * 512 // BATCH
+
+
+@pytest.mark.parametrize("make", [Masters, lambda each: LookaheadWrapper(SGD(each, 0.05))])
+def test_a_second_phases_copies_of_the_weights_are_followed(make):
+    (alone, _), work = second_phase(make, 3)(0, IBSync), second_phase(make, 6)
+    assert all(loss < 1.5 * alone for loss, _ in run_ranks(2, work))
+
+
+def test_masters_outside_the_model_are_refused_in_a_second_phase_too():
+    class Mixed:
+        def __init__(self, weights):
+            self.weights, self.masters = weights, [each.detach().clone() for each in weights]
+            self.inner, self.zero_grad = SGD(self.masters, 0.01), SGD(weights).zero_grad
+
+        def step(self):
+            for weight, master in zip(self.weights, self.masters, strict=True):
+                master.grad = weight.grad
+            self.inner.step()
+            for weight, master in zip(self.weights, self.masters, strict=True):
+                weight.data.copy_(master)
+
+    for future in start_ranks(2, second_phase(Mixed, 4)):
+        with pytest.raises(InputError, match="SGD that holds none of the model's parameters"):
+            future.result()
+
+
+def test_another_model_may_be_trained_meanwhile():
+    def work(_, join):
+        with join(net := make_net(), SGD(net.parameters(), 0.01)):
+            probe = make_net(1)
+            train_on(probe, SGD(probe.parameters(), 0.01), [slice(16)], 70)
+        return copy_state(net)
+
+    assert_same(run_ranks(2, work), [copy_state(make_net())] * 2)
