@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ibsync.errors import ClosedError, ClusterError, IBSyncError
 from ibsync.library import saved_state
@@ -22,11 +21,9 @@ from ibsync.library.data.samplers import SamplerSet
 from ibsync.library.data.shares import LeasedShare, Share
 from ibsync.library.library_pb2 import Call, CallResult
 from ibsync.library.model import serialization
-from ibsync.library.model.instances import KnownObjects
-from ibsync.library.other_states import OtherStates
 from ibsync.library.rank import Rank
-from ibsync.library.schedules import FollowedSchedulers
-from ibsync.library.user_state import OTHERS, UserState, is_scheduled
+from ibsync.library.script_state import ScriptState
+from ibsync.library.user_state import UserState
 from ibsync.sync.job.job import Job
 
 if TYPE_CHECKING:
@@ -66,14 +63,13 @@ class TrainingLoop:
         self._brought = 0, 0, 0  # The progress of this rank's state, while it has no job.
         self._run = 0  # Rises each time that the job is formed.
         self._saved_steps: int | None = None  # Of the job's checkpoint, until training begins.
-        self._inherited: dict[str, Any] = {}  # To be loaded when the loop reaches the job's place.
-        self._followed = FollowedSchedulers(self)
-        self._known = KnownObjects()
-        self.other_states = OtherStates(self.samplers, self._followed, self._known.is_new)
+        self._script = ScriptState(user, self)
+        self.other_states = self._script.others
         self._last_steps = 0.0  # Once the loop has ended, the steps whose samples count as done.
         self._has_finished = False  # `close` has returned.
         if saved := checkpoint and checkpoint.load():
-            self._take_checkpoint(saved)
+            self._script.import_checkpoint(saved)
+            self._bring(saved["sync"])
         elif resume is not None:
             self._bring(saved_state.read_state(resume))
         self.rank = make_rank(self)
@@ -117,9 +113,7 @@ class TrainingLoop:
         return self._caller.broadcast(value, key)
 
     def follow(self, scheduler: Any) -> None:
-        """If the job has followed it already, the inherited state will tell since when."""
-        is_late = self.own_steps > 0 or "schedules" in self._inherited or self._known.is_listed
-        self._followed.add(scheduler, starts_now=is_late)
+        self._script.follow(scheduler)
 
     def state_dict(self, steps: float = math.inf) -> dict[str, Any]:
         """The samples of only this rank's first so many `steps` count as done."""
@@ -174,7 +168,7 @@ class TrainingLoop:
         """
         self.is_closed, rank = True, self.rank
         rank.hold_exit()
-        self._followed.close()
+        self._script.close()
         try:
             if self._has_entered and (saves or (rank.is_terminated and not self._has_finished)):
                 was_leading = rank.job.is_leader
@@ -214,8 +208,7 @@ class TrainingLoop:
 
     @property
     def caps_passes(self) -> bool:
-        optimizers = [*self._user.optimizers, *self.other_states.optimizers]
-        return any(is_scheduled(each) and not self._followed.follows(each) for each in optimizers)
+        return self._script.has_unfollowed_scheduler
 
     @property
     def spares_peeks(self) -> bool:
@@ -246,14 +239,10 @@ class TrainingLoop:
         return cursor.is_trained_on or not any(c.is_trained_on for c in self.samplers.cursors)
 
     def before_pass(self, cursor: Cursor) -> None:
-        if cursor.is_trained_on and not self.own_steps:
-            if cursor.epoch == cursor.first_epoch - 1:
-                self._known.list_now()
-            elif cursor.is_in_mid_epoch:
-                self._known.forget()
+        self._script.before_pass(cursor)
         is_due = cursor is self.samplers.training and cursor.epoch >= cursor.first_epoch
-        if self._inherited and is_due:
-            self._load_inherited()
+        if self._script.is_waiting and is_due:
+            self._script.load_inherited(self.rank, is_before_pass=not self._is_stepping)
 
     def skip_past_epochs(self) -> None:
         self.samplers.skip_past_epochs()
@@ -339,8 +328,7 @@ class TrainingLoop:
         if state is None:
             self._run = self._brought[0] + 1
             if not self._has_entered:  # A saved schedule is sized for the ranks that began it.
-                first = self._inherited.get("schedules", {}).get("world_size")
-                self.world_size = first or len(job.ranks) * self.processes
+                self.world_size = self._script.saved_world_size or len(job.ranks) * self.processes
             self._rank_steps = self._rank_steps or self._brought[-1] * self.world_size
             self.samplers.restore(self.samplers.save(), must_fit=not self._has_entered)
         else:
@@ -365,8 +353,8 @@ class TrainingLoop:
             self._stepping.acquire()
             self._is_stepping = True
             self.note_update()
-            if self._inherited:
-                self._load_inherited()
+            if self._script.is_waiting:
+                self._script.load_inherited(self.rank, is_before_pass=False)
             self._user.before_step()
             if self._agent.state_wanted_since:
                 self._offer_state()
@@ -401,9 +389,9 @@ class TrainingLoop:
             "saved_steps": self._saved_steps,
             "resumed_steps": self.rank.job.resumed_steps,
             "broadcasts": self._caller.export(),
-            "objects": {} if is_fresh else self._export_objects(),
-            "optimizers": self._export_optimizers() if sends_optimizers else None,
-            "schedules": None if is_fresh else self._export_schedules(),
+            "objects": {} if is_fresh else self._script.export_objects(),
+            "optimizers": self._script.export_optimizers(self.rank) if sends_optimizers else None,
+            "schedules": None if is_fresh else self._script.export_schedules(),
         }
         return serialization.pack(state)
 
@@ -424,19 +412,6 @@ class TrainingLoop:
     def _offer_state(self) -> None:
         self._agent.offer_state(self.export_state())
 
-    def _export_schedules(self) -> Any:
-        """Until its first pass, a loop that has resumed may not have made its scheduler yet."""
-        if inherited := self._inherited.get("schedules"):
-            return inherited
-        own = self._user.export_schedules(self._followed)
-        if origins := self._followed.export_origins():
-            own["origins"] = origins
-        is_sized = own["schedulers"] or origins or self.caps_passes
-        return own | {"world_size": self.world_size} if is_sized else own
-
-    def _export_objects(self) -> dict[str, Any]:
-        return self._user.export_objects() | {OTHERS: self._user.encode(self.other_states.export())}
-
     def _import_state(self, state: dict[str, Any]) -> None:
         sync = state["sync"]
         self._run, self._is_stopped = sync["run"], sync["stopped"]
@@ -448,46 +423,7 @@ class TrainingLoop:
         self._caller.restore(state["broadcasts"])
         if len(state["unmerged"]):
             self.rank.import_unmerged(state["unmerged"].tobytes())
-        self._user.import_objects(state["objects"])
-        if self.own_steps:  # Its own optimizers and schedulers fit the place of its loop.
-            return
-        if others := state["objects"].get(OTHERS):
-            self.other_states.restore(self._user.decode(others))
-        if state["optimizers"] or self.is_late:
-            self._load_optimizers(state["optimizers"] or ([], np.zeros(0, np.uint8)))
-        # A restarted script may yet load its old checkpoint, and step a scheduler in empty epochs.
-        kept = ("objects", "optimizers", "schedules") if self.is_late else ("schedules",)
-        self._inherited = {key: state[key] for key in kept if state[key]}
-
-    def _load_inherited(self) -> None:
-        inherited, self._inherited = self._inherited, {}
-        if self.is_late and not self._is_stepping:
-            self.rank.before_save()  # Discards weights that were loaded, before they cost a batch.
-        self._user.import_objects(inherited.get("objects", {}))
-        if "optimizers" in inherited:
-            self._load_optimizers(inherited["optimizers"])
-        if "schedules" in inherited:
-            saved, cursor = inherited["schedules"], self.samplers.training
-            followed, is_new = self._followed, self._known.is_new
-            followed.import_origins(saved.get("origins", ()), is_new)
-            # The script may have been given more epochs since, which only its own scheduler knows.
-            self._user.import_schedules(saved, followed, is_new, replays="is_from_file" in saved)
-            if cursor and not self._is_stepping:
-                self._user.finish_epoch(cursor.epoch)
-
-    def _export_optimizers(self) -> tuple[list[Any], NDArray[np.uint8]]:
-        return self._user.export_optimizers(), np.frombuffer(self.rank.export_copies(), np.uint8)
-
-    def _load_optimizers(self, exported: tuple[list[Any], NDArray[np.uint8]]) -> None:
-        self._user.import_optimizers(exported[0])
-        self.rank.realign_copies(exported[1].tobytes())
-
-    def _take_checkpoint(self, saved: dict[str, Any]) -> None:
-        self._user.import_checkpoint(saved)
-        self.other_states.restore(self._user.decode(saved.get(OTHERS)), is_from_file=True)
-        if saved_schedules := saved.get("schedules"):
-            self._inherited = {"schedules": saved_schedules | {"is_from_file": True}}
-        self._bring(saved["sync"])
+        self._script.import_state(state, self.rank)
 
     def _bring(self, sync: dict[str, Any]) -> None:
         """Come to the job with weights that are of this `state_dict`."""
@@ -524,15 +460,7 @@ class TrainingLoop:
 
     def _collect(self, state: dict[str, Any]) -> dict[str, Any]:
         """All of a checkpoint but the model."""
-        optimizers, objects = self._user.export_optimizers(), self._export_objects()
-        if self.other_states.takeover.is_plain and not objects[OTHERS]["states"]:
-            del objects[OTHERS]
-        return {
-            "optimizer": optimizers[0] if len(optimizers) == 1 else optimizers,
-            "sync": state,
-            "schedules": self._export_schedules(),
-            **objects,
-        }
+        return {"sync": state, **self._script.export_checkpoint()}
 
 
 @contextlib.contextmanager

@@ -93,6 +93,7 @@ def test_a_new_optimizers_schedule_does_not_overrun_on_a_fast_rank(monkeypatch):
 @pytest.mark.parametrize("follows", [False, True])
 @pytest.mark.parametrize("skips", [False, True])
 @pytest.mark.parametrize("stop", [(2, None), (3, None), (4, 5), (5, None), (7, 2)], ids=str)
+@pytest.mark.filterwarnings("ignore:Detected call of")  # Of a scheduler, in an empty epoch.
 def test_a_resumed_job_goes_on_as_an_unbroken_one(
     mode, begin_phase, follows, skips, stop, tmp_path
 ):

@@ -201,8 +201,9 @@ class AsyncHostLoop(HostLoop):
             return super().export_state()
         if not self._is_sharded or not self.rank.steps:
             return serialization.pack({"optimizers": None, "objects": {}})
-        objects = {k: v for k, v in self._export_objects().items() if holds_shards(v)}
-        return serialization.pack({"optimizers": self._export_optimizers(), "objects": objects})
+        objects = {k: v for k, v in self._script.export_objects().items() if holds_shards(v)}
+        optimizers = self._script.export_optimizers(self.rank)
+        return serialization.pack({"optimizers": optimizers, "objects": objects})
 
     def on_enter(self, state: bytes | bytearray | None) -> None:
         """Each process takes its shards from its own state, and all else from the first's.
