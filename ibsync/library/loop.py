@@ -124,6 +124,7 @@ class TrainingLoop:
             "view": self.rank.job.view.epoch,
             "stopped": self.stopped,
             "samplers": self.samplers.save(steps),
+            **self._script.export_origins(),
         }
 
     def load_state_dict(self, given: object) -> None:
@@ -132,6 +133,7 @@ class TrainingLoop:
             self.samplers.skip_past_epochs()
             return
         self.samplers.roll_back(state["samplers"])
+        self._script.import_origins(state)
         self._is_stopped = state["stopped"]
         self._rank_steps = state["steps"] * self.world_size
         self.rank.resume(state["steps"])
@@ -430,6 +432,7 @@ class TrainingLoop:
         self._brought, self._saved_steps = saved_state.progress_of(sync), sync["steps"]
         self._is_stopped = sync["stopped"]
         self.samplers.restore(sync["samplers"], must_fit=True)
+        self._script.import_origins(sync)
         if self._is_stopped:
             log.info("The checkpoint is of a job that stop() has ended, so its samplers are empty")
 

@@ -21,6 +21,7 @@ def read_state(state: object) -> dict[str, Any]:
         and isinstance(state.get("stopped"), bool)
         and isinstance(state.get("samplers"), list)
         and all(map(_is_place, state["samplers"]))
+        and _are_origins(state.get("origins", []))
     ):
         raise InputError(
             f"This is not a state_dict of IBSync in format {VERSION} or earlier. "
@@ -59,6 +60,18 @@ def _upgrade_place(place: Mapping[str, int]) -> dict[str, Any]:
         "restarts": 0,
         "earlier": 0,
     }
+
+
+def _are_origins(origins: object) -> bool:
+    """Each followed scheduler's class, and the job's progress when its phase began."""
+
+    def is_origin(pair: object) -> bool:
+        match pair:
+            case [str(), None | {"steps": int() | float(), "done": list()}]:
+                return True
+        return False
+
+    return isinstance(origins, list) and all(map(is_origin, origins))
 
 
 def _is_place(place: Any) -> bool:

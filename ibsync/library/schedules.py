@@ -131,7 +131,7 @@ def _find_origin(host: ScheduleHost) -> dict[str, Any]:
         done[each.samples] += (
             each.job_total if each.is_in_mid_epoch else whole
         ) * each.is_trained_on
-    return {"steps": host.ddp_steps, "done": dict(done)}
+    return {"steps": host.ddp_steps, "done": [[*each] for each in done.items()]}
 
 
 class _Follower:
@@ -159,7 +159,7 @@ class _Follower:
 
     def _find_target(self) -> int | None:
         host, cursor = self._host, self._host.samplers.training
-        origin: dict[str, Any] = self.origin or {"steps": 0, "done": {}, "count": 0}
+        origin: dict[str, Any] = self.origin or {"steps": 0, "done": [], "count": 0}
         first: int = origin["count"]
         if cursor and not (self._interval or cursor.are_shards):
             # Only a whole interval tells its length, and one at either end of a pass may not be.
@@ -182,7 +182,7 @@ class _Follower:
             epochs, rest = divmod(total, cursor.samples)
             return epochs * each_epoch + min(each_epoch, rest // (host.world_size * self._interval))
 
-        return first + count_at(done) - count_at(origin["done"].get(cursor.samples, 0))
+        return first + count_at(done) - count_at(dict(origin["done"]).get(cursor.samples, 0))
 
 
 class _Plateau:

@@ -4,6 +4,7 @@ A script makes its schedulers only after `IBSync`, and a restarted one may yet l
 checkpoint. So a state that a rank has taken waits until its loop has reached the job's place.
 """
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,8 +48,9 @@ class ScriptState:
 
     def follow(self, scheduler: Any) -> None:
         """If the job has followed it already, the inherited state will tell since when."""
-        has_begun = self._host.own_steps or "schedules" in self._inherited or self._known.is_listed
-        self._followed.add(scheduler, starts_now=bool(has_begun))
+        is_told = "origins" in self._inherited.get("schedules", ())
+        has_begun = self._host.own_steps > 0 or self._known.is_listed
+        self._followed.add(scheduler, starts_now=is_told or has_begun)
 
     def close(self) -> None:
         self._followed.close()
@@ -71,10 +73,22 @@ class ScriptState:
         if inherited := self._inherited.get("schedules"):
             return inherited
         own = self._user.export_schedules(self._followed)
-        if origins := self._followed.export_origins():
+        origins = self._followed.export_origins()
+        if self._host.own_steps:  # Before that, the script may not have followed any yet.
             own["origins"] = origins
         is_sized = own["schedulers"] or origins or self.has_unfollowed_scheduler
         return own | {"world_size": self._host.world_size} if is_sized else own
+
+    def export_origins(self) -> dict[str, Any]:
+        """For a `state_dict`: where the followed schedules began, if any is of a later phase."""
+        waiting = self._inherited.get("schedules", {}).get("origins")
+        origins = copy.deepcopy(waiting or self._followed.export_origins())
+        return {"origins": origins} if any(origin for _, origin in origins) else {}
+
+    def import_origins(self, state: Mapping[str, Any]) -> None:
+        if origins := copy.deepcopy(state.get("origins")):
+            schedules = self._inherited.get("schedules", {"schedulers": [], "settings": []})
+            self._inherited["schedules"] = schedules | {"origins": origins}
 
     def export_checkpoint(self) -> dict[str, Any]:
         optimizers, objects = self._user.export_optimizers(), self.export_objects()
@@ -115,7 +129,7 @@ class ScriptState:
             followed.import_origins(saved.get("origins", ()), is_new)
             # The script may have been given more epochs since, which only its own scheduler knows.
             self._user.import_schedules(saved, followed, is_new, replays="is_from_file" in saved)
-            if is_before_pass and (cursor := self._host.samplers.training):
+            if is_before_pass and saved["schedulers"] and (cursor := self._host.samplers.training):
                 self._user.finish_epoch(cursor.epoch)
 
     def _load_optimizers(self, exported: _Optimizers, rank: Rank) -> None:

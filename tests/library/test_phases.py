@@ -1,9 +1,11 @@
 """Scripts that train in phases, each with a new scheduler or optimizer."""
 
+import json
 import threading
 
 import pytest
 import torch
+from library import wrapped
 from library.late import run_with_joiners, wait_for_joiner
 from library.optimizers import LookaheadWrapper, Masters
 from library.problems import assert_same, copy_state, loss_of, make_net
@@ -199,3 +201,60 @@ def test_another_model_may_be_trained_meanwhile():
         return copy_state(net)
 
     assert_same(run_ranks(2, work), [copy_state(make_net())] * 2)
+
+
+def test_all_ranks_follow_from_the_jobs_start_after_a_resume_from_the_scripts_own_file():
+    def work(_, join):
+        optimizer = SGD((net := make_net()).parameters(), 0.05)
+        with join(net, optimizer, mode="sync", resume=saved) as sync:
+            loader = DataLoader(range(SAMPLES), BATCH, sampler=(sampler := sync.sampler(SAMPLES)))
+            scheduler = sync.follow(CosineAnnealingLR(optimizer, 2 * len(loader)))
+            assert sampler.epoch == bool(saved)
+            for rows in loader:
+                train_on(net, optimizer, [rows], 1)
+                scheduler.step()
+        return sync.state_dict(), scheduler.last_epoch
+
+    saved = None
+    saved = run_ranks(2, work)[0][0]
+    assert [count for _, count in run_ranks(2, work)] == [SAMPLES // BATCH] * 2
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_scripts_own_file_tells_where_the_second_phase_began(is_loaded):
+    def run(saved, end):
+        optimizer = SGD((net := make_net()).parameters(), 0.05)
+        with IBSync(net, optimizer, resume=None if is_loaded else saved) as sync:
+            sync.load_state_dict(saved) if saved and is_loaded else None
+            loader = DataLoader(range(SAMPLES), BATCH, sampler=(sampler := sync.sampler(SAMPLES)))
+            train_on(net, optimizer, loader, 2 - sampler.epoch)
+            scheduler = sync.follow(CosineAnnealingLR(optimizer, 100))
+            for _ in range(sampler.epoch, end):
+                for rows in loader:
+                    train_on(net, optimizer, [rows], 1)
+                    scheduler.step()
+        return json.loads(json.dumps(sync.state_dict())), scheduler.last_epoch
+
+    assert run(run(None, 3)[0], 4)[1] == run(None, 4)[1] == 2 * SAMPLES // BATCH
+
+
+def train_host(kind, mode, path, epochs):
+    net, scheduler = wrapped.wrap(bare := wrapped.Net(0), kind), None
+    with IBSync(net, optimizer := SGD(net.parameters(), 0.01), mode=mode, checkpoint=path) as sync:
+        loader = DataLoader(range(16), 2, sampler=(sampler := sync.sampler(16)))
+        for epoch in range(sampler.epoch, epochs):
+            if epoch and not scheduler:
+                optimizer = Adam(bare.last.parameters())
+                scheduler = sync.follow(StepLR(optimizer, 5))
+            for rows in loader:
+                wrapped.take_step(net, optimizer, rows)
+                scheduler.step() if scheduler else None
+    return [int(each["step"]) for each in optimizer.state.values()], scheduler.last_epoch
+
+
+@both_modes
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_all_processes_of_a_host_resume_a_second_phase(kind, mode, tmp_path):
+    for epochs, steps in ((2, 4), (3, 8)):
+        host = wrapped.Processes(2, train_host, kind, mode, tmp_path / "last.pt", epochs)
+        assert host.results() == [([steps] * 2, steps)] * 2

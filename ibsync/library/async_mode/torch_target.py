@@ -6,7 +6,7 @@ import dataclasses
 import hashlib
 import itertools
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -166,7 +166,7 @@ class TorchTarget(Target):
         self._observer = observer
         if self._optimizers:
             hooks = StepHooks(
-                self._optimizers, self._list_tensors, observer, others, self._wrap_closure
+                self._optimizers, self._list_parameters, observer, others, self._wrap_closure
             )
             self._cleanup.callback(hooks.remove)
         if self._copies:
@@ -298,6 +298,10 @@ class TorchTarget(Target):
 
     def _list_tensors(self) -> list[Tensor]:
         return [*self._model.named.values(), *(item.whole for item in self._model.items)]
+
+    def _list_parameters(self) -> Iterable[Tensor]:
+        """What an optimizer may hold, in an order that is the same in all processes."""
+        return self._list_tensors()
 
     def _merged_parts(self) -> list[Part]:
         """A frozen tensor's is empty."""

@@ -1,7 +1,7 @@
 """A share of a wrapped model, as `IBSync` keeps it in step."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -62,6 +62,9 @@ class ShareTarget(TorchTarget):
         for name, values in tensors.items():
             self._model.overwrite(name, values, own.get(name))
         extra_state.load(self._model.modules(), extra_states)
+
+    def _list_parameters(self) -> Iterable[Tensor]:
+        return self._model.parameters.values()
 
     def _find_tensors(self, model: nn.Module | Mapping[str, Tensor]) -> ShareTensors:
         return ShareTensors(self._wrap, self._index)
