@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ibsync.library.data.samplers import SamplerSet
-from ibsync.library.model.takeover import Takeover
+from ibsync.library.model.takeover import PLAIN, Takeover
 from ibsync.library.schedules import FollowedSchedulers, counter_of, step_to
 from ibsync.library.user_state import UserState, is_setting
 
@@ -86,7 +86,7 @@ class OtherStates:
         """Take another rank's `export`, or None for a job that has used no other optimizer."""
         if self._has_stepped:
             return
-        self.takeover.restore(*([exported["takeover"]] if exported else []))
+        self.takeover.restore(exported["takeover"] if exported else PLAIN)
         states = exported["states"] if exported else {}
         self._waiting = {key: {"is_from_file": is_from_file} | each for key, each in states.items()}
 

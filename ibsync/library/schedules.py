@@ -126,11 +126,10 @@ def _find_origin(host: ScheduleHost) -> dict[str, Any]:
     """The job's progress, at which a later phase's schedule begins."""
     done: dict[int, int] = defaultdict(int)
     for each in host.samplers.cursors:
-        # Between passes, other ranks may be a little before or behind.
-        whole = round(each.job_total / each.samples) * each.samples
-        done[each.samples] += (
-            each.job_total if each.is_in_mid_epoch else whole
-        ) * each.is_trained_on
+        total = each.job_total if each.is_trained_on else 0
+        if not each.is_in_mid_epoch:  # Other ranks may be a little before or behind.
+            total = round(total / each.samples) * each.samples
+        done[each.samples] += total
     return {"steps": host.ddp_steps, "done": [[*each] for each in done.items()]}
 
 

@@ -82,10 +82,11 @@ class UserState:
 
     def export_optimizers(self) -> list[Any]:
         """One that cannot be sent is None."""
-        return [_if_sendable(each, optimizer_state.export(each)) for each in self.optimizers]
+        states = [_if_sendable(each, optimizer_state.export(each)) for each in self.optimizers]
+        return list(self.encode(states))
 
     def import_optimizers(self, states: list[Any]) -> None:
-        for optimizer, state in zip(self.optimizers, states, strict=False):
+        for optimizer, state in zip(self.optimizers, self.decode(states), strict=False):
             if state is not None:
                 optimizer_state.load(optimizer, state)
 

@@ -100,12 +100,6 @@ class ShardedUserState(UserState):
         own = self.objects.keys() & states.keys()
         super().import_objects({name: self._codec.decode(states[name]) for name in own})
 
-    def export_optimizers(self) -> Any:
-        return self._codec.encode(super().export_optimizers())
-
-    def import_optimizers(self, states: list[Any]) -> None:
-        super().import_optimizers(self._codec.decode(states))
-
 
 @contextlib.contextmanager
 def _reading_shards() -> Iterator[None]:

@@ -32,7 +32,7 @@ log = logging.getLogger("ibsync")
 
 _Part = tuple[str, str, Any]  # A kind, the name of a class, and the data.
 _ABSENT = object()  # The receiver's state has no such place.
-_STANDARD = (*(dict, list, tuple, collections.OrderedDict, SimpleNamespace, argparse.Namespace),)
+_STANDARD = dict, list, tuple, collections.OrderedDict, SimpleNamespace, argparse.Namespace
 _GENERATORS = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
 
 

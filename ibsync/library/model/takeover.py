@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 TAKEOVER_STEPS = 64  # More than a GAN's critic or an inner loop, as Reptile's, usually takes.
+PLAIN = False, True, False  # The `export` of a job that has used only the given optimizers.
 
 
 class Takeover:
@@ -41,7 +42,6 @@ class Takeover:
     def export(self) -> list[bool]:
         return [self.is_done, self._has_given_stepped, self._has_other_stepped]
 
-    def restore(self, exported: Sequence[bool] = (False, True, False)) -> None:
-        """The default is of a plain job."""
+    def restore(self, exported: Sequence[bool]) -> None:
         is_done, self._has_given_stepped, self._has_other_stepped = exported
         self.steps = TAKEOVER_STEPS * is_done
