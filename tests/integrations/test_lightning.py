@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from harness.processes import free_port, wait_until
 
@@ -296,6 +297,8 @@ def test_fabric_shares_the_data_and_resumes(ranks, mode):
     slow = {"waits": {"0.0": "a@0.20"}} if mode == "async" else {}
     first = ranks.run_peers({}, slow, mode=mode, fabric=True, options={})
     assert_one_job(first, 2)
+    place = torch.load(ranks.folder / "last.ckpt")["ibsync"]["samplers"][0]
+    assert place["done"] == [[0, 2 * SAMPLES]]
     rest = ranks.run_peers({}, {}, mode=mode, fabric=True, epochs=3)
     assert_one_job(rest, 1)
     assert [each["validations"] for each in first + rest] == [[276] * 2] * 2 + [[276]] * 2

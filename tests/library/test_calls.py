@@ -60,6 +60,22 @@ def test_a_barrier_waits_for_all_also_after_set_epoch(mode):
     run_ranks(3, work)
 
 
+def test_after_a_flush_and_a_barrier_every_rank_knows_all_that_is_done():
+    def work(_, join):
+        with join(zeros()) as sync:
+            sampler, done = sync.sampler(48), []
+            for _ in range(20):
+                for _ in DataLoader(range(48), 2, sampler=sampler):
+                    sync.step()
+                sync.flush()
+                sync.barrier()
+                done.append(sampler.samples_done)
+                sync.barrier(key="before the next epoch")
+            return done
+
+    assert run_ranks(3, work) == [list(range(48, 21 * 48, 48))] * 3
+
+
 @both_modes
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_call_survives_a_death(mode, victim):

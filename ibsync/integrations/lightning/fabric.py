@@ -136,15 +136,16 @@ class FabricStrategy(BaseStrategy, DDPStrategy):
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
         """The file also gets the job's step count and the samplers' places."""
+        merges = self.is_running and not self.is_lockstep
+        if merges and self.meeting:  # The file is to have, and to count, the others' last steps.
+            self.running.flush()
+            self.barrier()
         if self.job:
             epochs = [each.stream_epoch for each in self._loaders]
             streams = {"starts": stream.export_starts(self), "epochs": epochs}
             state = {**state, "ibsync": self.job.state_dict(), "ibsync.streams": streams}
-        if self.is_running and not self.is_lockstep:
-            if self.meeting:  # The leader's weights are to have the others' last steps.
-                self.running.flush()
-                self.barrier()
-            self.running.flush()
+        if merges:
+            self.running.flush()  # So that the weights hold all that the places count.
         state = self._convert_stateful_objects_in_state(state, filter=filter or {})
         is_after_end = self.job is not None and not self.is_running
         if self.is_global_zero or (is_after_end and not self.host_rank):

@@ -44,7 +44,10 @@ class LoopLeader:
             self._changed.add(key)
 
     def updates(self, *, to_all: bool) -> dict[int, LoopUpdate]:
-        """Return what to send, by rank. Without `to_all`, mere progress waits for a later call."""
+        """Return what to send, by rank. Without `to_all`, mere progress waits for a later call.
+
+        It never waits past the end of a user's call, after which a checkpoint may be written.
+        """
         statuses = self._statuses
         if not self._ranks <= statuses.keys():
             return {}
@@ -56,18 +59,23 @@ class LoopLeader:
         def update_for(rank: int) -> LoopUpdate:
             return updates.setdefault(rank, LoopUpdate(closed=closed, stop=news[1]))
 
+        def add_leases(*, to_all: bool) -> None:
+            for key in self._changed:
+                leases = self._tables[key].updates(self._training(), to_all=to_all)
+                for rank, lease in leases.items():
+                    update_for(rank).leases.append(lease)
+                    if lease.granted:
+                        self._leased.add(rank)
+
         for rank in self._ranks if is_news else ():
             update_for(rank)
-        for key in self._changed:
-            leases = self._tables[key].updates(self._training(), to_all=to_all or is_news)
-            for rank, lease in leases.items():
-                update_for(rank).leases.append(lease)
-                if lease.granted:
-                    self._leased.add(rank)
-        if to_all:
-            self._changed.clear()
-        for rank, result in self._end_calls().items():
+        add_leases(to_all=False)  # First, since calls wait for a rank that has a lease.
+        results = self._end_calls()
+        for rank, result in results.items():
             update_for(rank).result.CopyFrom(result)
+        if to_all or is_news or results:
+            add_leases(to_all=True)
+            self._changed.clear()
         return updates
 
     def pass_on(self, holder: LeaseHolder) -> None:
