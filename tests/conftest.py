@@ -56,6 +56,8 @@ def pytest_configure():
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     # In a shell's background it is ignored, and the commands under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Unbuffered, `print` writes word by word, and another thread's log can split a line.
+    os.environ.pop("PYTHONUNBUFFERED", None)
     os.environ["IBSYNC_KEY"] = "the tests' key"  # The user's own file is left alone.
     for name in [name for name in os.environ if name.startswith(("NCCL_IB_", "NCCL_SOCKET_"))]:
         del os.environ[name]  # ibsync honours them, and a cluster's would steer the tests.

@@ -41,7 +41,8 @@ async def stay(job, path, finishing):
     while not finishing:
         view = job.view
         name = f"{view.generation}-{view.members[0].incarnation}-{view.epoch}"
-        print(f"In view {name} as rank {job.rank} of {len(view.members)} from {weights[0]:g}")
+        place = f"rank {job.rank} of {len(view.members)}"
+        print(f"In view {name} as {place} from {weights[0]:g}", flush=True)
         await job.until(lambda: finishing or job.view is not view)  # noqa: B023
     await job.converge()
     await job.conclude()
@@ -65,7 +66,7 @@ async def run(progress=0, net="", clients=None, server=None, port=None, peers=No
             return await stay(job, path, finishing)
         except CutOffError as error:
             launch = await job.suspend()
-            print(f"Suspended: {error}")
+            print(f"Suspended: {error}", flush=True)
         finally:
             await job.close()
 

@@ -19,7 +19,7 @@ class Place(NamedTuple):
 
 
 def command(**keywords):
-    return [sys.executable, "-u", Path(__file__).with_name("idle_rank.py"), json.dumps(keywords)]
+    return [sys.executable, Path(__file__).with_name("idle_rank.py"), json.dumps(keywords)]
 
 
 def place(rank):
