@@ -17,6 +17,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ibsync.sync.merge.oscillation import OscillationDetector
+
 Weights = NDArray[np.float32]
 
 _DRIFT_LIMIT = 0.033  # At the full rate.
@@ -72,6 +74,7 @@ class RateController:
         self._momentum = 1.0  # The cosine between this solver's last two changes.
         self._activity = 1.0  # Fades while the others bring next to nothing.
         self._response = self._movement = 0.0  # Decaying sums, whose ratio is the curvature.
+        self._oscillation = OscillationDetector()
         self._last: _Merge | None = None
 
     def update(
@@ -82,6 +85,8 @@ class RateController:
             return
         with np.errstate(all="ignore"):
             growth = self._measure(sample, age)
+        if not self._own_steps:  # The others' first changes are on their way, and like this one.
+            self._speed = max(self._speed, self._own_speed * rate * solvers)
         # With momentum, a gradient goes on acting over the following steps' movement too.
         expected = self._speed * age * growth * (0.1 + self._momentum)
         self.drift = max(expected, 0.6 * self.drift)  # Movement comes in bursts.
@@ -93,17 +98,20 @@ class RateController:
         self.step_gain += (self.gain / (rate * age * steps) - self.step_gain) / 8
         self._own_steps += steps
         drift, gain = max(self.drift / _DRIFT_LIMIT, 1e-6), max(self.gain, 1e-6)
+        self._oscillation.update(self._momentum, growth, drift)
 
         def toward(factor: float) -> float:
             """A new rate shows only `age` merges later, so each merge goes a part of the way."""
             return rate * math.pow(min(factor, 4.0), 0.5 / age)
 
-        by_drift = 1 / (drift * rate ** (1 / _DRIFT_ROOT))
+        by_drift = self._oscillation.part / (drift * rate ** (1 / _DRIFT_ROOT))
         warmed = self._own_steps * solvers / _WARM_UP_STEPS
         part = _FIRST_DRIFT_PART + (1 - _FIRST_DRIFT_PART) * warmed
         by_warm_up = max(part * by_drift, self._own_steps / _WARM_UP_OWN_STEPS / rate)
         stable = toward(min(by_drift, by_warm_up, _GAIN_LIMIT / gain))
         room = self._own_speed / max(self._speed, 1e-9) / (rate * solvers) ** (1 / _DRIFT_ROOT)
+        # Near the most that is measured, the others may move much further than they seem to.
+        room *= max(0.0, 1 - (self._own_speed / _MOST_MOVEMENT) ** 2)
         one_step = min(max(toward(room), 1 / solvers), toward(_ONE_STEP_GAIN_LIMIT / gain))
         self.rate = min(max(stable, one_step, _LEAST_SHARE / solvers), 1.0)
         strain = max(drift / _FULL_OVERLAP_DRIFT, gain / _FULL_OVERLAP_GAIN) / rate
