@@ -12,12 +12,10 @@ from typing import Any
 
 from ibsync.library.data.samplers import SamplerSet
 from ibsync.library.model.takeover import PLAIN, Takeover
-from ibsync.library.schedules import FollowedSchedulers, counter_of, step_to
+from ibsync.library.schedules import FollowedSchedulers, counter_of, has_ended, step_to
 from ibsync.library.user_state import UserState, is_setting
 
 log = logging.getLogger("ibsync")
-
-_LAST_PART = 0.01  # Of a schedule. A followed one may end its last pass a few steps short.
 
 
 @dataclass
@@ -130,7 +128,5 @@ def _list_set_by_hand(optimizer: Any) -> list[dict[str, Any]]:
 def _is_over(saved: Mapping[str, Any], epoch: int) -> bool:
     """Whether its schedule has ended in an earlier epoch, so that a like optimizer is a new one."""
     states = [state for _, state in saved["schedules"]["schedulers"] if state]
-    ends = [(each.get("total_steps", each.get("T_max")), each) for each in states]
-    return saved["last_epoch"] < epoch and any(
-        end and each["last_epoch"] >= (1 - _LAST_PART) * end for end, each in ends
-    )
+    epochs = saved["last_epoch"] - saved["first_epoch"] + 1
+    return saved["last_epoch"] < epoch and any(has_ended(each, epochs) for each in states)

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from ibsync.errors import InputError
@@ -107,6 +107,23 @@ def pair_by_class(objects: Sequence[Any], saved: Sequence[Any]) -> list[tuple[An
 def counter_of(scheduler: Any) -> Any:
     """The scheduler whose `last_epoch` counts this one's steps. A chain has no count of its own."""
     return scheduler if hasattr(scheduler, "last_epoch") else scheduler._schedulers[0]
+
+
+def find_end(state: Mapping[str, Any]) -> int | None:
+    """The count at which a scheduler with this `state_dict` has finished, if it ever does."""
+    end: int | None = state.get("total_steps", state.get("T_max"))
+    return end
+
+
+def has_ended(state: Mapping[str, Any], epochs: int) -> bool:
+    """Whether a scheduler that has this state after so many `epochs` has none to go.
+
+    A followed one may end its last pass a few steps short.
+    """
+    if not (end := find_end(state)):
+        return False
+    count: int = state["last_epoch"]
+    return end - count < count / max(1, epochs) / 2
 
 
 def step_to(scheduler: Any, count: int) -> None:

@@ -5,7 +5,7 @@ checkpoint. So a state that a rank has taken waits until its loop has reached th
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ class ScriptState:
         self._user, self._host = user, host
         self._followed, self._known = FollowedSchedulers(host), KnownObjects()
         self.others = OtherStates(host.samplers, self._followed, self._known.is_new)
+        self._before_loop = KnownObjects()  # Those made before the script asked for its epoch.
         self._inherited: dict[str, Any] = {}
 
     @property
@@ -54,6 +55,11 @@ class ScriptState:
 
     def close(self) -> None:
         self._followed.close()
+
+    def before_loop(self) -> None:
+        """The script asks in which epoch to go on, and so will make no empty passes."""
+        if "schedules" in self._inherited and not self._before_loop.is_listed:
+            self._before_loop.list_now()
 
     def before_pass(self, cursor: Cursor) -> None:
         if cursor.is_trained_on and not self._host.own_steps:
@@ -122,15 +128,25 @@ class ScriptState:
         if is_before_pass and rank.job.joined_late:
             rank.before_save()  # Discards weights that were loaded, before they cost a batch.
         self._user.import_objects(inherited.get("objects", {}))
+        saved, followed = inherited.get("schedules"), self._followed
+        is_new = self._tell_new(saved)
         if "optimizers" in inherited:
-            self._load_optimizers(inherited["optimizers"], rank)
-        if saved := inherited.get("schedules"):
-            followed, is_new = self._followed, self._known.is_new
+            with self._user.keeping_settings(is_new):
+                self._load_optimizers(inherited["optimizers"], rank)
+        if saved:
             followed.import_origins(saved.get("origins", ()), is_new)
             # The script may have been given more epochs since, which only its own scheduler knows.
             self._user.import_schedules(saved, followed, is_new, replays="is_from_file" in saved)
             if is_before_pass and saved["schedulers"] and (cursor := self._host.samplers.training):
                 self._user.finish_epoch(cursor.epoch)
+
+    def _tell_new(self, saved: Mapping[str, Any] | None) -> Callable[[Any], bool]:
+        """Return a test for the schedulers of a phase that the job has yet to begin."""
+        cursor = self._host.samplers.training
+        if self._known.is_listed or not saved or not cursor or cursor.is_in_mid_epoch:
+            return self._known.is_new
+        repeats = self._user.find_repeats(saved, self._followed, cursor.epoch)
+        return lambda each: each in repeats and self._before_loop.is_new(each)
 
     def _load_optimizers(self, exported: _Optimizers, rank: Rank) -> None:
         self._user.import_optimizers(exported[0])

@@ -1,14 +1,22 @@
 """The user's optimizers, schedulers and other objects, as they go to joiners and checkpoints."""
 
+import contextlib
 import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ibsync.errors import InputError
 from ibsync.library.model import optimizer_state, serialization
 from ibsync.library.model.instances import find_instances
-from ibsync.library.schedules import FollowedSchedulers, counter_of, pair_by_class, step_to
+from ibsync.library.schedules import (
+    FollowedSchedulers,
+    counter_of,
+    find_end,
+    has_ended,
+    pair_by_class,
+    step_to,
+)
 
 log = logging.getLogger("ibsync")
 
@@ -26,6 +34,7 @@ class UserState:
             raise InputError('state= takes a dict of objects by name, such as {"scaler": scaler}.')
         self.objects = dict(objects or {})
         self._saved_groups = 0  # How many parameter groups the imported schedules had.
+        self._renewed: set[int] = set()  # The optimizers to which they did not apply, by id.
         self._next_epoch: int | None = None  # For a `finish_epoch` that waits for parameter groups.
         for name, each in self.objects.items():
             if not isinstance(name, str) or name in _RESERVED:
@@ -108,6 +117,30 @@ class UserState:
         ]
         return {"schedulers": schedulers, "settings": settings if schedulers else []}
 
+    def find_repeats(
+        self, saved: Mapping[str, Any], followed: FollowedSchedulers, epochs: int
+    ) -> list[Any]:
+        """The unused schedulers of the same length as a saved one that has ended in `epochs`."""
+        found = self._find_schedulers(followed) if saved["schedulers"] else []
+        return [
+            scheduler
+            for scheduler, state in pair_by_class(found, saved["schedulers"])
+            if state and has_ended(state, epochs)
+            if find_end(vars(scheduler)) == find_end(state) and not scheduler.last_epoch
+        ]
+
+    @contextlib.contextmanager
+    def keeping_settings(self, is_new: Callable[[Any], bool]) -> Iterator[None]:
+        """Keep what new schedulers have set in their optimizers, while those are loaded."""
+        kept = [
+            (optimizer, [dict(group) for group in optimizer.param_groups])
+            for optimizer in (each.optimizer for each in self._find_schedulers() if is_new(each))
+        ]
+        yield
+        for optimizer, groups in kept:
+            for group, own in zip(optimizer.param_groups, groups, strict=False):
+                group.update({key: each for key, each in own.items() if is_setting(each)})
+
     def import_schedules(
         self,
         saved: Mapping[str, Any],
@@ -123,7 +156,7 @@ class UserState:
         self._saved_groups = len(saved["settings"])
         found = self._find_schedulers(followed) if saved["schedulers"] else []
         renewed = {id(each.optimizer) for each in found if is_new(each)}
-        stepped = set(renewed)
+        self._renewed, stepped = renewed, set(renewed)
         known = [each for each in found if not is_new(each)]
         for scheduler, state in pair_by_class(known, saved["schedulers"]):
             if not state or id(scheduler.optimizer) in renewed:
@@ -149,7 +182,8 @@ class UserState:
         added = self._groups()[self._saved_groups :] if self._saved_groups else []
         rates = [float(group["lr"]) for group in added]
         for scheduler in self.find_counting_schedulers():
-            if counter_of(scheduler).last_epoch == next_epoch - 1:
+            is_behind = counter_of(scheduler).last_epoch == next_epoch - 1
+            if is_behind and id(scheduler.optimizer) not in self._renewed:
                 step_to(scheduler, next_epoch)
         for group, rate in zip(added, rates, strict=True):
             _set(group, "lr", rate)

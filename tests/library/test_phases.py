@@ -99,7 +99,7 @@ def test_a_new_optimizers_schedule_does_not_overrun_on_a_fast_rank(monkeypatch):
 def test_a_resumed_job_goes_on_as_an_unbroken_one(
     mode, begin_phase, follows, skips, stop, tmp_path
 ):
-    if skips and stop == (5, None) and begin_phase is not new_optimizer:
+    if skips and stop == (5, None) and begin_phase is new_optimizer_by_epochs:
         stop = 6, None  # Nothing would tell a third phase from a longer second one.
 
     def run(path, **options):
@@ -114,6 +114,50 @@ def test_a_resumed_job_goes_on_as_an_unbroken_one(
     resumed, later_rates = run(tmp_path / "last.pt")
     assert later_rates == pytest.approx(rates[-len(later_rates) :])
     torch.testing.assert_close(resumed, weights)
+
+
+def resume_at(stop, epochs, make_before, make_within, path):
+    """Return the rates in an unbroken run, and in one that resumes after `stop`."""
+
+    def run(path, end):
+        rates, optimizer = [], SGD((net := make_net()).parameters(), 0.05)
+        with IBSync(net, optimizer, checkpoint=path) as sync:
+            loader = DataLoader(range(16), BATCH, sampler=(sampler := sync.sampler(16)))
+            scheduler = make_before(optimizer)
+            for epoch in range(sampler.epoch, end):
+                scheduler = make_within(net, optimizer, epoch, scheduler) or scheduler
+                for rows in loader:
+                    train_on(net, scheduler.optimizer, [rows], 1)
+                    rates.append(scheduler.optimizer.param_groups[0]["lr"])
+                    scheduler.step()
+        return rates
+
+    return run(None, epochs), run(path, stop) + run(path, epochs)
+
+
+def test_a_cosine_that_was_made_before_the_loop_goes_on_past_its_end(tmp_path):
+    def make(optimizer):
+        return CosineAnnealingLR(optimizer, 4)
+
+    unbroken, resumed = resume_at(2, 4, make, lambda *_: None, tmp_path / "last.pt")
+    assert resumed == pytest.approx(unbroken)
+
+
+def test_a_long_schedule_is_not_taken_to_have_ended_before_its_last_epoch(tmp_path):
+    def make(net, _, epoch, scheduler):
+        return scheduler or CosineAnnealingLR(Adam(net.parameters(), 0.01), 240)
+
+    unbroken, resumed = resume_at(119, 120, lambda _: None, make, tmp_path / "last.pt")
+    assert resumed == pytest.approx(unbroken)
+
+
+@pytest.mark.parametrize("stop", [1, 2])
+def test_each_epoch_may_have_a_cycle_of_its_own(stop, tmp_path):
+    def make(_, optimizer, *__):
+        return OneCycleLR(optimizer, 0.05, 2, pct_start=0.9)
+
+    unbroken, resumed = resume_at(stop, 3, lambda _: None, make, tmp_path / "last.pt")
+    assert resumed == pytest.approx(unbroken)
 
 
 @both_modes
