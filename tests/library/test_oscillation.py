@@ -74,6 +74,10 @@ def test_a_noisy_batch_a_warm_up_and_a_swing_of_its_own_keep_the_limit(merge):
     assert part_after(merge) == 1
 
 
+def test_a_growth_that_noisy_batches_often_bring_keeps_the_limit():
+    assert part_after(*[(0.95, 1, 1), (0.95, 1.3, 1)] * 30, (0.3, 1.4, 1)) == 1
+
+
 def test_a_swing_lowers_the_limit_by_its_growth_and_not_for_ever():
     assert part_after((0.3, 2.5, 1)) < 0.3 < 0.7 < part_after((0.3, 1.3, 1)) < 1
     assert part_after(*[(0, 4, 1)] * 3, *[(0.95, 1, 1)] * 120) == 1
