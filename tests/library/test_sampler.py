@@ -291,6 +291,39 @@ def test_batch_samplers(is_sampler):
         assert train(sync, loader, 2) + train(sync, loader) == order(100, 0)
 
 
+class ByBudget(BatchSampler):
+    """Batches of 3, 4 and 5 in turn. It drops a last one that is short."""
+
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        indices = iter(self.sampler)
+        for size in itertools.cycle([3, 4, 5]):
+            if len(batch := list(itertools.islice(indices, size))) < size:
+                return
+            yield batch
+
+
+@both_modes
+@pytest.mark.parametrize(
+    "workers", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}]
+)
+def test_a_batch_sampler_of_the_users_loses_nothing_that_workers_fetch_ahead(mode, workers):
+    def make_loader():
+        return DataLoader(torch.arange(98), batch_sampler=ByBudget(sampler), **workers)
+
+    with IBSync(zeros(), mode=mode) as sync:
+        sampler = sync.sampler(98)
+        loader = make_loader()
+        seen = train(sync, loader, 3) + train(sync, loader, 3)
+        saved = sync.state_dict()
+    with IBSync(zeros(), mode=mode, resume=saved) as sync:
+        sampler = sync.sampler(98)
+        assert seen + train(sync, make_loader()) == order(98, 0)[:96]
+        assert sampler.epoch == 1
+
+
 @both_modes
 @pytest.mark.parametrize("loop", ["from the sampler", "from 0", "with set_epoch"])
 def test_a_joiner_takes_up_the_present_epoch_and_repeats_nothing(mode, loop):

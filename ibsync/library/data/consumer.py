@@ -19,6 +19,9 @@ class Consumer:
     drops_last = False
     is_loader = False
 
+    def note_taken(self, taken: int) -> None:
+        """It is about to have so many indices."""
+
     def used(self, taken: int) -> int:
         return taken
 
@@ -64,6 +67,28 @@ class _LoaderConsumer(Consumer):
         self._last_count = self._attributes.get("_num_yielded", 0)
 
 
+class _PrefetchingConsumer(Consumer):
+    """One pass of a `DataLoader` with workers, whose batch sampler makes batches of any size."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._loader = _LoaderConsumer(iterator, None)  # It counts batches.
+        self._attributes = vars(iterator)
+        self._taken = [0]  # For the first 0, 1, 2 and so on of the batches.
+
+    def note_taken(self, taken: int) -> None:
+        batches = self._attributes["_send_idx"] + 1
+        self._taken += self._taken[-1:] * (batches + 1 - len(self._taken))
+        self._taken[batches] = taken
+
+    def used(self, taken: int) -> int:
+        batches = self._loader.used(len(self._taken) - 1)
+        # What it took after its last batch, it has dropped.
+        is_through = not self._loader.is_gone and batches == self._attributes["_send_idx"]
+        if is_through:
+            self._taken[batches] = taken
+        return self._taken[batches]
+
+
 def find_consumer() -> Consumer:
     """Return what is taking the first index of a pass. Call it from the sampler's generator."""
     if (data := sys.modules.get("torch.utils.data")) is None:
@@ -73,13 +98,19 @@ def find_consumer() -> Consumer:
         if frame.f_code.co_name not in ("__iter__", "_next_index"):
             continue
         caller = frame.f_locals.get("self")
-        if batcher is None and isinstance(caller, data.BatchSampler):
+        if batcher is None and isinstance(caller, data.BatchSampler) and _is_sized(caller):
             batcher = caller
         elif isinstance(caller, data.dataloader._BaseDataLoaderIter):
             # A batch sampler of another kind may sort or pool, so its batches tell no count.
-            is_counted = batcher is not None or not caller._auto_collation
-            return _LoaderConsumer(caller, batcher) if is_counted else Consumer()
+            if batcher is not None or not caller._auto_collation:
+                return _LoaderConsumer(caller, batcher)
+            return _PrefetchingConsumer(caller) if caller._num_workers else Consumer()
     return Consumer()
+
+
+def _is_sized(batcher: Any) -> bool:
+    """A subclass of `BatchSampler` may set none of its attributes."""
+    return hasattr(batcher, "batch_size") and hasattr(batcher, "drop_last")
 
 
 def is_peeking() -> bool:

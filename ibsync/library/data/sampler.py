@@ -286,6 +286,7 @@ class Cursor:
             while not is_spared and (numbers := self._take(current)):
                 for number in numbers:
                     current.given += 1
+                    current.consumer.note_taken(current.given)
                     yield self._index_of(number)
                     if self._pass is not current and not self._resume(current):
                         return
