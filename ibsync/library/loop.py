@@ -247,7 +247,6 @@ class TrainingLoop:
             self._script.load_inherited(self.rank, is_before_pass=not self._is_stepping)
 
     def skip_past_epochs(self) -> None:
-        self._script.before_loop()
         self.samplers.skip_past_epochs()
 
     def _make_share(self, key: LedgerKey, order: str, are_shards: bool) -> Share:

@@ -127,6 +127,9 @@ def _list_set_by_hand(optimizer: Any) -> list[dict[str, Any]]:
 
 def _is_over(saved: Mapping[str, Any], epoch: int) -> bool:
     """Whether its schedule has ended in an earlier epoch, so that a like optimizer is a new one."""
-    states = [state for _, state in saved["schedules"]["schedulers"] if state]
+    schedules = saved["schedules"]
+    states = zip(schedules["schedulers"], schedules.get("counts", ()), strict=False)
     epochs = saved["last_epoch"] - saved["first_epoch"] + 1
-    return saved["last_epoch"] < epoch and any(has_ended(each, epochs) for each in states)
+    return saved["last_epoch"] < epoch and any(
+        state and has_ended(state, count, epochs) for (_, state), count in states
+    )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from ibsync.errors import InputError
+from ibsync.library.data.sampler import Cursor
 from ibsync.library.data.samplers import SamplerSet
 
 
@@ -76,6 +77,18 @@ class FollowedSchedulers:
         alike = [f for f in self._followers if f.scheduler.optimizer is scheduler.optimizer]
         return any(f.scheduler is scheduler and f.origin == alike[-1].origin for f in alike)
 
+    def count_after_pass(self, scheduler: Any) -> int | None:
+        """Between passes, a followed scheduler's count once all ranks have finished the last.
+
+        Its own may be a few steps short of that.
+        """
+        found = (each for each in self._followers if each.scheduler is scheduler)
+        return follower.count_after_pass() if (follower := next(found, None)) else None
+
+    def list_unsaved(self, origins: Sequence[Any]) -> list[Any]:
+        """Those that the script has followed beyond as many as the job had."""
+        return [each.scheduler for each in self._followers[len(origins) :]]
+
     def export_origins(self) -> list[Any]:
         return [[type(each.scheduler).__name__, each.origin] for each in self._followers]
 
@@ -109,21 +122,26 @@ def counter_of(scheduler: Any) -> Any:
     return scheduler if hasattr(scheduler, "last_epoch") else scheduler._schedulers[0]
 
 
-def find_end(state: Mapping[str, Any]) -> int | None:
-    """The count at which a scheduler with this `state_dict` has finished, if it ever does."""
-    end: int | None = state.get("total_steps", state.get("T_max"))
-    return end
+def list_lengths(state: Mapping[str, Any]) -> list[int]:
+    """The sizes of a schedule and its parts, from its `state_dict`."""
+    own = [state[key] for key in ("total_steps", "T_max", "total_iters") if key in state]
+    return own + [size for part in state.get("_schedulers", ()) for size in list_lengths(part)]
 
 
-def has_ended(state: Mapping[str, Any], epochs: int) -> bool:
-    """Whether a scheduler that has this state after so many `epochs` has none to go.
+def has_ended(state: Mapping[str, Any], count: int | None, epochs: int) -> bool:
+    """Whether a saved schedule, which has had so many whole `epochs`, is just at its end.
 
-    A followed one may end its last pass a few steps short.
+    `count` is from `FollowedSchedulers.count_after_pass`.
     """
-    if not (end := find_end(state)):
+    if "last_epoch" not in state:
         return False
-    count: int = state["last_epoch"]
-    return end - count < count / max(1, epochs) / 2
+    count = count or state["last_epoch"]
+    count += count == epochs - 1  # It counts epochs, and was saved before its step.
+    start = 0
+    if milestones := state.get("_milestones"):  # A sequence ends with its last part.
+        start, state = milestones[-1], state["_schedulers"][-1]
+    length: int | None = state.get("total_steps", state.get("T_max"))
+    return count - start == length
 
 
 def step_to(scheduler: Any, count: int) -> None:
@@ -173,6 +191,12 @@ class _Follower:
         else:
             step_to(self.scheduler, target)
 
+    def count_after_pass(self) -> int | None:
+        cursor = self._host.samplers.training
+        if not (cursor and self._interval) or cursor.are_shards or cursor.is_in_mid_epoch:
+            return None
+        return self._count_for(cursor, cursor.samples)
+
     def _find_target(self) -> int | None:
         host, cursor = self._host, self._host.samplers.training
         origin: dict[str, Any] = self.origin or {"steps": 0, "done": [], "count": 0}
@@ -188,11 +212,17 @@ class _Follower:
             self._interval = self._interval or host.own_steps - self._first_steps
             steps = host.ddp_steps - origin["steps"]
             return first + int(steps / self._interval) if self._interval else None
-        batch = cursor.consumer.batch
+        return self._count_for(cursor, 1)
+
+    def _count_for(self, cursor: Cursor, unit: int) -> int:
+        """The count for the job's samples, rounded to a multiple of `unit`."""
+        host, batch = self._host, cursor.consumer.batch
+        origin: dict[str, Any] = self.origin or {"done": []}
+        first: int = origin.get("count", 0)
         padded = cursor.length + (0 if cursor.consumer.drops_last else -cursor.length % batch)
         each_epoch = max(1, padded // self._interval)
         alike = [each for each in host.samplers.cursors if each.samples == cursor.samples]
-        done = sum(each.job_total for each in alike if each.is_trained_on)
+        done = round(sum(each.job_total for each in alike if each.is_trained_on) / unit) * unit
 
         def count_at(total: int) -> int:
             epochs, rest = divmod(total, cursor.samples)

@@ -28,7 +28,6 @@ class ScriptState:
         self._user, self._host = user, host
         self._followed, self._known = FollowedSchedulers(host), KnownObjects()
         self.others = OtherStates(host.samplers, self._followed, self._known.is_new)
-        self._before_loop = KnownObjects()  # Those made before the script asked for its epoch.
         self._inherited: dict[str, Any] = {}
 
     @property
@@ -55,11 +54,6 @@ class ScriptState:
 
     def close(self) -> None:
         self._followed.close()
-
-    def before_loop(self) -> None:
-        """The script asks in which epoch to go on, and so will make no empty passes."""
-        if "schedules" in self._inherited and not self._before_loop.is_listed:
-            self._before_loop.list_now()
 
     def before_pass(self, cursor: Cursor) -> None:
         if cursor.is_trained_on and not self._host.own_steps:
@@ -145,8 +139,10 @@ class ScriptState:
         cursor = self._host.samplers.training
         if self._known.is_listed or not saved or not cursor or cursor.is_in_mid_epoch:
             return self._known.is_new
-        repeats = self._user.find_repeats(saved, self._followed, cursor.epoch)
-        return lambda each: each in repeats and self._before_loop.is_new(each)
+        new = self._user.find_repeats(saved, self._followed, cursor.epoch)
+        if origins := saved.get("origins"):
+            new += self._followed.list_unsaved(origins)
+        return new.__contains__
 
     def _load_optimizers(self, exported: _Optimizers, rank: Rank) -> None:
         self._user.import_optimizers(exported[0])

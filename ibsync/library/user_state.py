@@ -12,8 +12,8 @@ from ibsync.library.model.instances import find_instances
 from ibsync.library.schedules import (
     FollowedSchedulers,
     counter_of,
-    find_end,
     has_ended,
+    list_lengths,
     pair_by_class,
     step_to,
 )
@@ -107,26 +107,32 @@ class UserState:
 
     def export_schedules(self, followed: FollowedSchedulers) -> dict[str, Any]:
         """The schedulers' states, and the settings that they have given the optimizers."""
+        found = self._find_schedulers(followed)
         schedulers = [
-            [type(each).__name__, _if_sendable(each, each.state_dict())]
-            for each in self._find_schedulers(followed)
+            [type(each).__name__, _if_sendable(each, each.state_dict())] for each in found
         ]
         settings = [
             {key: value for key, value in group.items() if is_setting(value)}
             for group in self._groups()
         ]
-        return {"schedulers": schedulers, "settings": settings if schedulers else []}
+        counts = [followed.count_after_pass(each) for each in found]
+        return {"schedulers": schedulers, "counts": counts, "settings": settings if found else []}
 
     def find_repeats(
         self, saved: Mapping[str, Any], followed: FollowedSchedulers, epochs: int
     ) -> list[Any]:
-        """The unused schedulers of the same length as a saved one that has ended in `epochs`."""
+        """The unused `OneCycleLR`s whose saved like has ended in so many `epochs`.
+
+        Any other schedule may be meant to go on past its end.
+        """
         found = self._find_schedulers(followed) if saved["schedulers"] else []
+        counted = zip(saved["schedulers"], saved.get("counts", ()), strict=False)
+        named = [(name, (state, count)) for (name, state), count in counted]
         return [
             scheduler
-            for scheduler, state in pair_by_class(found, saved["schedulers"])
-            if state and has_ended(state, epochs)
-            if find_end(vars(scheduler)) == find_end(state) and not scheduler.last_epoch
+            for scheduler, (state, count) in pair_by_class(found, named)
+            if state and "total_steps" in state and has_ended(state, count, epochs)
+            if scheduler.total_steps == state["total_steps"] and not scheduler.last_epoch
         ]
 
     @contextlib.contextmanager
@@ -149,7 +155,7 @@ class UserState:
         *,
         replays: bool,
     ) -> None:
-        """If it `replays`, followed schedulers keep their sizes, and step up to the saved count.
+        """If it `replays`, followed or resized schedulers step up to the saved count.
 
         An optimizer with a new scheduler has begun another phase, and is left as it is.
         """
@@ -161,7 +167,11 @@ class UserState:
         for scheduler, state in pair_by_class(known, saved["schedulers"]):
             if not state or id(scheduler.optimizer) in renewed:
                 continue
-            if replays and followed.is_current(scheduler):
+            is_resized = list_lengths(state) != list_lengths(scheduler.state_dict())
+            is_replayed = followed.is_current(scheduler) or (
+                is_resized and not followed.follows(scheduler.optimizer)
+            )
+            if replays and is_replayed:
                 counted = state if "last_epoch" in state else state["_schedulers"][0]
                 step_to(scheduler, counted["last_epoch"])
                 stepped.add(id(scheduler.optimizer))

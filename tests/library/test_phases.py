@@ -1,5 +1,6 @@
 """Scripts that train in phases, each with a new scheduler or optimizer."""
 
+import functools
 import json
 import threading
 
@@ -116,16 +117,16 @@ def test_a_resumed_job_goes_on_as_an_unbroken_one(
     torch.testing.assert_close(resumed, weights)
 
 
-def resume_at(stop, epochs, make_before, make_within, path):
+def resume_at(stop, epochs, make, path):
     """Return the rates in an unbroken run, and in one that resumes after `stop`."""
 
     def run(path, end):
         rates, optimizer = [], SGD((net := make_net()).parameters(), 0.05)
         with IBSync(net, optimizer, checkpoint=path) as sync:
             loader = DataLoader(range(16), BATCH, sampler=(sampler := sync.sampler(16)))
-            scheduler = make_before(optimizer)
-            for epoch in range(sampler.epoch, end):
-                scheduler = make_within(net, optimizer, epoch, scheduler) or scheduler
+            scheduler = None
+            for _ in range(sampler.epoch, end):
+                scheduler = make(sync, net, optimizer, scheduler)
                 for rows in loader:
                     train_on(net, scheduler.optimizer, [rows], 1)
                     rates.append(scheduler.optimizer.param_groups[0]["lr"])
@@ -135,29 +136,81 @@ def resume_at(stop, epochs, make_before, make_within, path):
     return run(None, epochs), run(path, stop) + run(path, epochs)
 
 
-def test_a_cosine_that_was_made_before_the_loop_goes_on_past_its_end(tmp_path):
-    def make(optimizer):
-        return CosineAnnealingLR(optimizer, 4)
+@pytest.mark.parametrize("stop", [2, 3])
+def test_a_cosine_goes_on_past_its_end(stop, tmp_path):
+    def make(sync, _, optimizer, scheduler):
+        return scheduler or sync.follow(CosineAnnealingLR(optimizer, 4))
 
-    unbroken, resumed = resume_at(2, 4, make, lambda *_: None, tmp_path / "last.pt")
+    unbroken, resumed = resume_at(stop, 4, make, tmp_path / "last.pt")
     assert resumed == pytest.approx(unbroken)
 
 
-def test_a_long_schedule_is_not_taken_to_have_ended_before_its_last_epoch(tmp_path):
-    def make(net, _, epoch, scheduler):
-        return scheduler or CosineAnnealingLR(Adam(net.parameters(), 0.01), 240)
+@pytest.mark.parametrize(("steps", "epochs"), [(240, 120), (7, 4)])
+def test_a_schedule_has_not_ended_while_it_has_a_step_left(steps, epochs, tmp_path):
+    def make(_, net, __, scheduler):
+        return scheduler or CosineAnnealingLR(Adam(net.parameters(), 0.01), steps)
 
-    unbroken, resumed = resume_at(119, 120, lambda _: None, make, tmp_path / "last.pt")
+    unbroken, resumed = resume_at(epochs - 1, epochs, make, tmp_path / "last.pt")
     assert resumed == pytest.approx(unbroken)
 
 
 @pytest.mark.parametrize("stop", [1, 2])
 def test_each_epoch_may_have_a_cycle_of_its_own(stop, tmp_path):
-    def make(_, optimizer, *__):
+    def make(_, __, optimizer, ___):
         return OneCycleLR(optimizer, 0.05, 2, pct_start=0.9)
 
-    unbroken, resumed = resume_at(stop, 3, lambda _: None, make, tmp_path / "last.pt")
+    unbroken, resumed = resume_at(stop, 3, make, tmp_path / "last.pt")
     assert resumed == pytest.approx(unbroken)
+
+
+def run_phases(join, make, lengths, stop=None):
+    """Each phase has a loop of its own, and the script passes through all. Return the rates."""
+    rates, optimizer = [], SGD((net := make_net()).parameters(), 0.05)
+    with join(net, optimizer) as sync:
+        loader = DataLoader(range(SAMPLES), BATCH, sampler=(sampler := sync.sampler(SAMPLES)))
+        for phase, length in enumerate(lengths[:stop]):
+            optimizer.param_groups[0]["lr"] = 0.05
+            scheduler = make(sync, optimizer, length * len(loader))
+            for _ in range(sampler.epoch, sum(lengths[: phase + 1])):
+                for rows in loader:
+                    train_on(net, optimizer, [rows], 1)
+                    rates.append(optimizer.param_groups[0]["lr"])
+                    scheduler.step()
+    return rates
+
+
+def test_a_phase_with_a_loop_of_its_own_begins_its_schedule_after_a_resume(tmp_path):
+    def make(sync, optimizer, _):
+        return sync.follow(StepLR(optimizer, 5))
+
+    join = functools.partial(IBSync, checkpoint=tmp_path / "last.pt")
+    resumed = run_phases(join, make, [2, 2], stop=1) + run_phases(join, make, [2, 2])
+    assert resumed == pytest.approx(run_phases(IBSync, make, [2, 2]))
+
+
+@pytest.mark.parametrize(
+    "kind", [CosineAnnealingLR, lambda each, steps: OneCycleLR(each, 0.1, steps)]
+)
+def test_more_epochs_stretch_a_schedule_that_is_not_followed(kind, tmp_path):
+    def make(_, optimizer, steps):
+        return kind(optimizer, steps)
+
+    join = functools.partial(IBSync, checkpoint=tmp_path / "last.pt")
+    first, rest = run_phases(join, make, [2]), run_phases(join, make, [3])
+    assert rest == pytest.approx(run_phases(IBSync, make, [3])[len(first) :])
+
+
+def test_a_fast_and_a_slow_rank_save_a_followed_cycle_as_ended(tmp_path):
+    def work(index, join):
+        def begin(*given):
+            return join(*given, checkpoint=tmp_path / "last.pt")
+
+        return run_script(begin, new_schedule, skips=True, phases=phases)[1]
+
+    phases = 2
+    run_ranks(2, work)
+    phases = 3
+    assert max(max(each, default=0) for each in run_ranks(2, work)) > 0.025
 
 
 @both_modes
