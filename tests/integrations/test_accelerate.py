@@ -244,8 +244,12 @@ def test_a_loop_that_finds_its_epoch_from_a_count_has_the_rest_of_the_job(
 ):
     before = save_on_a_fast_leader(job)
     (job.folder / "step_30").rename(job.folder / folder)
-    job.start("a", job.as_peer(0), call="resume_by_count", resume=folder, **options)
-    job.start("b", job.as_peer(1), call="resume_by_count", resume=other + folder, **options)
+    # They take turns at the last two epochs, or a host that ran far ahead would reach its `break`.
+    turns = {"epoch 3": "b looped"}, {"epoch 2": "a epoch 3"}
+    first, second = turns if options.get("breaks", True) else ((), ())
+    options = options | {"call": "resume_by_count"}
+    job.start("a", job.as_peer(0), (), first, resume=folder, **options)
+    job.start("b", job.as_peer(1), ["looped"], second, resume=other + folder, **options)
     assert max(job.finish("a", "b")) == 48
     assert Counter([*before, *job.samples("a", "b")]) == dict.fromkeys(range(48), 4)
 
