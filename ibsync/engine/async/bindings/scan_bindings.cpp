@@ -98,8 +98,10 @@ int largest_gap(const uint16_t* weights, const float* base, Format format, size_
   return largest;
 }
 
-// Fletcher's two sums in each lane, so that values which change places change it too.
-IBSYNC_KERNEL uint64_t checksum(const char* bytes, size_t count) {
+// Fletcher's two sums in each lane, so that values which change places change it too. It calls
+// visit(done) for each whole line, so that other work can share the pass.
+template <class Visit>
+IBSYNC_INLINE uint64_t checksum_with(const char* bytes, size_t count, Visit visit) {
   uint32_t sums[kSumLanes] = {}, sums_of_sums[kSumLanes] = {};
   size_t done = 0;
   for (; done + sizeof sums <= count; done += sizeof sums) {
@@ -111,12 +113,36 @@ IBSYNC_KERNEL uint64_t checksum(const char* bytes, size_t count) {
       sums[lane] += word ^ word >> 15;  // Or else two changes of sign would cancel.
       sums_of_sums[lane] += sums[lane];
     }
+    visit(done);
   }
   uint64_t mixed = 0;
   const auto mix = [&](uint32_t value) { mixed = (mixed ^ value) * 0x9e3779b97f4a7c15; };
   for (size_t lane = 0; lane < kSumLanes; ++lane) mix(sums[lane]), mix(sums_of_sums[lane]);
   for (; done < count; ++done) mix(uint8_t(bytes[done]));
   return mixed;
+}
+
+IBSYNC_KERNEL uint64_t checksum(const char* bytes, size_t count) {
+  return checksum_with(bytes, count, [](size_t) {});
+}
+
+// Stores the weights' changes in bfloat16, and returns the weights' checksum.
+IBSYNC_KERNEL uint64_t record_changes(uint16_t* __restrict changes, const float* weights,
+                                      const float* base, size_t count) {
+  const auto record = [=](size_t from, size_t values) __attribute__((always_inline)) {
+#pragma omp simd
+    for (size_t i = from; i < from + values; ++i) {
+      changes[i] = Bfloat16::narrow(weights[i] - base[i]);
+    }
+  };
+  record(count - count % kSumLanes, count % kSumLanes);
+  const auto line = [=](size_t done) __attribute__((always_inline)) {
+    const size_t from = done / sizeof(float);
+    prefetch(base + from + kAheadFloats);
+    prefetch(changes + from + kAheadFloats);
+    record(from, kSumLanes);
+  };
+  return checksum_with(reinterpret_cast<const char*>(weights), count * sizeof(float), line);
 }
 
 // Its maker keeps the weights' memory alive.
@@ -188,10 +214,7 @@ class HeldSteps {
 
   void record(const WeightScan& scan, uint64_t threads) {
     visit_blocks(scan, threads, [&](const Block& block) {
-      float changes[kBlockFloats];
-      checksums_[block.index] = block.sum();
-      block.find_changes(changes);
-      narrow(&steps_[block.index * kBlockFloats], changes, Format::kBfloat16, block.count);
+      checksums_[block.index] = block.record(&steps_[block.index * kBlockFloats]);
       return 0;
     });
   }
@@ -229,6 +252,15 @@ class HeldSteps {
         values = changes;
       }
       subtract(changes, values, base, count);
+    }
+    uint64_t record(uint16_t* steps) const {
+      if (format == Format::kFloat32) {
+        return record_changes(steps, reinterpret_cast<const float*>(weights), base, count);
+      }
+      float changes[kBlockFloats];
+      find_changes(changes);
+      narrow(steps, changes, Format::kBfloat16, count);
+      return sum();
     }
   };
 
