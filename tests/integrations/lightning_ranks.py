@@ -135,6 +135,8 @@ class Model(L.LightningModule):
             self.record.seen.setdefault("beside", []).extend(batch["beside"][2].tolist())
             batch = batch["main"]
         self.record.on_batch(self.current_epoch, batch[2])
+        if self.trainer.is_last_batch:
+            Path(f"{self.record.rank['name']}@last").touch()
         if self.record.rank.get("stops") == [self.current_epoch, _]:
             self.trainer.should_stop = True
         loss = nn.functional.mse_loss(self.net(batch[0]), batch[1])
@@ -159,6 +161,7 @@ class Model(L.LightningModule):
         if not self.trainer.sanity_checking:
             metrics = [float(self.trainer.callback_metrics[k]) for k in ("total", "mean", "most")]
             self.record.add("validations", [*metrics, indices])
+            self.trainer.should_stop |= self.record.rank.get("stops") == "validation"
 
     def test_step(self, batch, _):
         self.total.update(batch[2])
@@ -250,6 +253,7 @@ def fit(rank, record):
         "tracks": [m.track_running_stats for m in model.modules() if isinstance(m, nn.BatchNorm1d)],
         "best": saver.best_model_path,
         "rate": trainer.optimizers[0].param_groups[0]["lr"],
+        "scheduler_steps": [each.scheduler.last_epoch for each in trainer.lr_scheduler_configs],
     }
     if rank.get("tests"):
         loader = make_loader(VALIDATION_SAMPLES)

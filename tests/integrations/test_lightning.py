@@ -176,6 +176,28 @@ def test_validations_early_stopping_and_plateaus_are_decided_once(ranks, mode):
         assert each["rate"] == 0.01
 
 
+@pytest.mark.parametrize(
+    ("schedule", "trainer", "stops"),
+    [
+        ("plateau", {"max_steps": 13}, None),
+        ("epoch", {"max_steps": 13}, None),
+        ("plateau", {"val_check_interval": 13}, "validation"),
+        ("epoch", {"val_check_interval": 13}, "validation"),
+        ("plateau", {}, [0, 0]),
+    ],
+)
+def test_an_epoch_that_is_cut_short_is_over_on_no_rank(ranks, schedule, trainer, stops):
+    # The slow rank's loader holds a third of the 30 batches while the fast one ends its pass.
+    loader = {"num_workers": 1, "prefetch_factor": 9}
+    fast = {"waits": {"0.0": "b@0.0"}}
+    slow = {"waits": {"0.0": "a@last"}, "stops": stops}
+    results = ranks.run_peers(fast, slow, loader=loader, trainer=trainer, schedule=schedule)
+    assert results[0]["weights"] == results[1]["weights"]
+    for each in results:
+        assert [end[0] for end in each["ends"]] == [0]
+        assert each["scheduler_steps"] == [0]
+
+
 @MODES
 def test_manual_optimization_with_two_optimizers_ends_at_max_steps(ranks, mode):
     trainer = {"max_steps": 70, "max_epochs": -1}

@@ -189,17 +189,17 @@ class EpochLoop(_TrainingEpochLoop):
 
     def _catch_up(self, *, has_batch: bool) -> None:
         """Move the counts to the job's place, and do what was due at the steps between."""
-        trainer, progress = self.trainer, self.progress
+        trainer, progress, own = self.trainer, self.progress, self.batch_progress
         before, logged = self._shown
-        is_over = self.batch_progress.is_last_batch and not self.strategy.running.stopped
-        progress.update(trainer.num_training_batches, self.accumulated, is_over=is_over)
+        own.is_last_batch &= not self.strategy.running.stopped
+        progress.update(trainer.num_training_batches, self.accumulated, is_over=own.is_last_batch)
         if 0 <= self.max_steps < progress.step and self.accumulated:
-            progress.step = self.max_steps
+            progress.step, own.is_last_batch = self.max_steps, False
             last = (self.max_steps - progress.mark.earlier_steps) * self.accumulated
             progress.batch = min(progress.batch, last)
         self.schedules.advance("step", before, progress.step)
-        if is_over:
-            self.schedules.advance("epoch", trainer.current_epoch, trainer.current_epoch + 1)
+        if not any(map(self._validates_after, range(self._checked + 1, progress.batch))):
+            self._step_epoch_schedulers()
         for saver in outputs.checkpointers_of(trainer):
             every = saver._every_n_train_steps
             due = progress.step // every * every if every else 0
@@ -218,15 +218,12 @@ class EpochLoop(_TrainingEpochLoop):
         """Make each validation that DDP would have made by now, so that all ranks make the same."""
         trainer, sync = self.trainer, self.strategy.running
         interval, validates = trainer.val_check_batch, self._should_check_val_epoch()
-        counts_all = trainer.check_val_every_n_epoch is None
-        offset = self.progress.mark.earlier_batches if counts_all else 0
-        has_validated = False
-        while self._checked < self.progress.batch and not self.is_stopping:
-            self._checked += 1
-            has_validated = bool(validates and interval and not (offset + self._checked) % interval)
-            if has_validated:
-                self._validate()
-            self._step_plateaus(self._checked)
+        # The epoch is not over at an earlier batch's validation, nor after one that stops the job.
+        is_last, self.batch_progress.is_last_batch = self.batch_progress.is_last_batch, False
+        self._check_up_to(self.progress.batch - 1)
+        self.batch_progress.is_last_batch = is_last and not self.is_stopping
+        self._step_epoch_schedulers()
+        has_validated = self._check_up_to(self.progress.batch)
         if self.is_stopping:
             return
         if trainer.should_stop and trainer.fit_loop._can_stop_early:
@@ -242,6 +239,28 @@ class EpochLoop(_TrainingEpochLoop):
             fetcher: Any = trainer.fit_loop._data_fetcher
             if self.strategy.broadcast(self._should_check_val_fx(fetcher)):
                 self._validate()
+
+    def _check_up_to(self, batch: int) -> bool:
+        """Do what is due after each batch up to this one, and return whether the last validated."""
+        has_validated = False
+        while self._checked < batch and not self.is_stopping:
+            self._checked += 1
+            if has_validated := self._validates_after(self._checked):
+                self._validate()
+            self._step_plateaus(self._checked)
+        return has_validated
+
+    def _validates_after(self, batch: int) -> bool:
+        interval = self.trainer.val_check_batch
+        if self.trainer.check_val_every_n_epoch is None:
+            batch += self.progress.mark.earlier_batches
+        return bool(interval and not batch % interval and self._should_check_val_epoch())
+
+    def _step_epoch_schedulers(self) -> None:
+        """Step them if the epoch is over and they have yet to count it."""
+        if self.batch_progress.is_last_batch:
+            epoch = self.trainer.current_epoch
+            self.schedules.advance("epoch", epoch, epoch + 1)
 
     def _step_plateaus(self, batch: int) -> None:
         configs, current = self.trainer.lr_scheduler_configs, self.batch_progress.current
@@ -311,10 +330,12 @@ class FitLoop(_FitLoop):
         sync, name = self.strategy.running, f"the end of epoch {epoch}"
         sync.flush()
         # A rank that has had no batch has no metrics, and would not make the others' calls.
-        has_idle_rank = sync.mean(float(not loop.batch_progress.current.ready), key=name)
+        is_idle, is_over = not loop.batch_progress.current.ready, loop.batch_progress.is_last_batch
+        has_idle_rank, is_cut_short = sync.mean([float(is_idle), float(not is_over)], key=name)
+        loop.batch_progress.is_last_batch = not is_cut_short  # Plateau schedulers step by this.
         with loop.meeting(name, spans_job=not has_idle_rank):
             super().on_advance_end()
-        if loop.batch_progress.is_last_batch and not sync.stopped:
+        if is_over and not sync.stopped:
             self._move_to(epoch + 1)
             loop.batch_progress.is_last_batch = False
         if self.strategy.options.get("checkpoint") is not None:
