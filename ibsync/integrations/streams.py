@@ -214,6 +214,11 @@ class StreamFeed:
         self._due = 0
 
     @property
+    def has_progress(self) -> bool:
+        """Whether the job is known to have trained on any of it."""
+        return read_done(self._sampler) > 0
+
+    @property
     def done_in_epoch(self) -> int:
         """The job's batches of the epoch that it is in."""
         done = read_done(self._sampler)

@@ -189,6 +189,16 @@ def test_a_stream_that_shuffles_by_global_generators_has_each_sample_once(
     assert Counter(job.samples(*names)) == dict.fromkeys(range(48), 2)
 
 
+@pytest.mark.parametrize("kind", ["in order", "stream", "shuffled stream"])
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_first_pass_that_another_host_holds_is_empty_only_if_it_trains(job, kind, trains):
+    options = {"call": "begin_with_a_short_pass", "kind": kind, "trains": trains}
+    job.start("a", job.as_peer(0), holds={"batch": "b passed"}, **options)
+    job.start("b", job.as_peer(1), ["passed"], {"started": "a batch"}, **options)
+    assert job.finish("a", "b") == [[0], [] if trains else [0]]
+    assert sorted(job.samples("a", "b")) == [*range(48)]
+
+
 @pytest.mark.parametrize("kind", ["shuffled stream", "stream with a worker"])
 def test_a_resumed_stream_has_the_order_of_an_unbroken_one(job, kind):
     job.start("first", call="resume_by_hand", kind=kind, save_at=[1, 5])

@@ -99,6 +99,11 @@ class IndexedFeed:
         )
 
     @property
+    def has_progress(self) -> bool:
+        """Whether the job is known to have trained on any of it."""
+        return read_done(self._sampler) > 0
+
+    @property
     def done_in_epoch(self) -> int:
         """The job's batches of the epoch that it is in."""
         return -(-(read_done(self._sampler) % self._samples) // self._batch)

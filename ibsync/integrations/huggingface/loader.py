@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import sys
+import time
 import traceback
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -24,6 +25,7 @@ from ibsync.integrations.streams import TRIAL_BATCHES, StreamFeed
 log = logging.getLogger("ibsync")
 
 _MAX_STOPPED_PASSES = 100_000
+_POLLS, _POLL_S = 300, 0.01  # For another host's first step, after an empty trial.
 # Keys of the job's notes.
 _TRAINED = "loops that train"  # Pairs of a loader's number and a loop's.
 _UNTRAINED = "loops that do not train"
@@ -248,7 +250,8 @@ class SharedLoader(DataLoader[Any]):
                     is_last = self.end_of_dataloader or len(first) == TRIAL_BATCHES
                     if is_last or loops.count_training() > before:
                         break
-                if loops.count_training() > before or not (first or self._training_loops):
+                is_unknown = not (first or self._training_loops)
+                if loops.count_training() > before or (is_unknown and self._others_train()):
                     self._note_training(loop, is_seen=bool(first))
                     loops.is_validating = False
                     yield from batches
@@ -273,6 +276,15 @@ class SharedLoader(DataLoader[Any]):
         self._note_training(loop)
         self._was_training = True
         yield from self._train()
+
+    def _others_train(self) -> bool:
+        """Whether the hosts that have left this one no batch train on theirs. It is collective."""
+        job = self._loops.job
+        for _ in range(_POLLS):
+            if job.in_lockstep or job.host.max(self.feed.has_progress or job.running.stopped):
+                return True
+            time.sleep(_POLL_S)
+        return False
 
     def _is_known_to_validate(self, loop: int) -> bool:
         """By what the job has seen, also before this process has resumed or joined it."""

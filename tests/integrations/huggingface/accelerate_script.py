@@ -329,3 +329,27 @@ def validate_on_streams(rank, count, kind="stream"):
             rank.note(numbers.tolist())
     accelerator.end_training()
     return tested
+
+
+def begin_with_a_short_pass(rank, kind, trains):
+    """A pass over one sample, in training mode, and then an epoch. Return what the first had."""
+    accelerator, model = IBSyncAccelerator(cpu=True), nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    loaders = make_loader(kind, make_samples(1), 2), make_loader("shuffled", make_samples(48), 2)
+    model, optimizer, short, loader = accelerator.prepare(model, optimizer, *loaders)
+    accelerator.start_training()
+    rank.reach("started")
+    had = []
+    for numbers, inputs, _ in short:
+        had += numbers.tolist()
+        if trains:
+            accelerator.backward(model(inputs).sum())
+            optimizer.step()
+        rank.reach("batch")
+    rank.reach("passed")
+    for numbers, inputs, _ in loader:
+        accelerator.backward(model(inputs).sum())
+        optimizer.step()
+        rank.note(numbers.tolist())
+    accelerator.end_training()
+    return had
