@@ -92,6 +92,8 @@ def main(rank, plain=False, kind="shuffled", count=50, batch=2, window=2, epochs
     model, optimizer, loader, test_loader, scheduler = accelerator.prepare(
         model, optimizer, loader, test_loader, scheduler
     )
+    if plain:  # Freeing DDP just after a collective can deadlock with Gloo's thread, over the GIL.
+        rank.kept_until_exit = model
     accelerator.init_trackers("test")
     result = {"rates": [], "tested": [], "counts": [], "gathered": set()}
     result["length"] = None if kind == "stream" else len(loader)
