@@ -220,9 +220,12 @@ class IBSync:
         self._rank.step()
 
     def flush(self) -> None:
-        """Merge, and return when all this rank's changes have reached their owners."""
+        """Merge, and return when all this rank's changes have reached their owners.
+
+        After `state_dict`, it also brings the model all the work that was counted there.
+        """
         self._check()
-        self._rank.flush()
+        self._loop.flush()
 
     def sampler(self, data: Sized | int, *, shuffle: bool = True, seed: int = 0) -> Sampler:
         """This rank's part of the indices of `data`. Give all ranks the same `seed`."""
@@ -298,7 +301,7 @@ class IBSync:
 
     def state_dict(self) -> dict[str, Any]:
         """The job's step count, and how far each sampler has come."""
-        return self._loop.state_dict()
+        return self._loop.state_for_checkpoint()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from one rank's `state_dict`. Call it on every rank, before the first step.

@@ -67,6 +67,7 @@ class TrainingLoop:
         self.other_states = self._script.others
         self._last_steps = 0.0  # Once the loop has ended, the steps whose samples count as done.
         self._has_finished = False  # `close` has returned.
+        self._is_saving = False  # The user has taken a `state_dict` since the last step.
         if saved := checkpoint and checkpoint.load():
             self._script.import_checkpoint(saved)
             self._bring(saved["sync"])
@@ -138,6 +139,17 @@ class TrainingLoop:
         self._rank_steps = state["steps"] * self.world_size
         self.rank.resume(state["steps"])
 
+    def state_for_checkpoint(self) -> dict[str, Any]:
+        """A `state_dict` whose work a `flush` before the next step brings to the weights."""
+        self._is_saving = True
+        return self.state_dict()
+
+    def flush(self) -> None:
+        if self._is_saving:
+            self._is_saving = False
+            self.rank.fetch_others_work()
+        self.rank.flush()
+
     def save(self) -> None:
         """On the leader, write the checkpoint. A failure is logged, as the disk may be freed."""
         self._save_if_leading(self.rank.before_save)
@@ -145,6 +157,7 @@ class TrainingLoop:
     def _save_if_leading(self, prepare_weights: Callable[[], None]) -> None:
         if self.is_leading_host:
             state = self.state_dict()  # First, so that the weights hold all that it counts.
+            self.rank.fetch_others_work()
             prepare_weights()
             if self.is_leading_host:
                 with _logging_errors():
@@ -370,6 +383,7 @@ class TrainingLoop:
 
     def _count_step(self) -> None:
         self.own_steps += 1
+        self._is_saving = False
         self._rank_steps += len(self._group)
         self._caller.has_stepped = True
         for cursor in self.samplers.cursors:

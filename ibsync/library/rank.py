@@ -197,6 +197,9 @@ class Rank(ABC):
     @abstractmethod
     def flush(self) -> None: ...
 
+    def fetch_others_work(self) -> None:  # noqa: B027
+        """Wait for all that any rank has merged. The next `flush` gives it to the weights."""
+
     def before_save(self) -> None:  # noqa: B027
         """Make the weights fit for a checkpoint. The other ranks need not call it."""
 

@@ -121,6 +121,7 @@ class Report(_message.Message):
     LOADED_BYTES_FIELD_NUMBER: _builtins.int
     FILLED_FIELD_NUMBER: _builtins.int
     THAWED_FIELD_NUMBER: _builtins.int
+    DELIVERY_FIELD_NUMBER: _builtins.int
     stage: Global___Stage.ValueType
     steps: _builtins.int
     digest: _builtins.bytes
@@ -139,6 +140,8 @@ class Report(_message.Message):
     def load(self) -> Global___Load:
         """That this rank is waiting to make, or making."""
 
+    @_builtins.property
+    def delivery(self) -> Global___DeliveryReport: ...
     def __init__(
         self,
         *,
@@ -152,14 +155,72 @@ class Report(_message.Message):
         loaded_bytes: _builtins.int = ...,
         filled: _builtins.int = ...,
         thawed: _builtins.bytes = ...,
+        delivery: Global___DeliveryReport | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["delivery", b"delivery", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "fenced", b"fenced", "filled", b"filled", "load", b"load", "loaded_bytes", b"loaded_bytes", "resumed_steps", b"resumed_steps", "solvers", b"solvers", "stage", b"stage", "steps", b"steps", "thawed", b"thawed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delivery", b"delivery", "digest", b"digest", "fenced", b"fenced", "filled", b"filled", "load", b"load", "loaded_bytes", b"loaded_bytes", "resumed_steps", b"resumed_steps", "solvers", b"solvers", "stage", b"stage", "steps", b"steps", "thawed", b"thawed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class DeliveryReport(_message.Message):
+    """A rank's part in the barrier that goes before a checkpoint in mid-run."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WANTED_FIELD_NUMBER: _builtins.int
+    SETTLED_FIELD_NUMBER: _builtins.int
+    DELIVERED_FIELD_NUMBER: _builtins.int
+    wanted: _builtins.int
+    """The number of this rank's last request, until that has been served."""
+    settled: _builtins.int
+    """The last round before which all this rank's deltas have settled."""
+    delivered: _builtins.int
+    """The last round whose positions have gone from this rank to all."""
+    def __init__(
+        self,
+        *,
+        wanted: _builtins.int = ...,
+        settled: _builtins.int = ...,
+        delivered: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delivered", b"delivered", "settled", b"settled", "wanted", b"wanted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeliveryReport: _TypeAlias = DeliveryReport  # noqa: Y015
+
+@_typing.final
+class DeliverySummary(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUND_FIELD_NUMBER: _builtins.int
+    IS_SETTLED_FIELD_NUMBER: _builtins.int
+    PASSED_FIELD_NUMBER: _builtins.int
+    round: _builtins.int
+    is_settled: _builtins.bool
+    """On every rank."""
+    passed: _builtins.int
+    """The receiver's last request that has been served."""
+    def __init__(
+        self,
+        *,
+        round: _builtins.int = ...,
+        is_settled: _builtins.bool = ...,
+        passed: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_settled", b"is_settled", "passed", b"passed", "round", b"round"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeliverySummary: _TypeAlias = DeliverySummary  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):
@@ -309,6 +370,7 @@ class Summary(_message.Message):
     LOAD_GRANTED_FIELD_NUMBER: _builtins.int
     LOAD_FILLED_FIELD_NUMBER: _builtins.int
     THAWED_FIELD_NUMBER: _builtins.int
+    DELIVERY_FIELD_NUMBER: _builtins.int
     stage: Global___Stage.ValueType
     """The lowest of any rank."""
     other_steps: _builtins.int
@@ -324,6 +386,8 @@ class Summary(_message.Message):
     """A little-endian bit for each tensor that has entered the flat buffer."""
     @_builtins.property
     def load(self) -> Global___Load: ...
+    @_builtins.property
+    def delivery(self) -> Global___DeliverySummary: ...
     def __init__(
         self,
         *,
@@ -335,10 +399,11 @@ class Summary(_message.Message):
         load_granted: _builtins.bool = ...,
         load_filled: _builtins.bool = ...,
         thawed: _builtins.bytes = ...,
+        delivery: Global___DeliverySummary | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["delivery", b"delivery", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "load_filled", b"load_filled", "load_granted", b"load_granted", "other_steps", b"other_steps", "resumed_steps", b"resumed_steps", "solvers", b"solvers", "stage", b"stage", "thawed", b"thawed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delivery", b"delivery", "load", b"load", "load_filled", b"load_filled", "load_granted", b"load_granted", "other_steps", b"other_steps", "resumed_steps", b"resumed_steps", "solvers", b"solvers", "stage", b"stage", "thawed", b"thawed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -204,7 +204,12 @@ class RankAgent:
             if self.leader is None:
                 coordinator = self._make_coordinator(self._job.rank)
                 self.leader = Leader(
-                    coordinator, self._pool, self._mode.export_state, self._send_to_rank, self._show
+                    coordinator,
+                    self._pool,
+                    self._mode.export_state,
+                    self._job.deliver_all,
+                    self._send_to_rank,
+                    self._show,
                 )
             self.leader.on_view(view)
         held = [
@@ -340,11 +345,13 @@ class RankAgent:
             rate,
             rate * (buffer.solvers if (buffer := self._mode.buffer) else 1),
         )
-        self.send(
-            RankMessage(
-                step_report=StepReport(solver=solver, done=encode_spans(done), step_s=report.step_s)
-            )
+        step_report = StepReport(
+            solver=solver,
+            done=encode_spans(done),
+            step_s=report.step_s,
+            unmerged=encode_spans(Spans(report.unmerged)),
         )
+        self.send(RankMessage(step_report=step_report))
 
     def _send_to_rank(self, rank: int, message: LeaderMessage) -> None:
         if rank != self._job.rank:

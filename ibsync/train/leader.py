@@ -8,11 +8,12 @@ from collections.abc import Awaitable, Callable
 from ibsync.cluster.control_pb2 import View
 from ibsync.errors import IBSyncError
 from ibsync.monitor.events import Event, timestamp
+from ibsync.sync.job.spans import Spans
 from ibsync.train.histories import HistoryCollector
 from ibsync.train.pool import WorkerPool
 from ibsync.train.protocol.messages import CollectSnapshotData, SnapshotData
 from ibsync.train.scheduler.coordinator import Coordinator, SolverId
-from ibsync.train.train_pb2 import LeaderMessage, RankMessage, StatePiece
+from ibsync.train.train_pb2 import LeaderMessage, RankMessage, StatePiece, StepReport
 
 # Ranks ask for one piece at a time, so that no link's queue grows with the model.
 _PIECE_BYTES = 4 << 20
@@ -26,11 +27,16 @@ class Leader:
         coordinator: Coordinator,
         pool: WorkerPool,
         export_state: Callable[[], Awaitable[bytes]],
+        deliver_all: Callable[[], Awaitable[None]],
         send: Callable[[int, LeaderMessage], None],
         show: Callable[[Event], None],
     ) -> None:
         self.coordinator = coordinator
         self._pool, self._export_state, self._send, self._show = pool, export_state, send, show
+        self._deliver_all = deliver_all
+        self._delivery: asyncio.Future[None] | None = None
+        self._is_closed = False
+        self._last_reports: dict[SolverId, StepReport] = {}
         self._state: bytes | None = None
         self._exporting: asyncio.Task[None] | None = None
         self._asked: dict[int, int] = {}  # The offset that each rank waits for.
@@ -41,6 +47,10 @@ class Leader:
     def on_view(self, view: View) -> None:
         self.coordinator.on_view({member.rank for member in view.members})
         self._solvers = [(m.rank, index) for m in view.members for index in range(m.solvers)]
+        self._last_reports = {
+            solver: self._last_reports[solver]
+            for solver in self._last_reports.keys() & self._solvers
+        }
         self._asked.clear()
         self._histories.cancel()
 
@@ -48,6 +58,9 @@ class Leader:
         """Stop waiting for other ranks. The lead solver gets the histories that have come."""
         self._asked.clear()
         self._histories.cancel()
+        self._is_closed = True
+        if self._delivery:
+            self._delivery.cancel()
 
     def collect_snapshot_data(self, lead_solver: SolverId, request: CollectSnapshotData) -> None:
         """Start gathering the `SnapshotData` for which the lead solver waits."""
@@ -55,11 +68,22 @@ class Leader:
         async def fetch() -> None:
             others = [solver for solver in self._solvers if solver != lead_solver]
             found = await self._histories.collect(others[: request.max_histories], request)
-            self._pool.solvers[lead_solver[1]].send(SnapshotData(found, self.coordinator.done))
+            done = Spans(self.coordinator.done)
+            if request.others_train:
+                for solver in self._last_reports.keys() & others:
+                    done.remove(self._last_reports[solver].unmerged)
+                await self._wait_for_delivery()
+            self._pool.solvers[lead_solver[1]].send(SnapshotData(found, list(done)))
 
         if self._collecting:  # For a lead solver that has died since.
             self._collecting.cancel()
         self._collecting = asyncio.create_task(fetch())
+
+    async def _wait_for_delivery(self) -> None:
+        """If this rank loses the job meanwhile, the snapshot goes with what has come."""
+        if not self._is_closed:
+            self._delivery = asyncio.ensure_future(self._deliver_all())
+            await asyncio.gather(self._delivery, return_exceptions=True)
 
     def on_message(self, rank: int, message: RankMessage) -> None:
         coordinator, now = self.coordinator, time.monotonic()
@@ -69,6 +93,7 @@ class Leader:
             case "status":
                 coordinator.on_status(rank, message.status, now)
             case "step_report":
+                self._last_reports[rank, message.step_report.solver] = message.step_report
                 coordinator.on_step_report(rank, message.step_report, now)
             case "snapshot":
                 coordinator.request_snapshot()

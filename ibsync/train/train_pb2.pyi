@@ -260,20 +260,26 @@ class StepReport(_message.Message):
     SOLVER_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
     STEP_S_FIELD_NUMBER: _builtins.int
+    UNMERGED_FIELD_NUMBER: _builtins.int
     solver: _builtins.int
     step_s: _builtins.float
     @_builtins.property
     def done(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]: ...
+    @_builtins.property
+    def unmerged(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]:
+        """Of all that it has reported, those that wait for a later merge."""
+
     def __init__(
         self,
         *,
         solver: _builtins.int = ...,
         done: _abc.Iterable[Global___Span] | None = ...,
         step_s: _builtins.float = ...,
+        unmerged: _abc.Iterable[Global___Span] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "solver", b"solver", "step_s", b"step_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "solver", b"solver", "step_s", b"step_s", "unmerged", b"unmerged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

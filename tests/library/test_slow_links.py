@@ -90,6 +90,45 @@ def test_a_checkpoint_has_what_its_writer_holds_back_and_sigterm_hands_that_over
     assert np.array_equal(first[::2], change) and np.array_equal(last, change.repeat(2))
 
 
+# Each sample adds noise to a row of its own. The leader saves thrice while the other trains on.
+COUNTED = """
+import os, shutil, sys, time, numpy as np, torch
+from ibsync import IBSync
+weights, path, way = np.zeros((1000, 50), np.float32), sys.argv[1], sys.argv[2]
+rows = np.random.default_rng(0).standard_normal(weights.shape, np.float32)
+peers = ["10.78.0.1:7000", "10.78.0.2:7000"]
+with IBSync(weights, peers=peers, wire="sparse", merge="sum", checkpoint=path) as sync:
+    for step, index in enumerate(sync.sampler(len(rows), shuffle=False), 1):
+        weights[index] += rows[index]
+        sync.step()
+        if sync.is_leader and step in (10, 20, 30):
+            if way == "save":
+                sync.save()
+                shutil.copy(path, f"{path}.{step}")
+            else:
+                place = sync.state_dict()
+                sync.flush()
+                torch.save({"model": {"": torch.tensor(weights)}, "sync": place}, f"{path}.{step}")
+        if sync.is_leader and step == 30:
+            sync.stop()
+"""
+
+
+@pytest.mark.parametrize("way", ["save", "state_dict and flush"])
+def test_a_checkpoint_in_mid_run_has_all_of_each_sample_that_it_counts(tmp_path, way):
+    with DelayedHosts(2, 50, "5mbit", loss="5") as hosts:
+        command = [sys.executable, "-c", COUNTED, tmp_path / "last.pt", way]
+        for rank in [hosts.start(host, command) for host in range(2)]:
+            rank.finish()
+    rows = np.random.default_rng(0).standard_normal((1000, 50), np.float32)
+    for step in (10, 20, 30):
+        saved = torch.load(tmp_path / f"last.pt.{step}")
+        [weights], [place] = saved["model"].values(), saved["sync"]["samplers"]
+        done = [index for span in place["done"] for index in range(*span)]
+        assert weights.numpy()[done] == pytest.approx(rows[done], abs=1e-5)
+    assert len(done) > step
+
+
 def test_two_sites_of_two_machines_talk_only_through_their_gateways():
     example = Path(__file__).parents[2] / "examples" / "sites.py"
     with Hosts(4) as hosts:

@@ -45,9 +45,12 @@ def write_job(folder):
 
 def counts(prefix):
     """The latest snapshot's, up to the last batch that was read. One of N solvers adds 1/N."""
-    model = snapshot.find_latest(str(prefix)).with_suffix(".caffemodel")
-    layers = NetParameter.FromString(model.read_bytes()).layer
-    [values] = [blob.data for layer in layers for blob in layer.blobs]
+    return counts_of(snapshot.find_latest(str(prefix)))
+
+
+def counts_of(state):
+    layers = NetParameter.FromString(state.with_suffix(".caffemodel").read_bytes()).layer
+    [values] = [blob.data for layer in layers if layer.name == "counts" for blob in layer.blobs]
     return np.trim_zeros(np.array(values), "b")
 
 

@@ -6,10 +6,12 @@ import signal
 from pathlib import Path
 
 import pytest
+from train import counting
 
 from harness import free_port, jobs
+from harness.delay import DelayedHosts
 from harness.processes import wait_until
-from ibsync.caffe.caffe_pb2 import NetParameter
+from ibsync.caffe.caffe_pb2 import NetParameter, SolverState
 from ibsync.caffe.formats import saved_files
 
 FIELDS = {"max_iter": 10**6, "test_interval": 0, "display": 1}
@@ -58,6 +60,41 @@ def test_a_snapshot_in_mid_run_leaves_a_slow_solvers_iterations_to_do(train, pac
     rest, stop = resume(state, server.output)
     assert before.isdisjoint(rest) and len(set(rest)) == len(rest)
     assert {*jobs.iterations_shown(server.output), *rest} == set(range(stop))
+
+
+def assert_listed_steps_are_held(folder):
+    states = list(folder.glob("out/*.solverstate"))
+    assert len(states) > 2
+    for path in states:
+        state = SolverState.FromString(path.read_bytes())
+        edges = list(state.ibsync.done.edges) or [0, state.iter]
+        listed = {n for span in zip(edges[::2], edges[1::2], strict=True) for n in range(*span)}
+        assert listed and listed <= {*counting.counts_of(path).nonzero()[0]}
+
+
+def test_a_snapshot_in_mid_run_lists_no_step_that_waits_to_share_a_merge(train, tmp_path):
+    """Many weights that move very little let the solvers pace their merges."""
+    solver = counting.write_job(tmp_path)
+    drifting = """layer { name: "drift" type: "InnerProduct" bottom: "count" top: "drift"
+      propagate_down: false loss_weight: 1e-5 inner_product_param { num_output: 200000
+      bias_filler { value: 1 }
+      weight_filler { value: 1 } } }"""
+    (tmp_path / "net.prototxt").write_text(counting.NET + drifting)
+    train(solver, 2, max_iter=800, snapshot=50, display=0).finish()
+    assert_listed_steps_are_held(tmp_path)
+
+
+@pytest.mark.hosts
+def test_a_snapshot_in_mid_run_waits_for_listed_steps_that_are_on_their_way(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = [counting.write_job(tmp_path), "--max-staleness=40"]
+    options += jobs.settings(max_iter=1000, snapshot=200)
+    with DelayedHosts(2, 100, "20mbit", loss="5") as hosts:
+        env = {"OMP_NUM_THREADS": 1, "PYTHONPATH": tmp_path}
+        places = enumerate((1, hosts.address(0)))
+        for rank in [hosts.start(n, ["ib-train", at, 7000, *options], env) for n, at in places]:
+            rank.finish()
+    assert_listed_steps_are_held(tmp_path)
 
 
 def test_an_emergency_snapshot_leaves_them_too(train, paced, resume):

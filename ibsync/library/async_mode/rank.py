@@ -7,7 +7,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -74,6 +74,7 @@ class AsyncRank(Rank):
             projected_share=lambda: self._solver.projected_share if self._solver else 0.0,
         )
         self._context: Context | None = None
+        self._has_others_work = False  # In the buffer, for the next flush to take.
         self._solver: AsyncSolver | None = None
         self._monitor: Monitor | None = None
         self._last_steps = 0  # The job's count, while this rank has no context.
@@ -136,9 +137,16 @@ class AsyncRank(Rank):
         self._run(self._present_solver().step, is_counted)
 
     def flush(self) -> None:
-        self._run(functools.partial(self._present_solver().by_hand, Context.flush))
+        flush = functools.partial(Context.flush, takes=self._has_others_work)
+        self._has_others_work = False
+        self._run(functools.partial(self._present_solver().by_hand, flush))
 
     before_save = flush
+
+    def fetch_others_work(self) -> None:
+        self._has_others_work = True
+        with suppress(ClusterError):  # The flush meets it too, and leaves sound weights.
+            self._loop.run(self._job.deliver_all())
 
     def refresh_model(self) -> None:
         assert self._target

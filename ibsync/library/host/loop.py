@@ -196,6 +196,11 @@ class AsyncHostLoop(HostLoop):
         is_known = self._is_stopped or self._agent.stopped
         return is_known and self._is_for_training(cursor)
 
+    def flush(self) -> None:
+        """Only one of the processes may have taken the `state_dict`."""
+        self._is_saving = self.rank.meet("flush()", self._is_saving, any)
+        super().flush()
+
     def export_state(self) -> bytes:
         if self._host.is_first:
             return super().export_state()

@@ -100,6 +100,10 @@ class Engines:
         for engine in self._engines:
             engine.retire()
 
+    def mark_positions(self) -> None:
+        for engine in self._engines:
+            engine.mark_positions()
+
     def statuses(self) -> list[_native.Status]:
         found = []
         for engine, channel in zip(self._engines, self._channels, strict=False):

@@ -179,12 +179,22 @@ class EnginePath(DataPath):
         """Whether the buffer has only zeros there."""
         return not any(part.any() for part in self._read_parts(span))
 
+    @property
+    def last_ticket(self) -> int:
+        return self.buffer.tickets
+
     def is_settled(self, ticket: int | None = None) -> bool:
         ticket = self.buffer.flush(self.buffer.tickets if ticket is None else ticket)
         return self.buffer.settled >= ticket
 
     def is_drained(self) -> bool:
         return all(status.drained for status in self.engines.statuses())
+
+    def mark_positions(self) -> None:
+        self.engines.mark_positions()
+
+    def has_delivered_marked(self) -> bool:
+        return all(status.has_delivered_marked for status in self.engines.statuses())
 
     def save(self, spans: Sequence[tuple[int, int]]) -> Callable[[], None]:
         saved = {start: np.empty(end - start, np.float32) for start, end in spans}

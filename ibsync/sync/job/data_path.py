@@ -52,12 +52,24 @@ class DataPath:
         """Whether this rank can begin to train. Raises once it is clear that it never will."""
         return True
 
+    @property
+    def last_ticket(self) -> int:
+        """That of this rank's last merge."""
+        return 0
+
     def is_settled(self, ticket: int | None = None) -> bool:
         """Whether this rank's changes, up to a ticket or else all, have reached their owners."""
         return True
 
     def is_drained(self) -> bool:
         """Whether every rank has what this rank owns."""
+        return True
+
+    def mark_positions(self) -> None:
+        """Take note of what this rank owns now. It holds for the present view."""
+
+    def has_delivered_marked(self) -> bool:
+        """Whether every rank has at least what was marked."""
         return True
 
     def save(self, spans: Sequence[tuple[int, int]]) -> Callable[[], None]:

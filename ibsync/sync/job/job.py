@@ -30,6 +30,7 @@ from ibsync.config.launch import LaunchConfig
 from ibsync.config.settings import UNENCRYPTED, Settings
 from ibsync.errors import ClosedError, ClusterError, CutOffError, IBSyncError
 from ibsync.sync.job.data_path import DataPath
+from ibsync.sync.job.delivery import DeliveryBarrier
 from ibsync.sync.job.load_fence import LoadFence
 from ibsync.sync.job.result import PIECE_BYTES, ResultTransfer
 from ibsync.sync.job.status import StatusAggregator, mask_bytes
@@ -85,6 +86,7 @@ class Job:
         self.error: BaseException | None = None
         self.resumed_steps = 0  # Those of the checkpoint from which the job started.
         self.loads = LoadFence(path)
+        self._delivery = DeliveryBarrier(path)
         self._launch = interfaces.with_addresses(launch, settings.network)
         self._settings, self._path = settings, path
         self._make_cluster = make_cluster
@@ -285,6 +287,12 @@ class Job:
         self.loads.release()
         self._urgent.set()
 
+    async def deliver_all(self) -> None:
+        """Return once the data path holds all that any rank had merged at the call."""
+        number = self._delivery.request()
+        self._urgent.set()
+        await self.until(lambda: self._delivery.passed >= number)
+
     async def hand_over(self) -> bool:
         """Before leaving: pass on all that only this rank holds. Return whether others have it."""
         deadline = time.monotonic() + self._settings.peer_timeout
@@ -342,6 +350,7 @@ class Job:
         if self.loads.on_view(self.ranks):
             self._stage = min(self._stage, READY)  # It has changes to flush again.
         self._path.on_view(view)
+        self._delivery.on_view()
         self._aggregator = StatusAggregator(view, self.steps) if self.is_leader else None
         self._report, self._job_stage = None, STARTING
         self._fetched, self._asked_offset = bytearray(), None
@@ -399,7 +408,8 @@ class Job:
         self._other_steps = max(self._other_steps, summary.other_steps)
         self.resumed_steps = max(self.resumed_steps, summary.resumed_steps)
         self._path.on_solvers(summary.solvers)
-        if self.loads.take_summary(summary) or summary.stage != self._job_stage:
+        has_work = self.loads.take_summary(summary) | self._delivery.take_summary(summary.delivery)
+        if has_work or summary.stage != self._job_stage:
             self._urgent.set()
         self._job_stage = summary.stage
         if self._cluster and summary.stage >= FLUSHED:
@@ -464,6 +474,7 @@ class Job:
         cluster.tick(self._path.silent_s())
         eager = await self._advance_stage()
         eager |= await self.loads.advance(self.rank, self.ranks)
+        eager |= self._delivery.advance()
         report = Report(
             stage=self._stage,
             steps=self._program.own_steps,
@@ -475,6 +486,7 @@ class Job:
             filled=self.loads.filled,
             thawed=mask_bytes(self._path.thawed),
             loaded_bytes=len(self._loaded_state),
+            delivery=self._delivery.report(),
         )
         if report != self._report:
             self._report = report

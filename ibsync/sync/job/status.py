@@ -5,6 +5,7 @@ import operator
 
 from ibsync.cluster.control_pb2 import View
 from ibsync.errors import ClusterError
+from ibsync.sync.job.delivery import DeliveryRounds
 from ibsync.sync.job_pb2 import HASHED, Load, Report, Summary
 
 
@@ -22,6 +23,7 @@ class StatusAggregator:
         self._sent: dict[int, Summary] = {}
         self._load_id = 0
         self._last_loader: int | None = None
+        self._deliveries = DeliveryRounds()
 
     def find_loaded_state(self) -> tuple[int, int] | None:
         """The rank whose loaded state the job takes, and its size. None until all have reported.
@@ -61,6 +63,9 @@ class StatusAggregator:
         filled = granted and all(report.filled == self._load_id for report in reports)
         masks = (int.from_bytes(report.thawed, "little") for report in reports)
         thawed = mask_bytes(functools.reduce(operator.or_, masks))
+        deliveries = self._deliveries.summarize(
+            {rank: report.delivery for rank, report in self._reports.items()}
+        )
         summaries = {
             rank: Summary(
                 stage=stage,
@@ -71,6 +76,7 @@ class StatusAggregator:
                 load_granted=granted,
                 load_filled=filled,
                 thawed=thawed,
+                delivery=deliveries[rank],
             )
             for rank, report in self._reports.items()
         }
@@ -91,5 +97,6 @@ def mask_bytes(mask: int) -> bytes:
     return mask.to_bytes((mask.bit_length() + 7) // 8, "little")
 
 
-def _urgent_part(report: Report) -> tuple[int, ...]:
-    return report.stage, report.solvers, report.load.id, report.fenced, report.filled
+def _urgent_part(report: Report) -> tuple[object, ...]:
+    loading = report.load.id, report.fenced, report.filled
+    return report.stage, report.solvers, loading, report.delivery

@@ -82,6 +82,11 @@ class Context(ABC):
         return self.steps - self._policy.merged_steps
 
     @property
+    def unmerged_steps(self) -> int:
+        """How many of the last steps have yet to reach the buffer."""
+        return self.held_steps
+
+    @property
     def max_staleness(self) -> int:
         given = self._settings.max_staleness
         return self._policy.staleness_bound(self._least_staleness) if given is None else given
@@ -99,9 +104,12 @@ class Context(ABC):
         """Count a step, and leave its change to the next merge. The staleness bound must allow."""
         self.steps += 1
 
-    def flush(self) -> None:
-        """Merge, and wait until the change has reached its owners."""
-        self._wait(self._buffer.flush(self._hand_over()))
+    def flush(self, *, takes: bool = False) -> None:
+        """Merge, and wait until the change has reached its owners.
+
+        Without `takes`, the weights need not get what has come since the last step.
+        """
+        self._wait(self._buffer.flush(self.merge() if takes else self._hand_over()))
         self._flushed_at = self._settled_steps = self.steps
         self._unsettled.clear()
         self._resumed_ns = time.monotonic_ns()

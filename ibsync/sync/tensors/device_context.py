@@ -61,6 +61,10 @@ class DeviceContext(Context):
         ticket, steps = self._merged  # The training thread may not have seen that round end.
         return max(super().settled_steps, steps if ticket <= self._buffer.settled else 0)
 
+    @property
+    def unmerged_steps(self) -> int:
+        return self.steps - self._merged[1]
+
     def rebind_parts(self, parts: Sequence[Part]) -> None:
         """The same weights now lie in other tensors."""
         self._copy.rebind(parts)

@@ -199,7 +199,7 @@ class SendHistory:
 
 @dataclass(frozen=True)
 class SnapshotData:
-    """The other solvers' histories, and the iterations that have been reported as done."""
+    """The other solvers' histories, and the iterations that the snapshot is to list as done."""
 
     histories: list[bytes]
     done: list[range]
@@ -222,6 +222,7 @@ class CollectSnapshotData:
     max_histories: int = 0
     slowest_step_s: float = 0.0  # A solver with longer steps is not asked.
     timeout_s: float = 0.0
+    others_train: bool = False  # Their steps must then be brought to this rank's buffer first.
 
 
 @dataclass(frozen=True)
@@ -241,6 +242,7 @@ class StepsDone:
     waited_s: float
     max_staleness: int
     merge_rate: float
+    unmerged: list[range]  # Of all that it has reported, those that wait for a later merge.
 
 
 @dataclass(frozen=True)

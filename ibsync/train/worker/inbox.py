@@ -97,7 +97,9 @@ class Inbox(logging.Handler):
         """Send the request, and wait for its answer."""
         self.send(request)
         while self._snapshot_data is None:
-            self._receive()
+            self.heartbeat.beat()  # A slow link may take long over the other ranks' steps.
+            if self._readable.poll(_IDLE_BEAT_MS):
+                self._receive()
         data, self._snapshot_data = self._snapshot_data, None
         return data
 

@@ -1,5 +1,6 @@
 """Writes a job's snapshots: the regular ones, and that of a rank that fails or loses the job."""
 
+import dataclasses
 import logging
 import tempfile
 from pathlib import Path
@@ -56,8 +57,8 @@ class SnapshotWriter:
 
     def write(self, iteration: int, step_s: float) -> None:
         """Write a snapshot in mid-run. A failure to write is only logged."""
-        data = self._collect(_FROZEN_S, step_s)
-        self._stepper.refresh()  # As late as can be, so that the weights match `data.done`.
+        data = self._collect(_FROZEN_S, step_s, others_train=True)
+        self._stepper.refresh()  # As late as can be, so that the weights hold `data.done`.
         try:
             self._write(iteration, data, is_last=False)
         except DivergedError:
@@ -68,7 +69,7 @@ class SnapshotWriter:
 
     def write_last(self, iteration: int, step_s: float, *, stopped: bool) -> None:
         """Write the weights on which the ranks have agreed."""
-        data = self._collect(_FROZEN_S if stopped else _LAST_TIMEOUT_S, step_s)
+        data = self._collect(_FROZEN_S if stopped else _LAST_TIMEOUT_S, step_s, others_train=False)
         self._write(iteration, data, is_last=True)
 
     def write_emergency(self, call: WriteEmergencySnapshot) -> Path | None:
@@ -99,7 +100,7 @@ class SnapshotWriter:
         run.number, run.epoch = max(run.number, order.run_number), order.epoch
         return run
 
-    def _collect(self, timeout_s: float, step_s: float) -> SnapshotData:
+    def _collect(self, timeout_s: float, step_s: float, *, others_train: bool) -> SnapshotData:
         each_bytes, others = self._solver.history_bytes, self._stepper.other_histories
         request = CollectSnapshotData()
         if each_bytes and others:
@@ -109,7 +110,8 @@ class SnapshotWriter:
             slowest_step_s = max(_BRIEF_S, 3 * step_s)
             wire_s = min(room, others) * each_bytes / _SLOW_LINK_BYTES_PER_S
             request = CollectSnapshotData(room, slowest_step_s, timeout_s + slowest_step_s + wire_s)
-        with self._inbox.heartbeat.allowing(self._untimed_s + request.timeout_s):
+        request = dataclasses.replace(request, others_train=others_train and others > 0)
+        with self._inbox.heartbeat.allowing(self._untimed_s):
             return self._inbox.collect_snapshot_data(request)
 
 

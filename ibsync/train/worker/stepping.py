@@ -27,6 +27,10 @@ class Stepper(Protocol):
     def other_histories(self) -> int:
         """How many of the job's solvers have a history that differs from this one's."""
 
+    @property
+    def unmerged_steps(self) -> int:
+        """How many of its last steps no other solver can have yet."""
+
     def step(self, iteration: int, shown: bool) -> StepResult | None:
         """Run an iteration. Unless its loss is `shown`, a GPU only queues it and gives None."""
 
@@ -91,6 +95,10 @@ class AsyncStepper:
     @property
     def other_histories(self) -> int:
         return max(0, self._buffer.solvers - 1)
+
+    @property
+    def unmerged_steps(self) -> int:
+        return self._context.unmerged_steps if self._buffer.solvers > 1 else 0
 
     def step(self, iteration: int, shown: bool) -> StepResult | None:
         solver = self._solver

@@ -37,7 +37,7 @@ def _gpu_of(solver: Solver) -> int | None:
 class SyncStepper:
     """Takes one solver's steps in sync mode, with whichever solvers are alive."""
 
-    staleness_sum = max_staleness = other_histories = 0
+    staleness_sum = max_staleness = other_histories = unmerged_steps = 0
     merge_rate = 1.0
     waited_s = 0.0  # No wait is for the staleness bound.
 

@@ -102,6 +102,7 @@ class Worker:
         self._cleanup = contextlib.ExitStack()
         self._losses: deque[float] = deque(maxlen=self._param.average_loss)
         self._unreported: list[range] = []
+        self._unmerged: list[range] = []  # As last reported.
         self._step_s = self._reported_at = 0.0
         self._untimed_s = _UNTIMED_TIMEOUTS * request.settings.peer_timeout
         self._failed = False
@@ -318,7 +319,9 @@ class Worker:
         done, self._unreported, self._reported_at = self._unreported, [], time.monotonic()
         stepper = self._stepper
         staleness = stepper.staleness_sum, stepper.waited_s, stepper.max_staleness
-        self._inbox.send(StepsDone(done, self._step_s, *staleness, stepper.merge_rate))
+        count = stepper.unmerged_steps
+        self._unmerged = unmerged = [*self._unmerged, *done][-count:] if count else []
+        self._inbox.send(StepsDone(done, self._step_s, *staleness, stepper.merge_rate, unmerged))
 
     def _export_history(self) -> bytes:
         if self._unreported:  # The snapshot is to list these as done.

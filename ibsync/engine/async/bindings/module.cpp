@@ -116,6 +116,7 @@ void bind_status(py::module_& module) {
       .def_readonly("epoch", &Status::epoch)
       .def_readonly("has_weights", &Status::has_weights)
       .def_readonly("drained", &Status::drained)
+      .def_readonly("has_delivered_marked", &Status::has_delivered_marked)
       .def_readonly("chunks", &Status::chunks)
       .def_readonly("bits_per_weight", &Status::bits_per_weight)
       .def_readonly("links", &Status::links)
@@ -168,6 +169,7 @@ void bind_core(py::module_& module) {
            "identity"_a)
       .def("begin_epoch", &Core::begin_epoch)
       .def("retire", &Core::retire)
+      .def("mark_positions", &Core::mark_positions)
       .def("status", &Core::status)
       .def("receive",
            [](Core& self, std::string_view datagram, Nanoseconds now_ns) {
@@ -219,6 +221,7 @@ void bind_engine(py::module_& module) {
            "buffer"_a, "rail"_a, "identity"_a, "channel"_a)
       .def("begin_epoch", &Engine::begin_epoch, WithoutGil())
       .def("retire", &Engine::retire, WithoutGil())
+      .def("mark_positions", &Engine::mark_positions, WithoutGil())
       .def("stand_still", &Engine::stand_still, WithoutGil())
       .def("status", &Engine::status, WithoutGil())
       .def("stop", &Engine::stop, WithoutGil());

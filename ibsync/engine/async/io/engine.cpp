@@ -40,6 +40,11 @@ void Engine::retire() {
   core_.retire();
 }
 
+void Engine::mark_positions() {
+  Pause pause(*this);
+  core_.mark_positions(monotonic_ns());
+}
+
 void Engine::stand_still(const std::function<void()>& work) {
   Pause pause(*this);
   work();

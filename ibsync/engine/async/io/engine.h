@@ -19,6 +19,7 @@ class Engine : Receiver {
 
   void begin_epoch(const Epoch& epoch, const std::map<int, std::string>& addresses);
   void retire();
+  void mark_positions();
   // Stands still while `work` runs, which lets a benchmark time a cycle without the merge.
   void stand_still(const std::function<void()>& work);
   // Throws what ended the thread, if anything did.

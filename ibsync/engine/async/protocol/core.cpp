@@ -72,6 +72,7 @@ void Core::begin_epoch(const Epoch& epoch, Nanoseconds now_ns) {
   replica_.disown();
   epoch_ = epoch.number;
   epoch_began_ns_ = now_ns;
+  marked_ns_.reset();
   heartbeat_ns_ = std::max(kHeartbeat, ranks * kMillisecond);
   owned_ = self->owned;
   owning_ = false;
@@ -131,6 +132,26 @@ void Core::take_ownership_if_offered() {
   for (uint32_t chunk = owned_.begin; chunk < owned_.end; ++chunk) publish_queue_.add_ready(chunk);
 }
 
+void Core::mark_positions(Nanoseconds now_ns) {
+  marked_ns_ = now_ns;
+  for (Peer& peer : peers_) {
+    peer.marked = peer.positions;
+    for (uint32_t chunk = owned_.begin; chunk < owned_.end; ++chunk) {
+      if (!owning_ || publish_queue_.contains(chunk)) peer.marked.insert(chunk);
+    }
+  }
+}
+
+// What was on its way at the mark becomes marked if it turns out to be lost.
+bool Core::has_delivered_marked(const Peer& peer) const {
+  const auto has_judged = [&](const Flow& flow, const SentLog& log) {
+    const uint32_t unconfirmed = flow.unconfirmed(log);
+    return !unconfirmed || log.at(log.next() - unconfirmed).sent_ns > *marked_ns_;
+  };
+  return marked_ns_ && peer.marked.empty() && has_judged(peer.flow, peer.sent) &&
+         (!peer.mcast_flow || has_judged(*peer.mcast_flow, mcast_sent_));
+}
+
 void Core::report_round_trip() {
   Nanoseconds farthest_ns = 0;
   for (const Peer& peer : peers_) {
@@ -176,6 +197,7 @@ Status Core::status(Nanoseconds now_ns) const {
   Status status{.epoch = epoch_,
                 .has_weights = replica_.has_weights(),
                 .drained = owning_ && (peers_.empty() || publish_queue_.empty()),
+                .has_delivered_marked = true,
                 .chunks = replica_.range().size(),
                 .bits_per_weight = identity_.wire == Wire::kBf16 ? 16 : bits_per_weight(precision_),
                 .counters = counters_,
@@ -183,6 +205,7 @@ Status Core::status(Nanoseconds now_ns) const {
   for (const Peer& peer : peers_) {
     status.drained &= peer.positions.empty() && !peer.flow.unconfirmed(peer.sent) &&
                       !(peer.mcast_flow && peer.mcast_flow->unconfirmed(mcast_sent_));
+    status.has_delivered_marked &= has_delivered_marked(peer);
     status.links.push_back({peer.member.slot, peer.heard, peer.reached, peer.mcast_flow.has_value(),
                             now_ns - peer.answered_ns, peer.flow.round_trip_ns(),
                             peer.flow.window()});

@@ -86,6 +86,7 @@ struct Status {
   uint32_t epoch;
   bool has_weights;
   bool drained;  // Every peer holds the newest position of every chunk that this rank owns.
+  bool has_delivered_marked;  // Each holds at least those of the last `mark_positions`.
   uint32_t chunks;
   double bits_per_weight;  // Of the changes that this rank sends now.
   Counters counters;
@@ -101,6 +102,8 @@ class Core {
   void begin_epoch(const Epoch& epoch, Nanoseconds now_ns);
   // Stops taking deltas, so that a rank which is leaving can drain. Their senders keep them.
   void retire() { retired_ = true; }
+  // Begins to watch for when the peers have all that has been acknowledged so far, in this epoch.
+  void mark_positions(Nanoseconds now_ns);
 
   void receive(Bytes datagram, Nanoseconds now_ns);
   // Fills outbox() and returns when to call again. The outbox points into the buffer, and holds
@@ -123,6 +126,7 @@ class Core {
     ChunkSet positions;  // To send by unicast, of the chunks that we own.
     Nanoseconds answered_ns;
     ChunkSet changing;  // Of the chunks that it owns, those sent in the interval of `usage`.
+    ChunkSet marked{};  // Our chunks of which it may lack the marked position.
     Usage usage{};
     bool is_busy = false;  // The last poll left something to send to it.
     Precision wish = Precision::kFloat32;
@@ -155,6 +159,7 @@ class Core {
   bool is_current(uint32_t chunk) const { return epoch_of(replica_.version(chunk)) == epoch_; }
   void consider_delta(Peer& owner, uint32_t chunk);
   void take_ownership_if_offered();
+  bool has_delivered_marked(const Peer& peer) const;
   void report_round_trip();
   void choose_precision(Nanoseconds now_ns);
 
@@ -210,6 +215,7 @@ class Core {
   uint32_t epoch_ = 0;
   Nanoseconds epoch_began_ns_ = 0;
   Nanoseconds heartbeat_ns_ = 0;
+  std::optional<Nanoseconds> marked_ns_;
   Range owned_;
   bool owning_ = false;
   Flow::Limits limits_{};

@@ -185,8 +185,13 @@ void Core::note_verdict(Peer& peer, const SentLog::Entry& entry, bool arrived, N
   counters_.lost += !arrived;
   entry.for_each_chunk([&](uint32_t chunk) {
     if (!arrived) repair(peer, entry.kind, chunk);
-    if (entry.kind == Kind::kPosition && !--unconfirmed_[chunk - owned_.begin]) {
-      publish_queue_.unblock(chunk, now_ns);
+    if (entry.kind != Kind::kPosition) return;
+    if (!--unconfirmed_[chunk - owned_.begin]) publish_queue_.unblock(chunk, now_ns);
+    if (!marked_ns_) return;
+    if (arrived && entry.sent_ns > *marked_ns_) {
+      peer.marked.erase(chunk);
+    } else if (!arrived && entry.sent_ns <= *marked_ns_) {
+      peer.marked.insert(chunk);
     }
   });
 }

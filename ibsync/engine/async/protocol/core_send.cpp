@@ -19,6 +19,7 @@ Nanoseconds Core::poll(Nanoseconds now_ns) {
   outbox_.clear();
   bodies_used_ = 0;
   if (!epoch_) return kNever;
+  if (marked_ns_) now_ns = std::max(now_ns, *marked_ns_ + 1);  // A clock may be coarse.
   if (!owning_) take_ownership_if_offered();
   report_round_trip();
   if (peers_.empty()) return kNever;

@@ -27,6 +27,10 @@ class PublishQueue {
 
   bool has_ready() const { return !ready_.empty(); }
   bool is_ready(uint32_t chunk) const { return ready_.contains(chunk); }
+  bool contains(uint32_t chunk) const {
+    return is_ready(chunk) || older_.contains(chunk) || newer_.contains(chunk) ||
+           blocked_.contains(chunk);
+  }
   bool empty() const { return ready_.empty() && !holding() && blocked_.empty(); }
 
   void add_ready(uint32_t chunk) {

@@ -9,7 +9,7 @@ namespace ibsync {
 
 static_assert(std::endian::native == std::endian::little, "The wire format is little-endian.");
 
-constexpr uint8_t kProtocolVersion = 4;
+constexpr uint8_t kProtocolVersion = 5;
 
 enum class Kind : uint8_t {
   kDelta = 1,    // A rank's change to a chunk, to the chunk's owner.
