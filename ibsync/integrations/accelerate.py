@@ -291,7 +291,7 @@ class IBSyncAccelerator(JobCollectives):
         super().save(*args, **kwargs)
 
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Path:
-        """On the leader, write a checkpoint with the job's place. No process waits for another."""
+        """On the leader, write a checkpoint with the job's place. No host waits for another."""
         config = self.project_configuration
         if config.automatic_checkpoint_naming:
             if self.job.hosts > 1:  # An earlier leader may have come further.
@@ -299,10 +299,11 @@ class IBSyncAccelerator(JobCollectives):
             output_dir = f"{self.project_dir}/checkpoints/checkpoint_{config.iteration}"
         if output_dir is None:
             raise InputError("save_state() needs a folder, or automatic_checkpoint_naming.")
+        saves_here = self.job.is_leading_host or config.save_on_each_node
+        place, loader = self.job.export_if_all_call() if saves_here else None, self.loops.training
         if not (self.is_main_process or (config.save_on_each_node and self.is_local_main_process)):
             config.iteration += 1
             return Path(output_dir)
-        place, loader = self.job.export(), self.loops.training
         self._is_saving = True
         try:
             folder = Path(super().save_state(output_dir, *args, **kwargs))

@@ -125,6 +125,7 @@ class StreamFeed:
         self._due = 0  # The batches of the epochs that this process has been through.
         self.limit: int | None = None  # Of an epoch's batches.
         self.firsts: list[int] = []  # The places in their epoch of the last trial's batches.
+        self.is_early = False  # The last batch is of a later epoch, and fills this one's last step.
         self._trial_epoch = 0
         self.first_epoch = 0  # Those before were over when this process took the job's place.
         self._dry_epoch: int | None = None  # The stream had no batch in it.
@@ -162,6 +163,7 @@ class StreamFeed:
         while not is_over:
             assert self._held and self._numbers
             number, batch = self._held
+            self.is_early = bisect_right(self._starts, number) > epoch + 1
             if len(self.firsts) < TRIAL_BATCHES:
                 self.firsts.append(number - self._starts[bisect_right(self._starts, number) - 1])
             if not self._is_taken:

@@ -20,7 +20,13 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from transformers import DefaultFlowCallback, Trainer
 
 from ibsync.integrations.accelerate import IBSyncAccelerator, refuse_plugins
-from ibsync.integrations.huggingface.checkpoints import find_checkpoint, inherit_best
+from ibsync.integrations.huggingface.checkpoints import (
+    Best,
+    choose_best,
+    find_checkpoint,
+    inherit_best,
+    read_best,
+)
 from ibsync.integrations.huggingface.flow import JobFlow
 from ibsync.integrations.huggingface.job import read_place, write_place
 from ibsync.integrations.huggingface.loader import SharedLoader
@@ -48,6 +54,7 @@ class _Run:
     evaluated_at: int = -1
     saved_at: int = -1
     place: dict[str, Any] | None = None  # The job's, at the last evaluation or save.
+    brought_best: Best | None = None  # Of the checkpoint from which this host has started.
 
 
 class IBSyncTrainer(Trainer):  # type: ignore[misc]
@@ -128,6 +135,7 @@ class IBSyncTrainer(Trainer):  # type: ignore[misc]
         if isinstance(prepared[0], torch.nn.DataParallel):  # `Trainer` does not prepare that.
             self.accelerator.include_model(self.model)
         job, state = self._job, self.state
+        self._run.brought_best = read_best(state)
         job.notes["first step"] = [state.global_step, int(state.epoch or 0)]
         if place := self._resumed_place:
             job.restore(place)
@@ -334,9 +342,9 @@ class IBSyncTrainer(Trainer):  # type: ignore[misc]
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._end_steps(is_through=False)
         self._follow_leader()
+        if self.args.load_best_model_at_end:
+            self._load_best_of_all()
         self._share_state()
-        if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
-            self._load_best_model()
         self._job.close()
         self._follow_leader()
         if isinstance(feed := self._loader.feed, StreamFeed) and not self._job.running.stopped:
@@ -344,7 +352,14 @@ class IBSyncTrainer(Trainer):  # type: ignore[misc]
         steps = self.state.global_step - self._initial_global_step
         self._total_loss_scalar = self._run.job_loss * max(steps, 0.001)
         self._tr_loss.zero_()
-        return super()._finalize_training(*args, **kwargs)
+        # `Trainer` would look for the folder on this disk, to delete the others.
+        best = self.state.best_model_checkpoint
+        if best and self.args.should_save and not Path(best).is_dir():
+            self.state.best_model_checkpoint = None
+        try:
+            return super()._finalize_training(*args, **kwargs)
+        finally:
+            self.state.best_model_checkpoint = best
 
     def _share_state(self) -> None:
         """Give all ranks the leader's step count, best metric and logs."""
@@ -358,10 +373,20 @@ class IBSyncTrainer(Trainer):  # type: ignore[misc]
                 if name not in _OWN_FIELDS:
                     setattr(state, name, value)
 
+    def _load_best_of_all(self) -> None:
+        """The host that has it loads it while the job is open, which gives it to the others.
+
+        That may be an earlier leader, which has died and come back.
+        """
+        run, state, sync = self._run, self.state, self._job.running
+        own = read_best(state) if run.leads else run.brought_best if self._flow.own_steps else None
+        if chosen := choose_best(sync, own, greater_is_better=self.args.greater_is_better):
+            rank, (state.best_metric, state.best_global_step, state.best_model_checkpoint) = chosen
+            if rank == sync.rank:
+                super()._load_best_model()
+
     def _load_best_model(self) -> None:
-        """The leader loads it while the job is open, which gives it to the hosts that lack it."""
-        if self._job.is_open and self._run.leads:
-            super()._load_best_model()
+        """`Trainer` calls it after the job's end, when all hosts have those weights already."""
 
 
 def _set_count(scheduler: LambdaLR, count: int) -> None:

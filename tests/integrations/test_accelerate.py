@@ -162,7 +162,10 @@ def test_a_validation_in_training_mode_keeps_a_resumed_jobs_place(job, kind, at_
     assert job.samples("resumed") == job.samples("first")[58:]
 
 
-@pytest.mark.parametrize(("size", "host_size", "count"), [(2, 1, 11), (2, 2, 11), (4, 2, 26)])
+@pytest.mark.parametrize(
+    ("size", "host_size", "count"),
+    [(2, 1, 11), (2, 2, 11), (4, 2, 26), (2, 2, 1), (2, 2, 5), (2, 2, 7), (4, 2, 3)],
+)
 def test_a_validation_over_a_stream_has_each_sample_once(job, size, host_size, count):
     names = [f"rank{rank}" for rank in range(size)]
     for rank, name in enumerate(names):
@@ -407,6 +410,22 @@ def test_a_job_resumes_from_the_one_host_that_has_the_checkpoint(job, mode):
     samples = [*job.samples("first")[:60], *job.samples("a", "b")]
     assert Counter(samples) == dict.fromkeys(range(48), 3)
     assert all(rate < 0.03 for each in results for rate in each["rates"])
+
+
+@pytest.mark.parametrize("by_all", [True, False])
+def test_a_host_saves_in_all_its_processes_or_in_the_main_one(job, by_all):
+    for host, name in enumerate("ab"):
+        for process in range(2):
+            holds = {} if host else {"step 5": "b0 step 5"}
+            options = {"call": "save_counts", "by_all": by_all}
+            job.start(f"{name}{process}", job.as_host(host, process), ["step 5"], holds, **options)
+    noise, *_ = job.finish("a0", "a1", "b0", "b1")
+    [place] = json.loads((job.folder / "saved/ibsync_state.json").read_text())["sync"]["samplers"]
+    done = [number for span in place["done"] for number in range(*span)]
+    assert len(done) > 40
+    if by_all:
+        weights = load_file(job.folder / "saved/model.safetensors")["weight"]
+        assert_same(noise[done], weights[done], tolerance=1e-5)
 
 
 @MODES

@@ -257,6 +257,26 @@ def test_the_leader_dies_and_rejoins(job, mode):
     assert next(each["step"] for each in results[0]["logs"] if "eval_loss" in each) == saved_at
 
 
+@MODES
+def test_the_best_model_comes_from_the_disk_of_a_leader_that_has_come_back(job, mode):
+    """The highest loss counts as the best, so the first checkpoint is."""
+    options = {"num_train_epochs": 10_000, "resume": True, "ibsync": {"mode": mode}, **EVENTS}
+    options |= {"load_best_model_at_end": True, "greater_is_better": True, "save_total_limit": 1}
+    job.start("a", job.as_peer(0), holds={"saved": "never"}, **options)
+    job.start("b", job.as_peer(1), ["job at 3"], {"job at 2": "killed"}, **options)
+    job.wait_for("a saved")
+    (first,) = job.folder.glob("a.out/checkpoint-*")
+    job.kill("a")
+    (job.folder / "killed").touch()
+    job.wait_for("b job at 3")
+    job.start("again", job.as_peer(0), stop_at=5, output_dir="a.out", **options)
+    results = job.finish("b", "again")
+    assert_one_model(results)
+    for each in results:
+        assert job.folder / each["best"][1] == first
+        assert each["metrics"]["eval_loss"] == pytest.approx(each["best"][0], rel=1e-6)
+
+
 def test_a_launchers_other_rank_saves_once_the_first_has_died(job):
     """Torch's process group has both, so any collective over it would fail."""
     job.start("a", job.as_launched(0, 2), holds={"step 1": "never"}, **EVENTS)

@@ -62,13 +62,13 @@ class JobCollectives(Accelerator):  # type: ignore[misc]
 
         def trim(gathered: Any) -> Any:
             can_trim = isinstance(gathered, list | tuple) or getattr(gathered, "ndim", 0) > 0
-            if can_trim and (real := self.loops.real_processes):
-                return gathered[: len(gathered) * real // host.size]
             return gathered[: gradients.remainder] if is_padded and can_trim else gathered
 
+        is_repeat = self.loops.is_repeat
         if use_gather_object:
-            return trim(host.gather_lists(input_data))
-        return recursively_apply(lambda each: trim(host.gather(each)), input_data)
+            return trim(host.gather_lists([] if is_repeat else input_data))
+        gather = functools.partial(host.gather_rows, is_left_out=is_repeat)
+        return recursively_apply(lambda each: trim(gather(each)), input_data)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         """Reduce over the job, or over this host if it has seen the whole set or must not wait."""

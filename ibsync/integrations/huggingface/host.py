@@ -1,10 +1,13 @@
 """The collectives among one host's processes."""
 
+import time
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+_PATIENCE_S, _POLL_S = 1.0, 0.002  # For processes that have just ended the same step.
 
 
 class Host:
@@ -21,6 +24,22 @@ class Host:
 
     def barrier(self) -> None:
         self.max(0)
+
+    def all_call(self, key: str) -> bool:
+        """Whether all processes make this call, or only the first. `key` is new each time."""
+        if not self.group:
+            return True
+        store = self.group.get_group_store()
+        if self.rank:
+            store.add(f"ibsync/{key}/callers", 1)
+            return bool(store.get(f"ibsync/{key}"))
+        deadline = time.monotonic() + _PATIENCE_S
+        while (callers := 1 + store.add(f"ibsync/{key}/callers", 0)) < self.size:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(_POLL_S)
+        store.set(f"ibsync/{key}", "all" if callers == self.size else "")
+        return callers == self.size
 
     def max(self, number: int) -> int:
         if not self.group:
@@ -43,6 +62,17 @@ class Host:
         parts = [torch.empty_like(own) for _ in range(self.size)]
         dist.all_gather(parts, own, self.group)
         return torch.cat(parts).to(tensor.device)
+
+    def gather_rows(self, tensor: Tensor, *, is_left_out: bool) -> Tensor:
+        """`gather`, for tensors whose first dimensions may differ."""
+        if not self.group:
+            return tensor
+        own = torch.atleast_1d(tensor)
+        counts = self.gather(torch.tensor(0 if is_left_out else len(own))).tolist()
+        padded = own.new_zeros(max(counts), *own.shape[1:])
+        padded[: counts[self.rank]] = own[: counts[self.rank]].detach()
+        parts = self.gather(padded).tensor_split(self.size)
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
     def gather_lists(self, items: Any) -> Any:
         if not self.group:

@@ -1,9 +1,11 @@
 """A process's part in a job, from before its `IBSync` is made until after that has closed."""
 
 import inspect
+import itertools
 import json
 import math
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,7 @@ _REFUSED = {
     "resume": "Save and resume as the framework does.",
     "state": "Use accelerator.register_for_checkpointing().",
 }
+_starts = itertools.count()
 
 
 class Job:
@@ -49,6 +52,8 @@ class Job:
         self.is_open = False
         self.notes = Notes()
         self._resumed: dict[str, Any] | None = None
+        self._number = 0  # Of the last start, among all in this process.
+        self._exports: Counter[float] = Counter()  # By the rank's steps.
 
     @property
     def running(self) -> IBSync:
@@ -88,7 +93,8 @@ class Job:
             resume=resumed,
             **self._options,
         )
-        self.is_open = True
+        self.is_open, self._number = True, next(_starts)
+        self._exports.clear()
         try:
             self._compare(sync, sum(float(each.detach().float().norm()) for each in frozen))
         except BaseException as error:
@@ -126,6 +132,15 @@ class Job:
         if self.is_open and not self.in_lockstep and (by_all or self.host.size == 1):
             self.sync.flush()  # So that the weights hold all that the place counts.
         return place
+
+    def export_if_all_call(self) -> dict[str, Any] | None:
+        """`export`, from a call that a script may make in all of a host's processes or in one."""
+        if not self.is_open or self.in_lockstep or self.hosts == 1:
+            return self.export()
+        steps = self.running.stats()["steps"]
+        self._exports[steps] += 1
+        key = f"export/{self._number}/{steps}/{self._exports[steps]}"
+        return self.export(by_all=self.host.all_call(key))
 
     def restore(self, place: Mapping[str, Any]) -> None:
         """Go on from an `export`. The model and the optimizers hold the same checkpoint."""

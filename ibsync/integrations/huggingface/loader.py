@@ -25,7 +25,7 @@ from ibsync.integrations.streams import TRIAL_BATCHES, StreamFeed
 log = logging.getLogger("ibsync")
 
 _MAX_STOPPED_PASSES = 100_000
-_POLLS, _POLL_S = 300, 0.01  # For another host's first step, after an empty trial.
+_FIRST_STEP_S, _POLL_S = 3.0, 0.01  # For another host's first step, after an empty trial.
 # Keys of the job's notes.
 _TRAINED = "loops that train"  # Pairs of a loader's number and a loop's.
 _UNTRAINED = "loops that do not train"
@@ -44,7 +44,7 @@ class Loops:
         self.loaders: list[SharedLoader] = []
         self.is_validating = False  # From a validation batch until the next training batch.
         self.open_trials = 0  # Passes that validate, unless the loop turns out to train.
-        self.real_processes = 0  # In a stream's validation, if this host's others have a repeat.
+        self.is_repeat = False  # In a stream's validation: this process's batch only fills a row.
         self._backwards = 0
 
     @property
@@ -198,10 +198,10 @@ class SharedLoader(DataLoader[Any]):
         try:
             for _, alike in itertools.groupby(batches, _count_rows):
                 while row := list(itertools.islice(alike, host.size)):
-                    loops.real_processes = len(row) % host.size
+                    loops.is_repeat = host.rank >= len(row)
                     yield self._place(row[host.rank % len(row)])
         finally:
-            loops.real_processes = 0
+            loops.is_repeat = False
 
     def _place(self, batch: Any) -> Any:
         if self._device is None:
@@ -240,7 +240,11 @@ class SharedLoader(DataLoader[Any]):
                 for batch in batches:
                     loops.is_validating = bool(first)
                     first.append(batch)
-                    yield batch
+                    loops.is_repeat = isinstance(self.feed, StreamFeed) and self.feed.is_early
+                    try:
+                        yield batch
+                    finally:
+                        loops.is_repeat = False
                     # A resumed loop may skip as many batches as it has had, but those are gone.
                     if len(first) == 1 and [self._number, loop] in notes.get(_TRAINED, ()):
                         for _ in range(self.feed.done_in_epoch):
@@ -280,11 +284,14 @@ class SharedLoader(DataLoader[Any]):
     def _others_train(self) -> bool:
         """Whether the hosts that have left this one no batch train on theirs. It is collective."""
         job = self._loops.job
-        for _ in range(_POLLS):
-            if job.in_lockstep or job.host.max(self.feed.has_progress or job.running.stopped):
-                return True
+        deadline = time.monotonic() + _FIRST_STEP_S
+        while not (job.in_lockstep or job.host.max(self.feed.has_progress or job.running.stopped)):
+            if job.host.max(time.monotonic() > deadline):
+                return False
             time.sleep(_POLL_S)
-        return False
+            if job.host.size > 1:  # Its processes hear of the job's progress only in such calls.
+                job.running.flush()
+        return True
 
     def _is_known_to_validate(self, loop: int) -> bool:
         """By what the job has seen, also before this process has resumed or joined it."""
@@ -317,8 +324,8 @@ class SharedLoader(DataLoader[Any]):
         if isinstance(self.feed, IndexedFeed):
             rest = self.feed.list_rest()
             return self._prepare(rest) if len(rest) else ()
-        firsts = self._loops.job.host.gather_lists(self.feed.firsts)
-        return self._deal_stream(self.feed.read_rest(firsts))
+        own = self.feed.firsts[: -1 if self.feed.is_early else None]
+        return self._deal_stream(self.feed.read_rest(self._loops.job.host.gather_lists(own)))
 
     def _train(self) -> Generator[Any, None, None]:
         before = self.batches

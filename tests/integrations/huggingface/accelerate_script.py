@@ -314,6 +314,29 @@ def resume_by_count(
     return accelerator.steps
 
 
+def save_counts(rank, by_all):
+    """Each sample adds noise to a row of its own. The leader saves after its tenth step."""
+    accelerator = IBSyncAccelerator(cpu=True, ibsync={"wire": "sparse", "merge": "sum"})
+    model = nn.Embedding.from_pretrained(torch.zeros(4000, 16), freeze=False)
+    optimizer = torch.optim.SGD(model.parameters(), 2)  # A host averages over two processes.
+    noise = torch.randn(4000, 16, generator=torch.Generator().manual_seed(0))
+    loader = data.DataLoader(range(4000), 2)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    for step, numbers in enumerate(loader, 1):
+        accelerator.backward(-(model(numbers) * noise[numbers]).sum())
+        optimizer.step()
+        optimizer.zero_grad()
+        if step == 10 and (by_all or accelerator.is_main_process):
+            accelerator.save_state("saved")
+        rank.reach(f"step {step}")
+        if step == 11 and accelerator.is_main_process:
+            accelerator.set_trigger()
+        if accelerator.check_trigger():
+            break
+    accelerator.end_training()
+    return noise
+
+
 def validate_on_streams(rank, count, kind="stream"):
     """The model stays in training mode. Return what each validation has gathered."""
     accelerator, model = IBSyncAccelerator(cpu=True), nn.Linear(4, 1)
