@@ -17,9 +17,11 @@ class SealedChannel:
     """
 
     def __init__(self, inner: OpenChannel, job: int, rail: int, encrypt: Switch) -> None:
-        credential = secrets.token_bytes(_CREDENTIAL_BYTES - 1) + bytes([not cipher.has_aes()])
-        ciphers = (cipher.AEGIS.native, cipher.CHACHA.native) if encrypt == "on" else None
-        self._keys = _native.Keyring(ciphers, group_of(job, rail) % 2**32, credential)
+        ciphers, first_kind = cipher.datagram_ciphers()
+        credential = secrets.token_bytes(_CREDENTIAL_BYTES - 1) + bytes([first_kind])
+        self._keys = _native.Keyring(
+            ciphers if encrypt == "on" else None, group_of(job, rail) % 2**32, credential
+        )
         self.inner = inner
         self.name, self.description = inner.name, inner.description
         self.address = credential + inner.address

@@ -26,9 +26,15 @@ constexpr int kEveryone = -1;
 class Sealer {
  public:
   virtual ~Sealer() = default;
-  // Encrypts a datagram in place, and appends kTagBytes to it.
-  virtual void seal(std::span<uint8_t> datagram) = 0;
+  // Writes a datagram's head and body to `out`, encrypted, and then kTagBytes more.
+  virtual void seal(uint8_t* out, Bytes head, Bytes body) = 0;
 };
+
+// Writes both parts to `out`, and returns them there.
+inline std::span<uint8_t> join(uint8_t* out, Bytes head, Bytes body) {
+  // GCC 12 makes std::ranges::copy a loop of 16 bytes at a time, and this a call of memmove.
+  return {out, std::copy_n(body.data(), body.size(), std::copy_n(head.data(), head.size(), out))};
+}
 
 // A datagram is its head followed by its body. Both stay valid only during Channel::send.
 struct Datagram {
@@ -41,15 +47,8 @@ struct Datagram {
 
   // Writes size() bytes.
   void write(uint8_t* out) const {
-    // GCC 12 makes std::ranges::copy a loop of 16 bytes at a time, and this a call of memmove.
-    uint8_t* end = std::copy_n(head.data(), head.size(), out);
-    end = std::copy_n(body.data(), body.size(), end);
-    if (!sealer) return;
-    // The next body mostly follows this one in memory, and can come in while the cipher works.
-    for (size_t ahead = 0; ahead < std::min<size_t>(body.size(), 4096); ahead += 64) {
-      __builtin_prefetch(body.data() + body.size() + ahead, 0, 2);
-    }
-    sealer->seal({out, end});
+    if (sealer) return sealer->seal(out, head, body);
+    join(out, head, body);
   }
 };
 

@@ -1,5 +1,5 @@
-// Authenticated encryption with a cipher of libsodium. Python finds its two functions and passes
-// them in (cipher.py), so the build needs neither the library nor its headers.
+// Authenticated encryption with a cipher of libsodium or libaegis. Python finds its functions and
+// passes them in (cipher.py), so the build needs neither library nor their headers.
 #pragma once
 
 #include <algorithm>
@@ -51,6 +51,50 @@ struct Cipher {
   Encrypt* encrypt;
   Decrypt* decrypt;
   size_t tag_bytes;
+};
+
+// Of this processor's widest AES instructions, if they take more than one block. Otherwise 0.
+inline int vector_aes_bits() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("vaes")) return __builtin_cpu_supports("avx512f") ? 512 : 256;
+#endif
+  return 0;
+}
+
+// A cipher of libaegis, for vector AES instructions. It takes its text in parts, and so reads a
+// chunk where it lies.
+struct VectorCipher {
+  static constexpr size_t kMostStateBytes = 2048;
+
+  using In = const uint8_t*;
+  using Begin = void(void*, In, size_t, In, In);
+  using Update = int(void*, uint8_t*, In, size_t);
+  using Finish = int(void*, uint8_t*, size_t);
+  using Decrypt = int(uint8_t*, In, size_t, size_t, In, size_t, In, In);
+
+  // Writes the ciphertext of both parts and then the tag to `out`, which overlaps neither.
+  void seal(uint8_t* out, Bytes head, Bytes body, Bytes associated, const Nonce& nonce,
+            const Key& key) const {
+    alignas(64) uint8_t state[kMostStateBytes];
+    begin(state, associated.data(), associated.size(), nonce.data(), key.data());
+    for (const Bytes part : {head, body}) {
+      if (!part.empty()) update(state, out, part.data(), part.size());
+      out += part.size();
+    }
+    finish(state, out, kTagBytes);
+  }
+
+  // As `Cipher::open`.
+  [[nodiscard]] bool open(uint8_t* out, Bytes sealed, Bytes associated, const Nonce& nonce,
+                          const Key& key) const {
+    return decrypt(out, sealed.data(), sealed.size(), kTagBytes, associated.data(),
+                   associated.size(), nonce.data(), key.data()) == 0;
+  }
+
+  Begin* begin;
+  Update* update;
+  Finish* finish;
+  Decrypt* decrypt;
 };
 
 }  // namespace ibsync

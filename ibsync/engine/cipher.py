@@ -1,7 +1,8 @@
-"""The two ciphers of libsodium, as PyNaCl ships it, for Python and for native code.
+"""The ciphers, for Python and for native code: two of PyNaCl's libsodium, and two of libaegis.
 
 AEGIS-128L is the faster by far with AES instructions, and hundreds of times slower without. So two
-ends use it only if both have them, and otherwise XChaCha20-Poly1305.
+ends use it only if both have them, and otherwise XChaCha20-Poly1305. Datagrams take AEGIS-128X2 or
+AEGIS-128X4 where both ends have AES instructions for so many blocks at once.
 """
 
 import ctypes
@@ -51,6 +52,30 @@ CHACHA = Cipher("xchacha20poly1305_ietf", 32, 24, 16)
 def has_aes() -> bool:
     """Whether libsodium uses AES instructions on this processor."""
     return bool(_library().crypto_aead_aes256gcm_is_available())
+
+
+def aes_bits() -> int:
+    """The width of this processor's widest AES instructions, or 0."""
+    return (_native.vector_aes_bits() or 128) if has_aes() else 0
+
+
+def datagram_ciphers() -> tuple[_native.Ciphers, int]:
+    """The ciphers that this processor can use, and the native `CipherKind` of its fastest."""
+    widest = aes_bits()
+    vector = [_vector_cipher(bits // 128) for bits in (512, 256) if bits <= widest]
+    return _native.Ciphers(vector, [AEGIS.native, CHACHA.native]), (512, 256, 128, 0).index(widest)
+
+
+@functools.cache
+def _vector_cipher(lanes: int) -> _native.VectorCipher:
+    from aeg._loader import ffi, lib  # It is installed only on x86-64.
+
+    name = f"aegis128x{lanes}"
+    calls = "state_init", "state_encrypt_update", "state_encrypt_final", "decrypt"
+    begin, update, finish, decrypt = (
+        int(ffi.cast("uintptr_t", ffi.addressof(lib, f"{name}_{each}"))) for each in calls
+    )
+    return _native.VectorCipher(begin, update, finish, decrypt, ffi.sizeof(f"{name}_state"))
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Sealed channels over a network that the test holds: it sees, changes and repeats datagrams."""
 
+import importlib
+import platform
 import random
 from unittest import mock
 
@@ -9,6 +11,8 @@ from ibsync.channels.sealed import SealedChannel
 from ibsync.engine import _native, cipher
 
 WORDS = b"weights that are nobody's business"
+# Each cipher runs on any such processor, if more slowly.
+WIDTHS = (512, 256, 128, 0) if platform.machine() == "x86_64" else (128, 0)
 
 
 class End:
@@ -17,9 +21,10 @@ class End:
     name = description = ""
     address, datagram_bytes, receive_capacity = b"", 1472, 100
 
-    def __init__(self, slot, job=1, encrypt="on", has_aes=True):
+    def __init__(self, slot, job=1, encrypt="on", aes_bits=None):
         self.slot, self.sent, self._arrivals = slot, [], []
-        with mock.patch.object(cipher, "has_aes", lambda: has_aes):
+        aes_bits = cipher.aes_bits() if aes_bits is None else aes_bits
+        with mock.patch.object(cipher, "aes_bits", lambda: aes_bits):
             self.channel = SealedChannel(self, job, 0, encrypt)
         self.reopen()
 
@@ -63,26 +68,40 @@ def ends(count, **options):
     return made
 
 
-def test_a_datagram_is_its_envelope_and_the_output_of_a_cipher_that_its_receivers_are_fast_at():
-    first, second, old = End(0), End(1), End(2, has_aes=False)
-    first.know(second, old)
-    keys = first.channel.address
-    wire, addressee = first.seal(1), second.channel.address[16:48]
+def decrypt(bits, wire, sender, receiver):
+    """By the libraries' own bindings, with the sender's key for the cipher of that width."""
+    keys, addressee = sender.channel.address, receiver and receiver.channel.address[48:80]
+    if not bits:
+        return cipher.CHACHA.decrypt(wire[16:-16], addressee, wire[:16] + bytes(8), keys[48:80])
+    if bits == 128:
+        return cipher.AEGIS.decrypt(wire[16:], addressee, wire[:16], keys[32:48])
+    aegis = importlib.import_module(f"aeg.aegis128x{bits // 128}")
+    key = keys[:16] if bits == 512 else keys[16:32]
+    return bytes(aegis.decrypt(key, wire[:16], wire[16:], addressee, maclen=32))
+
+
+@pytest.mark.parametrize("own", WIDTHS)
+@pytest.mark.parametrize("other", WIDTHS)
+def test_a_datagram_is_its_envelope_and_the_output_of_a_cipher_that_its_receivers_are_fast_at(
+    own, other
+):
+    first, alike, second = End(0, aes_bits=own), End(1, aes_bits=own), End(2, aes_bits=other)
+    first.know(alike, second), second.know(first)
+    wire = first.seal(1)
     assert len(wire) == len(WORDS) + first.channel.overhead_bytes and WORDS[:8] not in wire
-    assert cipher.AEGIS.decrypt(wire[16:], addressee, wire[:16], keys[:16]) == WORDS
-    for to, addressee in ((2, old.channel.address[16:48]), (_native.EVERYONE, None)):
-        wire = first.seal(to)
-        nonce = wire[:16] + bytes(8)
-        assert cipher.CHACHA.decrypt(wire[16:-16], addressee, nonce, keys[16:48]) == WORDS
-    first.know(End(2))
-    wire = first.seal(_native.EVERYONE)
-    assert cipher.AEGIS.decrypt(wire[16:], None, wire[:16], keys[:16]) == WORDS
+    assert decrypt(own, wire, first, alike) == WORDS
+    for to, receiver in ((2, second), (_native.EVERYONE, None)):
+        assert decrypt(min(own, other), wire := first.seal(to), first, receiver) == WORDS
+        assert second.take(wire) == [WORDS]
+    first.know(End(2, aes_bits=own))
+    assert decrypt(own, first.seal(_native.EVERYONE), first, None) == WORDS
 
 
 @pytest.mark.parametrize("to", [3, _native.EVERYONE])
-@pytest.mark.parametrize("has_aes", [True, False])
-def test_any_change_is_counted_and_does_not_keep_the_true_datagram_out(to, has_aes):
-    first, second = End(0), End(3, has_aes=has_aes)  # No one bit makes it look like its own.
+@pytest.mark.parametrize("aes_bits", WIDTHS)
+def test_any_change_is_counted_and_does_not_keep_the_true_datagram_out(to, aes_bits):
+    # No one bit makes it look like its own.
+    first, second = End(0, aes_bits=WIDTHS[0]), End(3, aes_bits=aes_bits)
     first.know(second), second.know(first)
     wire = first.seal(to)
     number = int.from_bytes(wire, "little")

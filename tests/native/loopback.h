@@ -21,7 +21,8 @@ inline std::shared_ptr<Channel> open_channel(uint16_t slot, std::string& address
   address = credential + "127.0.0.1 " + std::to_string(ntohs(name.sin_port));
   const auto channel = std::make_shared<UdpChannel>(fd, -1, "", slot);
   close(fd);
-  const Ciphers ciphers{stand_in_cipher(), stand_in_cipher()};
+  const Ciphers ciphers{{stand_in_vector_cipher(), stand_in_vector_cipher()},
+                        {stand_in_cipher(), stand_in_cipher()}};
   const auto keys = std::make_shared<Keyring>(ciphers, 7, credential);
   return std::make_shared<SealedChannel>(channel, keys, slot);
 }

@@ -38,4 +38,33 @@ inline Cipher stand_in_cipher() {
   return {encrypt, decrypt, kTagBytes};
 }
 
+// Its state is what it has been given so far.
+inline VectorCipher stand_in_vector_cipher() {
+  using In = VectorCipher::In;
+  struct State {
+    Bytes extra;
+    In nonce, key, start;
+  };
+  const auto begin = [](void* state, In extra, size_t extra_bytes, In nonce, In key) {
+    new (state) State{{extra, extra_bytes}, nonce, key, nullptr};
+  };
+  const auto update = [](void* state, uint8_t* out, In plain, size_t bytes) {
+    if (In& start = static_cast<State*>(state)->start; !start) start = out;
+    std::memcpy(out, plain, bytes);
+    return 0;
+  };
+  const auto finish = [](void* state, uint8_t* tag, size_t) {
+    const auto& [extra, nonce, key, start] = *static_cast<State*>(state);
+    const size_t bytes = start ? tag - start : 0;
+    return stand_in_cipher().encrypt(tag - bytes, nullptr, tag - bytes, bytes, extra.data(),
+                                     extra.size(), nullptr, nonce, key);
+  };
+  const auto decrypt = [](uint8_t* out, In sealed, size_t bytes, size_t, In extra,
+                          size_t extra_bytes, In nonce, In key) {
+    return stand_in_cipher().decrypt(out, nullptr, nullptr, sealed, bytes, extra, extra_bytes,
+                                     nonce, key);
+  };
+  return {begin, update, finish, decrypt};
+}
+
 }  // namespace ibsync

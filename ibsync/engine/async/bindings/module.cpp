@@ -208,6 +208,20 @@ void bind_engine(py::module_& module) {
         return Cipher{reinterpret_cast<Cipher::Encrypt*>(encrypt),
                       reinterpret_cast<Cipher::Decrypt*>(decrypt), tag_bytes};
       }));
+  py::class_<VectorCipher>(module, "VectorCipher")
+      .def(py::init([](uintptr_t begin, uintptr_t update, uintptr_t finish, uintptr_t decrypt,
+                       size_t state_bytes) {
+        if (state_bytes > VectorCipher::kMostStateBytes) {
+          throw std::invalid_argument("the cipher's state is too large");
+        }
+        return VectorCipher{reinterpret_cast<VectorCipher::Begin*>(begin),
+                            reinterpret_cast<VectorCipher::Update*>(update),
+                            reinterpret_cast<VectorCipher::Finish*>(finish),
+                            reinterpret_cast<VectorCipher::Decrypt*>(decrypt)};
+      }));
+  py::class_<Ciphers>(module, "Ciphers")
+      .def(py::init<std::vector<VectorCipher>, std::array<Cipher, 2>>());
+  module.def("vector_aes_bits", &vector_aes_bits);
   py::class_<Keyring, std::shared_ptr<Keyring>>(module, "Keyring")
       .def(py::init<std::optional<Ciphers>, uint32_t, std::string_view>())
       .def_readonly_static("CREDENTIAL_BYTES", &Keyring::kCredentialBytes)

@@ -17,14 +17,28 @@ Nonce nonce_of(const Envelope& envelope) {
 
 Keyring::Credential Keyring::Credential::parse(std::string_view bytes) {
   if (bytes.size() < kCredentialBytes) throw std::invalid_argument("an address has no key");
-  Credential parsed{{}, uint16_t(uint8_t(bytes[48]) | (bytes[49] & 0x7F) << 8), bytes[50] != 0};
-  std::memcpy(parsed.keys[0].data(), &bytes[0], 16);
-  parsed.keys[1] = key_from(bytes.substr(16, sizeof(Key)));
+  Credential parsed{{},
+                    uint16_t(uint8_t(bytes[80]) | (bytes[81] & 0x3F) << 8),
+                    CipherKind(std::min<uint8_t>(bytes[82], kPortable))};
+  for (int kind = 0; kind < kCipherKinds; ++kind) {
+    std::memcpy(parsed.keys[kind].data(), &bytes[16 * kind], kind == kPortable ? 32 : 16);
+  }
   return parsed;
 }
 
 Keyring::Keyring(std::optional<Ciphers> ciphers, uint32_t job, std::string_view credential)
-    : ciphers_(ciphers), job_(job), own_(Credential::parse(credential)) {}
+    : ciphers_(ciphers), job_(job), own_(Credential::parse(credential)) {
+  if (ciphers_ && own_.first_kind + ciphers_->vector.size() < kAes128) {
+    throw std::invalid_argument("the credential names a cipher that is not given");
+  }
+}
+
+CipherKind Keyring::kind_for(const Peer* peer) const {
+  if (peer) return std::max(own_.first_kind, peer->credential.first_kind);
+  int kind = kPortable;
+  while (kind > own_.first_kind && !peers_by_first_kind_[kind]) --kind;
+  return CipherKind(kind);
+}
 
 SealedChannel::SealedChannel(std::shared_ptr<Channel> inner, std::shared_ptr<Keyring> keys,
                              uint16_t slot)
@@ -38,7 +52,8 @@ void SealedChannel::set_peer(int slot, const std::string& address) {
   }
   auto& peer = keys_->peers_[slot];
   if (!peer || peer->credential.keys != credential.keys) {
-    keys_->peers_without_aes_ += credential.lacks_aes - (peer && peer->credential.lacks_aes);
+    if (peer) --keys_->peers_by_first_kind_[peer->credential.first_kind];
+    ++keys_->peers_by_first_kind_[credential.first_kind];
     peer.reset(new Keyring::Peer{credential});
   }
   inner_->set_peer(slot, address.substr(Keyring::kCredentialBytes));
@@ -62,19 +77,43 @@ void SealedChannel::send(std::span<const Datagram> datagrams) {
 }
 
 // The counter is drawn here, so a datagram that is written out twice gets two nonces.
-void SealedChannel::seal(std::span<uint8_t> datagram) {
+void SealedChannel::seal(uint8_t* out, Bytes head, Bytes body) {
   Envelope envelope;
-  std::memcpy(&envelope, datagram.data(), sizeof envelope);
+  std::memcpy(&envelope, head.data(), sizeof envelope);
   const bool to_all = envelope.receiver == Envelope::kToAll;
   uint64_t& sent = to_all ? keys_->multicasts_sent_ : keys_->unicasts_sent_[envelope.receiver];
   if (sent == kMaxCounter) throw std::runtime_error("its key has sealed all that it may");
   envelope.counter = ++sent;
-  const auto* peer = to_all ? nullptr : &keys_->find(envelope.receiver)->credential;
-  envelope.cipher = keys_->own_.lacks_aes || (peer ? peer->lacks_aes : keys_->peers_without_aes_);
-  std::memcpy(datagram.data(), &envelope, sizeof envelope);
-  const auto plain = datagram.subspan(sizeof envelope);
-  (*keys_->ciphers_)[envelope.cipher].seal(plain.data(), plain, peer ? peer->keys[1] : Bytes(),
-                                           nonce_of(envelope), keys_->own_.keys[envelope.cipher]);
+  const Keyring::Peer* peer = to_all ? nullptr : keys_->find(envelope.receiver);
+  envelope.cipher = keys_->kind_for(peer);
+  std::memcpy(out, &envelope, sizeof envelope);
+  out += sizeof envelope;
+  head = head.subspan(sizeof envelope);
+  const Bytes addressee = peer ? peer->credential.keys[kPortable] : Bytes();
+  const Key& key = keys_->own_.keys[envelope.cipher];
+  const Ciphers& ciphers = *keys_->ciphers_;
+  if (envelope.cipher < kAes128) {
+    const VectorCipher& cipher = ciphers.vector_of(envelope.cipher);
+    return cipher.seal(out, head, body, addressee, nonce_of(envelope), key);
+  }
+  const Bytes plain = join(out, head, body);
+  // The next body mostly follows this one in memory, and can come in while the cipher works.
+  for (size_t ahead = 0; ahead < std::min<size_t>(body.size(), 4096); ahead += 64) {
+    __builtin_prefetch(body.data() + body.size() + ahead, 0, 2);
+  }
+  ciphers.scalar_of(envelope.cipher).seal(out, plain, addressee, nonce_of(envelope), key);
+}
+
+bool SealedChannel::open(const Envelope& envelope, Bytes sealed, const Keyring::Peer& sender) {
+  if (envelope.cipher < keys_->own_.first_kind) return false;
+  if (opened_.size() < sealed.size()) opened_.resize(sealed.size());
+  const bool to_all = envelope.receiver == Envelope::kToAll;
+  const auto open_with = [&](const auto& cipher) {
+    return cipher.open(opened_.data(), sealed, to_all ? Bytes() : keys_->own_.keys[kPortable],
+                       nonce_of(envelope), sender.credential.keys[envelope.cipher]);
+  };
+  return envelope.cipher < kAes128 ? open_with(keys_->ciphers_->vector_of(envelope.cipher))
+                                   : open_with(keys_->ciphers_->scalar_of(envelope.cipher));
 }
 
 bool SealedChannel::receive(Receiver& receiver) {
@@ -96,11 +135,8 @@ void SealedChannel::deliver(Bytes datagram) {
   }
   Bytes inside = datagram.subspan(sizeof envelope);
   if (keys_->ciphers_) {
-    if (opened_.size() < inside.size()) opened_.resize(inside.size());
     Keyring::Peer& peer = *keys_->peers_[envelope.sender];
-    const Cipher& cipher = (*keys_->ciphers_)[envelope.cipher];
-    if (!cipher.open(opened_.data(), inside, to_all ? Bytes() : keys_->own_.keys[1],
-                     nonce_of(envelope), peer.credential.keys[envelope.cipher]) ||
+    if (!open(envelope, inside, peer) ||
         !(to_all ? peer.multicasts : peer.unicasts).admit(envelope.counter)) {
       return void(++refusals_.rejected);
     }

@@ -21,20 +21,30 @@ struct Envelope {
   uint32_t job;  // Tells jobs and rails apart. It is no secret.
   uint16_t sender;
   uint16_t receiver;
-  uint64_t key_id : 15;  // Tells a slot's present holder from the last.
-  uint64_t cipher : 1;   // An index into `Ciphers`.
+  uint64_t key_id : 14;  // Tells a slot's present holder from the last.
+  uint64_t cipher : 2;   // A `CipherKind`.
   uint64_t counter : 48;
 };
 static_assert(sizeof(Envelope) == 16);
 
-// The one that needs AES instructions at both ends to be fast, and then the one that does not.
-using Ciphers = std::array<Cipher, 2>;
+// By the width of the AES instructions that a cipher needs to be fast, the widest first. Two ends
+// use the first that both have.
+enum CipherKind : uint8_t { kAes512, kAes256, kAes128, kPortable, kCipherKinds };
+
+// The last so many of the kinds, and at least two.
+struct Ciphers {
+  std::vector<VectorCipher> vector;
+  std::array<Cipher, 2> scalar;
+
+  const VectorCipher& vector_of(int kind) const { return vector.end()[kind - kAes128]; }
+  const Cipher& scalar_of(int kind) const { return scalar[kind - kAes128]; }
+};
 
 // A channel's keys and counters. They outlast each SealedChannel, of which one uses them at a time.
 class Keyring {
  public:
-  // A key of 16 bytes and one of 32, their id in 2, and whether the holder lacks AES instructions.
-  static constexpr size_t kCredentialBytes = 51;
+  // Three keys of 16 bytes and one of 32, their id in 2, and the holder's first `CipherKind`.
+  static constexpr size_t kCredentialBytes = 83;
 
   // With no ciphers, datagrams only get their envelope.
   Keyring(std::optional<Ciphers> ciphers, uint32_t job, std::string_view credential);
@@ -45,9 +55,9 @@ class Keyring {
   friend class SealedChannel;
 
   struct Credential {
-    std::array<Key, 2> keys;  // By cipher.
+    std::array<Key, kCipherKinds> keys;
     uint16_t id;
-    bool lacks_aes;
+    CipherKind first_kind;
 
     static Credential parse(std::string_view bytes);
   };
@@ -62,13 +72,16 @@ class Keyring {
     return slot < peers_.size() ? peers_[slot].get() : nullptr;
   }
 
+  // For a datagram to that peer, or with none to all.
+  CipherKind kind_for(const Peer* peer) const;
+
   const std::optional<Ciphers> ciphers_;
   const uint32_t job_;
   const Credential own_;
   std::vector<std::unique_ptr<Peer>> peers_;  // By slot.
   std::vector<uint64_t> unicasts_sent_;       // By slot, whoever has held it.
   uint64_t multicasts_sent_ = 0;
-  size_t peers_without_aes_ = 0;
+  std::array<size_t, kCipherKinds> peers_by_first_kind_{};
 };
 
 class SealedChannel final : public Channel, private Receiver, private Sealer {
@@ -85,7 +98,8 @@ class SealedChannel final : public Channel, private Receiver, private Sealer {
   Refusals refusals() const override { return refusals_; }
 
  private:
-  void seal(std::span<uint8_t> datagram) override;
+  void seal(uint8_t* out, Bytes head, Bytes body) override;
+  bool open(const Envelope& envelope, Bytes sealed, const Keyring::Peer& sender);  // To `opened_`.
   void deliver(Bytes datagram) override;
 
   const std::shared_ptr<Channel> inner_;
