@@ -26,6 +26,7 @@ from ibsync.integrations.huggingface.checkpoints import (
     find_checkpoint,
     inherit_best,
     read_best,
+    write_best,
 )
 from ibsync.integrations.huggingface.flow import JobFlow
 from ibsync.integrations.huggingface.job import read_place, write_place
@@ -54,7 +55,7 @@ class _Run:
     evaluated_at: int = -1
     saved_at: int = -1
     place: dict[str, Any] | None = None  # The job's, at the last evaluation or save.
-    brought_best: Best | None = None  # Of the checkpoint from which this host has started.
+    own_best: Best | None = None  # As of the last checkpoint that this host has loaded or saved.
 
 
 class IBSyncTrainer(Trainer):  # type: ignore[misc]
@@ -135,7 +136,7 @@ class IBSyncTrainer(Trainer):  # type: ignore[misc]
         if isinstance(prepared[0], torch.nn.DataParallel):  # `Trainer` does not prepare that.
             self.accelerator.include_model(self.model)
         job, state = self._job, self.state
-        self._run.brought_best = read_best(state)
+        self._run.own_best = read_best(state)
         job.notes["first step"] = [state.global_step, int(state.epoch or 0)]
         if place := self._resumed_place:
             job.restore(place)
@@ -265,6 +266,7 @@ class IBSyncTrainer(Trainer):  # type: ignore[misc]
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{step}")
             write_place(folder, place and {**place, "epoch": self._loader.epoch})
             super()._save_checkpoint(model, trial)
+            self._run.own_best = read_best(self.state)
 
     def _count_progress(self) -> Progress:
         steps, epochs = self._loader.feed.progress(self.args.gradient_accumulation_steps)
@@ -310,6 +312,7 @@ class IBSyncTrainer(Trainer):  # type: ignore[misc]
             return
         log.info("This host leads now, so it evaluates, saves and reports")
         callbacks = self.callback_handler.callbacks
+        write_best(state, run.own_best)  # It may have evaluated without saving.
         inherit_best(state, callbacks, find_checkpoint(self.args.output_dir, since=run.began))
         if state.is_world_process_zero:
             for each in callbacks:
@@ -368,7 +371,9 @@ class IBSyncTrainer(Trainer):  # type: ignore[misc]
         fields = {**vars(state), "log_history": state.log_history[-_SHARED_LOGS:]}
         text = json.dumps(fields, default=str) if state.is_world_process_zero else None
         shared = sync.broadcast(text, key="the trainer's state")
-        if shared and not state.is_world_process_zero:
+        if not shared:  # It has joined too late to take part.
+            write_best(state, None)
+        elif not state.is_world_process_zero:
             for name, value in json.loads(shared).items():
                 if name not in _OWN_FIELDS:
                     setattr(state, name, value)
@@ -376,13 +381,13 @@ class IBSyncTrainer(Trainer):  # type: ignore[misc]
     def _load_best_of_all(self) -> None:
         """The host that has it loads it while the job is open, which gives it to the others.
 
-        That may be an earlier leader, which has died and come back.
+        That may be an earlier leader that has come back, once it has taken a step.
         """
         run, state, sync = self._run, self.state, self._job.running
-        own = read_best(state) if run.leads else run.brought_best if self._flow.own_steps else None
+        own = read_best(state) if run.leads else run.own_best if self._flow.own_steps else None
         if chosen := choose_best(sync, own, greater_is_better=self.args.greater_is_better):
-            rank, (state.best_metric, state.best_global_step, state.best_model_checkpoint) = chosen
-            if rank == sync.rank:
+            write_best(state, chosen[1])
+            if chosen[0] == sync.rank:
                 super()._load_best_model()
 
     def _load_best_model(self) -> None:

@@ -277,6 +277,21 @@ def test_the_best_model_comes_from_the_disk_of_a_leader_that_has_come_back(job, 
         assert each["metrics"]["eval_loss"] == pytest.approx(each["best"][0], rel=1e-6)
 
 
+def test_the_best_model_comes_from_a_leader_that_was_cut_off(job):
+    options = {"num_train_epochs": 10_000, "ibsync": {"peer_timeout": 5}, **EVENTS}
+    options |= {"load_best_model_at_end": True, "greater_is_better": True}
+    job.start("a", job.as_peer(0, 3), holds={"saved": "b saved"}, stop_at=60, **options)
+    for index, name in enumerate("bc", 1):
+        job.start(name, job.as_peer(index, 3), ["saved"], {"step 1": "a saved"}, **options)
+    job.wait_for("a saved")
+    (first,) = job.folder.glob("a.out/checkpoint-*")
+    with job.frozen("a"):
+        job.wait_for("b saved")
+    results = job.finish("a", "b", "c")
+    assert_one_model(results)
+    assert {job.folder / each["best"][1] for each in results} == {first}
+
+
 def test_a_launchers_other_rank_saves_once_the_first_has_died(job):
     """Torch's process group has both, so any collective over it would fail."""
     job.start("a", job.as_launched(0, 2), holds={"step 1": "never"}, **EVENTS)

@@ -69,3 +69,23 @@ def test_torchrun_runs_a_script_across_machines(tmp_path):
 def test_the_doctor_under_mpirun_reports_once():
     output = Process([*MPIRUN, "ibsync", "doctor"]).finish()
     assert output.count("Every rank reaches every other") == 1
+
+
+# At each restart one process is late, so the other finds the keys of the attempt before.
+RESTARTED = """
+import os, time, torch.distributed as dist, ibsync
+attempt, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
+time.sleep(attempt == 1 + rank)
+dist.barrier(ibsync.host_group())
+os.write(1, b"Attempt %d has its group " % attempt)
+dist.barrier()
+os._exit(attempt < 2)
+"""
+
+
+def test_a_host_gets_its_group_again_when_torchrun_restarts_it(tmp_path):
+    (script := tmp_path / "train.py").write_text(RESTARTED)
+    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=2"]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, script]
+    output = Process(command, env={"GLOO_SOCKET_IFNAME": "lo"}).finish()
+    assert all(output.count(f"Attempt {each} has") == 2 for each in range(3))

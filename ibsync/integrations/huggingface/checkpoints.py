@@ -41,6 +41,10 @@ def read_best(state: Any) -> Best | None:
     return Best(float(state.best_metric), state.best_global_step, state.best_model_checkpoint)
 
 
+def write_best(state: Any, best: Best | None) -> None:
+    state.best_metric, state.best_global_step, state.best_model_checkpoint = best or 3 * [None]
+
+
 def choose_best(
     sync: IBSync, own: Best | None, *, greater_is_better: bool
 ) -> tuple[int, Best] | None:
@@ -70,4 +74,4 @@ def inherit_best(state: Any, callbacks: Sequence[Any], checkpoint: str | None) -
     best = state.best_model_checkpoint
     if state.best_global_step and not (best and Path(best).is_dir()):
         log.warning("The best checkpoint so far counts only if the host that has it comes back")
-        state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        write_best(state, None)

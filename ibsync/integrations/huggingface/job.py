@@ -1,10 +1,10 @@
 """A process's part in a job, from before its `IBSync` is made until after that has closed."""
 
 import inspect
-import itertools
 import json
 import math
 import os
+import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -31,7 +31,6 @@ _REFUSED = {
     "resume": "Save and resume as the framework does.",
     "state": "Use accelerator.register_for_checkpointing().",
 }
-_starts = itertools.count()
 
 
 class Job:
@@ -52,7 +51,7 @@ class Job:
         self.is_open = False
         self.notes = Notes()
         self._resumed: dict[str, Any] | None = None
-        self._number = 0  # Of the last start, among all in this process.
+        self._token = 0  # Of the last start. torchrun's store keeps the keys of earlier attempts.
         self._exports: Counter[float] = Counter()  # By the rank's steps.
 
     @property
@@ -86,6 +85,7 @@ class Job:
         adapters = _find_adapters(model)
         frozen = [each for each in model.parameters() if adapters and not each.requires_grad]
         resumed, self._resumed = self._resumed, None
+        self._token, self._exports = self.host.max(secrets.randbits(62)), Counter()
         self.sync = sync = IBSync(
             adapters or model,
             optimizers,
@@ -93,8 +93,7 @@ class Job:
             resume=resumed,
             **self._options,
         )
-        self.is_open, self._number = True, next(_starts)
-        self._exports.clear()
+        self.is_open = True
         try:
             self._compare(sync, sum(float(each.detach().float().norm()) for each in frozen))
         except BaseException as error:
@@ -139,7 +138,7 @@ class Job:
             return self.export()
         steps = self.running.stats()["steps"]
         self._exports[steps] += 1
-        key = f"export/{self._number}/{steps}/{self._exports[steps]}"
+        key = f"export/{self._token}/{steps}/{self._exports[steps]}"
         return self.export(by_all=self.host.all_call(key))
 
     def restore(self, place: Mapping[str, Any]) -> None:

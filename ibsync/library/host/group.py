@@ -8,6 +8,8 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
 
 from ibsync.errors import InputError
 
@@ -30,8 +32,7 @@ def host_group() -> dist.ProcessGroup | None:
     if not dist.is_initialized():
         if "RANK" not in os.environ or _number("WORLD_SIZE") < 2:
             return None
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, timeout=_TIMEOUT)
+        _init_process_group()
     if _known[0] is not dist.group.WORLD:
         ranks = _list_by_size(size) if size else _list_by_name()
         if len(ranks) == 1:
@@ -42,6 +43,21 @@ def host_group() -> dist.ProcessGroup | None:
             group = dist.new_group(ranks, _TIMEOUT, use_local_synchronization=True)
         _known = dist.group.WORLD, group
     return _known[1]
+
+
+def _init_process_group() -> None:
+    """torchrun's store outlives a restart, and torch would read the last attempt's addresses there.
+
+    Only the processes of one torchrun are sure to have the same count of restarts.
+    """
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    restarts = _number("TORCHELASTIC_RESTART_COUNT", lowest=0)
+    if not restarts or _number("LOCAL_WORLD_SIZE") != _number("WORLD_SIZE"):
+        dist.init_process_group(backend, timeout=_TIMEOUT)
+        return
+    store, rank, size = next(rendezvous("env://", timeout=_TIMEOUT))
+    store = PrefixStore(f"restart {restarts}", store)
+    dist.init_process_group(backend, timeout=_TIMEOUT, store=store, rank=rank, world_size=size)
 
 
 def _list_by_size(size: int) -> list[int]:

@@ -118,6 +118,14 @@ class Job:
                     process.kill()
             self._wait(name)
 
+    @contextlib.contextmanager
+    def frozen(self, name):
+        (process := psutil.Process(self._pids[name])).suspend()
+        try:
+            yield
+        finally:
+            process.resume()
+
     def _wait(self, name):
         wait_until(lambda: not psutil.pid_exists(self._pids[name]), self._logs)
 
