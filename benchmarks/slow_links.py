@@ -2,7 +2,11 @@
 
 All train on the same samples. By default this runs the transformer on two hosts at 20 Mbit/s.
 SLOW_LINKS names other cases as NET-HOSTS-LINK, with wildcards: `cnn-2-*,*-4-20mbit`, or `*` for all
-sixteen, which take many hours. PEERS=ddp,fp16 narrows the peers.
+sixteen, which take an hour. PEERS=ddp,fp16 narrows the peers.
+
+A peer's losses are the same on any link, so its sweep runs on the fastest. On the others only the
+settings run that reach the goal, and a run is stopped once IBSync would have taken all samples and
+half as many again. Only DDP at 20 Mbit/s goes on, for the target on its whole time.
 """
 
 import functools
@@ -36,7 +40,8 @@ NAMES = {
 # PowerSGD's rank, or the steps between two exchanges.
 SWEEPS = {"ddp": [0], "fp16": [0], "powersgd": [1, 4], "local": [4, 16, 64], "diloco": [16, 64]}
 RATE_FACTORS = (0.5, 1, 2)  # Of one process's rate. The peers take the one that is best for DDP.
-LONGEST_S = 4 * 3600
+LONGEST_S = 3600
+PATIENCE = 1.5  # In IBSync's times for all samples.
 
 
 class Run(NamedTuple):
@@ -44,12 +49,14 @@ class Run(NamedTuple):
     losses: list[float]  # On the test data, at each of those times.
     waiting: float  # The share of the time at the staleness bound, on the worst host.
     queued: float  # Likewise without a core, which tells a busy machine.
+    is_whole: bool  # Or else it was stopped, at the last of those times.
 
     def time_to(self, loss: float) -> float:
+        """For a run that was stopped before, the least that this can be."""
         reached = (
             time for time, each in zip(self.times_s, self.losses, strict=True) if each <= loss
         )
-        return next(reached, math.inf)
+        return next(reached, math.inf if self.is_whole else self.times_s[-1])
 
 
 def slow_links() -> Iterator[Result]:
@@ -70,48 +77,72 @@ def slow_links() -> Iterator[Result]:
 
 
 @functools.cache
+def _on_fastest(net: str, hosts: int, peer: str, setting: int, factor: float) -> Run:
+    return train(net, hosts, "1gbit", peer, setting, factor)
+
+
 def _best_factor(net: str, hosts: int) -> float:
-    """DDP's losses are the same on any link, so this takes the fastest."""
-    return min(RATE_FACTORS, key=lambda f: train(net, hosts, "1gbit", "ddp", 0, f).losses[-1])
+    return min(RATE_FACTORS, key=lambda f: _on_fastest(net, hosts, "ddp", 0, f).losses[-1])
 
 
 def _compare(net: str, hosts: int, link: str, peers: list[str], factor: float) -> Iterator[Result]:
-    runs = {"ibsync": train(net, hosts, link, "ibsync", 0, 1)}
-    runs["ddp"] = train(net, hosts, link, "ddp", 0, factor)
-    goal = 1.03 * runs["ddp"].losses[-1]
-    for peer in (each for each in peers if each != "ddp"):
-        tried = [train(net, hosts, link, peer, setting, factor) for setting in SWEEPS[peer]]
-        runs[peer] = min(tried, key=lambda run: (run.time_to(goal), run.losses[-1]))
+    ddp_loss = _on_fastest(net, hosts, "ddp", 0, factor).losses[-1]
+    goal, ours = 1.03 * ddp_loss, train(net, hosts, link, "ibsync", 0, 1)
+    runs, never = {NAMES["ibsync"]: ours}, {}
+    for peer in dict.fromkeys(["ddp", *peers]):
+        sweep = {each: _on_fastest(net, hosts, peer, each, factor) for each in SWEEPS[peer]}
+        tried = {each: run for each, run in sweep.items() if run.time_to(goal) < math.inf}
+        if link != "1gbit":
+            limit_s = (
+                LONGEST_S if (peer, link) == ("ddp", "20mbit") else PATIENCE * ours.times_s[-1]
+            )
+            tried = {each: train(net, hosts, link, peer, each, factor, limit_s) for each in tried}
+        if not tried:
+            never[NAMES[peer]] = [math.inf]
+            continue
+        best = min(tried.values(), key=lambda run: run.time_to(goal))
+        is_bound = not best.is_whole and min(best.losses) > goal
+        runs[NAMES[peer] + ", at least" * is_bound] = best
     case = f"{net}, {hosts} hosts, {link}/s, {LINKS[link]} ms"
     _plot(runs, goal, case, Path("results", f"slow_links-{net}-{hosts}-{link}.png"))
-    figures = {
-        ("Time for all samples", "s"): lambda run: run.times_s[-1],
-        ("Final test loss", ""): lambda run: run.losses[-1],
-        ("Time to DDP's final loss plus 3%", "s"): lambda run: run.time_to(goal),
-        ("Time without a core", "%"): lambda run: 100 * run.queued,
-    }
-    for (work, unit), figure in figures.items():
-        yield Result(f"{work}: {case}", unit, {NAMES[name]: [figure(runs[name])] for name in runs})
-    yield Result(f"Waiting: {case}", "%", {"IBSync": [100 * runs["ibsync"].waiting]})
+    whole_s = {name: run.times_s[-1:] for name, run in runs.items() if run.is_whole}
+    yield Result(f"Time for all samples: {case}", "s", whole_s)
+    yield Result(f"Final test loss: {case}", "", {"IBSync": ours.losses[-1:], "DDP": [ddp_loss]})
+    to_goal_s = {name: [run.time_to(goal)] for name, run in runs.items()}
+    yield Result(f"Time to DDP's final loss plus 3%: {case}", "s", to_goal_s | never)
+    yield Result(f"Waiting: {case}", "%", {"IBSync": [100 * ours.waiting]})
+    yield Result(f"Time without a core: {case}", "%", {"IBSync": [100 * ours.queued]})
 
 
-def train(net: str, count: int, link: str, system: str, setting: int, factor: float) -> Run:
+def train(
+    net: str,
+    count: int,
+    link: str,
+    system: str,
+    setting: int,
+    factor: float,
+    limit_s: float = LONGEST_S,
+) -> Run:
     command = [sys.executable, HERE / "ranks" / "distant.py", net, system, setting, factor]
     with (
         tempfile.TemporaryDirectory() as scratch,
         DelayedHosts(count, LINKS[link], link, timeout_s=LONGEST_S) as hosts,
     ):
         env = {"OMP_NUM_THREADS": 1, "GLOO_SOCKET_IFNAME": "eth0", "XDG_STATE_HOME": scratch}
-        ranks = [hosts.start(host, command, env) for host in range(count)]
-        for rank in ranks:
+        ranks = [hosts.start(host, command, env | {"LIMIT_S": limit_s}) for host in range(count)]
+        assert ranks[0].popen.wait(LONGEST_S) == 0, ranks[0].output[-3000:]
+        is_whole = not ranks[0].find("Stopped at the limit")
+        for rank in ranks if is_whole else ():
             assert rank.popen.wait(LONGEST_S) == 0, rank.output[-3000:]
-        waits = (json.loads(rank.find(r"Waits (.*)\n")[0]) for rank in ranks)
-        curve = json.loads(ranks[0].find(r"Curve (.*)\n")[0])
-        run = Run(*curve, *map(max, zip(*waits, strict=True)))
+        waits = (json.loads(each) for rank in ranks for each in rank.find(r"Waits (.*)\n"))
+        times_s, losses = json.loads(ranks[0].find(r"Curve (.*)\n")[0])
+        waiting, queued = map(max, zip(*waits, strict=True))
         chosen = ranks[0].find(r"Changes now travel (.*),")
-    summary = f"{run.times_s[-1]:.1f} s, loss {run.losses[-1]:.3f}"
+        for rank in ranks:
+            rank.end()
+    summary = f"{times_s[-1]:.1f} s, loss {losses[-1]:.3f}, waiting {waiting:.0%}"
     print(f"  {link} {system} {setting} {factor}: {summary}", *chosen, sep="; ", file=sys.stderr)
-    return run
+    return Run(times_s, losses, waiting, queued, is_whole)
 
 
 def _plot(runs: dict[str, Run], goal: float, title: str, path: Path) -> None:
@@ -119,7 +150,7 @@ def _plot(runs: dict[str, Run], goal: float, title: str, path: Path) -> None:
 
     panel = (figure := Figure(layout="constrained")).subplots()
     for name, run in runs.items():
-        panel.semilogx(run.times_s, run.losses, label=NAMES[name])
+        panel.semilogx(run.times_s, run.losses, label=name.removesuffix(", at least"))
     panel.axhline(goal, color="silver", label="DDP's final loss plus 3%")
     panel.set(title=title, xlabel="time (s)", ylabel="test loss")
     panel.legend()

@@ -31,6 +31,7 @@ NODE, NODES = int(os.environ["NODE"]), int(os.environ["NODES"])
 HOSTS = [f"10.78.0.{node + 1}" for node in range(NODES)]
 BATCHES = int(os.environ.get("BATCHES", "1536"))  # Of the whole job.
 CURVE_POINTS = int(os.environ.get("CURVE_POINTS", "24"))
+LIMIT_S = float(os.environ.get("LIMIT_S", "inf"))
 PATIENCE = timedelta(minutes=5)
 
 
@@ -127,23 +128,34 @@ def queued_s() -> float:
 def main() -> None:
     workload.loss(copy.deepcopy(net), order[0]).backward()  # Loads the data, off the clock.
     steps, times_s, states = BATCHES // NODES, [], []
+
+    def record() -> None:
+        times_s.append(time.monotonic() - began)
+        states.append(copy.deepcopy(net.state_dict()))
+
+    def report() -> None:
+        record()
+        shares = waited_s / times_s[-1], (queued_s() - queued_before_s) / times_s[-1]
+        print("Waits", json.dumps(shares), flush=True)
+        if NODE == 0:
+            torch.set_num_threads(len(os.sched_getaffinity(0)))  # The clock has stopped.
+            losses = []
+            for state in states:
+                net.load_state_dict(state)
+                losses.append(workload.test(net)[0])
+            print("Curve", json.dumps([times_s, losses]), flush=True)
+
     with {"ibsync": with_ibsync, "diloco": with_diloco}.get(SYSTEM, with_gloo)() as model:
         began, queued_before_s = time.monotonic(), queued_s()
         for step in range(steps):
             if step and step % (steps // CURVE_POINTS) == 0:
-                times_s.append(time.monotonic() - began)
-                states.append(copy.deepcopy(net.state_dict()))
+                record()
+            if NODE == 0 and time.monotonic() > began + LIMIT_S:
+                print("Stopped at the limit", flush=True)
+                report()
+                os._exit(0)  # The others wait in a collective, until the benchmark ends them.
             workload.train(model, optimizer, order[step * NODES + NODE], step * NODES)
-    times_s.append(time.monotonic() - began)
-    states.append(copy.deepcopy(net.state_dict()))
-    shares = waited_s / times_s[-1], (queued_s() - queued_before_s) / times_s[-1]
-    print("Waits", json.dumps(shares), flush=True)
-    if NODE == 0:
-        losses = []
-        for state in states:
-            net.load_state_dict(state)
-            losses.append(workload.test(net)[0])
-        print("Curve", json.dumps([times_s, losses]), flush=True)
+    report()
 
 
 main()
