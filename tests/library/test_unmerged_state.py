@@ -11,6 +11,8 @@ from library.writes import sgd
 from torch import nn
 from torch.ao import quantization
 
+from harness.processes import PATIENCE_S
+
 pytestmark = [
     pytest.mark.parametrize("mode", ["async", "sync"]),
     pytest.mark.filterwarnings("ignore:.*(deprecated|reduce_range)"),
@@ -70,12 +72,13 @@ def test_all_ranks_resume_from_one_ranks_file(mode, make, tmp_path):
         path = tmp_path / ("other.pt" if index < first else "last.pt")
         with join(net := make(), optimizer := sgd(net), mode=mode, checkpoint=path):
             entered = copy_state(net)
+            all_entered.wait(PATIENCE_S)  # Or a slow rank enters with another's first steps.
             train(net, optimizer, 5)
         return entered, copy_state(net)
 
-    first = 0
+    first, all_entered = 0, threading.Barrier(1)
     ((_, saved),) = run_ranks(1, work)
-    first = 1
+    first, all_entered = 1, threading.Barrier(2)
     assert_same([entered for entered, _ in run_ranks(2, work)], [saved] * 2)
 
 

@@ -18,7 +18,7 @@ from ibsync.cluster.tcp.session import TAG_BYTES, ForgeryError, KeyedSocket, Ses
 from ibsync.engine import cipher
 
 # Covers the control messages and the datagrams alike.
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 MAX_MESSAGE_BYTES = 16 << 20
 HANDSHAKE_TIMEOUT_S = 20.0
 
