@@ -7,9 +7,11 @@ A page names the benchmarks of each table. All between these two lines is replac
 """
 
 import argparse
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import median
 
 from results import read, table
 from targets import TARGETS, Results, verdicts
@@ -19,9 +21,33 @@ _START, _END = "<!-- figures:", "<!-- end of figures -->"
 _BLOCK = re.compile(rf"({_START}([\w ]+)-->).*?{_END}", re.DOTALL)
 
 
+def slow_links_table(results: Results) -> str:
+    """One row for each case, where `table` would have a dozen."""
+    cases: dict[str, dict[str, dict[str, float]]] = {}
+    for result in results:
+        figure, case = result.work.split(": ")
+        cases.setdefault(case, {})[figure] = {k: median(v) for k, v in result.samples.items()}
+    heads = "Case", "All samples", "DDP's", "Loss over DDP's", "To the goal", "The best peer's"
+    rows = [[*heads, "Waiting", "Without a core"], 8 * ["---"]]
+    for case, figures in cases.items():
+        whole, losses, to_goal, waiting, queued = figures.values()
+        peer = min(to_goal.keys() - {"IBSync"}, key=to_goal.__getitem__)
+        excess = losses["IBSync"] / losses["DDP"] - 1
+        times = [_seconds(whole["IBSync"]), _seconds(whole["DDP"]) if "DDP" in whole else ""]
+        race = [_seconds(to_goal["IBSync"]), f"{peer} {_seconds(to_goal[peer])}"]
+        shares = [f"{each['IBSync']:.0f}%" for each in (waiting, queued)]
+        rows.append([case, *times, f"{excess:+.1%}", *race, *shares])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _seconds(time_s: float) -> str:
+    return f"{time_s:.1f} s" if time_s < math.inf else "Never"
+
+
 def tables(names: Sequence[str], machine: str, results: Mapping[str, Results]) -> str:
     """Return the figures of these benchmarks, their targets, and the machine that gave them."""
-    parts = [table([each for name in names for each in results[name]])]
+    write = slow_links_table if names == ["slow_links"] else table
+    parts = [write([each for name in names for each in results[name]])]
     if any(target.benchmark in names for target in TARGETS):
         parts.append(verdicts(names, results))
     return "\n\n".join([*parts, f"Measured on {machine}."])

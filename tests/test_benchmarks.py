@@ -63,3 +63,20 @@ def test_a_page_gets_one_runs_figures_and_its_missed_targets(tmp_path):
 def test_a_page_that_cannot_be_filled_is_left_alone(tmp_path, page, results, message):
     done, after = write_figures(tmp_path, page, results)
     assert done.returncode == 2 and message in done.stderr and after == page
+
+
+def test_a_slow_links_case_is_one_row_with_the_quickest_peer(tmp_path):
+    figures = {
+        "Time for all samples": {"IBSync": [10], "DDP": [120]},
+        "Final test loss": {"IBSync": [2.1], "DDP": [2]},
+        "Time to DDP's final loss plus 3%": {"IBSync": [None], "DDP": [90], "Local": [12]},
+        "Waiting": {"IBSync": [4]},
+        "Time without a core": {"IBSync": [7]},
+    }
+    case = [{"work": f"{k}: cnn, 20mbit", "unit": "", "samples": v} for k, v in figures.items()]
+    results = RESULTS | {"benchmarks": {"slow_links": case}}
+    _, page = write_figures(
+        tmp_path, "<!-- figures: slow_links --><!-- end of figures -->", results
+    )
+    assert "| cnn, 20mbit | 10.0 s | 120.0 s | +5.0% | Never | Local 12.0 s | 4% | 7% |" in page
+    assert "| 12 | at least 10 | met |" in page and "| 0 | over 1 | MISSED |" in page

@@ -20,6 +20,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 
 from ibsync import IBSync
+from ibsync.bench import peers
 
 sys.path.append(str(Path(__file__).parents[1]))
 
@@ -153,9 +154,10 @@ def main() -> None:
             if NODE == 0 and time.monotonic() > began + LIMIT_S:
                 print("Stopped at the limit", flush=True)
                 report()
-                os._exit(0)  # The others wait in a collective, until the benchmark ends them.
+                peers.leave()  # The others wait in a collective, until the benchmark ends them.
             workload.train(model, optimizer, order[step * NODES + NODE], step * NODES)
     report()
+    peers.leave()  # Freeing DDP can deadlock with Gloo's thread, over the GIL.
 
 
 main()
