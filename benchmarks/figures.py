@@ -34,7 +34,8 @@ def slow_links_table(results: Results) -> str:
         peer = min(to_goal.keys() - {"IBSync"}, key=to_goal.__getitem__)
         excess = losses["IBSync"] / losses["DDP"] - 1
         times = [_seconds(whole["IBSync"]), _seconds(whole["DDP"]) if "DDP" in whole else ""]
-        race = [_seconds(to_goal["IBSync"]), f"{peer} {_seconds(to_goal[peer])}"]
+        name = "Over" if peer.endswith("at least") else peer  # Others may have been stopped too.
+        race = [_seconds(to_goal["IBSync"]), f"{name} {_seconds(to_goal[peer])}"]
         shares = [f"{each['IBSync']:.0f}%" for each in (waiting, queued)]
         rows.append([case, *times, f"{excess:+.1%}", *race, *shares])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
