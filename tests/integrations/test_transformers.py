@@ -137,6 +137,7 @@ def test_all_stop_early_and_take_the_best_model_from_the_leaders_disk(job, mode,
         "test_stride": 3,
         "patience": 2,
         "load_best_model_at_end": True,
+        "metric_for_best_model": "samples",  # It never improves, so the first is the best.
         "lora": lora,
         "num_train_epochs": 1000,
         "learning_rate": 0.05,
@@ -148,9 +149,11 @@ def test_all_stop_early_and_take_the_best_model_from_the_leaders_disk(job, mode,
         job.start(name, job.as_launched(rank, len(names), host_size), **options)
     results = job.finish(*names)
     assert_one_model(results)
-    best_loss, folder = results[1]["best"]
+    samples, folder = results[1]["best"]
+    first = next(each for each in results[1]["logs"] if "eval_loss" in each)
+    assert samples == 11 and folder.endswith(f"checkpoint-{first['step']}")
     assert int(folder.split("-")[-1]) < results[1]["output"]["global_step"] < 12_000
-    assert results[1]["metrics"]["eval_loss"] == pytest.approx(best_loss, rel=1e-6)
+    assert results[1]["metrics"]["eval_loss"] == pytest.approx(first["eval_loss"], rel=1e-6)
     name = "adapter_model.safetensors" if lora else "model.safetensors"
     assert_same(
         *(load_file(job.folder / each / name) for each in (folder, "a.final")), tolerance=1e-7

@@ -54,7 +54,9 @@ def test_an_outage_of_all(paced, resume):
 
 @pytest.mark.hosts
 def test_the_side_that_went_on_is_resumed_though_the_other_got_further(paced, resume, tmp_path):
-    options = ("--max-staleness=1000", "--keep-snapshots=1", *jobs.settings(snapshot=50, **ENDLESS))
+    # The rank that is cut off trains on until its next snapshot, which waits for the others.
+    fields = jobs.settings(snapshot=280, **ENDLESS)
+    options = ("--max-staleness=1000", "--keep-snapshots=1", *fields)
     slow = {"TRAIN_PAUSE": 0.2}
     with Hosts(3) as hosts:
         cut_off, *others = start_on_hosts(hosts, paced, *options, envs=[{}, slow, slow])
