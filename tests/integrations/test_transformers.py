@@ -266,8 +266,11 @@ def test_the_best_model_comes_from_the_disk_of_a_leader_that_has_come_back(job, 
     options = {"num_train_epochs": 10_000, "resume": True, "ibsync": {"mode": mode}, **EVENTS}
     options |= {"load_best_model_at_end": True, "greater_is_better": True, "save_total_limit": 1}
     job.start("a", job.as_peer(0), holds={"saved": "never"}, **options)
-    job.start("b", job.as_peer(1), ["job at 3"], {"job at 2": "killed"}, **options)
+    holds = {"job at 2": "killed"} | ({"step 1": "a saved"} if mode == "async" else {})
+    job.start("b", job.as_peer(1), ["job at 3"], holds, **options)
     job.wait_for("a saved")
+    if mode == "async":
+        job.wait_for("b job at 2")  # Its loss is then well below the leader's.
     (first,) = job.folder.glob("a.out/checkpoint-*")
     job.kill("a")
     (job.folder / "killed").touch()
@@ -285,8 +288,10 @@ def test_the_best_model_comes_from_a_leader_that_was_cut_off(job):
     options |= {"load_best_model_at_end": True, "greater_is_better": True}
     job.start("a", job.as_peer(0, 3), holds={"saved": "b saved"}, stop_at=60, **options)
     for index, name in enumerate("bc", 1):
-        job.start(name, job.as_peer(index, 3), ["saved"], {"step 1": "a saved"}, **options)
+        marks = ["saved", "job at 2"]
+        job.start(name, job.as_peer(index, 3), marks, {"step 1": "a saved"}, **options)
     job.wait_for("a saved")
+    job.wait_for("b job at 2")  # Its loss is then well below the leader's.
     (first,) = job.folder.glob("a.out/checkpoint-*")
     with job.frozen("a"):
         job.wait_for("b saved")
