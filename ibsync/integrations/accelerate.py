@@ -291,7 +291,7 @@ class IBSyncAccelerator(JobCollectives):
         super().save(*args, **kwargs)
 
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Path:
-        """On the leader, write a checkpoint with the job's place. No host waits for another."""
+        """On the leader, write a checkpoint with the job's place. The other hosts train on."""
         config = self.project_configuration
         if config.automatic_checkpoint_naming:
             if self.job.hosts > 1:  # An earlier leader may have come further.
