@@ -161,10 +161,7 @@ def _find_origin(host: ScheduleHost) -> dict[str, Any]:
     """The job's progress, at which a later phase's schedule begins."""
     done: dict[int, int] = defaultdict(int)
     for each in host.samplers.cursors:
-        total = each.job_total if each.is_trained_on else 0
-        if not each.is_in_mid_epoch:  # Other ranks may be a little before or behind.
-            total = round(total / each.samples) * each.samples
-        done[each.samples] += total
+        done[each.samples] += each.total_so_far if each.is_trained_on else 0
     return {"steps": host.ddp_steps, "done": [[*each] for each in done.items()]}
 
 
@@ -181,8 +178,10 @@ class _Follower:
         self._first_steps = host.own_steps
         self._totals = {each.key: each.own_total for each in host.samplers.cursors}
         self._interval = 0  # The samples, or with no sampler the steps, from one call to the next.
+        self._is_called = False
 
     def step(self, *arguments: Any, **keywords: Any) -> None:
+        self._is_called = True
         if self.origin:  # The script may have loaded a count, since it gave the scheduler.
             self.origin.setdefault("count", counter_of(self.scheduler).last_epoch)
         target = None if arguments or keywords else self._find_target()
@@ -193,9 +192,13 @@ class _Follower:
 
     def count_after_pass(self) -> int | None:
         cursor = self._host.samplers.training
-        if not (cursor and self._interval) or cursor.are_shards or cursor.is_in_mid_epoch:
+        if not cursor or cursor.are_shards or cursor.is_in_mid_epoch:
             return None
-        return self._count_for(cursor, cursor.samples)
+        # Other ranks may have taken all of the phase's samples, so that no call told the interval.
+        is_unused = not self._is_called and self._host.own_steps == self._first_steps
+        guess = max(cursor.samples_per_step, cursor.consumer.batch) if is_unused else 0
+        interval = self._interval or guess
+        return self._count_for(cursor, cursor.samples, interval) if interval else None
 
     def _find_target(self) -> int | None:
         host, cursor = self._host, self._host.samplers.training
@@ -212,21 +215,21 @@ class _Follower:
             self._interval = self._interval or host.own_steps - self._first_steps
             steps = host.ddp_steps - origin["steps"]
             return first + int(steps / self._interval) if self._interval else None
-        return self._count_for(cursor, 1)
+        return self._count_for(cursor, 1, self._interval)
 
-    def _count_for(self, cursor: Cursor, unit: int) -> int:
+    def _count_for(self, cursor: Cursor, unit: int, interval: int) -> int:
         """The count for the job's samples, rounded to a multiple of `unit`."""
         host, batch = self._host, cursor.consumer.batch
         origin: dict[str, Any] = self.origin or {"done": []}
         first: int = origin.get("count", 0)
         padded = cursor.length + (0 if cursor.consumer.drops_last else -cursor.length % batch)
-        each_epoch = max(1, padded // self._interval)
+        each_epoch = max(1, padded // interval)
         alike = [each for each in host.samplers.cursors if each.samples == cursor.samples]
         done = round(sum(each.job_total for each in alike if each.is_trained_on) / unit) * unit
 
         def count_at(total: int) -> int:
             epochs, rest = divmod(total, cursor.samples)
-            return epochs * each_epoch + min(each_epoch, rest // (host.world_size * self._interval))
+            return epochs * each_epoch + min(each_epoch, rest // (host.world_size * interval))
 
         return first + count_at(done) - count_at(dict(origin["done"]).get(cursor.samples, 0))
 

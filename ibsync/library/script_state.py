@@ -46,11 +46,17 @@ class ScriptState:
         optimizers = [*self._user.optimizers, *self.others.optimizers]
         return any(is_scheduled(each) and not self._followed.follows(each) for each in optimizers)
 
+    @property
+    def _has_begun(self) -> bool:
+        """Whether the loop is past its start. Other ranks may have taken all its samples so far."""
+        cursors = self._host.samplers.cursors
+        return self._host.own_steps > 0 or any(each.has_passed_training for each in cursors)
+
     def follow(self, scheduler: Any) -> None:
         """If the job has followed it already, the inherited state will tell since when."""
         is_told = "origins" in self._inherited.get("schedules", ())
-        has_begun = self._host.own_steps > 0 or self._known.is_listed
-        self._followed.add(scheduler, starts_now=is_told or has_begun)
+        is_later = is_told or self._has_begun or self._known.is_listed
+        self._followed.add(scheduler, starts_now=is_later)
 
     def close(self) -> None:
         self._followed.close()
@@ -74,7 +80,7 @@ class ScriptState:
             return inherited
         own = self._user.export_schedules(self._followed)
         origins = self._followed.export_origins()
-        if self._host.own_steps:  # Before that, the script may not have followed any yet.
+        if self._has_begun:  # Before that, the script may not have followed any yet.
             own["origins"] = origins
         is_sized = own["schedulers"] or origins or self.has_unfollowed_scheduler
         return own | {"world_size": self._host.world_size} if is_sized else own

@@ -250,3 +250,18 @@ def test_mistakes_in_calls():
         ]:
             with pytest.raises(InputError, match=message):
                 call()
+
+
+def test_a_rank_that_has_had_no_batch_takes_part_in_the_calls_after_its_pass():
+    def work(index, join):
+        with join(zeros()) as sync:
+            sync.sampler(5)  # For a validation.
+            loader = DataLoader(range(8), sampler=sync.sampler(8))
+            assert not index or has_trained.wait(PATIENCE_S)
+            for _ in loader:
+                sync.step()
+            has_trained.set()
+            return sync.mean(index)
+
+    has_trained = threading.Event()
+    assert run_ranks(2, work) == [0.5, 0.5]

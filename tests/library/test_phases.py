@@ -1,6 +1,7 @@
 """Scripts that train in phases, each with a new scheduler or optimizer."""
 
 import functools
+import itertools
 import json
 import threading
 
@@ -15,7 +16,7 @@ from torch.optim import SGD, Adam
 from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR, StepLR
 from torch.utils.data import DataLoader
 
-from harness.processes import PATIENCE_S
+from harness.processes import PATIENCE_S, wait_until
 from ibsync import IBSync, InputError
 
 both_modes = pytest.mark.parametrize("mode", ["async", "sync"])
@@ -200,17 +201,80 @@ def test_more_epochs_stretch_a_schedule_that_is_not_followed(kind, tmp_path):
     assert rest == pytest.approx(run_phases(IBSync, make, [3])[len(first) :])
 
 
-def test_a_fast_and_a_slow_rank_save_a_followed_cycle_as_ended(tmp_path):
+@pytest.mark.parametrize("pause", [None, -1, 0, EPOCHS - 1, EPOCHS + 1])
+def test_a_fast_and_a_slow_rank_save_a_followed_cycle_as_ended(pause, tmp_path, monkeypatch):
+    """From the epoch `pause` on, the leader waits until the other has been through all epochs."""
+
     def work(index, join):
         def begin(*given):
-            return join(*given, checkpoint=tmp_path / "last.pt")
+            wait(sync := join(*given, checkpoint=tmp_path / "last.pt"), -1, 0)
+            return sync
 
-        return run_script(begin, new_schedule, skips=True, phases=phases)[1]
+        def wait(sync, epoch, step):
+            if pause is not None and phases == 2 and not index and epoch >= pause:
+                assert has_ended.wait(PATIENCE_S)
 
+        return run_script(begin, new_schedule, skips=True, phases=phases, on_step=wait)[1]
+
+    has_ended, close = threading.Event(), IBSync.close
+    monkeypatch.setattr(IBSync, "close", lambda sync: (has_ended.set(), close(sync)))
     phases = 2
     run_ranks(2, work)
     phases = 3
     assert max(max(each, default=0) for each in run_ranks(2, work)) > 0.025
+
+
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_a_rank_that_comes_late_to_a_phase_follows_from_the_phases_start(has_stepped):
+    def work(index, join):
+        def train(epochs):
+            for _ in range(epochs):
+                for rows in loader:
+                    train_on(net, optimizer, [rows], 1)
+                    if scheduler:
+                        scheduler.step()
+                        counts.append(scheduler.last_epoch)
+
+        counts, scheduler = [], None
+        with join(net := make_net(), optimizer := SGD(net.parameters(), 0.01)) as sync:
+            loader = DataLoader(range(SAMPLES), BATCH, sampler=(sampler := sync.sampler(SAMPLES)))
+            if index == has_stepped:
+                train(1)
+                sync.flush()
+                is_second.set()
+            else:
+                assert is_second.wait(PATIENCE_S)
+                train(1)
+            if index:
+                assert is_ahead.wait(PATIENCE_S)
+                wait_until(lambda: sampler.samples_done >= 3 * SAMPLES)
+            scheduler = sync.follow(StepLR(optimizer, 100))
+            train(2)
+            if not index:
+                sync.flush()
+                is_ahead.set()
+                assert has_ended.wait(PATIENCE_S)
+            train(1)
+            has_ended.set()
+        return counts
+
+    is_second, is_ahead, has_ended = (threading.Event() for _ in range(3))
+    each_epoch = SAMPLES // BATCH // 2
+    assert 2 * each_epoch <= run_ranks(2, work)[1][-1] <= 3 * each_epoch
+
+
+def test_a_phase_begins_where_passes_that_were_cut_short_have_ended():
+    optimizer, counts = SGD((net := make_net()).parameters(), 0.01), []
+    with IBSync(net, optimizer) as sync:
+        loader = DataLoader(range(SAMPLES), BATCH, sampler=(sampler := sync.sampler(SAMPLES)))
+        train_on(net, optimizer, itertools.islice(loader, 5), 1)
+        sampler.set_epoch(1)
+        scheduler = sync.follow(StepLR(optimizer, 100))
+        for rows in itertools.islice(loader, 5):
+            train_on(net, optimizer, [rows], 1)
+            scheduler.step()
+            counts.append(scheduler.last_epoch)
+    assert counts == [1, 2, 3, 4, 5]
 
 
 @both_modes

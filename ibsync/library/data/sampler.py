@@ -174,8 +174,9 @@ class Cursor:
         self.share = make_share((*key, 0))
         self.consumer = Consumer()  # Of the last pass.
         self.first_epoch = 0  # Those below were over when this rank took the job's place.
-        self.is_trained_on = False  # By any rank.
+        self._is_trained_on = False
         self.steps = 0  # That this rank has taken on it.
+        self.samples_per_step = 0  # The most that one of those has had.
         # How many of a stream's epochs the loop has left or stepped in, and how many it has begun.
         self.stream_epochs: tuple[int, int] | None = None
         self._seed, self._host, self._make_share = seed, host, make_share
@@ -196,6 +197,18 @@ class Cursor:
     def epoch(self) -> int:
         current = self._pass
         return current.epoch + self._is_complete(current) if current else self._epoch
+
+    @property
+    def is_trained_on(self) -> bool:
+        """Whether any rank is known to have taken a step on it."""
+        if not self._is_trained_on and self.share.known().opened:
+            self._is_trained_on = True
+        return self._is_trained_on
+
+    @property
+    def is_begun(self) -> bool:
+        """Whether the loop has begun a pass over it."""
+        return self.last_epoch >= 0
 
     @property
     def last_epoch(self) -> int:
@@ -248,6 +261,20 @@ class Cursor:
     def job_total(self) -> int:
         """How many samples all ranks are known to have trained on."""
         return self._earlier_total + len(self.share.known().done)
+
+    @property
+    def total_so_far(self) -> int:
+        """The `job_total` at this rank's place. Between epochs, others may be behind or ahead."""
+        total, (epoch, count) = self.job_total, self._counted
+        if count and epoch >= (self.epoch if self._pass else self._passed):  # It is unfinished.
+            return total
+        total = min(total, self._earlier_total + self._count_opened(0) * self.samples)
+        return round(total / self.samples) * self.samples
+
+    @property
+    def has_passed_training(self) -> bool:
+        """Whether any rank has trained in a pass that this one has left, with or without a step."""
+        return self._count_opened(self.first_epoch) > 0
 
     def set_epoch(self, epoch: int) -> None:
         with self._lock:
@@ -307,10 +334,11 @@ class Cursor:
             current.has_step |= current.is_peek and not current.given
             if current.used > current.trained and not current.is_validation:
                 self.steps += 1
+                self.samples_per_step = max(self.samples_per_step, current.used - current.trained)
                 if self.stream_epochs:
                     self.stream_epochs = self.stream_epochs[1], self.stream_epochs[1]
                 if not current.has_step:
-                    current.has_step = self.is_trained_on = True
+                    current.has_step = self._is_trained_on = True
                     self.share.open()
             if not self.are_shards:
                 self._commit(current, current.used)
@@ -356,7 +384,7 @@ class Cursor:
             ledger = Ledger(self.samples, _decode(saved["opened"]), _decode(saved["done"]))
             self._restart(ledger, saved["restarts"], saved["earlier"])
             self.first_epoch, self._stopped_in = saved["epoch"], None
-            self.is_trained_on |= bool(ledger.opened)
+            self._is_trained_on |= bool(ledger.opened)
             if not self._own_total:  # Or else its own scheduler has its own count.
                 self._counted = saved["epoch"], saved["counted"]
 
@@ -378,6 +406,11 @@ class Cursor:
 
     def _count_in(self, epoch: int) -> int:
         return self._counted[1] if self._counted[0] == epoch else 0
+
+    def _count_opened(self, first: int) -> int:
+        """How many epochs have been trained on, from the `first` up to this rank's."""
+        opened = self.share.known().opened
+        return sum(len(range(max(first, r.start), min(self.epoch, r.stop))) for r in opened)
 
     def _is_complete(self, current: _Pass) -> bool:
         if current.is_peek and not current.has_step:

@@ -37,7 +37,8 @@ class SamplerSet:
     def training(self) -> Cursor | None:
         """The cursor of the training data. A loop may make a new one for each epoch."""
         if not (trained_on := [each for each in self.cursors if each.is_trained_on]):
-            return self.cursors[0] if self.cursors else None
+            # Other ranks may hold all of a pass, and be yet to step.
+            return max(self.cursors, key=lambda each: each.is_begun, default=None)
         samples = max(trained_on, key=lambda each: (each.steps, each.samples)).samples
         return next(each for each in reversed(trained_on) if each.samples == samples)
 
