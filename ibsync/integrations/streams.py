@@ -5,6 +5,7 @@ import copy
 import itertools
 import logging
 import random
+import time
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -20,6 +21,7 @@ log = logging.getLogger("ibsync")
 TRIAL_BATCHES = 2  # Of a pass, after which a loop that has not trained is taken to validate.
 _STREAM_BATCHES = 1 << 40  # More than any job takes.
 _KEPT_BATCHES = 128  # Of other ranks, in case they are dealt out again.
+_FIRST_STEP_S, _POLL_S = 3.0, 0.01  # For another host's first step, after an empty trial.
 
 
 class Notes(dict[str, Any]):
@@ -293,6 +295,20 @@ class StreamFeed:
         self._starts[self._epoch + 1 : self._epoch + 2] = [self._next]
         self._job.notes[self._name] = list(self._starts)
         self._open_stream(self._epoch + 1)
+
+
+def await_progress(job: StreamJob, has_progress: Callable[[], bool]) -> bool:
+    """Whether the hosts that have left this one no batch train on theirs. Only for async mode.
+
+    All of a host's processes make the call.
+    """
+    deadline = time.monotonic() + _FIRST_STEP_S
+    while not job.is_true_for_any(has_progress() or job.running.stopped, "the job's progress"):
+        if job.is_true_for_any(time.monotonic() > deadline, "the wait for progress"):
+            return False
+        time.sleep(_POLL_S)
+        job.running.flush()  # A host's processes hear of the job's progress only in such calls.
+    return True
 
 
 def with_fresh_workers(loader: Any) -> Any:

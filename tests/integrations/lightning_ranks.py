@@ -28,6 +28,7 @@ from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, T
 from torchmetrics import CatMetric, SumMetric
 
 from ibsync.integrations.lightning import IBSyncStrategy
+from ibsync.integrations.lightning import stream as streams
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 from harness.processes import wait_until
@@ -261,7 +262,20 @@ def fit(rank, record):
         record.seen["best_weights"] = weights_of(model)
 
 
+def delay_first_pass():
+    """It takes its first lease when rank a has had all of the epoch."""
+
+    def compare(*arguments):
+        is_common = plain(*arguments)
+        wait_until(Path(f"a@0.{SAMPLES // BATCH - 1}").exists)
+        return is_common
+
+    plain, streams.is_common = streams.is_common, compare
+
+
 def use_fabric(rank, record):
+    if rank.get("is_late"):
+        delay_first_pass()
     strategy = IBSyncStrategy(**rank["options"]) if "options" in rank else rank["strategy"]
     fabric = L.Fabric(accelerator="cpu", strategy=strategy, **rank.get("trainer", {"devices": 1}))
     model = nn.Linear(3, 1)

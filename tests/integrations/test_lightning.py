@@ -423,10 +423,10 @@ def test_a_rank_dies_in_a_stream_and_rejoins(ranks):
     assert again["epochs"] and "0" not in again["epochs"]
 
 
-@MODES
-def test_under_fabric_a_validation_over_a_stream_is_whole_in_training_mode(ranks, mode):
+@pytest.mark.parametrize(("mode", "late"), [("async", False), ("async", True), ("sync", False)])
+def test_under_fabric_a_validation_over_a_stream_is_whole_in_training_mode(ranks, mode, late):
     common = {"fabric": True, "loader": {"stream": "plain"}, "validation": "plain"}
-    results = ranks.run_peers({}, {}, mode=mode, **common)
+    results = ranks.run_peers({}, {"is_late": late}, mode=mode, **common)
     assert_one_job(results, 2)
     for each in results:
         assert each["tests"] == 2 * [WHOLE_VALIDATION[-1]]

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import logging
 import sys
-import time
 import traceback
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -20,12 +19,11 @@ from torch.utils.data import DataLoader, IterableDataset
 from ibsync import InputError
 from ibsync.integrations.huggingface.feeds import IndexedFeed
 from ibsync.integrations.huggingface.job import Job
-from ibsync.integrations.streams import TRIAL_BATCHES, StreamFeed
+from ibsync.integrations.streams import TRIAL_BATCHES, StreamFeed, await_progress
 
 log = logging.getLogger("ibsync")
 
 _MAX_STOPPED_PASSES = 100_000
-_FIRST_STEP_S, _POLL_S = 3.0, 0.01  # For another host's first step, after an empty trial.
 # Keys of the job's notes.
 _TRAINED = "loops that train"  # Pairs of a loader's number and a loop's.
 _UNTRAINED = "loops that do not train"
@@ -282,16 +280,8 @@ class SharedLoader(DataLoader[Any]):
         yield from self._train()
 
     def _others_train(self) -> bool:
-        """Whether the hosts that have left this one no batch train on theirs. It is collective."""
         job = self._loops.job
-        deadline = time.monotonic() + _FIRST_STEP_S
-        while not (job.in_lockstep or job.host.max(self.feed.has_progress or job.running.stopped)):
-            if job.host.max(time.monotonic() > deadline):
-                return False
-            time.sleep(_POLL_S)
-            if job.host.size > 1:  # Its processes hear of the job's progress only in such calls.
-                job.running.flush()
-        return True
+        return job.in_lockstep or await_progress(job, lambda: self.feed.has_progress)
 
     def _is_known_to_validate(self, loop: int) -> bool:
         """By what the job has seen, also before this process has resumed or joined it."""

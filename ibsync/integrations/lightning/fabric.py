@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from ibsync import IBSync, InputError, Sampler
 from ibsync.integrations.lightning import data, exchange, stream
 from ibsync.integrations.lightning.base import BaseStrategy
-from ibsync.integrations.streams import TRIAL_BATCHES, StreamFeed
+from ibsync.integrations.streams import TRIAL_BATCHES, StreamFeed, await_progress, read_done
 
 log = logging.getLogger("ibsync")
 
@@ -73,7 +73,8 @@ class FabricStrategy(BaseStrategy, DDPStrategy):
 
     @property
     def has_trained(self) -> bool:
-        return any(each.is_trained_on for each in self._loaders)
+        """Whether this rank has, or another is known to have."""
+        return any(each.is_trained_on or each.has_progress for each in self._loaders)
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
@@ -255,6 +256,11 @@ class _Loader:
     def stream_epoch(self) -> int:
         return self._strategy.find_first_epoch(self._number) + self._epochs
 
+    @property
+    def has_progress(self) -> bool:
+        """Whether the job is known to have trained on any of it."""
+        return self._feed.has_progress or read_done(self._shared) > 0
+
     def sampler_of_job(self) -> Sampler:
         if self._shared is None:
             self._shared = data.make_sampler(self._strategy, self.static, len(self.static.dataset))
@@ -286,9 +292,7 @@ class _Loader:
                     yield batch
                     if not self.is_trained_on and len(seen := self._feed.firsts) == TRIAL_BATCHES:
                         break
-            # A pass is empty if the other ranks hold all its batches.
-            is_second = self._strategy.has_trained and not self.is_behind
-            if self.is_trained_on or not (seen or is_second):
+            if self.is_trained_on or (not seen and self._others_train()):
                 return
             self._feed.give_back()
             self._validates, self._epochs, self.is_leased = True, epochs, False
@@ -297,6 +301,15 @@ class _Loader:
             if self.is_trained_on:
                 yield from self._lease_stream()
                 return
+
+    def _others_train(self) -> bool:
+        """Whether the ranks that have left this pass no batch train on theirs."""
+        strategy = self._strategy
+        if self.is_behind or self.has_progress:
+            return True
+        if strategy.has_trained:
+            return False
+        return strategy.is_lockstep or await_progress(strategy, lambda: self.has_progress)
 
     def _lease_stream(self) -> Generator[Any, None, None]:
         feed, epoch = self._feed, self.stream_epoch
