@@ -1,15 +1,7 @@
 """`Job`: one rank's life in a job, from joining it to agreeing on the last weights.
 
 Both front ends stand on it, in both modes. It runs on one asyncio loop; the solvers' own work on
-the data path needs neither the loop nor this process. Every rank passes through these stages, and
-reports each to the leader, whose summary gives the lowest stage of any rank:
-
-    STARTING -> READY      the data path reaches all ranks, and has brought the weights
-             -> FLUSHED    after `converge`: this rank's changes have reached their owners
-             -> DRAINED    once all are flushed: what this rank owns has reached every rank
-             -> HASHED     once all are drained: it has reported a digest of the weights
-
-A new view takes a rank back to FLUSHED at most.
+the data path needs neither the loop nor this process.
 """
 
 import asyncio
@@ -32,19 +24,10 @@ from ibsync.errors import ClosedError, ClusterError, CutOffError, IBSyncError
 from ibsync.sync.job.data_path import DataPath
 from ibsync.sync.job.delivery import DeliveryBarrier
 from ibsync.sync.job.load_fence import LoadFence
-from ibsync.sync.job.result import PIECE_BYTES, ResultTransfer
+from ibsync.sync.job.result import LoadedStateTransfer, ResultTransfer
+from ibsync.sync.job.stages import Stages
 from ibsync.sync.job.status import StatusAggregator, mask_bytes
-from ibsync.sync.job_pb2 import (
-    DRAINED,
-    FLUSHED,
-    HASHED,
-    READY,
-    STARTING,
-    JobMessage,
-    Load,
-    Report,
-    Summary,
-)
+from ibsync.sync.job_pb2 import FLUSHED, HASHED, READY, JobMessage, Load, Report, Summary
 
 log = logging.getLogger("ibsync")
 
@@ -98,12 +81,9 @@ class Job:
         self._urgent = asyncio.Event()
         self._aggregator: StatusAggregator | None = None
         self._report: Report | None = None  # The last one sent in this view.
-        self._stage = self._job_stage = STARTING
-        self._digest = self._loaded_state = b""
-        self._fetched = bytearray()  # On the leader: what has come of a rank's loaded state.
-        self._asked_offset: int | None = None  # Of its last piece, in this view.
-        self._started = self._converging = self._agreed = self._finished = False
-        self._aborted = False
+        self._stages = Stages(path)
+        self._started = self._agreed = self._finished = self._aborted = False
+        self._loaded = LoadedStateTransfer(self._send)
         self._result = ResultTransfer(self._send)
         forks.disown_in_child(self, Job._disown)
 
@@ -234,7 +214,7 @@ class Job:
 
         `loaded_state` is the part of a last load that the data path does not carry.
         """
-        self._converging, self._loaded_state = True, loaded_state
+        self._stages.is_converging, self._loaded.own = True, loaded_state
         self.loads.release()
         self._urgent.set()
         await self.until(lambda: self._agreed)
@@ -243,16 +223,11 @@ class Job:
         """On the leader of a job that has converged: what a rank has given to `converge`."""
 
         def has_come() -> bool:
-            if not (self._aggregator and (found := self._aggregator.find_loaded_state())):
-                return False
-            (rank, size), offset = found, len(self._fetched)
-            if offset < size and offset != self._asked_offset:
-                self._asked_offset = offset
-                self._send(rank, JobMessage(loaded_offset=offset))
-            return offset == size
+            found = self._aggregator.find_loaded_state() if self._aggregator else None
+            return found is not None and self._loaded.fetch(*found)
 
         await self.until(has_come)
-        return bytes(self._fetched)
+        return bytes(self._loaded.fetched)
 
     async def conclude(self, last_work: Callable[[], Awaitable[bytes]] | None = None) -> bytes:
         """End a job that has converged. The leader first does `last_work`, and all get its result.
@@ -345,32 +320,18 @@ class Job:
         self.notify()
 
     def on_view(self, view: View) -> None:
-        self._log_change(view)
+        _log_change(self.view, view, self._path.takeover)
         self.view = view
-        if self.loads.on_view(self.ranks):
-            self._stage = min(self._stage, READY)  # It has changes to flush again.
+        self._stages.on_view(view, has_changes=self.loads.on_view(self.ranks))
         self._path.on_view(view)
         self._delivery.on_view()
         self._aggregator = StatusAggregator(view, self.steps) if self.is_leader else None
-        self._report, self._job_stage = None, STARTING
-        self._fetched, self._asked_offset = bytearray(), None
-        self._stage = min(self._stage, FLUSHED)
+        self._report = None
+        self._loaded.on_view()
         self._urgent.set()
         self._result.on_view(view)
         self._program.on_view(view)
         self.notify()
-
-    def _log_change(self, view: View) -> None:
-        before = {member.rank: member.host for member in self.view.members}
-        after = {member.rank: member.host for member in view.members}
-        for rank in sorted(before.keys() - after.keys()):
-            reason = view.departures.get(rank, "it could not be reached.")
-            takeover = self._path.takeover
-            log.warning("Rank %d on %s is gone: %s%s", rank, before[rank], reason, takeover)
-        for rank in sorted(after.keys() - before.keys()) if before else []:
-            log.info("Rank %d on %s has joined", rank, after[rank])
-        if before and min(before) != min(after):
-            log.info("Rank %d now leads the job", min(after))
 
     def on_message(self, sender: int, payload: bytes) -> None:
         message = JobMessage.FromString(payload)
@@ -393,11 +354,8 @@ class Job:
             self._program.on_payload(sender, message.payload)
         elif kind == "path_payload":
             self._path.on_payload(sender, message.path_payload)
-        elif kind == "loaded_offset":
-            piece = self._loaded_state[message.loaded_offset : message.loaded_offset + PIECE_BYTES]
-            self._send(sender, JobMessage(loaded_piece=piece))
-        elif kind == "loaded_piece":
-            self._fetched += message.loaded_piece
+        elif kind in ("loaded_offset", "loaded_piece"):
+            self._loaded.on_message(sender, message)
         elif kind == "report" and self._aggregator and self._aggregator.add(sender, message.report):
             self._urgent.set()
         elif kind == "summary":
@@ -409,9 +367,9 @@ class Job:
         self.resumed_steps = max(self.resumed_steps, summary.resumed_steps)
         self._path.on_solvers(summary.solvers)
         has_work = self.loads.take_summary(summary) | self._delivery.take_summary(summary.delivery)
-        if has_work or summary.stage != self._job_stage:
+        if has_work or summary.stage != self._stages.lowest:
             self._urgent.set()
-        self._job_stage = summary.stage
+        self._stages.lowest = summary.stage
         if self._cluster and summary.stage >= FLUSHED:
             self._cluster.set_join_terms("The job is finishing, and takes no more ranks.")
         elif self._cluster and summary.stage == READY and not self._started:
@@ -472,20 +430,20 @@ class Job:
         cluster = self._cluster
         assert cluster
         cluster.tick(self._path.silent_s())
-        eager = await self._advance_stage()
+        eager = await self._stages.advance()
         eager |= await self.loads.advance(self.rank, self.ranks)
         eager |= self._delivery.advance()
         report = Report(
-            stage=self._stage,
+            stage=self._stages.own,
             steps=self._program.own_steps,
-            digest=self._digest,
+            digest=self._stages.digest,
             solvers=self._program.solvers,
             resumed_steps=self.resumed_steps,
             load=self.loads.wanted,
             fenced=self.loads.fenced,
             filled=self.loads.filled,
             thawed=mask_bytes(self._path.thawed),
-            loaded_bytes=len(self._loaded_state),
+            loaded_bytes=len(self._loaded.own),
             delivery=self._delivery.report(),
         )
         if report != self._report:
@@ -501,23 +459,13 @@ class Job:
                 self._send(rank, JobMessage(summary=summary))
         return eager
 
-    async def _advance_stage(self) -> bool:
-        if self._stage == STARTING:
-            if not self._path.is_ready(self.view):
-                return True
-            self._stage = READY
-        if self._stage == READY and self._converging:
-            if not self._path.is_settled():
-                return True
-            self._stage = FLUSHED
-        if self._stage == self._job_stage == FLUSHED:
-            if not self._path.is_drained():
-                return True
-            self._stage = DRAINED
-        if self._stage == self._job_stage == DRAINED:
-            epoch = self.view.epoch
-            if len(self.view.members) > 1:
-                self._digest = await asyncio.to_thread(self._path.digest)
-            if epoch == self.view.epoch:
-                self._stage = HASHED
-        return False
+
+def _log_change(old: View, new: View, takeover: str) -> None:
+    before, after = ({each.rank: each.host for each in view.members} for view in (old, new))
+    for rank in sorted(before.keys() - after.keys()):
+        reason = new.departures.get(rank, "it could not be reached.")
+        log.warning("Rank %d on %s is gone: %s%s", rank, before[rank], reason, takeover)
+    for rank in sorted(after.keys() - before.keys()) if before else []:
+        log.info("Rank %d on %s has joined", rank, after[rank])
+    if before and min(before) != min(after):
+        log.info("Rank %d now leads the job", min(after))

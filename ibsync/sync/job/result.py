@@ -1,4 +1,4 @@
-"""Carries a job's result, of any size, from the leader to every other rank."""
+"""Carries state of any size at a job's end: a last load to the leader, and its result to all."""
 
 from collections.abc import Callable
 
@@ -6,11 +6,39 @@ from ibsync.cluster.control_pb2 import View
 from ibsync.sync.job_pb2 import JobMessage, ResultPiece
 
 # Each rank has one piece on its way at a time, so no connection's queue grows with the result.
-PIECE_BYTES = 4 << 20
+_PIECE_BYTES = 4 << 20
+
+
+class LoadedStateTransfer:
+    """One rank's end of the leader's fetch of the part of a load that the data path lacks."""
+
+    def __init__(self, send: Callable[[int, JobMessage], None]) -> None:
+        self.own = b""
+        self._send = send
+        self.on_view()
+
+    def on_view(self) -> None:
+        self.fetched = bytearray()
+        self._asked_offset: int | None = None
+
+    def fetch(self, rank: int, size: int) -> bool:
+        """On the leader: ask for the next piece, if that is due. Return whether all has come."""
+        offset = len(self.fetched)
+        if offset < size and offset != self._asked_offset:
+            self._asked_offset = offset
+            self._send(rank, JobMessage(loaded_offset=offset))
+        return offset == size
+
+    def on_message(self, sender: int, message: JobMessage) -> None:
+        if message.HasField("loaded_piece"):
+            self.fetched += message.loaded_piece
+        else:
+            piece = self.own[message.loaded_offset : message.loaded_offset + _PIECE_BYTES]
+            self._send(sender, JobMessage(loaded_piece=piece))
 
 
 class ResultTransfer:
-    """One rank's end of the transfer. A new leader starts it again with a result of its own."""
+    """One rank's end of the result's transfer. A new leader starts it again with its own."""
 
     def __init__(self, send: Callable[[int, JobMessage], None]) -> None:
         self._send = send
@@ -46,5 +74,5 @@ class ResultTransfer:
             self._lacking.discard(sender)
 
     def _send_piece(self, rank: int, offset: int) -> None:
-        content = bytes(self._content[offset : offset + PIECE_BYTES])
+        content = bytes(self._content[offset : offset + _PIECE_BYTES])
         self._send(rank, JobMessage(result_piece=ResultPiece(offset=offset, content=content)))
