@@ -247,7 +247,8 @@ class IBSyncAccelerator(JobCollectives):
         job = self.job
         is_unstopped = job.is_open and not job.running.stopped
         if job.is_open:
-            job.running.barrier(key="end_training")  # Or the lead would pass to a slower host.
+            # Or the lead would pass to a slower host.
+            job.running.barrier(key="end_training", last=True)
             if self.loops.is_between_epochs and not job.in_lockstep:
                 job.running.stop()  # Any other host is in an epoch that this loop has left out.
         lacks_hosts = self._count.lacks_hosts

@@ -334,7 +334,7 @@ class IBSyncTrainer(Trainer):  # type: ignore[misc]
         if not job.in_lockstep:
             sync.flush()  # All of a host's processes now know of its stop.
         is_complete = state.global_step >= state.max_steps or (is_through and not sync.stopped)
-        job.wait_for_all("the last step")
+        job.wait_for_all("the last step", last=True)
         own = [run.logged_loss + float(self._tr_loss), self._flow.own_steps, is_complete]
         loss, steps, complete = sync.mean(own, key="train_loss")
         run.job_loss = loss / steps if steps else 0.0

@@ -278,10 +278,13 @@ class IBSync:
         chosen: _T = self._loop.broadcast(value, _name_call("broadcast", key, "broadcast()"))
         return chosen
 
-    def barrier(self, *, key: object = None) -> None:
-        """Return when all ranks that train have called this with the same `key`."""
+    def barrier(self, *, key: object = None, last: bool = False) -> None:
+        """Return when all ranks that train have called this with the same `key`.
+
+        `last` says that this rank has taken its last step, so it outwaits the others' other calls.
+        """
         self._check()
-        self._loop.broadcast(None, _name_call("barrier", key, "barrier()"))
+        self._loop.barrier(_name_call("barrier", key, "barrier()"), is_last=last)
 
     def save(self) -> None:
         """Write the `checkpoint`, if this rank is the leader. The others need not call it.

@@ -385,6 +385,7 @@ class Call(_message.Message):
     VALUE_FIELD_NUMBER: _builtins.int
     FORM_FIELD_NUMBER: _builtins.int
     WEIGHT_FIELD_NUMBER: _builtins.int
+    IS_LAST_FIELD_NUMBER: _builtins.int
     ticket: _builtins.int
     operation: Global___Call.Operation.ValueType
     key: _builtins.str
@@ -394,6 +395,8 @@ class Call(_message.Message):
     form: _builtins.str
     """Of a mean's value."""
     weight: _builtins.float
+    is_last: _builtins.bool
+    """The caller has taken its last step."""
     @_builtins.property
     def group(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """In sync mode, the ranks that the caller steps with."""
@@ -410,10 +413,11 @@ class Call(_message.Message):
         value: _builtins.bytes = ...,
         form: _builtins.str = ...,
         weight: _builtins.float = ...,
+        is_last: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["form", b"form", "group", b"group", "in_pass", b"in_pass", "key", b"key", "operation", b"operation", "position", b"position", "ticket", b"ticket", "value", b"value", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["form", b"form", "group", b"group", "in_pass", b"in_pass", "is_last", b"is_last", "key", b"key", "operation", b"operation", "position", b"position", "ticket", b"ticket", "value", b"value", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

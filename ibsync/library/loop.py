@@ -113,6 +113,9 @@ class TrainingLoop:
     def broadcast(self, value: Any, key: str) -> Any:
         return self._caller.broadcast(value, key)
 
+    def barrier(self, key: str, *, is_last: bool) -> None:
+        self._caller.barrier(key, is_last=is_last)
+
     def follow(self, scheduler: Any) -> None:
         self._script.follow(scheduler)
 

@@ -265,3 +265,16 @@ def test_a_rank_that_has_had_no_batch_takes_part_in_the_calls_after_its_pass():
 
     has_trained = threading.Event()
     assert run_ranks(2, work) == [0.5, 0.5]
+
+
+def test_a_last_barrier_outwaits_the_calls_of_a_rank_that_trains_on():
+    def work(index, join):
+        with join(zeros()) as sync:
+            for _ in sync.sampler(2) if not index else ():
+                sync.barrier(last=True)  # Any other call inside a pass would go first.
+                return list(means)
+            means.extend([sync.mean(1.0), sync.mean(2.0)])
+            sync.barrier(last=True)
+
+    means = []
+    assert run_ranks(2, work)[0] == [1, 2]

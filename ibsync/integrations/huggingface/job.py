@@ -107,12 +107,12 @@ class Job:
             self.is_open = False
             self.running.__exit__(type(error) if error else None, error, None)
 
-    def wait_for_all(self, key: str) -> None:
+    def wait_for_all(self, key: str, *, last: bool = False) -> None:
         """Return with the changes of all the ranks that have come to the same call."""
         sync = self.running
         if not self.in_lockstep:
             sync.flush()
-        sync.barrier(key=key)
+        sync.barrier(key=key, last=last)
         if not self.in_lockstep:
             sync.flush()
 

@@ -64,6 +64,9 @@ class Caller:
         is_placed = hasattr(value, "is_cuda") and hasattr(received, "is_cuda")
         return received.to(value.device) if is_placed else received
 
+    def barrier(self, key: str, *, is_last: bool) -> None:
+        self._send(Call(operation=Call.BROADCAST, key=key, is_last=is_last))
+
     def export(self) -> list[Any]:
         opening = [[key, np.frombuffer(each, np.uint8)] for key, each in self._opening]
         return [opening, {key: np.frombuffer(v, np.uint8) for key, v in self._latest.items()}]

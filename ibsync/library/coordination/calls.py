@@ -52,7 +52,7 @@ def _precedence(group: _Calls, is_over: bool) -> tuple[object, ...]:
     """Lowest for the ranks that are likeliest to come to the others' call next."""
     rank, call = next(iter(group.items()))
     place = -call.position if is_over else call.position  # Who has left the loop counts no more.
-    return call.operation != Call.STOP, not call.in_pass, place, len(group), rank
+    return call.operation != Call.STOP, call.is_last, not call.in_pass, place, len(group), rank
 
 
 def combine(group: _Calls, *, is_whole: bool, caller: str = "rank") -> CallResult:
