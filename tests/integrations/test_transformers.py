@@ -132,12 +132,16 @@ def test_the_last_checkpoint_is_written_if_the_job_ends_while_the_leader_evaluat
         ("sync", False, 2),
     ],
 )
-def test_all_stop_early_and_take_the_best_model_from_the_leaders_disk(job, mode, lora, host_size):
+@pytest.mark.parametrize("metric", ["loss", "samples"])
+def test_all_stop_early_and_take_the_best_model_from_the_leaders_disk(
+    job, mode, lora, host_size, metric
+):
+    """The count of samples never improves, so by that the best is sure not to be the last."""
     options = {
         "test_stride": 3,
         "patience": 2,
         "load_best_model_at_end": True,
-        "metric_for_best_model": "samples",  # It never improves, so the first is the best.
+        "metric_for_best_model": metric,
         "lora": lora,
         "num_train_epochs": 1000,
         "learning_rate": 0.05,
@@ -149,11 +153,12 @@ def test_all_stop_early_and_take_the_best_model_from_the_leaders_disk(job, mode,
         job.start(name, job.as_launched(rank, len(names), host_size), **options)
     results = job.finish(*names)
     assert_one_model(results)
-    samples, folder = results[1]["best"]
-    first = next(each for each in results[1]["logs"] if "eval_loss" in each)
-    assert samples == 11 and folder.endswith(f"checkpoint-{first['step']}")
-    assert int(folder.split("-")[-1]) < results[1]["output"]["global_step"] < 12_000
-    assert results[1]["metrics"]["eval_loss"] == pytest.approx(first["eval_loss"], rel=1e-6)
+    value, folder = results[1]["best"]
+    evaluations = [each for each in results[1]["logs"] if "eval_loss" in each]
+    best = min(evaluations, key=lambda each: each[f"eval_{metric}"])
+    assert value == best[f"eval_{metric}"] and folder.endswith(f"checkpoint-{best['step']}")
+    assert evaluations[0]["step"] < results[1]["output"]["global_step"] < 12_000
+    assert results[1]["metrics"]["eval_loss"] == pytest.approx(best["eval_loss"], rel=1e-6)
     name = "adapter_model.safetensors" if lora else "model.safetensors"
     assert_same(
         *(load_file(job.folder / each / name) for each in (folder, "a.final")), tolerance=1e-7
