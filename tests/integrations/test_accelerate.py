@@ -422,10 +422,9 @@ def test_a_host_saves_in_all_its_processes_or_in_the_main_one(job, by_all):
     noise, *_ = job.finish("a0", "a1", "b0", "b1")
     [place] = json.loads((job.folder / "saved/ibsync_state.json").read_text())["sync"]["samplers"]
     done = [number for span in place["done"] for number in range(*span)]
-    assert len(done) > 40
-    if by_all:
-        weights = load_file(job.folder / "saved/model.safetensors")["weight"]
-        assert_same(noise[done], weights[done], tolerance=1e-5)
+    assert len(done) > 40 if by_all else len(done) >= 40  # So many are the leader's own.
+    weights = load_file(job.folder / "saved/model.safetensors")["weight"]
+    assert_same(noise[done], weights[done], tolerance=1e-5)
 
 
 @MODES

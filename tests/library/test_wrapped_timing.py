@@ -14,8 +14,10 @@ from torch.utils.data import DataLoader
 from harness.processes import PATIENCE_S, wait_until
 from ibsync import IBSync
 from ibsync.library import termination
+from ibsync.library.host.recent_samples import RecentSamples
 from ibsync.library.host.sharded_state import ShardedUserState
 from ibsync.library.host.wrap import find_wrap
+from ibsync.sync.job.spans import Spans
 
 
 class Interrupted(torch.optim.SGD):
@@ -238,3 +240,42 @@ def generate(host):
 def test_a_forward_pass_after_a_step_has_the_merged_weights_of_a_root_without_gradients():
     for host in start_hosts([2, 2], generate)[1]:
         host.results()
+
+
+def take_states_in_the_leader(host):
+    """Each sample changes a row of its own. Return what each state counts, and lacks of that."""
+    net = wrap(bare := torch.nn.Embedding.from_pretrained(torch.zeros(2000, 16), False), "ddp")
+    optimizer, counts = torch.optim.SGD(net.parameters(), 1), []
+
+    def count():
+        done = [n for span in sync.state_dict()["samplers"][0]["done"] for n in range(*span)]
+        counts.append((len(done), int((bare.weight[done] == 0).any(1).sum())))
+
+    with IBSync(net, optimizer) as sync:
+        for rows in DataLoader(range(2000), 2, sampler=sync.sampler(2000, shuffle=False)):
+            optimizer.zero_grad()
+            (net(rows) - 1).square().sum().backward()
+            optimizer.step()
+            count() if sync.is_leader else None
+        sync.flush()
+        sync.barrier(last=True)
+        sync.flush()
+        after_barrier = sync.state_dict()["samplers"][0]["done"]
+    return counts, after_barrier
+
+
+def test_a_state_that_one_process_takes_counts_no_sample_that_its_weights_lack():
+    _, hosts = start_hosts([2, 2], take_states_in_the_leader)
+    (counts, after_barrier), *_ = *hosts[0].results(), *hosts[1].results()
+    assert counts and not any(lacking for _, lacking in counts)
+    assert after_barrier == [[0, 2000]]
+
+
+def test_other_hosts_samples_are_recent_until_two_later_steps_have_settled_in_turn():
+    recent, done = RecentSamples([range(2)]), Spans([range(10)])
+    recent.add_own([2, 3])
+    seen = []
+    for steps, settled_steps in ((5, 4), (6, 5), (7, 6), (8, 7), (9, 8)):
+        recent.update(done, steps, settled_steps)
+        seen.append(recent.spans)
+    assert seen == [[range(4, 10)]] * 4 + [[]]

@@ -126,11 +126,13 @@ class Job:
         """Return the job's place. `by_all` says that all of this host's processes make the call."""
         if self.sync is None:
             return self._resumed and {"sync": self._resumed, "notes": dict(self.notes)}
-        # A checkpoint is resumed in order to train on, whatever has ended its run.
-        place = {"sync": {**self.sync.state_dict(), "stopped": False}, "notes": dict(self.notes)}
+        state = self.sync.state_dict()
         if self.is_open and not self.in_lockstep and (by_all or self.host.size == 1):
-            self.sync.flush()  # So that the weights hold all that the place counts.
-        return place
+            self.sync.flush()  # So that the weights hold all that the state counts.
+            if self.host.size > 1:  # A host's state leaves out what its weights may lack.
+                state = self.sync.state_dict()
+        # A checkpoint is resumed in order to train on, whatever has ended its run.
+        return {"sync": {**state, "stopped": False}, "notes": dict(self.notes)}
 
     def export_if_all_call(self) -> dict[str, Any] | None:
         """`export`, from a call that a script may make in all of a host's processes or in one."""

@@ -15,13 +15,14 @@ from ibsync.library.data.sampler import Cursor
 from ibsync.library.data.shares import Share
 from ibsync.library.host.member import HostMember
 from ibsync.library.host.processes import Host
-from ibsync.library.host.samples import HostSamples
+from ibsync.library.host.samples import HostSamples, ProcessShare
 from ibsync.library.host.sharded_state import holds_shards, with_shards, without_shards
 from ibsync.library.library_pb2 import Call, CallResult
 from ibsync.library.loop import TrainingLoop
 from ibsync.library.model import serialization
 from ibsync.library.user_state import UserState
 from ibsync.sync.job.job import Job
+from ibsync.sync.job.spans import Spans
 
 _PAUSE_S = 0.05
 
@@ -156,14 +157,16 @@ class HostLoop(TrainingLoop):
 
     # For the rank.
 
-    def tell(self) -> bool:
-        return self._agent.stopped
+    def tell(self) -> list[int]:
+        return [self._agent.stopped, self.rank.settled_steps]
 
     def decide(self, news: list[Any]) -> list[Any]:
-        if any(news) and not self._agent.stopped:
+        stops, settled_steps = zip(*news, strict=True)
+        if any(stops) and not self._agent.stopped:
             self._agent.set_status(stop=True)
         decision = super().is_leader, super().training_ranks, super().is_catching_up
-        return [decision, any(news), self.world_size, self._samples.export_ledgers()]
+        ledgers = self._samples.export_ledgers(self.rank.own_steps, min(settled_steps))
+        return [decision, any(stops), self.world_size, ledgers]
 
     def follow_decision(self, decision: Any) -> None:
         fields, is_stopped, self.world_size, ledgers = decision
@@ -196,9 +199,24 @@ class AsyncHostLoop(HostLoop):
         is_known = self._is_stopped or self._agent.stopped
         return is_known and self._is_for_training(cursor)
 
+    def barrier(self, key: str, *, is_last: bool) -> None:
+        super().barrier(key, is_last=is_last)
+        self._samples.clear_recent()  # A checkpoint that follows is to repeat no sample.
+
+    def state_for_checkpoint(self) -> dict[str, Any]:
+        """One process may take it alone, and can then bring no more work to the weights."""
+        state = super().state_for_checkpoint()
+        for place, cursor in zip(state["samplers"], self.samplers.cursors, strict=False):
+            if isinstance(cursor.share, ProcessShare) and not self._has_finished:
+                (done := Spans(range(*each) for each in place["done"])).remove(cursor.share.recent)
+                place["done"] = [[each.start, each.stop] for each in done]
+        return state
+
     def flush(self) -> None:
         """Only one of the processes may have taken the `state_dict`."""
         self._is_saving = self.rank.meet("flush()", self._is_saving, any)
+        if self._is_saving:  # All that the host has heard of by now is about to come.
+            self._samples.clear_recent()
         super().flush()
 
     def export_state(self) -> bytes:

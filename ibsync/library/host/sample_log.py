@@ -4,6 +4,7 @@ Any process may ask for a row first, and the others get the same row. So all hav
 batches, however far each one's loader fetches ahead, and also if only one looks at a batch.
 """
 
+import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from ibsync.library.coordination.ledger import Ledger
 from ibsync.library.data.shares import Share
+from ibsync.library.host.recent_samples import RecentSamples
 
 
 class Request(NamedTuple):
@@ -46,6 +48,7 @@ class SampleLog:
     def __init__(self, share: Share, processes: int) -> None:
         self.share, self._processes = share, processes
         self.restarts = 0
+        self.recent = RecentSamples()
         self._lock, self._leasing = threading.RLock(), threading.Lock()
         self._epochs: list[_Epoch] = []  # That some process has yet to leave.
         self._places: dict[int, _Epoch] = {}  # By process.
@@ -88,6 +91,7 @@ class SampleLog:
             if epoch is self._leased and rows > epoch.done:
                 trained = epoch.rows[epoch.done - epoch.start : rows - epoch.start]
                 self.share.commit(sum(map(len, trained)), len(trained) * self._processes)
+                self.recent.add_own(itertools.chain(*trained))
                 epoch.done = rows
             if len(epoch.readers) == self._processes:
                 passed = min(epoch.readers.values())
@@ -101,7 +105,15 @@ class SampleLog:
                 epoch.has_ended = epoch.is_stopped = False
                 self.release()
             self.share.restart(ledger)
+            self.recent = RecentSamples(ledger.done)
             self.restarts += 1
+
+    def read_ledger(self, steps: int, settled_steps: int) -> Ledger:
+        """Return the ledger at a meeting, and note what other hosts have added to it."""
+        with self._lock:
+            ledger = self.share.known()
+            self.recent.update(ledger.done, steps, settled_steps)
+            return ledger
 
     def release(self) -> None:
         """Give back what has not been trained on."""

@@ -69,23 +69,28 @@ class HostSamples:
         self._shares[key] = ProcessShare(key, self._logs.get(key), self._take)
         return self._shares[key]
 
-    def export_ledgers(self) -> list[Any]:
+    def export_ledgers(self, steps: int, settled_steps: int) -> list[Any]:
         """In the first process: the ledgers that have changed since the last call."""
         changed = []
         for key, log in self._logs.items():
-            ledger = log.share.known()
-            if self._told.get(key) != (
-                size := (len(ledger.opened), len(ledger.done), log.restarts)
-            ):
-                self._told[key] = size
-                spans = [[[r.start, r.stop] for r in each] for each in (ledger.opened, ledger.done)]
-                changed.append([key, *spans])
+            ledger = log.read_ledger(steps, settled_steps)
+            parts = ledger.opened, ledger.done, Spans(log.recent.spans)
+            if self._told.get(key) != (sizes := (*map(len, parts), log.restarts)):
+                self._told[key] = sizes
+                changed.append([key, *([[r.start, r.stop] for r in each] for each in parts)])
         return changed
 
     def import_ledgers(self, exported: list[Any]) -> None:
-        for key, *pairs in exported:
+        for key, *parts in exported:
             if share := self._shares.get(key):
-                share.ledger = Ledger(key[0], *(Spans(range(*r) for r in each) for each in pairs))
+                opened, done, share.recent = (Spans(range(*r) for r in each) for each in parts)
+                share.ledger = Ledger(key[0], opened, done)
+
+    def clear_recent(self) -> None:
+        for log in self._logs.values():
+            log.recent.clear()
+        for share in self._shares.values():
+            share.recent = Spans()
 
     def release(self) -> None:
         for log in self._logs.values():
@@ -154,6 +159,7 @@ class ProcessShare:
         take: Callable[[LedgerKey, int, Request], list[int]],
     ) -> None:
         self.ledger = Ledger(key[0])  # As of the host's last meeting.
+        self.recent = Spans()  # Of its done samples, those that the weights may lack.
         self._key, self._log, self._take = key, log, take
         self._restarts = 0
         self._epoch, self._is_in_pass = 0, False
@@ -164,7 +170,7 @@ class ProcessShare:
         return self.ledger.copy()
 
     def restart(self, ledger: Ledger) -> None:
-        self.ledger = ledger.copy()
+        self.ledger, self.recent = ledger.copy(), Spans()
         self._restarts += 1
         if self._log:
             self._log.restart(ledger, keeps_pass=self._is_in_pass)

@@ -316,7 +316,8 @@ def resume_by_count(
 
 def save_counts(rank, by_all):
     """Each sample adds noise to a row of its own. The leader saves after its tenth step."""
-    accelerator = IBSyncAccelerator(cpu=True, ibsync={"wire": "sparse", "merge": "sum"})
+    wire = "sparse" if by_all else "fp32"  # One alone cannot fetch what rounding has kept.
+    accelerator = IBSyncAccelerator(cpu=True, ibsync={"wire": wire, "merge": "sum"})
     model = nn.Embedding.from_pretrained(torch.zeros(4000, 16), freeze=False)
     optimizer = torch.optim.SGD(model.parameters(), 2)  # A host averages over two processes.
     noise = torch.randn(4000, 16, generator=torch.Generator().manual_seed(0))
