@@ -20,8 +20,8 @@ from ibsync.caffe.formats import blobproto, files, saved_files
 from ibsync.caffe.formats.config import SolverConfig
 from ibsync.caffe.layers.base import Layer
 from ibsync.caffe.layers.batch_norm import BatchNorm
-from ibsync.caffe.net import evaluate, weights
-from ibsync.caffe.net.evaluate import Output, TestResult
+from ibsync.caffe.net import weights
+from ibsync.caffe.net.evaluate import TestResult
 from ibsync.caffe.net.net import Net
 from ibsync.caffe.ops import memory
 from ibsync.caffe.ops.blob import format_shape, to_numpy
@@ -33,16 +33,16 @@ from ibsync.caffe.solver.update import Updater, history_rows
 from ibsync.engine import _compute
 from ibsync.errors import DivergedError, InputError
 
-__all__ = ["Output", "Solver", "StepResult", "TestResult"]
+__all__ = ["Solver", "StepResult", "TestResult"]
 
 log = logging.getLogger("ibsync")
 
 
 class StepResult(NamedTuple):
-    """An iteration's loss, outputs and learning rate."""
+    """An iteration's loss, outputs and learning rate. The next step may overwrite the outputs."""
 
     loss: float
-    outputs: list[Output]
+    tops: dict[str, Tensor]
     rate: float
 
 
@@ -428,7 +428,7 @@ class Solver:
     def _result(self, iteration: int, loss: float, tops: dict[str, torch.Tensor]) -> StepResult:
         if not math.isfinite(loss):
             raise self._diverged(iteration, f"the loss is {loss}")
-        return StepResult(loss, evaluate.list_outputs(self.net, tops), self.config.rate(iteration))
+        return StepResult(loss, tops, self.config.rate(iteration))
 
     def _first_non_finite(self) -> str:
         bad = (blob.name for blob in self.net.parameters.blobs if not blob.data.isfinite().all())

@@ -4,7 +4,8 @@ import logging
 import time
 from collections.abc import Sequence
 
-from ibsync.caffe.solver.solver import Output, Solver
+from ibsync.caffe.net.evaluate import Output
+from ibsync.caffe.solver.solver import Solver
 from ibsync.errors import InputError
 from ibsync.monitor.events import make_event
 from ibsync.train.protocol.heartbeat import SLOWDOWN

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ibsync.caffe.net.evaluate import list_outputs
 from ibsync.caffe.solver.snapshot_order import Run
 from ibsync.caffe.solver.solver import Solver, StepResult
 from ibsync.engine import _native
@@ -329,7 +330,8 @@ class Worker:
         return self._solver.export_history()
 
     def _display(self, iteration: int, result: StepResult) -> None:
-        loss, outputs = self._mean_loss(), encode_outputs(result.outputs)
+        loss = self._mean_loss()
+        outputs = encode_outputs(list_outputs(self._solver.net, result.tops))
         self._inbox.send_event(
             make_event("train", iteration=iteration, loss=loss, rate=result.rate, outputs=outputs)
         )
