@@ -54,6 +54,12 @@ class Checkpoint:
         if isinstance(self._model, nn.Module):
             self._stored_weights()  # What cannot be saved is to be refused now.
         paths = [*filter(Path.exists, [self.path]), *self._cut_off_files()]
+        if self._failed_path.exists():
+            log.warning(
+                "%s is of a loop that raised an error, and is not resumed from. If its weights are "
+                "sound and newer, rename it to %s and start again. Otherwise delete it",
+                *(self._failed_path, self.path.name),
+            )
         if not (path := self._choose({each: _read_progress(each) for each in paths})):
             return None
         saved = _read(path, mmap=False)
@@ -95,9 +101,12 @@ class Checkpoint:
         )
         if not all(each.isfinite().all() for each in parameters):
             return None
-        path = self.path.with_name(f"{self.path.stem}.failed{self.path.suffix}")
-        self._write_whole(path, rest)
-        return path
+        self._write_whole(self._failed_path, rest)
+        return self._failed_path
+
+    @property
+    def _failed_path(self) -> Path:
+        return self.path.with_name(f"{self.path.stem}.failed{self.path.suffix}")
 
     def _write_whole(self, path: Path, rest: Mapping[str, Any]) -> None:
         draft = self._draft_of(path)

@@ -276,7 +276,7 @@ def test_the_job_forms_from_the_rank_that_resumes_from_a_file_of_its_own(tmp_pat
 @pytest.mark.parametrize("mode", ["async", "sync"])
 @pytest.mark.parametrize("is_finite", [True, False])
 def test_a_loop_that_raises_saves_weights_that_only_the_user_resumes_from(
-    mode, is_finite, tmp_path
+    mode, is_finite, tmp_path, caplog
 ):
     def start():
         optimizer = torch.optim.SGD((net := make_net()).parameters(), 0.1)
@@ -290,6 +290,7 @@ def test_a_loop_that_raises_saves_weights_that_only_the_user_resumes_from(
     assert [each.name for each in tmp_path.glob("*.pt")] == ["last.failed.pt"] * is_finite
     with start()[2] as sync:
         assert sync.steps == 0
+    assert ("last.failed.pt is of a loop that raised" in caplog.text) == is_finite
     if is_finite:
         (tmp_path / "last.failed.pt").rename(tmp_path / "last.pt")
         net, _, sync = start()
