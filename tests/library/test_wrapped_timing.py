@@ -259,6 +259,7 @@ def take_states_in_the_leader(host):
             count() if sync.is_leader else None
         sync.flush()
         sync.barrier(last=True)
+        count() if sync.is_leader else None
         sync.flush()
         after_barrier = sync.state_dict()["samplers"][0]["done"]
     return counts, after_barrier

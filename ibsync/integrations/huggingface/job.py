@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ibsync import IBSync, InputError, host_group
+from ibsync.integrations.checkpoints import merge_for_checkpoint
 from ibsync.integrations.huggingface.host import Host
 from ibsync.integrations.streams import Notes
 
@@ -126,11 +127,10 @@ class Job:
         """Return the job's place. `by_all` says that all of this host's processes make the call."""
         if self.sync is None:
             return self._resumed and {"sync": self._resumed, "notes": dict(self.notes)}
-        state = self.sync.state_dict()
-        if self.is_open and not self.in_lockstep and (by_all or self.host.size == 1):
-            self.sync.flush()  # So that the weights hold all that the state counts.
-            if self.host.size > 1:  # A host's state leaves out what its weights may lack.
-                state = self.sync.state_dict()
+        merges = self.is_open and not self.in_lockstep and (by_all or self.host.size == 1)
+        state = (
+            merge_for_checkpoint(self.sync, self.host.size) if merges else self.sync.state_dict()
+        )
         # A checkpoint is resumed in order to train on, whatever has ended its run.
         return {"sync": {**state, "stopped": False}, "notes": dict(self.notes)}
 

@@ -21,6 +21,7 @@ from lightning.pytorch.utilities.data import _update_dataloader
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ibsync import Sampler
+from ibsync.integrations.checkpoints import merge_for_checkpoint
 from ibsync.integrations.lightning import data, exchange, outputs, stream
 from ibsync.integrations.lightning.base import BaseStrategy
 from ibsync.integrations.lightning.progress import Mark, Progress
@@ -116,11 +117,11 @@ class EpochLoop(_TrainingEpochLoop):
     def on_save_checkpoint(self) -> dict[str, Any]:
         state, sync = super().on_save_checkpoint(), self.strategy.job
         if sync and self.trainer.state.fn == "fit":
-            own, progress, batches = (
-                sync.state_dict(),
-                self.progress,
-                self.trainer.num_training_batches,
-            )
+            strategy = self.strategy
+            is_sound = strategy.is_running and self.trainer.state.status == TrainerStatus.RUNNING
+            merges = is_sound and not strategy.is_lockstep and sync.is_leading_host
+            own = merge_for_checkpoint(sync, strategy.host_size) if merges else sync.state_dict()
+            progress, batches = self.progress, self.trainer.num_training_batches
             is_over = (
                 self.strategy.meeting and self.batch_progress.is_last_batch and not sync.stopped
             )
@@ -131,11 +132,6 @@ class EpochLoop(_TrainingEpochLoop):
             mark, offsets = dataclasses.asdict(progress.mark), dict(self.schedules.offsets)
             state["ibsync"] = {"sync": own, "mark": mark, "offsets": offsets, "starts": starts}
             state["ibsync"]["trainable"] = outputs.export_trainable(self.trainer)
-            is_sound = (
-                self.strategy.is_running and self.trainer.state.status == TrainerStatus.RUNNING
-            )
-            if is_sound and not self.strategy.is_lockstep and sync.is_leading_host:
-                sync.flush()  # The weights, which are saved later, then hold all that it counts.
         return state
 
     def on_load_checkpoint(self, state_dict: dict[str, Any]) -> None:

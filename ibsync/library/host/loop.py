@@ -11,7 +11,7 @@ from ibsync.library import saved_state
 from ibsync.library.checkpoint import Checkpoint
 from ibsync.library.coordination.calls import combine
 from ibsync.library.coordination.leases import LedgerKey
-from ibsync.library.data.sampler import Cursor
+from ibsync.library.data.cursor import Cursor
 from ibsync.library.data.shares import Share
 from ibsync.library.host.member import HostMember
 from ibsync.library.host.processes import Host
@@ -199,10 +199,6 @@ class AsyncHostLoop(HostLoop):
         is_known = self._is_stopped or self._agent.stopped
         return is_known and self._is_for_training(cursor)
 
-    def barrier(self, key: str, *, is_last: bool) -> None:
-        super().barrier(key, is_last=is_last)
-        self._samples.clear_recent()  # A checkpoint that follows is to repeat no sample.
-
     def state_for_checkpoint(self) -> dict[str, Any]:
         """One process may take it alone, and can then bring no more work to the weights."""
         state = super().state_for_checkpoint()
@@ -213,10 +209,9 @@ class AsyncHostLoop(HostLoop):
         return state
 
     def flush(self) -> None:
-        """Only one of the processes may have taken the `state_dict`."""
+        """It also brings all the work that the host has heard of."""
         self._is_saving = self.rank.meet("flush()", self._is_saving, any)
-        if self._is_saving:  # All that the host has heard of by now is about to come.
-            self._samples.clear_recent()
+        self._is_saving |= self._samples.clear_recent()
         super().flush()
 
     def export_state(self) -> bytes:

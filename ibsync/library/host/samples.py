@@ -86,11 +86,14 @@ class HostSamples:
                 opened, done, share.recent = (Spans(range(*r) for r in each) for each in parts)
                 share.ledger = Ledger(key[0], opened, done)
 
-    def clear_recent(self) -> None:
+    def clear_recent(self) -> bool:
+        """Return whether there were any, which is the same in all processes after a meeting."""
+        had_any = any(share.recent for share in self._shares.values())
         for log in self._logs.values():
             log.recent.clear()
         for share in self._shares.values():
             share.recent = Spans()
+        return had_any
 
     def release(self) -> None:
         for log in self._logs.values():
