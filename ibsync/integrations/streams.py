@@ -307,7 +307,8 @@ def await_progress(job: StreamJob, has_progress: Callable[[], bool]) -> bool:
         if job.is_true_for_any(time.monotonic() > deadline, "the wait for progress"):
             return False
         time.sleep(_POLL_S)
-        job.running.flush()  # A host's processes hear of the job's progress only in such calls.
+        if job.processes > job.running.size:  # A host hears of progress only in such calls.
+            job.running.flush()
     return True
 
 

@@ -15,8 +15,8 @@ from ibsync.library import saved_state
 from ibsync.library.coordination.agent import LoopAgent
 from ibsync.library.coordination.caller import Caller
 from ibsync.library.coordination.leases import LedgerKey
+from ibsync.library.data.cursor import Cursor
 from ibsync.library.data.plan import PlannedShare
-from ibsync.library.data.sampler import Cursor
 from ibsync.library.data.samplers import SamplerSet
 from ibsync.library.data.shares import LeasedShare, Share
 from ibsync.library.library_pb2 import Call, CallResult

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from ibsync.errors import InputError
-from ibsync.library.data.sampler import Cursor
+from ibsync.library.data.cursor import Cursor
 from ibsync.library.data.samplers import SamplerSet
 
 
@@ -192,7 +192,7 @@ class _Follower:
 
     def count_after_pass(self) -> int | None:
         cursor = self._host.samplers.training
-        if not cursor or cursor.are_shards or cursor.is_in_mid_epoch:
+        if not cursor or not cursor.has_even_steps or cursor.is_in_mid_epoch:
             return None
         # Other ranks may have taken all of the phase's samples, so that no call told the interval.
         is_unused = not self._is_called and self._host.own_steps == self._first_steps
@@ -204,14 +204,14 @@ class _Follower:
         host, cursor = self._host, self._host.samplers.training
         origin: dict[str, Any] = self.origin or {"steps": 0, "done": [], "count": 0}
         first: int = origin["count"]
-        if cursor and not (self._interval or cursor.are_shards):
+        if cursor and cursor.has_even_steps and not self._interval:
             # Only a whole interval tells its length, and one at either end of a pass may not be.
             samples = cursor.own_total - self._totals.get(cursor.key, 0)
             self._totals[cursor.key] = cursor.own_total
             self._interval = samples if cursor.in_pass and samples <= cursor.used_in_pass else 0
-        if cursor and not self._interval and not (cursor.are_shards and cursor.in_pass):
+        if cursor and not self._interval and (cursor.has_even_steps or not cursor.in_pass):
             return None
-        if cursor is None or cursor.are_shards:
+        if cursor is None or not cursor.has_even_steps:
             self._interval = self._interval or host.own_steps - self._first_steps
             steps = host.ddp_steps - origin["steps"]
             return first + int(steps / self._interval) if self._interval else None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ibsync.library.data.sampler import Cursor
+from ibsync.library.data.cursor import Cursor
 from ibsync.library.model.instances import KnownObjects
 from ibsync.library.other_states import OtherStates
 from ibsync.library.rank import Rank
@@ -138,14 +138,14 @@ class ScriptState:
             # The script may have been given more epochs since, which only its own scheduler knows.
             self._user.import_schedules(saved, followed, is_new, replays="is_from_file" in saved)
             if is_before_pass and saved["schedulers"] and (cursor := self._host.samplers.training):
-                self._user.finish_epoch(cursor.epoch)
+                self._user.finish_epoch(cursor.loop_epoch)
 
     def _tell_new(self, saved: Mapping[str, Any] | None) -> Callable[[Any], bool]:
         """Return a test for the schedulers of a phase that the job has yet to begin."""
         cursor = self._host.samplers.training
         if self._known.is_listed or not saved or not cursor or cursor.is_in_mid_epoch:
             return self._known.is_new
-        new = self._user.find_repeats(saved, self._followed, cursor.epoch)
+        new = self._user.find_repeats(saved, self._followed, cursor.loop_epoch)
         if origins := saved.get("origins"):
             new += self._followed.list_unsaved(origins)
         return new.__contains__

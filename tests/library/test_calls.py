@@ -278,3 +278,13 @@ def test_a_last_barrier_outwaits_the_calls_of_a_rank_that_trains_on():
 
     means = []
     assert run_ranks(2, work)[0] == [1, 2]
+
+
+def test_a_validation_by_the_leader_before_any_step_leaves_the_calls_paired():
+    def work(_, join):
+        with join(zeros()) as sync:
+            sync.sampler(8)
+            loader = DataLoader(range(4), sampler=sync.sampler(4))
+            return sync.broadcast(len(list(loader)) if sync.is_leader else None)
+
+    assert run_ranks(2, work) == [2, 2]

@@ -1,6 +1,7 @@
 """Learning rate schedules that were sized by `len(loader)`, when ranks die, join or run faster."""
 
 import copy
+import itertools
 import pickle
 import threading
 
@@ -10,7 +11,7 @@ from library.late import Killed, run_with_deaths, run_with_joiners, wait_for_joi
 from library.problems import loss_of, make_net
 from library.threads import run_ranks
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from harness.processes import PATIENCE_S, wait_until
 from ibsync import IBSync, InputError
@@ -161,3 +162,73 @@ def test_a_plateau_is_decided_once_for_all(mode):
         return rates
 
     assert run_ranks(2, work) == [[1, 1, 0.1, 0.1]] * 2
+
+
+class Buckets:
+    """A batch sampler that sorts pools of indices, as by their samples' lengths."""
+
+    def __init__(self, sampler, way):
+        self._sampler, self._way = sampler, way
+
+    def __len__(self):
+        return len(self._sampler) // 5
+
+    def __iter__(self):
+        pools = BatchSampler(self._sampler, 25, False)
+        if self._way != "by torch's":
+            indices = iter(self._sampler)
+            pools = iter(lambda: list(itertools.islice(indices, 25)), [])
+        for pool in map(sorted, pools):
+            yield from (pool[start : start + 5] for start in range(0, len(pool), 5))
+
+
+@both_modes
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("way", ["by hand", "by torch's", "as the sampler"])
+def test_a_schedule_follows_the_steps_under_a_batch_sampler_of_the_users(mode, workers, way):
+    def work(_, join):
+        with join(net := make_net(), optimizer := torch.optim.SGD(net.parameters(), 0.01)) as sync:
+            batches = Buckets(sampler := sync.sampler(SAMPLES), way)
+            given = {"batch_sampler": batches}
+            if way == "as the sampler":
+                given = {"sampler": batches, "batch_size": None}
+            loader = DataLoader(torch.arange(SAMPLES), num_workers=workers, **given)
+            scheduler, counts = sync.follow(lr_scheduler.StepLR(optimizer, 1000)), []
+            for rows in loader:
+                loss_of(net, rows).backward()
+                optimizer.step()
+                scheduler.step()
+                counts.append(scheduler.last_epoch)
+            assert (sampler.epoch, sampler.samples_done) == (1, SAMPLES)
+        return counts
+
+    ranks = run_ranks(2, work, mode=mode) if mode == "sync" else [work(0, IBSync)]
+    assert ranks == [list(range(1, 1 + 50 // len(ranks)))] * len(ranks)
+
+
+@both_modes
+@pytest.mark.parametrize("when", ["first", "each epoch"])
+@pytest.mark.parametrize("loop", ["from 0", "from the sampler's", "by set_epoch"])
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_a_pass_with_no_step_moves_neither_the_schedule_nor_the_epoch(mode, when, loop, tmp_path):
+    def run(path, end=EPOCHS, when=when):
+        rates, optimizer = [], torch.optim.SGD((net := make_net()).parameters(), 0.1)
+        with IBSync(net, optimizer, mode=mode, checkpoint=path) as sync:
+            loader = DataLoader(range(SAMPLES), 8, sampler=(sampler := sync.sampler(SAMPLES)))
+            list(loader) if when == "first" else None
+            scheduler = sync.follow(one_cycle(optimizer, loader))
+            for epoch in range(0 if loop == "from 0" else sampler.epoch, end):
+                sampler.set_epoch(epoch) if loop == "by set_epoch" else None
+                for rows in loader:
+                    loss_of(net, rows).backward()
+                    rates.append(optimizer.param_groups[0]["lr"])
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    scheduler.step()
+                list(loader) if when == "each epoch" else None
+            assert (sampler.epoch, sampler.samples_done) == (end, end * SAMPLES)
+        return rates
+
+    expected = run(None, when="never")
+    assert run(None) == expected
+    assert run(tmp_path / "last.pt", 2) + run(tmp_path / "last.pt") == pytest.approx(expected)

@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
 from ibsync import IBSync, InputError, Sampler
+from ibsync.integrations.checkpoints import merge_for_checkpoint
 from ibsync.integrations.lightning import data, exchange, stream
 from ibsync.integrations.lightning.base import BaseStrategy
 from ibsync.integrations.streams import TRIAL_BATCHES, StreamFeed, await_progress, read_done
@@ -144,9 +145,10 @@ class FabricStrategy(BaseStrategy, DDPStrategy):
         if self.job:
             epochs = [each.stream_epoch for each in self._loaders]
             streams = {"starts": stream.export_starts(self), "epochs": epochs}
-            state = {**state, "ibsync": self.job.state_dict(), "ibsync.streams": streams}
-        if merges:
-            self.running.flush()  # So that the weights hold all that the places count.
+            own = (
+                merge_for_checkpoint(self.job, self.host_size) if merges else self.job.state_dict()
+            )
+            state = {**state, "ibsync": own, "ibsync.streams": streams}
         state = self._convert_stateful_objects_in_state(state, filter=filter or {})
         is_after_end = self.job is not None and not self.is_running
         if self.is_global_zero or (is_after_end and not self.host_rank):
@@ -175,7 +177,7 @@ class FabricStrategy(BaseStrategy, DDPStrategy):
         samplers = [each.sampler_of_job() for each in self._loaders if each.static]
         # The loop counts on from its own checkpoint, through empty epochs if the job is further.
         for sampler, place in zip(samplers, (self._loaded or {}).get("samplers", []), strict=False):
-            sampler.set_epoch(place["epoch"])
+            sampler.set_epoch(place["epoch"] - place.get("stepless", 0))
 
     def end(self, error: BaseException | None = None) -> None:
         if self._handlers and signal.getsignal(signal.SIGTERM) is self._handlers[1]:

@@ -24,6 +24,18 @@ class Ledger:
         earlier = (range(each.start, min(each.stop, limit)) for each in self.opened)
         return self._left_of([*earlier, range(epoch, epoch + 1)])
 
+    @property
+    def trained(self) -> int:
+        """How many samples of the opened epochs are done."""
+        return len(self.opened) * self.samples - self.shortfall()
+
+    def stepless(self, below: int) -> Spans:
+        """The epochs below that one which have samples done, and have had no step."""
+        size = self.samples
+        epochs = Spans(range(r.start // size, min(below, -(-r.stop // size))) for r in self.done)
+        epochs.remove(self.opened)
+        return epochs
+
     def shortfall(self) -> int:
         return len(self._left_of(self.opened))
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from ibsync.errors import InputError
 from ibsync.library.coordination.leases import LedgerKey
+from ibsync.library.data.cursor import Cursor, SamplerHost
 from ibsync.library.data.plan import PlannedShare
-from ibsync.library.data.sampler import Cursor, SamplerHost, check_whole
+from ibsync.library.data.sampler import check_whole
 from ibsync.library.data.shares import Share
 
 log = logging.getLogger("ibsync")
@@ -37,8 +38,7 @@ class SamplerSet:
     def training(self) -> Cursor | None:
         """The cursor of the training data. A loop may make a new one for each epoch."""
         if not (trained_on := [each for each in self.cursors if each.is_trained_on]):
-            # Other ranks may hold all of a pass, and be yet to step.
-            return max(self.cursors, key=lambda each: each.is_begun, default=None)
+            return self.cursors[0] if self.cursors else None
         samples = max(trained_on, key=lambda each: (each.steps, each.samples)).samples
         return next(each for each in reversed(trained_on) if each.samples == samples)
 
