@@ -370,7 +370,7 @@ class TrainingLoop:
             self.rank.renew_exit_wait()
             self._stepping.acquire()
             self._is_stepping = True
-            self.note_update()
+            self._saved_steps = None
             if self._script.is_waiting:
                 self._script.load_inherited(self.rank, is_before_pass=False)
             self._user.before_step()
@@ -379,6 +379,8 @@ class TrainingLoop:
 
     def note_update(self) -> None:
         self._saved_steps = None
+        if (cursor := self.samplers.training) and cursor.in_pass:
+            cursor.share.open()
 
     def after_step(self) -> None:
         self._count_step()

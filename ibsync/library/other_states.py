@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ibsync.library.data.samplers import SamplerSet
+from ibsync.library.follower import counter_of, step_to
 from ibsync.library.model.takeover import PLAIN, Takeover
-from ibsync.library.schedules import FollowedSchedulers, counter_of, has_ended, step_to
+from ibsync.library.schedules import FollowedSchedulers, has_ended
 from ibsync.library.user_state import UserState, is_setting
 
 log = logging.getLogger("ibsync")

@@ -1,34 +1,13 @@
-"""Makes a torch scheduler follow the job's progress, and not this rank's count of its calls."""
+"""The schedulers that `IBSync.follow` has taken over, and what is saved of their phases."""
 
 import contextlib
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from ibsync.errors import InputError
-from ibsync.library.data.cursor import Cursor
-from ibsync.library.data.samplers import SamplerSet
-
-
-class ScheduleHost(Protocol):
-    """What a followed scheduler needs of its rank."""
-
-    samplers: SamplerSet
-    world_size: int
-    own_steps: int
-
-    @property
-    def ddp_steps(self) -> float:
-        """The job's steps, as DDP on the first ranks would count them."""
-
-    @property
-    def is_catching_up(self) -> bool: ...
-
-    def mean(self, value: Any, weight: float, key: str) -> Any: ...
-
-    def broadcast(self, value: Any, key: str) -> Any: ...
+from ibsync.library.follower import Follower, ScheduleHost, find_origin
 
 
 class FollowedSchedulers:
@@ -37,7 +16,7 @@ class FollowedSchedulers:
     def __init__(self, host: ScheduleHost) -> None:
         self.schedulers: list[Any] = []
         self._host = host
-        self._followers: list[_Follower] = []
+        self._followers: list[Follower] = []
         self._cleanup = contextlib.ExitStack()
 
     def add(self, scheduler: Any, *, starts_now: bool) -> None:
@@ -55,8 +34,8 @@ class FollowedSchedulers:
             key = f"the step() of followed scheduler {len(self.schedulers)}"
             step: Callable[..., None] = _Plateau(scheduler, self._host, key).step
         else:
-            origin = _find_origin(self._host) if starts_now else None
-            self._followers.append(_Follower(scheduler, self._host, origin))
+            origin = find_origin(self._host) if starts_now else None
+            self._followers.append(Follower(scheduler, self._host, origin))
             step = self._followers[-1].step
         own = type(scheduler)
         members = {"step": staticmethod(step), "unfollowed_step": own.step, "__slots__": ()}
@@ -75,7 +54,7 @@ class FollowedSchedulers:
     def is_current(self, scheduler: Any) -> bool:
         """Whether it is followed, and no scheduler of a later phase has its optimizer."""
         alike = [f for f in self._followers if f.scheduler.optimizer is scheduler.optimizer]
-        return any(f.scheduler is scheduler and f.origin == alike[-1].origin for f in alike)
+        return any(f.scheduler is scheduler and f.first_step == alike[-1].first_step for f in alike)
 
     def count_after_pass(self, scheduler: Any) -> int | None:
         """Between passes, a followed scheduler's count once all ranks have finished the last.
@@ -117,11 +96,6 @@ def pair_by_class(objects: Sequence[Any], saved: Sequence[Any]) -> list[tuple[An
     return [(each, alike.pop()) for each, alike in found if alike][::-1]
 
 
-def counter_of(scheduler: Any) -> Any:
-    """The scheduler whose `last_epoch` counts this one's steps. A chain has no count of its own."""
-    return scheduler if hasattr(scheduler, "last_epoch") else scheduler._schedulers[0]
-
-
 def list_lengths(state: Mapping[str, Any]) -> list[int]:
     """The sizes of a schedule and its parts, from its `state_dict`."""
     own = [state[key] for key in ("total_steps", "T_max", "total_iters") if key in state]
@@ -142,96 +116,6 @@ def has_ended(state: Mapping[str, Any], count: int | None, epochs: int) -> bool:
         start, state = milestones[-1], state["_schedulers"][-1]
     length: int | None = state.get("total_steps", state.get("T_max"))
     return count - start == length
-
-
-def step_to(scheduler: Any, count: int) -> None:
-    """Step a scheduler until it has this count, or has come to its end."""
-    counter = counter_of(scheduler)
-    steps = range(counter.last_epoch, min(count, getattr(counter, "total_steps", count)))
-    # torch warns of a step that comes before the optimizer's first.
-    is_early = not getattr(scheduler.optimizer, "_opt_called", False)
-    with warnings.catch_warnings() if is_early else contextlib.nullcontext():
-        if is_early:
-            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-        for _ in steps:
-            getattr(scheduler, "unfollowed_step", scheduler.step)()
-
-
-def _find_origin(host: ScheduleHost) -> dict[str, Any]:
-    """The job's progress, at which a later phase's schedule begins."""
-    done: dict[int, int] = defaultdict(int)
-    for each in host.samplers.cursors:
-        done[each.samples] += each.total_so_far if each.is_trained_on else 0
-    return {"steps": host.ddp_steps, "done": [[*each] for each in done.items()]}
-
-
-class _Follower:
-    """Steps a scheduler to where DDP's would be after the job's samples since its `origin`.
-
-    One that is stepped between passes is left alone, since every rank makes every pass.
-    """
-
-    def __init__(self, scheduler: Any, host: ScheduleHost, origin: dict[str, Any] | None) -> None:
-        self.scheduler = scheduler
-        self.origin = self.own_origin = origin
-        self._host, self._step = host, scheduler.step
-        self._first_steps = host.own_steps
-        self._totals = {each.key: each.own_total for each in host.samplers.cursors}
-        self._interval = 0  # The samples, or with no sampler the steps, from one call to the next.
-        self._is_called = False
-
-    def step(self, *arguments: Any, **keywords: Any) -> None:
-        self._is_called = True
-        if self.origin:  # The script may have loaded a count, since it gave the scheduler.
-            self.origin.setdefault("count", counter_of(self.scheduler).last_epoch)
-        target = None if arguments or keywords else self._find_target()
-        if target is None:
-            self._step(*arguments, **keywords)
-        else:
-            step_to(self.scheduler, target)
-
-    def count_after_pass(self) -> int | None:
-        cursor = self._host.samplers.training
-        if not cursor or not cursor.has_even_steps or cursor.is_in_mid_epoch:
-            return None
-        # Other ranks may have taken all of the phase's samples, so that no call told the interval.
-        is_unused = not self._is_called and self._host.own_steps == self._first_steps
-        guess = max(cursor.samples_per_step, cursor.consumer.batch) if is_unused else 0
-        interval = self._interval or guess
-        return self._count_for(cursor, cursor.samples, interval) if interval else None
-
-    def _find_target(self) -> int | None:
-        host, cursor = self._host, self._host.samplers.training
-        origin: dict[str, Any] = self.origin or {"steps": 0, "done": [], "count": 0}
-        first: int = origin["count"]
-        if cursor and cursor.has_even_steps and not self._interval:
-            # Only a whole interval tells its length, and one at either end of a pass may not be.
-            samples = cursor.own_total - self._totals.get(cursor.key, 0)
-            self._totals[cursor.key] = cursor.own_total
-            self._interval = samples if cursor.in_pass and samples <= cursor.used_in_pass else 0
-        if cursor and not self._interval and (cursor.has_even_steps or not cursor.in_pass):
-            return None
-        if cursor is None or not cursor.has_even_steps:
-            self._interval = self._interval or host.own_steps - self._first_steps
-            steps = host.ddp_steps - origin["steps"]
-            return first + int(steps / self._interval) if self._interval else None
-        return self._count_for(cursor, 1, self._interval)
-
-    def _count_for(self, cursor: Cursor, unit: int, interval: int) -> int:
-        """The count for the job's samples, rounded to a multiple of `unit`."""
-        host, batch = self._host, cursor.consumer.batch
-        origin: dict[str, Any] = self.origin or {"done": []}
-        first: int = origin.get("count", 0)
-        padded = cursor.length + (0 if cursor.consumer.drops_last else -cursor.length % batch)
-        each_epoch = max(1, padded // interval)
-        alike = [each for each in host.samplers.cursors if each.samples == cursor.samples]
-        done = round(sum(each.job_total for each in alike if each.is_trained_on) / unit) * unit
-
-        def count_at(total: int) -> int:
-            epochs, rest = divmod(total, cursor.samples)
-            return epochs * each_epoch + min(each_epoch, rest // (host.world_size * interval))
-
-        return first + count_at(done) - count_at(dict(origin["done"]).get(cursor.samples, 0))
 
 
 class _Plateau:

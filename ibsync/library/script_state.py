@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibsync.library.data.cursor import Cursor
+from ibsync.library.follower import ScheduleHost
 from ibsync.library.model.instances import KnownObjects
 from ibsync.library.other_states import OtherStates
 from ibsync.library.rank import Rank
-from ibsync.library.schedules import FollowedSchedulers, ScheduleHost
+from ibsync.library.schedules import FollowedSchedulers
 from ibsync.library.user_state import OTHERS, UserState, is_scheduled
 
 _Optimizers = tuple[list[Any], NDArray[np.uint8]]  # Their states, and their copies' offsets.

@@ -7,15 +7,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ibsync.errors import InputError
+from ibsync.library.follower import counter_of, step_to
 from ibsync.library.model import optimizer_state, serialization
 from ibsync.library.model.instances import find_instances
 from ibsync.library.schedules import (
     FollowedSchedulers,
-    counter_of,
     has_ended,
     list_lengths,
     pair_by_class,
-    step_to,
 )
 
 log = logging.getLogger("ibsync")

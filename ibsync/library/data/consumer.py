@@ -18,7 +18,6 @@ class Consumer:
     batch = 1
     drops_last = False
     is_loader = False
-    is_irregular = False  # The indices that it takes for one step say nothing of the next.
 
     def note_taken(self, taken: int) -> None:
         """It is about to have so many indices."""
@@ -45,8 +44,6 @@ class _LoaderConsumer(Consumer):
     def __init__(self, iterator: Any, batcher: Any) -> None:
         self.batch = batcher.batch_size if batcher is not None else 1
         self.drops_last = batcher is not None and batcher.drop_last
-        # Its batches may be the pools of another batch sampler.
-        self.is_irregular = batcher is not None and batcher is not iterator._index_sampler
         # The iterator must be free to end its workers, and its attributes outlive it here.
         self._iterator, self._attributes = weakref.ref(iterator), vars(iterator)
         self._is_reused = iterator._persistent_workers
@@ -70,14 +67,8 @@ class _LoaderConsumer(Consumer):
         self._last_count = self._attributes.get("_num_yielded", 0)
 
 
-class _BatchingConsumer(Consumer):
-    """One pass of a `DataLoader` whose batch sampler may pool, or make batches of any size."""
-
-    is_irregular = True
-
-
-class _PrefetchingConsumer(_BatchingConsumer):
-    """One pass of a `DataLoader` with workers, and such a batch sampler."""
+class _PrefetchingConsumer(Consumer):
+    """One pass of a `DataLoader` with workers, whose batch sampler makes batches of any size."""
 
     def __init__(self, iterator: Any) -> None:
         self._loader = _LoaderConsumer(iterator, None)  # It counts batches.
@@ -114,7 +105,7 @@ def find_consumer() -> Consumer:
             is_direct = getattr(caller._sampler_iter, "gi_frame", None) is sys._getframe(1)
             if batcher is not None or is_direct:
                 return _LoaderConsumer(caller, batcher)
-            return _PrefetchingConsumer(caller) if caller._num_workers else _BatchingConsumer()
+            return _PrefetchingConsumer(caller) if caller._num_workers else Consumer()
     return Consumer()
 
 

@@ -144,11 +144,6 @@ class Cursor:
         return self._is_trained_on
 
     @property
-    def has_even_steps(self) -> bool:
-        """Whether its samples tell how many steps have been taken."""
-        return not (self.are_shards or self.consumer.is_irregular)
-
-    @property
     def last_epoch(self) -> int:
         """That of the last pass to have begun."""
         current = self._pass
@@ -186,8 +181,12 @@ class Cursor:
     @property
     def own_total(self) -> int:
         """How many samples this rank's loop has had, but for those that are owed again."""
-        current = self._pass
-        return self._own_total + (current.used - current.trained if current else 0)
+        return self._own_total + self.untrained
+
+    @property
+    def untrained(self) -> int:
+        """How many samples the loop has had since its last step in this pass."""
+        return current.used - current.trained if (current := self._pass) else 0
 
     @property
     def used_in_pass(self) -> int:
