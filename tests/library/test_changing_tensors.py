@@ -62,10 +62,13 @@ def test_memory_that_is_freed_and_allocated_again_is_followed(device):
 
 def test_a_layer_that_is_replaced_by_its_like_is_followed():
     def work(index, join):
-        with join(net := make_net(), optimizer := torch.optim.SGD(net.parameters(), 0.05)):
+        with join(net := make_net(), optimizer := torch.optim.SGD(net.parameters(), 0.05)) as sync:
             net[2] = make_net(5)[2]
             optimizer.param_groups[0]["params"] = list(net.parameters())
-            train(net, optimizer, 50, index)
+            train(net, optimizer, 1, index)
+            sync.flush()
+            sync.barrier()  # The new layer is a load, which a late rank would make after training.
+            train(net, optimizer, 49, index)
         return copy_state(net), loss_of(net).item()
 
     (one, loss), (other, _) = run_ranks(2, work)

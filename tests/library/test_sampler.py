@@ -425,3 +425,11 @@ def test_mistakes_with_samplers():
         pair = [DataLoader(range(40), 4, sampler=sampler) for _ in range(2)]
         with pytest.raises(InputError, match="Two loops"):
             train(sync, (one for one, _ in zip(*pair, strict=True)))
+
+
+def test_a_loop_that_never_steps_comes_to_its_last_epoch():
+    with IBSync(np.zeros(3, np.float32)) as sync:
+        loader = DataLoader(range(6), 2, sampler=(sampler := sync.sampler(6)))
+        for _ in range(10):
+            list(loader)
+        assert sampler.epoch == 6

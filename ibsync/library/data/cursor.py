@@ -16,6 +16,7 @@ from ibsync.library.data.shares import Share
 from ibsync.sync.job.spans import Spans
 
 EPOCH_LIMIT = 1 << 40
+_MOST_STEPLESS = 4  # Passes in a row. Any more count as epochs, so that a loop with no steps ends.
 
 
 class SamplerHost(Protocol):
@@ -232,7 +233,7 @@ class Cursor:
         ledger = self.share.known()
         if (current := self._pass) and current.given:  # Its samples count as done only at its end.
             ledger.done.add([range(first := current.epoch * self.samples, first + 1)])
-        return ledger.stepless(below)
+        return Spans(each[:_MOST_STEPLESS] for each in ledger.stepless(below))
 
     def _set_epoch(self, epoch: int) -> None:
         with self._lock:
