@@ -59,6 +59,8 @@ class Follower:
         self._host, self._step = host, scheduler.step
         self._totals = {each.key: each.own_total for each in host.samplers.cursors}
         self._interval = 0  # The samples from one call to the next.
+        self._is_confirmed = False  # By a second interval. A resumed loop's first may be cut.
+        self._first_call: tuple[float, int] | None = None  # The job's steps, and the count before.
         self._steps, self._calls = host.own_steps, 0  # At the last call after a step, and since.
         self._calls_per_step: deque[Fraction] = deque(maxlen=_RECENT_STEPS)
 
@@ -100,17 +102,31 @@ class Follower:
         if steps := self._host.own_steps - self._steps:
             self._calls_per_step.append(Fraction(self._calls, steps))
             self._steps, self._calls = self._host.own_steps, 0
+            if len(self._calls_per_step) <= 2:
+                self._note_start()
         return steps > 0
+
+    def _note_start(self) -> None:
+        """A schedule begins at its first call, which may come late, as after a warm-up by hand."""
+        if self._first_call is None:
+            self._first_call = self._host.ddp_steps, counter_of(self.scheduler).last_epoch
+            return
+        (steps, count), (first, second) = self._first_call, self._calls_per_step
+        # A resume after the first epoch gives one step to a scheduler that has had none.
+        if first < min(second, Fraction(1)) and count <= self._origin["count"] + 1:
+            began = max(self.first_step, steps - float(1 / min(second, Fraction(1))))
+            self.origin = self._origin | {"steps": began, "is_uneven": True}
+            self._calls_per_step[0] = second
 
     def _find_target(self, has_stepped: bool) -> int | None:
         if (cursor := self._host.samplers.training) is None:
             return self._count_by_steps()
         self._note_samples(cursor, has_stepped)
         if self._is_uneven(cursor):
-            is_by_epochs = not (self._interval or cursor.in_pass) and cursor.are_shards
-            return None if is_by_epochs else self._count_by_steps()
-        if not (interval := self._interval):
+            return self._count_by_steps() if self._interval or cursor.in_pass else None
+        if not self._is_confirmed:
             return None
+        interval = self._interval
         calls = min(self._calls, cursor.untrained // interval)  # Those of an accumulation.
         return self._count_by_samples(cursor, 1, interval) + calls
 
@@ -121,12 +137,19 @@ class Follower:
         is_whole = cursor.in_pass and samples <= cursor.used_in_pass
         if not self._interval:
             self._interval = samples if is_whole else 0
-        elif samples != self._interval and (is_whole or (has_stepped and not samples)):
+            return
+        if samples == self._interval:
+            self._is_confirmed = True
+            # A count of batches that runs on through the epochs leaves none out at their ends.
+            is_uneven = 0 < cursor.used_in_pass < samples and _padded_length(cursor) % samples > 0
+        else:
+            is_uneven = is_whole or (has_stepped and not samples)
+        if is_uneven:
             self.origin = self._origin | {"is_uneven": True}
 
     def _count_by_steps(self) -> int | None:
         recent, origin = self._calls_per_step, self._origin
-        if not recent or (max(recent) > 1 and len(recent) < _LEAST_STEPS):
+        if len(recent) < (_LEAST_STEPS if max(recent, default=1) > 1 else 2):
             return None
         calls = statistics.median_low(recent)
         count = int((self._host.ddp_steps - origin["steps"]) * calls.numerator / calls.denominator)
@@ -135,10 +158,9 @@ class Follower:
 
     def _count_by_samples(self, cursor: Cursor, unit: int, interval: int) -> int:
         """The count for the job's samples, rounded to a multiple of `unit`."""
-        host, batch, origin = self._host, cursor.consumer.batch, self._origin
+        host, origin = self._host, self._origin
         first: int = origin.get("count", 0)
-        padded = cursor.length + (0 if cursor.consumer.drops_last else -cursor.length % batch)
-        each_epoch = max(1, padded // interval)
+        each_epoch = max(1, _padded_length(cursor) // interval)
         alike = [each for each in host.samplers.cursors if each.samples == cursor.samples]
         done = round(sum(each.job_total for each in alike if each.is_trained_on) / unit) * unit
 
@@ -147,6 +169,12 @@ class Follower:
             return epochs * each_epoch + min(each_epoch, rest // (host.world_size * interval))
 
         return first + count_at(done) - count_at(dict(origin["done"]).get(cursor.samples, 0))
+
+
+def _padded_length(cursor: Cursor) -> int:
+    """The samples of a rank's pass under DDP, with its last batch taken for whole."""
+    consumer = cursor.consumer
+    return cursor.length + (0 if consumer.drops_last else -cursor.length % consumer.batch)
 
 
 def counter_of(scheduler: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ibsync.library.data.cursor import Cursor
-from ibsync.library.follower import ScheduleHost
+from ibsync.library.follower import ScheduleHost, step_to
 from ibsync.library.model.instances import KnownObjects
 from ibsync.library.other_states import OtherStates
 from ibsync.library.rank import Rank
@@ -135,11 +135,18 @@ class ScriptState:
             with self._user.keeping_settings(is_new):
                 self._load_optimizers(inherited["optimizers"], rank)
         if saved:
+            cursor = (
+                self._host.samplers.training if is_before_pass and saved["schedulers"] else None
+            )
+            passes = cursor.loop_epoch if cursor and self._known.is_listed else 0
+            early = self._user.find_stepped(passes + 1) if cursor else []
             followed.import_origins(saved.get("origins", ()), is_new)
             # The script may have been given more epochs since, which only its own scheduler knows.
             self._user.import_schedules(saved, followed, is_new, replays="is_from_file" in saved)
-            if is_before_pass and saved["schedulers"] and (cursor := self._host.samplers.training):
+            if cursor:
                 self._user.finish_epoch(cursor.loop_epoch)
+                for each in filter(self._user.find_stepped(cursor.loop_epoch).__contains__, early):
+                    step_to(each, cursor.loop_epoch + 1)  # The loop steps it as an epoch begins.
 
     def _tell_new(self, saved: Mapping[str, Any] | None) -> Callable[[Any], bool]:
         """Return a test for the schedulers of a phase that the job has yet to begin."""

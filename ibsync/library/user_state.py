@@ -197,6 +197,11 @@ class UserState:
         for group, rate in zip(added, rates, strict=True):
             _set(group, "lr", rate)
 
+    def find_stepped(self, count: int) -> list[Any]:
+        """The schedulers that have had so many steps."""
+        found = self.find_counting_schedulers()
+        return [each for each in found if counter_of(each).last_epoch == count]
+
     def find_counting_schedulers(self) -> list[Any]:
         found = self._find_schedulers() if any(map(is_scheduled, self.optimizers)) else []
         return [each for each in found if not _is_plateau(each)]

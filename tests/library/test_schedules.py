@@ -232,3 +232,25 @@ def test_a_pass_with_no_step_moves_neither_the_schedule_nor_the_epoch(mode, when
     expected = run(None, when="never")
     assert run(None) == expected
     assert run(tmp_path / "last.pt", 2) + run(tmp_path / "last.pt") == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("follows", [False, True])
+@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize("stop", [1, 2])
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_a_scheduler_that_is_stepped_as_each_epoch_begins_resumes(follows, skips, stop, tmp_path):
+    def run(end):
+        rates, optimizer = [], torch.optim.SGD((net := make_net()).parameters(), 0.1)
+        with IBSync(net, optimizer, checkpoint=tmp_path / "last.pt") as sync:
+            loader = DataLoader(range(16), 8, sampler=(sampler := sync.sampler(16)))
+            scheduler = lr_scheduler.StepLR(optimizer, 1, 0.5)
+            sync.follow(scheduler) if follows else None
+            for _ in range(sampler.epoch if skips else 0, end):
+                scheduler.step()
+                for rows in loader:
+                    loss_of(net, rows).backward()
+                    optimizer.step()
+                    rates.append(optimizer.param_groups[0]["lr"])
+        return rates[::2]
+
+    assert run(stop) + run(4) == pytest.approx([0.05, 0.025, 0.0125, 0.00625])

@@ -1,5 +1,6 @@
 """Followed schedules in loops whose steps do not each take equally many samples."""
 
+import functools
 import itertools
 import queue
 import threading
@@ -45,7 +46,7 @@ LOOPS = {
 }
 
 
-def train(join, batches_of, epochs=EPOCHS, window=1):
+def train(join, batches_of, epochs=EPOCHS, window=1, is_due=lambda _: True):
     """Return the scheduler's count after each of its calls."""
     net, counts = make_net(), []
     with join(net, optimizer := torch.optim.SGD(net.parameters(), 0.01)) as sync:
@@ -56,8 +57,9 @@ def train(join, batches_of, epochs=EPOCHS, window=1):
                 if number % window == 0:
                     optimizer.step()
                     optimizer.zero_grad()
-                scheduler.step()
-                counts.append(scheduler.last_epoch)
+                if is_due(epoch * SAMPLES // 4 + number):
+                    scheduler.step()
+                    counts.append(scheduler.last_epoch)
     return counts
 
 
@@ -73,9 +75,7 @@ def test_ranks_that_step_together_count_as_torch_does(loop):
 
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_resumed_job_counts_on(loop, tmp_path):
-    def join(*given):
-        return IBSync(*given, checkpoint=tmp_path / "last.pt")
-
+    join = functools.partial(IBSync, checkpoint=tmp_path / "last.pt")
     assert_as_in_torch(train(join, LOOPS[loop], 3) + train(join, LOOPS[loop]))
 
 
@@ -83,6 +83,20 @@ def test_a_resumed_job_counts_on(loop, tmp_path):
 @pytest.mark.parametrize("loop", [looking_ahead, lambda sampler, _: load(sampler)])
 def test_a_scheduler_may_be_called_for_each_batch_of_an_accumulation(loop):
     assert_as_in_torch(train(IBSync, loop, window=3))
+
+
+@pytest.mark.parametrize(
+    "is_due",
+    [lambda step: step % 10 == 0, lambda step: step > 7, lambda step: step > 50],
+    ids=["every ten steps", "after a warm-up", "after a warm-up of epochs"],
+)
+@pytest.mark.parametrize("stop", [2, 3, 4])
+def test_a_scheduler_may_be_called_at_only_some_steps(is_due, stop, tmp_path):
+    def run(epochs):
+        join = functools.partial(IBSync, checkpoint=tmp_path / "last.pt")
+        return train(join, lambda sampler, _: load(sampler), epochs, is_due=is_due)
+
+    assert_as_in_torch(run(stop) + run(EPOCHS))
 
 
 def test_the_batches_that_cycle_keeps_move_the_schedule():
