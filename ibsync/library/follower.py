@@ -111,6 +111,8 @@ class Follower:
         if self._first_call is None:
             self._first_call = self._host.ddp_steps, counter_of(self.scheduler).last_epoch
             return
+        if (cursor := self._host.samplers.training) and not cursor.used_in_pass:
+            return  # It counts epochs.
         (steps, count), (first, second) = self._first_call, self._calls_per_step
         # A resume after the first epoch gives one step to a scheduler that has had none.
         if first < min(second, Fraction(1)) and count <= self._origin["count"] + 1:
@@ -123,7 +125,8 @@ class Follower:
             return self._count_by_steps()
         self._note_samples(cursor, has_stepped)
         if self._is_uneven(cursor):
-            return self._count_by_steps() if self._interval or cursor.in_pass else None
+            is_in_passes = self._interval or (cursor.are_shards and cursor.in_pass)
+            return self._count_by_steps() if is_in_passes else None
         if not self._is_confirmed:
             return None
         interval = self._interval
@@ -138,6 +141,8 @@ class Follower:
         if not self._interval:
             self._interval = samples if is_whole else 0
             return
+        # A slow rank's passes may each be too short for a second call.
+        self._is_confirmed |= cursor.used_in_pass == self._interval > cursor.consumer.batch
         if samples == self._interval:
             self._is_confirmed = True
             # A count of batches that runs on through the epochs leaves none out at their ends.

@@ -254,3 +254,34 @@ def test_a_scheduler_that_is_stepped_as_each_epoch_begins_resumes(follows, skips
         return rates[::2]
 
     assert run(stop) + run(4) == pytest.approx([0.05, 0.025, 0.0125, 0.00625])
+
+
+def test_a_quick_pass_with_no_step_leaves_a_late_rank_its_share():
+    def work(index, join):
+        with join(net := make_net(), optimizer := torch.optim.SGD(net.parameters(), 0.01)) as sync:
+            loader = DataLoader(range(SAMPLES), 5, sampler=(sampler := sync.sampler(SAMPLES)))
+            for step, rows in enumerate(loader):
+                loss_of(net, rows).backward()
+                optimizer.step()
+                sync.barrier(key="both have stepped") if not step else None
+            assert not index or has_measured.wait(PATIENCE_S)
+            measured = sum(map(len, loader))
+            has_measured.set()
+            return measured, sampler.epoch
+
+    has_measured = threading.Event()
+    assert run_ranks(2, work) == [(SAMPLES // 2, 1)] * 2
+
+
+def test_an_iterator_that_outlives_its_pass_leaves_a_scheduler_counting_epochs():
+    optimizer, counts = torch.optim.SGD((net := make_net()).parameters(), 0.01), []
+    with IBSync(net, optimizer) as sync:
+        sampler, scheduler = sync.sampler(SAMPLES), sync.follow(lr_scheduler.StepLR(optimizer, 9))
+        for batch in (5, 25, 5, 5):
+            for _, rows in (bar := enumerate(DataLoader(range(SAMPLES), batch, sampler=sampler))):
+                loss_of(net, rows).backward()
+                optimizer.step()
+            scheduler.step()
+            counts.append(scheduler.last_epoch)
+            assert next(bar, None) is None
+    assert counts == [1, 2, 3, 4]

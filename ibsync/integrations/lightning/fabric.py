@@ -177,7 +177,7 @@ class FabricStrategy(BaseStrategy, DDPStrategy):
         samplers = [each.sampler_of_job() for each in self._loaders if each.static]
         # The loop counts on from its own checkpoint, through empty epochs if the job is further.
         for sampler, place in zip(samplers, (self._loaded or {}).get("samplers", []), strict=False):
-            sampler.set_epoch(place["epoch"] - place.get("stepless", 0))
+            sampler.set_epoch(place["epoch"])
 
     def end(self, error: BaseException | None = None) -> None:
         if self._handlers and signal.getsignal(signal.SIGTERM) is self._handlers[1]:

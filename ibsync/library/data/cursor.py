@@ -135,7 +135,7 @@ class Cursor:
     @property
     def loop_epoch(self) -> int:
         """The `epoch` as the user's loop counts it, which leaves out passes with no step."""
-        return (epoch := self.epoch) - len(self._find_stepless(epoch))
+        return (epoch := self.epoch) - self._count_stepless(epoch)
 
     @property
     def is_trained_on(self) -> bool:
@@ -199,7 +199,7 @@ class Cursor:
     def job_total(self) -> int:
         """How many samples all ranks are known to have trained on."""
         ledger = self.share.known()
-        return self._earlier_total + (ledger.trained if ledger.opened else len(ledger.done))
+        return self._earlier_total + (ledger.trained if self._tells_stepless else len(ledger.done))
 
     @property
     def total_so_far(self) -> int:
@@ -215,27 +215,7 @@ class Cursor:
         """Whether any rank has trained in a pass that this one has left, with or without a step."""
         return self._count_opened(self.first_epoch) > 0
 
-    def set_loop_epoch(self, loop_epoch: int) -> None:
-        epoch = loop_epoch
-        for each in self._find_stepless(max(self.epoch, self.first_epoch)):
-            epoch += len(each) if each.start <= epoch else 0
-        # Going back begins a new ledger, in which no pass has been without a step.
-        self._set_epoch(epoch if epoch >= max(self._passed, self.epoch) else loop_epoch)
-
-    def _find_stepless(self, below: int) -> Spans:
-        """The epochs that were only passes over the training data, as for its mean or accuracy.
-
-        A loop that lists a pass first, or steps only after it, has no step in any.
-        """
-        is_fresh = self.consumer.is_loader and not (self._host.own_steps or self.first_epoch)
-        if not (self.is_trained_on or is_fresh):
-            return Spans()
-        ledger = self.share.known()
-        if (current := self._pass) and current.given:  # Its samples count as done only at its end.
-            ledger.done.add([range(first := current.epoch * self.samples, first + 1)])
-        return Spans(each[:_MOST_STEPLESS] for each in ledger.stepless(below))
-
-    def _set_epoch(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int) -> None:
         with self._lock:
             current = self._pass
             if (
@@ -244,12 +224,12 @@ class Cursor:
                 and not (current.has_step or self._is_complete(current))
             ):
                 self._drop_pass()  # The loop has only looked.
-            elif epoch != self.epoch:
+            elif epoch != self.epoch or self._is_used(epoch):
                 self.end_pass()
-                if epoch < self._passed:
+                if self._is_used(epoch):
                     self._restart(Ledger(self.samples), self._restarts + 1, self.job_total)
                     self.first_epoch, self._counted, self._passed = 0, (epoch, 0), epoch
-                self._epoch = epoch
+                self._epoch, self._passed = epoch, min(self._passed, epoch)
 
     def skip_past_epochs(self) -> None:
         with self._lock:
@@ -330,7 +310,6 @@ class Cursor:
             return {
                 "samples": self.samples,
                 "epoch": epoch,
-                "stepless": len(self._find_stepless(epoch)),
                 "counted": self._count_in(epoch),
                 "opened": [[each.start, each.stop] for each in ledger.opened],
                 "done": [[each.start, each.stop] for each in ledger.done],
@@ -366,6 +345,31 @@ class Cursor:
 
     def _count_in(self, epoch: int) -> int:
         return self._counted[1] if self._counted[0] == epoch else 0
+
+    def _is_used(self, epoch: int) -> bool:
+        """Whether a pass has had that epoch's samples, so that the loop means to repeat them.
+
+        One that is catching up means the job's earlier epochs, unless they had no step.
+        """
+        if self._own_total or not self.first_epoch:
+            return epoch < self._passed
+        reached = self.first_epoch - self._count_stepless(self.first_epoch)
+        return reached <= epoch < max(self._passed, self.first_epoch)
+
+    @property
+    def _tells_stepless(self) -> bool:
+        """Whether a pass with no step was no training. Some loops step only after their passes."""
+        is_fresh = self.consumer.is_loader and not (self._host.own_steps or self.first_epoch)
+        return self.is_trained_on or is_fresh
+
+    def _count_stepless(self, below: int) -> int:
+        """The epochs that were only passes over the training data, as for its mean or accuracy."""
+        if not self._tells_stepless:
+            return 0
+        ledger = self.share.known()
+        if (current := self._pass) and current.given:  # Its samples count as done only at its end.
+            ledger.done.add([range(first := current.epoch * self.samples, first + 1)])
+        return sum(len(each[:_MOST_STEPLESS]) for each in ledger.stepless(below))
 
     def _count_opened(self, first: int) -> int:
         """How many epochs have been trained on, from the `first` up to this rank's."""
@@ -421,7 +425,9 @@ class Cursor:
         if stopped and self._stopped_in is None:
             self._stopped_in = current.epoch
         # `list(sampler)` and a validation are quick, and are not to take the others' parts.
-        if not (current.has_step or (self.is_trained_on and current.consumer.is_loader)):
+        is_loader = self.is_trained_on and current.consumer.is_loader
+        is_overdue = current.used > 2 * self.samples_per_step > 0
+        if not current.has_step and (is_overdue or not is_loader):
             share = max(0, -(-self.samples // self._host.training_ranks) - current.taken)
             room = share if room is None else min(room, share)
         numbers = self.share.take(current.consumer.batch, room, stopped=stopped)

@@ -35,7 +35,7 @@ class Sampler:
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, as for `DistributedSampler`. It is optional."""
         check_whole("epoch", epoch, min(EPOCH_LIMIT, 2**62 // self._cursor.samples))
-        self._cursor.set_loop_epoch(int(epoch))
+        self._cursor.set_epoch(int(epoch))
 
     def set_stream_epoch(self, epoch: int) -> None:
         """Name the epoch that the loop begins, if it numbers a stream's batches through all epochs.
